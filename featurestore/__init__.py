@@ -1,0 +1,61 @@
+"""One compressed Zarr store for features: explore it, and train sklearn, xgboost and torch on it.
+
+>>> import featurestore as fst
+>>> store = fst.write("acts.zarr", {"x": x, "y": y})  # doctest: +SKIP
+>>> train, val = store.split([0.8, 0.2], stratify="y")  # doctest: +SKIP
+>>> model = fst.sklearn.fit(SGDClassifier(), train)  # doctest: +SKIP
+"""
+
+import importlib as _importlib
+import typing as _typing
+
+from featurestore._api import add_columns, concat, drop_columns, open, write, writer
+from featurestore._column import Column
+from featurestore._format.precision import KeepBits
+from featurestore._store import Store
+from featurestore._writer import Writer
+from featurestore.errors import (
+    CorruptStoreError,
+    FeatureStoreError,
+    SchemaError,
+    SourceError,
+    StoreLockedError,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Column",
+    "CorruptStoreError",
+    "FeatureStoreError",
+    "KeepBits",
+    "SchemaError",
+    "SourceError",
+    "Store",
+    "StoreLockedError",
+    "Writer",
+    "add_columns",
+    "concat",
+    "drop_columns",
+    "open",
+    "write",
+    "writer",
+]
+
+# Each of these imports a heavy library, so it loads on first use.
+_ADAPTERS = ("fastai", "sklearn", "torch", "xgboost")
+
+if _typing.TYPE_CHECKING:
+    from featurestore import fastai as fastai
+    from featurestore import sklearn as sklearn
+    from featurestore import torch as torch
+    from featurestore import xgboost as xgboost
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in _ADAPTERS:
+            return _importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted([*__all__, *_ADAPTERS, "__version__"])

@@ -1,0 +1,154 @@
+"""The functions that open, write and alter stores."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Unpack
+
+from featurestore import _view
+from featurestore._base.arguments import names_of, whole_number
+from featurestore._column import Column
+from featurestore._read.opening import open_snapshot
+from featurestore._sources import ingest
+from featurestore._sources.base import Source
+from featurestore._sources.resolve import resolve
+from featurestore._storage.local import PathLike
+from featurestore._store import Store, view_of
+from featurestore._view import View
+from featurestore._write import alter
+from featurestore._write.options import ColumnOptions, WriteOptions, WriterOptions
+from featurestore._writer import Writer
+from featurestore.errors import ArgumentTypeError
+
+
+def open(path: PathLike) -> Store:
+    """Open a store for reading. Only its metadata is read, and no write permission is needed.
+
+    The result is a snapshot of the rows committed so far. Open the store again to see later ones.
+    """
+    return Store(View.of(open_snapshot(path)))
+
+
+def writer(path: PathLike, **options: Unpack[WriterOptions]) -> Writer:
+    """Open a store to append batches to.
+
+    Leaving the `with` block on an exception or Ctrl-C commits the finished appends and leaves
+    `store.complete` false.
+
+    Parameters
+    ----------
+    mode : default "x"
+        `"x"` creates. `"a"` appends, or creates. `"w"` replaces a feature store, and keeps the old
+        one until the new one closes cleanly.
+    compression : default "auto"
+        `"auto"` chooses from the first rows. Otherwise `"fast"` (LZ4), `"small"` (zstd) or
+        `"none"`. One value, or a dict by column.
+    precision
+        By column: `"float16"`, `"bfloat16"` or `fst.KeepBits(n)`. Other columns are lossless. A
+        finite value that would overflow is an error.
+    chunk_size : default "64KB"
+        The raw bytes in a chunk, which is the least that a read decodes.
+    ragged
+        Columns whose rows differ in their first axis. A batch of them is a list of arrays.
+    attrs
+        JSON values to keep with the store. When appending, they update the old ones.
+    memory : default "256MB"
+        The budget for buffers, and for whatever is being read.
+    progress : default True
+        Show a bar in a terminal or notebook.
+    lock : default True
+        False skips the lock that keeps a second writer out, for file systems that have no locks.
+
+    Columns that exist keep their compression, chunk size, precision and raggedness.
+
+    Examples
+    --------
+    >>> with fst.writer("acts.zarr", mode="a") as w:  # doctest: +SKIP
+    ...     for start in range(w.committed_rows, len(images), 256):
+    ...         w.append(x=model(images[start : start + 256]), y=labels[start : start + 256])
+    """
+    return Writer(path, WriteOptions.check(options))
+
+
+def write(
+    path: PathLike,
+    data: Any,
+    *,
+    shuffle: bool = False,
+    seed: int | None = None,
+    **options: Unpack[WriterOptions],
+) -> Store:
+    """Write data to a store, within `memory`, and return the store.
+
+    A write from memory, from dask or from another store is all or nothing.
+
+    Parameters
+    ----------
+    data
+        A dict of columns (arrays, tensors, lists, pandas, dask arrays or Columns), a DataFrame, a
+        Store or a view, or an iterator of dicts.
+    shuffle, seed
+        Write the rows in the order of a shuffled epoch. Data that is not a Store goes through a
+        temporary one beside `path`.
+    **options
+        Those of `fst.writer`.
+
+    Examples
+    --------
+    >>> fst.write("acts.zarr", {"x": x, "y": y}, precision={"x": "float16"})  # doctest: +SKIP
+    """
+    checked, source = WriteOptions.check(options), _source(data)
+    if shuffle:
+        source = ingest.Shuffled(source, None if seed is None else whole_number(seed, "seed"), path)
+    return Store(View.of(ingest.ingest(path, source, checked)))
+
+
+def add_columns(
+    path: PathLike,
+    data: Any,
+    *,
+    on: str | None = None,
+    overwrite: bool = False,
+    **options: Unpack[ColumnOptions],
+) -> Store:
+    """Add columns to a store in one atomic step, and return the new snapshot.
+
+    The values are streamed, and the other columns' shards are not touched.
+
+    Parameters
+    ----------
+    data
+        Anything that `fst.write` takes, with one row for each stored row.
+    on
+        A key column that both the store and `data` have. Rows are then matched by key and not by
+        position. A stored key that `data` lacks is an error, as is a key that either side holds
+        twice. Rows of `data` with other keys are left out. The keys are held in memory.
+    overwrite
+        Replace columns of the same name. The values may be computed lazily from the old column.
+    **options
+        `compression`, `precision`, `chunk_size`, `ragged`, `memory`, `lock` and `progress`, as in
+        `fst.writer`.
+    """
+    checked = WriteOptions.check(options, ColumnOptions)
+    snapshot = ingest.add_columns(path, _source(data), checked, on=on, overwrite=overwrite)
+    return Store(View.of(snapshot))
+
+
+def drop_columns(path: PathLike, columns: str | Iterable[str], *, lock: bool = True) -> Store:
+    """Delete columns from a store in one atomic step, and return the new snapshot."""
+    with alter.altering(path, WriteOptions.check({"lock": lock})) as site:
+        return Store(View.of(alter.drop(site, names_of(columns))))
+
+
+def concat(stores: Iterable[Store]) -> Store:
+    """Return a view of stores or views end to end. Columns, dtypes and shapes must agree."""
+    if isinstance(stores, Store) or not isinstance(stores, Iterable):
+        raise ArgumentTypeError("concat takes a list of stores, as in fst.concat([a, b]).")
+    return Store(_view.concat([view_of(store, "Each item for concat") for store in stores]))
+
+
+def _source(data: Any) -> Source:
+    def unwrap(value: Any) -> Any:
+        return value._view if isinstance(value, Store | Column) else value
+
+    if isinstance(data, Mapping):
+        return resolve({name: unwrap(value) for name, value in data.items()})
+    return resolve(unwrap(data))

@@ -1,0 +1,27 @@
+"""Optional dependencies."""
+
+import importlib
+import sys
+from typing import Any
+
+from featurestore.errors import MissingDependencyError
+
+
+def require(module: str, purpose: str, *, package: str | None = None) -> Any:
+    """Import an optional module, or say how to install it."""
+    top = module.partition(".")[0]
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if (error.name or top).partition(".")[0] != top:
+            raise
+        raise MissingDependencyError(
+            f"{purpose} needs {top}, which is not installed. Add it with: "
+            f"pip install {package or top}"
+        ) from error
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """Test for a class of a heavy library without importing it: no import, no instances."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return kind is not None and isinstance(value, kind)

@@ -1,0 +1,124 @@
+"""`Column`: one array of a store."""
+
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from featurestore import _dask
+from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size
+from featurestore._base.rows import Array, Ragged
+from featurestore._indexing import index
+from featurestore._plan.plan import Order, Plan
+from featurestore._read.scan import scan, scan_values, unique
+from featurestore._view import View
+from featurestore.errors import ArgumentError, ArgumentTypeError
+
+
+class Column:
+    """One column of a `Store`. It is indexed like a NumPy array, and reads only what is asked for.
+
+    Every result is a fresh, writable array. Strings come as Python `str` objects. Comparing a
+    column with one value gives a NumPy mask, as in `store.filter(store["y"] == 3)`.
+
+    Examples
+    --------
+    >>> store["x"][[5, 3, 5]]  # doctest: +SKIP
+    >>> store["x"][:, 0]  # doctest: +SKIP
+    """
+
+    def __init__(self, view: View, name: str) -> None:
+        self._view = view.select([name])
+        self._spec = view.spec(name)
+
+    @property
+    def name(self) -> str:
+        return self._spec.name
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """The rows, then the shape of a row. The axis that varies in a ragged column is None."""
+        return (len(self), *self._spec.row_shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._spec.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __len__(self) -> int:
+        return len(self._view)
+
+    def __repr__(self) -> str:
+        return f"<Column {self.name!r}: {len(self):,} {self._spec.describe()}>"
+
+    def __getitem__(self, key: Any) -> Any:
+        return index(self._view, key)
+
+    def __iter__(self) -> Iterator[Any]:
+        with closing(scan(self._view, parse_size(DEFAULT_MEMORY))) as blocks:
+            for block in blocks:
+                rows = block[self.name]
+                if isinstance(rows, Ragged):
+                    yield from rows.tolist()
+                else:
+                    # Copies, so that keeping one row does not keep its whole block.
+                    yield from map(np.copy, rows) if rows.ndim > 1 else rows
+
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> Array:
+        self._refuse_ragged("be one array")
+        if copy is False:
+            raise ArgumentError("A column is on disk, so it cannot become an array without a copy.")
+        return np.asarray(self[:], dtype)
+
+    def __eq__(self, other: object) -> Any:
+        return self._compare(operator.eq, other)
+
+    def __ne__(self, other: object) -> Any:
+        return self._compare(operator.ne, other)
+
+    def __lt__(self, other: object) -> Array:
+        return self._compare(operator.lt, other)
+
+    def __le__(self, other: object) -> Array:
+        return self._compare(operator.le, other)
+
+    def __gt__(self, other: object) -> Array:
+        return self._compare(operator.gt, other)
+
+    def __ge__(self, other: object) -> Array:
+        return self._compare(operator.ge, other)
+
+    __hash__ = None  # type: ignore[assignment]
+
+    def _compare(self, compare: Callable[[Any, Any], Array], other: object) -> Array:
+        self._refuse_ragged("be compared")
+        if not np.isscalar(other):
+            return compare(self[:], other[:] if isinstance(other, Column) else other)
+        mask, done = np.empty(self.shape, bool), 0
+        with closing(scan_values(self._view, self.name, parse_size(DEFAULT_MEMORY))) as blocks:
+            for block in blocks:
+                mask[done : done + len(block)] = compare(block, other)
+                done += len(block)
+        return mask
+
+    def _refuse_ragged(self, action: str) -> None:
+        if self._spec.is_ragged:
+            raise ArgumentTypeError(
+                f"{self._view.location}: column {self.name!r} is ragged, so it cannot {action}. "
+                "Index it for a list of rows, or use pool."
+            )
+
+    def unique(self, *, memory: Size = DEFAULT_MEMORY, progress: bool = True) -> Array:
+        """Return the distinct values, sorted. Memory grows only with their number."""
+        label = "Finding values" if progress else None
+        return unique(self._view, self.name, parse_size(memory), label=label)
+
+    def to_dask(self, *, memory: Size = DEFAULT_MEMORY) -> Any:
+        """Return the column as a lazy dask array. `Store.to_dask` aligns and shuffles several."""
+        return _dask.to_dask(Plan(self._view, Order(parse_size(memory))))[0]

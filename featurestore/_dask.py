@@ -1,0 +1,139 @@
+"""Views as dask arrays, a window to a block; and any dask arrays, one block after another."""
+
+import itertools
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from featurestore._base.rows import Array, dense
+from featurestore._base.threads import limit_threads, prefetch, thread_count
+from featurestore._plan.plan import Plan
+from featurestore._read.rows import read
+from featurestore.errors import ArgumentError, SchemaError
+
+
+def to_dask(plan: Plan) -> tuple[Any, ...]:
+    """Return a dask array for each column of a plan, with equal row blocks."""
+    view = plan.view
+    arrays = []
+    for spec in map(view.spec, view.columns):
+        if spec.is_ragged:
+            raise ArgumentError(
+                f"{view.location}: column {spec.name!r} is ragged, and a dask array cannot be. "
+                f"Use store[{spec.name!r}].pool('mean'), or batches."
+            )
+        arrays.append(from_windows(plan, _read_block, spec.name, spec.values.row_shape, spec.dtype))
+    return tuple(arrays)
+
+
+def from_windows(
+    plan: Plan, function: Any, argument: Any, row_shape: tuple[int, ...], dtype: np.dtype[Any]
+) -> Any:
+    """Return the dask array whose block `i` is `function(plan, argument, i)`.
+
+    The graph holds the plan once, as a task of its own, and no data.
+    """
+    import dask.array as da
+    from dask.base import tokenize
+    from dask.delayed import delayed
+
+    meta = np.empty((0, *row_shape), dtype)
+    if not plan.rows:
+        return da.from_array(meta, chunks=-1)
+    locations = [snapshot.location for snapshot in plan.view.snapshots]
+    token = tokenize(plan.view.fingerprint, locations, repr(plan.order))
+    return da.map_blocks(
+        _run_block,
+        delayed(plan, name=f"featurestore-plan-{token}", traverse=False),
+        function=function,
+        argument=argument,
+        name=f"featurestore-{tokenize(token, function.__qualname__, argument)}",
+        chunks=(tuple(np.diff(plan.bounds).tolist()), *((size,) for size in row_shape)),
+        dtype=dtype,
+        meta=meta,
+    )
+
+
+def _run_block(plan: Plan, function: Any, argument: Any, block_id: tuple[int, ...]) -> Any:
+    # dask runs a task on each core, so a block takes one thread unless `iter_blocks` offers more.
+    with limit_threads(thread_count(default=1)):
+        return function(plan, argument, block_id[0])
+
+
+def _read_block(plan: Plan, column: str, number: int) -> Array:
+    return dense(read(plan.view.select([column]), plan.window(number).output)[column])
+
+
+def align(arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """Return dask arrays with whole rows in a block, all cut at the same rows as the widest."""
+    for name, array in arrays.items():
+        if array.ndim == 0:
+            raise SchemaError(f"{name!r} is a single value, but rows are needed.")
+    if any(np.isnan(array.shape).any() for array in arrays.values()):
+        # After a boolean index, only computing the blocks tells how long they are.
+        arrays = {name: array.copy().compute_chunk_sizes() for name, array in arrays.items()}
+    if len({len(array) for array in arrays.values()}) > 1:
+        lengths = ", ".join(f"{name!r} has {len(array):,}" for name, array in arrays.items())
+        raise SchemaError(f"The arrays need equally many rows, but {lengths}.")
+    widest = max(arrays.values(), key=lambda array: array.nbytes)
+    return {
+        name: array.rechunk((widest.chunks[0], *(-1,) * (array.ndim - 1))) if len(array) else array
+        for name, array in arrays.items()
+    }
+
+
+class Blocks:
+    """The row blocks of aligned dask arrays, computed one at a time in this process.
+
+    Results that every block needs, such as the mean in `x - x.mean(0)`, are computed once.
+    """
+
+    def __init__(self, arrays: Sequence[Any]) -> None:
+        from dask.base import optimize
+
+        self.lengths: tuple[int, ...] = arrays[0].chunks[0] if len(arrays[0]) else ()
+        optimized = optimize(*arrays)
+        self._graph = {key: task for array in optimized for key, task in array.dask.items()}
+        self._keys = [
+            [(array.name, number, *(0,) * (array.ndim - 1)) for array in optimized]
+            for number in range(len(self.lengths))
+        ]
+        self._shared_done = len(self.lengths) < 3
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def compute(self, numbers: Iterable[int] | None = None) -> Generator[list[Any], None, None]:
+        """Yield one block of every array at a time, while the next is computed on a thread."""
+        from dask.local import get_sync
+        from dask.optimization import cull
+
+        threads = thread_count()
+
+        def block(number: int) -> list[Any]:
+            self._compute_shared()
+            keys = self._keys[number]
+            with limit_threads(threads):
+                return list(get_sync(cull(self._graph, keys)[0], keys))
+
+        return prefetch(map(block, range(len(self)) if numbers is None else numbers))
+
+    def _compute_shared(self) -> None:
+        from dask.local import get_sync
+        from dask.optimization import cull
+        from dask.task_spec import DataNode
+
+        if self._shared_done:
+            return
+        first, last = (cull(self._graph, self._keys[number])[1] for number in (0, -1))
+        common = first.keys() & last.keys()
+
+        def inputs(needs: Mapping[Any, Any]) -> set[Any]:
+            return set(itertools.chain.from_iterable(needs[k] for k in needs.keys() - common))
+
+        if shared := list(common & inputs(first) & inputs(last)):
+            with limit_threads(thread_count()):
+                results = get_sync(cull(self._graph, shared)[0], shared)
+            self._graph |= {k: DataNode(k, value) for k, value in zip(shared, results, strict=True)}
+        self._shared_done = True

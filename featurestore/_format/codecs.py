@@ -1,0 +1,185 @@
+"""Chunks to bytes and back, and the choice of compressor."""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from google_crc32c import extend as _extend_crc
+from numcodecs import VLenUTF8, blosc, zstd
+
+from featurestore._base.rows import Array
+from featurestore._format.limits import MAX_CHUNK_BYTES
+from featurestore._storage.base import Buffer
+
+COMPRESSIONS = ("auto", "fast", "small", "none")
+
+_SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
+_LEVELS = {"zstd": 1, "lz4": 5}
+# The crc32c of any bytes followed by their own crc32c.
+_CRC_RESIDUE = 0x48674BC7
+_BLOSC_SIZES = struct.Struct("<4xI4xI")
+# Less data than this says more about the compressors' headers than about the data.
+_SMALLEST_SAMPLE = 2048
+
+
+class FormatError(Exception):
+    """Bytes do not follow the format. Callers add the path, column and rows."""
+
+
+def crc32c(*parts: Buffer) -> int:
+    value = 0
+    for part in parts:
+        value = _extend_crc(value, part)
+    return value
+
+
+def checksum(data: Buffer) -> bytes:
+    """Return the four bytes that follow `data` on disk."""
+    return crc32c(data).to_bytes(4, "little")
+
+
+def is_intact(*parts: Buffer) -> bool:
+    """Whether the bytes end in their own checksum."""
+    return crc32c(*parts) == _CRC_RESIDUE
+
+
+@dataclass(frozen=True)
+class Codec:
+    """A compressor (`"none"`, `"zstd"` or `"lz4"`) and the shuffle that comes before it."""
+
+    compressor: str
+    shuffle: str = "noshuffle"
+
+    def __str__(self) -> str:
+        plain = self.shuffle == "noshuffle"
+        return self.compressor if plain else f"{self.shuffle}+{self.compressor}"
+
+    @property
+    def is_raw(self) -> bool:
+        return self.compressor == "none"
+
+    @property
+    def _is_plain_zstd(self) -> bool:
+        return self.compressor == "zstd" and self.shuffle == "noshuffle"
+
+    def to_json(self, itemsize: int) -> list[dict[str, Any]]:
+        """Return the Zarr codecs that stand between the serialiser and the checksum."""
+        if self.is_raw:
+            return []
+        level = _LEVELS[self.compressor]
+        if self._is_plain_zstd:
+            return [{"name": "zstd", "configuration": {"level": level, "checksum": False}}]
+        configuration = {
+            "typesize": itemsize,
+            "cname": self.compressor,
+            "clevel": level,
+            "shuffle": self.shuffle,
+            "blocksize": 0,
+        }
+        return [{"name": "blosc", "configuration": configuration}]
+
+    def encode(self, chunk: Array) -> list[Buffer]:
+        """Return the stored form of a C-ordered chunk, in two parts. Raw data is not copied."""
+        if chunk.dtype == object:
+            data, itemsize = np.frombuffer(VLenUTF8().encode(chunk), np.uint8), 1
+        else:
+            data, itemsize = chunk.reshape(-1).view(np.uint8), chunk.itemsize
+        if self.is_raw:
+            return [data, checksum(data)]
+        level = _LEVELS[self.compressor]
+        if self._is_plain_zstd:
+            packed = zstd.compress(data, level)
+        else:
+            # One block a chunk: blosc's own choice would cut zstd's input into 32 KB pieces.
+            block = min(len(data), 1 << 20) if self.compressor == "zstd" else 0
+            shuffle = _SHUFFLES.index(self.shuffle)
+            packed = blosc.compress(data, self.compressor.encode(), level, shuffle, block, itemsize)
+        return [packed, checksum(packed)]
+
+    def decode(self, stored: memoryview, out: Array) -> None:
+        """Check a stored chunk and decode it into `out`: flat bytes, or flat objects for text."""
+        if len(stored) < 4 or not is_intact(stored):
+            raise FormatError("a chunk fails its checksum")
+        body = stored[:-4]
+        try:
+            size = self._decoded_size(body)
+            if out.dtype != object:
+                if size != len(out):
+                    raise FormatError(f"a chunk holds {size:,} bytes in place of {len(out):,}")
+                self._decompress(body, out)
+                return
+            if size > MAX_CHUNK_BYTES:
+                raise FormatError(f"a chunk claims to hold {size:,} bytes")
+            text = np.empty(size, np.uint8)
+            self._decompress(body, text)
+            if int.from_bytes(text[:4].tobytes(), "little") != len(out):
+                raise FormatError("a chunk holds the wrong number of strings")
+            out[:] = VLenUTF8().decode(text)
+        except (RuntimeError, ValueError, IndexError, struct.error) as error:
+            raise FormatError(f"a chunk cannot be decoded ({error})") from error
+
+    def _decompress(self, body: memoryview, out: Array) -> None:
+        if self.is_raw:
+            out.data[:] = body
+        elif self._is_plain_zstd:
+            zstd.decompress(body, out)
+        else:
+            blosc.decompress(body, out)
+
+    def _decoded_size(self, body: memoryview) -> int:
+        # numcodecs accepts a result that is shorter than its destination, so the headers are read.
+        if self.is_raw:
+            return len(body)
+        if self._is_plain_zstd:
+            flags = body[4]
+            single_segment = flags >> 5 & 1
+            width = (single_segment, 2, 4, 8)[flags >> 6]
+            start = 6 - single_segment + (0, 1, 2, 4)[flags & 3]
+            size = int.from_bytes(body[start : start + width], "little")
+            return size + 256 if width == 2 else size
+        size, stored = _BLOSC_SIZES.unpack_from(body)
+        if stored != len(body):
+            raise FormatError("a chunk's header gives the wrong length")
+        return int(size)
+
+
+RAW = Codec("none")
+CODECS = (RAW, *(Codec(name, shuffle) for name in _LEVELS for shuffle in _SHUFFLES))
+
+
+def default_codec(compression: str) -> Codec:
+    """Return the codec to use when there is no data to judge by."""
+    return {"none": RAW, "fast": Codec("lz4")}.get(compression, Codec("zstd"))
+
+
+def choose_codec(compression: str, samples: Sequence[Array]) -> Codec:
+    """Return the codec that suits these sample chunks.
+
+    `"auto"` takes the quickest codec to decode that is about as small as any: raw where
+    compression saves under 15%, then LZ4, which decodes about twice as fast as zstd.
+    """
+    if compression == "none" or not samples or samples[0].dtype == object:
+        return default_codec(compression)
+    raw = sum(sample.nbytes for sample in samples)
+    if raw < _SMALLEST_SAMPLE:
+        return default_codec(compression)
+
+    def best(compressor: str) -> tuple[float, Codec]:
+        # A shuffle costs time on every read, so it has to save something worth having.
+        sizes = {
+            codec: sum(len(codec.encode(sample)[0]) for sample in samples)
+            * (1 + 0.03 * _SHUFFLES.index(codec.shuffle))
+            for codec in CODECS
+            if codec.compressor == compressor
+        }
+        codec = min(sizes, key=sizes.__getitem__)
+        return sizes[codec], codec
+
+    if compression != "auto":
+        return best("lz4" if compression == "fast" else "zstd")[1]
+    (fast_size, fast), (small_size, small) = best("lz4"), best("zstd")
+    if min(fast_size, small_size) > 0.85 * raw:
+        return RAW
+    return fast if fast_size <= min(1.15 * small_size, 0.85 * raw) else small

@@ -1,0 +1,195 @@
+"""The columns of a store, and the Zarr arrays that hold them."""
+
+import bisect
+import math
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from featurestore._format import limits
+from featurestore._format.codecs import Codec
+from featurestore._format.precision import Precision
+from featurestore.errors import SchemaError
+
+TEXT = "string"
+DATA_TYPES = (
+    "bool",
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    *("float16", "float32", "float64", "complex64", "complex128"),
+    TEXT,
+)
+
+SHARD_BYTES = 64 << 20
+# What a Python string costs beyond its text, with the pointer to it.
+_STRING_OVERHEAD = 64
+_UNSAFE_NAME = re.compile(
+    r'[/\\:*?"<>|\x00-\x1f\x7f\ud800-\udfff]|^\.|^__|[. ]$|^zarr\.json$', re.I
+)
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    """One Zarr array. Its rows lie on axis 0, and chunks and shards split that axis only."""
+
+    name: str
+    id: bytes
+    data_type: str
+    row_shape: tuple[int, ...]
+    chunk_rows: int
+    shard_chunks: int
+    codec: Codec
+    length: int = 0
+    # (first shard, author): the writer that added the last row of this shard and those after it.
+    authors: tuple[tuple[int, int], ...] = ()
+    stored_bytes: int = 0
+    # The UTF-8 bytes of all strings.
+    text_bytes: int = 0
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        """The dtype in memory. Strings are Python objects."""
+        return np.dtype(object if self.is_text else self.data_type)
+
+    @property
+    def is_text(self) -> bool:
+        return self.data_type == TEXT
+
+    @cached_property
+    def row_items(self) -> int:
+        return math.prod(self.row_shape)
+
+    @cached_property
+    def row_bytes(self) -> int:
+        """The memory that a row takes; for strings, the mean."""
+        if self.is_text:
+            return self.text_bytes // max(self.length, 1) + _STRING_OVERHEAD * self.row_items
+        return self.row_items * self.dtype.itemsize
+
+    @property
+    def raw_bytes(self) -> int:
+        return self.text_bytes if self.is_text else self.length * self.row_bytes
+
+    @property
+    def chunk_bytes(self) -> int:
+        return self.chunk_rows * self.row_bytes
+
+    @property
+    def shard_rows(self) -> int:
+        return self.chunk_rows * self.shard_chunks
+
+    @property
+    def shard_count(self) -> int:
+        return -(-self.length // self.shard_rows)
+
+    def rows_in(self, shard: int) -> int:
+        return min(self.shard_rows, self.length - shard * self.shard_rows)
+
+    def author_of(self, shard: int) -> int:
+        return self.authors[bisect.bisect_left(self.authors, (shard + 1,)) - 1][1]
+
+    def shard_key(self, shard: int) -> str:
+        return f"{self.name}/c/{shard}" + "/0" * len(self.row_shape)
+
+
+@dataclass(frozen=True)
+class ColumnSpec:
+    """A column. If it is ragged, `values` holds items, and `offsets` where each row's items end."""
+
+    values: ArraySpec
+    offsets: ArraySpec | None = None
+    precision: Precision = None
+
+    @property
+    def name(self) -> str:
+        return self.values.name
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.offsets is not None
+
+    @property
+    def arrays(self) -> tuple[ArraySpec, ...]:
+        return (self.values,) if self.offsets is None else (self.values, self.offsets)
+
+    @property
+    def rows(self) -> int:
+        return self.arrays[-1].length
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.values.dtype
+
+    @property
+    def row_shape(self) -> tuple[int | None, ...]:
+        return (None, *self.values.row_shape) if self.is_ragged else self.values.row_shape
+
+    @property
+    def row_bytes(self) -> int:
+        """The memory that a row takes; the mean where rows differ."""
+        if self.is_ragged:
+            return 8 + self.values.row_bytes * self.values.length // max(self.rows, 1)
+        return self.values.row_bytes
+
+    @property
+    def chunk_rows(self) -> int:
+        """The rows in a chunk; about the mean for a ragged column."""
+        if self.is_ragged:
+            return max(1, self.values.chunk_bytes // self.row_bytes)
+        return self.values.chunk_rows
+
+    @property
+    def raw_bytes(self) -> int:
+        return sum(array.raw_bytes for array in self.arrays)
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(array.stored_bytes for array in self.arrays)
+
+    def describe(self) -> str:
+        return f"{self.values.data_type} rows of shape {self.row_shape}"
+
+
+def offsets_name(column: str) -> str:
+    return f"{column}_offsets"
+
+
+def choose_layout(row_bytes: int, chunk_size: int) -> tuple[int, int]:
+    """Return the rows in a chunk and the chunks in a shard, both powers of two."""
+    chunk_rows = _power_of_two_in(chunk_size // row_bytes)
+    shard_chunks = _power_of_two_in(SHARD_BYTES // (chunk_rows * row_bytes))
+    return chunk_rows, min(shard_chunks, limits.MAX_SHARD_CHUNKS)
+
+
+def _power_of_two_in(count: int) -> int:
+    return 1 << (max(count, 1).bit_length() - 1)
+
+
+def check_names(names: Sequence[Any], location: str) -> None:
+    """Refuse array names that cannot be folders on every system, or that would share one."""
+    seen: dict[str, str] = {}
+    for name in names:
+        if (
+            not isinstance(name, str)
+            or not name
+            or _UNSAFE_NAME.search(name)
+            or len(name.encode()) > limits.MAX_NAME_BYTES
+        ):
+            raise SchemaError(
+                f"{location}: {name!r:.80} cannot name a column, as it becomes a folder's name. A "
+                f"name is text of 1 to {limits.MAX_NAME_BYTES} bytes without control characters or "
+                'any of / \\ : * ? " < > |. It does not start with "." or "__", does not end in '
+                '"." or a space, and is not "zarr.json". Rename the column.'
+            )
+        folded = unicodedata.normalize("NFC", name).casefold()
+        if folded in seen:
+            raise SchemaError(
+                f"{location}: the names {seen[folded]!r} and {name!r} would share a folder. Names "
+                "must differ in more than case, and a ragged column also takes the name "
+                "'<column>_offsets'. Rename one."
+            )
+        seen[folded] = name

@@ -1,0 +1,49 @@
+"""One committed state of a store."""
+
+import hashlib
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from featurestore._format.schema import ArraySpec, ColumnSpec
+from featurestore._storage.base import Storage
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The import that wrote the rows from `first_row` on, so that a rerun knows its own work."""
+
+    fingerprint: str
+    first_row: int
+    columns: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    storage: Storage
+    columns: tuple[ColumnSpec, ...] = ()
+    complete: bool = False
+    attrs: dict[str, Any] = field(default_factory=dict, compare=False)
+    origin: Origin | None = None
+
+    @property
+    def location(self) -> str:
+        return self.storage.location
+
+    @property
+    def rows(self) -> int:
+        return self.columns[0].rows if self.columns else 0
+
+    @property
+    def arrays(self) -> tuple[ArraySpec, ...]:
+        return tuple(array for column in self.columns for array in column.arrays)
+
+    @cached_property
+    def by_name(self) -> dict[str, ColumnSpec]:
+        return {column.name: column for column in self.columns}
+
+    def digest(self, name: str) -> bytes:
+        """Return a digest of a column's values, which is the same wherever the store is moved."""
+        arrays = self.by_name[name].arrays
+        text = repr([(array.id, array.length, array.authors) for array in arrays])
+        return hashlib.sha256(text.encode()).digest()

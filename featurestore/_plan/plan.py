@@ -1,0 +1,191 @@
+"""One epoch over a view, as a sequence of windows that each fit in memory.
+
+A slot is a place in the epoch. Which row fills which slot depends on the view and the `Order`,
+and never on ranks, workers, threads or (unless rows are bucketed) the batch size.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from featurestore._base.rows import Indices, bounds_of
+from featurestore._plan.deal import Deal
+from featurestore._plan.hashing import derive, permute
+from featurestore._view import View
+
+# The row numbers, permutations and sort keys that a row needs while its window is read.
+INDEX_BYTES = 40
+# In stored order a larger window gains nothing.
+_SEQUENTIAL_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class Order:
+    """How to walk a view. With `bucket`, each batch of that size holds rows of similar length."""
+
+    memory: int
+    shuffle: bool = False
+    seed: int = 0
+    epoch: int = 0
+    bucket: int = 0
+
+    def generator(self, purpose: str, number: int = 0) -> np.random.Generator:
+        return np.random.default_rng(int(derive(purpose, self.seed, self.epoch, number)))
+
+
+@dataclass(frozen=True)
+class Window:
+    """Positions of a view in an order fit for reading, and how to put them in output order."""
+
+    positions: Indices
+    order: Indices | None = None
+
+    @property
+    def output(self) -> Indices:
+        return self.positions if self.order is None else self.positions[self.order]
+
+    def part(self, start: int, stop: int) -> "Window":
+        """Return the window that holds only this stretch of the output."""
+        if self.order is None:
+            return Window(self.positions[start:stop])
+        if stop - start == len(self.order):
+            return self
+        wanted = np.zeros(len(self.order), bool)
+        wanted[self.order[start:stop]] = True
+        return Window(self.positions[wanted], (np.cumsum(wanted) - 1)[self.order[start:stop]])
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """`ragged_bytes` gives, for each position of the view, the bytes of its ragged columns."""
+
+    view: View
+    order: Order
+    ragged_bytes: Indices | None = None
+
+    @property
+    def rows(self) -> int:
+        return len(self.view)
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    @cached_property
+    def widest(self) -> str:
+        """The column with most of the bytes, whose chunks the shuffle follows."""
+        return max(self.view.columns, key=self.view.row_bytes)
+
+    @cached_property
+    def row_cost(self) -> int:
+        """The memory that a row takes in a window; the mean where rows differ."""
+        if self.ragged_bytes is None:
+            return self._fixed_cost
+        return self._fixed_cost + math.ceil(int(self.ragged_bytes.sum()) / max(self.rows, 1))
+
+    @cached_property
+    def window_bytes(self) -> int:
+        third = self.order.memory // 3
+        return max(third if self.order.shuffle else min(third, _SEQUENTIAL_BYTES), 1)
+
+    @cached_property
+    def is_direct(self) -> bool:
+        """Whether any stretch of slots can be read by itself, at no cost beyond its own rows."""
+        if self.ragged_bytes is not None:
+            return False
+        return not self.order.shuffle or not self.rows or self._run_rows == 1
+
+    @cached_property
+    def bounds(self) -> Indices:
+        """The first slot of each window, followed by the number of rows."""
+        if not self.rows:
+            return np.zeros(1, np.int64)
+        if self.ragged_bytes is not None:
+            sizes = self.ragged_bytes[self._deal.sequence() if self.order.shuffle else slice(None)]
+            ends = np.cumsum(sizes + self._fixed_cost)
+            cuts = ends.searchsorted(np.linspace(0, ends[-1], self._count + 1)[:-1], "right")
+            return np.unique(np.append(cuts, self.rows))
+        if self.order.shuffle:
+            # Equal windows: a tiny last one would be a poor sample, and SGD would end on it.
+            size, extra = divmod(self.rows, self._count)
+            return bounds_of(size + (np.arange(self._count) < extra))
+        step, chunk = self._most_rows, self.view.spec(self.widest).chunk_rows
+        step -= step % chunk if step > chunk else 0
+        return np.append(np.arange(0, self.rows, step), self.rows)
+
+    def window(self, number: int) -> Window:
+        start, stop = self.bounds[number : number + 2].tolist()
+        if self.is_direct:
+            return self.stretch(start, stop)
+        if self.order.shuffle:
+            positions = self._deal.positions(start, stop)
+            order = self.order.generator("window", number).permutation(stop - start)
+        else:
+            positions, order = np.arange(start, stop), None
+        if self.order.bucket:
+            order = self._bucketed(positions, order, number)
+        return Window(positions, order)
+
+    def stretch(self, start: int, stop: int) -> Window:
+        """Return any stretch of the slots of a direct plan."""
+        slots = np.arange(start, stop)
+        if not self.order.shuffle:
+            return Window(slots)
+        return Window(permute(slots, self.rows, derive("rows", self.order.seed, self.order.epoch)))
+
+    def _bucketed(self, positions: Indices, order: Indices | None, number: int) -> Indices:
+        """Sort the window's whole batches by length. Batches start at multiples of their size."""
+        assert self.ragged_bytes is not None
+        size = self.order.bucket
+        order = np.arange(len(positions)) if order is None else order
+        sizes = self.ragged_bytes[positions]
+        # A batch that straddles two windows takes the shortest rows of both.
+        by_length = order[np.argsort(sizes[order], kind="stable")]
+        head = min(-int(self.bounds[number]) % size, len(order))
+        tail = (len(order) - head) % size
+        batches = by_length[head + tail :].reshape(-1, size)
+        if self.order.shuffle:
+            batches = self.order.generator("batches", number).permutation(batches)
+        return np.concatenate([by_length[:head], batches.ravel(), by_length[head : head + tail]])
+
+    @cached_property
+    def _fixed_cost(self) -> int:
+        view, skip = self.view, self.ragged_bytes is not None
+        names = [name for name in view.columns if not (skip and view.spec(name).is_ragged)]
+        return INDEX_BYTES + sum(map(view.row_bytes, names))
+
+    @property
+    def _most_rows(self) -> int:
+        return max(self.window_bytes // self.row_cost, 1)
+
+    @property
+    def _count(self) -> int:
+        return -(-self.rows // self._most_rows)
+
+    @cached_property
+    def _run_rows(self) -> int:
+        """The fewest consecutive rows that are worth a read."""
+        return max(snapshot.by_name[self.widest].chunk_rows for snapshot in self.view.snapshots)
+
+    @cached_property
+    def _deal(self) -> Deal:
+        key = derive("deal", self.order.seed, self.order.epoch)
+        return Deal(self.view, self.widest, self._run_rows, self._count, key)
+
+
+def balanced_positions(codes: Indices, order: Order) -> Indices:
+    """Draw `len(codes)` positions, equally from each class, with as few repeats as that allows."""
+    generator = order.generator("balance")
+    counts = np.bincount(codes)
+    if not len(counts):
+        return np.empty(0, np.int64)
+    share, extra = divmod(len(codes), len(counts))
+    quotas = share + (generator.permutation(len(counts)) < extra)
+    shuffled = generator.permutation(len(codes))
+    members = shuffled[np.argsort(codes[shuffled], kind="stable")]
+    turns = np.arange(len(codes)) - np.repeat(bounds_of(quotas)[:-1], quotas)
+    drawn: Indices = members[
+        np.repeat(bounds_of(counts)[:-1], quotas) + turns % np.repeat(counts, quotas)
+    ]
+    return drawn

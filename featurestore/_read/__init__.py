@@ -1,0 +1,1 @@
+"""Running plans: the one path by which stored bytes become rows."""

@@ -1,0 +1,96 @@
+"""Whole chunks of one array, checked and decoded, and a small cache of them."""
+
+import collections
+import itertools
+import os
+import threading
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from featurestore._base.rows import Array
+from featurestore._format.codecs import FormatError
+from featurestore._format.schema import ArraySpec
+from featurestore._format.shard import ShardReader
+from featurestore._storage.base import Storage, storage_error
+from featurestore.errors import FeatureStoreError
+
+CACHE_BYTES = 32 << 20
+
+
+class ChunkError(Exception):
+    """Entries `start` to `stop` of an array cannot be read."""
+
+    def __init__(self, storage: Storage, spec: ArraySpec, chunks: Sequence[int], reason: str):
+        super().__init__(reason)
+        self.storage, self.spec, self.reason = storage, spec, reason
+        self.start = chunks[0] * spec.chunk_rows
+        self.stop = min((chunks[-1] + 1) * spec.chunk_rows, spec.length)
+
+
+def new_chunks(spec: ArraySpec, count: int) -> Array:
+    return np.empty((count * spec.chunk_rows, *spec.row_shape), spec.dtype)
+
+
+def as_chunks(spec: ArraySpec, rows: Array) -> Array:
+    """View C-ordered rows as one flat buffer a chunk, the form that the codecs fill."""
+    flat = rows.reshape(-1, spec.chunk_rows * spec.row_items)
+    return flat if spec.is_text else flat.view(np.uint8)
+
+
+def decode_chunks(
+    storage: Storage, spec: ArraySpec, chunks: Sequence[int], outs: Sequence[Array] | Array
+) -> None:
+    """Decode ascending chunks into flat buffers, opening each shard once."""
+    done, size = 0, spec.shard_chunks
+    for shard, group in itertools.groupby(chunks, lambda chunk: chunk // size):
+        slots = [chunk % size for chunk in group]
+        part = slice(done, done + len(slots))
+        try:
+            with ShardReader(storage, spec, shard) as reader:
+                reader.decode(slots, list(outs[part]))
+        except FormatError as error:
+            raise ChunkError(storage, spec, chunks[part], str(error)) from None
+        except FeatureStoreError:
+            raise
+        except OSError as error:
+            raise storage_error(error, storage.location, f"read {spec.shard_key(shard)}") from error
+        done = part.stop
+
+
+class _ChunkCache:
+    """The chunks most recently used, for callers that ask for a few rows at a time."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._chunks: collections.OrderedDict[Hashable, tuple[Array, int]]
+        self._chunks = collections.OrderedDict()
+        self._bytes = 0
+        self._lock = threading.Lock()
+
+    def get(self, storage: Storage, spec: ArraySpec, chunk: int) -> Array:
+        """Return a decoded chunk. It is shared, so copy what you take from it."""
+        # The author tells copies of a store apart, and the length its commits.
+        key = (spec.id, spec.length, spec.authors[-1][1], chunk)
+        with self._lock:
+            if found := self._chunks.get(key):
+                self._chunks.move_to_end(key)
+                return found[0]
+        rows = new_chunks(spec, 1)
+        decode_chunks(storage, spec, [chunk], as_chunks(spec, rows))
+        size = 512 + (sum(64 + len(text) for text in rows.flat) if spec.is_text else rows.nbytes)
+        with self._lock:
+            if key not in self._chunks:
+                self._chunks[key] = (rows, size)
+                self._bytes += size
+            while self._bytes > CACHE_BYTES and self._chunks:
+                self._bytes -= self._chunks.popitem(last=False)[1][1]
+        return rows
+
+
+cache = _ChunkCache()
+if hasattr(os, "register_at_fork"):
+    # Another thread may hold the lock at the moment of the fork.
+    os.register_at_fork(after_in_child=cache.reset)

@@ -1,0 +1,109 @@
+"""What `batches` and the torch loader share: plans for epoch after epoch, and padding."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from featurestore._base.arguments import whole_number
+from featurestore._base.rows import Array, Batch, Indices, Ragged
+from featurestore._plan.plan import Order, Plan, balanced_positions
+from featurestore._read.scan import check_labels, ragged_bytes, read_codes
+from featurestore._view import View
+from featurestore.errors import ArgumentError
+
+
+@dataclass(frozen=True, eq=False)
+class Epochs:
+    """Makes plans over `columns` of a view. The `balance` column need not be one of them.
+
+    Lengths and labels are read once, when the first plan is made.
+    """
+
+    view: View
+    columns: tuple[str, ...]
+    memory: int
+    shuffle: bool = False
+    balance: str | None = None
+    bucket: int = 0
+
+    def __post_init__(self) -> None:
+        if self.balance is not None:
+            check_labels(self.view, self.balance, "balance")
+        if self.bucket and not any(self.view.spec(name).is_ragged for name in self.columns):
+            raise ArgumentError(f"{self.view.location}: bucket needs a ragged column to sort by.")
+
+    def plan(self, seed: int, epoch: int) -> Plan:
+        shuffle = self.shuffle or self.balance is not None
+        order = Order(self.memory, shuffle, seed, epoch, self.bucket)
+        if self.balance is None:
+            return Plan(self._selected, order, self._ragged_bytes)
+        drawn, sizes = balanced_positions(self._codes, order), self._ragged_bytes
+        return Plan(self._selected.take(drawn), order, None if sizes is None else sizes[drawn])
+
+    @cached_property
+    def _selected(self) -> View:
+        return self.view.select(self.columns)
+
+    @cached_property
+    def _ragged_bytes(self) -> Indices | None:
+        return ragged_bytes(self._selected)
+
+    @cached_property
+    def _codes(self) -> Indices:
+        assert self.balance is not None
+        return read_codes(self.view, self.balance, self.memory, "balance")
+
+
+def lengths_name(column: str) -> str:
+    return f"{column}_lengths"
+
+
+@dataclass(frozen=True)
+class Padding:
+    """How ragged rows are handed out: cut at `max_length`, and padded unless `pad` is None."""
+
+    pad: Any = None
+    max_length: int | None = None
+
+    def check(self, view: View) -> None:
+        ragged = [spec for spec in map(view.spec, view.columns) if spec.is_ragged]
+        if self.max_length is not None:
+            whole_number(self.max_length, "max_length", minimum=1)
+        if not ragged and (self.pad is not None or self.max_length is not None):
+            raise ArgumentError(f"{view.location}: pad and max_length need a ragged column.")
+        for spec in ragged if self.pad is not None else ():
+            if lengths_name(spec.name) in view.columns:
+                raise ArgumentError(
+                    f"{view.location}: padding adds {lengths_name(spec.name)!r} to each batch, but "
+                    "a column has that name. Leave it out with select."
+                )
+            if not _holds(spec.dtype, self.pad):
+                raise ArgumentError(
+                    f"{view.location}: column {spec.name!r} holds {spec.values.data_type}, which "
+                    f"cannot be padded with {self.pad!r}."
+                )
+
+    def apply(self, batch: Batch) -> dict[str, Any]:
+        """Turn ragged rows into lists of arrays, or into one array followed by the lengths."""
+        out: dict[str, Array | list[Array]] = {}
+        for name, rows in batch.items():
+            if not isinstance(rows, Ragged):
+                out[name] = rows
+            elif self.pad is None:
+                out[name] = rows.tolist(self.max_length)
+            else:
+                out[name], out[lengths_name(name)] = rows.padded(self.pad, self.max_length)
+        return out
+
+
+def _holds(dtype: np.dtype[Any], value: Any) -> bool:
+    if dtype.kind == "O" or isinstance(value, str):
+        return dtype.kind == "O" and isinstance(value, str)
+    try:
+        with np.errstate(all="raise", under="ignore"):
+            cast = np.asarray(value).astype(dtype)
+    except (TypeError, ValueError, ArithmeticError):
+        return False
+    return cast.ndim == 0 and (dtype.kind in "fc" or bool(cast == value))

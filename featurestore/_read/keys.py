@@ -1,0 +1,68 @@
+"""Finding rows by the values of a key column."""
+
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from featurestore._base.arguments import listing
+from featurestore._base.rows import Array, Indices
+from featurestore._read.scan import check_labels, scan_values
+from featurestore._view import View
+from featurestore.errors import MissingKeyError, SchemaError
+
+
+def locate(view: View, column: str, keys: Array, memory: int, *, where: str) -> Indices:
+    """Return the position of the one row that holds each key. Messages start with `where`."""
+    check_labels(view, column, "a key")
+    if not len(keys):
+        return np.empty(0, np.int64)
+    spec = view.spec(column)
+    if (keys.dtype.kind in "OUT") != spec.values.is_text:
+        raise MissingKeyError(
+            f"{where}: column {column!r} holds {spec.values.data_type}, so it cannot hold a key "
+            f"such as {keys[:1].tolist()[0]!r}. Give keys of the same type."
+        )
+    with np.errstate(all="ignore"):
+        cast = keys.astype(spec.dtype)
+    wanted, inverse = np.unique(cast, return_inverse=True)
+    numbers = {key: i for i, key in enumerate(wanted)} if spec.values.is_text else {}
+    positions, counts = np.zeros(len(wanted), np.int64), np.zeros(len(wanted), np.int64)
+    done = 0
+    with closing(scan_values(view, column, memory)) as blocks:
+        for block in blocks:
+            found = _numbers_of(block.ravel(), wanted, numbers)
+            hits = np.flatnonzero(found >= 0)
+            positions[found[hits]] = hits + done
+            np.add.at(counts, found[hits], 1)
+            done += len(block)
+    absent = (counts[inverse] == 0) | (cast != keys)
+    if absent.any():
+        raise MissingKeyError(
+            f"{where}: no row has {column!r} equal to {listing(keys[absent].tolist(), 5)}. Check "
+            "the keys for case, spaces and leading zeros."
+        )
+    if (counts > 1).any():
+        raise duplicates_error(where, column, wanted[counts > 1])
+    return positions[inverse]
+
+
+def _numbers_of(values: Array, wanted: Array, numbers: dict[Any, int]) -> Indices:
+    """Return each value's place in `wanted`, or -1."""
+    if numbers:
+        return np.fromiter((numbers.get(value, -1) for value in values), np.int64, len(values))
+    places = np.minimum(wanted.searchsorted(values), len(wanted) - 1)
+    return np.where(wanted[places] == values, places, -1)
+
+
+def check_distinct(keys: Array, column: str, where: str) -> None:
+    ordered = np.sort(keys)
+    if len(repeated := np.unique(ordered[1:][ordered[1:] == ordered[:-1]])):
+        raise duplicates_error(where, column, repeated)
+
+
+def duplicates_error(where: str, column: str, keys: Array) -> SchemaError:
+    return SchemaError(
+        f"{where}: column {column!r} has duplicate keys, so a key does not name one row: "
+        f"{listing(keys.tolist(), 5)}. Remove the duplicates, or use a column that has none."
+    )

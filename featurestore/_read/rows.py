@@ -1,0 +1,187 @@
+"""Any rows of a view, in any order, as fresh arrays."""
+
+import bisect
+import contextlib
+import functools
+import math
+import operator
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from featurestore._base.arguments import format_size
+from featurestore._base.rows import Array, Batch, Indices, Ragged, bounds_of
+from featurestore._base.threads import run_all
+from featurestore._format.schema import ArraySpec
+from featurestore._format.snapshot import Snapshot
+from featurestore._read.chunks import CACHE_BYTES, ChunkError, cache
+from featurestore._read.gather import Task, range_tasks, row_tasks
+from featurestore._view import View
+from featurestore.errors import CorruptStoreError, TooLargeError, _Damage
+
+
+class _Share(NamedTuple):
+    """The rows of a request that lie in one snapshot, sorted, and their places in the output."""
+
+    snapshot: Snapshot
+    rows: Indices
+    places: slice | Indices
+
+
+def read(view: View, positions: Indices | None = None, *, cached: bool = False) -> Batch:
+    """Return the view's columns at `positions`, which must be in range. None means all rows.
+
+    `cached` is for callers that make many small reads: it keeps the chunks of small columns.
+    """
+    count = len(view) if positions is None else len(positions)
+    specs = [view.spec(name) for name in view.columns]
+    if positions is None:
+        check_fits(view, count * view.row_bytes())
+        positions = np.arange(count)
+    shares = _shares(view, positions)
+    batch: Batch = {}
+    tasks: list[Task] = []
+    with _naming_damage():
+        for spec in specs:
+            if spec.is_ragged:
+                batch[spec.name] = _plan_ragged(view, spec.name, shares, count, tasks)
+                continue
+            out = batch[spec.name] = _allocate(view, spec.values, count)
+            for snapshot, rows, places in shares:
+                array = snapshot.by_name[spec.name].values
+                keep = cached and array.length * array.row_bytes <= CACHE_BYTES // 2
+                target = (out[places], None) if isinstance(places, slice) else (out, places)
+                tasks += row_tasks(snapshot.storage, array, rows, *target, cached=keep)
+        # A column or two of a few rows is not worth a thread.
+        run_all(operator.call, tasks, 1 if len(tasks) <= len(specs) else None)
+    return batch
+
+
+def read_row(view: View, position: int) -> dict[str, Any]:
+    """Return one row of each column, as `array[position]` would. The position must be in range."""
+    row, snapshot = view.rows.row(position), view.snapshots[0]
+    if len(view.snapshots) > 1:
+        part = bisect.bisect_right(view.bounds, row) - 1
+        row, snapshot = row - int(view.bounds[part]), view.snapshots[part]
+    values = {}
+    try:
+        for name in view.columns:
+            column = snapshot.by_name[name]
+            if column.offsets is None:
+                chunk, within = divmod(row, column.values.chunk_rows)
+                value = cache.get(snapshot.storage, column.values, chunk)[within]
+                values[name] = value.copy() if column.values.row_shape else value
+            else:
+                ragged = read(view.select([name]), np.array([position]), cached=True)[name]
+                assert isinstance(ragged, Ragged)
+                values[name] = ragged.values
+    except ChunkError as error:
+        raise _corrupt(error) from None
+    return values
+
+
+def read_lengths(view: View, name: str) -> Indices:
+    """Return the length of every row of a ragged column."""
+    with _naming_damage():
+        return _extents(name, _shares(view, np.arange(len(view))), len(view))[1]
+
+
+def _shares(view: View, positions: Indices) -> list[_Share]:
+    rows, order = view.rows.at(positions), None
+    if (rows[1:] < rows[:-1]).any():
+        order = np.argsort(rows)
+        rows = rows[order]
+    cuts = rows.searchsorted(view.bounds)
+    shares = []
+    for part in np.flatnonzero(np.diff(cuts)).tolist():
+        span, offset = slice(cuts[part], cuts[part + 1]), view.bounds[part]
+        local = rows[span] - offset if offset else rows[span]
+        shares.append(_Share(view.snapshots[part], local, span if order is None else order[span]))
+    return shares
+
+
+def _extents(name: str, shares: list[_Share], count: int) -> tuple[Indices, Indices]:
+    """Return where each row's items start in its own snapshot, and how many there are."""
+    starts, lengths = np.empty(count, np.int64), np.empty(count, np.int64)
+    for snapshot, rows, places in shares:
+        column = snapshot.by_name[name]
+        assert column.offsets is not None
+        needed = np.union1d(rows, rows[rows > 0] - 1)
+        ends = np.empty(len(needed), np.int64)
+        keep = column.offsets.raw_bytes <= CACHE_BYTES // 2
+        tasks = row_tasks(snapshot.storage, column.offsets, needed, ends, None, cached=keep)
+        run_all(operator.call, tasks)
+        if ends[0] < 0 or ends[-1] > column.values.length or (ends[1:] < ends[:-1]).any():
+            chunks = (rows[[0, -1]] // column.offsets.chunk_rows).tolist()
+            raise ChunkError(
+                snapshot.storage, column.offsets, chunks, "the offsets are not in order"
+            )
+        found = needed.searchsorted(rows)
+        starts[places] = first = np.where(rows > 0, ends[found - 1], 0)
+        lengths[places] = ends[found] - first
+    return starts, lengths
+
+
+def _plan_ragged(
+    view: View, name: str, shares: list[_Share], count: int, tasks: list[Task]
+) -> Ragged:
+    starts, lengths = _extents(name, shares, count)
+    bounds = bounds_of(lengths)
+    out = _allocate(view, view.spec(name).values, int(bounds[-1]))
+
+    def in_rows(task: Task, rows: Indices, first: Indices, counts: Indices) -> None:
+        try:
+            task()
+        except ChunkError as error:
+            hit = rows[(first < error.stop) & (first + counts > error.start)]
+            error.start, error.stop = int(hit[0]), int(hit[-1]) + 1
+            raise
+
+    for snapshot, rows, places in shares:
+        array, first, counts = snapshot.by_name[name].values, starts[places], lengths[places]
+        for task in range_tasks(snapshot.storage, array, first, counts, out, bounds[:-1][places]):
+            tasks.append(functools.partial(in_rows, task, rows, first, counts))
+    return Ragged(out, bounds)
+
+
+def _allocate(view: View, spec: ArraySpec, count: int) -> Array:
+    check_fits(view, count * spec.row_bytes)
+    return np.empty((count, *spec.row_shape), spec.dtype)
+
+
+def check_fits(view: View, size: int) -> None:
+    """Refuse a result that is larger than the machine's memory."""
+    if size > _machine_memory():
+        raise TooLargeError(
+            f"{view.location}: these rows take {format_size(size)}, and this machine has "
+            f"{format_size(_machine_memory())} of memory. Read fewer, or use batches or to_dask."
+        )
+
+
+@functools.cache
+def _machine_memory() -> float:
+    if not hasattr(os, "sysconf"):
+        return math.inf
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+@contextlib.contextmanager
+def _naming_damage() -> Iterator[None]:
+    try:
+        yield
+    except ChunkError as error:
+        raise _corrupt(error) from None
+
+
+def _corrupt(error: ChunkError) -> CorruptStoreError:
+    damage = _Damage(error.storage.location, error.spec.name, error.start, error.stop, error.reason)
+    corrupt = CorruptStoreError(
+        f"{damage.path}: column {damage.column!r} cannot be read within rows "
+        f"{damage.start}:{damage.stop}: {damage.reason}. If the store or the column has been "
+        "replaced, moved or dropped since it was opened, reopen it with fst.open. Otherwise "
+        "store.verify() lists all damaged rows, and the others stay readable."
+    )
+    corrupt.damage = [damage]
+    return corrupt

@@ -1,0 +1,157 @@
+"""Batches from plans, with the next window decoded in the background."""
+
+import functools
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+
+from featurestore._base.rows import Batch, Indices, join_rows, take_rows
+from featurestore._base.threads import run_ahead
+from featurestore._plan.plan import Plan, Window
+from featurestore._read.rows import read
+from featurestore._view import View
+
+# Of the memory budget: two windows, and room for the slivers of two more where stretches meet.
+_AHEAD_SHARE = 0.75
+_RESIDENT_SHARE = 0.125
+# A direct plan is read in pieces of whole batches: about this large, and at most this many ahead.
+_PIECE_BYTES = 8 << 20
+_PIECES = 4
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Slots `start` to `stop` of a plan, in batches. Only the last batch may be short."""
+
+    plan: Plan
+    start: int
+    stop: int
+    batch_size: int
+
+
+@dataclass(frozen=True)
+class _Load:
+    """Rows in memory. They come out in `order`, or else as they lie."""
+
+    rows: Batch
+    order: Indices | None
+    count: int
+    batch_size: int
+    ends_stretch: bool
+
+    def cut(self, start: int, stop: int) -> Batch:
+        """Return a stretch of the output, in memory of its own."""
+        if self.order is not None:
+            return {
+                name: take_rows(rows, self.order[start:stop]) for name, rows in self.rows.items()
+            }
+        if stop - start == self.count:
+            return self.rows
+        return {name: rows[start:stop].copy() for name, rows in self.rows.items()}
+
+
+def read_batches(stretches: Iterable[Stretch]) -> Generator[Batch, None, None]:
+    """Yield the batches of each stretch in turn. Close the generator to stop its threads.
+
+    `stretches` is consumed on the background thread and may be endless. Reading ahead runs on from
+    one stretch into the next, so there is no pause between them.
+    """
+    held: list[Batch] = []
+    missing = 0
+    with closing(run_ahead(_jobs(stretches), _AHEAD_SHARE)) as loads:
+        for load in loads:
+            done = 0
+            while done < load.count:
+                missing = missing or load.batch_size
+                stop = min(done + missing, load.count)
+                held.append(load.cut(done, stop))
+                missing, done = missing - (stop - done), stop
+                if not missing or (load.ends_stretch and done == load.count):
+                    missing = 0
+                    yield _drain(held)
+            del load
+
+
+def _drain(parts: list[Batch]) -> Batch:
+    if len(parts) == 1:
+        return parts.pop()
+    batch = {name: join_rows([part[name] for part in parts]) for name in parts[0]}
+    parts.clear()
+    return batch
+
+
+def _jobs(stretches: Iterable[Stretch]) -> Iterator[tuple[float, Callable[[], _Load]]]:
+    """Yield each load's share of the memory budget, and the function that reads it."""
+    residents = _Residents()
+    for stretch in stretches:
+        plan = stretch.plan
+        for start, stop, share, locate in _pieces(stretch):
+
+            def load(
+                locate: Callable[[], Window], count: int, last: bool, at: Stretch = stretch
+            ) -> _Load:
+                window = locate()
+                rows = residents.read(at.plan, window.positions)
+                return _Load(rows, window.order, count, at.batch_size, last)
+
+            cost = share / plan.order.memory
+            yield cost, functools.partial(load, locate, stop - start, stop == stretch.stop)
+
+
+def _pieces(stretch: Stretch) -> Iterator[tuple[int, int, float, Callable[[], Window]]]:
+    """Cut a stretch into loads: their slots, their bytes, and how to find their rows."""
+    plan = stretch.plan
+    if stretch.start >= stretch.stop:
+        return
+    if plan.is_direct:
+        least = plan.order.memory * _AHEAD_SHARE / _PIECES
+        batches = int(min(least, _PIECE_BYTES)) // (plan.row_cost * stretch.batch_size)
+        step = max(batches, 1) * stretch.batch_size
+        for start in range(stretch.start, stretch.stop, step):
+            stop = min(start + step, stretch.stop)
+            cost = max((stop - start) * plan.row_cost, least)
+            yield start, stop, cost, functools.partial(plan.stretch, start, stop)
+        return
+
+    def part(number: int, start: int, stop: int) -> Window:
+        return plan.window(number).part(start, stop)
+
+    first, last = plan.bounds.searchsorted([stretch.start, stretch.stop - 1], "right") - 1
+    for number in range(first, last + 1):
+        low, high = plan.bounds[number : number + 2].tolist()
+        start, stop = max(low, stretch.start), min(high, stretch.stop)
+        # A window counts as full even when it is small, or a small store would be read many
+        # epochs ahead.
+        cost = plan.order.memory / 3 * (stop - start) / (high - low)
+        yield start, stop, cost, functools.partial(part, number, start - low, stop - low)
+
+
+class _Residents:
+    """Keeps narrow columns in memory during a shuffle.
+
+    A chunk of labels spans many chunks of features, so every window would decode all the labels.
+    """
+
+    def __init__(self) -> None:
+        self._view: View | None = None
+        self._rows: Batch = {}
+
+    def read(self, plan: Plan, positions: Indices) -> Batch:
+        view = plan.view
+        if not plan.order.shuffle or len(positions) == len(view):
+            return read(view, positions)
+        if view is not self._view:
+            self._rows = {}
+            self._rows, self._view = read(view.select(self._choose(plan))), view
+        rows = read(view.select(n for n in view.columns if n not in self._rows), positions)
+        rows |= {name: take_rows(values, positions) for name, values in self._rows.items()}
+        return {name: rows[name] for name in view.columns}
+
+    @staticmethod
+    def _choose(plan: Plan) -> Iterator[str]:
+        view = plan.view
+        room = plan.order.memory * _RESIDENT_SHARE
+        for name in sorted(view.columns, key=view.row_bytes):
+            room -= len(view) * view.row_bytes(name)
+            if room >= 0 and view.spec(name).chunk_rows > view.spec(plan.widest).chunk_rows:
+                yield name

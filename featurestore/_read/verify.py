@@ -1,0 +1,180 @@
+"""Reading every chunk of a view, to name all that is damaged."""
+
+import errno
+from collections.abc import Callable, Iterator
+from contextlib import closing
+
+import numpy as np
+
+from featurestore import _rowset
+from featurestore._base.progress import progress_bar
+from featurestore._base.rows import Indices
+from featurestore._base.threads import ordered_map, thread_count
+from featurestore._format.codecs import FormatError
+from featurestore._format.metadata import ROOT_KEY, array_documents, describes, read_document
+from featurestore._format.schema import ArraySpec, ColumnSpec
+from featurestore._format.shard import ShardReader
+from featurestore._format.snapshot import Snapshot
+from featurestore._read.chunks import ChunkError, as_chunks, decode_chunks, new_chunks
+from featurestore._read.gather import TASK_BYTES
+from featurestore._storage.base import Storage, explain_failures
+from featurestore._view import View
+from featurestore.errors import CorruptStoreError, _Damage
+
+# Entries `start` to `stop` of an array, and what is wrong with them.
+_Fault = tuple[int, int, str]
+
+
+def verify(view: View, memory: int, *, progress: bool) -> None:
+    """Raise CorruptStoreError if any of the view's rows cannot be read."""
+    snapshots = dict.fromkeys(view.snapshots)
+    columns = [
+        (snapshot, snapshot.by_name[name]) for snapshot in snapshots for name in view.columns
+    ]
+    total = sum(array.shard_count for _, column in columns for array in column.arrays)
+    largest = max((a.chunk_bytes for _, column in columns for a in column.arrays), default=0)
+    threads = max(min(thread_count(), memory // (2 * max(largest, TASK_BYTES))), 1)
+    damage: list[_Damage] = []
+    with progress_bar("Verifying", total, enabled=progress, unit="shards") as advance:
+        for snapshot, column in columns:
+            faults = _column_faults(snapshot.storage, column, threads, advance)
+            found = [fault for fault in faults if _touches(view, snapshot, *fault[:2])]
+            found += _metadata_faults(snapshot.storage, column)
+            damage += [_Damage(snapshot.location, column.name, *fault) for fault in found]
+    if damage:
+        error = CorruptStoreError(_report(damage))
+        error.damage = damage
+        raise error
+
+
+def _report(damage: list[_Damage]) -> str:
+    lines = [
+        f"  {path}: column {column!r}{f', rows {start}:{stop}' if stop > start else ''}: {reason}"
+        for path, column, start, stop, reason in damage
+    ]
+    return "\n".join(
+        [
+            f"Found damage in {len(damage):,} place{'s' * (len(damage) > 1)}:",
+            *lines,
+            "All other rows are readable, and this error's `damage` lists the ranges to leave out "
+            "of a copy. If the store was replaced since it was opened, reopen it with fst.open.",
+        ]
+    )
+
+
+def _touches(view: View, snapshot: Snapshot, start: int, stop: int) -> bool:
+    """Whether the view holds any of these rows of a snapshot."""
+    for other, offset in zip(view.snapshots, view.bounds.tolist(), strict=False):
+        if other != snapshot:
+            continue
+        low, high = start + offset, stop + offset
+        if _rowset.ascends(view.rows):
+            if np.diff(view.rows.rank(np.array([low, high])))[0]:
+                return True
+        elif any(((low <= rows) & (rows < high)).any() for rows in _rowset.blocks(view.rows)):
+            return True
+    return False
+
+
+def _column_faults(
+    storage: Storage, column: ColumnSpec, threads: int, advance: Callable[[int], object]
+) -> list[_Fault]:
+    def faults_of(spec: ArraySpec) -> list[_Fault]:
+        faults: list[_Fault] = []
+        shards = range(spec.shard_count)
+        with closing(ordered_map(lambda n: _shard_faults(storage, spec, n), shards, threads)) as it:
+            for found in it:
+                faults += found
+                advance(1)
+        return _merged(faults)
+
+    faults = faults_of(column.values)
+    if column.offsets is None:
+        return faults
+    # A row starts at the offset of the row before it.
+    rows = [(a, min(b + 1, column.rows), why) for a, b, why in faults_of(column.offsets)]
+    if faults:
+        rows += _rows_of_items(storage, column.offsets, faults)
+    return _merged(sorted(rows))
+
+
+def _merged(faults: list[_Fault]) -> list[_Fault]:
+    merged: list[_Fault] = []
+    for start, stop, reason in faults:
+        if merged and start <= merged[-1][1] and reason == merged[-1][2]:
+            merged[-1] = (merged[-1][0], max(stop, merged[-1][1]), reason)
+        else:
+            merged.append((start, stop, reason))
+    return merged
+
+
+def _shard_faults(storage: Storage, spec: ArraySpec, number: int) -> list[_Fault]:
+    first, rows, size = number * spec.shard_rows, spec.rows_in(number), spec.chunk_rows
+    step = max(TASK_BYTES // spec.chunk_bytes, 1)
+    outs = list(as_chunks(spec, new_chunks(spec, step)))
+    faults: list[_Fault] = []
+
+    def check(reader: ShardReader, slots: range) -> None:
+        try:
+            reader.decode(slots, outs[: len(slots)])
+        except (FormatError, OSError) as error:
+            if len(slots) == 1:
+                stop = min(slots.stop * size, rows)
+                faults.append((first + slots.start * size, first + stop, _reason(storage, error)))
+            for slot in slots if len(slots) > 1 else ():
+                check(reader, range(slot, slot + 1))
+
+    try:
+        with ShardReader(storage, spec, number) as reader:
+            slots = range(-(-rows // size))
+            for start in slots[::step]:
+                check(reader, slots[start : start + step])
+    except (FormatError, OSError) as error:
+        return [(first, first + rows, _reason(storage, error))]
+    return faults
+
+
+def _reason(storage: Storage, error: FormatError | OSError) -> str:
+    """Describe damage. A bad sector is damage; a lack of permission or of a network is not."""
+    if isinstance(error, FormatError):
+        return str(error)
+    if error.errno == errno.EIO:
+        return f"the disk cannot read it ({error.strerror})"
+    with explain_failures(storage.location, "verify the store"):
+        raise error
+
+
+def _rows_of_items(storage: Storage, offsets: ArraySpec, faults: list[_Fault]) -> Iterator[_Fault]:
+    """Turn damaged ranges of a ragged column's items into ranges of its rows."""
+    before: Indices | None = np.zeros(1, np.int64)
+    for chunk, first in enumerate(range(0, offsets.length, offsets.chunk_rows)):
+        ends = new_chunks(offsets, 1)
+        try:
+            decode_chunks(storage, offsets, [chunk], as_chunks(offsets, ends))
+        except ChunkError:
+            before = None  # These rows and the next are reported with the offsets.
+            continue
+        ends = ends[: offsets.length - first]
+        starts = np.concatenate([ends[:1] if before is None else before, ends[:-1]])
+        for low, high, reason in faults:
+            hit = np.flatnonzero((starts < high) & (ends > low) & (ends > starts))
+            if len(hit):
+                yield first + int(hit[0]), first + int(hit[-1]) + 1, reason
+        before = ends[-1:]
+
+
+def _metadata_faults(storage: Storage, column: ColumnSpec) -> Iterator[_Fault]:
+    """Check each array's own `zarr.json`, which some other tools read in place of the root's."""
+    for name, expected in array_documents(column).items():
+        key = f"{name}/{ROOT_KEY}"
+        with explain_failures(storage.location, f"read {key}"):
+            try:
+                found = read_document(storage, key)
+            except (FileNotFoundError, FormatError):
+                found = None
+        if not describes(found, expected):
+            yield (
+                0,
+                0,
+                f"{key} is damaged, which affects no row; a writer in mode 'a' restores it",
+            )

@@ -1,0 +1,1 @@
+"""Everything that `fst.write` can read, behind one protocol."""

@@ -1,0 +1,144 @@
+"""Sources that are already in this process: arrays, views, dask arrays and iterators."""
+
+import mmap
+from collections.abc import Iterable, Mapping
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from featurestore import _dask
+from featurestore._base.optional import is_instance
+from featurestore._plan.plan import Order
+from featurestore._read.rows import read
+from featurestore._read.scan import make_plan, read_blocks
+from featurestore._sources.base import Batches, Source, batch_rows, check_equal_counts
+from featurestore._view import View
+from featurestore._write.options import WriteOptions
+from featurestore._write.values import UnfitError, as_array, as_columns
+from featurestore.errors import ArgumentTypeError, SchemaError
+
+
+class Arrays(Source):
+    """Columns that can be sliced: arrays, tensors, lists, pandas, and lazy ones such as h5py's."""
+
+    def __init__(self, columns: Mapping[str, Any]) -> None:
+        self._columns = {}
+        for name, value in columns.items():
+            try:
+                self._columns[name] = _sliceable(value)
+            except UnfitError as error:
+                raise SchemaError(f"Column {name!r} {error}. {error.advice}") from None
+        check_equal_counts({name: _length(value) for name, value in self._columns.items()})
+
+    def count(self) -> int:
+        return _length(next(iter(self._columns.values())))
+
+    def batches(self, start: int, options: WriteOptions) -> Batches:
+        step = batch_rows(sum(map(_row_bytes, self._columns.values())), options.memory)
+        for first in range(start, max(self.count(), 1), step):
+            yield {name: _cut(value, first, first + step) for name, value in self._columns.items()}
+            for value in self._columns.values():
+                _release_pages(value)
+
+
+def _sliceable(value: Any) -> Any:
+    if is_instance(value, "torch", "Tensor") and value.is_nested:
+        return list(value.unbind())
+    if is_instance(value, "torch", "Tensor") and "strided" not in str(value.layout):
+        return as_array(value)
+    if is_instance(value, "pandas", "Series") and value.dtype == object:
+        value = value.tolist()
+    if hasattr(value, "tocsr"):
+        return value.tocsr()
+    if isinstance(value, list | tuple):
+        # Numbers are converted at once, so that the dtype does not depend on where a batch ends.
+        rows_are_arrays = value and (isinstance(value[0], list | tuple) or np.ndim(value[0]))
+        return value if rows_are_arrays else as_array(value)
+    lazy = getattr(value, "shape", ()) and not type(value).__module__.startswith(
+        ("pandas", "pyarrow")
+    )
+    return value if lazy else as_array(value)
+
+
+def _length(value: Any) -> int:
+    return len(value) if isinstance(value, list | tuple) else int(value.shape[0])
+
+
+def _cut(value: Any, start: int, stop: int) -> Any:
+    rows = value[start:stop]
+    return rows.toarray() if hasattr(rows, "toarray") else rows
+
+
+def _row_bytes(value: Any) -> int:
+    if not isinstance(value, list | tuple):
+        # Four bytes at least, since bfloat16 and float8 are widened.
+        return int(np.prod(value.shape[1:])) * max(getattr(value.dtype, "itemsize", 8), 4)
+    if not hasattr(value[0], "nbytes"):
+        return 0  # Nested lists go as one batch, for one dtype throughout.
+    return sum(getattr(row, "nbytes", 0) for row in value) // len(value)
+
+
+def _release_pages(value: Any) -> None:
+    """The pages of a mapped file count as this process's memory until they are released."""
+    if isinstance(value, np.memmap) and value.mode == "r" and hasattr(mmap, "MADV_DONTNEED"):
+        base = value.base
+        while isinstance(base, np.ndarray):
+            base = base.base
+        if isinstance(base, mmap.mmap):
+            base.madvise(mmap.MADV_DONTNEED)
+
+
+class Viewed(Source):
+    """The rows of a view: in order, or shuffled if there is a seed."""
+
+    def __init__(self, view: View, seed: int | None = None) -> None:
+        self.view, self._seed = view, seed
+
+    def count(self) -> int:
+        return len(self.view)
+
+    def attrs(self) -> Mapping[str, Any]:
+        return self.view.snapshots[0].attrs
+
+    def batches(self, start: int, options: WriteOptions) -> Batches:
+        if len(self.view):
+            order = Order(options.memory, self._seed is not None, self._seed or 0)
+            yield from read_blocks(make_plan(self.view, order), start)
+        elif self.view.columns:
+            yield read(self.view)
+
+
+class DaskArrays(Source):
+    """Dask arrays, computed together so that the work they share is done once."""
+
+    def __init__(self, arrays: Mapping[str, Any]) -> None:
+        self.arrays = _dask.align(arrays)
+
+    def count(self) -> int:
+        return len(next(iter(self.arrays.values())))
+
+    def batches(self, start: int, options: WriteOptions) -> Batches:
+        if not self.count():
+            yield {name: np.empty(array.shape, array.dtype) for name, array in self.arrays.items()}
+            return
+        with closing(_dask.Blocks(list(self.arrays.values())).compute()) as blocks:
+            for block in blocks:
+                yield dict(zip(self.arrays, block, strict=True))
+                del block
+
+
+class Iterated(Source):
+    """Batches from an iterator, each a dict or a DataFrame."""
+
+    def __init__(self, batches: Iterable[Any]) -> None:
+        self._batches = batches
+
+    def batches(self, start: int, options: WriteOptions) -> Batches:
+        for batch in self._batches:
+            if (columns := as_columns(batch)) is None:
+                raise ArgumentTypeError(
+                    "An iterator must yield batches as dicts, such as {'x': x, 'y': y}, but this "
+                    f"one yielded a {type(batch).__name__}."
+                )
+            yield columns

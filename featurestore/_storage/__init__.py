@@ -1,0 +1,1 @@
+"""Bytes at keys. Nothing here knows what the bytes mean."""

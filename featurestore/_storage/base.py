@@ -1,0 +1,60 @@
+"""What the reader and the writer need of a place that holds bytes."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+from featurestore.errors import FeatureStoreError, StorageError, StoragePermissionError
+
+# NumPy's stubs declare the buffer protocol only from Python 3.12.
+Buffer = Any
+
+
+class Blob(Protocol):
+    """One version of the bytes at a key: every read sees the same version, or fails."""
+
+    def tail(self, length: int) -> tuple[bytes, int]:
+        """Return the last `length` bytes (all, if there are fewer) and the blob's size."""
+
+    def read(self, offset: int, length: int) -> bytes:
+        """Return exactly `length` bytes. Raise EOFError if the blob ends before them."""
+
+    def read_into(self, offset: int, buffers: Sequence[Buffer]) -> None:
+        """Fill byte buffers with consecutive bytes. Raise EOFError if the blob ends first."""
+
+    def close(self) -> None: ...
+
+
+class Storage(Protocol):
+    """A store's root. Implementations are small, hashable and picklable."""
+
+    @property
+    def location(self) -> str:
+        """The resolved path or the URL."""
+
+    def open(self, key: str) -> Blob:
+        """Open a key for reading. A missing key is a FileNotFoundError, here or on first use."""
+
+    def draft(self, key: str, tag: str) -> str:
+        """Return the path of a local file in which to prepare the bytes for `key`."""
+
+    def publish(self, draft: str, key: str) -> None:
+        """Put a draft at `key`, durably and all at once. The draft is gone afterwards."""
+
+
+@contextmanager
+def explain_failures(location: str, action: str, advice: str = "") -> Iterator[None]:
+    """Turn the system's I/O errors into ours, with the same errno."""
+    try:
+        yield
+    except FeatureStoreError:
+        raise
+    except OSError as error:
+        raise storage_error(error, location, action, advice) from error
+
+
+def storage_error(error: OSError, location: str, action: str, advice: str = "") -> StorageError:
+    """Return our error for one of the system's."""
+    kind = StoragePermissionError if isinstance(error, PermissionError) else StorageError
+    message = f"{location}: could not {action}: {error.strerror or error}. {advice}".rstrip()
+    return kind(message) if error.errno is None else kind(error.errno, message)

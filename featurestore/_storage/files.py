@@ -1,0 +1,134 @@
+"""Durable changes to local files and folders. Every system call that writes is made here."""
+
+import contextlib
+import ctypes
+import errno
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+
+from featurestore._storage.base import Buffer
+
+BINARY = getattr(os, "O_BINARY", 0)
+# Linux allows 1,024 buffers a call.
+MOST_BUFFERS = 512
+_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM)
+
+
+def write_at(path: str, offset: int, buffers: Sequence[Buffer], *, final: bool = False) -> None:
+    """Write byte buffers at `offset`. With `final`, the file ends after them."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | BINARY, 0o666)
+    try:
+        os.lseek(descriptor, offset, os.SEEK_SET)
+        end = offset
+        for first in range(0, len(buffers), MOST_BUFFERS):
+            end += _write(descriptor, buffers[first : first + MOST_BUFFERS])
+        if final:
+            os.ftruncate(descriptor, end)
+        elif hasattr(os, "posix_fadvise"):
+            # On Linux this starts the write to disk, so that the fsync finds little left to do.
+            os.posix_fadvise(descriptor, offset, end - offset, os.POSIX_FADV_DONTNEED)
+    finally:
+        os.close(descriptor)
+
+
+def _write(descriptor: int, buffers: Sequence[Buffer]) -> int:
+    total = sum(map(len, buffers))
+    done = os.writev(descriptor, buffers) if hasattr(os, "writev") else 0
+    if done < total:
+        rest = memoryview(b"".join(buffers))[done:]
+        while rest:
+            rest = rest[os.write(descriptor, rest) :]
+    return total
+
+
+def sync_file(path: str) -> None:
+    _sync(os.open(path, os.O_WRONLY | BINARY))
+
+
+def sync_folder(path: str) -> None:
+    """Make the names in a folder durable."""
+    if sys.platform == "win32":  # Windows cannot open a folder.
+        return
+    try:
+        _sync(os.open(path, os.O_RDONLY))
+    except OSError as error:
+        # Some network file systems cannot sync a folder.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+
+
+def _sync(descriptor: int) -> None:
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def make_folders(path: str) -> None:
+    """Create a folder and its missing parents, durably."""
+    if not os.path.isdir(path):
+        parent = os.path.dirname(path)
+        make_folders(parent)
+        try:
+            os.mkdir(path)
+        except FileExistsError:
+            if not os.path.isdir(path):
+                raise
+        sync_folder(parent)
+
+
+def rename(source: str, target: str) -> None:
+    """Rename a file or folder, durably."""
+    os.replace(source, target)
+    sync_folder(os.path.dirname(target))
+
+
+def exchange(first: str, second: str) -> bool:
+    """Swap two folders in one step. Return False where the system cannot."""
+    swap = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None) if _LINUX else None
+    if swap is None:
+        return False
+    at_cwd, rename_exchange = -100, 2
+    if swap(at_cwd, os.fsencode(first), at_cwd, os.fsencode(second), rename_exchange):
+        code = ctypes.get_errno()
+        if code in _UNSUPPORTED:
+            return False
+        raise OSError(code, os.strerror(code), first)
+    sync_folder(os.path.dirname(second))
+    return True
+
+
+_LINUX = sys.platform == "linux"
+
+
+def link_tree(source: str, target: str, *, without: set[str]) -> None:
+    """Copy a folder, less the top-level names in `without`, through hard links where possible."""
+    make_folders(target)
+    for name in os.listdir(source):
+        old, new = os.path.join(source, name), os.path.join(target, name)
+        if name in without:
+            continue
+        if os.path.islink(old):
+            os.symlink(os.readlink(old), new)
+        elif os.path.isdir(old):
+            link_tree(old, new, without=set())
+        else:
+            try:
+                os.link(old, new)
+            except OSError as error:
+                if error.errno not in (*_UNSUPPORTED, errno.EMLINK, errno.EXDEV):
+                    raise
+                shutil.copyfile(old, new)
+                sync_file(new)
+    sync_folder(target)
+
+
+def remove(path: str) -> None:
+    """Delete a file or a whole folder, if it is there."""
+    with contextlib.suppress(FileNotFoundError):
+        if os.path.isdir(path) and not os.path.islink(path):
+            shutil.rmtree(path)
+        else:
+            os.unlink(path)

@@ -1,0 +1,85 @@
+"""A store in a local folder."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from featurestore._storage import files
+from featurestore._storage.base import Buffer
+from featurestore.errors import ArgumentTypeError
+
+DRAFT_PREFIX = ".fst-draft-"
+
+PathLike = str | os.PathLike[str]
+
+
+class LocalBlob:
+    """An open file. Files are only ever replaced by renaming, so a descriptor pins a version."""
+
+    __slots__ = ("_descriptor",)
+
+    def __init__(self, path: str) -> None:
+        self._descriptor = os.open(path, os.O_RDONLY | files.BINARY)
+
+    def tail(self, length: int) -> tuple[bytes, int]:
+        size = os.fstat(self._descriptor).st_size
+        length = min(length, size)
+        return self.read(size - length, length), size
+
+    def read(self, offset: int, length: int) -> bytes:
+        data = _read_at(self._descriptor, length, offset)
+        while len(data) < length:
+            more = _read_at(self._descriptor, length - len(data), offset + len(data))
+            if not more:
+                raise EOFError
+            data += more
+        return data
+
+    def read_into(self, offset: int, buffers: Sequence[Buffer]) -> None:
+        at_once = hasattr(os, "preadv") and len(buffers) <= files.MOST_BUFFERS
+        if at_once and os.preadv(self._descriptor, buffers, offset) == sum(map(len, buffers)):
+            return
+        for buffer in buffers:
+            memoryview(buffer)[:] = self.read(offset, len(buffer))
+            offset += len(buffer)
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+def _seek_and_read(descriptor: int, length: int, offset: int) -> bytes:
+    os.lseek(descriptor, offset, os.SEEK_SET)
+    return os.read(descriptor, length)
+
+
+_read_at = getattr(os, "pread", _seek_and_read)
+
+
+@dataclass(frozen=True)
+class LocalStorage:
+    location: str
+
+    @classmethod
+    def at(cls, path: PathLike) -> "LocalStorage":
+        """Resolve a path once, so that changing directory or a link does not move the store."""
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+            raise ArgumentTypeError(
+                f"The path of a store must be text or a Path, not {path!r:.80}."
+            )
+        text = os.fsdecode(path).removeprefix("file://")
+        return cls(os.path.realpath(os.path.expanduser(text)))
+
+    def path(self, key: str) -> str:
+        return f"{self.location}/{key}"
+
+    def open(self, key: str) -> LocalBlob:
+        return LocalBlob(self.path(key))
+
+    def draft(self, key: str, tag: str) -> str:
+        folder, name = os.path.split(self.path(key))
+        files.make_folders(folder)
+        return os.path.join(folder, f"{DRAFT_PREFIX}{tag}-{name}")
+
+    def publish(self, draft: str, key: str) -> None:
+        files.sync_file(draft)
+        files.rename(draft, self.path(key))

@@ -1,0 +1,293 @@
+"""`Store`: what users hold. It checks arguments and hands the work to the layers below."""
+
+import copy
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from featurestore import _dask
+from featurestore._base.arguments import (
+    DEFAULT_MEMORY,
+    Size,
+    listing,
+    names_of,
+    parse_size,
+    resolve_seed,
+    whole_number,
+)
+from featurestore._base.progress import progress_bar
+from featurestore._base.rows import Indices
+from featurestore._column import Column
+from featurestore._plan.plan import Order, Plan
+from featurestore._plan.splits import check_shares
+from featurestore._read.epochs import Epochs, Padding
+from featurestore._read.keys import locate
+from featurestore._read.splits import Splitter
+from featurestore._read.stream import Stretch, read_batches
+from featurestore._read.verify import verify
+from featurestore._view import View, index_array
+from featurestore.errors import ArgumentError, ArgumentTypeError
+
+
+class Store:
+    """An immutable snapshot of a feature store, or a lazy view of one. Get one from `fst.open`.
+
+    A Store holds no open file and no rows, so it is cheap to pickle and safe to share between
+    threads and processes. Rows that are appended later do not appear in it.
+    """
+
+    def __init__(self, view: View) -> None:
+        if not isinstance(view, View):
+            raise ArgumentTypeError("To get a Store, call fst.open(path) or fst.write(path, data).")
+        self._view = view
+
+    def __len__(self) -> int:
+        return len(self._view)
+
+    def __repr__(self) -> str:
+        return f"<Store {self._view.location!r}: {len(self):,} rows of {listing(self.columns)}>"
+
+    def __getitem__(self, name: str) -> Column:
+        if not isinstance(name, str):
+            raise ArgumentTypeError(
+                f"A store is indexed by a column's name, not by {name!r:.60}. For rows use "
+                "store.take(rows) or store['x'][rows]; for several columns, store.select(*names)."
+            )
+        return Column(self._view, name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._view.columns
+
+    def __iter__(self) -> Iterator[Any]:
+        raise ArgumentTypeError("To loop over a store, use store.batches(size) or store.columns.")
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return self._view.columns
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """A copy of the attributes given to the writer; after `concat`, the first store's."""
+        return copy.deepcopy(self._view.snapshots[0].attrs)
+
+    @property
+    def complete(self) -> bool:
+        """Whether the last writer closed cleanly. If not, more rows were probably meant to come."""
+        return all(snapshot.complete for snapshot in self._view.snapshots)
+
+    @property
+    def indices(self) -> Indices:
+        """Each row's number in the stored data. After `concat` the stores count end to end."""
+        return self._view.rows.at(np.arange(len(self)))
+
+    def select(self, *columns: str | Iterable[str]) -> "Store":
+        """Return a view of these columns, in this order."""
+        names = [name for given in columns for name in names_of(given)]
+        if not names:
+            raise ArgumentError("select needs at least one column.")
+        return Store(self._view.select(names))
+
+    def take(self, indices: Any) -> "Store":
+        """Return a view of the rows at a slice, or at positions: in any order, and with repeats."""
+        if isinstance(indices, range) and indices and 0 <= indices[0] <= indices[-1] < len(self):
+            indices = slice(indices[0], indices[-1] + 1, abs(indices.step))
+        return Store(self._view.take(indices))
+
+    def filter(self, mask: Any) -> "Store":
+        """Return a view of the rows where `mask`, which has one bool a row, is true."""
+        return Store(self._view.filter(index_array(mask)))
+
+    def lookup(self, keys: Any, *, column: str = "id", memory: Size = DEFAULT_MEMORY) -> "Store":
+        """Return a view of the rows that hold these keys, in the order asked.
+
+        It reads the key column once, so ask for many keys at a time. A key that no row holds is a
+        KeyError, and one that several rows hold a SchemaError.
+        """
+        view, wanted = self._view, np.atleast_1d(index_array(keys)).ravel()
+        return Store(
+            view.take(locate(view, column, wanted, parse_size(memory), where=view.location))
+        )
+
+    def split(
+        self,
+        fractions: Sequence[float],
+        *,
+        seed: int | None = 0,
+        stratify: str | None = None,
+        groups: str | None = None,
+        key: str | None = None,
+        memory: Size = DEFAULT_MEMORY,
+    ) -> tuple["Store", ...]:
+        """Split the rows at random into views that keep this view's order.
+
+        The same rows and seed give the same parts in every process and every release. A part
+        costs about a bit for each stored row; `stratify` and `groups` need some bytes a row while
+        they choose.
+
+        Parameters
+        ----------
+        fractions
+            Fractions that sum to 1, or row counts that sum to `len(store)`. Plain and stratified
+            parts are within a row of their share.
+        stratify
+            A column of labels. Each part gets its share of each label, to within a row.
+        groups
+            A column such as a speaker's id. All rows with one value go to the same part.
+        key
+            A column of integers or strings. A row's part depends only on a hash of its key, so
+            appending moves no row. Sizes follow the fractions on average.
+
+        Examples
+        --------
+        >>> train, val, test = store.split([0.8, 0.1, 0.1], stratify="y")  # doctest: +SKIP
+        """
+        splitter = Splitter(resolve_seed(seed), parse_size(memory), stratify, groups, key)
+        masks = splitter.masks(self._view, check_shares(fractions, len(self)))
+        return tuple(Store(self._view.filter_packed(mask)) for mask in masks)
+
+    def folds(
+        self,
+        k: int,
+        *,
+        seed: int | None = 0,
+        stratify: str | None = None,
+        groups: str | None = None,
+        key: str | None = None,
+        memory: Size = DEFAULT_MEMORY,
+    ) -> list[tuple["Store", "Store"]]:
+        """Return `k` pairs `(train, val)`. Each row is in one `val`. Options are as in `split`."""
+        view = self._view
+        if whole_number(k, "k", minimum=2) > len(view):
+            raise ArgumentError(f"{view.location}: cannot make {k} folds of {len(view)} rows.")
+        splitter = Splitter(resolve_seed(seed), parse_size(memory), stratify, groups, key)
+        pairs = []
+        for mask in splitter.masks(view, [Fraction(1, int(k))] * k):
+            rest = ~mask
+            rest[-1] &= 0xFF >> -len(view) % 8
+            pairs.append((Store(view.filter_packed(rest)), Store(view.filter_packed(mask))))
+        return pairs
+
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        shuffle: bool = False,
+        seed: int | None = None,
+        epoch: int = 0,
+        memory: Size = DEFAULT_MEMORY,
+        drop_last: bool = False,
+        balance: str | None = None,
+        pad: Any = None,
+        max_length: int | None = None,
+        bucket: bool = False,
+        progress: bool = False,
+    ) -> "_Batches":
+        """Iterate once over the rows, as dicts of fresh, writable NumPy arrays.
+
+        Rows are decoded ahead on background threads, which end with the loop. The iterator has a
+        length and a `close()`.
+
+        Parameters
+        ----------
+        shuffle
+            Read windows that each sample the whole view, and permute each one. Data that was
+            written class by class comes out mixed.
+        seed, epoch
+            Together they fix the order, whatever the batch size. With no seed every call differs.
+        memory
+            The budget for everything read ahead. More memory shuffles better. A single batch or
+            chunk that is larger than the budget is still read.
+        balance
+            A column of labels. The epoch keeps its length, but draws each label equally often,
+            with repeats. It implies `shuffle`, and takes about 50 bytes a row beyond `memory`.
+        pad, max_length, bucket
+            For ragged columns, which otherwise come as lists of arrays. `pad` fills rows out to
+            the batch's longest and adds `"<column>_lengths"`; `max_length` cuts rows short;
+            `bucket` puts rows of similar length into the same batch.
+
+        Examples
+        --------
+        >>> for batch in train.batches(256, shuffle=True, seed=0, epoch=3):  # doctest: +SKIP
+        ...     step(batch["x"], batch["y"])
+        """
+        view, size = self._view, whole_number(batch_size, "batch_size", minimum=1)
+        padding = Padding(pad, max_length)
+        padding.check(view)
+        epochs = Epochs(
+            view, view.columns, parse_size(memory), shuffle, balance, size * bool(bucket)
+        )
+        moment = resolve_seed(seed), whole_number(epoch, "epoch")
+        rows = len(view) - len(view) % size if drop_last else len(view)
+        count = -(-rows // size)
+
+        def generate() -> Generator[dict[str, Any], None, None]:
+            batches = read_batches([Stretch(epochs.plan(*moment), 0, rows, size)] if rows else [])
+            bar = progress_bar("Reading", count, enabled=progress, unit="batches")
+            with closing(batches), bar as advance:
+                for batch in map(padding.apply, batches):
+                    yield batch
+                    del batch
+                    advance(1)
+
+        return _Batches(generate(), count)
+
+    def to_dask(
+        self,
+        *columns: str,
+        shuffle: bool = False,
+        seed: int | None = None,
+        epoch: int = 0,
+        memory: Size = DEFAULT_MEMORY,
+    ) -> Any:
+        """Return columns as lazy dask arrays that are aligned and have equal row blocks.
+
+        One name gives one array. Several give a tuple, as does none, which means all columns. A
+        block is at most a third of `memory`, and dask holds one or more for each of its threads.
+        With `shuffle` the order is that of `batches`, and it is fixed when this is called.
+        """
+        view = self._view.select(columns or self.columns)
+        order = Order(parse_size(memory))
+        if shuffle:
+            order = Order(order.memory, True, resolve_seed(seed), whole_number(epoch, "epoch"))
+        arrays = dict(zip(view.columns, _dask.to_dask(Plan(view, order)), strict=True))
+        found = tuple(arrays[name] for name in columns or self.columns)
+        return found[0] if len(columns) == 1 else found
+
+    def verify(self, *, memory: Size = DEFAULT_MEMORY, progress: bool = True) -> None:
+        """Read and check every chunk of this view's columns.
+
+        Raises
+        ------
+        CorruptStoreError
+            If any of the view's rows is damaged. The message and the error's `damage` list every
+            damaged range, in stored row numbers. All other rows stay readable.
+        """
+        verify(self._view, parse_size(memory), progress=progress)
+
+
+class _Batches(Iterator[dict[str, Any]]):
+    """One pass of batches. Its length is the whole pass, so that `tqdm` can show progress."""
+
+    def __init__(self, batches: Generator[dict[str, Any], None, None], count: int) -> None:
+        self._batches, self._count = batches, count
+
+    def __next__(self) -> dict[str, Any]:
+        return next(self._batches)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def close(self) -> None:
+        self._batches.close()
+
+
+def view_of(store: Any, what: str) -> View:
+    """Return the view behind a Store that a user passed as `what`."""
+    if not isinstance(store, Store):
+        raise ArgumentTypeError(
+            f"{what} must be a Store, from fst.open(path), not a {type(store).__name__}."
+        )
+    return store._view

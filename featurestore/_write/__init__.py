@@ -1,0 +1,1 @@
+"""The one path by which rows become stored bytes. `docs/guarantees.md` states the protocol."""

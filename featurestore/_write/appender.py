@@ -1,0 +1,249 @@
+"""Appending to one array.
+
+An `Appender` is immutable: each step returns a new one, and writes only past the bytes that the old
+one relies on. So an append that fails, or that Ctrl-C cuts short, is undone by dropping its result.
+Encoded chunks go straight to a draft file, and no shard is ever held in memory.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Self
+
+from featurestore._base.rows import Array
+from featurestore._base.threads import ordered_map, thread_count
+from featurestore._format.codecs import FormatError, choose_codec, is_intact
+from featurestore._format.schema import ArraySpec
+from featurestore._format.shard import Authors, ShardReader, build_trailer
+from featurestore._read.chunks import as_chunks, new_chunks
+from featurestore._storage import files
+from featurestore._storage.base import Buffer, Storage
+
+Convert = Callable[[Array], Array]
+
+# Rows are converted and encoded in pieces of about this size.
+_PIECE_BYTES = 1 << 20
+_BUFFER_BYTES = 4 << 20
+_SAMPLE_BYTES = 512 << 10
+
+
+def _as_is(rows: Array) -> Array:
+    return rows
+
+
+@dataclass(frozen=True)
+class _Shard:
+    number: int
+    # The stored size of each whole chunk so far.
+    sizes: tuple[int, ...] = ()
+    # The writers that put rows into it before this one.
+    earlier: Authors = ()
+
+
+@dataclass(frozen=True)
+class Appender:
+    storage: Storage
+    # The array as last published. Its codec is provisional while `compression` is set.
+    spec: ArraySpec
+    author: int
+    memory: int
+    compression: str | None
+    length: int = 0
+    text_bytes: int = 0
+    # The last `pending` rows wait in `buffer`, converted but not encoded.
+    buffer: Array | None = None
+    pending: int = 0
+    shard: _Shard = _Shard(0)
+    # Full shards whose drafts are not yet published, and the bytes of those that are.
+    full: tuple[_Shard, ...] = ()
+    full_bytes: int = 0
+
+    @classmethod
+    def resume(cls, fresh: Self, full_bytes: int) -> Self:
+        """Continue after the committed rows of `fresh.spec`, once the tail has been checked."""
+        spec = fresh.spec
+        if not spec.length:
+            return fresh
+        number, rows = divmod(spec.length, spec.shard_rows)
+        whole, pending = divmod(rows, spec.chunk_rows)
+        shard, buffer = _Shard(number), fresh._new_buffer()
+        if rows:
+            with ShardReader(fresh.storage, spec, number) as reader:
+                sizes = tuple(len(stored) for stored in _checked(reader, spec, whole))
+                if pending:
+                    reader.decode([whole], [as_chunks(spec, buffer)[0]])
+                # The file may hold rows that a killed writer never committed.
+                last = [author for author, _ in reader.authors].index(spec.author_of(number))
+                earlier = (*reader.authors[:last], (spec.author_of(number), rows))
+                shard = _Shard(number, sizes, earlier)
+        return replace(
+            fresh,
+            compression=None,
+            length=spec.length,
+            text_bytes=spec.text_bytes,
+            buffer=buffer,
+            pending=pending,
+            shard=shard,
+            full_bytes=full_bytes,
+        )
+
+    @property
+    def filled_a_shard(self) -> bool:
+        """Whether a shard has been filled since the array was last published."""
+        return self.shard.number > self.spec.length // self.spec.shard_rows
+
+    def extended(self, rows: Array, convert: Convert, text_bytes: int = 0) -> Self:
+        """Return the appender with these rows added. It keeps no reference to them."""
+        size, pending = self.spec.chunk_rows, self.pending
+        buffer = self._new_buffer() if self.buffer is None else self.buffer
+        state, rest = self, rows
+        if pending + len(rows) >= len(buffer):
+            head = -pending % size
+            buffer[pending : pending + head] = convert(rows[:head])
+            stop = len(rows) - (len(rows) - head) % size
+            parts = [(buffer[: pending + head], _as_is), (rows[head:stop], convert)]
+            state = self._with_codec(parts)._with_chunks(parts, thread_count())
+            buffer, pending, rest = self._new_buffer(), 0, rows[stop:]
+        buffer[pending : pending + len(rest)] = convert(rest)
+        return replace(
+            state,
+            length=self.length + len(rows),
+            text_bytes=self.text_bytes + text_bytes,
+            buffer=buffer,
+            pending=pending + len(rest),
+        )
+
+    def with_full_published(self, *, keep: int = 0) -> Self:
+        """Publish full shards, but for the newest `keep`, which are still on their way to disk."""
+        ready = self.full[: max(len(self.full) - keep, 0)]
+        if not ready:
+            return self
+        size = sum(self._publish(shard, self.spec.shard_rows, []) for shard in ready)
+        return replace(self, full=self.full[len(ready) :], full_bytes=self.full_bytes + size)
+
+    def published(self) -> Self:
+        """Put every row into a durable shard. The result's `spec` is ready to be committed."""
+        spec = self.spec
+        if self.length == spec.length:
+            return self
+        assert self.buffer is not None
+        rest = self.pending % spec.chunk_rows
+        whole = self.pending - rest
+        state = self._with_codec([(self.buffer[: self.pending], _as_is)])
+        # On this thread alone, since a writer may be closed while the interpreter exits.
+        state = state._with_chunks([(self.buffer[:whole], _as_is)], 1).with_full_published()
+        buffer = self._new_buffer()
+        buffer[:rest] = self.buffer[whole : self.pending]
+        buffer[rest : spec.chunk_rows] = "" if spec.is_text else 0
+        last = state.spec.codec.encode(buffer[: spec.chunk_rows]) if rest else []
+        rows = self.length % spec.shard_rows
+        tail_bytes = state._publish(state.shard, rows, last) if rows else 0
+        first = spec.length // spec.shard_rows
+        authors = [run for run in spec.authors if run[0] < first]
+        if not authors or authors[-1][1] != self.author:
+            authors.append((first, self.author))
+        spec = replace(
+            state.spec,
+            length=self.length,
+            authors=tuple(authors),
+            stored_bytes=state.full_bytes + tail_bytes,
+            text_bytes=self.text_bytes,
+        )
+        return replace(state, spec=spec, buffer=buffer, pending=rest)
+
+    def _new_buffer(self) -> Array:
+        chunks = min(self.memory // 4, _BUFFER_BYTES) // self.spec.chunk_bytes
+        # Strings may turn out far longer than the first ones were.
+        return new_chunks(self.spec, 1 if self.spec.is_text else max(chunks, 1))
+
+    def _with_codec(self, parts: list[tuple[Array, Convert]]) -> Self:
+        if self.compression is None:
+            return self
+        spec = self.spec
+        rows, convert = max(parts, key=lambda part: len(part[0]))
+        starts = range(0, len(rows), spec.chunk_rows)
+        count = min(max(_SAMPLE_BYTES // spec.chunk_bytes, 4), 256)
+        samples = []
+        for start in starts[:: -(-len(starts) // count)]:
+            chunk = convert(rows[start : start + spec.chunk_rows]).reshape(-1)
+            skip = max(len(chunk) - _SAMPLE_BYTES // chunk.itemsize, 0) // 2
+            samples.append(chunk[skip : len(chunk) - skip].copy())
+        codec = choose_codec(self.compression, samples)
+        return replace(self, spec=replace(spec, codec=codec), compression=None)
+
+    def _with_chunks(self, parts: list[tuple[Array, Convert]], threads: int) -> Self:
+        """Encode whole chunks and add them to the drafts."""
+        spec, size = self.spec, self.spec.chunk_rows
+        step = size * max(min(_PIECE_BYTES, self.memory // 16) // spec.chunk_bytes, 1)
+        pieces = [
+            (rows[start : start + step], convert)
+            for rows, convert in parts
+            for start in range(0, len(rows), step)
+        ]
+
+        def encode(piece: tuple[Array, Convert]) -> list[list[Buffer]]:
+            rows = piece[1](piece[0])
+            return [spec.codec.encode(rows[i : i + size]) for i in range(0, len(rows), size)]
+
+        threads = max(min(threads, len(pieces), self.memory // (8 * step * spec.row_bytes)), 1)
+        shard, full = self.shard, self.full
+        with closing(ordered_map(encode, pieces, threads)) as encoded:
+            for chunks in encoded:
+                while chunks:
+                    room = spec.shard_chunks - len(shard.sizes)
+                    shard = self._write(shard, chunks[:room])
+                    del chunks[:room]
+                    if len(shard.sizes) == spec.shard_chunks:
+                        shard, full = _Shard(shard.number + 1), (*full, shard)
+        return replace(self, shard=shard, full=full)
+
+    def _write(self, shard: _Shard, chunks: list[list[Buffer]]) -> _Shard:
+        buffers = [buffer for chunk in chunks for buffer in chunk]
+        files.write_at(self._draft(shard), sum(shard.sizes), buffers)
+        return replace(shard, sizes=(*shard.sizes, *(sum(map(len, chunk)) for chunk in chunks)))
+
+    def _publish(self, shard: _Shard, rows: int, last_chunk: list[Buffer]) -> int:
+        """Publish a shard that holds `rows` rows, and return its size."""
+        sizes = [*shard.sizes, sum(map(len, last_chunk))] if last_chunk else shard.sizes
+        trailer = build_trailer(
+            self.spec, shard.number, sizes, (*shard.earlier, (self.author, rows))
+        )
+        draft = self._draft(shard)
+        files.write_at(draft, sum(shard.sizes), [*last_chunk, trailer], final=True)
+        self.storage.publish(draft, self.spec.shard_key(shard.number))
+        return sum(sizes) + len(trailer)
+
+    def _draft(self, shard: _Shard) -> str:
+        """Return the path of a draft that starts with the shard's whole chunks.
+
+        Publishing uses a draft up, so a tail that grows again starts as a copy of its own chunks.
+        """
+        spec = self.spec
+        draft = self.storage.draft(spec.shard_key(shard.number), f"{self.author:016x}")
+        if (os.path.getsize(draft) if os.path.exists(draft) else 0) >= sum(shard.sizes):
+            return draft
+        rows = len(shard.sizes) * spec.chunk_rows
+        author = next((author for author, end in shard.earlier if end >= rows), self.author)
+        wanted = replace(spec, length=shard.number * spec.shard_rows + rows, authors=((0, author),))
+        with ShardReader(self.storage, wanted, shard.number) as reader:
+            if tuple(reader.extent(slot)[1] for slot in range(len(shard.sizes))) != shard.sizes:
+                raise FormatError("its last shard has been changed")
+            offset = 0
+            for group in _checked_groups(reader, spec, len(shard.sizes)):
+                files.write_at(draft, offset, group)
+                offset += sum(map(len, group))
+        return draft
+
+
+def _checked_groups(reader: ShardReader, spec: ArraySpec, count: int) -> Iterator[list[memoryview]]:
+    step = max(_BUFFER_BYTES // spec.chunk_bytes, 1)
+    for start in range(0, count, step):
+        group = reader.read_stored(range(start, min(start + step, count)))
+        if not all(map(is_intact, group)):
+            raise FormatError("a chunk in its last shard fails its checksum")
+        yield group
+
+
+def _checked(reader: ShardReader, spec: ArraySpec, count: int) -> Iterable[memoryview]:
+    return (stored for group in _checked_groups(reader, spec, count) for stored in group)

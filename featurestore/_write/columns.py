@@ -1,0 +1,282 @@
+"""Appending batches to a set of columns, all or nothing. Immutable, like the appenders in it."""
+
+import functools
+import secrets
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from featurestore._base.arguments import format_size, listing
+from featurestore._base.rows import Array, Ragged, Rows
+from featurestore._format import limits
+from featurestore._format.codecs import FormatError, default_codec
+from featurestore._format.precision import Precision, stored_dtype
+from featurestore._format.schema import (
+    TEXT,
+    ArraySpec,
+    ColumnSpec,
+    check_names,
+    choose_layout,
+    offsets_name,
+)
+from featurestore._format.snapshot import Snapshot
+from featurestore._storage.base import Storage
+from featurestore._write.appender import Appender
+from featurestore._write.options import WriteOptions
+from featurestore._write.values import UnfitError, as_array, as_ragged, convert, data_type_of
+from featurestore.errors import CorruptStoreError, SchemaError
+
+# Decoding strings makes a Python object of each, so one-row reads want few of them in a chunk.
+_MOST_STRINGS = 1024
+
+
+@dataclass(frozen=True)
+class _Column:
+    values: Appender
+    offsets: Appender | None
+    precision: Precision
+
+    @property
+    def spec(self) -> ColumnSpec:
+        return ColumnSpec(
+            self.values.spec, self.offsets.spec if self.offsets else None, self.precision
+        )
+
+    @property
+    def appenders(self) -> tuple[Appender, ...]:
+        return (self.values,) if self.offsets is None else (self.values, self.offsets)
+
+    def map(self, step: Callable[[Appender], Appender]) -> "_Column":
+        return _Column(step(self.values), self.offsets and step(self.offsets), self.precision)
+
+    def extended(self, rows: Rows) -> "_Column":
+        spec, values, offsets = self.values.spec, self.values, self.offsets
+        items = rows.values if isinstance(rows, Ragged) else rows
+        if len(items):
+            _check_fit(spec, items, ragged=offsets is not None)
+            to_stored = functools.partial(convert, dtype=spec.dtype, precision=self.precision)
+            values = values.extended(items, to_stored, _text_bytes(spec, items))
+        if isinstance(rows, Ragged) and offsets is not None:
+            offsets = offsets.extended(rows.bounds[1:] + self.values.length, np.ascontiguousarray)
+        return _Column(values, offsets, self.precision)
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The columns being written. The first batch defines them, unless a store has already."""
+
+    storage: Storage
+    options: WriteOptions
+    # What to call the store in a message; `storage` may be a sibling that will take its place.
+    location: str
+    author: int
+    columns: Mapping[str, _Column]
+    # The names of arrays that share the store but are not written to.
+    taken: tuple[str, ...] = ()
+
+    @classmethod
+    def new(
+        cls, storage: Storage, options: WriteOptions, location: str, taken: tuple[str, ...] = ()
+    ) -> Self:
+        return cls(storage, options, location, secrets.randbits(64), {}, taken)
+
+    def resumed(self, snapshot: Snapshot, full_bytes: Mapping[str, int]) -> Self:
+        """Continue a store's columns. `full_bytes` gives the size of each array's full shards."""
+        if snapshot.columns:
+            self._check_options(list(snapshot.by_name))
+        columns = {}
+        for column in snapshot.columns:
+            name = column.name
+            asked = self.options.precision.get(name, column.precision)
+            if asked != column.precision or (name in self.options.ragged and not column.is_ragged):
+                raise SchemaError(
+                    f"{self.location}: column {name!r} holds {column.describe()} with precision "
+                    f"{column.precision!r}, and appending cannot change that. Drop the option, "
+                    "or rewrite the store with fst.write."
+                )
+            fresh = self._start(column, len(snapshot.columns))
+            try:
+                columns[name] = fresh.map(lambda a: Appender.resume(a, full_bytes[a.spec.name]))
+            except FormatError as error:
+                raise CorruptStoreError(
+                    f"{self.location}: cannot append, since the last rows of column {name!r} are "
+                    f"damaged: {error}. store.verify() names them; copy the others to a new store."
+                ) from None
+        return replace(self, columns=columns)
+
+    @property
+    def rows(self) -> int:
+        return next((column.appenders[-1].length for column in self.columns.values()), 0)
+
+    @property
+    def specs(self) -> tuple[ColumnSpec, ...]:
+        """The columns as last published."""
+        return tuple(column.spec for column in self.columns.values())
+
+    @property
+    def appenders(self) -> list[Appender]:
+        return [appender for column in self.columns.values() for appender in column.appenders]
+
+    def map(self, step: Callable[[Appender], Appender]) -> Self:
+        return replace(self, columns={n: column.map(step) for n, column in self.columns.items()})
+
+    def extended(self, batch: Mapping[str, Any]) -> Self:
+        """Return the columns with a batch added, or raise SchemaError."""
+        self._check_names(batch)
+        name = ""
+        try:
+            given: dict[str, Rows] = {}
+            for name, value in batch.items():
+                given[name] = as_ragged(value) if self._is_ragged(name, value) else as_array(value)
+            self._check_lengths(given)
+            columns = dict(self.columns)
+            for name, rows in given.items():
+                if name not in columns or (len(rows) and not columns[name].values.length):
+                    columns[name] = self._defined(name, rows, len(given))
+                columns[name] = columns[name].extended(rows)
+        except UnfitError as error:
+            raise SchemaError(
+                f"{self.location}: column {name!r} {error}. Nothing was appended. {error.advice}"
+            ) from None
+        return replace(self, columns=columns)
+
+    def _is_ragged(self, name: str, value: Any) -> bool:
+        if name not in self.columns:
+            return name in self.options.ragged or isinstance(value, Ragged)
+        ragged = self.columns[name].offsets is not None
+        if isinstance(value, Ragged) and not ragged:
+            raise UnfitError("has rows of one shape, but these are ragged", "Use another column.")
+        return ragged
+
+    def _check_names(self, batch: Mapping[str, Any]) -> None:
+        if not batch:
+            raise SchemaError(f"{self.location}: a batch needs at least one column.")
+        if not self.columns:
+            if len(batch) + len(self.taken) > limits.MAX_COLUMNS:
+                raise SchemaError(
+                    f"{self.location}: a store has at most {limits.MAX_COLUMNS:,} columns. Put the "
+                    "features into one column, as in {'x': frame.to_numpy()}."
+                )
+            offsets = [offsets_name(n) for n, value in batch.items() if self._is_ragged(n, value)]
+            check_names([*self.taken, *batch, *offsets], self.location)
+            self._check_options(list(batch))
+        elif batch.keys() != self.columns.keys():
+            missing = [name for name in self.columns if name not in batch]
+            extra = [name for name in batch if name not in self.columns]
+            problems = [f"lacks {listing(missing)}"] * bool(missing)
+            problems += [f"also has {listing(extra)}"] * bool(extra)
+            raise SchemaError(
+                f"{self.location}: the columns are {listing(self.columns)}, but this batch "
+                f"{' and '.join(problems)}. Nothing was appended. Give every column in each batch; "
+                "fst.add_columns adds new ones."
+            )
+
+    def _check_options(self, names: list[str]) -> None:
+        for option, named in self.options.named_columns().items():
+            if unknown := [name for name in named if name not in names]:
+                raise SchemaError(
+                    f"{self.location}: {option} names {listing(unknown)}, but the columns are "
+                    f"{listing(names)}. Nothing was appended. Correct the name."
+                )
+
+    def _check_lengths(self, given: Mapping[str, Rows]) -> None:
+        if len({len(rows) for rows in given.values()}) > 1:
+            lengths = ", ".join(f"{name!r} has {len(rows):,}" for name, rows in given.items())
+            raise SchemaError(
+                f"{self.location}: the columns of a batch need equally many rows, but {lengths}. "
+                "Nothing was appended. Rows lie on the first axis."
+            )
+
+    def _defined(self, name: str, rows: Rows, count: int) -> _Column:
+        """Return a column for these rows. One that has no values yet may only be a placeholder."""
+        items = rows.values if isinstance(rows, Ragged) else rows
+        old = self.columns.get(name)
+        # An empty list comes as flat float64, which says nothing about the rows to come.
+        if old and (old.values.spec.data_type != "float64" or old.values.spec.row_shape):
+            return old
+        precision = old.precision if old else self.options.precision.get(name)
+        values = self._new_array(name, items, precision)
+        offsets = None
+        if isinstance(rows, Ragged):
+            offsets = self._new_array(offsets_name(name), rows.bounds, None)
+        column = self._start(ColumnSpec(values, offsets, precision), count)
+        return replace(column, offsets=old.offsets) if old else column
+
+    def _new_array(self, name: str, items: Array, precision: Precision) -> ArraySpec:
+        data_type, row_shape = data_type_of(items), items.shape[1:]
+        if precision is not None:
+            if items.dtype.kind != "f":
+                raise UnfitError(
+                    f"holds {data_type}, but precision applies to floats",
+                    "Leave it out for this one.",
+                )
+            data_type = stored_dtype(np.dtype(data_type), precision).name
+        if 0 in row_shape or len(row_shape) > limits.MAX_ROW_DIMENSIONS:
+            raise UnfitError(
+                f"cannot hold rows of shape {row_shape}",
+                f"A row has at least one value, and at most {limits.MAX_ROW_DIMENSIONS} axes.",
+            )
+        codec = default_codec(self.options.compression_of(name))
+        spec = ArraySpec(name, secrets.token_bytes(16), data_type, row_shape, 1, 1, codec)
+        row_bytes, chunk_size = spec.row_bytes, self.options.chunk_size
+        if row_bytes > limits.MAX_CHUNK_BYTES:
+            raise UnfitError(
+                f"got rows of {format_size(row_bytes)}, over the limit of "
+                f"{format_size(limits.MAX_CHUNK_BYTES)}",
+                "Check that rows lie on the first axis, or cut them into smaller ones.",
+            )
+        if data_type == TEXT:
+            first = items[:_MOST_STRINGS]
+            row_bytes += sum(map(len, first.flat)) // max(len(first), 1)
+            chunk_size = min(chunk_size, _MOST_STRINGS * row_bytes)
+        chunk_rows, shard_chunks = choose_layout(row_bytes, chunk_size)
+        return replace(spec, chunk_rows=chunk_rows, shard_chunks=shard_chunks)
+
+    def _start(self, column: ColumnSpec, count: int) -> _Column:
+        def start(spec: ArraySpec) -> Appender:
+            # The other half of the budget is for whatever produces the batches.
+            memory = self.options.memory // (2 * count)
+            compression = self.options.compression_of(column.name)
+            return Appender(self.storage, spec, self.author, memory, compression)
+
+        return _Column(
+            start(column.values),
+            start(column.offsets) if column.offsets else None,
+            column.precision,
+        )
+
+
+def _check_fit(spec: ArraySpec, items: Array, *, ragged: bool) -> None:
+    if items.shape[1:] != spec.row_shape:
+        ours, theirs = ((None,) * ragged + shape for shape in (spec.row_shape, items.shape[1:]))
+        raise UnfitError(
+            f"holds rows of shape {ours}, but this batch has rows of shape {theirs}",
+            "Reshape the batch, or write it to another column.",
+        )
+    if (data_type_of(items) == TEXT) != spec.is_text:
+        raise UnfitError(
+            f"holds {spec.data_type}, but this batch holds {data_type_of(items)}",
+            "Convert the batch, or write it to another column.",
+        )
+
+
+def _text_bytes(spec: ArraySpec, items: Array) -> int:
+    """Return the size of a batch's strings, and refuse now what could not be encoded later."""
+    if not spec.is_text:
+        return 0
+    try:
+        sizes = np.fromiter((len(text.encode()) for text in items.flat), np.int64, items.size)
+    except UnicodeEncodeError as error:
+        raise UnfitError(
+            f"got text that is not valid Unicode: {error.object!a:.60}",
+            "Replace its lone surrogates, which usually come from a file name in another encoding.",
+        ) from None
+    most = (limits.MAX_CHUNK_BYTES - 4) // (spec.chunk_rows * spec.row_items) - 4
+    if sizes.max() > most:
+        raise UnfitError(
+            f"holds strings of up to {format_size(most)}, but one has {format_size(sizes.max())}",
+            "Write the store with a smaller chunk_size, which puts fewer strings in a chunk.",
+        )
+    return int(sizes.sum())

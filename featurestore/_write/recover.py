@@ -1,0 +1,152 @@
+"""What a writer finds in a store's folder: the store, our leftovers, and other people's files.
+
+Looking comes first and changes nothing, so a store that another tool wrote to is refused whole.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+from featurestore._format.codecs import FormatError
+from featurestore._format.metadata import (
+    IMPORT_ADVICE,
+    OURS,
+    ROOT_KEY,
+    array_documents,
+    describes,
+    read_document,
+)
+from featurestore._format.schema import ArraySpec, ColumnSpec
+from featurestore._format.shard import ShardReader, Stamp, identify
+from featurestore._format.snapshot import Snapshot
+from featurestore._storage import files
+from featurestore._storage.local import DRAFT_PREFIX, LocalStorage
+from featurestore._write.commit import write_array_metadata
+from featurestore.errors import CorruptStoreError
+
+# File managers drop these into any folder that they show.
+LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
+_ZARR_DOCUMENTS = {ROOT_KEY, ".zarray", ".zgroup"}
+
+
+@dataclass
+class Survey:
+    storage: LocalStorage
+    # Keys of drafts, and of shards and arrays that were never committed or have been dropped.
+    leftovers: list[str] = field(default_factory=list)
+    # Keys of files that are neither ours nor Zarr's, such as a README.
+    strays: list[str] = field(default_factory=list)
+    # Columns whose own metadata differs from the root's.
+    outdated: list[ColumnSpec] = field(default_factory=list)
+    # The size of each array's full shards.
+    full_bytes: dict[str, int] = field(default_factory=dict)
+
+    def repair(self) -> None:
+        write_array_metadata(self.storage, self.outdated)
+        for key in self.leftovers:
+            files.remove(self.storage.path(key))
+
+
+def survey(storage: LocalStorage, snapshot: Snapshot) -> Survey:
+    """Look through a store. Raise CorruptStoreError if another tool has written to it."""
+    found = Survey(storage)
+    for column in snapshot.columns:
+        current = [_check_metadata(storage, *item) for item in array_documents(column).items()]
+        if not all(current):
+            found.outdated.append(column)
+        for spec in column.arrays:
+            _survey_array(found, spec)
+    known = {ROOT_KEY, *LITTER, *(spec.name for spec in snapshot.arrays)}
+    for name in sorted(set(os.listdir(storage.location)) - known):
+        if name.startswith(DRAFT_PREFIX):
+            found.leftovers.append(name)
+        elif os.path.isdir(storage.path(name)) and not os.path.islink(storage.path(name)):
+            _survey_unknown_folder(found, name)
+        else:
+            found.strays.append(name)
+    return found
+
+
+def _foreign(storage: LocalStorage, key: str) -> CorruptStoreError:
+    return CorruptStoreError(
+        f"{storage.location}: another tool has written to this store ({key!r} is not as "
+        f"featurestore left it), so it will not be changed. Nothing was deleted. {IMPORT_ADVICE}"
+    )
+
+
+def _keys(storage: LocalStorage, folder: str) -> Iterator[str]:
+    for parent, _, names in os.walk(storage.path(folder)):
+        prefix = parent[len(storage.location) + 1 :].replace(os.sep, "/")
+        yield from (f"{prefix}/{name}" for name in names if name not in LITTER)
+
+
+def _is_draft(key: str) -> bool:
+    return key.rpartition("/")[2].startswith(DRAFT_PREFIX)
+
+
+def _document(storage: LocalStorage, key: str) -> Any:
+    try:
+        return read_document(storage, key)
+    except (FileNotFoundError, FormatError):
+        return None
+
+
+def _identify(storage: LocalStorage, key: str) -> tuple[Stamp | None, bool]:
+    with closing(storage.open(key)) as blob:
+        return identify(blob)
+
+
+def _check_metadata(storage: LocalStorage, name: str, expected: dict[str, Any]) -> bool:
+    """Return whether an array's own `zarr.json` needs no repair."""
+    key = f"{name}/{ROOT_KEY}"
+    document = _document(storage, key)
+    if describes(document, expected):
+        return bool(document["shape"] == expected["shape"])
+    # zarr writes this key, which we leave out, whenever it saves an array's metadata.
+    if isinstance(document, dict) and "storage_transformers" in document:
+        raise _foreign(storage, key)
+    return False
+
+
+def _survey_array(found: Survey, spec: ArraySpec) -> None:
+    storage, found.full_bytes[spec.name] = found.storage, 0
+    committed = {spec.shard_key(number): number for number in range(spec.shard_count)}
+    for key in _keys(storage, spec.name):
+        if (number := committed.get(key)) is not None:
+            try:
+                with ShardReader(storage, spec, number) as reader:
+                    full = spec.rows_in(number) == spec.shard_rows
+                    found.full_bytes[spec.name] += reader.size * full
+            except FormatError:
+                # Mere damage is left for verify to report. It does not stand in a writer's way.
+                if _identify(storage, key)[1]:
+                    raise _foreign(storage, key) from None
+        elif _is_draft(key):
+            found.leftovers.append(key)
+        elif key.startswith(f"{spec.name}/c/"):
+            stamp = _identify(storage, key)[0]
+            # An array with no rows yet may have been defined anew, with another id.
+            if stamp is None or (stamp.id != spec.id and spec.length):
+                raise _foreign(storage, key)
+            found.leftovers.append(key)
+        elif key != f"{spec.name}/{ROOT_KEY}":
+            found.strays.append(key)
+
+
+def _survey_unknown_folder(found: Survey, name: str) -> None:
+    """A folder that the root does not list is a leftover only if we wrote everything in it."""
+    storage, strays = found.storage, []
+    for key in _keys(storage, name):
+        if key.rpartition("/")[2] in _ZARR_DOCUMENTS:
+            document = _document(storage, key)
+            if not isinstance(document, dict) or OURS not in (document.get("attributes") or ()):
+                raise _foreign(storage, key)
+        elif not _is_draft(key):
+            stamp, foreign = _identify(storage, key) if "/c/" in key else (None, False)
+            if foreign:
+                raise _foreign(storage, key)
+            strays += [key] * (stamp is None)
+    found.strays += strays
+    found.leftovers += [name] * (not strays)

@@ -1,0 +1,168 @@
+"""`Writer`: what users hold while they append."""
+
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from types import TracebackType
+from typing import Any, Self
+
+from featurestore._base.progress import progress_bar
+from featurestore._storage.local import PathLike
+from featurestore._write.options import WriteOptions
+from featurestore._write.session import Session
+from featurestore._write.values import as_columns
+from featurestore.errors import ArgumentError, ArgumentTypeError, SchemaError
+
+
+class Writer:
+    """Appends batches to a store. Get one from `fst.writer`, and use it in a `with` block.
+
+    Rows become durable and visible at a commit: after each shard, within a minute of an append,
+    on `commit()` and on closing. Threads may share a writer; processes may not.
+    """
+
+    def __init__(self, path: PathLike, options: WriteOptions) -> None:
+        self._shared = shared = _Shared(Session.open(path, options))
+        # A writer that is dropped, or still open at exit, keeps its rows as a file does.
+        self._finalizer = weakref.finalize(self, shared.abandon)
+        try:
+            # Until a clean close, readers can tell that more rows are meant to come.
+            shared.session.commit()
+            bar = progress_bar("Writing", None, enabled=options.progress, initial=self.rows)
+            self._advance = shared.cleanup.enter_context(bar)
+        except BaseException:
+            self._finalizer()
+            raise
+
+    @property
+    def committed_rows(self) -> int:
+        """The rows that would survive a crash. On opening, this is where to resume."""
+        return self._shared.session.committed.rows
+
+    @property
+    def rows(self) -> int:
+        """The rows in the store, with those that are appended but not yet committed."""
+        return self._shared.session.rows
+
+    def append(self, batch: Any = None, /, **columns: Any) -> None:
+        """Append rows to every column, or to none if anything is wrong.
+
+        Give the columns as keywords, or as one dict or DataFrame. Values may be NumPy arrays,
+        torch tensors on any device, pandas objects or lists, with rows on the first axis. They are
+        copied or written before the call returns, so a buffer can be reused at once.
+
+        The first batch sets the columns. A later one may have another dtype, as long as the
+        column holds each of its values exactly.
+
+        Raises
+        ------
+        SchemaError
+            For a missing or extra column, a wrong row shape, unequal lengths or a lossy dtype.
+        """
+        given = {} if batch is None else as_columns(batch)
+        if given is None:
+            raise ArgumentTypeError(
+                f"append takes named columns, as in append(x=features, y=labels), or one dict or "
+                f"DataFrame with distinct column names; it got a {type(batch).__name__}."
+            )
+        if twice := given.keys() & columns.keys():
+            raise SchemaError(f"Column {twice.pop()!r} is given twice. Nothing was appended.")
+        with self._shared.using() as session:
+            before = session.rows
+            session.append(given | columns)
+            self._shared.start_timer()
+            self._advance(session.rows - before)
+            session.commit_if_due()
+
+    def commit(self) -> None:
+        """Make all rows so far durable and visible. It rewrites each column's last shard."""
+        with self._shared.using() as session:
+            session.commit()
+
+    def close(self) -> None:
+        """Commit, mark the store complete and release it. Closing again does nothing."""
+        try:
+            with self._shared.using() as session:
+                if not session.closed:
+                    session.close()
+        finally:
+            self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self._finalizer()
+
+    def __repr__(self) -> str:
+        session = self._shared.session
+        state = "closed" if session.closed else "open"
+        return (
+            f"<Writer {session.site.location!r}: {state}, {self.committed_rows:,} rows committed>"
+        )
+
+    def __reduce__(self) -> Any:
+        raise ArgumentTypeError(
+            "A writer cannot be sent to another process. Write one store from each process, and "
+            "join them with fst.concat."
+        )
+
+
+class _Shared:
+    """A session, and what lets the user's threads, the timer and the finalizer take turns at it."""
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.cleanup = contextlib.ExitStack()
+        self._lock = threading.RLock()
+        self._timer: threading.Timer | None = None
+        self._pid = os.getpid()
+
+    @contextlib.contextmanager
+    def using(self) -> Iterator[Session]:
+        if os.getpid() != self._pid:
+            raise ArgumentError(
+                f"{self.session.site.location}: a writer cannot be used in a forked process. Write "
+                "one store from each process, and join them with fst.concat."
+            )
+        with self._lock:
+            yield self.session
+
+    def start_timer(self) -> None:
+        """Have the rows committed in time even if no other call follows."""
+        if self._timer is None:
+            self._timer = timer = threading.Timer(self.session.seconds_to_commit, self._on_timer)
+            timer.name, timer.daemon = "featurestore-commit", True
+            timer.start()
+
+    def _on_timer(self) -> None:
+        # The session remembers a failure, and the user's next call reports it.
+        with self._lock, contextlib.suppress(OSError):
+            self._timer = None
+            if not self.session.closed and self.session.rows > self.session.committed.rows:
+                if self.session.seconds_to_commit > 0:
+                    self.start_timer()
+                else:
+                    self.session.commit()
+
+    def abandon(self) -> None:
+        """Commit the finished appends and let go of the store, unless that is done already."""
+        if os.getpid() != self._pid:
+            return
+        with self._lock, self.cleanup:
+            timer, self._timer = self._timer, None
+            if timer is not None:
+                timer.cancel()
+            self.session.suspend()
+        if timer is not None and timer.is_alive() and timer is not threading.current_thread():
+            timer.join()

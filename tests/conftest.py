@@ -1,0 +1,73 @@
+import gzip
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+from featurestore._format import schema
+
+pytest.register_assert_rewrite("oracles")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+
+
+@pytest.fixture(autouse=True)
+def other_tools_read_every_store(request, tmp_path):
+    """Whatever store a test leaves behind, plain zarr, xarray and TensorStore must agree with us."""
+    from oracles import assert_other_tools_agree, stores_under
+
+    yield
+    if not request.node.get_closest_marker("damages_store"):
+        for path in stores_under(tmp_path):
+            assert_other_tools_agree(path)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "store.zarr"
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def small_shards(monkeypatch):
+    """Shards of 1 KB, so that a few rows fill several. Use it with a `chunk_size` of 256 or so."""
+    monkeypatch.setattr(schema, "SHARD_BYTES", 1024)
+
+
+@pytest.fixture(scope="session")
+def fashion_mnist_folder():
+    if not FASHION_MNIST.is_dir():
+        pytest.skip("needs Debian's package dataset-fashion-mnist")
+    return FASHION_MNIST
+
+
+@pytest.fixture(scope="session")
+def fashion_mnist(fashion_mnist_folder):
+    """Training images and labels, then test images and labels. Images are 784 uint8 pixels."""
+
+    def load(name, offset):
+        data = gzip.decompress((fashion_mnist_folder / f"{name}-ubyte.gz").read_bytes())
+        return np.frombuffer(data, np.uint8, offset=offset)
+
+    return tuple(
+        array
+        for part in ("train", "t10k")
+        for array in (
+            load(f"{part}-images-idx3", 16).reshape(-1, 784),
+            load(f"{part}-labels-idx1", 8),
+        )
+    )
