@@ -10,9 +10,11 @@ import numpy.typing as npt
 
 from featurestore import _dask
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size
-from featurestore._base.rows import Array, Ragged
+from featurestore._base.rows import Array, Indices, Ragged
 from featurestore._indexing import index
 from featurestore._plan.plan import Order, Plan
+from featurestore._pool import pool
+from featurestore._read.rows import read_lengths
 from featurestore._read.scan import scan, scan_values, unique
 from featurestore._view import View
 from featurestore.errors import ArgumentError, ArgumentTypeError
@@ -122,3 +124,24 @@ class Column:
     def to_dask(self, *, memory: Size = DEFAULT_MEMORY) -> Any:
         """Return the column as a lazy dask array. `Store.to_dask` aligns and shuffles several."""
         return _dask.to_dask(Plan(self._view, Order(parse_size(memory))))[0]
+
+    @property
+    def lengths(self) -> Indices:
+        """The length of each row of a ragged column. Only the offsets are read."""
+        self._require_ragged("lengths")
+        return read_lengths(self._view, self.name)
+
+    def pool(self, how: str = "mean", *, memory: Size = DEFAULT_MEMORY) -> Any:
+        """Reduce each row of a ragged column over its first axis, as a lazy dask array.
+
+        `how` is `"mean"`, `"sum"`, `"max"` or `"min"`. An empty row gives NaN, or a sum of zero.
+        """
+        self._require_ragged("pool")
+        return pool(self._view, how, parse_size(memory))
+
+    def _require_ragged(self, call: str) -> None:
+        if not self._spec.is_ragged:
+            raise ArgumentTypeError(
+                f"{self._view.location}: {call} is for ragged columns, but {self.name!r} holds "
+                f"{self._spec.describe()}."
+            )

@@ -156,7 +156,7 @@ def concat(views: Sequence[View]) -> View:
             if ours != theirs:
                 raise SchemaError(
                     f"Cannot concat: column {name!r} holds {ours} in {first.location}, but {theirs} "
-                    f"in {view.location}. Leave it out with select, or rewrite one store."
+                    f"in {view.location}. Leave it out with select, or rewrite it."
                 )
     rows = _rowset.joined([view.rows for view in views], [int(view.bounds[-1]) for view in views])
     return View(tuple(s for view in views for s in view.snapshots), rows, first.columns)

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from featurestore._base.progress import progress_bar
 from featurestore._storage.local import PathLike
+from featurestore._write.opening import open_session
 from featurestore._write.options import WriteOptions
 from featurestore._write.session import Session
 from featurestore._write.values import as_columns
@@ -24,7 +25,7 @@ class Writer:
     """
 
     def __init__(self, path: PathLike, options: WriteOptions) -> None:
-        self._shared = shared = _Shared(Session.open(path, options))
+        self._shared = shared = _Shared(open_session(path, options))
         # A writer that is dropped, or still open at exit, keeps its rows as a file does.
         self._finalizer = weakref.finalize(self, shared.abandon)
         try:

@@ -23,7 +23,7 @@ FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 
 @pytest.fixture(autouse=True)
 def other_tools_read_every_store(request, tmp_path):
-    """Whatever store a test leaves behind, plain zarr, xarray and TensorStore must agree with us."""
+    """Plain zarr, xarray and TensorStore must agree with us on every store that a test leaves."""
     from oracles import assert_other_tools_agree, stores_under
 
     yield

@@ -21,8 +21,8 @@ from featurestore._sources.base import Batches, Source, batch_length
 from featurestore._storage.local import LocalStorage, PathLike
 from featurestore._view import View
 from featurestore._write import alter
+from featurestore._write.opening import open_session
 from featurestore._write.options import WriteOptions
-from featurestore._write.session import Session
 from featurestore.errors import FeatureStoreError, SchemaError, StoreExistsError
 
 
@@ -48,7 +48,7 @@ def ingest(
         with contextlib.suppress(FeatureStoreError):
             if (earlier := open_snapshot(path)).complete and recognise(earlier):
                 return earlier
-    session = Session.open(path, options, None if fingerprint is None else recognise)
+    session = open_session(path, options, None if fingerprint is None else recognise)
     resumable = source.resumes and fingerprint is not None and options.mode != "w"
     try:
         if not session.rows:

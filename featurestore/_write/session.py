@@ -9,13 +9,12 @@ from typing import Any
 
 from featurestore._format.codecs import FormatError
 from featurestore._format.snapshot import Origin, Snapshot
-from featurestore._storage.base import explain_failures, storage_error
-from featurestore._storage.local import LocalStorage, PathLike
+from featurestore._storage.base import storage_error
 from featurestore._write.appender import Appender
 from featurestore._write.columns import Columns
 from featurestore._write.commit import commit
 from featurestore._write.options import WriteOptions
-from featurestore._write.site import LocalSite, Recognise, Site
+from featurestore._write.site import Site
 from featurestore.errors import ArgumentError, CorruptStoreError, FeatureStoreError, StorageError
 
 # A commit rewrites each array's last shard, so timed ones are kept this far apart.
@@ -40,14 +39,6 @@ class Session:
         except BaseException:
             site.release(discard=True)
             raise
-
-    @classmethod
-    def open(
-        cls, path: PathLike, options: WriteOptions, recognise: Recognise | None = None
-    ) -> "Session":
-        storage = LocalStorage.at(path)
-        with explain_failures(storage.location, "open the store for writing"):
-            return cls(LocalSite(storage, options, recognise), options)
 
     @property
     def rows(self) -> int:
