@@ -1,0 +1,122 @@
+"""`Dataset`: rows by number, for any DataLoader and any sampler."""
+
+import contextlib
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate, get_worker_info
+
+from featurestore._base.arguments import DEFAULT_MEMORY, Size, listing, parse_size
+from featurestore._base.rows import Batch
+from featurestore._base.threads import limit_threads, thread_count
+from featurestore._read.epochs import Padding
+from featurestore._read.rows import read, read_lengths, read_row
+from featurestore._store import Store, view_of
+from featurestore._view import index_array
+from featurestore.torch._tensors import Converter, Names, Transform
+
+
+class Dataset(torch.utils.data.Dataset[Any]):
+    """A map-style dataset over a store or a view. A sample is a tuple of CPU tensors.
+
+    It holds no rows and no open file, so it pickles small and works in any kind of worker. Each
+    process keeps up to 32 MB of decoded chunks. Reading a random row decodes its whole chunk, so
+    for plain shuffled epochs `fst.torch.loader` is faster.
+
+    Parameters
+    ----------
+    columns
+        The columns of a sample, in order. The default is `("x", "y")` if the store has both, and
+        otherwise all of its columns.
+    transform
+        A function from a sample, the whole tuple, to a new sample.
+    dtypes
+        Torch dtypes by column. Otherwise dtypes are kept, except that float16 becomes float32 and
+        a column of one integer a row becomes int64. Strings come as `str`.
+    encode
+        Columns to hand out as int64 codes: places among the sorted labels of the underlying
+        stores, so that all views of them agree.
+    pad, max_length
+        For ragged columns. `max_length` cuts rows short. `pad` fills every row out to
+        `max_length`, or else to the longest in `store`, so that the default collate can stack
+        them. It acts after `transform`, and a padded row is followed by its length.
+    memory
+        The budget for reading the labels to encode.
+
+    Examples
+    --------
+    >>> batches = DataLoader(fst.torch.Dataset(train), 64, shuffle=True)  # doctest: +SKIP
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        *,
+        columns: Names | None = None,
+        transform: Transform | None = None,
+        dtypes: Mapping[str, Any] | None = None,
+        encode: Names | None = None,
+        pad: Any = None,
+        max_length: int | None = None,
+        memory: Size = DEFAULT_MEMORY,
+    ) -> None:
+        view = view_of(store, "The data for a Dataset")
+        self._converter = Converter.check(
+            view,
+            columns=columns,
+            dtypes=dtypes,
+            encode=encode,
+            padding=Padding(pad, max_length),
+            transform=transform,
+            memory=parse_size(memory),
+        )
+        self._view = view.select(self._converter.columns)
+        self._padded_length = None
+        if pad is not None:
+            self._padded_length = max_length or max(
+                int(read_lengths(view, name).max(initial=0)) for name in self._converter.ragged
+            )
+
+    def __len__(self) -> int:
+        return len(self._view)
+
+    def __repr__(self) -> str:
+        view = self._view
+        return f"<Dataset {view.location!r}: {len(view):,} rows of {listing(view.columns)}>"
+
+    def __getitem__(self, index: Any) -> Any:
+        """Return a sample; or a batch, for a slice or several indices, as `TensorDataset` does."""
+        if type(index) is not int:
+            if isinstance(index, slice):
+                index = np.arange(*self._view.check_slice(index).indices(len(self)))
+            index = index_array(index)
+            if index.ndim or index.dtype.kind not in "iu":
+                return self._batch(index)
+        position = self._view.check_position(operator.index(index))
+        return self._padded(self._converter.sample(read_row(self._view, position)))
+
+    def __getitems__(self, indices: Any) -> list[Any]:
+        """Return a list of samples. Each chunk is decoded once, however many of them it holds."""
+        return list(map(self._padded, self._converter.samples(self._read(indices))))
+
+    def _batch(self, indices: Any) -> Any:
+        if self._padded_length is None or not np.size(indices):
+            return self._converter.batch(self._read(indices))
+        return tuple(default_collate(self.__getitems__(indices)))
+
+    def _read(self, indices: Any) -> Batch:
+        worker = get_worker_info()
+        with share_of_threads(worker.num_workers) if worker else contextlib.nullcontext():
+            return read(self._view, self._view.check_positions(indices), cached=True)
+
+    def _padded(self, sample: Any) -> Any:
+        length = self._padded_length
+        return sample if length is None else self._converter.padded(sample, length)
+
+
+def share_of_threads(processes: int) -> contextlib.AbstractContextManager[None]:
+    """Keep one of several reading processes to its share of the CPUs."""
+    return limit_threads(max(thread_count() // processes, 1))

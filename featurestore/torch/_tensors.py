@@ -1,0 +1,243 @@
+"""Stored rows as the tuples of tensors that `Dataset` and `loader` hand out."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from featurestore._base.arguments import listing, names_of
+from featurestore._base.rows import Array, Batch, Ragged, Rows
+from featurestore._format.schema import ColumnSpec
+from featurestore._read.epochs import Padding
+from featurestore._read.scan import encode_labels, unique
+from featurestore._view import View
+from featurestore.errors import ArgumentError, ArgumentTypeError
+
+Names: TypeAlias = str | Iterable[str]
+Transform: TypeAlias = Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class _Field:
+    """One place in a sample. Without a `dtype` it is text."""
+
+    name: str
+    location: str
+    dtype: torch.dtype | None
+    ragged: bool
+    labels: Array | None
+
+    def convert(self, values: Array) -> Any:
+        if self.dtype is None:
+            return values.tolist()
+        if self.labels is not None:
+            values = np.asarray(encode_labels(values, self.labels))
+        elif values.dtype == np.uint64 and self.dtype == torch.int64 and (values >> 63).any():
+            raise ArgumentError(
+                f"{self.location}: column {self.name!r} holds {values.max()}, which is too large "
+                f"for int64. Pass dtypes={{{self.name!r}: torch.uint64}}."
+            )
+        tensor = torch.from_numpy(values)
+        return tensor if tensor.dtype == self.dtype else tensor.to(self.dtype)
+
+    def split(self, rows: Rows, max_length: int | None) -> list[Any]:
+        """Return each row by itself. No tensor is a view, which would be pickled with its base."""
+        if isinstance(rows, Ragged):
+            spans = pairwise(rows.bounds.tolist())
+            return [self.convert(rows.values[a:b][:max_length]) for a, b in spans]
+        if rows.ndim > 1:
+            return list(map(self.convert, rows))
+        converted = self.convert(rows)
+        return converted if self.dtype is None else list(torch.unbind_copy(converted))  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class Converter:
+    """Makes samples and batches. `transform` sees ragged rows cut, but not yet padded."""
+
+    fields: tuple[_Field, ...]
+    padding: Padding
+    transform: Transform | None
+
+    @classmethod
+    def check(
+        cls,
+        view: View,
+        *,
+        columns: Names | None,
+        dtypes: Mapping[str, Any] | None,
+        encode: Names | None,
+        padding: Padding,
+        transform: Transform | None,
+        memory: int,
+    ) -> Self:
+        """Check options as users give them, and read the labels of the columns to encode."""
+        names = _chosen(view, columns)
+        padding.check(view.select(names))
+        check_callable(transform, "transform")
+        if not isinstance(dtypes, Mapping | None):
+            raise ArgumentTypeError(f"dtypes is given by column, as in dtypes={{'x': {dtypes}}}.")
+        dtypes, encoded = dtypes or {}, () if encode is None else names_of(encode)
+        for option, given in (("dtypes", dtypes), ("encode", encoded)):
+            if strays := [name for name in given if name not in names]:
+                raise ArgumentError(
+                    f"{view.location}: {option} names {listing(strays)}, but the columns to load "
+                    f"are {listing(names)}."
+                )
+        fields = []
+        for spec in map(view.spec, names):
+            labels = _labels(view, spec, memory) if spec.name in encoded else None
+            dtype = _default_dtype(spec) if labels is None else torch.int64
+            if spec.name in dtypes:
+                if dtype is None:
+                    raise ArgumentError(
+                        f"{view.location}: column {spec.name!r} holds text, which has no torch "
+                        f"dtype. For integer codes, pass encode={spec.name!r}."
+                    )
+                dtype = _torch_dtype(dtypes[spec.name])
+            fields.append(_Field(spec.name, view.location, dtype, spec.is_ragged, labels))
+        return cls(tuple(fields), padding, transform)
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(field.name for field in self.fields))
+
+    @property
+    def ragged(self) -> tuple[str, ...]:
+        return tuple(field.name for field in self.fields if field.ragged)
+
+    def sample(self, row: Mapping[str, Any]) -> Any:
+        """Return one row, as `read_row` gives it, transformed and not padded."""
+        items = []
+        for field in self.fields:
+            value = row[field.name]
+            if field.ragged:
+                value = value[: self.padding.max_length]
+            items.append(
+                field.convert(np.asarray(value, object if isinstance(value, str) else None))
+            )
+        return tuple(items) if self.transform is None else self.transform(tuple(items))
+
+    def samples(self, rows: Batch) -> list[Any]:
+        """Return each row, transformed and not padded."""
+        columns = (field.split(rows[field.name], self.padding.max_length) for field in self.fields)
+        samples = zip(*columns, strict=True)
+        return list(samples if self.transform is None else map(self.transform, samples))
+
+    def batch(self, rows: Batch) -> Any:
+        if self.transform is not None:
+            return self._collate(self.samples(rows))
+        items: list[Any] = []
+        pad, max_length = self.padding.pad, self.padding.max_length
+        for field in self.fields:
+            values = rows[field.name]
+            if not isinstance(values, Ragged):
+                items.append(field.convert(values))
+            elif pad is None:
+                items.append(field.split(values, max_length))
+            else:
+                padded, lengths = values.padded(pad, max_length)
+                items += [field.convert(padded), torch.from_numpy(lengths)]
+        return tuple(items)
+
+    def padded(self, sample: Any, length: int) -> tuple[Any, ...]:
+        """Return a sample with its ragged rows at one length, each followed by its own."""
+        items: list[Any] = []
+        for field, item in zip(self.fields, self._in_place(sample), strict=True):
+            if field.ragged:
+                stacked, lengths = _pad([item], self.padding.pad, length)
+                items += [stacked[0], lengths[0]]
+            else:
+                items.append(item)
+        return tuple(items)
+
+    def _collate(self, samples: list[Any]) -> Any:
+        if not self.ragged:
+            if not all(type(sample) in (tuple, list) for sample in samples):
+                return default_collate(samples)
+            return tuple(map(_stack, zip(*samples, strict=True)))
+        items: list[Any] = []
+        columns = zip(*map(self._in_place, samples), strict=True)
+        for field, rows in zip(self.fields, columns, strict=True):
+            if not field.ragged:
+                items.append(_stack(rows))
+            elif self.padding.pad is None:
+                items.append(list(rows))
+            else:
+                longest = max(map(len, rows))
+                items += _pad(
+                    rows, self.padding.pad, min(longest, self.padding.max_length or longest)
+                )
+        return tuple(items)
+
+    def _in_place(self, sample: Any) -> Sequence[Any]:
+        if not isinstance(sample, tuple | list) or len(sample) != len(self.fields):
+            raise ArgumentError(
+                f"With the ragged column {self.ragged[0]!r}, transform must return a tuple with "
+                f"one item for each of {listing(field.name for field in self.fields)}, so that "
+                f"the ragged one can be found. It returned {sample!r:.80}."
+            )
+        return sample
+
+
+def check_callable(value: Any, name: str) -> None:
+    if value is not None and not callable(value):
+        raise ArgumentTypeError(f"{name} must be a function, not {value!r:.80}.")
+
+
+def _chosen(view: View, columns: Names | None) -> tuple[str, ...]:
+    if columns is None:
+        columns = ("x", "y") if {"x", "y"} <= set(view.columns) else view.columns
+    if not (names := names_of(columns)):
+        raise ArgumentError(f"{view.location}: there is no column to load.")
+    return names
+
+
+def _labels(view: View, spec: ColumnSpec, memory: int) -> Array:
+    if spec.is_ragged:
+        raise ArgumentError(f"{view.location}: the ragged column {spec.name!r} cannot be encoded.")
+    return unique(view.whole(), spec.name, memory)
+
+
+def _default_dtype(spec: ColumnSpec) -> torch.dtype | None:
+    if spec.values.is_text:
+        return None
+    if spec.dtype.kind in "iu" and not spec.row_shape:
+        return torch.int64
+    return torch.float32 if spec.dtype == np.float16 else _torch_dtype(spec.dtype)
+
+
+def _torch_dtype(given: Any) -> torch.dtype:
+    """Take a torch dtype, the name of one, or a NumPy dtype."""
+    found = given
+    if isinstance(given, str):
+        found = getattr(torch, given.removeprefix("torch."), None)
+    elif isinstance(given, np.dtype | type):
+        found = getattr(torch, np.dtype(given).name, None)
+    if not isinstance(found, torch.dtype):
+        raise ArgumentTypeError(f"dtypes takes dtypes such as torch.float16, not {given!r:.80}.")
+    return found
+
+
+def _is_text(item: Any) -> bool:
+    return _is_text(item[0]) if isinstance(item, list) and item else isinstance(item, str)
+
+
+def _stack(items: Sequence[Any]) -> Any:
+    return list(items) if _is_text(items[0]) else default_collate(list(items))
+
+
+def _pad(rows: Sequence[Any], fill: Any, length: int) -> tuple[Any, torch.Tensor]:
+    rows = [row[:length] for row in rows]
+    lengths = torch.tensor([len(row) for row in rows])
+    if isinstance(fill, str):
+        return [[*row, *[fill] * (length - len(row))] for row in rows], lengths
+    first = torch.as_tensor(rows[0])
+    out = first.new_full((len(rows), length, *first.shape[1:]), fill)
+    for target, row in zip(out, rows, strict=True):
+        target[: len(row)] = torch.as_tensor(row)
+    return out, lengths
