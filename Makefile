@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test lint notebook
+.PHONY: setup demo test lint notebook notebooks-full
 
 setup: $(VENV)/.ready
 
@@ -27,3 +27,6 @@ lint: setup
 
 notebook: setup
 	$(BIN)/jupyter lab notebooks
+
+notebooks-full: setup
+	$(BIN)/python notebooks/run.py

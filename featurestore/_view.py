@@ -155,8 +155,8 @@ def concat(views: Sequence[View]) -> View:
             ours, theirs = first.spec(name).describe(), view.spec(name).describe()
             if ours != theirs:
                 raise SchemaError(
-                    f"Cannot concat: column {name!r} holds {ours} in {first.location}, but {theirs} "
-                    f"in {view.location}. Leave it out with select, or rewrite it."
+                    f"Cannot concat: column {name!r} holds {ours} in {first.location}, but "
+                    f"{theirs} in {view.location}. Leave it out with select, or rewrite it."
                 )
     rows = _rowset.joined([view.rows for view in views], [int(view.bounds[-1]) for view in views])
     return View(tuple(s for view in views for s in view.snapshots), rows, first.columns)

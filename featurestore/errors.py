@@ -91,7 +91,8 @@ class StoragePermissionError(StorageError, PermissionError):
     """The disk or object store denied access."""
 
 
-class TooLargeError(FeatureStoreError, MemoryError, ValueError):
+# MemoryError has its own allocator, and so has to come first.
+class TooLargeError(MemoryError, FeatureStoreError, ValueError):
     """A result would not fit in memory."""
 
 

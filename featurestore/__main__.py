@@ -1,0 +1,3 @@
+from featurestore._cli import main
+
+main(prog_name="featurestore")

@@ -1,0 +1,50 @@
+"""The `featurestore` command."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+import featurestore
+from featurestore._cli.inspecting import DAMAGED, FAILED, info, printable, verify
+from featurestore.errors import CorruptStoreError, FeatureStoreError
+
+
+class _Commands(click.Group):
+    """Shows our own errors as a message and an exit code, without a traceback."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except FeatureStoreError as error:
+            click.echo(f"Error: {printable(str(error))}", err=True)
+            ctx.exit(DAMAGED if isinstance(error, CorruptStoreError) else FAILED)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(featurestore.__version__)
+def main() -> None:
+    """One compressed Zarr store for features.
+
+    The exit code is 0 on success, 1 if a store is damaged and 2 for any other error.
+    """
+
+
+@main.command()
+@click.option(
+    "--fashion-mnist",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="Use Fashion-MNIST from this folder. Debian's package dataset-fashion-mnist puts it in "
+    "/usr/share/datasets/fashion-mnist.",
+)
+@click.option("--keep", metavar="PATH", help="Write the store here, and not to a temporary folder.")
+def demo(fashion_mnist: Path | None, keep: str | None) -> None:
+    """Write features once, then train sklearn, xgboost and torch on them."""
+    from featurestore._demo import run
+
+    run(fashion_mnist, keep, click.echo)
+
+
+main.add_command(info)
+main.add_command(verify)

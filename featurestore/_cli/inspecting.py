@@ -1,0 +1,95 @@
+"""`featurestore info` and `featurestore verify`."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from featurestore import _api
+from featurestore._format.metadata import VERSION
+from featurestore._format.precision import precision_to_json
+from featurestore._store import Store, view_of
+from featurestore.errors import CorruptStoreError, FeatureStoreError
+
+DAMAGED, FAILED = 1, 2
+
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+
+
+def printable(text: str) -> str:
+    """Escape what a terminal would act on or could not encode. Paths and names are users' text."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], text)
+
+
+def _print_json(path: str, report: Callable[[], dict[str, Any]]) -> None:
+    """Print a report, or the error in its place, so that a script always gets JSON."""
+    try:
+        found, code = report(), 0
+    except FeatureStoreError as error:
+        found, code = {"ok": False, "error": str(error)}, FAILED
+        if isinstance(error, CorruptStoreError):
+            found["damage"], code = [damage._asdict() for damage in error.damage], DAMAGED
+    click.echo(json.dumps({"path": path, "ok": True, **found}, indent=2))
+    click.get_current_context().exit(code)
+
+
+def _facts(store: Store) -> dict[str, Any]:
+    view = view_of(store, "store")
+    columns = {
+        spec.name: {
+            "shape": store[spec.name].shape,
+            "dtype": spec.values.data_type,
+            "ragged": spec.is_ragged,
+            "codec": str(spec.values.codec),
+            "precision": precision_to_json(spec.precision),
+            "chunk_rows": spec.values.chunk_rows,
+            "raw_bytes": spec.raw_bytes,
+            "stored_bytes": spec.stored_bytes,
+        }
+        for spec in map(view.spec, view.columns)
+    }
+    return {
+        "format_version": VERSION,
+        "rows": len(store),
+        "complete": store.complete,
+        "columns": columns,
+        "attrs": store.attrs,
+    }
+
+
+@click.command()
+@click.argument("path")
+@_json_option
+def info(path: str, as_json: bool) -> None:
+    """Show a store's rows, columns and sizes. Only its metadata is read."""
+    if as_json:
+        _print_json(path, lambda: _facts(_api.open(path)))
+    else:
+        click.echo(repr(_api.open(path)))
+
+
+@click.command()
+@click.argument("path")
+@_json_option
+def verify(path: str, as_json: bool) -> None:
+    """Read and check every chunk, and list the damaged rows.
+
+    The exit code is 0 if all committed rows are intact, 1 if the store is damaged, and 2 if it
+    could not be checked.
+    """
+
+    def check() -> dict[str, Any]:
+        store = _api.open(path)
+        store.verify()
+        return {"rows": len(store), "complete": store.complete, "damage": []}
+
+    if as_json:
+        _print_json(path, check)
+        return
+    found = check()
+    note = (
+        "" if found["complete"] else " Its writer has not closed it, so more may be meant to come."
+    )
+    click.echo(printable(f"{path}: all {found['rows']:,} rows are intact.{note}"))

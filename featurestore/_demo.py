@@ -1,0 +1,125 @@
+"""`featurestore demo`: the main job from end to end, on data that needs no download."""
+
+import gzip
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+import featurestore as fst
+from featurestore._base.arguments import format_size
+from featurestore._base.progress import progress_bar
+from featurestore._base.rows import Array
+from featurestore._store import Store, view_of
+from featurestore.errors import MissingDependencyError, SourceError
+
+FEATURES = 1024
+CLASSES = 10
+# Every learner sees about this many rows, so small data gets more epochs.
+_ROWS_TO_SEE = 40_000
+
+
+def run(fashion_mnist: Path | None, keep: str | None, say: Callable[[str], None]) -> None:
+    images, labels = _digits() if fashion_mnist is None else _fashion_mnist(fashion_mnist)
+    name = "handwritten digits" if fashion_mnist is None else "Fashion-MNIST images"
+    with tempfile.TemporaryDirectory(prefix="featurestore-demo-") as folder:
+        store = _write(keep or f"{folder}/demo.zarr", images, labels)
+        x = view_of(store, "store").spec("x")
+        say(f"Wrote {FEATURES:,} features for each of {len(store):,} {name}, class by class.")
+        say(
+            f"  {format_size(x.raw_bytes)} raw, {format_size(x.stored_bytes)} on disk "
+            f"({x.raw_bytes / x.stored_bytes:.1f} times smaller, lossless)"
+        )
+        train, test = store.split([0.8, 0.2], stratify="y")
+        say(f"Training from that one store on {len(train):,} rows; {len(test):,} are held out.")
+        for learner, fit in (("sklearn", _sklearn), ("xgboost", _xgboost), ("torch", _torch)):
+            start = time.perf_counter()
+            try:
+                model, accuracy = fit(train, test)
+            except MissingDependencyError:
+                say(f"  {learner:8} is not installed. Add it with: pip install {learner}")
+                continue
+            seconds = time.perf_counter() - start
+            say(f"  {learner:8} {model:22} accuracy {accuracy:.3f}  ({seconds:.1f} s)")
+    if keep:
+        say(f"Open it with: featurestore.open({keep!r})")
+
+
+def _digits() -> tuple[Array, Array]:
+    from sklearn.datasets import load_digits
+
+    images, labels = load_digits(return_X_y=True)
+    return images, labels
+
+
+def _fashion_mnist(folder: Path) -> tuple[Array, Array]:
+    def load(name: str, header: int, row: tuple[int, ...]) -> Array:
+        try:
+            data = gzip.decompress((folder / name).read_bytes())
+            return np.frombuffer(data, np.uint8, offset=header).reshape(-1, *row)
+        except (OSError, EOFError, ValueError) as error:
+            raise SourceError(
+                f"Cannot read {name} in {folder}: {error}. Give the folder that holds "
+                "Fashion-MNIST's .gz files, such as /usr/share/datasets/fashion-mnist."
+            ) from error
+
+    return load("train-images-idx3-ubyte.gz", 16, (784,)), load("train-labels-idx1-ubyte.gz", 8, ())
+
+
+def _write(path: str, images: Array, labels: Array) -> Store:
+    """Run a random ReLU layer over the images. Like a trained network's, most outputs are zero."""
+    weights = np.random.default_rng(0).standard_normal((images.shape[1], FEATURES), np.float32)
+    mean = images.mean(axis=0, dtype=np.float32)
+    weights /= np.linalg.norm(images[:1000] - mean, axis=1).mean()
+    with fst.writer(path) as writer:
+        for label in np.unique(labels):
+            members = images[labels == label]
+            for start in range(0, len(members), 512):
+                pixels = members[start : start + 512].astype(np.float32) - mean
+                features = np.maximum(pixels @ weights - 0.7, 0)
+                writer.append(x=features, y=np.full(len(features), label, np.int64))
+    return fst.open(path)
+
+
+def _epochs(train: Store) -> int:
+    return min(-(-_ROWS_TO_SEE // len(train)), 8)
+
+
+def _sklearn(train: Store, test: Store) -> tuple[str, float]:
+    from sklearn.linear_model import SGDClassifier
+
+    model = SGDClassifier(learning_rate="constant", eta0=0.002, random_state=0)
+    fst.sklearn.fit(model, train, epochs=_epochs(train), seed=0)
+    return "SGDClassifier", fst.sklearn.score(model, test)
+
+
+def _xgboost(train: Store, test: Store) -> tuple[str, float]:
+    params = {"objective": "multi:softmax", "max_depth": 5, "max_bin": 16, "colsample_bytree": 0.3}
+    booster = fst.xgboost.train(params, train, num_boost_round=20)
+    predicted = fst.xgboost.predict(booster, test, labels=True)
+    return "20 rounds of trees", float(np.mean(predicted == test["y"][:]))
+
+
+def _torch(train: Store, test: Store) -> tuple[str, float]:
+    loader = fst.torch.loader(train, 64, shuffle=True, seed=0)
+    import torch
+
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(
+        torch.nn.Linear(FEATURES, 128), torch.nn.ReLU(), torch.nn.Linear(128, CLASSES)
+    )
+    optimizer = torch.optim.Adam(model.parameters())
+    epochs = _epochs(train)
+    with progress_bar("Training", epochs * len(loader), enabled=True, unit="batches") as advance:
+        for _ in range(epochs):
+            for x, y in loader:
+                optimizer.zero_grad()
+                torch.nn.functional.cross_entropy(model(x), y).backward()
+                optimizer.step()
+                advance(1)
+    loader.close()
+    with torch.no_grad():
+        right = sum(int((model(x).argmax(1) == y).sum()) for x, y in fst.torch.loader(test, 1024))
+    return "a two-layer network", right / len(test)

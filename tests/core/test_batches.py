@@ -1,0 +1,189 @@
+"""How well epochs are shuffled, and what a loop leaves behind."""
+
+import collections
+import gc
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from oracles import assert_same, open_files, our_threads
+
+import featurestore as fst
+from featurestore._plan.hashing import derive, permute
+from featurestore._read import gather
+
+ROWS = 20_000
+
+
+@pytest.fixture(scope="module")
+def by_class(tmp_path_factory):
+    """Ten classes, one after another, in chunks of 16 rows."""
+    ids = np.arange(ROWS)
+    data = {"x": np.repeat(ids[:, None], 64, 1).astype("f4"), "y": ids * 10 // ROWS, "id": ids}
+    return fst.write(tmp_path_factory.mktemp("batches") / "store.zarr", data, chunk_size="4KB")
+
+
+def order(store, size=500, **options):
+    options = {"shuffle": True, "memory": "1MB"} | options
+    return np.concatenate([batch["id"] for batch in store.batches(size, **options)])
+
+
+@pytest.mark.parametrize("memory", ["200KB", "1MB", "256MB"])
+@pytest.mark.parametrize("view", ["whole", "split", "sparse", "permuted", "joined"])
+def test_every_batch_samples_the_whole_store(by_class, rng, view, memory):
+    store = {
+        "whole": lambda: by_class,
+        "split": lambda: by_class.split([0.8, 0.2])[0],
+        "sparse": lambda: by_class.take(slice(None, None, 7)),
+        "permuted": lambda: by_class.take(rng.permutation(ROWS)),
+        "joined": lambda: fst.concat([by_class.filter(by_class["y"] == y) for y in range(10)]),
+    }[view]()
+    batches = store.batches(200, shuffle=True, seed=0, memory=memory, drop_last=True)
+    counts = np.array([np.bincount(batch["y"], minlength=10) for batch in batches])
+    # Batches drawn at random give a mean chi-square of 9, and shuffled chunks one of 144.
+    assert ((counts - 20) ** 2 / 20).sum(axis=1).mean() < 12
+
+
+def test_the_order_follows_seed_and_epoch(by_class, monkeypatch):
+    first = order(by_class, seed=1, epoch=2)
+    monkeypatch.setenv("FEATURESTORE_THREADS", "5")
+    assert_same(order(by_class, 77, seed=1, epoch=2), first)
+    others = [order(by_class, seed=2, epoch=1), order(by_class, seed=1), order(by_class)]
+    for other in [*others, order(by_class)]:
+        assert (other == first).mean() < 0.01
+    assert (others[-1] == order(by_class)).mean() < 0.01
+
+
+def test_rows_meet_other_rows_in_each_epoch(by_class):
+    windows = [set(order(by_class, seed=0, epoch=epoch)[:1000]) for epoch in range(2)]
+    assert len(windows[0] & windows[1]) < 250
+
+
+@pytest.mark.parametrize("keep", [1.0, 0.8, 0.1])
+def test_an_epoch_decodes_each_chunk_about_once(by_class, rng, monkeypatch, keep):
+    decoded, decode = collections.Counter(), gather.decode_chunks
+
+    def counting(storage, spec, chunks, outs):
+        decoded.update((spec.name, chunk) for chunk in chunks)
+        decode(storage, spec, chunks, outs)
+
+    monkeypatch.setattr(gather, "decode_chunks", counting)
+    store = fst.concat([by_class] * (1 if keep > 0.5 else 8))
+    order(store.filter(rng.random(len(store)) < keep), seed=0, memory="3MB")
+    copies = len(store) // ROWS
+    assert sum(n for (name, _), n in decoded.items() if name == "x") < 1.02 * copies * ROWS / 16
+    assert max(n for (name, _), n in decoded.items() if name == "y") == copies
+
+
+def test_one_row_chunks_are_shuffled_fully(path):
+    store = fst.write(path, {"id": np.arange(600), "x": np.ones((600, 9))}, chunk_size=64)
+    small = order(store, 7, seed=0, memory="2KB")
+    assert_same(order(store, seed=0, memory="1GB"), small)
+    assert sorted(small) == list(range(600))
+    assert abs(np.corrcoef(small[1:], small[:-1])[0, 1]) < 0.15
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 5, 16, 17, 1000])
+def test_keyed_permutations_are_permutations_and_uniform(size):
+    keys = np.array([derive("test", i) for i in range(4000)])
+    assert sorted(permute(np.arange(size), size, keys[0])) == list(range(size))
+    counts = np.bincount(permute(np.zeros(4000, int), size, keys), minlength=size)
+    assert ((counts - 4000 / size) ** 2 / (4000 / size)).sum() < size + 5 * (2 * size) ** 0.5
+
+
+def test_balance_draws_classes_equally_and_mixes_them(by_class):
+    store = by_class.take(np.r_[0:3000, 4000:4030])
+    batches = list(store.batches(101, balance="y", seed=0, memory="300KB"))
+    ids = np.concatenate([batch["id"] for batch in batches])
+    assert collections.Counter((ids // 2000).tolist()) == {0: 1010, 1: 1010, 2: 1010}
+    assert len(set(ids[ids < 2000])) == 1010
+    assert set(collections.Counter(ids[ids >= 4000]).values()) == {33, 34}
+    assert min(np.bincount(batch["y"], minlength=3).min() for batch in batches) > 12
+    assert all((batch["x"][:, 0] == batch["id"]).all() for batch in batches)
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_batches_are_fresh_and_writable(by_class, shuffle):
+    kept = []
+    for batch in by_class.batches(300, shuffle=shuffle, memory="1MB"):
+        assert all(a.flags.owndata and a.flags.c_contiguous for a in batch.values())
+        batch["y"][:] = -1
+        kept.append(batch)
+    assert all((batch["x"][:, 0] == batch["id"]).all() for batch in kept)
+    assert by_class["y"][:].min() == 0
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("exit_by", ["break", "error", "close", "drop"])
+def test_leaving_a_loop_leaves_no_thread_or_file(by_class, tmp_path_factory, shuffle, exit_by):
+    def batches():
+        return by_class.batches(10, shuffle=shuffle, memory="1MB")
+
+    gc.disable()
+    try:
+        if exit_by == "break":
+            for _ in batches():
+                assert our_threads()
+                break
+        elif exit_by == "error":
+            with pytest.raises(KeyboardInterrupt):
+                for _ in batches():
+                    raise KeyboardInterrupt
+        else:
+            iterator = batches()
+            next(iterator)
+            if exit_by == "close":
+                iterator.close()
+            else:
+                del iterator
+        assert not our_threads()
+        assert not open_files(tmp_path_factory.getbasetemp())
+    finally:
+        gc.enable()
+
+
+def test_an_unfinished_loop_does_not_hold_up_exit_or_a_forked_child(path):
+    fst.write(path, np.arange(100_000))
+    script = f"""
+import os, featurestore as fst
+store = fst.open({str(path)!r})
+batches = store.batches(10, shuffle=True, memory="100KB")
+next(batches)
+if os.fork() == 0:
+    del batches
+    os._exit(sum(len(b["x"]) for b in store.batches(999, shuffle=True)) != 100_000)
+assert os.wait()[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch_size": 0},
+        {"batch_size": 1.5},
+        {"seed": -1},
+        {"epoch": -1},
+        {"memory": "much"},
+        {"balance": "x"},
+        {"pad": 0},
+        {"bucket": True},
+    ],
+    ids=str,
+)
+def test_bad_options_are_refused_at_the_call(by_class, options):
+    with pytest.raises(fst.FeatureStoreError, match=next(iter(options))):
+        by_class.batches(**{"batch_size": 8} | options)
+
+
+def test_to_dask(by_class):
+    x, y, ids = by_class.to_dask(memory="1MB")
+    assert x.numblocks[0] > 10
+    assert_same(x.mean(axis=1).compute(), ids.compute())
+    assert_same(by_class.to_dask("y").compute(), y.compute())
+    assert by_class["x"].to_dask().name == by_class["x"].to_dask().name
+    assert by_class.take(slice(9))["x"].to_dask().name != by_class["x"].to_dask().name
+    shuffled = by_class.to_dask("id", shuffle=True)
+    assert_same(shuffled.compute(), shuffled.compute())
+    assert (shuffled != by_class.to_dask("id", shuffle=True)).mean().compute() > 0.99

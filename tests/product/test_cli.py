@@ -1,0 +1,111 @@
+"""The command, in real processes."""
+
+import json
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from oracles import shard_files
+
+import featurestore as fst
+
+
+def run(*arguments, before=""):
+    code = f"{before}\nfrom featurestore._cli import main; main()"
+    return subprocess.run(
+        [sys.executable, "-c", code, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+
+
+def accuracies(output):
+    return {name: float(value) for name, value in re.findall(r"(\w+) .*accuracy (\S+)", output)}
+
+
+@pytest.fixture
+def store(path, small_shards):
+    data = {"x": np.ones((100, 8), "f4"), "clip": [[1, 2]] * 100}
+    options = {"precision": {"x": fst.KeepBits(3)}, "ragged": "clip", "chunk_size": 256}
+    return fst.write(path, data, attrs={"note": "\x1b[2J"}, **options)
+
+
+def test_info(store, path):
+    text = run("info", path)
+    assert text.returncode == 0
+    assert all(word in text.stdout for word in ("100", "float32", "KeepBits(3)"))
+    assert "\x1b" not in text.stdout
+    facts = json.loads(run("info", path, "--json").stdout)
+    assert (facts["rows"], facts["complete"], facts["attrs"]) == (100, True, {"note": "\x1b[2J"})
+    assert facts["columns"]["clip"]["shape"] == [100, None]
+    x = facts["columns"]["x"]
+    assert (x["shape"], x["raw_bytes"], x["precision"]) == ([100, 8], 3200, {"keep_bits": 3})
+    assert x["stored_bytes"] == sum(file.stat().st_size for file in shard_files(path, "x"))
+
+
+@pytest.mark.damages_store
+def test_verify_exits_0_for_intact_and_1_for_damaged(store, path):
+    intact = run("verify", path)
+    assert (intact.returncode, intact.stdout) == (0, f"{path}: all 100 rows are intact.\n")
+    assert json.loads(run("verify", path, "--json").stdout)["ok"]
+
+    shard_files(path, "x")[1].unlink()
+    text, as_json = run("verify", path), run("verify", path, "--json")
+    assert text.returncode == as_json.returncode == 1
+    assert "column 'x', rows 32:64" in text.stderr
+    report = json.loads(as_json.stdout)
+    assert not report["ok"]
+    assert [(d["column"], d["start"], d["stop"]) for d in report["damage"]] == [("x", 32, 64)]
+
+    (path / "zarr.json").write_text("{")
+    assert run("info", path).returncode == run("verify", path, "--json").returncode == 1
+
+
+@pytest.mark.parametrize("command", ["info", "verify"])
+def test_a_missing_store_exits_2_with_a_message(tmp_path, command):
+    text = run(command, tmp_path / "no\x1b[2Jstore")
+    assert text.returncode == 2
+    assert text.stderr.startswith("Error: ")
+    assert "no\\x1b[2Jstore does not exist" in text.stderr
+    as_json = run(command, tmp_path / "absent", "--json")
+    assert as_json.returncode == 2
+    assert "does not exist" in json.loads(as_json.stdout)["error"]
+
+
+def test_the_demo_trains_all_three_from_one_store(path):
+    done = run("demo", "--keep", path)
+    assert (done.returncode, done.stderr) == (0, "")
+    found = accuracies(done.stdout)
+    assert list(found) == ["sklearn", "xgboost", "torch"]
+    assert min(found.values()) > 0.9
+    labels = fst.open(path)["y"][:]
+    assert len(labels) == 1797
+    assert (np.diff(labels) >= 0).all()
+
+
+HIDE_EXTRAS = """
+import sys
+class Hide:
+    def find_spec(self, name, path=None, target=None):
+        if name in ("torch", "xgboost"):
+            raise ModuleNotFoundError(name=name)
+sys.meta_path.insert(0, Hide())
+"""
+
+
+def test_the_demo_on_fashion_mnist_without_extras(fashion_mnist_folder):
+    done = run("demo", "--fashion-mnist", fashion_mnist_folder, before=HIDE_EXTRAS)
+    assert done.returncode == 0, done.stderr
+    assert "60,000" in done.stdout
+    assert accuracies(done.stdout)["sklearn"] > 0.8
+    assert "pip install xgboost" in done.stdout
+    assert "pip install torch" in done.stdout
+
+
+def test_the_demo_names_a_missing_file(tmp_path):
+    done = run("demo", "--fashion-mnist", tmp_path)
+    assert done.returncode == 2
+    assert "train-images-idx3-ubyte.gz" in done.stderr
