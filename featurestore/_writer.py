@@ -4,11 +4,12 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Self
 
 from featurestore._base.progress import progress_bar
+from featurestore._explore.summary import Summary, writer_summary
 from featurestore._storage.local import PathLike
 from featurestore._write.opening import open_session
 from featurestore._write.options import WriteOptions
@@ -25,7 +26,7 @@ class Writer:
     """
 
     def __init__(self, path: PathLike, options: WriteOptions) -> None:
-        self._shared = shared = _Shared(open_session(path, options))
+        self._shared = shared = _Shared(open_session(path, options), self)
         # A writer that is dropped, or still open at exit, keeps its rows as a file does.
         self._finalizer = weakref.finalize(self, shared.abandon)
         try:
@@ -34,7 +35,7 @@ class Writer:
             bar = progress_bar("Writing", None, enabled=options.progress, initial=self.rows)
             self._advance = shared.cleanup.enter_context(bar)
         except BaseException:
-            self._finalizer()
+            self._abandon()
             raise
 
     @property
@@ -70,26 +71,32 @@ class Writer:
             )
         if twice := given.keys() & columns.keys():
             raise SchemaError(f"Column {twice.pop()!r} is given twice. Nothing was appended.")
-        with self._shared.using() as session:
+
+        def append(session: Session) -> None:
             before = session.rows
             session.append(given | columns)
             self._shared.start_timer()
             self._advance(session.rows - before)
             session.commit_if_due()
 
+        self._shared.run(append)
+
     def commit(self) -> None:
         """Make all rows so far durable and visible. It rewrites each column's last shard."""
-        with self._shared.using() as session:
-            session.commit()
+        self._shared.run(Session.commit)
 
     def close(self) -> None:
         """Commit, mark the store complete and release it. Closing again does nothing."""
+        self._shared.check_caller()
         try:
-            with self._shared.using() as session:
-                if not session.closed:
-                    session.close()
+            self._shared.run(lambda session: session.closed or session.close())
         finally:
-            self._finalizer()
+            self._abandon()
+
+    def _abandon(self) -> None:
+        # The finalizer stays in place until the store is let go, as Ctrl-C may cut this short.
+        self._shared.abandon()
+        self._finalizer.detach()
 
     def __enter__(self) -> Self:
         return self
@@ -103,13 +110,18 @@ class Writer:
         if kind is None:
             self.close()
         else:
-            self._finalizer()
+            self._abandon()
 
     def __repr__(self) -> str:
+        return self._summary().text()
+
+    def _repr_html_(self) -> str:
+        return self._summary().html()
+
+    def _summary(self) -> Summary:
         session = self._shared.session
-        state = "closed" if session.closed else "open"
-        return (
-            f"<Writer {session.site.location!r}: {state}, {self.committed_rows:,} rows committed>"
+        return writer_summary(
+            session.committed, session.site.location, session.rows, closed=session.closed
         )
 
     def __reduce__(self) -> Any:
@@ -122,22 +134,38 @@ class Writer:
 class _Shared:
     """A session, and what lets the user's threads, the timer and the finalizer take turns at it."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, writer: Writer) -> None:
         self.session = session
+        self._writer = weakref.ref(writer)
+        # The thread that is inside a call.
+        self._caller: int | None = None
         self.cleanup = contextlib.ExitStack()
         self._lock = threading.RLock()
         self._timer: threading.Timer | None = None
         self._pid = os.getpid()
 
-    @contextlib.contextmanager
-    def using(self) -> Iterator[Session]:
+    def check_caller(self) -> None:
         if os.getpid() != self._pid:
             raise ArgumentError(
                 f"{self.session.site.location}: a writer cannot be used in a forked process. Write "
                 "one store from each process, and join them with fst.concat."
             )
+        if self._caller == threading.get_ident():
+            # A commit would publish files that the interrupted call is still writing to.
+            raise ArgumentError(
+                f"{self.session.site.location}: a writer cannot be used from inside one of its own "
+                "calls, as by a signal handler. Call sys.exit() there instead: leaving the `with` "
+                "block commits the finished appends."
+            )
+
+    def run(self, call: Callable[[Session], object]) -> None:
+        self.check_caller()
         with self._lock:
-            yield self.session
+            try:
+                self._caller = threading.get_ident()
+                call(self.session)
+            finally:
+                self._caller = None
 
     def start_timer(self) -> None:
         """Have the rows committed in time even if no other call follows."""
@@ -147,6 +175,9 @@ class _Shared:
             timer.start()
 
     def _on_timer(self) -> None:
+        # Held, so that the garbage collector cannot close the session in the middle of the commit.
+        if (_writer := self._writer()) is None:
+            return
         # The session remembers a failure, and the user's next call reports it.
         with self._lock, contextlib.suppress(OSError):
             self._timer = None
@@ -164,6 +195,10 @@ class _Shared:
             timer, self._timer = self._timer, None
             if timer is not None:
                 timer.cancel()
-            self.session.suspend()
+            try:
+                self._caller = threading.get_ident()
+                self.session.suspend()
+            finally:
+                self._caller = None
         if timer is not None and timer.is_alive() and timer is not threading.current_thread():
             timer.join()

@@ -19,6 +19,7 @@ _SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
 _LEVELS = {"zstd": 1, "lz4": 5}
 # The crc32c of any bytes followed by their own crc32c.
 _CRC_RESIDUE = 0x48674BC7
+_ZSTD_MAGIC = bytes.fromhex("28b52ffd")
 _BLOSC_SIZES = struct.Struct("<4xI4xI")
 # Less data than this says more about the compressors' headers than about the data.
 _SMALLEST_SAMPLE = 2048
@@ -133,6 +134,8 @@ class Codec:
         if self.is_raw:
             return len(body)
         if self._is_plain_zstd:
+            if body[:4] != _ZSTD_MAGIC:
+                raise FormatError("a chunk is not a zstd frame")
             flags = body[4]
             single_segment = flags >> 5 & 1
             width = (single_segment, 2, 4, 8)[flags >> 6]

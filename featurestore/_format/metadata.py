@@ -163,7 +163,13 @@ def encode_root(snapshot: Snapshot) -> bytes:
             "metadata": documents,
         },
     }
-    data = encode_document(root)
+    try:
+        data = encode_document(root)
+    except ValueError:
+        raise SchemaError(
+            f"{snapshot.location}: another tool has put NaN or infinity into the store's attrs, "
+            "which must be strict JSON. Give those keys other values with attrs=."
+        ) from None
     if len(data) > limits.MAX_ROOT_BYTES:
         raise SchemaError(
             f"{snapshot.location}: the metadata would pass the limit of "
@@ -305,7 +311,7 @@ def _parse_array(name: str, document: Document, record: Document) -> ArraySpec:
     if length and (not authors or authors[0][0] != 0):
         raise ValueError("every shard has an author")
     # Each shard ends in an index, so the rows that a store claims are bounded by its size.
-    if spec.shard_count * 16 * spec.shard_chunks > spec.stored_bytes:
+    if spec.shard_count * spec.index_bytes > spec.stored_bytes:
         raise FormatError(f"array {name!r:.80} claims more rows than its size on disk could hold")
     return spec
 

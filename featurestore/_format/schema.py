@@ -86,6 +86,11 @@ class ArraySpec:
     def shard_count(self) -> int:
         return -(-self.length // self.shard_rows)
 
+    @property
+    def index_bytes(self) -> int:
+        """The size of a shard's index, without its checksum."""
+        return 16 * self.shard_chunks
+
     def rows_in(self, shard: int) -> int:
         return min(self.shard_rows, self.length - shard * self.shard_rows)
 

@@ -18,7 +18,9 @@ def locate(view: View, column: str, keys: Array, memory: int, *, where: str) -> 
     if not len(keys):
         return np.empty(0, np.int64)
     spec = view.spec(column)
-    if (keys.dtype.kind in "OUT") != spec.values.is_text:
+    if keys.dtype == object and not all(isinstance(key, str) for key in keys):
+        keys = _as_numbers(keys, column, where)
+    if keys.dtype.kind not in ("OUT" if spec.values.is_text else "biufc"):
         raise MissingKeyError(
             f"{where}: column {column!r} holds {spec.values.data_type}, so it cannot hold a key "
             f"such as {keys[:1].tolist()[0]!r}. Give keys of the same type."
@@ -45,6 +47,17 @@ def locate(view: View, column: str, keys: Array, memory: int, *, where: str) -> 
     if (counts > 1).any():
         raise duplicates_error(where, column, wanted[counts > 1])
     return positions[inverse]
+
+
+def _as_numbers(keys: Array, column: str, where: str) -> Array:
+    """Return keys that came as Python objects, as pandas often holds them, in a numeric dtype."""
+    if not all(isinstance(key, int | float | np.number) for key in keys):
+        kinds = sorted({type(key).__name__ for key in keys})
+        raise MissingKeyError(
+            f"{where}: the keys for column {column!r} must be a list of text or a list of numbers, "
+            f"but they are of type {listing(kinds)}. Leave out missing values."
+        )
+    return np.array(keys.tolist())
 
 
 def _numbers_of(values: Array, wanted: Array, numbers: dict[Any, int]) -> Indices:

@@ -1,14 +1,15 @@
 """Reading every chunk of a view, to name all that is damaged."""
 
 import errno
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from itertools import pairwise
 
 import numpy as np
 
 from featurestore import _rowset
 from featurestore._base.progress import progress_bar
-from featurestore._base.rows import Indices
 from featurestore._base.threads import ordered_map, thread_count
 from featurestore._format.codecs import FormatError
 from featurestore._format.metadata import ROOT_KEY, array_documents, describes, read_document
@@ -18,11 +19,13 @@ from featurestore._format.snapshot import Snapshot
 from featurestore._read.chunks import ChunkError, as_chunks, decode_chunks, new_chunks
 from featurestore._read.gather import TASK_BYTES
 from featurestore._storage.base import Storage, explain_failures
+from featurestore._storage.local import LocalStorage
 from featurestore._view import View
 from featurestore.errors import CorruptStoreError, _Damage
 
 # Entries `start` to `stop` of an array, and what is wrong with them.
 _Fault = tuple[int, int, str]
+_MISSING = "its shard is missing"
 
 
 def verify(view: View, memory: int, *, progress: bool) -> None:
@@ -80,22 +83,44 @@ def _column_faults(
     storage: Storage, column: ColumnSpec, threads: int, advance: Callable[[int], object]
 ) -> list[_Fault]:
     def faults_of(spec: ArraySpec) -> list[_Fault]:
-        faults: list[_Fault] = []
-        shards = range(spec.shard_count)
+        shards = _shards_to_read(storage, spec)
+        faults: list[_Fault] = [
+            ((low + 1) * spec.shard_rows, min(high * spec.shard_rows, spec.length), _MISSING)
+            for low, high in pairwise([-1, *shards, spec.shard_count])
+            if high > low + 1
+        ]
+        advance(spec.shard_count - len(shards))
         with closing(ordered_map(lambda n: _shard_faults(storage, spec, n), shards, threads)) as it:
             for found in it:
                 faults += found
                 advance(1)
-        return _merged(faults)
+        return _merged(sorted(faults))
 
     faults = faults_of(column.values)
     if column.offsets is None:
         return faults
+    unreadable = faults_of(column.offsets)
     # A row starts at the offset of the row before it.
-    rows = [(a, min(b + 1, column.rows), why) for a, b, why in faults_of(column.offsets)]
+    rows = [(start, min(stop + 1, column.rows), why) for start, stop, why in unreadable]
     if faults:
-        rows += _rows_of_items(storage, column.offsets, faults)
+        try:
+            rows += _rows_of_items(storage, column.offsets, faults, unreadable)
+        except ChunkError as error:  # The column was replaced a moment ago.
+            return [(0, column.rows, error.reason)]
     return _merged(sorted(rows))
+
+
+def _shards_to_read(storage: Storage, spec: ArraySpec) -> Sequence[int]:
+    """Leave out shards that a listing shows to be missing: an absurd root may claim billions."""
+    if not isinstance(storage, LocalStorage):
+        return range(spec.shard_count)
+    with explain_failures(storage.location, "verify the store"):
+        try:
+            names = os.listdir(storage.path(f"{spec.name}/c"))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+    numbers = {int(name) for name in names if name.isdecimal()}
+    return sorted(number for number in numbers if number < spec.shard_count)
 
 
 def _merged(faults: list[_Fault]) -> list[_Fault]:
@@ -144,23 +169,24 @@ def _reason(storage: Storage, error: FormatError | OSError) -> str:
         raise error
 
 
-def _rows_of_items(storage: Storage, offsets: ArraySpec, faults: list[_Fault]) -> Iterator[_Fault]:
+def _rows_of_items(
+    storage: Storage, offsets: ArraySpec, faults: list[_Fault], unreadable: list[_Fault]
+) -> Iterator[_Fault]:
     """Turn damaged ranges of a ragged column's items into ranges of its rows."""
-    before: Indices | None = np.zeros(1, np.int64)
-    for chunk, first in enumerate(range(0, offsets.length, offsets.chunk_rows)):
-        ends = new_chunks(offsets, 1)
-        try:
-            decode_chunks(storage, offsets, [chunk], as_chunks(offsets, ends))
-        except ChunkError:
-            before = None  # These rows and the next are reported with the offsets.
-            continue
-        ends = ends[: offsets.length - first]
-        starts = np.concatenate([ends[:1] if before is None else before, ends[:-1]])
-        for low, high, reason in faults:
-            hit = np.flatnonzero((starts < high) & (ends > low) & (ends > starts))
-            if len(hit):
-                yield first + int(hit[0]), first + int(hit[-1]) + 1, reason
-        before = ends[-1:]
+    edges = [0, *(edge for start, stop, _ in unreadable for edge in (start, stop)), offsets.length]
+    for start, stop in zip(edges[::2], edges[1::2], strict=True):
+        # The row after unreadable offsets has no start, and is reported with them.
+        before = None if start else np.zeros(1, np.int64)
+        for first in range(start, stop, offsets.chunk_rows):
+            ends = new_chunks(offsets, 1)
+            decode_chunks(storage, offsets, [first // offsets.chunk_rows], as_chunks(offsets, ends))
+            ends = ends[: stop - first]
+            starts = np.concatenate([ends[:1] if before is None else before, ends[:-1]])
+            for low, high, reason in faults:
+                hit = np.flatnonzero((starts < high) & (ends > low) & (ends > starts))
+                if len(hit):
+                    yield first + int(hit[0]), first + int(hit[-1]) + 1, reason
+            before = ends[-1:]
 
 
 def _metadata_faults(storage: Storage, column: ColumnSpec) -> Iterator[_Fault]:

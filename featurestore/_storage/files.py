@@ -1,6 +1,5 @@
 """Durable changes to local files and folders. Every system call that writes is made here."""
 
-import contextlib
 import ctypes
 import errno
 import os
@@ -13,6 +12,7 @@ from featurestore._storage.base import Buffer
 BINARY = getattr(os, "O_BINARY", 0)
 # Linux allows 1,024 buffers a call.
 MOST_BUFFERS = 512
+_LINUX = sys.platform == "linux"
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM)
 
 
@@ -100,9 +100,6 @@ def exchange(first: str, second: str) -> bool:
     return True
 
 
-_LINUX = sys.platform == "linux"
-
-
 def link_tree(source: str, target: str, *, without: set[str]) -> None:
     """Copy a folder, less the top-level names in `without`, through hard links where possible."""
     make_folders(target)
@@ -127,8 +124,7 @@ def link_tree(source: str, target: str, *, without: set[str]) -> None:
 
 def remove(path: str) -> None:
     """Delete a file or a whole folder, if it is there."""
-    with contextlib.suppress(FileNotFoundError):
-        if os.path.isdir(path) and not os.path.islink(path):
-            shutil.rmtree(path)
-        else:
-            os.unlink(path)
+    if os.path.isdir(path) and not os.path.islink(path):
+        shutil.rmtree(path)
+    elif os.path.lexists(path):
+        os.unlink(path)

@@ -76,10 +76,13 @@ class LocalStorage:
         return LocalBlob(self.path(key))
 
     def draft(self, key: str, tag: str) -> str:
-        folder, name = os.path.split(self.path(key))
+        # In the key's top folder: a draft that is given up must leave no folder in a shard's way.
+        top, *rest = key.split("/")
+        folder = self.path(top) if rest else self.location
         files.make_folders(folder)
-        return os.path.join(folder, f"{DRAFT_PREFIX}{tag}-{name}")
+        return os.path.join(folder, f"{DRAFT_PREFIX}{tag}-{'.'.join(rest) or top}")
 
     def publish(self, draft: str, key: str) -> None:
+        files.make_folders(os.path.dirname(self.path(key)))
         files.sync_file(draft)
         files.rename(draft, self.path(key))

@@ -3,14 +3,18 @@
 Three folders can appear beside a store:
 
 `.fst-new`   A replacement that is being written. It may hold days of work.
-`.fst-swap`  A folder on its way in or out. It is rubbish, unless the store itself is absent.
-`.fst-old`   The old store, between the two renames that stand in for an atomic exchange.
+`.fst-swap`  The store's successor, if the mark is in it. Otherwise it is rubbish.
+`.fst-old`   Rubbish, on its way out.
+
+The mark travels with the successor, which tells the two sides of an atomic exchange apart.
 """
 
 import os
 from dataclasses import dataclass
 
 from featurestore._storage import files
+
+_MARK = ".fst-finished"
 
 
 @dataclass(frozen=True)
@@ -30,26 +34,35 @@ class Siblings:
         return f"{self.store}.fst-old"
 
     def interrupted(self) -> bool:
-        """Whether a swap stopped between its two renames, which leaves the store in `swap`."""
-        return (
-            not os.path.lexists(self.store) and os.path.isdir(self.old) and os.path.isdir(self.swap)
-        )
+        """Whether a finished store waits in `swap` to take the old one's place."""
+        return os.path.lexists(os.path.join(self.swap, _MARK))
 
-    def swap_in(self) -> None:
-        """Put the finished store in `swap` in the place of the old one."""
-        if not files.exchange(self.swap, self.store):
-            files.rename(self.store, self.old)
+    def swap_in(self, folder: str) -> None:
+        """Put the finished store in `folder`, which is `new` or `swap`, in the old one's place."""
+        files.write_at(os.path.join(folder, _MARK), 0, [], final=True)
+        files.sync_folder(folder)
+        if folder != self.swap:
+            files.rename(folder, self.swap)
         self.settle()
 
     def settle(self) -> None:
-        """Finish an interrupted swap, and delete what a swap leaves over."""
+        """Finish a swap, and delete what it leaves over."""
         if self.interrupted():
-            files.rename(self.swap, self.store)
+            if not os.path.isfile(os.path.join(self.store, "zarr.json")):
+                # This fails, and so deletes nothing, if someone has put other files there.
+                files.rename(self.swap, self.store)
+            elif not files.exchange(self.swap, self.store):
+                files.rename(self.store, self.old)
+                files.rename(self.swap, self.store)
+        if os.path.lexists(mark := os.path.join(self.store, _MARK)):
+            # If it came back after a power cut, a later swap would be undone.
+            files.remove(mark)
+            files.sync_folder(self.store)
         files.remove(self.old)
         files.remove(self.swap)
 
     def discard(self, folder: str) -> None:
         """Delete a folder, without a moment at which half of it is left under its own name."""
         if os.path.lexists(folder):
-            files.rename(folder, self.swap)
-            files.remove(self.swap)
+            files.rename(folder, self.old)
+            files.remove(self.old)

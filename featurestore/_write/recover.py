@@ -4,6 +4,7 @@ Looking comes first and changes nothing, so a store that another tool wrote to i
 """
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -15,7 +16,6 @@ from featurestore._format.metadata import (
     OURS,
     ROOT_KEY,
     array_documents,
-    describes,
     read_document,
 )
 from featurestore._format.schema import ArraySpec, ColumnSpec
@@ -26,9 +26,14 @@ from featurestore._storage.local import DRAFT_PREFIX, LocalStorage
 from featurestore._write.commit import write_array_metadata
 from featurestore.errors import CorruptStoreError
 
-# File managers drop these into any folder that they show.
-LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
+# File managers drop these into any folder that they show, and NFS where an open file is replaced.
+_LITTER = re.compile(r"\.DS_Store|\._.+|Thumbs\.db|desktop\.ini|\.nfs[0-9a-f]+")
+_SHARD_KEY = re.compile(r"[^/]+/c/([0-9]+)(/[0-9]+)*")
 _ZARR_DOCUMENTS = {ROOT_KEY, ".zarray", ".zgroup"}
+
+
+def is_litter(name: str) -> bool:
+    return _LITTER.fullmatch(name) is not None
 
 
 @dataclass
@@ -58,13 +63,14 @@ def survey(storage: LocalStorage, snapshot: Snapshot) -> Survey:
             found.outdated.append(column)
         for spec in column.arrays:
             _survey_array(found, spec)
-    known = {ROOT_KEY, *LITTER, *(spec.name for spec in snapshot.arrays)}
+    known = {ROOT_KEY, *(spec.name for spec in snapshot.arrays)}
+    ids = {spec.id.hex() for spec in snapshot.arrays}
     for name in sorted(set(os.listdir(storage.location)) - known):
         if name.startswith(DRAFT_PREFIX):
             found.leftovers.append(name)
         elif os.path.isdir(storage.path(name)) and not os.path.islink(storage.path(name)):
-            _survey_unknown_folder(found, name)
-        else:
+            _survey_unknown_folder(found, name, ids)
+        elif not is_litter(name):
             found.strays.append(name)
     return found
 
@@ -79,7 +85,7 @@ def _foreign(storage: LocalStorage, key: str) -> CorruptStoreError:
 def _keys(storage: LocalStorage, folder: str) -> Iterator[str]:
     for parent, _, names in os.walk(storage.path(folder)):
         prefix = parent[len(storage.location) + 1 :].replace(os.sep, "/")
-        yield from (f"{prefix}/{name}" for name in names if name not in LITTER)
+        yield from (f"{prefix}/{name}" for name in names if not is_litter(name))
 
 
 def _is_draft(key: str) -> bool:
@@ -102,51 +108,77 @@ def _check_metadata(storage: LocalStorage, name: str, expected: dict[str, Any]) 
     """Return whether an array's own `zarr.json` needs no repair."""
     key = f"{name}/{ROOT_KEY}"
     document = _document(storage, key)
-    if describes(document, expected):
-        return bool(document["shape"] == expected["shape"])
-    # zarr writes this key, which we leave out, whenever it saves an array's metadata.
-    if isinstance(document, dict) and "storage_transformers" in document:
+    # Neither damage nor a crash reorders the keys. zarr and TensorStore do, whenever they save.
+    whole = isinstance(document, dict) and document.keys() >= expected.keys()
+    if whole and list(document) != list(expected):
         raise _foreign(storage, key)
-    return False
+    return bool(document == expected)
 
 
 def _survey_array(found: Survey, spec: ArraySpec) -> None:
     storage, found.full_bytes[spec.name] = found.storage, 0
-    committed = {spec.shard_key(number): number for number in range(spec.shard_count)}
     for key in _keys(storage, spec.name):
-        if (number := committed.get(key)) is not None:
+        if _is_draft(key):
+            found.leftovers.append(key)
+        elif not (shard := _SHARD_KEY.fullmatch(key)):
+            if key != f"{spec.name}/{ROOT_KEY}":
+                found.strays.append(key)
+        elif (number := int(shard[1])) < spec.shard_count and key == spec.shard_key(number):
             try:
                 with ShardReader(storage, spec, number) as reader:
-                    full = spec.rows_in(number) == spec.shard_rows
-                    found.full_bytes[spec.name] += reader.size * full
+                    if spec.rows_in(number) == spec.shard_rows:
+                        found.full_bytes[spec.name] += reader.size
             except FormatError:
                 # Mere damage is left for verify to report. It does not stand in a writer's way.
                 if _identify(storage, key)[1]:
                     raise _foreign(storage, key) from None
-        elif _is_draft(key):
-            found.leftovers.append(key)
-        elif key.startswith(f"{spec.name}/c/"):
+        else:
             stamp = _identify(storage, key)[0]
             # An array with no rows yet may have been defined anew, with another id.
             if stamp is None or (stamp.id != spec.id and spec.length):
                 raise _foreign(storage, key)
             found.leftovers.append(key)
-        elif key != f"{spec.name}/{ROOT_KEY}":
-            found.strays.append(key)
+    # A root is refused if it claims more shards than its bytes could index, so lost ones count too.
+    least = spec.length // spec.shard_rows * spec.index_bytes
+    found.full_bytes[spec.name] = max(found.full_bytes[spec.name], least)
 
 
-def _survey_unknown_folder(found: Survey, name: str) -> None:
+def _survey_unknown_folder(found: Survey, name: str, live_ids: set[str]) -> None:
     """A folder that the root does not list is a leftover only if we wrote everything in it."""
-    storage, strays = found.storage, []
+    storage = found.storage
+    document = _document(storage, f"{name}/{ROOT_KEY}")
+    ours = _our_attributes(document)
+    if ours is not None and ("id" not in ours or str(ours["id"]) in live_ids):
+        # Someone keeps another store here, or a copy of a column.
+        found.strays.append(name)
+        return
+    strays = []
     for key in _keys(storage, name):
         if key.rpartition("/")[2] in _ZARR_DOCUMENTS:
-            document = _document(storage, key)
-            if not isinstance(document, dict) or OURS not in (document.get("attributes") or ()):
+            if _our_attributes(_document(storage, key)) is None:
                 raise _foreign(storage, key)
-        elif not _is_draft(key):
-            stamp, foreign = _identify(storage, key) if "/c/" in key else (None, False)
+            if key != f"{name}/{ROOT_KEY}":
+                strays.append(key)
+        elif _SHARD_KEY.fullmatch(key):
+            stamp, foreign = _identify(storage, key)
             if foreign:
                 raise _foreign(storage, key)
-            strays += [key] * (stamp is None)
+            # A column may have been dropped because its shards are damaged.
+            if stamp is None and ours is None:
+                strays.append(key)
+        elif not _is_draft(key):
+            strays.append(key)
     found.strays += strays
-    found.leftovers += [name] * (not strays)
+    # The shards go first, while the metadata still says whose they are.
+    shards = f"{name}/c"
+    if not strays:
+        found.leftovers += [shards, name]
+    elif ours is not None and not any(key.startswith(f"{shards}/") for key in strays):
+        found.leftovers.append(shards)
+
+
+def _our_attributes(document: Any) -> dict[str, Any] | None:
+    try:
+        return dict(document["attributes"][OURS])
+    except (LookupError, TypeError, ValueError):
+        return None

@@ -19,6 +19,8 @@ from featurestore.errors import ArgumentError, CorruptStoreError, FeatureStoreEr
 
 # A commit rewrites each array's last shard, so timed ones are kept this far apart.
 COMMIT_SECONDS = 60.0
+# Makes a snapshot differ from every real one, so that the next commit is not skipped.
+_UNKNOWN = Origin("", 0)
 
 
 class Session:
@@ -28,7 +30,7 @@ class Session:
         self.site = site
         self.committed = site.snapshot
         self.origin: Origin | None = None
-        self.closed = self._finishing = False
+        self.closed = self._finishing = self._released = False
         self.attrs = site.snapshot.attrs | options.attrs
         self._failure: OSError | None = None
         self._last_commit = time.monotonic()
@@ -107,9 +109,10 @@ class Session:
         self._release(discard=True)
 
     def _release(self, *, discard: bool) -> None:
-        if not self.closed:
-            self.closed = True
+        self.closed = True
+        if not self._released:
             self.site.release(discard=discard)
+            self._released = True
 
     @contextlib.contextmanager
     def _guard(self, action: str) -> Iterator[None]:
@@ -137,6 +140,3 @@ class Session:
         except OSError as error:
             self._failure = storage_error(error, location, action, advice)
             raise self._failure from error
-
-
-_UNKNOWN = Origin("", 0)

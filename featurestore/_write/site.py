@@ -15,7 +15,7 @@ from featurestore._storage.lock import WriteLock
 from featurestore._storage.siblings import Siblings
 from featurestore._write.commit import commit
 from featurestore._write.options import WriteOptions
-from featurestore._write.recover import LITTER, survey
+from featurestore._write.recover import is_litter, survey
 from featurestore.errors import StoreExistsError, StoreNotFoundError
 
 # Whether a store that is already there is this very job's earlier run.
@@ -33,7 +33,10 @@ class Site(Protocol):
         """Put a store that has had its last commit in its place, and return it as found there."""
 
     def release(self, *, discard: bool) -> None:
-        """Clear up and let go. With `discard`, also remove a store that this writer started."""
+        """Clear up and let go. With `discard`, also remove a store that this writer started.
+
+        It is called again if it raises.
+        """
 
 
 class LocalSite:
@@ -44,7 +47,7 @@ class LocalSite:
         self.full_bytes: Mapping[str, int] = {}
         self.siblings = Siblings(self.location)
         self._home = self._storage = storage
-        self._created = self._had_folder = False
+        self._created = self._had_folder = self._released = False
         self._lock = WriteLock(self.location) if options.lock else None
         try:
             self.snapshot = self._prepare(options, recognise)
@@ -71,7 +74,8 @@ class LocalSite:
         if mode != "w":
             self.full_bytes = found.full_bytes
             found.repair()
-            return existing
+            restart = mode == "x" and _is_blank(existing)
+            return self._create(self._home, options) if restart else existing
         if found.strays:
             raise StoreExistsError(
                 f"{location} holds files that are not part of the store, and replacing it would "
@@ -85,7 +89,7 @@ class LocalSite:
         if not os.path.isdir(self.location):
             return not os.path.lexists(self.location)
         names = os.listdir(self.location)
-        return all(name in LITTER or name.startswith(DRAFT_PREFIX) for name in names)
+        return all(is_litter(name) or name.startswith(DRAFT_PREFIX) for name in names)
 
     def _existing(self, mode: str, recognise: Recognise | None) -> Snapshot:
         try:
@@ -99,7 +103,7 @@ class LocalSite:
             if mode != "x":
                 raise
             raise exists_error(self.location, "a store that cannot be read") from None
-        if mode == "x" and not (recognise and recognise(existing)):
+        if mode == "x" and not (_is_blank(existing) or (recognise and recognise(existing))):
             other = recognise and existing.origin
             what = "a store made from other inputs or options" if other else "a store"
             raise exists_error(self.location, f"{what}, with {existing.rows:,} rows")
@@ -119,17 +123,17 @@ class LocalSite:
     def finish(self, snapshot: Snapshot) -> Snapshot:
         if snapshot.storage == self._home:
             return snapshot
-        if snapshot.location != self.siblings.swap:
-            files.rename(snapshot.location, self.siblings.swap)
+        self.siblings.swap_in(snapshot.location)
         self._storage, self._created = self._home, False
-        self.siblings.swap_in()
         return replace(snapshot, storage=self._home)
 
     def release(self, *, discard: bool) -> None:
         try:
-            # Whatever cannot be cleared now, the next writer clears.
-            with contextlib.suppress(OSError):
-                self._clear(discard)
+            if not self._released:
+                self._released = True
+                # Whatever cannot be cleared now, the next writer clears.
+                with contextlib.suppress(OSError):
+                    self._clear(discard)
         finally:
             self._unlock()
 
@@ -138,12 +142,13 @@ class LocalSite:
         # The root on disk decides: an interrupted commit may or may not have replaced it.
         snapshot = load_snapshot(self._storage)
         replacing = self._storage != self._home
-        unwanted = replacing or not snapshot.rows if discard else replacing and not snapshot.rows
+        empty = not snapshot.rows
+        unwanted = (replacing or empty) if discard else (replacing and empty)
         if not (self._created and unwanted):
             survey(self._storage, snapshot).repair()
         elif self._had_folder:
-            commit(empty := Snapshot(self._storage))
-            survey(self._storage, empty).repair()
+            commit(blank := Snapshot(self._storage))
+            survey(self._storage, blank).repair()
             files.remove(self._storage.path(ROOT_KEY))
         else:
             self.siblings.discard(self._storage.location)
@@ -151,6 +156,11 @@ class LocalSite:
     def _unlock(self) -> None:
         if self._lock is not None:
             self._lock.release()
+
+
+def _is_blank(snapshot: Snapshot) -> bool:
+    """Whether a store's writer stopped before it committed a batch, which leaves nothing to lose."""
+    return not snapshot.columns and not snapshot.complete
 
 
 def exists_error(location: str, what: str) -> StoreExistsError:
