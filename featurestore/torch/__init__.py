@@ -5,5 +5,6 @@ from featurestore._base.optional import require as _require
 _require("torch", "fst.torch")
 
 from featurestore.torch._dataset import Dataset  # noqa: E402
+from featurestore.torch._extract import extract  # noqa: E402
 
-__all__ = ["Dataset"]
+__all__ = ["Dataset", "extract"]

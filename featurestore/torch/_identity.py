@@ -1,0 +1,140 @@
+"""Digests of a model, a dataset and the functions around them, equal from one run to the next."""
+
+import dis
+import functools
+import hashlib
+import inspect
+import re
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
+
+from featurestore.torch._dataset import Dataset
+from featurestore.torch._seeds import seeded
+
+# Of a dataset that can only be read a sample at a time, this many samples are compared. They are
+# the first, so that repairing a later sample that stopped a run does not prevent its resumption.
+_PROBES = 4
+# Of a larger array, evenly spaced rows of about this size in all are compared.
+_ARRAY_BYTES = 1 << 30
+# Where torchvision's and Hugging Face's datasets list their contents.
+_LISTINGS = ("samples", "targets", "_fingerprint")
+# Speech models use this weight in training only. Their checkpoints lack it, so each load draws it.
+_UNUSED = "masked_spec_embed"
+# Variables that differ from process to process, and change no feature.
+_PLACE = re.compile("device|rank", re.IGNORECASE)
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+
+
+def digest(value: Any) -> str:
+    total = hashlib.sha256()
+    for piece in _pieces(value):
+        total.update(piece.encode(errors="backslashreplace") if isinstance(piece, str) else piece)
+    return total.hexdigest()
+
+
+def describe_model(model: torch.nn.Module) -> Any:
+    weights = dict(model.named_buffers()) | model.state_dict()
+    return (
+        [(name, type(part).__name__, part.extra_repr()) for name, part in model.named_modules()],
+        {name: value for name, value in weights.items() if not name.endswith(_UNUSED)},
+    )
+
+
+def describe_dataset(dataset: Any) -> Any:
+    if isinstance(dataset, torch.Tensor | np.ndarray):
+        return _thinned(dataset)
+    # Random augmentation must not make a dataset look new.
+    with seeded("probe"):
+        probes = [dataset[row] for row in range(min(len(dataset), _PROBES))]
+    return len(dataset), probes, _contents(dataset)
+
+
+def _contents(dataset: Any) -> Any:
+    """Return what can be learned of all samples without loading them."""
+    if isinstance(dataset, Subset):
+        return np.asarray(dataset.indices), _contents(dataset.dataset)
+    if isinstance(dataset, ConcatDataset):
+        return dataset.cumulative_sizes, list(map(_contents, dataset.datasets))
+    if isinstance(dataset, TensorDataset):
+        return list(map(_thinned, dataset.tensors))
+    if isinstance(dataset, Dataset):
+        return dataset._view.fingerprint
+    if isinstance(dataset, list | tuple):
+        return dataset
+    return [getattr(dataset, name, None) for name in _LISTINGS]
+
+
+def _thinned(array: Any) -> Any:
+    return len(array), array[:: array.nbytes // _ARRAY_BYTES + 1]
+
+
+def _pieces(value: Any) -> Iterator[Any]:
+    """Yield text and bytes that stand for a value. Of an unknown object only the class counts."""
+    if isinstance(value, torch.Tensor):
+        yield from _tensor_pieces(value)
+    elif isinstance(value, np.ndarray | np.generic):
+        yield f"array {value.dtype} {value.shape}"
+        if value.dtype.kind in "OT":
+            yield from _pieces(value.tolist())
+        else:
+            yield from (block.tobytes() for block in _blocks(np.atleast_1d(value)))
+    elif isinstance(value, Mapping):
+        yield from _pieces(list(value.items()))
+    elif isinstance(value, list | tuple):
+        yield f"list {len(value)}"
+        for item in value:
+            yield from _pieces(item)
+    elif isinstance(value, str | bytes | int | float | complex | torch.dtype | None):
+        yield _ADDRESS.sub("", f"{value!r};")
+    elif isinstance(value, torch.nn.Module):
+        yield from _pieces(describe_model(value))
+    elif isinstance(value, functools.partial):
+        yield from _pieces((value.func, value.args, value.keywords))
+    elif isinstance(value, types.MethodType):
+        yield from _pieces(value.__func__)
+    elif isinstance(value, types.FunctionType):
+        yield from _pieces((value.__code__, value.__defaults__, _settings(value)))
+    elif isinstance(value, types.CodeType):
+        yield from _pieces((value.co_code, value.co_consts, value.co_names))
+    elif hasattr(value, "__array_interface__"):
+        yield from _pieces(np.asarray(value))
+    else:
+        yield getattr(value, "__name__", type(value).__name__)
+
+
+def _tensor_pieces(tensor: torch.Tensor) -> Iterator[Any]:
+    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        return
+    tensor = tensor.detach()
+    tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+    yield f"tensor {tensor.dtype} {tuple(tensor.shape)}"
+    for block in _blocks(torch.atleast_1d(tensor)):
+        flat = torch.empty(block.numel(), dtype=block.dtype, device="cpu")
+        flat.view(block.shape).copy_(block)
+        yield flat.view(torch.uint8).numpy()
+
+
+def _blocks(array: Any) -> Iterator[Any]:
+    step = max((8 << 20) * len(array) // max(array.nbytes, 1), 1)
+    return (
+        array[start : start + step] for start in range(0, len(array) * bool(array.nbytes), step)
+    )
+
+
+def _settings(function: types.FunctionType) -> dict[str, Any]:
+    """Return the numbers and strings that a function reads from outside, such as a layer number."""
+    found = inspect.getclosurevars(function)
+    steps = list(dis.get_instructions(function))
+    counters = {step.argval for step in steps if step.opname in ("STORE_DEREF", "STORE_GLOBAL")}
+    loaded = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
+    outer = {name: value for name, value in found.globals.items() if name in loaded}
+    return {
+        name: value
+        for name, value in sorted((outer | dict(found.nonlocals)).items())
+        if isinstance(value, str | int | float) and not (name in counters or _PLACE.search(name))
+    }

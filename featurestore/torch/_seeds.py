@@ -1,0 +1,26 @@
+"""The global generators that augmentations draw from: torch's, NumPy's and Python's."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from featurestore._plan.hashing import derive
+
+
+@contextmanager
+def seeded(*key: object) -> Iterator[None]:
+    """Seed the CPU generators from a key, and afterwards put them back as they were."""
+    before = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    try:
+        # Seeds of their own: all three are Mersenne Twisters, and could draw the same numbers.
+        torch.default_generator.manual_seed(int(derive("torch", *key)))
+        np.random.seed(divmod(int(derive("numpy", *key)), 1 << 32))
+        random.seed(int(derive("python", *key)))
+        yield
+    finally:
+        torch.set_rng_state(before[0])
+        np.random.set_state(before[1])
+        random.setstate(before[2])
