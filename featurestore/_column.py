@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import numpy.typing as npt
@@ -11,6 +11,8 @@ import numpy.typing as npt
 from featurestore import _dask
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size
 from featurestore._base.rows import Array, Indices, Ragged
+from featurestore._explore.nearest import nearest
+from featurestore._explore.summary import column_summary
 from featurestore._indexing import index
 from featurestore._plan.plan import Order, Plan
 from featurestore._pool import pool
@@ -18,6 +20,9 @@ from featurestore._read.rows import read_lengths
 from featurestore._read.scan import scan, scan_values, unique
 from featurestore._view import View
 from featurestore.errors import ArgumentError, ArgumentTypeError
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class Column:
@@ -57,7 +62,10 @@ class Column:
         return len(self._view)
 
     def __repr__(self) -> str:
-        return f"<Column {self.name!r}: {len(self):,} {self._spec.describe()}>"
+        return column_summary(self._view).text()
+
+    def _repr_html_(self) -> str:
+        return column_summary(self._view).html()
 
     def __getitem__(self, key: Any) -> Any:
         return index(self._view, key)
@@ -120,6 +128,58 @@ class Column:
         """Return the distinct values, sorted. Memory grows only with their number."""
         label = "Finding values" if progress else None
         return unique(self._view, self.name, parse_size(memory), label=label)
+
+    def value_counts(self, *, memory: Size = DEFAULT_MEMORY, progress: bool = True) -> "pd.Series":
+        """Count each value, NaN too, commonest first. Memory grows only with their number."""
+        from featurestore._explore.frames import value_counts
+
+        return value_counts(self._view, self.name, parse_size(memory), progress=progress)
+
+    def describe(self, *, memory: Size = DEFAULT_MEMORY, progress: bool = True) -> "pd.DataFrame":
+        """Return statistics of each feature, from one pass through dask in float64.
+
+        `zeros` counts the zeros, and `missing` the NaNs and infinities. `mean`, `std` (with
+        `ddof=0`), `min` and `max` are of the finite values. A ragged column is described over all
+        its items. Beyond `memory`, the result takes 48 bytes a feature.
+
+        Examples
+        --------
+        >>> stats = store["x"].describe()  # doctest: +SKIP
+        >>> stats.query("std == 0 or missing > 0")  # doctest: +SKIP
+        """
+        from featurestore._explore.describe import describe
+
+        return describe(self._view, self.name, parse_size(memory), progress=progress)
+
+    def nearest(
+        self,
+        query: Any,
+        k: int = 10,
+        *,
+        metric: str = "cosine",
+        memory: Size = DEFAULT_MEMORY,
+        progress: bool = True,
+    ) -> tuple[Indices, Array]:
+        """Find the `k` rows nearest to a query, exactly, in one pass.
+
+        Parameters
+        ----------
+        query
+            One row, or several along a first axis; flattened or not. Ragged rows are compared by
+            their means, and several are given as a list.
+        metric
+            `"cosine"` is one minus the cosine, and 1 for a zero vector. `"l2"` is Euclidean.
+        memory
+            The budget for reading and scoring. Results take up to 100 bytes each beyond it.
+
+        Returns
+        -------
+        indices, distances
+            Positions in this view and float64 distances, of shape `(k,)` or `(queries, k)`, or
+            all rows if there are fewer. Nearest come first, ties in view order, and NaN last.
+        """
+        budget = parse_size(memory)
+        return nearest(self._view, self.name, query, k, metric, budget, progress=progress)
 
     def to_dask(self, *, memory: Size = DEFAULT_MEMORY) -> Any:
         """Return the column as a lazy dask array. `Store.to_dask` aligns and shuffles several."""

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from fractions import Fraction
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,15 +12,17 @@ from featurestore import _dask
 from featurestore._base.arguments import (
     DEFAULT_MEMORY,
     Size,
-    listing,
     names_of,
     parse_size,
     resolve_seed,
     whole_number,
 )
+from featurestore._base.optional import require
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Indices
 from featurestore._column import Column
+from featurestore._explore.plots import Plots
+from featurestore._explore.summary import store_summary
 from featurestore._plan.plan import Order, Plan
 from featurestore._plan.splits import check_shares
 from featurestore._read.epochs import Epochs, Padding
@@ -30,6 +32,11 @@ from featurestore._read.stream import Stretch, read_batches
 from featurestore._read.verify import verify
 from featurestore._view import View, index_array
 from featurestore.errors import ArgumentError, ArgumentTypeError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from featurestore._explore.widget import Explorer
 
 
 class Store:
@@ -48,7 +55,13 @@ class Store:
         return len(self._view)
 
     def __repr__(self) -> str:
-        return f"<Store {self._view.location!r}: {len(self):,} rows of {listing(self.columns)}>"
+        return store_summary(self._view).text()
+
+    def _repr_html_(self) -> str:
+        return store_summary(self._view).html()
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return list(self.columns)
 
     def __getitem__(self, name: str) -> Column:
         if not isinstance(name, str):
@@ -266,6 +279,78 @@ class Store:
             damaged range, in stored row numbers. All other rows stay readable.
         """
         verify(self._view, parse_size(memory), progress=progress)
+
+    def head(self, n: int = 5) -> "pd.DataFrame":
+        """Return the first `n` rows, as `to_pandas` does. Only their chunks are read."""
+        from featurestore._explore.frames import head
+
+        return head(self._view, whole_number(n, "n"))
+
+    def to_pandas(self, *, memory: Size | None = None, progress: bool = True) -> "pd.DataFrame":
+        """Read all rows into a DataFrame, indexed by position. A row of an array is one cell.
+
+        A result larger than `memory`, by default half of the machine's, is refused unread.
+        """
+        from featurestore._explore.frames import to_pandas
+
+        limit = None if memory is None else parse_size(memory)
+        return to_pandas(self._view, limit, progress=progress)
+
+    def precision_report(
+        self,
+        column: str = "x",
+        *,
+        y: str | None = None,
+        sample: int = 4000,
+        seed: int | None = 0,
+        memory: Size = DEFAULT_MEMORY,
+        progress: bool = True,
+    ) -> "pd.DataFrame":
+        """Try each `precision` on a sample of rows, which shrinks to fit `memory`.
+
+        Returns
+        -------
+        DataFrame
+            A row for each setting. `size` is the projected bytes of the whole column, `on_disk`
+            the same as text, and `ratio` raw size over that. `error` is the root mean square
+            error relative to the values, and `max_error` the largest absolute one. `recall` is
+            the share of a row's 10 nearest in the sample, by cosine, that stay so. With `y`,
+            `accuracy` (or `r2`, for fractions) scores a linear probe on a held-out quarter.
+        """
+        from featurestore._explore.precision import precision_report
+
+        budget = parse_size(memory)
+        return precision_report(self._view, column, y, sample, seed, budget, progress=progress)
+
+    @property
+    def plot(self) -> Plots:
+        """The plots `embedding`, `distribution`, `rows` and `balance`. They need matplotlib."""
+        return Plots(self._view)
+
+    def explore(
+        self,
+        column: str | None = None,
+        *,
+        color: str | None = None,
+        k: int = 8,
+        metric: str = "cosine",
+        reducer: Any = None,
+        sample: int = 5000,
+        seed: int | None = 0,
+        memory: Size = DEFAULT_MEMORY,
+    ) -> "Explorer":
+        """Return a Jupyter widget: an embedding where a click shows a row and its `k` nearest.
+
+        Its `selection` is a Store of the selected rows, and `pick(position)` clicks from Python.
+        It starts on `"x"`, or else the widest column, coloured by `"y"`. Other options and the
+        use of memory are as in `plot.embedding` and `Column.nearest`.
+        """
+        for module in ("matplotlib", "ipywidgets", "anywidget"):
+            require(module, "explore")
+        from featurestore._explore.widget import Explorer
+
+        options = {"k": k, "metric": metric, "reducer": reducer, "sample": sample, "seed": seed}
+        return Explorer(self._view, Store, column, color, memory=parse_size(memory), **options)
 
 
 class _Batches(Iterator[dict[str, Any]]):

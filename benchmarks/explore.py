@@ -1,0 +1,131 @@
+"""How quickly a large store can be explored, and in how much memory.
+
+The store has 10 GB of raw float32: rows of 2,048 features, about 60% zeros as after a ReLU, written
+class by class with 1,000 labels. Each call runs in a fresh process, with the files in the page
+cache. The summary, `head` and `embedding` (drawn to a PNG) are timed on their first call, once with
+pandas, matplotlib and scikit-learn imported beforehand, as in a notebook, and once without.
+
+A plain read is a loop over `batches` of the one column, and `nearest` is compared with it on the
+large store and on smaller ones that decode faster. Those times are the best of three. Memory is the
+rise in peak resident memory during the call.
+"""
+
+import argparse
+import io
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from harness import MB, in_fresh_process, machine, measure, print_table
+
+import featurestore as fst
+
+WIDTH = 2048
+BLOCK = 4096
+CLASSES = 1000
+
+
+def make_store(path, rows, *, sparse=True, **options):
+    rng = np.random.default_rng(0)
+    noise = rng.standard_normal((BLOCK, WIDTH), np.float32)
+    centres = rng.standard_normal((CLASSES, WIDTH), np.float32) / 2 - 0.3
+    with fst.writer(path, progress=False, **options) as writer:
+        for start in range(0, rows, BLOCK):
+            y = np.arange(start, min(start + BLOCK, rows)) * CLASSES // rows
+            x = np.roll(noise[: len(y)], start // BLOCK, axis=1) + centres[y]
+            writer.append(x=np.maximum(x, 0) if sparse else x, y=y)
+
+
+def summary(store, memory):
+    return repr(store), store._repr_html_()
+
+
+def head(store, memory):
+    return store.head()._repr_html_()
+
+
+def embedding(store, memory):
+    store.plot.embedding("x", color="y").figure.savefig(io.BytesIO(), format="png")
+
+
+def plain_read(store, memory):
+    for _ in store.select("x").batches(1024, memory=memory):
+        pass
+
+
+def describe(store, memory):
+    store["x"].describe(memory=memory)
+
+
+def cosine(store, memory):
+    store["x"].nearest(store["x"][7], memory=memory)
+
+
+def l2(store, memory):
+    store["x"].nearest(store["x"][7], metric="l2", memory=memory)
+
+
+def many(store, memory):
+    store["x"].nearest(store["x"][:100], memory=memory)
+
+
+def run(call, path, memory="256MB", *, imported=True, repeats=1):
+    """Return the least seconds and the most added memory of a few calls."""
+    if imported:
+        import dask.threaded  # noqa: F401
+        import matplotlib.pyplot  # noqa: F401
+        import pandas  # noqa: F401
+        import sklearn.utils.extmath  # noqa: F401
+    results = []
+    for _ in range(repeats):
+        with measure() as result:
+            call(fst.open(path), memory)
+        results.append(result)
+    return min(r.seconds for r in results), max(r.added_mb for r in results)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="use a tiny store")
+    quick = parser.parse_args().quick
+    rows = (64 * MB if quick else 10 * 1024 * MB) // (4 * WIDTH)
+    print(f"{machine()}. {rows:,} rows of {WIDTH:,} float32.\n")
+    with tempfile.TemporaryDirectory() as folder:
+        large = Path(folder, "large.zarr")
+        make_store(large, rows)
+
+        table = []
+        for call, target in ((summary, 0.1), (head, 0.2), (embedding, 5)):
+            times = (in_fresh_process(run, call, large, imported=i)[0] for i in (True, False))
+            table.append([call.__name__, *(f"{t:.3f} s" for t in times), f"under {target} s"])
+        print_table(["Call", "Libraries loaded", "With their import", "Target"], table)
+
+        table = []
+        calls = {"describe": describe, "nearest": cosine, "nearest, 100 queries": many}
+        for name, call in calls.items():
+            for budget in (256, 64):
+                seconds, added = in_fresh_process(run, call, large, budget * MB)
+                table.append([name, f"{seconds:.1f} s", f"{added:.0f} MB", f"under {budget} MB"])
+        print_table(["Call", "Time", "Added memory", "Target (memory=)"], table)
+
+        stores = {"float32, compressed": large}
+        for name, precision in (("float32, raw", None), ("float16, raw", "float16")):
+            stores[name] = Path(folder, f"{precision}.zarr")
+            options = {"compression": "none", "precision": {"x": precision}}
+            make_store(stores[name], rows if quick else rows // 5, sparse=False, **options)
+        table = []
+        for name, path in stores.items():
+            plain, *times = (
+                in_fresh_process(run, call, path, repeats=3)[0] for call in (plain_read, cosine, l2)
+            )
+            ratios = (f"{t:.2f} s ({t / plain:.2f}x)" for t in times)
+            table.append(
+                [name, f"{len(fst.open(path)):,}", f"{plain:.2f} s", *ratios, "at most 2x"]
+            )
+        print_table(
+            ["Store", "Rows", "Plain read", "nearest, cosine", "nearest, l2", "Target"], table
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Summaries, statistics, neighbours, plots and the widget. Heavy libraries load on first use."""

@@ -1,0 +1,130 @@
+"""Rows and counts as pandas objects."""
+
+from collections import Counter
+from contextlib import closing
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from featurestore._base.arguments import DEFAULT_MEMORY, format_size, parse_size
+from featurestore._base.progress import progress_bar
+from featurestore._base.rows import Array, Ragged, Rows
+from featurestore._explore.markup import printable
+from featurestore._read.rows import _machine_memory, read, read_lengths
+from featurestore._read.scan import scan_values
+from featurestore._view import View
+from featurestore.errors import TooLargeError
+
+# What an array costs as a cell of a frame, beyond its values.
+_CELL_BYTES = 136
+
+
+class _Head(pd.DataFrame):  # type: ignore[misc]
+    """A DataFrame that shows arrays briefly and text as typed. What comes of it is a plain one."""
+
+    def _brief(self) -> pd.DataFrame:
+        return pd.DataFrame(self).map(preview).rename(columns=printable)
+
+    def __repr__(self) -> str:
+        return repr(self._brief())
+
+    def _repr_html_(self) -> Any:
+        # Otherwise a notebook takes the text between two dollar signs for a formula.
+        with pd.option_context("display.html.use_mathjax", False):
+            return self._brief()._repr_html_()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pd.DataFrame, (pd.DataFrame(self),)
+
+
+def preview(value: Any) -> Any:
+    """Return a cell as it is best shown: an array by its shape and first values."""
+    if not isinstance(value, np.ndarray):
+        return printable(value) if isinstance(value, str) else value
+    first = (
+        f"{v:.3g}" if isinstance(v, float) else printable(v, 20) for v in value.flat[:4].tolist()
+    )
+    return f"{value.shape} [{', '.join(first)}{', …' * (value.size > 4)}]"
+
+
+def head(view: View, count: int) -> pd.DataFrame:
+    return _Head(to_pandas(view.take(slice(count)), None, progress=False))
+
+
+def to_pandas(view: View, memory: int | None, *, progress: bool) -> pd.DataFrame:
+    """Return all rows, unless they take more than `memory`, or else half of the machine's."""
+    limit = _machine_memory() / 2 if memory is None else memory
+    specs = [view.spec(name) for name in view.columns]
+    size = len(view) * _CELL_BYTES * sum(bool(spec.row_shape) for spec in specs)
+    size += len(view) * sum(view.row_bytes(spec.name) for spec in specs if not spec.is_ragged)
+    for spec in specs:
+        if spec.is_ragged and size <= limit:
+            size += int(read_lengths(view, spec.name).sum()) * spec.values.row_bytes
+    if size > limit:
+        whose = "half of this machine's memory" if memory is None else "from memory="
+        raise TooLargeError(
+            f"{view.location}: a DataFrame of these {len(view):,} rows would take "
+            f"{format_size(size)}, over the limit of {format_size(limit)} ({whose}). Narrow the "
+            "store with select, take or filter, stream it with batches, or pass a larger memory=."
+        )
+    with progress_bar("Reading", len(specs), enabled=progress, unit="columns") as advance:
+        columns = {}
+        for name in view.columns:
+            columns[name] = _cells(_read_all(view.select([name])))
+            advance(1)
+    return pd.DataFrame(columns, index=pd.RangeIndex(len(view)), copy=False)
+
+
+def _read_all(view: View) -> Rows:
+    (name,) = view.columns
+    spec = view.spec(name)
+    if spec.row_shape:
+        return read(view, np.arange(len(view)))[name]
+    # Read at once, a column of single values would need several times its size in row numbers.
+    out, done = np.empty(len(view), spec.dtype), 0
+    with closing(scan_values(view, name, parse_size(DEFAULT_MEMORY))) as blocks:
+        for block in blocks:
+            out[done : done + len(block)] = block
+            done += len(block)
+    return out
+
+
+def _cells(rows: Rows) -> Array:
+    if isinstance(rows, Ragged):
+        parts = (rows.values[start:stop] for start, stop in pairwise(rows.bounds.tolist()))
+        return np.fromiter(parts, object, len(rows))
+    return rows if rows.ndim == 1 else np.fromiter(rows, object, len(rows))
+
+
+def value_counts(view: View, name: str, memory: int, *, progress: bool) -> pd.Series:
+    """Count a column's values: the commonest first, and equal counts in order of value."""
+    spec = view.spec(name)
+    texts: Counter[str] = Counter()
+    found = [(np.empty(0, spec.dtype), np.empty(0, np.int64))]
+    with closing(scan_values(view, name, memory, label="Counting" if progress else None)) as blocks:
+        for block in blocks:
+            if spec.values.is_text:
+                texts.update(block.flat)
+                continue
+            found.append(np.unique(block, return_counts=True))
+            # Merging only when the new values outnumber the old keeps the work near n log n.
+            if sum(len(values) for values, _ in found[1:]) > len(found[0][0]):
+                found = [_merge(found)]
+    values, counts = _merge(found)
+    if texts:
+        values = np.array(sorted(texts), object)
+        counts = np.array([texts[text] for text in values], np.int64)
+    if values.dtype == np.float16:  # pandas has no such index.
+        values = values.astype(np.float32)
+    order = np.argsort(-counts, kind="stable")
+    return pd.Series(counts[order], pd.Index(values[order], name=name), name="count")
+
+
+def _merge(parts: list[tuple[Array, Array]]) -> tuple[Array, Array]:
+    values, counts = map(np.concatenate, zip(*parts, strict=True))
+    distinct, places = np.unique(values, return_inverse=True)
+    totals = np.zeros(len(distinct), np.int64)
+    np.add.at(totals, places, counts)
+    return distinct, totals

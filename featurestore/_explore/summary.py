@@ -1,0 +1,133 @@
+"""What a store, a column or a writer holds, as text or HTML, from metadata alone."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, replace
+from itertools import islice
+from typing import Any
+
+from featurestore._base.arguments import format_size
+from featurestore._explore.markup import counted, printable, render
+from featurestore._format.snapshot import Snapshot
+from featurestore._view import View
+
+_HEADER = ("column", "shape", "dtype", "raw", "stored", "ratio", "codec", "precision")
+_NUMERIC = ("raw", "stored", "ratio")
+_MOST_COLUMNS = 60
+_MOST_ATTRS = 30
+
+
+@dataclass(frozen=True)
+class Summary:
+    kind: str
+    name: str
+    facts: tuple[str, ...]
+    warning: str
+    columns: tuple[tuple[str, ...], ...]
+    notes: tuple[str, ...]
+    attrs: tuple[tuple[str, str], ...]
+
+    def text(self) -> str:
+        lines = [self.warning] if self.warning else []
+        table = [_HEADER, *self.columns] if self.columns else []
+        widths = [max(map(len, cells)) for cells in zip(*table, strict=True)]
+        for row in table:
+            cells = (
+                cell.rjust(width) if heading in _NUMERIC else cell.ljust(width)
+                for heading, cell, width in zip(_HEADER, row, widths, strict=True)
+            )
+            lines.append("  ".join(cells).rstrip())
+        lines += [*self.notes, *(f"{key}: {value}" for key, value in self.attrs)]
+        return "\n  ".join([f"<{self.kind} {self.name}: {', '.join(self.facts)}>", *lines])
+
+    def html(self) -> str:
+        return render("summary.html", header=_HEADER, numeric=_NUMERIC, **asdict(self))
+
+
+def store_summary(view: View) -> Summary:
+    sizes = [_sizes(view, name) for name in view.columns]
+    raw, stored = sum(size[0] for size in sizes), sum(size[1] for size in sizes)
+    total, complete = int(view.bounds[-1]), all(part.complete for part in view.snapshots)
+    about, notes = "" if len(view) == total else "about ", []
+    if len(view.columns) > _MOST_COLUMNS:
+        notes.append(f"… and {counted(len(view.columns) - _MOST_COLUMNS, 'more column')}.")
+    if about:
+        notes.append(f"A view of {counted(total, 'stored row')}. Sizes are its share of theirs.")
+    attrs = view.snapshots[0].attrs
+    shown = [(printable(key), _value(value)) for key, value in islice(attrs.items(), _MOST_ATTRS)]
+    if len(attrs) > _MOST_ATTRS:
+        shown.append(("…", f"{len(attrs) - _MOST_ATTRS:,} more in store.attrs"))
+    return Summary(
+        kind="Store",
+        name=_short(view.location),
+        facts=(
+            counted(len(view), "row"),
+            counted(len(view.columns), "column"),
+            f"{about}{format_size(raw)} raw",
+            f"{about}{format_size(stored)} stored",
+            "complete" if complete else "incomplete",
+        ),
+        warning=""
+        if complete
+        else "Its writer is still open or was interrupted: more rows may come.",
+        columns=tuple(_cells(view, name) for name in view.columns[:_MOST_COLUMNS]),
+        notes=tuple(notes),
+        attrs=tuple(shown),
+    )
+
+
+def column_summary(view: View) -> Summary:
+    whole = store_summary(view)
+    return replace(
+        whole,
+        kind="Column",
+        name=f"{printable(view.columns[0])} of {whole.name}",
+        facts=(whole.facts[0], whole.facts[-1]),
+        attrs=(),
+    )
+
+
+def writer_summary(committed: Snapshot, location: str, rows: int, *, closed: bool) -> Summary:
+    """Summarise a writer that has `rows` rows, of which those in `committed` are durable."""
+    whole = store_summary(View.of(committed))
+    facts = ["closed" if closed else "open", f"{counted(committed.rows, 'row')} committed"]
+    if rows > committed.rows:
+        facts.append(f"{rows - committed.rows:,} not committed")
+    return replace(
+        whole, kind="Writer", name=_short(location), facts=(*facts, *whole.facts[2:]), warning=""
+    )
+
+
+def _short(location: str) -> str:
+    """Drop the working folder from a path, as people share notebooks."""
+    return printable(location.removeprefix(os.path.join(os.getcwd(), "")), 1000)
+
+
+def _value(value: Any) -> str:
+    return printable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+
+
+def _sizes(view: View, name: str) -> tuple[int, int]:
+    """Return a column's raw and stored bytes, in proportion to the rows that the view has."""
+    specs = [snapshot.by_name[name] for snapshot in view.snapshots]
+    total = max(int(view.bounds[-1]), 1)
+    return (
+        sum(spec.raw_bytes for spec in specs) * len(view) // total,
+        sum(spec.stored_bytes for spec in specs) * len(view) // total,
+    )
+
+
+def _cells(view: View, name: str) -> tuple[str, ...]:
+    specs = [snapshot.by_name[name] for snapshot in view.snapshots]
+    raw, stored = _sizes(view, name)
+    shape = str((len(view), *specs[0].row_shape)).replace("None", "ragged")
+    return (
+        printable(name),
+        shape,
+        specs[0].values.data_type,
+        format_size(raw),
+        format_size(stored),
+        f"{raw / stored:.1f}x" if stored else "",
+        ", ".join(dict.fromkeys(str(spec.values.codec) for spec in specs)),
+        ", ".join(dict.fromkeys(str(spec.precision or "lossless") for spec in specs)),
+    )
