@@ -1,11 +1,13 @@
 """Views as dask arrays, a window to a block; and any dask arrays, one block after another."""
 
 import itertools
+import sys
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from featurestore._base.optional import is_instance
 from featurestore._base.rows import Array, dense
 from featurestore._base.threads import limit_threads, prefetch, thread_count
 from featurestore._plan.plan import Plan
@@ -55,8 +57,27 @@ def from_windows(
     )
 
 
+def positions(plan: Plan) -> Any:
+    """Return the dask array of each slot's position in the view."""
+    return from_windows(plan, _window_positions, None, (), np.dtype(np.int64))
+
+
+def _window_positions(plan: Plan, _: None, number: int) -> Array:
+    return plan.window(number).output
+
+
+def active_client() -> Any:
+    """Return the `distributed.Client` that dask would compute on now, or None."""
+    if "distributed" not in sys.modules:
+        return None
+    from dask.base import get_scheduler
+
+    client = getattr(get_scheduler(), "__self__", None)
+    return client if is_instance(client, "distributed", "Client") else None
+
+
 def _run_block(plan: Plan, function: Any, argument: Any, block_id: tuple[int, ...]) -> Any:
-    # dask runs a task on each core, so a block takes one thread unless `iter_blocks` offers more.
+    # dask runs a task on each core, so a block takes one thread unless `Blocks` offers more.
     with limit_threads(thread_count(default=1)):
         return function(plan, argument, block_id[0])
 
@@ -104,23 +125,27 @@ class Blocks:
     def __len__(self) -> int:
         return len(self.lengths)
 
+    def block(self, number: int) -> list[Any]:
+        """Return one block of every array."""
+        self._compute_shared()
+        return self._get(self._keys[number])
+
     def compute(self, numbers: Iterable[int] | None = None) -> Generator[list[Any], None, None]:
         """Yield one block of every array at a time, while the next is computed on a thread."""
+        return prefetch(map(self.block, range(len(self)) if numbers is None else numbers))
+
+    def _get(self, keys: list[Any]) -> list[Any]:
         from dask.local import get_sync
         from dask.optimization import cull
 
-        threads = thread_count()
-
-        def block(number: int) -> list[Any]:
-            self._compute_shared()
-            keys = self._keys[number]
-            with limit_threads(threads):
-                return list(get_sync(cull(self._graph, keys)[0], keys))
-
-        return prefetch(map(block, range(len(self)) if numbers is None else numbers))
+        graph = cull(self._graph, keys)[0]
+        if any(is_instance(task, "distributed", "Future") for task in graph.values()):
+            # Blocks that were persisted on a cluster can only be had through its client.
+            return list(sys.modules["distributed"].get_client().get(graph, keys))
+        with limit_threads(thread_count()):
+            return list(get_sync(graph, keys))
 
     def _compute_shared(self) -> None:
-        from dask.local import get_sync
         from dask.optimization import cull
         from dask.task_spec import DataNode
 
@@ -133,7 +158,6 @@ class Blocks:
             return set(itertools.chain.from_iterable(needs[k] for k in needs.keys() - common))
 
         if shared := list(common & inputs(first) & inputs(last)):
-            with limit_threads(thread_count()):
-                results = get_sync(cull(self._graph, shared)[0], shared)
+            results = self._get(shared)
             self._graph |= {k: DataNode(k, value) for k, value in zip(shared, results, strict=True)}
         self._shared_done = True

@@ -1,0 +1,92 @@
+"""A model applied to every row: at once, or as a lazy dask array."""
+
+import uuid
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import dask.array as da
+import numpy as np
+from dask.delayed import delayed
+
+from featurestore import _dask
+from featurestore._base.rows import Array
+from featurestore._training.batches import batch_rows, features, scan
+from featurestore._training.cluster import on_parts
+from featurestore._training.data import Data
+
+Function: TypeAlias = Callable[[Array], Array]
+
+
+def probe(function: Function, data: Data, memory: int) -> Array:
+    """Return an output with no rows, which has the right dtype and row shape."""
+    empty = data.empty("x")
+    if not len(data):
+        row = np.full((1, *empty.shape[1:]), "" if empty.dtype == object else 1, empty.dtype)
+        return function(features(row))[:0]
+    with scan(data.only("x").take(slice(1)), memory) as batches:
+        return function(next(batches)["x"])[:0]
+
+
+def apply(function: Function, data: Data, memory: int, *, label: str | None) -> Array:
+    """Return the function's rows in the data's order. It runs on the active client, if any."""
+    if not len(data):
+        return probe(function, data, memory)
+    if (client := _dask.active_client()) is None:
+        return _apply(data.only("x"), function, memory, label)
+    parts = dict(on_parts(client, _apply, data.only("x"), function, memory, label=label))
+    return np.concatenate([parts[number] for number in sorted(parts)])
+
+
+def _apply(data: Data, function: Function, memory: int, label: str | None = None) -> Array:
+    out, done = None, 0
+    with scan(data, memory, label=label) as batches:
+        for batch in batches:
+            rows = function(batch["x"])
+            out = _put(out, len(data), done, rows)
+            done += len(batch["x"])
+    assert out is not None
+    return out
+
+
+def _put(out: Array | None, total: int, start: int, rows: Array) -> Array:
+    if out is None:
+        out = np.empty((total, *rows.shape[1:]), rows.dtype)
+    # A later batch may hold longer strings than the first.
+    out = out.astype(np.result_type(out, rows), copy=False)
+    out[start : start + len(rows)] = rows
+    return out
+
+
+def apply_lazily(function: Function, data: Data, memory: int) -> Any:
+    """Return a dask array of the function's rows. Its graph holds the function once."""
+    meta = probe(function, data, memory)
+    if not len(data):
+        return da.from_array(meta, chunks=-1)
+    width = int(np.prod(meta.shape[1:]))
+    size = batch_rows(max(width, data.width()), memory)
+    growth = width * meta.itemsize / (data.width() * data.empty("x").itemsize)
+    x = data.only("x").arrays(max(int(memory / max(growth, 1)), 1))["x"]
+    token = uuid.uuid4().hex
+    rows = "abcdefghijklm"[: x.ndim]
+    new_axes = dict(zip("nopqrstuvwxyz", meta.shape[1:], strict=False))
+    return da.blockwise(
+        _apply_block,
+        "a" + "".join(new_axes),
+        x,
+        rows,
+        delayed((function, meta, size), name=f"featurestore-model-{token}", traverse=False),
+        None,
+        name=f"featurestore-transform-{token}",
+        new_axes=new_axes,
+        concatenate=True,
+        meta=meta,
+    )
+
+
+def _apply_block(block: Array, job: tuple[Function, Array, int]) -> Array:
+    function, meta, size = job
+    out = np.empty((len(block), *meta.shape[1:]), meta.dtype)
+    for start in range(0, len(block), size):
+        # Other tasks may use the block, and a model with copy=False would change it.
+        out[start : start + size] = function(features(block[start : start + size].copy()))
+    return out

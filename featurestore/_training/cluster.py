@@ -1,0 +1,55 @@
+"""Passes over the data on a dask cluster: each task streams its own stretch of rows."""
+
+from collections.abc import Callable, Generator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from featurestore._base.progress import progress_bar
+from featurestore._base.threads import limit_threads
+from featurestore._training.data import Data
+
+
+def split(data: Data, count: int) -> list[Data]:
+    """Return at most `count` stretches of about equal length, none of them empty."""
+    bounds = np.linspace(0, len(data), min(count, len(data)) + 1).astype(np.int64).tolist()
+    return [data.take(slice(start, stop)) for start, stop in pairwise(bounds)]
+
+
+def on_parts(
+    client: Any, function: Callable[..., Any], data: Data, *arguments: Any, label: str | None
+) -> Generator[tuple[int, Any], None, None]:
+    """Yield `(number, function(stretch, *arguments))` as they end: a stretch for each thread."""
+    from dask.delayed import delayed
+    from distributed import as_completed
+
+    parts = split(data, max(sum(client.nthreads().values()), 1))
+    # As a task, and not scattered, it can be sent again when a worker dies.
+    shared = delayed(_Job(function, arguments), pure=False, traverse=False)
+    futures = client.compute([delayed(_run, pure=False)(shared, Opaque(part)) for part in parts])
+    numbers = {future.key: number for number, future in enumerate(futures)}
+    try:
+        with progress_bar(label or "", len(data), enabled=bool(label)) as advance:
+            for future in as_completed(futures):
+                yield numbers[future.key], future.result()
+                advance(len(parts[numbers[future.key]]))
+    finally:
+        client.cancel(futures)
+
+
+class Opaque:
+    """Keeps dask from looking into a value, and from computing the arrays that it finds."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+class _Job:
+    def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        self.function, self.arguments = function, arguments
+
+
+def _run(job: _Job, part: Opaque) -> Any:
+    with limit_threads(1):
+        return job.function(part.value, *job.arguments)

@@ -1,0 +1,318 @@
+"""Features, targets and weights, from a store's columns or any dask arrays, as row blocks."""
+
+import functools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import dask.array as da
+import numpy as np
+
+from featurestore import _dask
+from featurestore._base.optional import is_instance
+from featurestore._base.rows import Array, Indices, bounds_of, dense
+from featurestore._column import Column
+from featurestore._plan.plan import Order, Plan
+from featurestore._read.rows import read
+from featurestore._store import Store, view_of
+from featurestore._view import View
+from featurestore.errors import ArgumentError, ArgumentTypeError, SchemaError
+
+# Rows by role: "x", "y", "sample_weight" and so on. The caller may change them in place.
+Block: TypeAlias = dict[str, Array]
+Load: TypeAlias = Callable[[], Block]
+
+# Labels and weights stay in memory during a shuffle while they take at most this much of it.
+_RESIDENT_SHARE = 0.125
+
+
+class Data(ABC):
+    """Aligned arrays, each under its role. It holds no rows, so it can be sent to a worker."""
+
+    @property
+    @abstractmethod
+    def where(self) -> str:
+        """What to call the data in a message."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __contains__(self, role: str) -> bool: ...
+
+    @abstractmethod
+    def arrays(self, memory: int) -> dict[str, Any]:
+        """Return a dask array for each role, with equal row blocks."""
+
+    @abstractmethod
+    def empty(self, role: str) -> Array:
+        """Return no rows, with the role's dtype and row shape."""
+
+    @abstractmethod
+    def only(self, *roles: str) -> "Data":
+        """Return the data with those of these roles that it has."""
+
+    @abstractmethod
+    def take(self, rows: slice | Indices) -> "Data": ...
+
+    @abstractmethod
+    def loads(self, order: Order, epochs: int = 1) -> Iterator[Load]:
+        """Yield a function for each block, epoch after epoch. Call them in turn."""
+
+    def whole(self) -> "Data":
+        """Return every row of the underlying stores."""
+        return self
+
+    def name(self, role: str) -> str:
+        """What to call one array in a message."""
+        return role
+
+    def width(self, role: str = "x") -> int:
+        return math.prod(self.empty(role).shape[1:])
+
+    def require_rows(self, action: str) -> None:
+        if not len(self):
+            raise ArgumentError(f"{self.where} has no rows to {action}.")
+
+    def require_numbers(self, role: str) -> None:
+        if (dtype := self.empty(role).dtype).kind not in "biuf":
+            found = "strings" if dtype.kind in "OUST" else dtype
+            raise SchemaError(
+                f"{self.where}: {self.name(role)} holds {found}, but {role} must be real numbers."
+            )
+
+    def require_features(self, expected: int | None) -> None:
+        if expected is not None and expected != self.width():
+            raise SchemaError(
+                f"{self.where}: {self.name('x')} has {self.width():,} features in a row, but the "
+                f"model takes {expected:,}. Name the right column with x=."
+            )
+
+
+@dataclass(frozen=True, eq=False)
+class _Columns(Data):
+    view: View
+    columns: Mapping[str, str]
+
+    @property
+    def where(self) -> str:
+        return self.view.location
+
+    def __len__(self) -> int:
+        return len(self.view)
+
+    def __contains__(self, role: str) -> bool:
+        return role in self.columns
+
+    def name(self, role: str) -> str:
+        return f"column {self.columns[role]!r}"
+
+    def empty(self, role: str) -> Array:
+        spec = self.view.spec(self.columns[role]).values
+        return np.empty((0, *spec.row_shape), spec.dtype)
+
+    def only(self, *roles: str) -> Data:
+        return replace(self, columns={r: self.columns[r] for r in roles if r in self.columns})
+
+    def take(self, rows: slice | Indices) -> Data:
+        return replace(self, view=self.view.take(rows))
+
+    def whole(self) -> Data:
+        return replace(self, view=self.view.whole())
+
+    def arrays(self, memory: int) -> dict[str, Any]:
+        return self._arrays(self._plan(Order(memory)))
+
+    def _plan(self, order: Order) -> Plan:
+        return Plan(self.view.select(self.columns.values()), order)
+
+    def _arrays(self, plan: Plan) -> dict[str, Any]:
+        arrays = dict(zip(plan.view.columns, _dask.to_dask(plan), strict=True))
+        return {role: arrays[name] for role, name in self.columns.items()}
+
+    def loads(self, order: Order, epochs: int = 1) -> Iterator[Load]:
+        residents = self._residents(order)
+        for epoch in range(epochs):
+            plan = self._plan(replace(order, epoch=epoch))
+            arrays = {r: array for r, array in self._arrays(plan).items() if r not in residents}
+            blocks = _dask.Blocks([*arrays.values(), _dask.positions(plan)])
+            for number in range(len(blocks)):
+                yield functools.partial(self._load, blocks, number, list(arrays), residents)
+
+    @staticmethod
+    def _load(blocks: _dask.Blocks, number: int, roles: list[str], residents: Block) -> Block:
+        *values, positions = blocks.block(number)
+        block = dict(zip(roles, values, strict=True))
+        return block | {role: rows[positions] for role, rows in residents.items()}
+
+    def _residents(self, order: Order) -> Block:
+        """A chunk of labels spans many chunks of features, so each window would decode them all."""
+        view = self.view
+        narrow = {role: name for role, name in self.columns.items() if role != "x"}
+        size = len(view) * sum(map(view.row_bytes, narrow.values()))
+        if not (order.shuffle and narrow) or size > order.memory * _RESIDENT_SHARE:
+            return {}
+        rows = read(view.select(narrow.values()))
+        return {role: dense(rows[name]) for role, name in narrow.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class _Arrays(Data):
+    aligned: Mapping[str, Any]
+
+    @property
+    def where(self) -> str:
+        return "The input"
+
+    def __len__(self) -> int:
+        return len(next(iter(self.aligned.values())))
+
+    def __contains__(self, role: str) -> bool:
+        return role in self.aligned
+
+    def empty(self, role: str) -> Array:
+        array = self.aligned[role]
+        return np.empty((0, *array.shape[1:]), array.dtype)
+
+    def only(self, *roles: str) -> Data:
+        return _Arrays({role: self.aligned[role] for role in roles if role in self.aligned})
+
+    def take(self, rows: slice | Indices) -> Data:
+        if isinstance(rows, slice):
+            return _Arrays({role: array[rows] for role, array in self.aligned.items()})
+        # Indexing by dask would gather from many blocks at once. These positions ascend.
+        bounds = bounds_of(next(iter(self.aligned.values())).chunks[0])
+        parts = np.split(rows, rows.searchsorted(bounds[1:-1]))
+        wanted = [(n, part - bounds[n]) for n, part in enumerate(parts) if len(part)]
+        return _Arrays(
+            {
+                role: da.concatenate([array.blocks[n][part].rechunk(-1) for n, part in wanted])
+                for role, array in self.aligned.items()
+            }
+        )
+
+    def arrays(self, memory: int) -> dict[str, Any]:
+        return dict(self.aligned)
+
+    def loads(self, order: Order, epochs: int = 1) -> Iterator[Load]:
+        blocks = _dask.Blocks(list(self.aligned.values()))
+        numbers = np.flatnonzero(blocks.lengths)
+        size = sum(array.nbytes for array in self.aligned.values())
+        windows = min(math.ceil(size / (order.memory / 3)), len(numbers))
+        for epoch in range(epochs):
+            if not order.shuffle:
+                yield from (functools.partial(self._load, blocks, [n], None) for n in numbers)
+                continue
+            # Blocks are dealt as a store's chunks are: one of each run goes to each window.
+            generator = replace(order, epoch=epoch).generator("blocks")
+            runs = np.split(numbers, range(windows, len(numbers), windows))
+            dealt = np.concatenate([generator.permutation(run) for run in runs])
+            for window in range(windows):
+                yield functools.partial(self._load, blocks, dealt[window::windows], generator)
+
+    def _load(
+        self, blocks: _dask.Blocks, numbers: Any, generator: np.random.Generator | None
+    ) -> Block:
+        """Copy blocks into one window, since they may be views of the user's own arrays."""
+        bounds = bounds_of([blocks.lengths[number] for number in numbers])
+        count = int(bounds[-1])
+        places = np.arange(count) if generator is None else generator.permutation(count)
+        out = {
+            role: np.empty((count, *array.shape[1:]), _plain(array.dtype))
+            for role, array in self.aligned.items()
+        }
+        for number, part in zip(numbers, np.split(places, bounds[1:-1]), strict=True):
+            for role, rows in zip(out, blocks.block(number), strict=True):
+                if (shape := (len(part), *out[role].shape[1:])) != rows.shape:
+                    raise SchemaError(
+                        f"Block {number} of {role} has shape {rows.shape}, but its dask array "
+                        f"promises {shape}. Give map_blocks the right chunks=."
+                    )
+                out[role][part] = rows
+        return out
+
+
+def _plain(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Strings become objects and numbers native, as a store gives them."""
+    return np.dtype(object) if dtype.kind in "OUT" else dtype.newbyteorder("=")
+
+
+def has_column(data: Any, name: Any) -> bool:
+    """Whether an argument that names a column, or is an array, stands for any values."""
+    if isinstance(name, str):
+        return isinstance(data, Store) and name in data
+    return name is not None
+
+
+def resolve(data: Any, memory: int, *, x: Any, **others: Any) -> Data:
+    """Return what a call's arguments stand for. Roles that are None are left out.
+
+    `data` is a Store, in which each role is a column's name or an array, or it is the features.
+    """
+    roles = {"x": x} | {role: value for role, value in others.items() if value is not None}
+    if isinstance(data, Store):
+        view = view_of(data, "data")
+        names = {role: value for role, value in roles.items() if isinstance(value, str)}
+        for name in names.values():
+            if view.spec(name).is_ragged:
+                raise ArgumentError(
+                    f"{view.location}: column {name!r} is ragged, and a model needs rows of one "
+                    f"shape. Pass store[{name!r}].pool('mean') in its place."
+                )
+        found: Data = _Columns(view, names)
+        if len(names) < len(roles):
+            found = _from_arrays(roles | (found.arrays(memory) if names else {}), memory)
+    else:
+        found = _from_arrays(roles | {"x": data}, memory)
+    for role in roles.keys() - {"x", "y"}:
+        if found.width(role) != 1:
+            raise SchemaError(f"{found.where}: {role} needs one value in each row.")
+    if "sample_weight" in found:
+        found.require_numbers("sample_weight")
+    return found
+
+
+def resolve_held_out(given: Any, what: str, memory: int, **roles: Any) -> Data:
+    """Return validation data: a Store with the same columns, or arrays in the order of `roles`."""
+    if isinstance(given, tuple | list) and 0 < len(given) <= len(roles):
+        return resolve(given[0], memory, **dict(zip(roles, given, strict=False)))
+    if isinstance(given, Store) and all(isinstance(roles[r], str | None) for r in ("x", "y")):
+        kept = {
+            role: name
+            for role, name in roles.items()
+            if role != "sample_weight" or (isinstance(name, str) and name in given)
+        }
+        return resolve(given, memory, **kept)
+    raise ArgumentTypeError(
+        f"{what} must be a Store where x and y name columns, or else a pair of arrays (x, y)."
+    )
+
+
+def _from_arrays(roles: Mapping[str, Any], memory: int) -> Data:
+    return _Arrays(_dask.align({role: _lazy(role, value, memory) for role, value in roles.items()}))
+
+
+def _lazy(role: str, value: Any, memory: int) -> Any:
+    if isinstance(value, da.Array):
+        return value
+    if isinstance(value, Column):
+        return value.to_dask(memory=memory)
+    if isinstance(value, str) and role != "x":
+        raise ArgumentTypeError(
+            f"{role}={value!r} names a column, but the data is an array and not a Store. Pass "
+            f"{role} as an array too."
+        )
+    if isinstance(value, list) or is_instance(value, "pandas", "Series"):
+        value = np.asarray(value)
+    if not isinstance(value, np.ndarray) or not value.ndim:
+        raise ArgumentTypeError(
+            f"Expected a Store from fst.open(path), a column's name, or a dask or NumPy array for "
+            f"{role}, not {value!r:.60}."
+        )
+    # Small blocks, so that a shuffled window draws on many places.
+    rows = max(memory // 192 // max(value[:1].nbytes, 1), 1)
+    if value.dtype.kind in "UT":
+        value = value.astype(object)
+    return da.from_array(value, chunks=(rows, *value.shape[1:]), name=False)

@@ -1,0 +1,51 @@
+"""The classes in a target column."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from featurestore._base.rows import Array
+from featurestore._training.batches import scan
+from featurestore._training.data import Data
+from featurestore.errors import SchemaError
+
+
+def count_labels(data: Data, memory: int, *, progress: bool) -> list[Counter[Any]]:
+    """Return how often each label occurs, for each target."""
+    counts: list[Counter[Any]] = [Counter() for _ in range(data.width("y"))]
+    with scan(data.only("y"), memory, label="Finding classes" if progress else None) as batches:
+        for batch in batches:
+            labels = batch["y"].reshape(len(batch["y"]), -1)
+            if labels.dtype.kind == "f" and not (whole := np.mod(labels, 1) == 0).all():
+                raise SchemaError(
+                    f"{data.where}: {data.name('y')} holds {labels[~whole][0]}, which is no class "
+                    "label. Leave such rows out with filter, or use a regressor."
+                )
+            for count, column in zip(counts, labels.T, strict=True):
+                if column.dtype == object:
+                    count.update(column)
+                else:
+                    values, numbers = np.unique(column, return_counts=True)
+                    count.update(dict(zip(values.tolist(), numbers.tolist(), strict=True)))
+    return counts
+
+
+def label_array(labels: Any, data: Data) -> Array:
+    """Return labels, sorted, with the dtype that they have in a batch."""
+    dtype = data.empty("y").dtype
+    return np.array(
+        sorted(labels), object if dtype.kind in "OUT" else "f4" if dtype == np.float16 else dtype
+    )
+
+
+def require_same_kind(data: Data, other: Data) -> None:
+    """Refuse held-out data whose targets are not like those of the training data."""
+    if "y" not in other:
+        raise SchemaError("The held-out data has no targets. Pass it as a pair (x, y).")
+    text = [part.empty("y").dtype.kind in "OUT" for part in (data, other)]
+    if text[0] != text[1] or data.width("y") != other.width("y"):
+        raise SchemaError(
+            f"{other.where}: the held-out {other.name('y')} differs from the training data's in "
+            "shape, or one holds strings and the other numbers."
+        )

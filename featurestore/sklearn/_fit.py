@@ -1,0 +1,345 @@
+"""`fit`: feed minibatches to `partial_fit`, one step of a Pipeline after another."""
+
+import copy
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+from sklearn.multioutput import MultiOutputClassifier
+
+from featurestore._base.arguments import (
+    DEFAULT_MEMORY,
+    Size,
+    listing,
+    parse_size,
+    resolve_seed,
+    whole_number,
+)
+from featurestore._base.progress import progress_bar
+from featurestore._plan.plan import Order
+from featurestore._training.batches import Stream, batch_rows, batches, cut, require_finite, scan
+from featurestore._training.data import Block, Data, has_column, resolve, resolve_held_out
+from featurestore._training.labels import count_labels, label_array, require_same_kind
+from featurestore.errors import ArgumentError, FeatureStoreError, SchemaError
+from featurestore.sklearn import _estimators as estimators
+from featurestore.sklearn._predict import make_scorer
+
+Estimator = TypeVar("Estimator")
+
+
+def fit(
+    estimator: Estimator,
+    data: Any,
+    *,
+    x: Any = "x",
+    y: Any = "y",
+    sample_weight: Any = None,
+    epochs: int = 1,
+    batch_size: int | None = None,
+    shuffle: bool = True,
+    seed: int | None = None,
+    classes: Any = None,
+    val: Any = None,
+    scoring: Any = None,
+    patience: int | None = None,
+    memory: Size = DEFAULT_MEMORY,
+    progress: bool = True,
+) -> Estimator:
+    """Train an estimator that has `partial_fit`, or a Pipeline of them, and return it.
+
+    An estimator that is fitted already goes on learning. The result is plain scikit-learn, and
+    unpickles without this package.
+
+    Parameters
+    ----------
+    estimator
+        The steps of a Pipeline are fitted in turn. Stateless steps are allowed, and so are fitted
+        transformers without `partial_fit`, which stay as they are.
+    data
+        A Store, or the features as a dask or NumPy array.
+    x, y, sample_weight
+        Names of columns, or arrays with as many rows. Rows of `x` are flattened, and float16 is
+        widened. `y=None` means no target. The weights go to the last step.
+    epochs
+        Passes over the data, each in a new order. Earlier steps of a Pipeline that are exact
+        after one pass, such as scalers, get one.
+    batch_size
+        Rows for each call of `partial_fit`; by default as many as suit `memory`. It is raised to
+        the least that the estimator takes, such as `n_components`.
+    shuffle, seed
+        As in `Store.batches`. A dask array can only be mixed a few blocks at a time, so make it
+        with `to_dask(shuffle=True)` if the store is sorted by class.
+    classes
+        All the labels, if some are in neither `data` nor `val`.
+    val, scoring
+        A Store or a pair `(x, y)` to score after each epoch, and how, as in `score`. The scores
+        are shown with the progress bar and kept in `estimator.validation_scores_`.
+    patience
+        Stop after this many epochs without a better score, and keep the best epoch's model.
+    memory
+        The budget for rows that are read ahead and for the batch. The model comes on top.
+
+    Examples
+    --------
+    >>> model = make_pipeline(StandardScaler(), SGDClassifier())  # doctest: +SKIP
+    >>> fst.sklearn.fit(model, train, epochs=20, val=val, patience=3)  # doctest: +SKIP
+    """
+    budget = parse_size(memory)
+    steps = list(estimators.steps_of(estimator))
+    _check_steps(steps, weighted=sample_weight is not None)
+    last = steps[-1]
+    supervised = any(map(estimators.needs_target, steps))
+    if supervised and y is None:
+        raise ArgumentError(f"{type(last).__name__} needs a target, but y is None.")
+    if not supervised and isinstance(y, str) and y == "y" and not has_column(data, y):
+        y = None
+    train = resolve(data, budget, x=x, y=y, sample_weight=sample_weight)
+    train.require_rows("fit on")
+    train.require_features(getattr(steps[0], "n_features_in_", None))
+    if estimators.learns_in_batches(steps[0]) and estimators.kind_of(steps[0]):
+        train.require_numbers("x")
+    if estimators.kind_of(last) == "regressor":
+        train.require_numbers("y")
+
+    if getattr(last, "early_stopping", False) and patience is None:
+        patience = getattr(last, "n_iter_no_change", 1)
+    held_out, validation = None, None
+    if val is not None:
+        held_out = resolve_held_out(val, "val", budget, x=x, y=y)
+        held_out.require_rows("score")
+        held_out.require_features(train.width())
+        if supervised:
+            require_same_kind(train, held_out)
+        # Two thirds of the budget are held by the training rows that were read ahead.
+        scorer = make_scorer(estimator, held_out, scoring, max(budget // 3, 1), progress=False)
+        validation = _Validation(last, scorer, patience)
+    elif patience is not None or scoring is not None:
+        raise ArgumentError(
+            "patience, scoring and an estimator's early_stopping=True need rows to score on. Pass "
+            "val=, for example from train, val = store.split([0.9, 0.1])."
+        )
+
+    passes = _Passes(
+        train,
+        Order(budget, shuffle, resolve_seed(seed)),
+        None if batch_size is None else whole_number(batch_size, "batch_size", minimum=1),
+        progress,
+    )
+    epochs = whole_number(epochs, "epochs", minimum=1)
+    options, settings = _class_options(last, passes, held_out, classes)
+    if getattr(last, "early_stopping", False):
+        settings["early_stopping"] = False
+    for number, step in enumerate(steps[:-1]):
+        passes.fit(step, steps[:number], epochs if estimators.is_iterative(step) else 1)
+    with _changed(last, settings):
+        passes.fit(last, steps[:-1], epochs, options, validation)
+        if validation is not None:
+            validation.finish(estimator)
+    return estimator
+
+
+def _check_steps(steps: Sequence[Any], *, weighted: bool) -> None:
+    if not steps:
+        raise ArgumentError("The Pipeline has no step to fit.")
+    learning = any(map(estimators.learns_in_batches, steps))
+    for step in steps:
+        if not (
+            estimators.learns_in_batches(step)
+            or estimators.is_stateless(step)
+            or (learning and hasattr(step, "transform") and estimators.is_fitted(step))
+        ):
+            raise estimators.refusal(step)
+    last = steps[-1]
+    if weighted and not (
+        estimators.learns_in_batches(last) and estimators.accepts(last, "sample_weight")
+    ):
+        raise ArgumentError(
+            f"{type(last).__name__} takes no sample_weight when it learns in batches."
+        )
+
+
+def _class_options(
+    step: Any, passes: "_Passes", held_out: Data | None, given: Any
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the arguments for a classifier's `partial_fit`, and parameters to set meanwhile."""
+    data, name = passes.data, type(step).__name__
+    if "y" not in data or not estimators.learns_in_batches(step):
+        return {}, {}
+    if not estimators.accepts(step, "classes"):
+        return {}, {}
+    if getattr(getattr(step, "estimator", None), "class_weight", None) == "balanced":
+        raise ArgumentError(
+            f"class_weight='balanced' cannot be worked out inside {name}. Give the weights as a "
+            "dict, or pass the inner classifier alone: it handles many classes."
+        )
+    counts = count_labels(data, passes.order.memory, progress=passes.progress)
+    known = getattr(step, "classes_", given)
+    if isinstance(step, MultiOutputClassifier):
+        each = [label_array(count, data) for count in counts]
+        return {"classes": each if known is None else known}, {}
+    if len(counts) > 1:
+        if not all(count.keys() <= {0, 1} for count in counts) or name.startswith("SGD"):
+            raise SchemaError(
+                f"{data.where}: {data.name('y')} holds {len(counts)} targets in a row, which "
+                f"{name} cannot learn. Wrap it in MultiOutputClassifier, or store one label a row."
+            )
+        return {"classes": np.arange(len(counts))}, {}
+    labels = set(counts[0])
+    if known is not None:
+        if unknown := labels - set(np.asarray(known).tolist()):
+            raise SchemaError(
+                f"{data.where}: {data.name('y')} holds {listing(sorted(unknown))}, but the classes "
+                f"are {listing(np.asarray(known).tolist())}. Pass all the labels as classes= when "
+                "the estimator is first fitted."
+            )
+    elif held_out is not None and len(held_out):
+        labels.update(count_labels(held_out, passes.order.memory, progress=False)[0])
+    found = label_array(labels, data) if known is None else np.unique(known)
+    if len(found) < 2 and estimators.kind_of(step) == "classifier":
+        raise SchemaError(
+            f"{data.where}: {data.name('y')} holds only the class {listing(labels)}. Train on "
+            "more, or name the ones to come with classes=."
+        )
+    return {"classes": found}, _balanced(step, counts[0])
+
+
+def _balanced(step: Any, counts: Counter[Any]) -> dict[str, Any]:
+    if getattr(step, "class_weight", None) != "balanced":
+        return {}
+    share = counts.total() / len(counts)
+    return {"class_weight": {label: share / count for label, count in counts.items()}}
+
+
+@contextmanager
+def _changed(step: Any, settings: dict[str, Any]) -> Iterator[None]:
+    """Stand in for parameters that `partial_fit` refuses, and give the user's back afterwards."""
+    before = {name: getattr(step, name) for name in settings}
+    vars(step).update(settings)
+    try:
+        yield
+    finally:
+        vars(step).update(before)
+
+
+class _Validation:
+    """Scores each epoch, and with `patience` remembers the state of the best."""
+
+    def __init__(self, step: Any, scorer: Callable[[], Any], patience: int | None) -> None:
+        self._step, self._scorer = step, scorer
+        self._patience = None if patience is None else whole_number(patience, "patience", minimum=1)
+        self._best, self._best_epoch = -math.inf, 0
+        self._state: dict[str, Any] | None = None
+        self.scores: list[float] = []
+
+    def should_stop(self) -> bool:
+        score = self._scorer()
+        if isinstance(score, dict):
+            raise ArgumentError("fit follows one score, so scoring must name a single metric.")
+        self.scores.append(score)
+        if self._patience is None:
+            return False
+        if score > self._best:
+            self._best, self._best_epoch = score, len(self.scores)
+            self._state = copy.deepcopy(vars(self._step))
+        return len(self.scores) - self._best_epoch >= self._patience
+
+    def finish(self, estimator: Any) -> None:
+        if self._state is not None:
+            vars(self._step).update(self._state)
+        estimator.validation_scores_ = self.scores
+
+
+@dataclass(frozen=True)
+class _Passes:
+    data: Data
+    order: Order
+    batch_size: int | None
+    progress: bool
+
+    def fit(
+        self,
+        step: Any,
+        before: Sequence[Any],
+        epochs: int,
+        options: dict[str, Any] | None = None,
+        validation: _Validation | None = None,
+    ) -> None:
+        """Fit one step on the output of those before it. Only the last step has `options`."""
+        data = self.data if options is not None else self.data.only("x", "y")
+        if not estimators.learns_in_batches(step):
+            if estimators.is_stateless(step) and not hasattr(step, "n_features_in_"):
+                step.fit(self._first_rows(before)[-1])
+            return
+        if not estimators.takes_target(step):
+            data = data.only("x", "sample_weight")
+        size, least = self._sizes(step, before)
+        name = type(step).__name__
+        with closing(Stream(data.loads(self.order, epochs))) as stream:
+            # One bar for all epochs, unless a line with the score ends each of them.
+            for number, count in enumerate([epochs] if validation is None else [1] * epochs, 1):
+                label = name if validation is None else f"{name}, epoch {number}"
+                sizes = (rows for _ in range(count) for rows in cut(len(data), size, least))
+                with progress_bar(label, count * len(data), enabled=self.progress) as advance:
+                    for batch in batches(stream, sizes, advance):
+                        self._learn(step, before, batch, options or {})
+                if validation is not None:
+                    stop = validation.should_stop()
+                    if self.progress:
+                        print(f"{label}: validation score {validation.scores[-1]:.5g}", flush=True)
+                    if stop:
+                        return
+
+    def _learn(
+        self, step: Any, before: Sequence[Any], batch: Block, options: dict[str, Any]
+    ) -> None:
+        rows = batch["x"]
+        if "sample_weight" in batch:
+            if not batch["sample_weight"].any():
+                return  # scikit-learn refuses a batch whose weights are all zero.
+            options = options | {"sample_weight": batch["sample_weight"]}
+        target = [batch["y"]] if "y" in batch else []
+        try:
+            for earlier in before:
+                rows = earlier.transform(rows)
+            step.partial_fit(rows, *target, **options)
+        except ValueError as error:
+            self._explain(batch, error)
+            raise
+
+    def _explain(self, batch: Block, error: ValueError) -> None:
+        """If a batch was refused for values that are not finite, say which row holds one."""
+        if isinstance(error, FeatureStoreError) or not any(w in str(error) for w in ("NaN", "inf")):
+            return
+        for role, values in batch.items():
+            if values.dtype.kind == "f" and not np.isfinite(values).all():
+                require_finite(self.data, role, self.order.memory)
+
+    def _first_rows(self, before: Sequence[Any]) -> list[Any]:
+        """Return a few rows as they are stored, and then as each step leaves them."""
+        with scan(self.data.only("x").take(slice(2)), self.order.memory, size=2) as found:
+            stages = [next(found)["x"]]
+        for step in before:
+            stages.append(step.transform(stages[-1]))
+        return stages
+
+    def _sizes(self, step: Any, before: Sequence[Any]) -> tuple[int, int]:
+        """Return the rows in a batch, and the fewest that the last one may hold."""
+        rows, widths = len(self.data), [self.data.width()]
+        for stage in self._first_rows(before)[1:] if before else ():
+            widths.append(max(stage.size // stage.shape[0], 1))  # Sparse rows count what is stored.
+        least = estimators.least_rows(step, widths[-1], rows)
+        if least > rows:
+            raise ArgumentError(
+                f"{self.data.where} has {rows:,} rows, but {type(step).__name__} needs at least "
+                f"{least:,}. Ask for fewer components or clusters."
+            )
+        if self.batch_size is not None:
+            return max(self.batch_size, least), least
+        size = estimators.own_batch_size(step) or batch_rows(max(widths), self.order.memory)
+        size = max(size, least if least == widths[-1] else 2 * least - 1)
+        # Equal batches: a tiny last one would be a noisy last update.
+        return max(math.ceil(rows / math.ceil(rows / size)), least), least

@@ -1,0 +1,110 @@
+"""Bin edges from a sample of the rows.
+
+xgboost's sketch of all rows takes more memory than anything else in training. Here it sketches a
+sample, a strip of features at a time. The edges are kept as a grid with a column for each feature:
+a tiny data set that xgboost sketches into exactly those edges, and that can be sent to a worker.
+"""
+
+import json
+from collections import defaultdict
+
+import numpy as np
+import xgboost as xgb
+
+from featurestore._base.progress import progress_bar
+from featurestore._base.rows import Array
+from featurestore._training.batches import sample, scan
+from featurestore._training.data import Data
+
+# The sketch takes about 30 bytes a value, so a strip takes about 30 MB.
+_STRIP_VALUES = 1 << 20
+_LEAST_SAMPLE_BYTES = 64 << 20
+
+
+def find_grid(
+    data: Data,
+    rows: int,
+    max_bin: int,
+    memory: int,
+    *,
+    threads: int,
+    model: xgb.Booster | None = None,
+    progress: bool,
+) -> Array:
+    """Return the grid for at most `rows` rows. It keeps the thresholds that `model` splits at."""
+    width = data.width()
+    fitting = max(memory // 2, _LEAST_SAMPLE_BYTES) // (4 * width)
+    chosen = sample(data, min(rows, max(fitting, 2 * max_bin)), np.random.default_rng(0))
+    values, weights = _read(chosen.only("x", "sample_weight"), memory, progress)
+    kept = {} if model is None else _thresholds(model)
+    grid = np.full(
+        (min(max_bin, len(values) + max(map(len, kept.values()), default=0)) + 1, width),
+        np.nan,
+        np.float32,
+    )
+    step = max(_STRIP_VALUES // len(values), 1)
+    with progress_bar("Finding bins", width, enabled=progress, unit="features") as advance:
+        for start in range(0, width, step):
+            strip = np.ascontiguousarray(values[:, start : start + step])
+            sketch = xgb.QuantileDMatrix(strip, weight=weights, max_bin=max_bin, nthread=threads)
+            bounds, cuts = sketch.get_quantile_cut()
+            lows, highs = np.fmin.reduce(strip), np.fmax.reduce(strip)
+            for i, feature in enumerate(range(start, start + strip.shape[1])):
+                # The first and last cut only enclose the values.
+                edges = cuts[int(bounds[i]) + 1 : int(bounds[i + 1]) - 1]
+                column = _column(lows[i], edges, highs[i], kept.get(feature), max_bin)
+                grid[: len(column), feature] = column
+            advance(strip.shape[1])
+    return grid
+
+
+def _read(data: Data, memory: int, progress: bool) -> tuple[Array, Array | None]:
+    values, weights = np.empty((len(data), data.width()), np.float32), np.ones(len(data))
+    done, label = 0, "Sampling" if progress else None
+    with scan(data, max(memory // 2, 1), label=label) as batches, np.errstate(over="ignore"):
+        for batch in batches:
+            part = slice(done, done + len(batch["x"]))
+            values[part], weights[part] = batch["x"], batch.get("sample_weight", 1)
+            # Bad values are refused later, by the pass that knows their row numbers.
+            values[part][np.isinf(values[part])] = np.nan
+            done = part.stop
+    usable = "sample_weight" in data and np.isfinite(weights).all() and weights.min() >= 0
+    return values, weights if usable and weights.any() else None
+
+
+def _column(low: float, edges: Array, high: float, kept: Array | None, max_bin: int) -> Array:
+    """Return the values that make xgboost cut at `edges` and `kept`: those, and the extremes."""
+    if np.isnan(low):
+        low, edges, high = np.float32(0), edges[:0], np.float32(0)
+    if kept is not None:
+        # xgboost runs the old trees on binned rows, which is exact only if they split at edges.
+        kept = _spread(kept, max_bin - 1)
+        edges = np.union1d(kept, _spread(np.setdiff1d(edges, kept), max_bin - 1 - len(kept)))
+        low, high = min(low, np.nextafter(edges[0], -np.inf)), max(high, edges[-1])
+    return np.unique(np.concatenate([[low], edges, [high]]))
+
+
+def _spread(values: Array, most: int) -> Array:
+    if len(values) <= most:
+        return values
+    return values[np.linspace(0, len(values) - 1, most).astype(np.int64)]
+
+
+def _thresholds(model: xgb.Booster) -> dict[int, Array]:
+    booster = json.loads(model.save_raw("json"))["learner"]["gradient_booster"]
+    found = defaultdict(list)
+    for tree in booster.get("gbtree", booster)["model"].get("trees", ()):
+        nodes = (tree[key] for key in ("left_children", "split_indices", "split_conditions"))
+        for child, feature, threshold in zip(*nodes, strict=True):
+            if child != -1:
+                found[feature].append(threshold)
+    return {feature: np.unique(np.array(values, np.float32)) for feature, values in found.items()}
+
+
+def count_bins(grid: Array, max_bin: int) -> int:
+    return int(np.minimum((~np.isnan(grid)).sum(0), max_bin).sum())
+
+
+def reference(grid: Array, max_bin: int, threads: int) -> xgb.DMatrix:
+    """Return a matrix to pass as `ref=`."""
+    return xgb.QuantileDMatrix(grid, max_bin=max_bin, nthread=threads)

@@ -1,0 +1,194 @@
+"""One model from all the workers of a dask cluster, each with external memory for its rows."""
+
+import uuid
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import xgboost as xgb
+from xgboost.collective import CommunicatorContext
+from xgboost.tracker import RabitTracker
+
+from featurestore._base.optional import is_instance
+from featurestore._base.progress import progress_bar
+from featurestore._base.threads import limit_threads
+from featurestore._training.cluster import Opaque, split
+from featurestore._training.data import Data
+from featurestore.errors import ArgumentError, ArgumentTypeError, FeatureStoreError
+from featurestore.xgboost._job import EachRound, Job
+
+_POLL_SECONDS = 0.2
+# How long workers may take to join, and to give up after another has failed.
+_JOIN_SECONDS, _GRACE_SECONDS = 300, 10
+
+
+class WorkerError(FeatureStoreError, RuntimeError):
+    """A worker died or failed, so the others cannot finish."""
+
+
+def check_client(client: Any, data: Data) -> None:
+    if not is_instance(client, "distributed", "Client"):
+        raise ArgumentTypeError(f"client must be a distributed.Client, not {client!r:.60}.")
+    if "qid" in data:
+        raise ArgumentError("Ranking with qid trains on one machine. Leave client out.")
+    if not client.nthreads():
+        raise ArgumentError("The cluster has no workers yet. Call client.wait_for_workers first.")
+
+
+def run_on_cluster(client: Any, job: Job, threads: int) -> tuple[xgb.Booster, dict[str, Any]]:
+    """Run a share of the job on each worker. With `threads` of 0 each uses all of its own."""
+    from distributed import Lock
+
+    # Two trainings at once could each hold some workers, and wait for the rest for ever.
+    with Lock("featurestore-xgboost"):
+        cores = client.nthreads()
+        # Every worker needs rows of every matrix.
+        fewest = min(len(data) for data in (job.data, *(d for d, _ in job.evals)) if data)
+        workers = sorted(cores)[:fewest]
+        shares = _shares(job, [threads if threads > 0 else cores[worker] for worker in workers])
+        checks = [
+            client.submit(_check, share, workers=[worker], pure=False)
+            for worker, share in zip(workers, shares, strict=True)
+        ]
+        _watch(client, checks, workers)
+        # All must cache the same histograms, or they would exchange different ones.
+        caps = [cap for cap in client.gather(checks) if cap]
+        params = min(caps, key=lambda cap: list(cap.values()), default={}) | job.params
+        name = f"featurestore-xgboost-{uuid.uuid4().hex}"
+        # The first worker hosts the tracker: workers can reach each other, but maybe not us.
+        address = client.run(_start_tracker, name, len(workers), workers=workers[:1])[workers[0]]
+        futures = [
+            client.submit(_work, share, params, address, rank, name, workers=[worker], pure=False)
+            for rank, (worker, share) in enumerate(zip(workers, shares, strict=True))
+        ]
+        try:
+            shown = job.settings.progress
+            with progress_bar("Boosting", job.rounds, enabled=shown, unit="rounds") as advance:
+                _watch(client, futures, workers, name, advance)
+            result: tuple[xgb.Booster, dict[str, Any]] = futures[0].result()
+            return result
+        finally:
+            _clean_up(client, name, futures, workers)
+
+
+def _shares(job: Job, threads: list[int]) -> list[Opaque]:
+    parts = split(job.data, len(threads))
+    evals = [(data and split(data, len(threads)), name) for data, name in job.evals]
+    return [
+        Opaque(
+            replace(
+                job,
+                data=part,
+                evals=[(each[rank] if each else None, name) for each, name in evals],
+                settings=replace(job.settings, threads=threads[rank], progress=False),
+            )
+        )
+        for rank, part in enumerate(parts)
+    ]
+
+
+def _watch(
+    client: Any, futures: list[Any], workers: list[str], name: str = "", advance: Any = None
+) -> None:
+    """Wait for tasks that are tied to workers. dask itself would wait for a dead one to return."""
+    done = 0
+    while not _wait(futures, _POLL_SECONDS):
+        _require_alive(client, workers)
+        if any(future.status not in ("pending", "finished") for future in futures):
+            # The others fail in turn, and one of them may have the error that says why.
+            _wait([f for f in futures if f.status != "lost"], _GRACE_SECONDS / 5)
+            break
+        if advance is not None:
+            now = client.get_metadata([name], 0)
+            advance(now - done)
+            done = now
+    errors = [future.exception() for future in futures if future.status == "error"]
+    for error in errors:
+        if not isinstance(error, xgb.core.XGBoostError):
+            raise error
+    if any(future.status != "finished" for future in futures):
+        _require_alive(client, workers)
+        reason = str(errors[0]).partition("\n")[0] if errors else "its task was cancelled"
+        raise WorkerError(f"xgboost failed on a worker: {reason}") from next(iter(errors), None)
+
+
+def _wait(futures: list[Any], seconds: float) -> bool:
+    from distributed import wait
+
+    with suppress(TimeoutError):
+        wait(futures, timeout=seconds)
+        return True
+    return False
+
+
+def _require_alive(client: Any, workers: list[str]) -> None:
+    if dead := set(workers) - set(client.nthreads()):
+        raise WorkerError(
+            f"The worker at {min(dead)} died during training, and xgboost cannot go on without its "
+            "rows. If it ran out of memory, lower memory= or max_bin. Then train again."
+        )
+
+
+def _clean_up(client: Any, name: str, futures: list[Any], workers: list[str]) -> None:
+    """Stop the workers that still train, and give them time to remove their caches."""
+    with suppress(OSError, KeyError):
+        alive = [worker for worker in workers if worker in client.nthreads()]
+        if alive:
+            client.run(_stop, name, workers=alive, on_error="ignore")
+        _wait([f for f, w in zip(futures, workers, strict=True) if w in alive], _GRACE_SECONDS)
+        client.cancel(futures)
+        if alive:
+            client.run(_forget, name, workers=alive, on_error="ignore")
+
+
+# The rest runs on the workers, each of which keeps these by the name of the training.
+_trackers: dict[str, RabitTracker] = {}
+_stopped: set[str] = set()
+
+
+def _check(share: Opaque) -> Any:
+    return share.value.check()
+
+
+def _start_tracker(name: str, count: int, dask_worker: Any) -> dict[str, Any]:
+    tracker = RabitTracker(count, dask_worker.ip, sortby="task", timeout=_JOIN_SECONDS)
+    tracker.start()
+    _trackers[name] = tracker
+    return tracker.worker_args()
+
+
+def _stop(name: str) -> None:
+    _stopped.add(name)
+
+
+def _forget(name: str) -> None:
+    import threading
+
+    def free(tracker: RabitTracker) -> None:
+        with suppress(xgb.core.XGBoostError):
+            tracker.free()
+
+    # Freeing waits for the tracker's thread, which must not hold up the worker's event loop.
+    if (tracker := _trackers.pop(name, None)) is not None:
+        threading.Thread(target=free, args=(tracker,), daemon=True).start()
+
+
+def _work(
+    share: Opaque, params: dict[str, Any], address: dict[str, Any], rank: int, name: str
+) -> Any:
+    from distributed import get_client
+
+    job, done = share.value, 0
+
+    def advance(count: int) -> None:
+        nonlocal done
+        done += count
+        if name in _stopped:
+            raise WorkerError("The training was stopped.")
+        if rank == 0:
+            get_client().set_metadata([name], done)
+
+    job = replace(job, params=params, callbacks=[EachRound(advance), *job.callbacks])
+    with limit_threads(job.settings.threads):
+        result = job.run(CommunicatorContext(**address, dmlc_task_id=f"{rank:06}"))
+    return result if rank == 0 else None

@@ -1,0 +1,93 @@
+"""One process's part in a training: build its matrices, and boost."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import xgboost as xgb
+
+from featurestore._base.progress import progress_bar
+from featurestore._base.rows import Array
+from featurestore._storage.local import PathLike
+from featurestore._training.data import Data
+from featurestore.xgboost import _bins
+from featurestore.xgboost._budget import Shape
+from featurestore.xgboost._cache import cache_parent
+from featurestore.xgboost._matrix import Settings, build
+
+
+@dataclass(frozen=True)
+class Job:
+    """An entry of `evals` with no data is the training data. `options` go to `xgboost.train`."""
+
+    params: dict[str, Any]
+    data: Data
+    evals: list[tuple[Data | None, str]]
+    settings: Settings
+    grid: Array | None
+    cache_dir: PathLike | None
+    rounds: int
+    callbacks: list[xgb.callback.TrainingCallback]
+    options: dict[str, Any]
+
+    def shape(self) -> Shape:
+        data, max_bin = self.data, self.settings.max_bin
+        bins = data.width() * min(max_bin, len(data))
+        if self.grid is not None:
+            bins = _bins.count_bins(self.grid, max_bin)
+        memory = self.settings.memory
+        return Shape(data.where, len(data), data.width(), bins, max_bin, memory, self.grid is None)
+
+    def check(self) -> dict[str, Any]:
+        """Refuse what this machine has no room for. Return the parameters that make it fit."""
+        shape = self.shape()
+        shape.check_sketch()
+        nodes = shape.cached_nodes(self.params, self.settings.threads)
+        held_out = sum(len(data) for data, _ in self.evals if data is not None)
+        shape.check_disk(cache_parent(self.cache_dir), held_out)
+        return {} if nodes is None else {"max_cached_hist_node": nodes}
+
+    def run(
+        self, together: AbstractContextManager[Any] | None = None
+    ) -> tuple[xgb.Booster, dict[str, Any]]:
+        """Return the booster and its scores. `together` joins the other workers, if any."""
+        settings, history = self.settings, {}  # type: ignore[var-annotated]
+        params = {"nthread": settings.threads} | self.check() | self.params
+        parent, ref = cache_parent(self.cache_dir), None
+        if self.grid is not None:
+            ref = _bins.reference(self.grid, settings.max_bin, settings.threads)
+        with together or nullcontext(), ExitStack() as stack:
+            dtrain = stack.enter_context(build(self.data, settings, ref, parent))
+            del ref
+            evals = [
+                (
+                    stack.enter_context(build(data, settings, dtrain, parent)) if data else dtrain,
+                    name,
+                )
+                for data, name in self.evals
+            ]
+            # Printed scores would break up the bar, and they show progress themselves.
+            shown = settings.progress and not (evals and self.options["verbose_eval"])
+            advance = stack.enter_context(
+                progress_bar("Boosting", self.rounds, enabled=shown, unit="rounds")
+            )
+            booster = xgb.train(
+                params,
+                dtrain,
+                self.rounds,
+                evals=evals,
+                evals_result=history,
+                callbacks=[EachRound(advance), *self.callbacks],
+                **self.options,
+            )
+        return booster, history
+
+
+class EachRound(xgb.callback.TrainingCallback):
+    def __init__(self, advance: Callable[[int], object]) -> None:
+        self._advance = advance
+
+    def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
+        self._advance(1)
+        return False

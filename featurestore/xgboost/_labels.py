@@ -1,0 +1,81 @@
+"""Class labels as the codes 0, 1, … that xgboost wants, and back."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import xgboost as xgb
+
+from featurestore._base.arguments import listing
+from featurestore._base.rows import Array
+from featurestore._training.data import Data
+from featurestore._training.labels import count_labels
+from featurestore.errors import SchemaError
+
+# The booster's attribute that holds the labels, as a JSON list. Saved models keep attributes.
+ATTRIBUTE = "featurestore_classes"
+
+
+def is_text(data: Data) -> bool:
+    return data.empty("y").dtype.kind in "OUT"
+
+
+def labels_in(parts: Sequence[Data], memory: int, *, progress: bool) -> list[Any]:
+    found: set[Any] = set()
+    for part in parts:
+        found.update(count_labels(part, memory, progress=progress)[0])
+    return sorted(found)
+
+
+def choose_classes(
+    parts: Sequence[Data], count: int | None, memory: int, *, progress: bool
+) -> list[Any]:
+    """Return the label of each code. `count` is the number of classes, where that is fixed.
+
+    The labels are those of the underlying stores, so that all views agree, unless `count` leaves
+    room only for those of the views.
+    """
+    own = labels_in(parts, memory, progress=progress)
+    if count is not None and len(own) > count:
+        raise SchemaError(
+            f"{parts[0].where}: {parts[0].name('y')} holds {len(own):,} classes ({listing(own)}), "
+            f"but the parameters allow {count}. Use the objective 'multi:softprob' and leave "
+            "num_class out."
+        )
+    labels = own
+    wholes = [part.whole() for part in parts]
+    # Floats outside the views may be NaN, for rows with no label.
+    if parts[0].empty("y").dtype.kind != "f" and len(own) != count:
+        if any(len(whole) != len(part) for whole, part in zip(wholes, parts, strict=True)):
+            labels = labels_in(wholes, memory, progress=progress)
+        if not is_text(parts[0]) and own[0] >= 0:
+            labels = [label for label in labels if label >= 0]
+        if count is not None and len(labels) > count:
+            labels = own
+    if is_text(parts[0]) or labels[0] < 0 or labels[-1] >= (count or 2 * len(labels) + 8):
+        return labels
+    # Small whole numbers are their own codes, as they are in xgboost.
+    return list(map(type(labels[0]), range(count or int(labels[-1]) + 1)))
+
+
+def encode(values: Array, classes: Sequence[Any], data: Data) -> Array:
+    codes = {label: code for code, label in enumerate(classes)}
+    try:
+        return np.array([codes[label] for label in values.tolist()], np.float32)
+    except KeyError as error:
+        raise SchemaError(
+            f"{data.where}: {data.name('y')} holds {error.args[0]!r}, which is not among the "
+            f"model's classes ({listing(classes)}). Leave those rows out with filter."
+        ) from None
+
+
+def saved_classes(booster: xgb.Booster) -> list[Any] | None:
+    text = booster.attr(ATTRIBUTE)
+    return None if text is None else list(json.loads(text))
+
+
+def objective_of(booster: xgb.Booster) -> tuple[str, int]:
+    """Return a trained model's objective and its `num_class`, which is 0 if it has none."""
+    learner = json.loads(booster.save_config())["learner"]
+    return learner["objective"]["name"], int(learner["learner_model_param"]["num_class"])

@@ -1,0 +1,246 @@
+"""`matrix`: rows as an external-memory matrix, whose pages live in a temporary folder."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xgboost as xgb
+
+from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size, whole_number
+from featurestore._base.progress import progress_bar
+from featurestore._base.rows import Array
+from featurestore._base.threads import thread_count
+from featurestore._storage.local import PathLike
+from featurestore._training.batches import gather, refuse_values, scan
+from featurestore._training.data import Block, Data, resolve
+from featurestore.errors import ArgumentError, ArgumentTypeError, SchemaError
+from featurestore.xgboost import _bins, _labels
+from featurestore.xgboost._budget import Shape, page_rows
+from featurestore.xgboost._cache import cache_folder, cache_parent
+
+SKETCH_ROWS = 16_384
+
+
+@contextmanager
+def matrix(
+    data: Any,
+    *,
+    x: Any = "x",
+    y: Any = "y",
+    sample_weight: Any = None,
+    qid: Any = None,
+    max_bin: int | None = None,
+    ref: xgb.DMatrix | None = None,
+    sketch_rows: int | None = SKETCH_ROWS,
+    cache_dir: PathLike | None = None,
+    memory: Size = DEFAULT_MEMORY,
+    progress: bool = True,
+) -> Iterator[xgb.DMatrix]:
+    """Give an `ExtMemQuantileDMatrix` for xgboost's own API, for the length of a `with` block.
+
+    `memory` covers building it, and not what `xgboost.train` then takes. String labels become
+    their places among the sorted labels of the underlying stores.
+
+    Parameters
+    ----------
+    data, x, y, sample_weight, qid, sketch_rows, cache_dir
+        As in `train`.
+    max_bin
+        256 by default, or that of `ref`. Give the booster the same value.
+    ref
+        The training matrix, whose bins and label codes a matrix for evaluation must share.
+
+    Examples
+    --------
+    >>> with matrix(train) as dtrain, matrix(val, ref=dtrain) as dval:  # doctest: +SKIP
+    ...     booster = xgboost.train(params, dtrain, evals=[(dval, "val")])
+    """
+    budget = parse_size(memory)
+    rows = resolve(data, budget, x=x, y=y, sample_weight=sample_weight, qid=qid)
+    check_data(rows)
+    if ref is not None and not isinstance(ref, xgb.QuantileDMatrix | xgb.ExtMemQuantileDMatrix):
+        raise ArgumentTypeError(f"ref must be the training matrix, not a {type(ref).__name__}.")
+    inherited = getattr(ref, "max_bin", None) or 256
+    max_bin = inherited if max_bin is None else whole_number(max_bin, "max_bin", minimum=2)
+    if ref is not None:
+        rows.require_features(ref.num_col())
+        if max_bin != inherited:
+            raise ArgumentError(f"max_bin is {max_bin}, but ref has {inherited}. Leave it out.")
+    classes = getattr(ref, "_classes", None)
+    if classes is None and "y" in rows and _labels.is_text(rows):
+        classes = _labels.labels_in([rows.whole()], budget, progress=progress)
+    settings = Settings(classes, max_bin, budget, thread_count(), progress)
+    bins = max_bin * rows.width()
+    if ref is None and sketch_rows is not None:
+        grid = settings.find_grid(rows, sketch_rows)
+        ref, bins = (
+            _bins.reference(grid, max_bin, settings.threads),
+            _bins.count_bins(grid, max_bin),
+        )
+    shape = Shape(rows.where, len(rows), rows.width(), bins, max_bin, budget, ref is None)
+    shape.check_sketch()
+    parent = cache_parent(cache_dir)
+    shape.check_disk(parent)
+    with build(rows, settings, ref, parent) as built:
+        yield built
+
+
+def check_data(data: Data) -> None:
+    data.require_rows("train or evaluate on")
+    data.require_numbers("x")
+    if "qid" in data and "sample_weight" in data:
+        raise ArgumentError("xgboost weighs whole queries, so sample_weight cannot go with qid.")
+    if "y" in data and _labels.is_text(data) and data.width("y") > 1:
+        raise SchemaError(f"{data.where}: {data.name('y')} must hold one string in each row.")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the matrices of one training share. With no `classes`, targets pass unchanged."""
+
+    classes: list[Any] | None
+    max_bin: int
+    memory: int
+    threads: int
+    progress: bool
+
+    def find_grid(self, data: Data, rows: int, model: xgb.Booster | None = None) -> Array:
+        return _bins.find_grid(
+            data,
+            whole_number(rows, "sketch_rows", minimum=1),
+            self.max_bin,
+            self.memory,
+            threads=self.threads,
+            model=model,
+            progress=self.progress,
+        )
+
+
+class _Matrix(xgb.ExtMemQuantileDMatrix):
+    _classes: list[Any] | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "handle":
+            raise _ClosedError("This matrix's cache is gone. Use it inside its `with` block.")
+        raise AttributeError(name)
+
+
+class _ClosedError(ArgumentError, AttributeError):
+    """An AttributeError too, since xgboost's destructor asks `hasattr`."""
+
+
+@contextmanager
+def build(
+    data: Data, settings: Settings, ref: xgb.DMatrix | None, parent: str
+) -> Iterator[xgb.DMatrix]:
+    """Give the matrix of the data, with its pages in a new folder under `parent`."""
+    groups = _query_sizes(data, settings.memory) if "qid" in data else None
+    built = _Matrix.__new__(_Matrix)
+    with cache_folder(parent) as folder:
+        try:
+            with _Batches(data, settings, folder).feeding() as batches:
+                built.__init__(  # type: ignore[misc]
+                    batches, max_bin=settings.max_bin, ref=ref, nthread=settings.threads
+                )
+            built._classes = settings.classes
+            if groups is not None:
+                # Set for the whole matrix, as a query that straddled two batches would become two.
+                built.set_group(groups)
+            yield built
+        finally:
+            # xgboost must let go of its files before they are removed.
+            built.__del__()
+
+
+def _query_sizes(data: Data, memory: int) -> Array:
+    queries = gather(data, "qid", memory)
+    starts = np.flatnonzero(np.append(True, queries[1:] != queries[:-1]))
+    if len(np.unique(queries[starts])) < len(starts):
+        raise SchemaError(
+            f"{data.where}: the rows of each query in {data.name('qid')} must lie together. Sort "
+            "them with store.take(np.argsort(store[qid][:], kind='stable'))."
+        )
+    return np.diff(starts, append=len(queries))
+
+
+class _Batches(xgb.DataIter):
+    """Gives xgboost the same batches in each of its passes, in memory that is never reused."""
+
+    def __init__(self, data: Data, settings: Settings, folder: str) -> None:
+        super().__init__(cache_prefix=os.path.join(folder, "cache"), on_host=False)
+        self._data, self._settings = data.only("x", "y", "sample_weight"), settings
+        self._pass = ExitStack()
+        self._batches: Iterator[Block] | None = None
+        self._done = self._checked = 0
+        self._advance: Callable[[int], object] = lambda count: None
+        self._error: BaseException | None = None
+
+    @contextmanager
+    def feeding(self) -> Iterator["_Batches"]:
+        """Raise what went wrong during the passes, which xgboost would take for the data's end."""
+        with ExitStack() as stack:
+            stack.callback(self.reset)
+            self._advance = stack.enter_context(
+                progress_bar("Binning", 3 * len(self._data), enabled=self._settings.progress)
+            )
+            # Ctrl-C would be raised at the start of a callback from C, printed there, and lost.
+            main = threading.current_thread() is threading.main_thread()
+            if main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+                stack.callback(signal.signal, signal.SIGINT, signal.default_int_handler)
+                signal.signal(signal.SIGINT, self._interrupt)
+            try:
+                yield self
+            except xgb.core.XGBoostError:
+                if self._error is None:
+                    raise
+            if self._error is not None:
+                raise self._error
+
+    def _interrupt(self, *_: object) -> None:
+        self._error = KeyboardInterrupt()
+
+    def reset(self) -> None:
+        self._pass.close()
+        self._batches, self._done = None, 0
+
+    def next(self, input_data: Callable[..., None]) -> bool:
+        if self._error is not None:
+            raise _StoppedError
+        try:
+            return self._feed(input_data)
+        except BaseException as error:
+            self._error = error
+            raise _StoppedError from None
+
+    def _feed(self, input_data: Callable[..., None]) -> bool:
+        data, memory = self._data, self._settings.memory
+        if self._batches is None:
+            size = page_rows(data.width(), memory)
+            self._batches = self._pass.enter_context(scan(data, max(memory // 2, 1), size=size))
+        if (batch := next(self._batches, None)) is None:
+            return False
+        if self._settings.classes is not None and "y" in batch:
+            batch["y"] = _labels.encode(batch["y"], self._settings.classes, data)
+        with np.errstate(over="ignore"):
+            values = {role: np.ascontiguousarray(rows, np.float32) for role, rows in batch.items()}
+        count = len(values["x"])
+        if self._done >= self._checked:
+            for role, rows in values.items():
+                bad = np.isinf(rows) if role == "x" else ~np.isfinite(rows)
+                if role == "sample_weight":
+                    bad |= rows < 0
+                refuse_values(data, role, self._done, batch[role], bad)
+            self._checked += count
+        input_data(data=values["x"], label=values.get("y"), weight=values.get("sample_weight"))
+        self._done += count
+        self._advance(count)
+        return True
+
+
+class _StoppedError(xgb.core.XGBoostError):
+    """Ends xgboost's passes after an error that `feeding` then raises."""
