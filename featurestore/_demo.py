@@ -96,7 +96,7 @@ def _sklearn(train: Store, test: Store) -> tuple[str, float]:
 
 
 def _xgboost(train: Store, test: Store) -> tuple[str, float]:
-    params = {"objective": "multi:softmax", "max_depth": 5, "max_bin": 16, "colsample_bytree": 0.3}
+    params = {"objective": "multi:softmax", "max_depth": 4, "max_bin": 16, "colsample_bytree": 0.3}
     booster = fst.xgboost.train(params, train, num_boost_round=20)
     predicted = fst.xgboost.predict(booster, test, labels=True)
     return "20 rounds of trees", float(np.mean(predicted == test["y"][:]))

@@ -17,10 +17,10 @@ def progress_bar(
     label: str, total: int | None, *, enabled: bool, unit: str = "rows", initial: int = 0
 ) -> Iterator[Callable[[int], object]]:
     """Yield a function that advances a bar. Nothing is shown when stderr is piped."""
-    notebook = _in_notebook()
-    if not enabled or not (notebook or (sys.stderr is not None and sys.stderr.isatty())):
+    if not enabled or not _is_watched():
         yield lambda count: None
         return
+    notebook = _in_notebook()
     widgets = notebook and importlib.util.find_spec("ipywidgets") is not None
     with _bar_class(widgets)(
         desc=label,
@@ -32,6 +32,18 @@ def progress_bar(
         dynamic_ncols=not notebook,
     ) as bar:
         yield bar.update
+
+
+def note(text: str) -> None:
+    """Show a line wherever a bar would show, without breaking up a bar that is there."""
+    if _in_notebook():
+        print(text)  # A notebook shows stderr as an error.
+    elif _is_watched():
+        _bar_class(False).write(text, file=sys.stderr)
+
+
+def _is_watched() -> bool:
+    return _in_notebook() or (sys.stderr is not None and sys.stderr.isatty())
 
 
 def _in_notebook() -> bool:

@@ -90,6 +90,6 @@ def verify(path: str, as_json: bool) -> None:
         return
     found = check()
     note = (
-        "" if found["complete"] else " Its writer has not closed it, so more may be meant to come."
+        "" if found["complete"] else " Its last writer did not close it."
     )
     click.echo(printable(f"{path}: all {found['rows']:,} rows are intact.{note}"))
