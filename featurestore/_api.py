@@ -4,12 +4,15 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
 
 from featurestore import _view
-from featurestore._base.arguments import names_of, whole_number
+from featurestore._base.arguments import Size, names_of, whole_number
+from featurestore._base.optional import is_instance
 from featurestore._column import Column
 from featurestore._read.opening import open_snapshot
-from featurestore._sources import ingest
+from featurestore._sources import cluster, ingest
 from featurestore._sources.base import Source
 from featurestore._sources.resolve import resolve
+from featurestore._storage.base import is_url, refuse_url
+from featurestore._storage.cache import DiskCache
 from featurestore._storage.local import PathLike
 from featurestore._store import Store, view_of
 from featurestore._view import View
@@ -19,12 +22,37 @@ from featurestore._writer import Writer
 from featurestore.errors import ArgumentTypeError
 
 
-def open(path: PathLike) -> Store:
+def open(
+    path: PathLike,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
+    cache_dir: PathLike | None = None,
+    cache_size: Size | None = None,
+) -> Store:
     """Open a store for reading. Only its metadata is read, and no write permission is needed.
 
     The result is a snapshot of the rows committed so far. Open the store again to see later ones.
+
+    Parameters
+    ----------
+    path
+        A local folder, or an fsspec URL such as `"s3://bucket/acts.zarr"`. The options below
+        matter only for a URL. Reading from one takes up to 32 MB a process for indices and labels.
+    storage_options
+        Keywords for the fsspec file system, such as credentials. They travel with a pickled Store,
+        so that workers can read, and appear nowhere else.
+    cache_dir
+        A local folder that keeps what is read. Processes and stores may share it, and what it
+        holds never goes stale.
+    cache_size : default "10GB"
+        The most that `cache_dir` holds. The data least recently used goes first.
+
+    Examples
+    --------
+    >>> store = fst.open("s3://bucket/acts.zarr", cache_dir="/scratch/cache")  # doctest: +SKIP
     """
-    return Store(View.of(open_snapshot(path)))
+    cache = DiskCache.at(cache_dir, cache_size) if is_url(path) else None
+    return Store(View.of(open_snapshot(path, storage_options, cache)))
 
 
 def writer(path: PathLike, **options: Unpack[WriterOptions]) -> Writer:
@@ -65,6 +93,7 @@ def writer(path: PathLike, **options: Unpack[WriterOptions]) -> Writer:
     ...     for start in range(w.committed_rows, len(images), 256):
     ...         w.append(x=model(images[start : start + 256]), y=labels[start : start + 256])
     """
+    refuse_url(path, "fst.writer")
     return Writer(path, WriteOptions.check(options))
 
 
@@ -82,12 +111,16 @@ def write(
 
     Parameters
     ----------
+    path
+        A local folder, or the fsspec URL of an empty prefix, with `storage_options` for its
+        credentials. A URL takes only `mode="x"`, and its shards pass through temporary files.
     data
         A dict of columns (arrays, tensors, lists, pandas, dask arrays or Columns), a DataFrame, a
-        Store or a view, or an iterator of dicts.
+        Store or a view, or an iterator of dicts. If a `distributed` client is active, its
+        workers encode and write the dask arrays of a new store.
     shuffle, seed
         Write the rows in the order of a shuffled epoch. Data that is not a Store goes through a
-        temporary one beside `path`.
+        temporary one: beside `path`, or in the temporary folder for a URL.
     **options
         Those of `fst.writer`.
 
@@ -95,9 +128,12 @@ def write(
     --------
     >>> fst.write("acts.zarr", {"x": x, "y": y}, precision={"x": "float16"})  # doctest: +SKIP
     """
-    checked, source = WriteOptions.check(options), _source(data)
+    checked = WriteOptions.check(options)
     if shuffle:
-        source = ingest.Shuffled(source, None if seed is None else whole_number(seed, "seed"), path)
+        seed = None if seed is None else whole_number(seed, "seed")
+        source: Source = ingest.Shuffled(_source(data), seed, path)
+    else:
+        source = _clustered(data, checked) or _source(data)
     return Store(View.of(ingest.ingest(path, source, checked)))
 
 
@@ -127,6 +163,7 @@ def add_columns(
         `compression`, `precision`, `chunk_size`, `ragged`, `memory`, `lock` and `progress`, as in
         `fst.writer`.
     """
+    refuse_url(path, "add_columns")
     checked = WriteOptions.check(options, ColumnOptions)
     snapshot = ingest.add_columns(path, _source(data), checked, on=on, overwrite=overwrite)
     return Store(View.of(snapshot))
@@ -134,6 +171,7 @@ def add_columns(
 
 def drop_columns(path: PathLike, columns: str | Iterable[str], *, lock: bool = True) -> Store:
     """Delete columns from a store in one atomic step, and return the new snapshot."""
+    refuse_url(path, "drop_columns")
     with alter.altering(path, WriteOptions.check({"lock": lock})) as site:
         return Store(View.of(alter.drop(site, names_of(columns))))
 
@@ -143,6 +181,21 @@ def concat(stores: Iterable[Store]) -> Store:
     if isinstance(stores, Store) or not isinstance(stores, Iterable):
         raise ArgumentTypeError("concat takes a list of stores, as in fst.concat([a, b]).")
     return Store(_view.concat([view_of(store, "Each item for concat") for store in stores]))
+
+
+def _clustered(data: Any, options: WriteOptions) -> Source | None:
+    """Return the source for dask arrays that the workers of a cluster can write, if there are any."""
+    columns = data if isinstance(data, Mapping) else {"x": data}
+    rest = {
+        n: value for n, value in columns.items() if not is_instance(value, "dask.array", "Array")
+    }
+    lazy = columns.keys() - rest.keys()
+    # Where a ragged column's shards begin depends on all the rows before them.
+    if not lazy or lazy & options.ragged or (client := cluster.active_client()) is None:
+        return None
+    return cluster.Clustered(
+        client, lambda: _source(data), columns, _source(rest) if rest else None
+    )
 
 
 def _source(data: Any) -> Source:

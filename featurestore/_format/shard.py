@@ -162,6 +162,18 @@ class ShardReader:
                 data = data[size:]
         return stored
 
+    def read_span(self, slots: Sequence[int]) -> list[memoryview]:
+        """Return the stored bytes of chunks, unchecked, from one read that skips no gap."""
+        extents = [self.extent(slot) for slot in slots]
+        start, stop = min(extents)[0], sum(max(extents))
+        try:
+            data = memoryview(self._blob.read(start, stop - start))
+        except FileNotFoundError:
+            raise FormatError("its shard is missing") from None
+        except EOFError:
+            raise FormatError("its shard is cut short") from None
+        return [data[offset - start : offset - start + size] for offset, size in extents]
+
     def decode(self, slots: Sequence[int], outs: Sequence[Array]) -> None:
         """Check and decode chunks, each into its flat buffer (see `Codec.decode`)."""
         codec = self._spec.codec

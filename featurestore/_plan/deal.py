@@ -17,18 +17,19 @@ from featurestore._view import View
 MIN_UNITS = 64
 # To reach that number a chunk is split into units, and then decoded once for each of them.
 MAX_SPLIT = 16
+_GOLDEN_STEP = 0.6180339887498949
 
 
 class Deal:
-    """Units follow the chunks of `column`, and hold at least `run_rows` rows where they can."""
+    """Units follow the chunks of `column`, and are never split to fewer than `run_rows` rows."""
 
     def __init__(self, view: View, column: str, run_rows: int, piles: int, key: np.uint64) -> None:
         self._view, self._piles, self._key = view, piles, key
         specs = [snapshot.by_name[column] for snapshot in view.snapshots]
         self._chunk_rows = np.array([spec.chunk_rows for spec in specs])
         chunk = int(self._chunk_rows.max())
-        self._unit = max(chunk, run_rows)
-        smallest = max(self._unit // MAX_SPLIT, 1)
+        self._unit = max(chunk, run_rows - run_rows % chunk)
+        smallest = max(self._unit // MAX_SPLIT, run_rows, 1)
         while self._unit > smallest and len(view) // piles < MIN_UNITS * self._unit:
             self._unit //= 2
         self._aligned = self._unit >= chunk > 1 and not specs[0].is_ragged
@@ -64,10 +65,18 @@ class Deal:
         ]
         return bounds_of(np.concatenate(sizes))
 
+    @cached_property
+    def _run_order(self) -> Indices:
+        """The runs, in an order of which every stretch is spread over the store.
+
+        Piles differ in size, so a window may take only part of one.
+        """
+        return np.argsort(np.arange(self._runs) * _GOLDEN_STEP % 1)
+
     def _units(self, first: int, stop: int) -> tuple[Indices, Indices]:
         """Return where the units of some piles start in stored order, and their lengths."""
         piles = np.repeat(np.arange(first, stop), self._runs)
-        runs = np.tile(np.arange(self._runs), stop - first)
+        runs = np.tile(self._run_order, stop - first)
         units = runs * self._piles + permute(piles, self._piles, mix(runs, self._key))
         starts = self._start_of(units)
         return starts, self._start_of(units + 1) - starts

@@ -13,12 +13,18 @@ import numpy as np
 from featurestore._base.rows import Indices, bounds_of
 from featurestore._plan.deal import Deal
 from featurestore._plan.hashing import derive, permute
+from featurestore._plan.requests import is_slight
+from featurestore._storage.base import is_url
 from featurestore._view import View
 
 # The row numbers, permutations and sort keys that a row needs while its window is read.
 INDEX_BYTES = 40
 # In stored order a larger window gains nothing.
 _SEQUENTIAL_BYTES = 32 << 20
+# On an object store a shuffle deals runs of chunks, each one request. The pairs are a run's stored
+# bytes and the runs that a window must hold to afford that size. A store that is sorted by class
+# trains badly on windows of fewer runs than the last.
+_REMOTE_RUNS = ((3 << 20, 64), (3 << 19, 8))
 
 
 @dataclass(frozen=True)
@@ -88,6 +94,11 @@ class Plan:
     def window_bytes(self) -> int:
         third = self.order.memory // 3
         return max(third if self.order.shuffle else min(third, _SEQUENTIAL_BYTES), 1)
+
+    @cached_property
+    def is_remote(self) -> bool:
+        """Whether any of the rows are on an object store, which changes the shuffled order."""
+        return any(is_url(snapshot.location) for snapshot in self.view.snapshots)
 
     @cached_property
     def is_direct(self) -> bool:
@@ -166,12 +177,33 @@ class Plan:
     @cached_property
     def _run_rows(self) -> int:
         """The fewest consecutive rows that are worth a read."""
-        return max(snapshot.by_name[self.widest].chunk_rows for snapshot in self.view.snapshots)
+        chunk = max(snapshot.by_name[self.widest].chunk_rows for snapshot in self.view.snapshots)
+        return max(chunk, self._remote_run_rows)
+
+    @cached_property
+    def _remote_run_rows(self) -> int:
+        """The rows that make a request worth its latency, as far as the window allows."""
+        view = self.view
+        sizes = [
+            # Each column takes a request of its own, unless it is small enough to stay in memory.
+            [
+                column.stored_bytes / snapshot.rows
+                for column in (snapshot.by_name[name] for name in view.columns)
+                if column.name == self.widest or not is_slight(column.values)
+            ]
+            for snapshot in view.snapshots
+            if snapshot.rows and is_url(snapshot.location)
+        ]
+        if not sizes:
+            return 0
+        stored = min(sum(columns) / len(columns) for columns in sizes)
+        window = self.rows // self._count
+        return max(1, *(min(math.ceil(size / stored), window // n) for size, n in _REMOTE_RUNS))
 
     @cached_property
     def _deal(self) -> Deal:
         key = derive("deal", self.order.seed, self.order.epoch)
-        return Deal(self.view, self.widest, self._run_rows, self._count, key)
+        return Deal(self.view, self.widest, self._remote_run_rows, self._count, key)
 
 
 def balanced_positions(codes: Indices, order: Order) -> Indices:

@@ -4,7 +4,8 @@ import collections
 import itertools
 import os
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
@@ -12,10 +13,15 @@ from featurestore._base.rows import Array
 from featurestore._format.codecs import FormatError
 from featurestore._format.schema import ArraySpec
 from featurestore._format.shard import ShardReader
+from featurestore._read import remote
 from featurestore._storage.base import Storage, storage_error
+from featurestore._storage.remote import RemoteStorage
 from featurestore.errors import FeatureStoreError
 
 CACHE_BYTES = 32 << 20
+
+# Decodes ascending chunks of one array into flat buffers.
+Decode: TypeAlias = Callable[[Sequence[int], Sequence[Array] | Array], None]
 
 
 class ChunkError(Exception):
@@ -47,8 +53,11 @@ def decode_chunks(
         slots = [chunk % size for chunk in group]
         part = slice(done, done + len(slots))
         try:
-            with ShardReader(storage, spec, shard) as reader:
-                reader.decode(slots, list(outs[part]))
+            if isinstance(storage, RemoteStorage):
+                fetch_chunks(storage, spec, chunks[part])(chunks[part], outs[part])
+            else:
+                with ShardReader(storage, spec, shard) as reader:
+                    reader.decode(slots, list(outs[part]))
         except FormatError as error:
             raise ChunkError(storage, spec, chunks[part], str(error)) from None
         except FeatureStoreError:
@@ -56,6 +65,25 @@ def decode_chunks(
         except OSError as error:
             raise storage_error(error, storage.location, f"read {spec.shard_key(shard)}") from error
         done = part.stop
+
+
+def fetch_chunks(storage: RemoteStorage, spec: ArraySpec, chunks: Sequence[int]) -> Decode:
+    """Fetch ascending chunks of one shard, and return the function that decodes any of them."""
+    size = spec.shard_chunks
+    try:
+        fetched = remote.fetch(storage, spec, chunks[0] // size, [chunk % size for chunk in chunks])
+    except FormatError as error:
+        raise ChunkError(storage, spec, chunks, str(error)) from None
+    stored = dict(zip(chunks, fetched, strict=True))
+
+    def decode(wanted: Sequence[int], outs: Sequence[Array] | Array) -> None:
+        for chunk, out in zip(wanted, outs, strict=True):
+            try:
+                spec.codec.decode(stored[chunk], out)
+            except FormatError as error:
+                raise ChunkError(storage, spec, [chunk], str(error)) from None
+
+    return decode
 
 
 class _ChunkCache:

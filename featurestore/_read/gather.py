@@ -1,15 +1,28 @@
 """Rows of one array, as independent tasks that each fill their own part of the output."""
 
 import functools
+import operator
 from collections.abc import Callable
+from itertools import pairwise
 from typing import TypeAlias
 
 import numpy as np
 
 from featurestore._base.rows import Array, Indices, bounds_of, expand_ranges
+from featurestore._base.threads import run_all, thread_count
 from featurestore._format.schema import ArraySpec
-from featurestore._read.chunks import as_chunks, cache, decode_chunks, new_chunks
+from featurestore._plan.requests import cut_requests, stored_chunk_bytes
+from featurestore._read.chunks import (
+    Decode,
+    as_chunks,
+    cache,
+    decode_chunks,
+    fetch_chunks,
+    new_chunks,
+)
+from featurestore._read.remote import Request, page_size, request_threads
 from featurestore._storage.base import Storage
+from featurestore._storage.remote import RemoteStorage
 
 Task: TypeAlias = Callable[[], None]
 
@@ -23,9 +36,35 @@ def _group(chunks: Indices) -> tuple[list[int], list[int]]:
     return [int(chunks[0]), *chunks[starts].tolist()], [0, *starts.tolist(), len(chunks)]
 
 
-def _tasks(spec: ArraySpec, chunks: int, work: Callable[[int, int], None]) -> list[Task]:
-    step = max(TASK_BYTES // spec.chunk_bytes, 1)
-    return [functools.partial(work, i, min(i + step, chunks)) for i in range(0, chunks, step)]
+def _tasks(
+    storage: Storage, spec: ArraySpec, chunks: list[int], work: Callable[[Decode, int, int], None]
+) -> list[Task]:
+    """Return tasks that between them call `work` on every stretch of `chunks`."""
+    step, count = max(TASK_BYTES // spec.chunk_bytes, 1), len(chunks)
+    if not isinstance(storage, RemoteStorage):
+        decode = functools.partial(decode_chunks, storage, spec)
+        return [
+            functools.partial(work, decode, i, min(i + step, count)) for i in range(0, count, step)
+        ]
+
+    def request(first: int, stop: int) -> None:
+        decode = fetch_chunks(storage, spec, chunks[first:stop])
+        for i in range(first, stop, step):
+            work(decode, i, min(i + step, stop))
+
+    page, size = page_size(storage, spec), stored_chunk_bytes(spec)
+    return [
+        Request(functools.partial(request, a, b), (chunks[b - 1] - chunks[a] + page) * size)
+        for a, b in pairwise(cut_requests(spec, chunks, page))
+    ]
+
+
+def run_tasks(tasks: list[Task], result_bytes: int, *, few: int = 1) -> None:
+    """Run tasks on as many threads as suit them. `few` local ones are not worth a thread."""
+    threads = 1 if len(tasks) <= few else thread_count()
+    if requests := [task for task in tasks if isinstance(task, Request)]:
+        threads = request_threads(requests, result_bytes)
+    run_all(operator.call, tasks, threads)
 
 
 def row_tasks(
@@ -48,18 +87,18 @@ def row_tasks(
             found = cache.get(storage, spec, chunks[i])[rows[part] - chunks[i] * size]
             out[part if places is None else places[part]] = found
 
-    def from_storage(first: int, stop: int) -> None:
+    def from_storage(decode: Decode, first: int, stop: int) -> None:
         wanted, part = chunks[first:stop], slice(bounds[first], bounds[stop])
         whole = distinct and part.stop - part.start == size * len(wanted)
         if whole and places is None:
-            decode_chunks(storage, spec, wanted, as_chunks(spec, out[part]))
+            decode(wanted, as_chunks(spec, out[part]))
             return
         if whole and size == 1 and places is not None:
             targets = as_chunks(spec, out)
-            decode_chunks(storage, spec, wanted, [targets[i] for i in places[part].tolist()])
+            decode(wanted, [targets[i] for i in places[part].tolist()])
             return
         scratch = new_chunks(spec, len(wanted))
-        decode_chunks(storage, spec, wanted, as_chunks(spec, scratch))
+        decode(wanted, as_chunks(spec, scratch))
         if not whole:
             shifts = (np.array(wanted) - np.arange(len(wanted))) * size
             within = rows[part] - np.repeat(shifts, np.diff(bounds[first : stop + 1]))
@@ -70,9 +109,10 @@ def row_tasks(
         assert places is not None
         out[places[part]] = scratch
 
-    if cached:
+    # That cache fills a chunk at a time, which on an object store would be a request for each.
+    if cached and not isinstance(storage, RemoteStorage):
         return [functools.partial(from_cache, 0, len(chunks))]
-    return _tasks(spec, len(chunks), from_storage)
+    return _tasks(storage, spec, chunks, from_storage)
 
 
 def range_tasks(
@@ -98,9 +138,9 @@ def range_tasks(
     target = at[range_of] + low - starts[range_of]
     chunks, bounds = _group(chunk_of)
 
-    def work(first: int, stop: int) -> None:
+    def work(decode: Decode, first: int, stop: int) -> None:
         scratch = new_chunks(spec, stop - first)
-        decode_chunks(storage, spec, chunks[first:stop], as_chunks(spec, scratch))
+        decode(chunks[first:stop], as_chunks(spec, scratch))
         part = slice(bounds[first], bounds[stop])
         bases = np.repeat(
             bounds_of([size] * (stop - first))[:-1], np.diff(bounds[first : stop + 1])
@@ -109,4 +149,4 @@ def range_tasks(
         for source, to, n in zip(sources, target[part].tolist(), count[part].tolist(), strict=True):
             out[to : to + n] = scratch[source : source + n]
 
-    return _tasks(spec, len(chunks), work)
+    return _tasks(storage, spec, chunks, work)

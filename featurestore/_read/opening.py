@@ -1,20 +1,34 @@
 """Finding the store at a path."""
 
+import contextlib
 import os
+from collections.abc import Mapping
+from typing import Any
 
 from featurestore._format.metadata import load_snapshot
 from featurestore._format.snapshot import Snapshot
+from featurestore._storage.base import is_url
+from featurestore._storage.cache import DiskCache
 from featurestore._storage.local import LocalStorage, PathLike
+from featurestore._storage.remote import CLAIM_KEY, RemoteStorage
 from featurestore._storage.siblings import Siblings
 from featurestore.errors import StoreNotFoundError
 
 
-def open_snapshot(path: PathLike) -> Snapshot:
-    """Return the committed state of the store at `path`."""
+def open_snapshot(
+    path: PathLike,
+    storage_options: Mapping[str, Any] | None = None,
+    cache: DiskCache | None = None,
+) -> Snapshot:
+    """Return the committed state of the store at a path or URL."""
+    if is_url(path):
+        return _open_remote(RemoteStorage.at(path, storage_options, cache))
     storage = LocalStorage.at(path)
     siblings = Siblings(storage.location)
     if siblings.interrupted():
-        return load_snapshot(LocalStorage(siblings.swap))
+        # Unless a live writer finishes the swap first.
+        with contextlib.suppress(StoreNotFoundError):
+            return load_snapshot(LocalStorage(siblings.swap))
     if not os.path.exists(storage.location):
         raise StoreNotFoundError(
             f"{storage.location} does not exist. Check the path, or create a store there with "
@@ -26,3 +40,18 @@ def open_snapshot(path: PathLike) -> Snapshot:
             "call fst.write(new_path, this_path)."
         )
     return load_snapshot(storage)
+
+
+def _open_remote(storage: RemoteStorage) -> Snapshot:
+    try:
+        return load_snapshot(storage)
+    except StoreNotFoundError:
+        claimed = False
+        with contextlib.suppress(OSError):
+            claimed = storage.open(CLAIM_KEY).tail(1)[1] > 0
+        if not claimed:
+            raise
+    raise StoreNotFoundError(
+        f"There is no feature store at {storage.location} yet: a write there has started and not "
+        "finished. Wait for it, or run it again."
+    )

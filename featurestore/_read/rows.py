@@ -4,20 +4,20 @@ import bisect
 import contextlib
 import functools
 import math
-import operator
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from featurestore._base.arguments import format_size
 from featurestore._base.rows import Array, Batch, Indices, Ragged, bounds_of
-from featurestore._base.threads import run_all
 from featurestore._format.schema import ArraySpec
 from featurestore._format.snapshot import Snapshot
 from featurestore._read.chunks import CACHE_BYTES, ChunkError, cache
-from featurestore._read.gather import Task, range_tasks, row_tasks
+from featurestore._read.gather import Task, range_tasks, row_tasks, run_tasks
+from featurestore._read.remote import Request
 from featurestore._view import View
 from featurestore.errors import CorruptStoreError, TooLargeError, _Damage
 
@@ -54,8 +54,7 @@ def read(view: View, positions: Indices | None = None, *, cached: bool = False) 
                 keep = cached and array.length * array.row_bytes <= CACHE_BYTES // 2
                 target = (out[places], None) if isinstance(places, slice) else (out, places)
                 tasks += row_tasks(snapshot.storage, array, rows, *target, cached=keep)
-        # A column or two of a few rows is not worth a thread.
-        run_all(operator.call, tasks, 1 if len(tasks) <= len(specs) else None)
+        run_tasks(tasks, sum(rows.nbytes for rows in batch.values()), few=len(specs))
     return batch
 
 
@@ -112,7 +111,7 @@ def _extents(name: str, shares: list[_Share], count: int) -> tuple[Indices, Indi
         ends = np.empty(len(needed), np.int64)
         keep = column.offsets.raw_bytes <= CACHE_BYTES // 2
         tasks = row_tasks(snapshot.storage, column.offsets, needed, ends, None, cached=keep)
-        run_all(operator.call, tasks)
+        run_tasks(tasks, ends.nbytes)
         if ends[0] < 0 or ends[-1] > column.values.length or (ends[1:] < ends[:-1]).any():
             chunks = (rows[[0, -1]] // column.offsets.chunk_rows).tolist()
             raise ChunkError(
@@ -142,7 +141,8 @@ def _plan_ragged(
     for snapshot, rows, places in shares:
         array, first, counts = snapshot.by_name[name].values, starts[places], lengths[places]
         for task in range_tasks(snapshot.storage, array, first, counts, out, bounds[:-1][places]):
-            tasks.append(functools.partial(in_rows, task, rows, first, counts))
+            named = functools.partial(in_rows, task, rows, first, counts)
+            tasks.append(replace(task, work=named) if isinstance(task, Request) else named)
     return Ragged(out, bounds)
 
 

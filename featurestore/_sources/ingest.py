@@ -1,6 +1,7 @@
 """From a source into a store: the path that every `write`, import and extraction takes."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import tempfile
@@ -16,13 +17,18 @@ from featurestore._read.keys import check_distinct, locate
 from featurestore._read.opening import open_snapshot
 from featurestore._read.rows import read
 from featurestore._read.scan import check_labels
+from featurestore._sources import cluster
 from featurestore._sources.arrays import Viewed
 from featurestore._sources.base import Batches, Source, batch_length
+from featurestore._storage.base import is_url, refuse_url
 from featurestore._storage.local import LocalStorage, PathLike
+from featurestore._storage.remote import RemoteStorage
 from featurestore._view import View
-from featurestore._write import alter
+from featurestore._write import alter, remote
 from featurestore._write.opening import open_session
 from featurestore._write.options import WriteOptions
+from featurestore._write.remote_drafts import write_columns
+from featurestore._write.session import Session
 from featurestore.errors import FeatureStoreError, SchemaError, StoreExistsError
 
 
@@ -30,6 +36,8 @@ def ingest(
     path: PathLike, source: Source, options: WriteOptions, *, label: str = "Writing"
 ) -> Snapshot:
     """Write a source. One with a fingerprint resumes its earlier run; others are atomic."""
+    if options.mode != "x":
+        refuse_url(path, f'mode="{options.mode}"')
     fingerprint = source.fingerprint()
     if fingerprint is not None:
         fingerprint = hashlib.sha256(
@@ -46,9 +54,14 @@ def ingest(
     if fingerprint is not None and options.mode == "x":
         # Without the lock, so that a finished store may lie where this user cannot write.
         with contextlib.suppress(FeatureStoreError):
-            if (earlier := open_snapshot(path)).complete and recognise(earlier):
+            earlier = open_snapshot(path, options.storage_options)
+            if earlier.complete and recognise(earlier):
                 return earlier
+    if is_url(path):
+        return _create_remote(path, source, fingerprint, options, label)
     session = open_session(path, options, None if fingerprint is None else recognise)
+    if isinstance(source, cluster.Clustered) and not session.committed.columns:
+        return _create_on_cluster(session, source, options, label)
     resumable = source.resumes and fingerprint is not None and options.mode != "w"
     try:
         if not session.rows:
@@ -75,6 +88,37 @@ def ingest(
         else:
             session.abort()
         raise
+
+
+def _create_remote(
+    url: PathLike, source: Source, fingerprint: str | None, options: WriteOptions, label: str
+) -> Snapshot:
+    """A rerun reads the source from its start, as the narrow columns' shards are put last."""
+    read = functools.partial(_read, start=0, options=options, label=label)
+    with remote.creating(RemoteStorage.at(url, options.storage_options), fingerprint) as creation:
+        if isinstance(source, cluster.Clustered):
+            return cluster.write(creation, source, options, read)
+        fresh = creation.claim.columns(creation.drafts, options, creation.location)
+        with contextlib.closing(read(source)) as batches:
+            columns = write_columns(creation, fresh, batches)
+        return creation.commit(columns, dict(source.attrs()) | options.attrs)
+
+
+def _create_on_cluster(
+    session: Session, source: cluster.Clustered, options: WriteOptions, label: str
+) -> Snapshot:
+    read = functools.partial(_read, start=0, options=options, label=label)
+    try:
+        creation = cluster.SharedDiskCreation(session.site)
+        try:
+            snapshot = cluster.write(creation, source, replace(options, attrs=session.attrs), read)
+        finally:
+            creation.dismiss_workers()
+    except BaseException:
+        session.abort()
+        raise
+    session.site.release(discard=False)
+    return snapshot
 
 
 def _origin(existing: Snapshot, fingerprint: str, options: WriteOptions) -> Origin:
@@ -108,7 +152,10 @@ def spooled(source: Source, beside: PathLike, options: WriteOptions) -> Iterator
     if isinstance(source, Viewed):
         yield source.view
         return
-    folder, name = os.path.split(LocalStorage.at(beside).location)
+    if is_url(beside):
+        folder, name = tempfile.gettempdir(), "featurestore"
+    else:
+        folder, name = os.path.split(LocalStorage.at(beside).location)
     os.makedirs(folder, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f"{name}.fst-temp-", dir=folder) as temporary:
         lossless = replace(options, mode="x", compression="fast", precision={}, lock=False)

@@ -1,13 +1,23 @@
 """What the reader and the writer need of a place that holds bytes."""
 
+import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
-from featurestore.errors import FeatureStoreError, StorageError, StoragePermissionError
+from featurestore.errors import (
+    ArgumentError,
+    FeatureStoreError,
+    StorageError,
+    StoragePermissionError,
+)
 
 # NumPy's stubs declare the buffer protocol only from Python 3.12.
 Buffer = Any
+
+# One letter is a Windows drive. One slash is what pathlib leaves of two. "::" chains fsspec's URLs.
+_URL = re.compile(r"\s*(?!file://)(\w+::)*[a-z][a-z0-9+._-]+:/", re.IGNORECASE)
 
 
 class Blob(Protocol):
@@ -40,6 +50,27 @@ class Storage(Protocol):
 
     def publish(self, draft: str, key: str) -> None:
         """Put a draft at `key`, durably and all at once. The draft is gone afterwards."""
+
+
+def is_url(path: object) -> bool:
+    """Whether a path is meant as the URL of something that is not on the local disk."""
+    return isinstance(path, str | os.PathLike) and _URL.match(os.fsdecode(path)) is not None
+
+
+def refuse_url(path: Any, action: str) -> None:
+    """Refuse an action that only a local store allows."""
+    if is_url(path):
+        raise ArgumentError(
+            f"{shown_url(os.fsdecode(path))}: {action} needs a local store. One on an object store "
+            "is created once and never changed, since no lock could keep a second writer out. "
+            "Work on a local store and copy it to a new prefix with fst.write(url, store); "
+            "fst.concat reads several stores as one."
+        )
+
+
+def shown_url(url: str) -> str:
+    """Return a URL without the parts that can hold credentials."""
+    return re.sub(r"(:/+)[^/]*:.*@", r"\1", url.strip()).partition("?")[0]
 
 
 @contextmanager

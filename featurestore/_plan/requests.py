@@ -1,0 +1,46 @@
+"""Which chunks of an array on an object store to fetch together."""
+
+import numpy as np
+
+from featurestore._format.schema import ArraySpec
+
+# All of these are stored bytes, judged by the array's mean chunk.
+# Longer stretches are cut up, and fetched side by side.
+_REQUEST_BYTES = 4 << 20
+# Fetching this much in vain takes less time than another request.
+_GAP_BYTES = 512 << 10
+# The caches hold pages of consecutive chunks, so that their entries are neither tiny nor many.
+_PAGE_BYTES = 512 << 10
+_SLIGHT_BYTES = 8 << 20
+_SLIGHT_ROW_BYTES = 192
+
+
+def is_slight(spec: ArraySpec) -> bool:
+    """Whether an array is like labels or ids: every window needs it, and it is cheap to keep."""
+    return spec.row_bytes <= _SLIGHT_ROW_BYTES and spec.stored_bytes <= _SLIGHT_BYTES
+
+
+def stored_chunk_bytes(spec: ArraySpec) -> int:
+    return max(spec.stored_bytes // -(-spec.length // spec.chunk_rows), 1)
+
+
+def page_chunks(spec: ArraySpec) -> int:
+    """Return the chunks in a page: a power of two, so that no page lies in two shards."""
+    count = max(_PAGE_BYTES // stored_chunk_bytes(spec), 1)
+    return min(1 << (count.bit_length() - 1), spec.shard_chunks)
+
+
+def cut_requests(spec: ArraySpec, chunks: list[int], page: int) -> list[int]:
+    """Return the bounds that cut ascending chunks into requests, each of whole pages of a shard."""
+    numbers = np.array(chunks)
+    pages, page_bytes = numbers // page, page * stored_chunk_bytes(spec)
+    apart = (np.diff(pages) - 1) * page_bytes > _GAP_BYTES
+    starts = np.append(True, apart | (np.diff(numbers // spec.shard_chunks) > 0))
+    # Cut each stretch into equal parts, as a remainder would be a request for very little.
+    stretch = np.cumsum(starts) - 1
+    first = pages[starts]
+    span = pages[np.append(starts[1:], True)] - first + 1
+    parts = -(-span * page_bytes // _REQUEST_BYTES)
+    part = (pages - first[stretch]) * parts[stretch] // span[stretch]
+    starts[1:] |= np.diff(part) != 0
+    return [*np.flatnonzero(starts).tolist(), len(chunks)]

@@ -1,0 +1,180 @@
+"""Chunks from an object store: few requests, many at once, and the caches in front of them.
+
+Every cache here is keyed by the array's id and the shard's author and rows. Those fix the rows for
+all time, whatever is at the URL later, so nothing that is cached can be stale.
+"""
+
+import collections
+import contextlib
+import itertools
+import os
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from featurestore._format.codecs import FormatError, is_intact
+from featurestore._format.schema import ArraySpec
+from featurestore._format.shard import ShardReader
+from featurestore._plan.requests import is_slight, page_chunks
+from featurestore._storage.remote import ObjectChangedError, RemoteStorage
+
+T = TypeVar("T")
+
+_MOST_REQUESTS = 32
+# Answers on their way may take this much, or a quarter of the rows that they are for.
+_FLIGHT_BYTES = 12 << 20
+_INDEX_CACHE_BYTES = 16 << 20
+_PAGE_CACHE_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Request:
+    """A task that mostly waits for about `size` bytes."""
+
+    work: Callable[[], None]
+    size: int
+
+    def __call__(self) -> None:
+        self.work()
+
+
+def request_threads(requests: Sequence[Request], result_bytes: int) -> int:
+    """Return how many requests to have under way, which does not depend on the CPUs."""
+    room = max(_FLIGHT_BYTES, result_bytes // 4)
+    largest = sorted((request.size for request in requests), reverse=True)[:_MOST_REQUESTS]
+    return max(sum(total <= room for total in itertools.accumulate(largest)), 2)
+
+
+class _Recent:
+    """The values most recently used, up to a size."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self.reset()
+
+    def reset(self) -> None:
+        self._values: collections.OrderedDict[Hashable, tuple[Any, int]] = collections.OrderedDict()
+        self._bytes = 0
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable) -> Any:
+        with self._lock:
+            if key not in self._values:
+                return None
+            self._values.move_to_end(key)
+            return self._values[key][0]
+
+    def setdefault(self, key: Hashable, value: T, size: int) -> T:
+        with self._lock:
+            if key not in self._values:
+                self._values[key] = (value, size)
+                self._bytes += size
+            self._values.move_to_end(key)
+            kept: T = self._values[key][0]
+            while self._bytes > self._capacity:
+                self._bytes -= self._values.popitem(last=False)[1][1]
+            return kept
+
+
+_shards, _pages = _Recent(_INDEX_CACHE_BYTES), _Recent(_PAGE_CACHE_BYTES)
+
+
+def forget() -> None:
+    """Empty this process's memory of shards."""
+    _shards.reset()
+    _pages.reset()
+
+
+if hasattr(os, "register_at_fork"):
+    # Another thread may hold a lock at the moment of the fork.
+    os.register_at_fork(after_in_child=forget)
+
+
+class _Shard:
+    """A shard's index, fetched once however many threads want it, and only for its own version."""
+
+    def __init__(self, storage: RemoteStorage, spec: ArraySpec, number: int) -> None:
+        self._place = storage, spec, number
+        self._reader: ShardReader | None = None
+        self._lock = threading.Lock()
+
+    def fetch(self, slots: Sequence[int]) -> list[memoryview]:
+        # The object may have been replaced by one that also holds these rows, as when a store that
+        # grew is copied up again. Or the bytes were damaged on their way.
+        with contextlib.suppress(FormatError, ObjectChangedError):
+            return self._fetch(slots)
+        self._reader = None
+        return self._fetch(slots)
+
+    def _fetch(self, slots: Sequence[int]) -> list[memoryview]:
+        with self._lock:
+            reader = self._reader = self._reader or ShardReader(*self._place)
+        stored = reader.read_span(slots)
+        if not all(len(chunk) >= 4 and is_intact(chunk) for chunk in stored):
+            raise FormatError("a chunk fails its checksum")
+        return stored
+
+
+def page_size(storage: RemoteStorage, spec: ArraySpec) -> int:
+    """Return how many chunks are fetched together even if only one is wanted."""
+    return page_chunks(spec) if storage.cache or is_slight(spec) else 1
+
+
+def fetch(
+    storage: RemoteStorage, spec: ArraySpec, number: int, slots: Sequence[int]
+) -> list[memoryview]:
+    """Return the stored bytes of ascending chunks of a shard, with one request at most for data."""
+    rows = spec.rows_in(number)
+    name = f"{storage.location} {spec.id.hex()} {number} {spec.author_of(number)} {rows}"
+    shard = _shards.setdefault(
+        (storage, name), _Shard(storage, spec, number), 16 * spec.shard_chunks + 1024
+    )
+    if not storage.cache and not is_slight(spec):
+        return shard.fetch(slots)
+    size, end = page_chunks(spec), -(-rows // spec.chunk_rows)
+    pages = {
+        f"{name} {first}+{size}": range(first, min(first + size, end))
+        for first in dict.fromkeys(slot - slot % size for slot in slots)
+    }
+    found: dict[int, memoryview] = {}
+    missing = {}
+    for key, page in pages.items():
+        if (data := _cached(storage, spec, key)) is None:
+            missing[key] = page
+        else:
+            found.update(zip(page, _unpacked(data, len(page)), strict=True))
+    if missing:
+        wanted = [slot for page in missing.values() for slot in page]
+        found.update(zip(wanted, shard.fetch(wanted), strict=True))
+        entries = {key: _packed([found[slot] for slot in page]) for key, page in missing.items()}
+        if storage.cache:
+            storage.cache.put(entries)
+        for key, parts in entries.items() if is_slight(spec) else ():
+            _keep(storage, key, memoryview(b"".join(parts)))
+    return [found[slot] for slot in slots]
+
+
+def _cached(storage: RemoteStorage, spec: ArraySpec, key: str) -> memoryview | None:
+    data: memoryview | None = _pages.get((storage, key))
+    if data is None and storage.cache:
+        data = storage.cache.get(key)
+        if data is not None and is_slight(spec):
+            _keep(storage, key, data)
+    return data
+
+
+def _keep(storage: RemoteStorage, key: str, data: memoryview) -> None:
+    _pages.setdefault((storage, key), data, len(data) + 1024)
+
+
+def _packed(chunks: list[memoryview]) -> list[Any]:
+    """Return a page in parts: where each chunk ends, and then the chunks."""
+    return [np.cumsum([len(chunk) for chunk in chunks]).astype("<u8").tobytes(), *chunks]
+
+
+def _unpacked(page: memoryview, count: int) -> list[memoryview]:
+    ends, data = np.frombuffer(page, "<u8", count).tolist(), page[8 * count :]
+    return [data[start:stop] for start, stop in itertools.pairwise([0, *ends])]

@@ -1,0 +1,312 @@
+"""Requests to an object store through fsspec: one client a process, and retries.
+
+Messages are built here from what a client reports, less anything that could be a credential.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import random
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from featurestore._base.optional import is_instance, require
+from featurestore.errors import (
+    ArgumentError,
+    MissingDependencyError,
+    StorageError,
+    StoragePermissionError,
+)
+
+T = TypeVar("T")
+
+# The longest pause before each further attempt, in seconds.
+PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4, 6.4)
+
+# 409 is S3's answer to two conditional puts at once.
+_PASSING_STATUSES = (408, 409, 429, 500, 502, 503, 504)
+_PASSING_ERRORS = (
+    ("builtins", "ConnectionError"),
+    ("builtins", "TimeoutError"),
+    ("aiohttp", "ClientConnectionError"),
+    ("aiohttp", "ClientPayloadError"),
+    ("botocore.exceptions", "ConnectionError"),
+    ("botocore.exceptions", "FlexibleChecksumError"),
+    ("botocore.exceptions", "HTTPClientError"),
+    ("botocore.exceptions", "IncompleteReadError"),
+    ("botocore.parsers", "ResponseParserError"),
+)
+_HARMLESS_OPTIONS = ("endpoint_url", "region_name")
+# What the file systems call the facts that change when an object does.
+_VERSION_FIELDS = ("etag", "generation", "last-modified", "last_modified", "mtime", "created")
+
+
+class ShortReadError(ConnectionError):
+    """An answer does not hold the bytes that were asked for."""
+
+
+class Part(NamedTuple):
+    """Some bytes of an object, with the size and version of the object that they came from."""
+
+    data: bytes
+    size: int
+    version: str
+
+
+class Client:
+    """Any fsspec file system. Each method makes one attempt; `call` adds the retries."""
+
+    def __init__(self, filesystem: Any) -> None:
+        self.fs = filesystem
+
+    def get(self, url: str, offset: int, length: int, version: str | None) -> Part:
+        """Return a range, cut at the object's ends. A negative offset counts from the end.
+
+        `version` is the one that an earlier read found. The data counts only if it is still that.
+        """
+        if version is None:
+            size, version = self._describe(url)
+        else:
+            size = int(version.partition(" ")[0])
+        start, stop = _clip(offset, length, size)
+        data = self.fs.cat_file(url, start=start, end=stop) if start < stop else b""
+        # fsspec does not tell which version a read saw. One that holds before and after it does.
+        if (after := self._describe(url))[1] != version:
+            return Part(b"", *after)
+        return Part(_exactly(data, stop - start), size, version)
+
+    def _describe(self, url: str) -> tuple[int, str]:
+        self.fs.invalidate_cache(url)
+        info = {name.lower(): value for name, value in self.fs.info(url).items()}
+        if info["type"] == "directory":
+            raise FileNotFoundError(url)
+        return int(info["size"]), f"{info['size']} {[info.get(name) for name in _VERSION_FIELDS]}"
+
+    def put_new(self, url: str, file: str) -> None:
+        """Upload a file. Raise FileExistsError if the key is taken."""
+        self.fs.put_file(file, url, mode="create")
+
+    def has_digest(self, url: str, file: str) -> bool:
+        """Whether the object is known to equal a file, without a download."""
+        return False
+
+    def sizes(self, url: str, *, deep: bool) -> dict[str, int]:
+        """Return the size of each key under a prefix; or else of each name at its top."""
+        self.fs.invalidate_cache()
+        try:
+            found = self.fs.find(url, detail=True).values() if deep else self.fs.ls(url, True)
+        except FileNotFoundError:
+            return {}
+        root = self.fs._strip_protocol(url).strip("/")
+        sizes = {info["name"].lstrip("/")[len(root) :]: info["size"] or 0 for info in found}
+        # Consoles put an empty object whose key ends in a slash to show a folder.
+        return {
+            name.strip("/"): size
+            for name, size in sizes.items()
+            if size or (name.strip("/") and not (deep and name.endswith("/")))
+        }
+
+
+class S3Client(Client):
+    """S3 names the version and the range in every answer, so a read takes one request."""
+
+    def get(self, url: str, offset: int, length: int, version: str | None) -> Part:
+        from fsspec.asyn import sync
+
+        wanted = f"bytes={offset}" if offset < 0 else f"bytes={offset}-{offset + length - 1}"
+        try:
+            answer = self._request("get_object", url, Range=wanted)
+        except OSError as error:
+            if _status(error) != 416:
+                raise
+            # The object is empty, or ends before the range starts.
+            head = self._request("head_object", url)
+            return Part(b"", head["ContentLength"], head["ETag"])
+        data = sync(self.fs.loop, _drain, answer["Body"])
+        given = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", answer.get("ContentRange", ""))
+        first, size = map(int, given.groups()) if given else (0, answer["ContentLength"])
+        start, stop = _clip(offset, length, size)
+        if first != start:
+            raise ShortReadError(f"the answer starts at byte {first:,}, not at {start:,}")
+        return Part(_exactly(data, stop - start), size, answer["ETag"])
+
+    def put_new(self, url: str, file: str) -> None:
+        # s3fs's own upload would read the whole file into memory.
+        with open(file, "rb") as body:
+            try:
+                self._request("put_object", url, Body=body, IfNoneMatch="*")
+            except OSError as error:
+                if _status(error) == 412:
+                    raise FileExistsError(url) from None
+                raise
+
+    def has_digest(self, url: str, file: str) -> bool:
+        tag: str = self._request("head_object", url)["ETag"]
+        with open(file, "rb") as body:
+            digest = hashlib.file_digest(body, lambda: hashlib.md5(usedforsecurity=False))
+        return tag.strip('"') == digest.hexdigest()
+
+    def _request(self, method: str, url: str, **arguments: Any) -> Any:
+        bucket, key, _ = self.fs.split_path(url)
+        return self.fs.call_s3(method, Bucket=bucket, Key=key, **self.fs.req_kw, **arguments)
+
+
+async def _drain(body: Any) -> bytes:
+    try:
+        data: bytes = await body.read()
+        return data
+    finally:
+        body.close()
+
+
+def _clip(offset: int, length: int, size: int) -> tuple[int, int]:
+    start = max(size + offset, 0) if offset < 0 else min(offset, size)
+    return start, min(start + length, size)
+
+
+def _exactly(data: bytes, length: int) -> bytes:
+    if len(data) != length:
+        raise ShortReadError(f"the answer holds {len(data):,} bytes in place of {length:,}")
+    return data
+
+
+class Access:
+    """A protocol and its `storage_options`. It pickles with them, and never shows them."""
+
+    def __init__(self, protocol: str, options: Mapping[str, Any]) -> None:
+        self._protocol, self._options = protocol, dict(options)
+        # An object's repr may hide the very secret in which two of them differ.
+        text = json.dumps([protocol, self._options], default=id, skipkeys=True)
+        self._token = hashlib.sha256(text.encode()).digest()
+
+    def __repr__(self) -> str:
+        return f"<access to {self._protocol}>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Access) and self._token == other._token
+
+    def __hash__(self) -> int:
+        return hash(self._token)
+
+    def call(self, location: str, action: str, attempt: Callable[[Client], T]) -> T:
+        """Make a request, and again while its failure may pass.
+
+        FileNotFoundError and FileExistsError are answers and come through. Other errors are ours.
+        """
+        client, pauses = self.client(location), iter(PAUSES)
+        while True:
+            try:
+                return attempt(client)
+            except Exception as error:
+                passing = _may_pass(error)
+                if not passing and isinstance(error, FileNotFoundError | FileExistsError):
+                    raise
+                if not passing or (pause := next(pauses, None)) is None:
+                    raise self._explained(error, f"{location}: could not {action}") from None
+            # Not the shared generator, which users seed.
+            time.sleep(pause * random.SystemRandom().uniform(0.5, 1))
+
+    def _explained(self, error: Exception, failure: str) -> StorageError:
+        cause = self._scrubbed(error)
+        if _may_pass(error):
+            return StorageError(
+                f"{failure} in {len(PAUSES) + 1} attempts: {cause}. Check the network and the "
+                "endpoint in storage_options, and try again."
+            )
+        denied = (
+            isinstance(error, PermissionError)
+            or _status(error) in (401, 403)
+            or is_instance(error, "botocore.exceptions", "NoCredentialsError")
+        )
+        if denied:
+            return StoragePermissionError(
+                f"{failure}: {cause}. Check the credentials in storage_options or the environment."
+            )
+        return StorageError(f"{failure}: {cause}. Check the URL and storage_options.")
+
+    def _scrubbed(self, error: Exception) -> str:
+        text = str(error)
+        for secret in sorted(_secrets(self._options), key=len, reverse=True):
+            text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", text)
+        text = re.sub(r"(?<=://)[^/\s]*@|\?\S+", "", text)
+        return f"{type(error).__name__}: {text}".rstrip(".: ")
+
+    def client(self, location: str) -> Client:
+        """Return this process's client."""
+        key = (os.getpid(), self._token)
+        with _locks.setdefault(key[0], threading.Lock()):
+            if key not in _clients:
+                try:
+                    _clients[key] = _connect(self._protocol, self._options, location)
+                except MissingDependencyError:
+                    raise
+                except Exception as error:
+                    raise ArgumentError(
+                        f"{location}: cannot connect: {self._scrubbed(error)}. Check the URL's "
+                        "protocol and storage_options."
+                    ) from None
+            return _clients[key]
+
+
+# By process id. A forked child keeps its parent's clients without using them: collecting one would
+# close connections that the parent still has.
+_clients: dict[tuple[int, bytes], Client] = {}
+_locks: dict[int, threading.Lock] = {}
+
+
+def _connect(protocol: str, options: Mapping[str, Any], location: str) -> Client:
+    import fsspec
+
+    options = {**options, "skip_instance_cache": True}
+    if protocol not in ("s3", "s3a"):
+        try:
+            kind = fsspec.get_filesystem_class(protocol)
+        except ImportError as error:
+            raise MissingDependencyError(f"{location}: {error}") from error
+        return Client(kind(**kind._get_kwargs_from_urls(location) | options))
+    s3fs = require("s3fs", f"Using {location}")
+    # s3fs and botocore each retry some failures. Under our own retries the waits would multiply.
+    config = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 64}
+    given = fsspec.config.conf.get("s3", {}) | options
+    options["config_kwargs"] = config | dict(given.get("config_kwargs") or {})
+    filesystem = s3fs.S3FileSystem(**options)
+    filesystem.retries = 1
+    filesystem.connect()
+    return S3Client(filesystem)
+
+
+def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            yield from _secrets(value)
+        elif isinstance(value, str) and value.strip() and name not in _HARMLESS_OPTIONS:
+            yield value.strip()
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _status(error: BaseException) -> int | None:
+    """Return the HTTP status behind an error, wherever its library keeps it."""
+    for cause in _causes(error):
+        with contextlib.suppress(AttributeError, LookupError, TypeError):
+            return int(vars(cause)["response"]["ResponseMetadata"]["HTTPStatusCode"])
+        for name in ("status", "status_code"):
+            if isinstance(status := getattr(cause, name, None), int):
+                return status
+    return None
+
+
+def _may_pass(error: Exception) -> bool:
+    if (status := _status(error)) is not None:
+        # S3 reports an upload that stalled as a bad request.
+        stalled = status == 400 and "RequestTimeout" in str(error.__cause__)
+        return status in _PASSING_STATUSES or stalled
+    return any(is_instance(cause, *kind) for cause in _causes(error) for kind in _PASSING_ERRORS)

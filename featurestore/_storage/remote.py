@@ -1,0 +1,157 @@
+"""A store under a prefix of an object store."""
+
+import contextlib
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from featurestore._storage.base import Buffer, shown_url
+from featurestore._storage.cache import DiskCache
+from featurestore._storage.clients import Access, Part
+from featurestore.errors import ArgumentError, ArgumentTypeError, StorageError
+
+# Marks a prefix as taken by a write, finished or not.
+CLAIM_KEY = ".fst-claim"
+_COMPARE_BYTES = 8 << 20
+
+
+class ObjectChangedError(StorageError):
+    """An object was replaced between two reads of one blob."""
+
+
+class RemoteBlob:
+    """An object, pinned to the version that the first read finds. It holds no connection."""
+
+    def __init__(self, storage: "RemoteStorage", key: str) -> None:
+        self._storage, self._key = storage, key
+        self._version: str | None = None
+
+    def tail(self, length: int) -> tuple[bytes, int]:
+        data, size, _ = self._get(-length, length)
+        return data, size
+
+    def read(self, offset: int, length: int) -> bytes:
+        data = self._get(offset, length).data if length else b""
+        if len(data) < length:
+            raise EOFError
+        return data
+
+    def read_into(self, offset: int, buffers: Sequence[Buffer]) -> None:
+        data = memoryview(self.read(offset, sum(map(len, buffers))))
+        for buffer in buffers:
+            memoryview(buffer)[:] = data[: len(buffer)]
+            data = data[len(buffer) :]
+
+    def close(self) -> None:
+        pass
+
+    def _get(self, offset: int, length: int) -> Part:
+        location, key, pinned = self._storage.location, self._key, self._version
+        part = self._storage.access.call(
+            location,
+            f"read {key}",
+            lambda client: client.get(f"{location}/{key}", offset, length, pinned),
+        )
+        if pinned not in (None, part.version) or (part.size and offset < 0 and not part.data):
+            raise ObjectChangedError(
+                f"{location}: {key} was replaced while it was being read. Try again once nothing "
+                "is writing there."
+            )
+        self._version = part.version
+        return part
+
+
+@dataclass(frozen=True)
+class RemoteStorage:
+    """It reads, and puts keys that are not there yet. Nothing here overwrites or deletes data."""
+
+    location: str
+    access: Access
+    cache: DiskCache | None = None
+
+    @classmethod
+    def at(
+        cls, path: Any, options: Mapping[str, Any] | None, cache: DiskCache | None = None
+    ) -> Self:
+        url = os.fsdecode(path).strip()
+        shown = shown_url(url)
+        protocol, slashes, rest = url.partition("://")
+        if shown != url:
+            raise ArgumentError(
+                f"{shown}: a store's URL cannot hold a password or a query, since it appears in "
+                "messages. Pass credentials in storage_options."
+            )
+        if "::" in protocol:
+            raise ArgumentError(
+                f"{url}: chained URLs are not supported. For a local cache, pass cache_dir=."
+            )
+        if not slashes or not rest.strip("/"):
+            raise ArgumentError(
+                f"{url} is not a whole URL such as 's3://bucket/acts.zarr'. Pass a URL as text, "
+                "since a Path drops one of its slashes. For a local folder, start with './'."
+            )
+        if not isinstance(options, Mapping | None):
+            raise ArgumentTypeError(
+                f"storage_options must be a dict, not a {type(options).__name__}."
+            )
+        location = f"{protocol.lower()}://{rest.rstrip('/')}"
+        access = Access(protocol.lower(), options or {})
+        access.client(location)
+        return cls(location, access, cache)
+
+    def open(self, key: str) -> RemoteBlob:
+        return RemoteBlob(self, key)
+
+    def draft(self, key: str, tag: str) -> str:
+        raise StorageError(f"{self.location}: a store on an object store cannot be changed.")
+
+    def publish(self, draft: str, key: str) -> None:
+        raise StorageError(f"{self.location}: a store on an object store cannot be changed.")
+
+    def sizes(self, *, deep: bool) -> dict[str, int]:
+        """Return the size of every key; or else of each name at the top of the prefix."""
+        return self.access.call(
+            self.location, "list its keys", lambda client: client.sizes(self.location, deep=deep)
+        )
+
+    def put_once(self, key: str, file: str, *, look_first: bool = False) -> bool:
+        """Put a file at a key unless that is taken. Return whether the key holds the file's bytes.
+
+        A key may be taken by this very call, if the answer to its first attempt was lost.
+        """
+        url = f"{self.location}/{key}"
+        if look_first:
+            try:
+                return self._holds(key, file)
+            except FileNotFoundError:
+                pass
+        try:
+            self.access.call(self.location, f"write {key}", lambda c: c.put_new(url, file))
+        except FileExistsError:
+            return self._holds(key, file)
+        except FileNotFoundError:
+            raise StorageError(
+                f"{self.location}: could not write {key}, as the bucket does not exist. Check the "
+                "URL, or create the bucket."
+            ) from None
+        return True
+
+    def withdraw_claim(self) -> None:
+        """Delete the claim, if these credentials allow it."""
+        url = f"{self.location}/{CLAIM_KEY}"
+        with contextlib.suppress(OSError):
+            self.access.call(self.location, "delete its claim", lambda c: c.fs.rm_file(url))
+
+    def _holds(self, key: str, file: str) -> bool:
+        url = f"{self.location}/{key}"
+        if self.access.call(self.location, f"check {key}", lambda c: c.has_digest(url, file)):
+            return True
+        blob = self.open(key)
+        if blob.tail(1)[1] != os.path.getsize(file):
+            return False
+        with open(file, "rb") as ours:
+            while piece := ours.read(_COMPARE_BYTES):
+                if blob.read(ours.tell() - len(piece), len(piece)) != piece:
+                    return False
+        return True

@@ -1,0 +1,125 @@
+"""The claim: what every writer of one new store must agree on before any shard is put.
+
+Writers that share a claim turn the same rows into the same bytes. So a shard that is already
+there counts as written exactly when it equals the one in hand.
+"""
+
+import json
+import secrets
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
+
+from featurestore._base.rows import Array
+from featurestore._format import limits
+from featurestore._format.codecs import CODECS, Codec, FormatError
+from featurestore._format.metadata import VERSION
+from featurestore._format.precision import Precision
+from featurestore._format.schema import ArraySpec, ColumnSpec
+from featurestore._storage.base import Storage
+from featurestore._write.appender import Appender
+from featurestore._write.columns import Columns, _Column
+from featurestore._write.options import WriteOptions
+
+
+class Layout(NamedTuple):
+    """An array without its rows. The codec is None if too few have come to choose one."""
+
+    id: bytes
+    data_type: str
+    row_shape: tuple[int, ...]
+    chunk_rows: int
+    shard_chunks: int
+    codec: Codec | None
+
+
+@dataclass(frozen=True)
+class Claim:
+    author: int
+    fingerprint: str | None = None
+    arrays: Mapping[str, Layout] = field(default_factory=dict)
+
+    @classmethod
+    def new(cls, fingerprint: str | None = None) -> Self:
+        return cls(secrets.randbits(64), fingerprint)
+
+    def covering(self, appenders: Iterable[Appender]) -> Self:
+        """Return the claim for these arrays."""
+        arrays = {}
+        for appender in appenders:
+            spec = appender.spec
+            codec = None if appender.compression else spec.codec
+            shape = spec.data_type, spec.row_shape, spec.chunk_rows, spec.shard_chunks
+            arrays[spec.name] = Layout(spec.id, *shape, codec)
+        return replace(self, arrays=arrays)
+
+    def encode(self) -> bytes:
+        arrays = {
+            name: layout._asdict()
+            | {"id": layout.id.hex(), "codec": layout.codec and str(layout.codec)}
+            for name, layout in self.arrays.items()
+        }
+        document = {
+            "version": VERSION,
+            "author": f"{self.author:016x}",
+            "fingerprint": self.fingerprint,
+            "arrays": arrays,
+        }
+        return json.dumps(document, indent=1).encode()
+
+    @classmethod
+    def parse(cls, document: Any) -> Self:
+        codecs = {None: None, **{str(codec): codec for codec in CODECS}}
+        try:
+            arrays = {
+                name: Layout(
+                    bytes.fromhex(array["id"]),
+                    array["data_type"],
+                    tuple(array["row_shape"]),
+                    int(array["chunk_rows"]),
+                    int(array["shard_chunks"]),
+                    codecs[array["codec"]],
+                )
+                for name, array in document["arrays"].items()
+            }
+            claim = cls(int(document["author"], 16), document["fingerprint"], arrays)
+            if document["version"] != VERSION or not 0 <= claim.author < 2**64:
+                raise ValueError("unknown version or author")
+            if not all(len(a.id) == 16 and a.chunk_rows > 0 for a in arrays.values()):
+                raise ValueError("impossible layout")
+            if not all(0 < a.shard_chunks <= limits.MAX_SHARD_CHUNKS for a in arrays.values()):
+                raise ValueError("impossible layout")
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise FormatError("its claim is damaged") from error
+        return claim
+
+    def columns(
+        self, storage: Storage, options: WriteOptions, location: str, taken: Iterable[str] = ()
+    ) -> Columns:
+        """Return columns to append to, whose arrays are laid out as claimed."""
+        return _Claimed(storage, options, location, self.author, {}, tuple(taken), self.arrays)
+
+
+@dataclass(frozen=True)
+class _Claimed(Columns):
+    layouts: Mapping[str, Layout] = field(default_factory=dict)
+
+    def _new_array(self, name: str, items: Array, precision: Precision) -> ArraySpec:
+        spec = super()._new_array(name, items, precision)
+        layout = self.layouts.get(name)
+        if layout is None or (layout.data_type, layout.row_shape) != (
+            spec.data_type,
+            spec.row_shape,
+        ):
+            return spec
+        if layout.chunk_rows * spec.row_bytes > limits.MAX_CHUNK_BYTES:
+            return spec
+        return replace(spec, **layout._replace(codec=layout.codec or spec.codec)._asdict())
+
+    def _start(self, column: ColumnSpec, count: int) -> _Column:
+        def settled(appender: Appender) -> Appender:
+            layout = self.layouts.get(appender.spec.name)
+            known = layout and layout.codec and layout.id == appender.spec.id
+            return replace(appender, compression=None) if known else appender
+
+        return super()._start(column, count).map(settled)

@@ -1,0 +1,125 @@
+"""moto's S3 server on loopback, behind a layer that counts, delays and breaks requests."""
+
+import contextlib
+import logging
+import secrets
+import socket
+import threading
+import time
+from dataclasses import dataclass
+from urllib.parse import unquote
+
+SECRET = "dummy-secret-for-tests"
+
+
+@dataclass
+class Seen:
+    method: str
+    # Without the bucket.
+    key: str
+    range: str | None
+    conditional: bool
+    size: int = 0
+
+    @property
+    def is_data(self):
+        return "/c/" in self.key
+
+
+class S3Server:
+    """`fault` may name, for each request, one of the failures in `_answer`."""
+
+    def __init__(self):
+        from moto.server import create_backend_app
+        from werkzeug.serving import make_server
+
+        logging.getLogger("werkzeug").setLevel(logging.ERROR)
+        self._app = create_backend_app("s3")
+        self._lock, self._storing = threading.Lock(), threading.Lock()
+        self.reset()
+        self._server = make_server("127.0.0.1", 0, self._serve, threaded=True)
+        self._thread = threading.Thread(target=self._server.serve_forever, args=(0.05,))
+        self._thread.start()
+        self.options = {
+            "endpoint_url": f"http://127.0.0.1:{self._server.port}",
+            "key": "dummy-key-for-tests",
+            "secret": SECRET,
+            "client_kwargs": {"region_name": "us-east-1"},
+        }
+
+    def reset(self):
+        self.delay, self.fault = 0.0, lambda seen: None
+        self.seen, self.most_at_once, self._at_once = [], 0, 0
+
+    def close(self):
+        self._server.shutdown()
+        self._thread.join()
+        self._server.server_close()
+
+    @property
+    def fs(self):
+        """A client that is independent of the product's."""
+        import s3fs
+
+        return s3fs.S3FileSystem(use_listings_cache=False, **self.options)
+
+    def new_bucket(self):
+        name = f"bucket-{secrets.token_hex(4)}"
+        self.fs.call_s3("create_bucket", Bucket=name)
+        return f"s3://{name}"
+
+    def _serve(self, environ, start_response):
+        key = unquote(environ["PATH_INFO"]).lstrip("/").partition("/")[2]
+        conditional = environ.get("HTTP_IF_NONE_MATCH") == "*"
+        seen = Seen(environ["REQUEST_METHOD"], key, environ.get("HTTP_RANGE"), conditional)
+        with self._lock:
+            self.seen.append(seen)
+            self._at_once += 1
+            self.most_at_once = max(self.most_at_once, self._at_once)
+            fault = self.fault(seen)
+        try:
+            time.sleep(self.delay)
+            return self._answer(environ, start_response, seen, fault)
+        finally:
+            with self._lock:
+                self._at_once -= 1
+
+    def _answer(self, environ, start_response, seen, fault):
+        from werkzeug.wrappers import Request, Response
+
+        if fault in (403, 500, 503):
+            Request(environ).get_data()
+            code = {403: "AccessDenied", 500: "InternalError", 503: "ServiceUnavailable"}[fault]
+            # As a careless server might, it repeats what it was sent.
+            message = f"No luck for {self.options['key']} with {SECRET}"
+            body = f"<Error><Code>{code}</Code><Message>{message}</Message></Error>"
+            return Response(body, fault)(environ, start_response)
+        if fault == "drop":
+            return _hang_up(environ, start_response)
+        if fault == "ignore range":
+            environ.pop("HTTP_RANGE", None)
+        if fault == "other range":
+            first, last = map(int, seen.range.removeprefix("bytes=").split("-"))
+            environ["HTTP_RANGE"] = f"bytes={first + 1}-{last + 1}"
+        # S3's conditional puts are atomic, and moto's are not.
+        with self._storing if seen.method == "PUT" else contextlib.nullcontext():
+            response = Response.from_app(self._app, environ, buffered=True)
+        body = response.get_data()
+        seen.size = len(body)
+        if fault == "lose answer":
+            return _hang_up(environ, start_response)
+        if fault == "short":
+            response.set_data(body[: len(body) // 2])
+        if fault == "flip":
+            response.set_data(bytes([body[0] ^ 1]) + body[1:])
+        if fault == "cut":
+            start_response(response.status, response.headers.to_wsgi_list())(body[: len(body) // 2])
+            environ["werkzeug.socket"].shutdown(socket.SHUT_RDWR)
+            return []
+        return response(environ, start_response)
+
+
+def _hang_up(environ, start_response):
+    environ["werkzeug.socket"].shutdown(socket.SHUT_RDWR)
+    start_response("500 Gone", [])
+    return []
