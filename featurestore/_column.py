@@ -11,7 +11,6 @@ import numpy.typing as npt
 from featurestore import _dask
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size
 from featurestore._base.rows import Array, Indices, Ragged
-from featurestore._explore.nearest import nearest
 from featurestore._explore.summary import column_summary
 from featurestore._indexing import index
 from featurestore._plan.plan import Order, Plan
@@ -178,6 +177,8 @@ class Column:
             Positions in this view and float64 distances, of shape `(k,)` or `(queries, k)`, or
             all rows if there are fewer. Nearest come first, ties in view order, and NaN last.
         """
+        from featurestore._explore.nearest import nearest
+
         budget = parse_size(memory)
         return nearest(self._view, self.name, query, k, metric, budget, progress=progress)
 

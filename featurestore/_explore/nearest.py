@@ -6,10 +6,11 @@ from differences.
 """
 
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from featurestore._base.arguments import whole_number
 from featurestore._base.progress import progress_bar
@@ -28,6 +29,8 @@ _WINDOW_BYTES = 8 << 20
 _THREAD_WINDOWS = 8
 # What screening takes for each pair of a query and a row.
 _PAIR_BYTES = 32
+# This many queries are quicker one by one than in a matrix product.
+_FEW = 2
 
 # For each candidate: its query, its distance and its position.
 _Found = tuple[Indices, Array, Indices]
@@ -58,7 +61,10 @@ def nearest(
         return search.screen(as_matrix(rows), start), stop - start
 
     results = ordered_map(screen, range(len(plan) if len(queries) else 0), threads)
-    with closing(results), progress_bar("Searching", len(view), enabled=progress) as advance:
+    bar = progress_bar("Searching", len(view), enabled=progress)
+    # BLAS's threads under each of ours would fight for the same cores.
+    blas = threadpool_limits(1, "blas") if threads > 1 and len(queries) > _FEW else nullcontext()
+    with blas, closing(results), bar as advance:
         for found, count in results:
             search.add(found)
             advance(count)
@@ -132,7 +138,21 @@ def _unit(rows: Array) -> Array:
 
 def _widened(rows: Array) -> Array:
     """Return rows in the float type to screen them in."""
-    return rows if rows.dtype == np.float64 else rows.astype(np.float32, copy=False)
+    # Some libraries set the CPU to flush subnormals to zero, which would spoil the shortcut below.
+    if rows.dtype != np.float16 or not np.int32(1).view(np.float32) * 2.0**112:
+        return rows if rows.dtype == np.float64 else rows.astype(np.float32, copy=False)
+    # NumPy widens float16 a value at a time, which takes longer than reading it. Moving the bits
+    # into place, and then correcting the exponent's bias, does the same with vector instructions.
+    out = np.empty(rows.shape, np.float32)
+    for half, wide in zip(tiles(rows), tiles(out), strict=True):
+        bits = wide.view(np.int32)
+        bits[:] = half.view(np.int16)
+        bits <<= 13
+        bits &= ~0x70000000
+        wide *= 2.0**112
+        if (half.view(np.uint16) & 0x7C00).max() == 0x7C00:  # Infinity or NaN.
+            wide[:] = half
+    return out
 
 
 class _Search:
@@ -257,8 +277,7 @@ def _rounding(rows: Array) -> float:
 
 def _dots(rows: Array, queries: Array) -> Array:
     narrow = queries.astype(rows.dtype, copy=False)
-    # A matrix product would wake BLAS's threads, which costs more than one query's work.
-    dots: Array = np.vecdot(narrow[:, None], rows) if len(narrow) <= 2 else narrow @ rows.T
+    dots: Array = np.vecdot(narrow[:, None], rows) if len(narrow) <= _FEW else narrow @ rows.T
     return dots
 
 
