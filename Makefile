@@ -1,9 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
+# annbatch, one of the peers in the benchmark, needs Python 3.12.
+BENCH_PYTHON ?= python3.12
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test lint notebook notebooks-full
+.PHONY: setup demo test lint notebook notebooks-full bench
 
 setup: $(VENV)/.ready
 
@@ -30,3 +32,14 @@ notebook: setup
 
 notebooks-full: setup
 	$(BIN)/python notebooks/run.py
+
+.venv-bench/.ready: pyproject.toml benchmarks/requirements.txt
+	$(BENCH_PYTHON) -m venv .venv-bench
+	.venv-bench/bin/python -m pip install --quiet --editable . --requirement benchmarks/requirements.txt
+	touch $@
+
+benchmarks/data/dense.npz: | setup
+	$(BIN)/python benchmarks/features.py
+
+bench: .venv-bench/.ready benchmarks/data/dense.npz
+	.venv-bench/bin/python benchmarks/speed.py --chart docs/images/speed.png

@@ -44,6 +44,23 @@ def measure():
     result.added_mb = result.peak_mb - before
 
 
+def _files(folder):
+    return [file for file in Path(folder).rglob("*") if file.is_file()]
+
+
+def size_on_disk(folder):
+    return sum(file.stat().st_size for file in _files(folder))
+
+
+def evict(folder):
+    """Drop a folder's files from the page cache."""
+    for file in _files(folder):
+        descriptor = os.open(file, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        os.close(descriptor)
+
+
 def machine():
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / (1 << 30)

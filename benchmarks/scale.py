@@ -1,0 +1,104 @@
+"""Stores that are larger than memory, and stores of very many rows.
+
+Wide: the wide features of `features.py` are tiled to 4 GB and to 40 GB. Each store is written, read
+in a shuffled epoch, and used to fit a scaler and then SGD, each step in a fresh process with the
+default options. The page cache is dropped before each step. The time of writing leaves out making
+the rows. The aims are a peak under 1.5 GB, and a time per row within 20% between the two sizes.
+
+Narrow: 100 million rows of four floats and a label. Opening, an 80/20 split and the first shuffled
+batch should take under 10 s and 500 MB, imports included.
+"""
+
+import argparse
+import tempfile
+import time
+
+import features
+import numpy as np
+from harness import MB, evict, in_fresh_process, machine, measure, print_table, size_on_disk
+
+import featurestore as fst
+
+
+def write(path, rows):
+    x, y = features.load("wide")
+    making = 0.0
+    with measure() as result, fst.writer(path, progress=False) as writer:
+        for start in range(0, rows, 256):
+            before = time.perf_counter()
+            batch, labels = features.tiled(x, y, start, start + 256)
+            # Not the row number, which would swamp the other features in SGD.
+            batch[:, 0] /= rows
+            making += time.perf_counter() - before
+            writer.append(x=batch, y=labels)
+    result.seconds -= making
+    return result
+
+
+def epoch(path, rows):
+    with measure() as result:
+        seen = [batch["x"][:, 0].copy() for batch in fst.open(path).batches(256, shuffle=True)]
+    assert len(np.unique(np.concatenate(seen))) == sum(map(len, seen)) == rows
+    return result
+
+
+def fit(path, rows):
+    from sklearn.linear_model import SGDClassifier
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
+    model, store = make_pipeline(StandardScaler(), SGDClassifier(n_jobs=-1)), fst.open(path)
+    with measure() as result:
+        fst.sklearn.fit(model, store, progress=False)
+    assert model[0].n_samples_seen_ == rows
+    assert fst.sklearn.score(model, store.take(slice(1024))) > 0.7
+    return result
+
+
+def write_narrow(path, rows):
+    rng = np.random.default_rng(0)
+    with fst.writer(path, progress=False) as writer:
+        for _ in range(rows // 10**6):
+            writer.append(x=rng.random((10**6, 4), np.float32), y=rng.integers(0, 10, 10**6))
+
+
+def first_batch(path):
+    with measure() as result:
+        train, _ = fst.open(path).split([0.8, 0.2])
+        assert len(next(train.batches(256, shuffle=True))["x"]) == 256
+    return result
+
+
+def wide(gigabytes):
+    steps = {"Writing": write, "A shuffled epoch": epoch, "A scaler, then SGD": fit}
+    header, table = ["Per row, and peak memory"], {name: [name] for name in steps}
+    for size in (gigabytes / 10, gigabytes):
+        rows = int(size * 32) * 256
+        with tempfile.TemporaryDirectory() as folder:
+            for name, step in steps.items():
+                evict(folder)
+                result = in_fresh_process(step, f"{folder}/store", rows)
+                table[name].append(f"{result.seconds / rows * 1e6:.0f} µs, {result.peak_mb:.0f} MB")
+            header.append(f"{size:g} GB raw, {size_on_disk(folder) / MB / 1024:.2f} GB on disk")
+    print_table(header, table.values())
+
+
+def narrow(rows):
+    with tempfile.TemporaryDirectory() as folder:
+        in_fresh_process(write_narrow, f"{folder}/store", rows)
+        evict(folder)
+        result = in_fresh_process(first_batch, f"{folder}/store")
+    print(
+        f"{rows:,} narrow rows: open, split and the first shuffled batch take "
+        f"{result.seconds:.1f} s, and the process peaks at {result.peak_mb:.0f} MB."
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gigabytes", type=float, default=40)
+    parser.add_argument("--rows", type=int, default=10**8)
+    options = parser.parse_args()
+    narrow(options.rows)
+    wide(options.gigabytes)
+    print(f"Measured on {machine()}.")
