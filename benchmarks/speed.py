@@ -73,9 +73,10 @@ def tuned(kind, folder, x, y, codec):
     sizes = {1 << (max(size // x[0].nbytes, 1).bit_length() - 1) for size in CHUNK_BYTES}
     for chunk_rows in sorted(sizes):
         peer = kind(folder / "trial", x[:half], y[:half], codec, chunk_rows)
-        for peer.way in peer.ways:
+        for way in kind.ways:
+            peer.way = way
             trials = (time_epoch(peer, x[:half], y[:half], seed) for seed in range(2))
-            times[chunk_rows, peer.way] = min(trials)
+            times[chunk_rows, way] = min(trials)
         peer.close()
         shutil.rmtree(peer.path)
     chunk_rows, way = min(times, key=times.get)
