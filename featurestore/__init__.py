@@ -12,6 +12,7 @@ import typing as _typing
 from featurestore._api import add_columns, concat, drop_columns, open, write, writer
 from featurestore._column import Column
 from featurestore._format.precision import KeepBits
+from featurestore._sources.recipes import files, folders, table
 from featurestore._store import Store
 from featurestore._writer import Writer
 from featurestore.errors import (
@@ -37,7 +38,10 @@ __all__ = [
     "add_columns",
     "concat",
     "drop_columns",
+    "files",
+    "folders",
     "open",
+    "table",
     "write",
     "writer",
 ]

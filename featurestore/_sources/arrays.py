@@ -1,22 +1,26 @@
 """Sources that are already in this process: arrays, views, dask arrays and iterators."""
 
+import hashlib
 import mmap
-from collections.abc import Iterable, Mapping
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from typing import Any
 
 import numpy as np
 
 from featurestore import _dask
 from featurestore._base.optional import is_instance
+from featurestore._base.rows import Ragged
 from featurestore._plan.plan import Order
 from featurestore._read.rows import read
 from featurestore._read.scan import make_plan, read_blocks
-from featurestore._sources.base import Batches, Source, batch_rows, check_equal_counts
+from featurestore._sources.base import Batches, Named, Source, batch_rows, check_equal_counts
 from featurestore._view import View
 from featurestore._write.options import WriteOptions
-from featurestore._write.values import UnfitError, as_array, as_columns
+from featurestore._write.values import UnfitError, as_array, as_columns, as_ragged
 from featurestore.errors import ArgumentTypeError, SchemaError
+
+_DIGEST_BYTES = 4 << 20
 
 
 class Arrays(Source):
@@ -25,21 +29,48 @@ class Arrays(Source):
     def __init__(self, columns: Mapping[str, Any]) -> None:
         self._columns = {}
         for name, value in columns.items():
-            try:
+            with _naming(name):
                 self._columns[name] = _sliceable(value)
-            except UnfitError as error:
-                raise SchemaError(f"Column {name!r} {error}. {error.advice}") from None
         check_equal_counts({name: _length(value) for name, value in self._columns.items()})
 
     def count(self) -> int:
         return _length(next(iter(self._columns.values())))
 
-    def batches(self, start: int, options: WriteOptions) -> Batches:
-        step = batch_rows(sum(map(_row_bytes, self._columns.values())), options.memory)
-        for first in range(start, max(self.count(), 1), step):
-            yield {name: _cut(value, first, first + step) for name, value in self._columns.items()}
-            for value in self._columns.values():
+    def digest(self) -> str:
+        total = hashlib.sha256()
+        for name, value in self._columns.items():
+            total.update(ascii((name, _length(value))).encode())
+            listed = isinstance(value, list | tuple)
+            step = 1 if listed else max(_DIGEST_BYTES // max(_row_bytes(value), 1), 1)
+            for first in range(0, _length(value), step):
+                with _naming(name):
+                    rows = as_array(_cut(value, first, first + step))
+                total.update(ascii((rows.dtype.str, rows.shape)).encode())
+                text = rows.dtype.kind in "OT"
+                total.update(ascii(rows.tolist()).encode() if text else rows.tobytes())
                 _release_pages(value)
+        return total.hexdigest()
+
+    def batches(self, start: int, options: WriteOptions) -> Batches:
+        columns = dict(self._columns)
+        for name, value in columns.items():
+            # Nested lists are converted at once, so that one dtype fits every batch.
+            if isinstance(value, list | tuple) and not hasattr(value[0], "nbytes"):
+                with _naming(name):
+                    columns[name] = as_ragged(value) if name in options.ragged else as_array(value)
+        step = batch_rows(sum(map(_row_bytes, columns.values())), options.memory)
+        for first in range(start, max(self.count(), 1), step):
+            yield {name: _cut(value, first, first + step) for name, value in columns.items()}
+            for value in columns.values():
+                _release_pages(value)
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UnfitError as error:
+        raise SchemaError(f"Column {name!r} {error}. {error.advice}") from None
 
 
 def _sliceable(value: Any) -> Any:
@@ -71,11 +102,11 @@ def _cut(value: Any, start: int, stop: int) -> Any:
 
 
 def _row_bytes(value: Any) -> int:
+    if isinstance(value, Ragged):
+        return value.nbytes // len(value)
     if not isinstance(value, list | tuple):
         # Four bytes at least, since bfloat16 and float8 are widened.
         return int(np.prod(value.shape[1:])) * max(getattr(value.dtype, "itemsize", 8), 4)
-    if not hasattr(value[0], "nbytes"):
-        return 0  # Nested lists go as one batch, for one dtype throughout.
     return sum(getattr(row, "nbytes", 0) for row in value) // len(value)
 
 
@@ -98,6 +129,9 @@ class Viewed(Source):
     def count(self) -> int:
         return len(self.view)
 
+    def digest(self) -> str:
+        return repr((self.view.fingerprint, self._seed))
+
     def attrs(self) -> Mapping[str, Any]:
         return self.view.snapshots[0].attrs
 
@@ -107,6 +141,16 @@ class Viewed(Source):
             yield from read_blocks(make_plan(self.view, order), start)
         elif self.view.columns:
             yield read(self.view)
+
+
+class Stored(Viewed):
+    """A store that was named by its path. Like a file, it is resumed and recognised."""
+
+    def fingerprint(self) -> str:
+        return self.digest()
+
+    def as_column(self, name: str) -> Source:
+        return Stored(self.view.select([name])) if name in self.view.columns else Named(name, self)
 
 
 class DaskArrays(Source):

@@ -36,6 +36,14 @@ class Source(abc.ABC):
         """
         return None
 
+    def digest(self) -> str | None:
+        """Return a fingerprint for use beside a source that has one, even if that costs a pass."""
+        return self.fingerprint()
+
+    def as_column(self, name: str) -> "Source":
+        """Return the source as the one column `name`."""
+        return Named(name, self)
+
     def attrs(self) -> Mapping[str, Any]:
         """Return attributes that a store made from this source should have."""
         return {}
@@ -71,6 +79,10 @@ class Named(Source):
         inner = self._source.fingerprint()
         return inner and repr((self._name, inner))
 
+    def digest(self) -> str | None:
+        inner = self._source.digest()
+        return inner and repr((self._name, inner))
+
     def batches(self, start: int, options: WriteOptions) -> Batches:
         with contextlib.closing(self._source.batches(start, options)) as batches:
             for batch in batches:
@@ -83,13 +95,19 @@ class Named(Source):
 
 
 class Zipped(Source):
-    """Sources of different columns, side by side. Columns come out in the order of `names`."""
+    """Sources of different columns, side by side. Those in `names` come first, in that order."""
 
-    def __init__(self, sources: Sequence[Source], names: Sequence[str]) -> None:
+    def __init__(self, sources: Sequence[Source], names: Sequence[str] = ()) -> None:
         self._sources, self._names = sources, names
 
     def count(self) -> int | None:
         return next((n for source in self._sources if (n := source.count()) is not None), None)
+
+    def fingerprint(self) -> str | None:
+        if not any(source.fingerprint() for source in self._sources):
+            return None
+        digests = [source.digest() for source in self._sources]
+        return repr((digests, list(self._names))) if all(digests) else None
 
     def batches(self, start: int, options: WriteOptions) -> Batches:
         share = replace(options, memory=max(options.memory // len(self._sources), 1))
@@ -100,12 +118,13 @@ class Zipped(Source):
             ]
             held = [next(stream, None) for stream in streams]
             self._check_counts(held)
+            names = self._ordered(held)
             done = start
             while any(batch is not None for batch in held):
-                batches = self._check_all_present(held, done)
+                batches = self._check_all_present(held, names, done)
                 count = min(map(batch_length, batches))
                 joined = {name: rows[:count] for batch in batches for name, rows in batch.items()}
-                yield {name: joined[name] for name in self._names}
+                yield {name: joined[name] for name in names}
                 done += count
                 held = [
                     {name: rows[count:] for name, rows in batch.items()}
@@ -113,6 +132,12 @@ class Zipped(Source):
                     else next(filter(batch_length, stream), None)
                     for batch, stream in zip(batches, streams, strict=True)
                 ]
+
+    def _ordered(self, first: Sequence[SourceBatch | None]) -> list[str]:
+        found = [name for batch in first for name in batch or ()]
+        if twice := {name for name in found if found.count(name) > 1}:
+            raise SchemaError(f"Two sources give the column {listing(twice)}. Rename one.")
+        return list(dict.fromkeys([*self._names, *found]))
 
     def _check_counts(self, first: Sequence[SourceBatch | None]) -> None:
         """Refuse unequal lengths before anything is written, where they are known."""
@@ -125,14 +150,14 @@ class Zipped(Source):
         check_equal_counts(counts)
 
     def _check_all_present(
-        self, held: Sequence[SourceBatch | None], done: int
+        self, held: Sequence[SourceBatch | None], names: Sequence[str], done: int
     ) -> list[SourceBatch]:
         batches = [batch for batch in held if batch is not None]
         if len(batches) < len(held):
             longer = [name for batch in batches for name in batch]
             raise SchemaError(
                 f"The columns need equally many rows, but after {done:,} rows "
-                f"{listing(name for name in self._names if name not in longer)} ended and "
+                f"{listing(name for name in names if name not in longer)} ended and "
                 f"{listing(longer)} did not."
             )
         return batches

@@ -5,13 +5,23 @@ from typing import Any
 
 from featurestore._base.optional import is_instance
 from featurestore._sources.arrays import Arrays, DaskArrays, Iterated, Viewed
-from featurestore._sources.base import Named, Source, Zipped
+from featurestore._sources.base import Source
+from featurestore._sources.datasets import Samples
+from featurestore._sources.paired import Paired
+from featurestore._sources.paths import is_path
+from featurestore._sources.recipes import Recipe, files, shorthand
 from featurestore._view import View
 from featurestore._write.values import as_columns
 from featurestore.errors import ArgumentTypeError, SchemaError
 
 
 def resolve(data: Any) -> Source:
+    if is_path(data):
+        data = shorthand(data)
+    elif isinstance(data, list | tuple) and data and all(map(is_path, data)):
+        data = files(data)
+    if isinstance(data, Recipe):
+        return data._source()
     if isinstance(data, Source):
         return data
     if isinstance(data, View):
@@ -20,11 +30,14 @@ def resolve(data: Any) -> Source:
         return _side_by_side(columns)
     if isinstance(data, Iterator):
         return Iterated(data)
+    if Samples.takes(data):
+        return Samples(data)
     if hasattr(data, "shape") and not is_instance(data, "pandas", "DataFrame"):
         return _side_by_side({"x": data})
     raise ArgumentTypeError(
         f"Cannot write a {type(data).__name__}. Pass a dict of columns such as {{'x': x, 'y': y}}, "
-        "a DataFrame with distinct column names, a Store, or an iterator of dicts."
+        "a DataFrame with distinct column names, a Store, a path, fst.files(...), a torch Dataset, "
+        "or an iterator of dicts."
     )
 
 
@@ -34,11 +47,13 @@ def _side_by_side(columns: Mapping[str, Any]) -> Source:
     sources: list[Source] = []
     lazy, arrays = {}, {}
     for name, value in columns.items():
-        if isinstance(value, Source | View):
-            sources.append(Named(name, resolve(value)))
+        if isinstance(value, Source | View | Recipe) or is_path(value):
+            sources.append(resolve(value).as_column(name))
+        elif is_instance(value, "torch.utils.data", "Dataset"):
+            sources.append(Samples(value).as_column(name))
         elif is_instance(value, "dask.array", "Array"):
             lazy[name] = value
         else:
             arrays[name] = value
     sources += [kind(group) for kind, group in ((DaskArrays, lazy), (Arrays, arrays)) if group]
-    return sources[0] if len(sources) == 1 else Zipped(sources, list(columns))
+    return sources[0] if len(sources) == 1 else Paired(sources, list(columns))

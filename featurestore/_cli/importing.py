@@ -1,0 +1,148 @@
+"""`featurestore import`."""
+
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+import featurestore as fst
+from featurestore._base.arguments import DEFAULT_MEMORY
+from featurestore._cli.inspecting import printable
+from featurestore._sources.formats import is_zarr
+from featurestore._sources.paths import natural_order
+from featurestore._sources.recipes import TABLE_SUFFIXES
+
+_OPTIONS = {
+    "files": {"key", "stack", "label", "concat", "counted", "trust"},
+    "folders": {"key", "pattern", "trust"},
+    "table": {
+        *("files", "root", "columns", "text", "optional", "key"),
+        *("separator", "decimal", "encoding", "trust"),
+    },
+}
+
+
+@click.command("import", short_help="Import files, a table or folders into a store.")
+@click.argument("store")
+@click.argument("sources", nargs=-1, required=True, metavar="[COLUMN=]SOURCE...")
+@click.option("--key", multiple=True, metavar="[COLUMN=]KEY", help="An array to take from files.")
+@click.option("--stack", is_flag=True, default=None, help="A file or record is one row.")
+@click.option("--label", type=click.Choice(["stem", "parent"]), help="Take y from files' names.")
+@click.option("--concat", is_flag=True, default=None, help="A list in a file holds batches.")
+@click.option("--counted/--no-counted", default=None, help="Whether pickles start with a count.")
+@click.option("--trust", is_flag=True, default=None, help="Let pickles run any code.")
+@click.option("--files", multiple=True, metavar="COLUMN=NAME", help="A table's column of paths.")
+@click.option("--root", metavar="DIR", help="Where those paths start. [default: by the table]")
+@click.option("--columns", multiple=True, metavar="[COLUMN=]NAME", help="A table's column to keep.")
+@click.option("--text", multiple=True, metavar="NAME", help="A table's column to keep as text.")
+@click.option("--optional", multiple=True, metavar="NAME", help="A table's column with gaps.")
+@click.option("--separator", metavar="CHARACTER", help="A CSV file's separator.")
+@click.option("--decimal", type=click.Choice([".", ","]), help="A CSV file's decimal mark.")
+@click.option("--encoding", help="A CSV file's encoding. [default: UTF-8]")
+@click.option("--pattern", metavar="GLOB", help="Which files to take from class folders.")
+@click.option(
+    "--mode", type=click.Choice(["x", "a", "w"]), default="x", help="Create, append or replace."
+)
+@click.option("--ragged", multiple=True, metavar="COLUMN", help="A column of varying length.")
+@click.option(
+    "--precision",
+    multiple=True,
+    metavar="COLUMN=VALUE",
+    help="float16, bfloat16, or the number of mantissa bits to keep.",
+)
+@click.option("--compression", type=click.Choice(["auto", "fast", "small", "none"]), default="auto")
+@click.option("--chunk-size", default="64KB", show_default=True, metavar="SIZE")
+@click.option("--memory", default=DEFAULT_MEMORY, show_default=True, metavar="SIZE")
+@click.option("--shuffle", is_flag=True, help="Write the rows in a shuffled order.")
+@click.option("--seed", type=int, help="The seed of that order.")
+@click.option("--progress/--no-progress", default=True, help="Show a bar in a terminal.")
+def import_command(store: str, sources: Sequence[str], **given: Any) -> None:
+    """Import files, a table or a folder for each class into STORE.
+
+    Run it again to resume an interrupted import. A finished one returns at once. Options that name
+    a column can be repeated.
+
+    \b
+    featurestore import all.zarr 'x=tensor_*.pt' 'y=target_*.pt'
+    featurestore import all.zarr old.h5 --key x=images --key y=labels
+    featurestore import all.zarr labels.csv --files x=path --columns y=label
+    featurestore import all.zarr acts/ --pattern '*.pt'
+    """
+    reading = {name: given.pop(name) for name in sorted(set.union(*_OPTIONS.values()))}
+    reading = {name: value for name, value in reading.items() if value not in (None, ())}
+    given["precision"] = {
+        name: fst.KeepBits(int(value)) if value.isdecimal() else value
+        for name, value in _by_column(given["precision"], "--precision", "x").items()
+    }
+    try:
+        written = fst.write(store, _data(sources, reading), **given)
+    except fst.FeatureStoreError as error:
+        # Messages are worded for Python.
+        names = {name.replace("_", "-") for name in re.findall(r"\b([a-z_]+)=", str(error))}
+        known = {option for parameter in import_command.params for option in parameter.opts}
+        if flags := sorted(known & {f"--{name}" for name in names}):
+            error.args = (f"{error} (In a shell: {', '.join(flags)}.)",)
+        raise
+    click.echo(printable(f"{store}: {len(written):,} rows of {', '.join(written.columns)}"))
+
+
+def _by_column(items: Sequence[str], option: str, default: str | None) -> dict[str, str]:
+    """Parse COLUMN=VALUE. A bare value is for the default column, or for one of its own name."""
+    pairs = [item.split("=", 1) if "=" in item else (default or item, item) for item in items]
+    if len(found := dict(pairs)) < len(pairs):
+        raise click.UsageError(f"{option} names a column twice.")
+    return found
+
+
+def _key(text: str) -> str | int:
+    return int(text) if re.fullmatch(r"0|[1-9][0-9]*", text) else text
+
+
+def _data(sources: Sequence[str], options: dict[str, Any]) -> Any:
+    for name, default in (("files", "x"), ("columns", None)):
+        if name in options:
+            options[name] = _by_column(options[name], f"--{name}", default)
+    keys = options.pop("key", ())
+    named = [s for s in sources if re.match(r"[^=/\\]+=", s) and not os.path.lexists(s)]
+    if named:
+        return _columns(sources, named, keys, options)
+    # A shell sorts the matches of a glob as plain text, with 10 before 2.
+    first, *others = paths = sorted(sources, key=natural_order)
+    if not others and os.path.isdir(first) and not is_zarr(first):
+        kind = "folders"
+    elif first.lower().endswith(TABLE_SUFFIXES) or options.keys() & {"files", "columns"}:
+        kind = "table"
+    else:
+        kind = "files"
+    if others and kind == "table":
+        raise click.UsageError("Import one table at a time. Add the others with --mode a.")
+    if len(keys) == 1 and "=" not in keys[0]:
+        options["key"] = _key(keys[0])
+    elif keys:
+        by_column = _by_column(keys, "--key", None)
+        options["key"] = {name.replace("/", "_"): _key(key) for name, key in by_column.items()}
+    _check_options(kind, options)
+    return getattr(fst, kind)(paths if kind == "files" else first, **options)
+
+
+def _columns(
+    sources: Sequence[str], named: Sequence[str], keys: Sequence[str], options: dict[str, Any]
+) -> dict[str, Any]:
+    if len(named) < len(sources):
+        raise click.UsageError("Give every source a column, as in 'x=tensor_*.pt', or none.")
+    _check_options("files", options)
+    patterns, by_column = _by_column(named, "COLUMN=SOURCE", None), _by_column(keys, "--key", "x")
+    if unknown := sorted(by_column.keys() - patterns.keys()):
+        raise click.UsageError(f"--key is for column {unknown[0]!r}, which has no source.")
+    return {
+        name: fst.files(path, key=_key(by_column[name]) if name in by_column else None, **options)
+        for name, path in patterns.items()
+    }
+
+
+def _check_options(kind: str, options: dict[str, Any]) -> None:
+    if unfit := sorted(options.keys() - _OPTIONS[kind]):
+        what = {"files": "files of arrays", "folders": "class folders", "table": "a table"}[kind]
+        raise click.UsageError(f"--{unfit[0]} does not apply to {what}.")

@@ -1,0 +1,72 @@
+"""A torch Dataset or DataLoader, or anything else that has a length and gives samples by number."""
+
+from collections.abc import Generator, Iterator, Sized
+from typing import Any
+
+from featurestore._base.optional import is_instance
+from featurestore._base.rows import Batch
+from featurestore._sources import pieces
+from featurestore._sources.base import Batches, Source
+from featurestore._sources.problems import FileProblemError, blaming
+from featurestore._sources.records import Selection
+from featurestore._write.options import WriteOptions
+from featurestore.errors import SourceError
+
+
+def _is_torch(data: Any, name: str) -> bool:
+    return is_instance(data, "torch.utils.data", name)
+
+
+class Samples(Source):
+    """It has no fingerprint, as nothing says that a dataset would give the same rows again."""
+
+    def __init__(self, data: Any, only: str | None = None) -> None:
+        self._data, self._selection = data, Selection(only=only)
+        self._batched = _is_torch(data, "DataLoader") and data.batch_sampler is not None
+
+    @staticmethod
+    def takes(data: Any) -> bool:
+        if _is_torch(data, "Dataset") or _is_torch(data, "DataLoader"):
+            return True
+        own_class = type(data).__module__ != "builtins" and not hasattr(data, "shape")
+        return own_class and isinstance(data, Sized) and hasattr(data, "__getitem__")
+
+    def as_column(self, name: str) -> Source:
+        return Samples(self._data, name)
+
+    def count(self) -> int | None:
+        # The length of a stream is only an estimate, and a loader's is in batches.
+        return None if self._is_stream or not isinstance(self._data, Sized) else len(self._data)
+
+    @property
+    def _is_stream(self) -> bool:
+        return _is_torch(self._data, "IterableDataset") or _is_torch(self._data, "DataLoader")
+
+    def batches(self, start: int, options: WriteOptions) -> Batches:
+        # On the caller's thread: datasets hold open files and random generators.
+        yield from pieces.joined(self._pieces(options), pieces.piece_bytes(options))
+
+    def _items(self) -> Iterator[Any]:
+        count = self.count()
+        return iter(self._data) if count is None else (self._data[i] for i in range(count))
+
+    def _pieces(self, options: WriteOptions) -> Generator[Batch, None, None]:
+        layout, number = pieces.Layout(options), -1
+        kind = type(self._data).__name__
+        for number, item in enumerate(self._items()):
+            name = f"{'Batch' if self._batched else 'Sample'} {number:,} of the {kind}"
+            with blaming(name):
+                # The default collate function turns a tuple into a list.
+                listed = isinstance(item, list) and _is_torch(self._data, "DataLoader")
+                columns = self._selection.columns(tuple(item) if listed else item)
+                if any(leaf is None for leaf in columns.values()):
+                    raise FileProblemError("is None. Return an array, or a tuple or dict of them")
+                if self._batched:
+                    found = list(pieces.cut(columns, 0, 1 << 62, options.ragged))
+                else:
+                    found = [pieces.one_row(columns, options.ragged)]
+                # A dataset may hand out one buffer again and again.
+                batch = {k: v.copy() for k, v in layout.fit(found[0], name).items()}
+            yield batch
+        if number < 0:
+            raise SourceError(f"The {kind} has no samples, so its columns cannot be known.")

@@ -1,0 +1,47 @@
+"""HDF5, through h5py."""
+
+import os
+from collections.abc import Generator
+from typing import Any
+
+from featurestore._base.optional import require
+from featurestore._sources.formats.lazy import Chunked, Lazy, Unreadable
+from featurestore._sources.problems import FileProblemError
+
+
+def records(path: str, trust: bool) -> Generator[Any, None, None]:
+    h5py = require("h5py", "Importing HDF5")
+    try:
+        file = h5py.File(path, "r")
+    except OSError as error:
+        if "lock" in str(error) or "already open" in str(error):
+            raise FileProblemError("is open for writing. Close it first") from error
+        raise
+    with file:
+        yield _tree(h5py, file, ())
+
+
+def _tree(h5py: Any, group: Any, above: tuple[Any, ...]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for name, node in group.items():
+        if node is None:
+            tree[name] = Unreadable(FileProblemError(f"has a broken link, {name!r}. Restore it"))
+        elif isinstance(node, h5py.Dataset):
+            tree[name] = _array(node)
+        elif isinstance(node, h5py.Group) and node not in (*above, group):
+            tree[name] = _tree(h5py, node, (*above, group))
+    return tree
+
+
+def _array(dataset: Any) -> Lazy | None:
+    if dataset.shape is None:
+        return None
+    # HDF5 reads a virtual dataset's missing parts as its fill value, with no error.
+    for source in dataset.virtual_sources() if dataset.is_virtual else ():
+        beside = os.path.join(os.path.dirname(dataset.file.filename), source.file_name)
+        if "%" not in source.file_name and not any(map(os.path.exists, (beside, source.file_name))):
+            problem = (
+                f"takes {dataset.name!r} from {source.file_name}, which is missing. Restore it"
+            )
+            return Unreadable(FileProblemError(problem))
+    return Chunked(dataset)
