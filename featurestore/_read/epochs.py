@@ -34,9 +34,15 @@ class Epochs:
         if self.bucket and not any(self.view.spec(name).is_ragged for name in self.columns):
             raise ArgumentError(f"{self.view.location}: bucket needs a ragged column to sort by.")
 
-    def plan(self, seed: int, epoch: int) -> Plan:
+    def order(self, seed: int, epoch: int) -> Order:
         shuffle = self.shuffle or self.balance is not None
-        order = Order(self.memory, shuffle, seed, epoch, self.bucket)
+        return Order(self.memory, shuffle, seed, epoch, self.bucket)
+
+    def plan(self, seed: int, epoch: int) -> Plan:
+        return self.plan_for(self.order(seed, epoch))
+
+    def plan_for(self, order: Order) -> Plan:
+        """Take an order as it is. That of a resumed epoch may have another budget or bucket."""
         if self.balance is None:
             return Plan(self._selected, order, self._ragged_bytes)
         drawn, sizes = balanced_positions(self._codes, order), self._ragged_bytes

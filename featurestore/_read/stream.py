@@ -21,12 +21,16 @@ _PIECES = 4
 
 @dataclass(frozen=True)
 class Stretch:
-    """Slots `start` to `stop` of a plan, in batches. Only the last batch may be short."""
+    """Slots `start` to `stop` of a plan, in batches. Only the last batch may be short.
+
+    With `runs_on`, that batch is filled up from the next stretch.
+    """
 
     plan: Plan
     start: int
     stop: int
     batch_size: int
+    runs_on: bool = False
 
 
 @dataclass(frozen=True)
@@ -83,9 +87,11 @@ def _drain(parts: list[Batch]) -> Batch:
 def _jobs(stretches: Iterable[Stretch]) -> Iterator[tuple[float, Callable[[], _Load]]]:
     """Yield each load's share of the memory budget, and the function that reads it."""
     residents = _Residents()
+    # Several stretches in a row may lie in one window.
+    window_of = functools.lru_cache(1)(Plan.window)
     for stretch in stretches:
         plan = stretch.plan
-        for start, stop, share, locate in _pieces(stretch):
+        for start, stop, share, locate in _pieces(stretch, window_of):
 
             def load(
                 locate: Callable[[], Window], count: int, last: bool, at: Stretch = stretch
@@ -95,17 +101,22 @@ def _jobs(stretches: Iterable[Stretch]) -> Iterator[tuple[float, Callable[[], _L
                 return _Load(rows, window.order, count, at.batch_size, last)
 
             cost = share / plan.order.memory
-            yield cost, functools.partial(load, locate, stop - start, stop == stretch.stop)
+            last = stop == stretch.stop and not stretch.runs_on
+            yield cost, functools.partial(load, locate, stop - start, last)
 
 
-def _pieces(stretch: Stretch) -> Iterator[tuple[int, int, float, Callable[[], Window]]]:
+def _pieces(
+    stretch: Stretch, window_of: Callable[[Plan, int], Window]
+) -> Iterator[tuple[int, int, float, Callable[[], Window]]]:
     """Cut a stretch into loads: their slots, their bytes, and how to find their rows."""
     plan = stretch.plan
     if stretch.start >= stretch.stop:
         return
     if plan.is_direct:
         least = plan.order.memory * _AHEAD_SHARE / _PIECES
-        batches = int(min(least, _PIECE_BYTES)) // (plan.row_cost * stretch.batch_size)
+        # An object store answers slowly, so there a piece should hold as many requests as it can.
+        piece = least if plan.is_remote else min(least, _PIECE_BYTES)
+        batches = int(piece) // (plan.row_cost * stretch.batch_size)
         step = max(batches, 1) * stretch.batch_size
         for start in range(stretch.start, stretch.stop, step):
             stop = min(start + step, stretch.stop)
@@ -114,7 +125,7 @@ def _pieces(stretch: Stretch) -> Iterator[tuple[int, int, float, Callable[[], Wi
         return
 
     def part(number: int, start: int, stop: int) -> Window:
-        return plan.window(number).part(start, stop)
+        return window_of(plan, number).part(start, stop)
 
     first, last = plan.bounds.searchsorted([stretch.start, stretch.stop - 1], "right") - 1
     for number in range(first, last + 1):
@@ -122,7 +133,8 @@ def _pieces(stretch: Stretch) -> Iterator[tuple[int, int, float, Callable[[], Wi
         start, stop = max(low, stretch.start), min(high, stretch.stop)
         # A window counts as full even when it is small, or a small store would be read many
         # epochs ahead.
-        cost = plan.order.memory / 3 * (stop - start) / (high - low)
+        least = 0.25 if len(plan) == 1 else 0
+        cost = plan.order.memory / 3 * max((stop - start) / (high - low), least)
         yield start, stop, cost, functools.partial(part, number, start - low, stop - low)
 
 

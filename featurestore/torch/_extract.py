@@ -8,6 +8,7 @@ from typing import Any, Unpack
 import torch
 
 from featurestore._sources.base import Batches
+from featurestore._storage.base import is_url
 from featurestore._storage.local import PathLike
 from featurestore._store import Store
 from featurestore._view import View
@@ -80,7 +81,7 @@ def extract(
     samples = Samples.check(dataset, batch_size, num_workers, collate_fn)
     rows, identity = samples.count, None
     if rows == 0:
-        raise _empty(path)
+        raise _empty()
     if rows is not None:
         recipe = runner.layers, pool, forward, samples.collate_fn
         identity = digest((describe_model(runner.model), describe_dataset(samples.dataset), recipe))
@@ -94,13 +95,13 @@ def extract(
             for feed in feeds:
                 yield run(feed)
         if feed is None and rows is None:
-            raise _empty(path)
+            raise _empty()
 
     with whole_team() if distributed else contextlib.nullcontext(Team()) as team:
-        local = "://" not in str(path).removeprefix("file://")
+        local = not is_url(path)
         if team.size > 1 and not (local and rows):
             raise ArgumentError(
-                f"{path}: ranks can share an extraction only from a dataset that has a length and "
+                "Ranks can share an extraction only from a dataset that has a length and "
                 "an index, and only into a folder that they all see. Otherwise call extract on "
                 "one rank, with distributed=False."
             )
@@ -118,5 +119,5 @@ def extract(
     return Store(View.of(snapshot))
 
 
-def _empty(path: PathLike) -> SourceError:
-    return SourceError(f"{path}: the dataset has no samples, so there is nothing to extract.")
+def _empty() -> SourceError:
+    return SourceError("The dataset has no samples, so there is nothing to extract.")

@@ -82,8 +82,12 @@ class Parts:
         """Have each rank write the ranges that rank 0 plans for it, if there is a plan."""
         shares = self.team.share(plan)[0]
         if shares is not None:
-            self.team.share(lambda: [self._write(*span) for span in shares[self.team.rank]])
+            self.team.share(lambda: self._write_all(shares[self.team.rank]))
         return shares is not None
+
+    def _write_all(self, ranges: Ranges) -> None:
+        for first, stop in ranges:
+            self._write(first, stop)
 
     def _write(self, first: int, stop: int) -> None:
         def compute(start: int) -> Batches:

@@ -6,7 +6,7 @@ import itertools
 import os
 import pickle
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -70,7 +70,8 @@ def whole_team() -> Iterator[Team]:
     elif not has_group() and "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", "1")) > 1:
         store, rank, size = _rendezvous()
         restart = os.environ.get("TORCHELASTIC_RESTART_COUNT")
-        store = dist.PrefixStore(f"featurestore/{restart}/{next(_meetings)}", store)
+        prefix = f"featurestore/{restart}/{next(_meetings)}"
+        store = dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE)
         group = None
     else:
@@ -84,38 +85,46 @@ def whole_team() -> Iterator[Team]:
 
 @functools.cache
 def _rendezvous() -> tuple[Any, int, int]:
-    return next(dist.rendezvous("env://"))  # type: ignore[no-any-return]
+    return next(dist.rendezvous("env://"))  # type: ignore[attr-defined, no-any-return]
 
 
 def portable(error: BaseException) -> BaseException:
-    """Return an error that survives pickling: a copy of this one, if that can be done."""
-    kind = type(error)
-    try:
+    """Return something that unpickles as an error of the same class, with the same message."""
+    with suppress(Exception):
         copy: BaseException = pickle.loads(pickle.dumps(error))
-        if str(copy) == str(error):
+        if type(copy) is type(error) and str(copy) == str(error):
             return copy
-    except Exception:
-        pass
-    # Pickle calls the constructor with `args`, which need not be what the constructor takes.
-    try:
-        pickle.dumps(kind)
-    except Exception:
-        return _ForeignError(f"{kind.__qualname__}: {error}")
-    return _Rebuilt(kind, str(error))
+    # Pickle cannot name a local class, and calls a constructor with arguments it may not take.
+    kind = type(error)
+    parts: tuple[Any, Any] = (str(error),), {}
+    with suppress(Exception):
+        parts = pickle.loads(pickle.dumps((error.args, vars(error))))
+    return _Described(kind.__module__, kind.__qualname__, id(kind), str(error), *parts)
 
 
 class _ForeignError(FeatureStoreError, RuntimeError):
-    """Stands for an error whose class another process cannot import."""
+    """Stands for an error whose class this process does not have."""
 
 
-class _Rebuilt(Exception):
-    """Unpickles as an error of another class, without a call to that class's constructor."""
-
+class _Described(Exception):
     def __reduce__(self) -> tuple[Any, ...]:
-        return _bare_error, self.args, self.__dict__
+        return _rebuilt, self.args, vars(self)
 
 
-def _bare_error(kind: type[BaseException], message: str) -> BaseException:
-    error = kind.__new__(kind)
-    error.args = (message,)
-    return error
+def _rebuilt(
+    module: str, name: str, address: int, message: str, args: Any, attributes: Any
+) -> BaseException:
+    kinds: list[type[BaseException]] = [BaseException]
+    for kind in kinds:
+        kinds += type.__subclasses__(kind)
+    module = module.replace("__mp_main__", "__main__")
+    named = [kind for kind in kinds if (kind.__module__, kind.__qualname__) == (module, name)]
+    with suppress(Exception):
+        # After a fork, the address tells apart classes that were defined more than once.
+        kind = max(reversed(named), key=lambda kind: id(kind) == address)
+        error = kind.__new__(kind)
+        error.args = args
+        vars(error).update(attributes)
+        if str(error) == message:
+            return error
+    return _ForeignError(f"{name}: {message}")

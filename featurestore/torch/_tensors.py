@@ -52,7 +52,7 @@ class _Field:
         if rows.ndim > 1:
             return list(map(self.convert, rows))
         converted = self.convert(rows)
-        return converted if self.dtype is None else list(torch.unbind_copy(converted))  # type: ignore[no-any-return]
+        return list(converted if self.dtype is None else torch.ops.aten.unbind_copy(converted))
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,8 @@ class Converter:
         """Return each row, transformed and not padded."""
         columns = (field.split(rows[field.name], self.padding.max_length) for field in self.fields)
         samples = zip(*columns, strict=True)
-        return list(samples if self.transform is None else map(self.transform, samples))
+        # Not `map`, which would take a StopIteration from the transform for the batch's end.
+        return list(samples) if self.transform is None else [self.transform(s) for s in samples]
 
     def batch(self, rows: Batch) -> Any:
         if self.transform is not None:
@@ -149,7 +150,7 @@ class Converter:
         items: list[Any] = []
         for field, item in zip(self.fields, self._in_place(sample), strict=True):
             if field.ragged:
-                stacked, lengths = _pad([item], self.padding.pad, length)
+                stacked, lengths = pad_rows([item], self.padding.pad, length)
                 items += [stacked[0], lengths[0]]
             else:
                 items.append(item)
@@ -169,7 +170,7 @@ class Converter:
                 items.append(list(rows))
             else:
                 longest = max(map(len, rows))
-                items += _pad(
+                items += pad_rows(
                     rows, self.padding.pad, min(longest, self.padding.max_length or longest)
                 )
         return tuple(items)
@@ -231,7 +232,7 @@ def _stack(items: Sequence[Any]) -> Any:
     return list(items) if _is_text(items[0]) else default_collate(list(items))
 
 
-def _pad(rows: Sequence[Any], fill: Any, length: int) -> tuple[Any, torch.Tensor]:
+def pad_rows(rows: Sequence[Any], fill: Any, length: int) -> tuple[Any, torch.Tensor]:
     rows = [row[:length] for row in rows]
     lengths = torch.tensor([len(row) for row in rows])
     if isinstance(fill, str):

@@ -171,7 +171,7 @@ def test_an_interrupted_run_resumes_and_a_finished_one_returns(path, dataset, im
 
 
 def test_a_killed_run_resumes(path, dataset, images, small_shards):
-    options = {"chunk_size": 256, "compression": "fast"}
+    options = {"chunk_size": 256, "memory": 1024}
 
     def run():
         model = Net(limit=45, error=lambda _: os.kill(os.getpid(), signal.SIGKILL))

@@ -1,0 +1,91 @@
+"""Which slots of an epoch go to which rank and worker, and which are left after some batches.
+
+Ranks move in lockstep, so one count of batches says what all of them have seen.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+# Ranges of slots, as (start, stop). They are read as one sequence, end to end.
+Slots: TypeAlias = tuple[tuple[int, int], ...]
+
+
+def size_of(slots: Slots) -> int:
+    return sum(stop - start for start, stop in slots)
+
+
+def cut(slots: Slots, start: int, stop: int | None = None) -> Slots:
+    """Return a slice of the sequence."""
+    found, before = [], 0
+    for first, end in slots:
+        low = first + max(start - before, 0)
+        high = end if stop is None else min(first + stop - before, end)
+        if low < high:
+            found.append((low, high))
+        before += end - first
+    return tuple(found)
+
+
+def joined(ranges: Iterable[tuple[int, int]]) -> Slots:
+    """Return the same sequence in the fewest ranges."""
+    found: list[tuple[int, int]] = []
+    for start, stop in ranges:
+        if start < stop:
+            found.append((found.pop()[0] if found and found[-1][1] == start else start, stop))
+    return tuple(found)
+
+
+def without(slots: Slots, removed: Iterable[tuple[int, int]]) -> Slots:
+    for low, high in removed:
+        sides = (((a, min(b, low)), (max(a, high), b)) for a, b in slots)
+        slots = tuple((a, b) for pair in sides for a, b in pair if a < b)
+    return slots
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How slots become batches. A rank takes one batch from each of its `lanes` in turn.
+
+    With `equal`, all ranks get equally many rows. Otherwise every slot is used, and a rank starts
+    at a multiple of `unit`.
+    """
+
+    batch_size: int
+    ranks: int = 1
+    lanes: int = 1
+    equal: bool = False
+    drop_last: bool = False
+    unit: int = 1
+
+    def share(self, slots: Slots, rank: int) -> Slots:
+        """Return a rank's slots. No rank has more batches than rank 0."""
+        count = size_of(slots)
+        if not (self.equal or self.drop_last):
+            each, extra = divmod(-(-count // self.unit), self.ranks)
+            start, stop = (self.unit * (r * each + min(r, extra)) for r in (rank, rank + 1))
+            return cut(slots, start, stop)
+        # Whole batches first, so that they start where the plan's buckets do.
+        whole = count // (self.ranks * self.batch_size) * self.batch_size
+        short = 0 if self.drop_last else count // self.ranks - whole
+        tail = self.ranks * whole + rank * short
+        return joined(cut(slots, rank * whole, (rank + 1) * whole) + cut(slots, tail, tail + short))
+
+    def batches(self, slots: Slots, rank: int) -> int:
+        return -(-size_of(self.share(slots, rank)) // self.batch_size)
+
+    def split(self, slots: Slots, rank: int, done: int) -> list[tuple[Slots, Slots]]:
+        """Return what each of a rank's lanes has given after `done` batches, and what it holds."""
+        share, total, size = self.share(slots, rank), self.batches(slots, rank), self.batch_size
+        found, start = {}, 0
+        # The lane whose turn comes last takes the end of the share, where a batch may be short.
+        for lane in ((total + step) % self.lanes for step in range(self.lanes)):
+            middle = start + len(range(lane, min(done, total), self.lanes)) * size
+            stop = start + len(range(lane, total, self.lanes)) * size
+            found[lane], start = (cut(share, start, middle), cut(share, middle, stop)), stop
+        return [found[lane] for lane in range(self.lanes)]
+
+    def unseen(self, slots: Slots, done: int) -> Slots:
+        """Return the slots that no rank has given out after `done` batches."""
+        lanes = (lane for rank in range(self.ranks) for lane in self.split(slots, rank, done))
+        return without(slots, joined(sorted(span for seen, _ in lanes for span in seen)))
