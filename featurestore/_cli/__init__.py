@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 import featurestore
+from featurestore._cli.importing import import_command
 from featurestore._cli.inspecting import DAMAGED, FAILED, info, printable, verify
 from featurestore.errors import CorruptStoreError, FeatureStoreError
 
@@ -46,5 +47,6 @@ def demo(fashion_mnist: Path | None, keep: str | None) -> None:
     run(fashion_mnist, keep, click.echo)
 
 
+main.add_command(import_command)
 main.add_command(info)
 main.add_command(verify)
