@@ -135,7 +135,7 @@ def _merged(faults: list[_Fault]) -> list[_Fault]:
 
 def _shard_faults(storage: Storage, spec: ArraySpec, number: int) -> list[_Fault]:
     first, rows, size = number * spec.shard_rows, spec.rows_in(number), spec.chunk_rows
-    step = max(TASK_BYTES // spec.chunk_bytes, 1)
+    step = min(max(TASK_BYTES // spec.chunk_bytes, 1), spec.shard_chunks)
     outs = list(as_chunks(spec, new_chunks(spec, step)))
     faults: list[_Fault] = []
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from featurestore._storage import files
-from featurestore._storage.base import Buffer
+from featurestore._storage.base import Buffer, refuse_url
 from featurestore.errors import ArgumentTypeError
 
 DRAFT_PREFIX = ".fst-draft-"
@@ -66,6 +66,7 @@ class LocalStorage:
             raise ArgumentTypeError(
                 f"The path of a store must be text or a Path, not {path!r:.80}."
             )
+        refuse_url(path, "this call")
         text = os.fsdecode(path).removeprefix("file://")
         return cls(os.path.realpath(os.path.expanduser(text)))
 

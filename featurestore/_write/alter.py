@@ -9,7 +9,7 @@ from typing import Any
 
 from featurestore._base.arguments import listing
 from featurestore._format.metadata import ROOT_KEY
-from featurestore._format.schema import ColumnSpec
+from featurestore._format.schema import ColumnSpec, offsets_name
 from featurestore._format.snapshot import Snapshot
 from featurestore._read.opening import open_snapshot
 from featurestore._storage import files
@@ -54,6 +54,7 @@ def add(
     kept = [column for column in old.columns if column.name not in replaced]
     taken = tuple(array.name for column in kept for array in column.arrays)
     storage = old.storage
+    site.refuse_strays([*map(str, first), *map(offsets_name, first)])
 
     def failures() -> contextlib.AbstractContextManager[None]:
         return explain_failures(location, "add columns", _ADVICE)

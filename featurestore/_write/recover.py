@@ -27,7 +27,8 @@ from featurestore._write.commit import write_array_metadata
 from featurestore.errors import CorruptStoreError
 
 # File managers drop these into any folder that they show, and NFS where an open file is replaced.
-_LITTER = re.compile(r"\.DS_Store|\._.+|Thumbs\.db|desktop\.ini|\.nfs[0-9a-f]+")
+# A store that was copied from an object store brings its claim along.
+_LITTER = re.compile(r"\.fst-claim|\.DS_Store|\._.+|Thumbs\.db|desktop\.ini|\.nfs[0-9a-f]+")
 _SHARD_KEY = re.compile(r"[^/]+/c/([0-9]+)(/[0-9]+)*")
 _ZARR_DOCUMENTS = {ROOT_KEY, ".zarray", ".zgroup"}
 
@@ -145,36 +146,32 @@ def _survey_array(found: Survey, spec: ArraySpec) -> None:
 
 def _survey_unknown_folder(found: Survey, name: str, live_ids: set[str]) -> None:
     """A folder that the root does not list is a leftover only if we wrote everything in it."""
-    storage = found.storage
-    document = _document(storage, f"{name}/{ROOT_KEY}")
-    ours = _our_attributes(document)
+    storage, own_document = found.storage, f"{name}/{ROOT_KEY}"
+    ours = _our_attributes(_document(storage, own_document))
     if ours is not None and ("id" not in ours or str(ours["id"]) in live_ids):
         # Someone keeps another store here, or a copy of a column.
         found.strays.append(name)
         return
-    strays = []
+    written: list[str] = []
+    strays: list[str] = []
     for key in _keys(storage, name):
-        if key.rpartition("/")[2] in _ZARR_DOCUMENTS:
-            if _our_attributes(_document(storage, key)) is None:
-                raise _foreign(storage, key)
-            if key != f"{name}/{ROOT_KEY}":
-                strays.append(key)
-        elif _SHARD_KEY.fullmatch(key):
+        is_document = key.rpartition("/")[2] in _ZARR_DOCUMENTS
+        if is_document and _our_attributes(_document(storage, key)) is None:
+            raise _foreign(storage, key)
+        if _SHARD_KEY.fullmatch(key):
             stamp, foreign = _identify(storage, key)
             if foreign:
                 raise _foreign(storage, key)
             # A column may have been dropped because its shards are damaged.
-            if stamp is None and ours is None:
-                strays.append(key)
-        elif not _is_draft(key):
-            strays.append(key)
+            (strays if stamp is None and ours is None else written).append(key)
+        elif key != own_document:
+            (written if _is_draft(key) else strays).append(key)
     found.strays += strays
     # The shards go first, while the metadata still says whose they are.
-    shards = f"{name}/c"
     if not strays:
-        found.leftovers += [shards, name]
-    elif ours is not None and not any(key.startswith(f"{shards}/") for key in strays):
-        found.leftovers.append(shards)
+        found.leftovers += [*written, name]
+    elif ours is not None:
+        found.leftovers += [*written, own_document]
 
 
 def _our_attributes(document: Any) -> dict[str, Any] | None:

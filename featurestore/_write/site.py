@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Protocol
 
@@ -46,6 +46,7 @@ class LocalSite:
         self.location = storage.location
         self.full_bytes: Mapping[str, int] = {}
         self.siblings = Siblings(self.location)
+        self._strays: list[str] = []
         self._home = self._storage = storage
         self._created = self._had_folder = self._released = False
         self._lock = WriteLock(self.location) if options.lock else None
@@ -71,19 +72,28 @@ class LocalSite:
             return self._create(self._home, options)
         existing = self._existing(mode, recognise)
         found = survey(self._home, existing)
+        self._strays = found.strays
         if mode != "w":
             self.full_bytes = found.full_bytes
             found.repair()
             restart = mode == "x" and _is_blank(existing)
             return self._create(self._home, options) if restart else existing
-        if found.strays:
-            raise StoreExistsError(
-                f"{location} holds files that are not part of the store, and replacing it would "
-                f"delete them: {listing(found.strays)}. Move them out first."
-            )
+        self.refuse_strays()
         self.siblings.discard(self.siblings.new)
         self._storage = LocalStorage(self.siblings.new)
         return self._create(self._storage, options)
+
+    def refuse_strays(self, arrays: Iterable[str] | None = None) -> None:
+        """Refuse to write over other people's files: in these arrays' folders, or in any."""
+        strays = self._strays
+        if arrays is not None:
+            folders = {name.casefold() for name in arrays}
+            strays = [key for key in strays if key.split("/")[0].casefold() in folders]
+        if strays:
+            raise StoreExistsError(
+                f"{self.location} holds files that are not part of the store, and this would "
+                f"delete or displace them: {listing(strays)}. Move them out first."
+            )
 
     def _is_vacant(self) -> bool:
         if not os.path.isdir(self.location):
@@ -159,7 +169,7 @@ class LocalSite:
 
 
 def _is_blank(snapshot: Snapshot) -> bool:
-    """Whether a store's writer stopped before it committed a batch, which leaves nothing to lose."""
+    """Whether a store's writer stopped before it committed a batch, so there is nothing to lose."""
     return not snapshot.columns and not snapshot.complete
 
 

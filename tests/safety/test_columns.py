@@ -1,0 +1,202 @@
+"""add_columns, drop_columns and lookup."""
+
+import errno
+import os
+import tracemalloc
+
+import numpy as np
+import pandas as pd
+import pytest
+from oracles import shard_files
+from safety.jobs import LAYOUT, OPTIONS, assert_tidy, contents, listing, plain, rows
+
+import featurestore as fst
+from featurestore._format import schema
+
+pytestmark = pytest.mark.usefixtures("small_shards")
+
+ROWS = 20
+OLD, NEW = rows(0, ROWS), rows(0, ROWS, version=1)
+
+
+@pytest.fixture
+def store(path):
+    return fst.write(path, OLD, attrs={"model": "m"}, **OPTIONS)
+
+
+def identities(path, *columns):
+    stats = [file.stat() for name in columns for file in shard_files(path, name)]
+    return [(stat.st_ino, stat.st_mtime_ns) for stat in stats]
+
+
+def assert_refused(path, change, error, message):
+    before = listing(path.parent)
+    with pytest.raises(error, match=message) as caught:
+        change()
+    assert isinstance(caught.value, fst.FeatureStoreError)
+    assert listing(path.parent) == before
+
+
+def test_add_by_position_and_then_append(path, store):
+    before = identities(path, "x", "r", "r_offsets", "s")
+    added = {f"{name}2": values for name, values in NEW.items()}
+    new = fst.add_columns(path, added, ragged=["r2"], **LAYOUT)
+    assert contents(new) == contents(fst.open(path)) == plain(OLD | added)
+    assert (new.attrs, new.complete, store.columns) == ({"model": "m"}, True, ("x", "r", "s"))
+    assert identities(path, "x", "r", "r_offsets", "s") == before
+
+    def both(start, stop):
+        return rows(start, stop) | {f"{n}2": v for n, v in rows(start, stop, version=1).items()}
+
+    assert contents(fst.write(path, both(ROWS, 30), mode="a")) == plain(both(0, 30))
+
+
+def test_add_streams_its_input(scratch, monkeypatch):
+    monkeypatch.setattr(schema, "SHARD_BYTES", 1 << 20)
+    fst.write(scratch / "store", {"y": np.arange(4000)})
+    batches = ({"x": np.full((50, 1024), n, np.float32)} for n in range(80))
+    tracemalloc.start()
+    try:
+        store = fst.add_columns(scratch / "store", batches, memory="2MB")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 3 << 20  # Of 16 MB.
+    assert store["x"][::50, 0].tolist() == list(range(80))
+
+
+@pytest.mark.parametrize("count", [0, ROWS - 1, ROWS + 1])
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize("name", ["z", "x"])
+def test_values_of_another_length_are_refused(path, store, count, lazy, name):
+    values = {name: rows(0, count)["x"]}
+    data = iter([values]) if lazy else values
+    change = lambda: fst.add_columns(path, data, overwrite=True, **LAYOUT)  # noqa: E731
+    assert_refused(path, change, fst.SchemaError, f"has {ROWS} rows.*{count}")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("x", "overwrite=True"), ("X", "share a folder"), ("r_offsets", "share"), ("../z", "name")],
+)
+def test_a_name_that_is_taken_or_unsafe_is_refused(path, store, name, message):
+    values = {name: np.arange(ROWS)}
+    assert_refused(path, lambda: fst.add_columns(path, values), fst.SchemaError, message)
+
+
+def test_changing_a_store_that_is_not_there_creates_nothing(path):
+    for change in (lambda: fst.add_columns(path, {"y": [1]}), lambda: fst.drop_columns(path, "y")):
+        assert_refused(path, change, FileNotFoundError, "does not exist")
+
+
+def test_overwrite_with_values_computed_lazily_from_the_column(path, store):
+    before = identities(path, "s")
+    lazy = {"x": store["x"].to_dask(memory="2KB") * 2, "r": store["r"].pool("sum")}
+    new = fst.add_columns(path, lazy, overwrite=True, **LAYOUT)
+    sums = np.stack([row.sum(0) for row in OLD["r"]])
+    assert contents(new) == plain({"x": OLD["x"] * 2, "r": sums, "s": OLD["s"]})
+    assert new.columns == ("x", "r", "s")
+    assert identities(path, "s") == before
+    assert_tidy(path)
+
+
+def test_columns_can_trade_places(path, store):
+    new = fst.add_columns(path, {"r": store["s"], "s": store["r"]}, overwrite=True)
+    assert contents(new) == plain({"x": OLD["x"], "r": OLD["s"], "s": OLD["r"]})
+
+
+def test_overwrite_copies_where_there_are_no_hard_links(path, store, monkeypatch):
+    def link(source, target):
+        raise OSError(errno.EPERM, os.strerror(errno.EPERM))
+
+    monkeypatch.setattr(os, "link", link)
+    new = fst.add_columns(path, {"x": NEW["x"]}, overwrite=True)
+    assert contents(new) == plain(OLD | {"x": NEW["x"]})
+
+
+def test_join_by_text_key_in_any_order_with_rows_to_spare(path, store, rng):
+    order = rng.permutation(ROWS + 5)
+    frame = pd.DataFrame({"s": rows(0, ROWS + 5)["s"], "y": np.arange(ROWS + 5)}).iloc[order]
+    new = fst.add_columns(path, frame, on="s")
+    assert contents(new) == plain(OLD | {"y": np.arange(ROWS)})
+    assert_tidy(path)
+
+
+def test_join_ragged_values_by_integer_keys_of_another_dtype(path, rng):
+    ids, order = 2**60 + np.arange(ROWS), rng.permutation(ROWS)
+    fst.write(path, {"id": ids})
+    values = {"id": ids[order].astype(np.uint64), "r": [OLD["r"][n] for n in order]}
+    new = fst.add_columns(path, values, on="id", ragged=["r"])
+    assert contents(new) == plain({"id": ids, "r": OLD["r"]})
+
+
+@pytest.mark.parametrize(
+    ("stored", "given", "error", "message"),
+    [
+        ([1, 2, 3], {"id": [1, 3], "y": [0, 0]}, KeyError, "no row has 'id' equal to 2"),
+        ([1, 2], {"id": [1, 2, 2], "y": [0, 0, 1]}, fst.SchemaError, "duplicate keys.*2"),
+        (["a", "a"], {"id": ["a"], "y": [0]}, fst.SchemaError, "duplicate keys.*'a'"),
+        ([1, 2], {"id": ["1", "2"], "y": [0, 0]}, KeyError, "same type"),
+        ([1, 2], {"id": [1.0, 2.5], "y": [0, 0]}, KeyError, "equal to 2"),
+        ([1, 2], {"key": [1, 2], "y": [0, 0]}, fst.SchemaError, "need the key column 'id'"),
+        ([1, 2], {"id": [1, 2]}, fst.SchemaError, "at least one other"),
+    ],
+)
+def test_a_join_that_is_not_one_to_one_is_refused(path, stored, given, error, message):
+    fst.write(path, {"id": stored})
+    assert_refused(path, lambda: fst.add_columns(path, given, on="id"), error, message)
+
+
+def test_drop_deletes_only_those_columns(path, store):
+    before = identities(path, "x")
+    assert contents(fst.drop_columns(path, ["r", "s"])) == plain({"x": OLD["x"]})
+    assert sorted(os.listdir(path)) == ["x", "zarr.json"]
+    assert identities(path, "x") == before
+
+
+@pytest.mark.parametrize(
+    ("names", "error", "message"),
+    [(["x", "q"], KeyError, "no column 'q'"), (["x", "r", "s"], ValueError, "leave no column")],
+)
+def test_a_drop_that_cannot_be_done_drops_nothing(path, store, names, error, message):
+    assert_refused(path, lambda: fst.drop_columns(path, names), error, message)
+
+
+@pytest.mark.parametrize("kind", [list, np.array, pd.Series, lambda k: pd.Series(k, dtype=object)])
+def test_lookup_gives_rows_in_the_order_asked(path, kind):
+    store = fst.write(path, OLD | {"id": 100 - np.arange(ROWS)}, **OPTIONS)
+    view = store.take(slice(2, None))
+    for column, keys in [("s", ["röw 17", "röw 2", "röw 17"]), ("id", [83, 98, 83])]:
+        found = view.lookup(kind(keys), column=column, memory="1KB")
+        assert found.indices.tolist() == [17, 2, 17]
+        assert len(view.lookup(kind([]), column=column)) == 0
+
+
+@pytest.mark.parametrize(
+    ("column", "keys"),
+    [
+        ("s", ["a", "A"]),
+        ("s", [1]),
+        ("s", ["a", None]),
+        ("id", [257]),
+        ("id", [-255]),
+        ("id", [1.5]),
+        ("id", [np.nan]),
+        ("id", [2**70]),
+        ("id", ["1"]),
+        ("id", [b"1"]),
+        ("id", [1, None]),
+    ],
+)
+def test_lookup_of_an_absent_key_is_a_key_error(path, column, keys):
+    store = fst.write(path, {"s": ["a", "1"], "id": np.array([0, 1], np.uint8)})
+    with pytest.raises(KeyError, match=column) as caught:
+        store.lookup(keys, column=column)
+    assert isinstance(caught.value, fst.FeatureStoreError)
+
+
+def test_lookup_refuses_only_the_keys_that_several_rows_hold(path):
+    store = fst.write(path, {"id": ["a", "b", "a"]})
+    assert store.lookup("b").indices.tolist() == [1]
+    with pytest.raises(fst.SchemaError, match="duplicate"):
+        store.lookup(["b", "a"])

@@ -1,0 +1,182 @@
+"""A Store keeps giving its own rows, or says to reopen, whatever writers do meanwhile."""
+
+import contextlib
+import os
+import pickle
+import resource
+import shutil
+
+import numpy as np
+import pytest
+from oracles import open_files
+from safety import faults
+from safety.jobs import LAYOUT, OPTIONS, contents, listing, plain, rows
+
+import featurestore as fst
+from featurestore._format import schema
+from featurestore._read.chunks import cache
+
+pytestmark = pytest.mark.usefixtures("small_shards")
+
+
+def while_running(pid):
+    while not (status := os.waitpid(pid, os.WNOHANG))[0]:
+        yield
+    assert status[1] == 0
+
+
+def test_readers_keep_their_snapshots_while_another_process_appends(scratch):
+    path = scratch / "store"
+    first = fst.write(path, rows(0, 3), **OPTIONS)
+    asked, ask = os.pipe()
+
+    def append():
+        for session in range(3, 63, 20):
+            with fst.writer(path, mode="a") as writer:
+                for row in range(session, session + 20):
+                    if row % 4 == 0:
+                        os.read(asked, 1)  # So that the reader sees many states, however slow.
+                    writer.append(rows(row, row + 1))
+                    writer.commit()
+
+    seen = {3: first}
+    for _ in while_running(faults.start(append)):
+        os.write(ask, b".")
+        store = fst.open(path)
+        assert contents(store) == plain(rows(0, len(store)))
+        cache.reset()
+        assert contents(first) == plain(rows(0, 3))
+        seen[len(store)] = pickle.loads(pickle.dumps(store))
+    os.close(asked), os.close(ask)
+    assert len(fst.open(path)) == 63
+    for count, store in seen.items():
+        assert contents(store) == plain(rows(0, count))
+    first.verify()
+
+
+@pytest.mark.parametrize("exchange", [True, False])
+def test_readers_never_mix_two_stores_while_another_process_replaces(scratch, exchange):
+    path = scratch / "store"
+    fst.write(path, rows(0, 9), **OPTIONS)
+
+    def replace():
+        with faults.intercepted(faults.unhindered, exchange=exchange):
+            for version in range(1, 16):
+                fst.write(path, rows(0, 9, version), mode="w", **OPTIONS)
+
+    versions = [plain(rows(0, 9, version)) for version in range(16)]
+    for _ in while_running(faults.start(replace)):
+        try:
+            assert contents(fst.open(path)) in versions
+        except fst.CorruptStoreError as error:
+            assert "reopen" in str(error)
+        except FileNotFoundError:
+            assert not exchange  # The two renames can overtake a slow reader.
+    assert contents(fst.open(path)) == versions[-1]
+
+
+def replace(path):
+    fst.write(path, rows(0, 20, version=1), mode="w", **OPTIONS)
+
+
+def recreate(path):
+    shutil.rmtree(path)
+    fst.write(path, rows(0, 20, version=1), **OPTIONS)
+
+
+def overwrite(path):
+    fst.add_columns(path, rows(0, 20, version=1), overwrite=True, **OPTIONS)
+
+
+def drop_and_add(path):
+    fst.add_columns(path, {"keep": np.arange(20)})
+    fst.drop_columns(path, ["x", "r", "s"])
+    fst.add_columns(path, rows(0, 20, version=1), **OPTIONS)
+
+
+@pytest.mark.parametrize("change", [replace, recreate, overwrite, drop_and_add])
+@pytest.mark.parametrize("name", ["x", "r", "s"])
+def test_an_old_store_gives_its_own_rows_or_says_to_reopen(path, change, name):
+    old = fst.write(path, rows(0, 20), **OPTIONS)
+    pickled, lazy = pickle.dumps(old), old["x"].to_dask()
+    own = np.asarray(old[name][1]).tolist()
+    change(path)
+    with contextlib.suppress(fst.CorruptStoreError):
+        assert np.asarray(old[name][1]).tolist() == own  # It may come from the cache.
+    assert contents(fst.open(path).select(name)) == plain({name: rows(0, 20, version=1)[name]})
+    cache.reset()
+    for store in (old, pickle.loads(pickled)):
+        column = store[name]
+        for read in (column.__iter__, store.batches(4).__iter__, lambda c=column: c[[1]]):
+            with pytest.raises(fst.CorruptStoreError, match="reopen"):
+                list(read())
+    for read in (old.verify, lazy.compute):
+        with pytest.raises(fst.CorruptStoreError, match="reopen"):
+            read()
+
+
+def test_an_old_store_still_reads_the_columns_that_were_not_overwritten(path):
+    old = fst.write(path, rows(0, 20), **OPTIONS)
+    fst.add_columns(path, {"x": np.arange(20)}, overwrite=True)
+    assert contents(old.select("r", "s")) == plain({n: rows(0, 20)[n] for n in "rs"})
+
+
+def test_copies_that_diverge_do_not_share_cached_rows(tmp_path):
+    fst.write(tmp_path / "a", {"y": [0]})
+    shutil.copytree(tmp_path / "a", tmp_path / "b")
+    a, b = (fst.write(tmp_path / name, {"y": [n]}, mode="a") for n, name in enumerate("ab", 1))
+    assert (a["y"][1], b["y"][1]) == (1, 2)
+
+
+def test_reading_needs_no_write_permission(scratch):
+    path = scratch / "store"
+    fst.write(path, rows(0, 20), **OPTIONS)
+    (scratch / ".store.lock").unlink()
+
+    def read():
+        store = fst.open(path)
+        store.verify()
+        assert contents(store) == plain(rows(0, 20))
+        assert sum(len(batch["x"]) for batch in store.batches(3, shuffle=True)) == 20
+
+    def read_as_nobody():
+        if os.geteuid() == 0:
+            os.setgid(65534), os.setuid(65534)
+        cache.reset()
+        read()
+        for write in (lambda: fst.writer(path, mode="a"), lambda: fst.drop_columns(path, "x")):
+            with pytest.raises(PermissionError, match=str(path)) as caught:
+                write()
+            assert isinstance(caught.value, fst.FeatureStoreError)
+
+    read()  # Imports what it needs, which may lie where the other user cannot read.
+    before = listing(scratch)
+    for entry in [scratch, *scratch.rglob("*")]:
+        entry.chmod(0o555 if entry.is_dir() else 0o444)
+    faults.in_child(read_as_nobody)
+    assert listing(scratch) == before
+
+
+def test_thousands_of_shards_need_few_descriptors(scratch, monkeypatch):
+    monkeypatch.setattr(schema, "SHARD_BYTES", 8)
+    path, y = scratch / "store", np.arange(2100)
+
+    def work():
+        spare = len(os.listdir("/dev/fd")) + 12
+        resource.setrlimit(resource.RLIMIT_NOFILE, (spare, spare))
+        os.environ["FEATURESTORE_THREADS"] = "4"
+        store = fst.write(path, {"y": y}, chunk_size=8)
+        assert len(os.listdir(path / "y" / "c")) == len(y)
+        assert store["y"][::-1].tolist() == y[::-1].tolist()
+        batches = store.batches(500, shuffle=True)
+        assert sorted(np.concatenate([batch["y"] for batch in batches])) == y.tolist()
+        store.verify()
+        assert not open_files(scratch)
+
+    faults.in_child(work)
+
+
+def test_a_store_holds_no_file_open(path):
+    store = fst.write(path, rows(0, 20), ragged=["r"], **LAYOUT)
+    contents(store)
+    assert not open_files(path.parent)
