@@ -90,7 +90,8 @@ def import_command(store: str, sources: Sequence[str], **given: Any) -> None:
 
 def _by_column(items: Sequence[str], option: str, default: str | None) -> dict[str, str]:
     """Parse COLUMN=VALUE. A bare value is for the default column, or for one of its own name."""
-    pairs = [item.split("=", 1) if "=" in item else (default or item, item) for item in items]
+    parts = [item.partition("=") for item in items]
+    pairs = [(name, value) if sign else (default or name, name) for name, sign, value in parts]
     if len(found := dict(pairs)) < len(pairs):
         raise click.UsageError(f"{option} names a column twice.")
     return found

@@ -1,5 +1,6 @@
 """The type of a column of text cells. Numbers are only those that lose nothing by being numbers."""
 
+import collections
 import re
 from collections.abc import Callable, Sequence
 
@@ -8,20 +9,31 @@ import numpy as np
 from featurestore._base.rows import Array
 from featurestore._sources.problems import FileProblemError
 
-_NOT_A_NUMBER = {"", "na", "n/a", "#n/a", "nan", "null", "none"}
-_INFINITE = re.compile(r"[-+]?inf(inity)?", re.IGNORECASE)
-_WHOLE = re.compile(r"[-+]?(0|[1-9][0-9]*)")
-_SPACES = " '\u2019\u00a0\u202f"
+_WORDS = {
+    "": "empty",
+    **dict.fromkeys(("na", "n/a", "#n/a", "nan", "null", "none"), "missing"),
+    **{f"{sign}{word}": "infinite" for sign in ("", "+", "-") for word in ("inf", "infinity")},
+    **dict.fromkeys(("true", "false"), "bool"),
+}
+_WHOLE = re.compile(r"[-+]?(0|[1-9][0-9]{0,18})")
+_EVIDENT = re.compile(r"'|,.*\.|\..*,")
+_SPACES = " '"
+# Full-width forms, the minus sign, and the marks that typesetting puts between thousands.
+_TYPOGRAPHY = {code + 0xFEE0: code for code in range(0x21, 0x7F)} | str.maketrans(
+    "\u2212\u2019\u00a0\u202f", "-'''"
+)
 # Excel's way to keep the zeros of 007.
 _EXCEL_TEXT = re.compile(r'="(.*)"')
 
 
 def _decimals(point: str, group: str | None) -> re.Pattern[str]:
-    # No leading zeros: 007 is a name.
-    whole = "0|[1-9][0-9]*" + (
-        f"|[1-9][0-9]{{0,2}}([{group}{_SPACES}][0-9]{{3}})+" if group else ""
+    # No leading zeros: 007 is a name. So is 12e3456, which no float holds.
+    whole = "0|[1-9][0-9]{0,18}" + (
+        f"|[1-9][0-9]{{0,2}}([{group}{_SPACES}][0-9]{{3}}){{1,5}}" if group else ""
     )
-    return re.compile(f"[-+]?(({whole})([{point}][0-9]*)?|[{point}][0-9]+)([eE][-+]?[0-9]+)?")
+    return re.compile(
+        f"[-+]?(({whole})([{point}][0-9]*)?|[{point}][0-9]+)([eE][-+]?0?[12]?[0-9]{{1,2}}|[eE]-3[0-9]{{2}})?"
+    )
 
 
 _PLAIN = _decimals(".", None)
@@ -42,67 +54,95 @@ def as_text(cells: Sequence[str]) -> Array:
     return np.fromiter(found, object, len(cells))
 
 
+def _in_ascii(cell: str) -> str:
+    return cell if cell.isascii() else cell.translate(_TYPOGRAPHY)
+
+
 class Evidence:
     """What a column's cells, seen one by one, allow its type to be."""
 
     def __init__(self, name: str, *, text: bool) -> None:
-        self._name = name
-        self._styles = set() if text else set(_STYLES)
-        self._bools = not text
-        self._whole = self._plain = True
-        self._gaps = self._words = self._numbers = self._huge = False
-        # The first cell that is more than digits, and its line.
-        self._marked: tuple[str, int] | None = None
+        self._name, self._text = name, text
+        self._counts: collections.Counter[str] = collections.Counter()
+        # The first cell of each kind, and its line.
+        self._first: dict[str, tuple[str, int]] = {}
+        # The decimal marks that every number allows, and those under which some is not whole.
+        self._marks = set(_STYLES)
+        self._fractional: set[str] = set()
 
     def see(self, cell: str, line: int) -> None:
-        if not (self._styles or self._bools):
-            return
-        lower = cell.lower()
-        self._bools = self._bools and lower in ("true", "false")
-        if lower in _NOT_A_NUMBER:
-            self._gaps, self._words = True, self._words or bool(cell)
-        elif _WHOLE.fullmatch(cell):
-            self._numbers = True
-            self._huge = self._huge or (
-                len(cell) > 15 and (len(cell) > 20 or abs(int(cell)) > 2**53)
-            )
-            if len(cell) > 18 and (len(cell) > 20 or not -(2**63) <= int(cell) < 2**63):
-                self._styles.clear()
-        elif _INFINITE.fullmatch(cell):
-            self._whole = False
-        else:
-            self._whole, self._numbers = False, True
-            plain = bool(_PLAIN.fullmatch(cell))
-            if self._marked is None or (self._plain and not plain):
-                self._marked = cell, line
-            self._plain = self._plain and plain
-            self._styles = {mark for mark in self._styles if _STYLES[mark].fullmatch(cell)}
+        if not self._text:
+            kind = self._kind(_in_ascii(cell))
+            self._counts[kind] += 1
+            self._first.setdefault(kind, (cell, line))
+            # This many words settle it, and the rest need not be looked at.
+            self._text = kind == "word" and self._counts[kind] > max(self._fractions, 100)
+
+    @property
+    def _fractions(self) -> int:
+        return self._counts["plain"] + self._counts["marked"] + self._counts["evident"]
+
+    def _kind(self, cell: str) -> str:
+        if _WHOLE.fullmatch(cell):
+            if len(cell) < 16 or abs(int(cell)) <= 2**53:
+                return "whole"
+            return "long" if -(2**63) <= int(cell) < 2**63 else "word"
+        if (kind := _WORDS.get(cell.lower())) is not None:
+            return kind
+        if not (marks := {mark for mark, style in _STYLES.items() if style.fullmatch(cell)}):
+            return "word"
+        self._marks &= marks
+        self._fractional |= {mark for mark in marks if mark in cell or "e" in cell.lower()}
+        if _PLAIN.fullmatch(cell):
+            return "plain"
+        # "3,7" and "3 120" may be lists of labels. "1,234.5" and "1'234" can only be numbers.
+        return "evident" if _EVIDENT.search(cell) else "marked"
 
     def converter(self, separator: str, decimal: str | None) -> Convert:
-        if self._bools and not self._gaps:
-            return lambda cells: np.array([cell.lower() == "true" for cell in cells], bool)
-        styles = self._styles & {decimal} if decimal else self._styles
+        kinds = set(self._first)
+        if kinds == {"bool"}:
+            return lambda cells: np.array([_in_ascii(c).lower() == "true" for c in cells], bool)
+        if "word" in kinds and not self._text and 2 * self._fractions >= self._counts.total():
+            raise self._doubt("word", "among numbers. Correct it")
+        if self._text or kinds & {"word", "bool"}:
+            return as_text
         # Among whole numbers NA is one more label. Among fractions it is a gap.
-        if not styles or not self._numbers or (self._whole and self._words):
+        if not self._fractions and ("missing" in kinds or not kinds & {"whole", "long"}):
             return as_text
-        if self._whole and not self._gaps:
-            return lambda cells: np.array(list(map(int, cells)), np.int64)
-        if self._huge:
+        mark = self._decimal_mark(separator, decimal)
+        table = _TO_PLAIN[mark]
+        whole = mark not in self._fractional and not kinds & {"empty", "missing", "infinite"}
+        if "long" in kinds and not whole:
             return as_text
-        table = _TO_PLAIN[decimal or self._decimal_mark(separator)]
-        return lambda cells: np.array(
-            [np.nan if c.lower() in _NOT_A_NUMBER else float(c.translate(table)) for c in cells]
+
+        def number(cell: str) -> float:
+            if _WORDS.get((cell := _in_ascii(cell)).lower()) in ("empty", "missing"):
+                return np.nan
+            return (int if whole else float)(cell.translate(table))
+
+        return lambda cells: np.array(list(map(number, cells)), np.int64 if whole else np.float64)
+
+    def _decimal_mark(self, separator: str, decimal: str | None) -> str:
+        kinds, marks = self._first.keys(), self._marks
+        if decimal in marks:
+            return str(decimal)
+        if decimal is None:
+            # Spreadsheets separate cells with semicolons where the decimal mark is a comma.
+            if len(marks) == 1 and (separator == ";" or "evident" in kinds):
+                return next(iter(marks))
+            plain = "marked" not in kinds and separator != ";"
+            if "." in marks and (plain or not kinds & {"plain", "marked"}):
+                return "."
+        kind = next(kind for kind in ("marked", "plain", "evident") if kind in kinds)
+        if decimal is not None or not marks:
+            raise self._doubt(kind, "and no one decimal mark fits the column. Correct it")
+        raise self._doubt(
+            kind, "which can be read in two ways. Give fst.table decimal=',' or decimal='.'"
         )
 
-    def _decimal_mark(self, separator: str) -> str:
-        # Spreadsheets separate cells with semicolons where the decimal mark is a comma.
-        if separator == ";" and len(self._styles) == 1:
-            return next(iter(self._styles))
-        if self._marked is None or (self._plain and separator != ";"):
-            return "."
-        cell, line = self._marked
-        raise FileProblemError(
-            f"has {cell!r} in column {self._name!r} on line {line:,}, which can be read in more "
-            "than one way. Give fst.table the decimal mark, as decimal=',' or decimal='.'; or keep "
-            f"the column as it is written, with text=[{self._name!r}]"
+    def _doubt(self, kind: str, problem: str) -> FileProblemError:
+        cell, line = self._first[kind]
+        return FileProblemError(
+            f"has {cell!r:.60} in column {self._name!r} on line {line:,}, {problem}; or keep the "
+            f"column as it is written, with text=[{self._name!r}]"
         )

@@ -8,7 +8,7 @@ from featurestore._base.rows import Batch
 from featurestore._sources import pieces
 from featurestore._sources.base import Batches, Source
 from featurestore._sources.problems import FileProblemError, blaming
-from featurestore._sources.records import Selection
+from featurestore._sources.records import Selection, place_name
 from featurestore._write.options import WriteOptions
 from featurestore.errors import SourceError
 
@@ -50,15 +50,20 @@ class Samples(Source):
         count = self.count()
         return iter(self._data) if count is None else (self._data[i] for i in range(count))
 
+    def _named(self, item: Any) -> Any:
+        # The default collate function turns a tuple into a list.
+        listed = type(item) is list and _is_torch(self._data, "DataLoader")
+        if listed or type(item) is tuple:
+            return {place_name(place): part for place, part in enumerate(item)}
+        return item
+
     def _pieces(self, options: WriteOptions) -> Generator[Batch, None, None]:
         layout, number = pieces.Layout(options), -1
         kind = type(self._data).__name__
         for number, item in enumerate(self._items()):
             name = f"{'Batch' if self._batched else 'Sample'} {number:,} of the {kind}"
             with blaming(name):
-                # The default collate function turns a tuple into a list.
-                listed = isinstance(item, list) and _is_torch(self._data, "DataLoader")
-                columns = self._selection.columns(tuple(item) if listed else item)
+                columns = self._selection.columns(self._named(item))
                 if any(leaf is None for leaf in columns.values()):
                     raise FileProblemError("is None. Return an array, or a tuple or dict of them")
                 if self._batched:

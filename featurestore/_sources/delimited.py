@@ -152,7 +152,10 @@ def _find_header(rows: Sequence[Row], wanted: Sequence[str]) -> Row:
         return above_line, above
     numbers = [cell for cell in cells if _NUMBER.fullmatch(cell)]
     # pandas names columns 0, 1, 2 and so on.
-    if numbers and numbers != [str(n) for n in range(max(len(numbers), 2))]:
+    numeric = numbers and numbers != [str(n) for n in range(max(len(numbers), 2))]
+    below = [own for _, own in rows[place + 1 :] if own != cells or len(cells) == 1]
+    recurs = any(a and a == b for own in below for a, b in zip(cells, own, strict=False))
+    if numeric or recurs:
         raise FileProblemError(
             f"seems to have no header: line {line} has {listing(cells, 4)}. Add a line that names "
             "the columns; or, if those are the names, list them in columns="

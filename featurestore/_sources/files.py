@@ -74,8 +74,8 @@ class Files(Source):
         return found
 
     def batches(self, start: int, options: WriteOptions) -> Batches:
-        size = pieces.piece_bytes(options)
-        yield from prefetch(pieces.joined(self._fitted(start, options), size))
+        with closing(self._fitted(start, options)) as fitted:
+            yield from prefetch(pieces.joined(fitted, pieces.piece_bytes(options)))
 
     @cached_property
     def _one_row_each(self) -> bool:
@@ -128,8 +128,10 @@ class Files(Source):
         while skip and first < count - 1 and skip >= (rows := self._rows_in(first)):
             first, skip = first + 1, skip - rows
         # Most of the wait is for the disk or the network, so more threads than cores pay.
-        threads = min(4 * thread_count(), 16)
-        size, share = pieces.piece_bytes(options), max(options.memory // (16 * threads), 1)
+        threads, memory = min(4 * thread_count(), 16), options.memory
+        # What a job may hold: enough for the largest file, if that leaves room for other jobs.
+        share = max(min(max(self.listing.sizes) + 1024, memory // 8), memory // (6 * threads), 1)
+        size, ahead = pieces.piece_bytes(options), max(memory // (3 * share), 2)
 
         def begin(group: range) -> tuple[list[Piece], Generator[Piece, None, None]]:
             own_skip = skip if group[0] == first else 0
@@ -142,7 +144,8 @@ class Files(Source):
                 total += pieces.nbytes(piece[1])
             return taken, rest
 
-        with closing(ordered_map(begin, self._groups(first, share), threads)) as jobs:
+        jobs = ordered_map(begin, self._groups(first, share), min(threads, ahead), ahead=ahead)
+        with closing(jobs):
             for taken, rest in jobs:
                 with closing(rest):
                     yield from taken

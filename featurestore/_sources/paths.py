@@ -35,7 +35,7 @@ def absolute(path: Any) -> str:
 
 def natural_order(path: str) -> tuple[list[list[Any]], str]:
     """A sort key that puts `tensor_2.pt` before `tensor_10.pt`."""
-    pieces = [_NUMBER.split(name.casefold()) for name in path.split(os.sep)]
+    pieces = [_NUMBER.split(name) for name in path.split(os.sep)]
     return [[int(p) if i % 2 else p for i, p in enumerate(name)] for name in pieces], path
 
 

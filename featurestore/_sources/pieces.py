@@ -86,10 +86,10 @@ def one_row(columns: Mapping[str, Any], ragged: Iterable[str]) -> Batch:
     """Return a record that is one row, as a batch."""
     batch = {}
     for name, leaf in columns.items():
-        row = _loaded(leaf)
+        row: Any = _loaded(leaf)
         row = row.tolist() if isinstance(row, Ragged) else row
         plain = type(row) is np.ndarray and row.dtype != object and name not in ragged
-        batch[name] = _rows(name, row[np.newaxis] if plain else [row], name in ragged)
+        batch[name] = _rows(name, np.asarray(row)[np.newaxis] if plain else [row], name in ragged)
     return batch
 
 

@@ -34,7 +34,7 @@ class Selection:
         if isinstance(key, str | int):
             keys = {"x": key}
         elif isinstance(key, list | tuple) and all(isinstance(k, str | int) for k in key):
-            keys = {_column_name(_place_name(k) if isinstance(k, int) else k): k for k in key}
+            keys = {_column_name(place_name(k) if isinstance(k, int) else k): k for k in key}
         valid = isinstance(keys, Mapping) and all(isinstance(k, str | int) for k in keys.values())
         if key is not None and not (valid and keys):
             raise ArgumentTypeError(
@@ -67,7 +67,7 @@ class Selection:
         return found
 
 
-def _place_name(place: int) -> str:
+def place_name(place: int) -> str:
     return "xy"[place] if 0 <= place < 2 else f"column_{place}"
 
 
@@ -95,7 +95,7 @@ def _entry(record: Any, key: str | int) -> Any:
         return list(parts.values())[key]
     first, _, rest = str(key).strip("/").partition("/")
     for name, part in parts.items():
-        if first == str(name) or (isinstance(name, int) and first == _place_name(name)):
+        if first == str(name) or (isinstance(name, int) and first == place_name(name)):
             return _entry(part, rest) if rest else part
     advice = f"Its keys are {listing(parts)}" if parts else "It is a single array: leave key= out"
     raise FileProblemError(f"has no entry {key!r:.80}. {advice}")
@@ -107,7 +107,7 @@ def _leaves(node: Any, name: str) -> dict[str, Any]:
     found: dict[str, Any] = {}
     by_place = not name and not isinstance(node, Mapping)
     for key, part in parts.items():
-        own = _place_name(key) if by_place and isinstance(key, int) else _column_name(str(key))
+        own = place_name(key) if by_place and isinstance(key, int) else _column_name(str(key))
         # A Hugging Face output has None for whatever was not asked for.
         leaves = {} if part is None else _leaves(part, f"{name}_{own}" if name else own)
         if twice := found.keys() & leaves.keys():

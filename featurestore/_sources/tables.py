@@ -111,6 +111,8 @@ class _Table(Source):
     def listing(self, column: str, folder: str) -> Listing:
         with blaming(self.where):
             names, lines = self.named_files(self.place(column))
+            if not names:
+                raise FileProblemError("has no rows, so it names no files. Check the table")
         paths = [_locate(folder, str(name)) for name in names]
         return Listing.of(
             paths, lambda i: f"{paths[i]} (named on {self.unit} {lines[i]:,} of {self.where})"

@@ -6,6 +6,7 @@ import zipfile
 from pathlib import Path
 
 import h5py
+import numcodecs
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -309,6 +310,16 @@ def test_a_zarr_array_and_an_xarray_dataset(path, x):
     store = fst.write(path, "x.zarr")
     assert_holds(store, {"x": x, "time": np.datetime_as_string(times)})
     assert store.attrs == {"model": "m"}
+
+
+def test_zarr_chunks_that_are_pickles_need_trust():
+    x = np.array(["a", "b"])
+    zarr.create_array("a.zarr", shape=2, dtype=str, zarr_format=2, compressors=numcodecs.Pickle())[
+        :
+    ] = x
+    with pytest.raises(fst.SourceError, match="trust=True"):
+        rows_of("a.zarr")
+    assert_same(rows_of(fst.files("a.zarr", trust=True))["x"], x)
 
 
 def test_a_feature_store_by_its_path(path, clips):

@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from featurestore._base.rows import Array, join_rows
+from featurestore._base.rows import Array, Ragged
 from featurestore._sources.problems import damaged
 
 # Gaps between wanted values are read along with them, up to this much at a time.
@@ -188,7 +188,16 @@ class Streamed(Lazy):
             self._held = piece
         parts.append(self._held[:wanted])
         self._held, self._place = self._held[wanted:], stop
-        return parts[0] if len(parts) == 1 else join_rows(parts)
+        return parts[0] if len(parts) == 1 else _join(parts)
+
+
+def _join(parts: list[Any]) -> Any:
+    if not isinstance(parts[0], Ragged):
+        return np.concatenate(parts)
+    # Rows that are all empty say nothing of the shape of an item.
+    values = [part.values for part in parts if len(part.values)] or [parts[0].values]
+    lengths = np.concatenate([part.lengths for part in parts])
+    return Ragged.from_lengths(np.concatenate(values), lengths)
 
 
 class Chunked(Streamed):

@@ -9,7 +9,7 @@ import io
 import operator
 import pickle
 from collections.abc import Callable, Generator, Mapping
-from typing import IO, Any, BinaryIO
+from typing import IO, Any, BinaryIO, Literal
 
 import numpy as np
 
@@ -49,7 +49,7 @@ class _Kind(Sealed):
 class _Storage(Sealed):
     # Set once the whole pickle is read, since only then is it known where the bytes are.
     span: Span
-    byte_order = "<"
+    byte_order: Literal["<", ">"] = "<"
 
     def __init__(self, kind: _Kind, count: int) -> None:
         self.element = _element(kind)

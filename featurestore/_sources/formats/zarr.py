@@ -39,10 +39,16 @@ def record(path: str, trust: bool) -> Any:
         return {name: _Column(view.select([name])) for name in view.columns}
     import zarr
 
-    # Consolidated metadata is often older than the arrays that it describes.
-    if _is_array(path):
-        return _array(zarr.open_array(path, mode="r"), trust)
-    return _tree(zarr.open_group(path, mode="r", use_consolidated=False), trust)
+    try:
+        if _is_array(path):
+            return _array(zarr.open_array(path, mode="r"), trust)
+        # Consolidated metadata is often older than the arrays that it describes.
+        return _tree(zarr.open_group(path, mode="r", use_consolidated=False), trust)
+    except ValueError as error:
+        raise FileProblemError(
+            f"has metadata that zarr cannot use ({error!s:.300}). If it is not damaged, save it "
+            "again with a data type and codecs that zarr knows"
+        ) from error
 
 
 def _is_array(path: str) -> bool:
@@ -56,7 +62,7 @@ def attributes(path: str) -> dict[str, Any]:
     """Return those of a node's attributes that a store can keep."""
     import zarr
 
-    kept = {}
+    kept: dict[str, Any] = {}
     for name, value in zarr.open(path, mode="r").attrs.items():
         with contextlib.suppress(ArgumentError):
             kept |= check_attrs({name: value})
@@ -90,7 +96,12 @@ def _axes(array: Any) -> tuple[str, ...]:
 def _array(array: Any, trust: bool) -> Lazy:
     # We write every shard, so that plain zarr's fill value can only stand for lost rows.
     if OURS in array.attrs and array.shards and (number := _missing_shard(array)) is not None:
-        return Unreadable(damaged(f"shard {number} of {array.path!r} is missing"))
+        return Unreadable(
+            FileProblemError(
+                f"is missing shard {number} of {array.path!r}. Restore it; or, if its rows really "
+                "are zeros, pass dict(zarr.open_group(this_path).arrays()) to fst.write"
+            )
+        )
     if not trust and any("pickle" in name for name in _codec_names(array.metadata.to_dict())):
         return Unreadable(UntrustedError("an array whose chunks are pickles"))
     return Chunked(array)
