@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
 
-from featurestore import _view
+from featurestore import _dask, _view
 from featurestore._base.arguments import Size, names_of, whole_number
 from featurestore._base.optional import is_instance
 from featurestore._column import Column
@@ -184,14 +184,14 @@ def concat(stores: Iterable[Store]) -> Store:
 
 
 def _clustered(data: Any, options: WriteOptions) -> Source | None:
-    """Return the source for dask arrays that the workers of a cluster can write, if there are any."""
+    """Return a source for the workers of a cluster, if there is one and it has work to do."""
     columns = data if isinstance(data, Mapping) else {"x": data}
     rest = {
         n: value for n, value in columns.items() if not is_instance(value, "dask.array", "Array")
     }
     lazy = columns.keys() - rest.keys()
     # Where a ragged column's shards begin depends on all the rows before them.
-    if not lazy or lazy & options.ragged or (client := cluster.active_client()) is None:
+    if not lazy or lazy & options.ragged or (client := _dask.active_client()) is None:
         return None
     return cluster.Clustered(
         client, lambda: _source(data), columns, _source(rest) if rest else None

@@ -66,7 +66,7 @@ def identify(blob: Blob) -> tuple[Stamp | None, bool]:
         start = len(data) - _index_bytes(1 << power)
         if start >= 0 and is_intact(data[start:]):
             chunks = sum(n for _, n in _PAIR.iter_unpack(data[start:-4]) if n != _ABSENT)
-            if size - _index_bytes(1 << power) - chunks < _STAMP_BYTES:
+            if size == chunks + _index_bytes(1 << power):
                 return None, True
             return _parse_stamp(data[start - _STAMP_BYTES : start]), False
     return None, False

@@ -30,7 +30,7 @@ class Deal:
         chunk = int(self._chunk_rows.max())
         self._unit = max(chunk, run_rows - run_rows % chunk)
         smallest = max(self._unit // MAX_SPLIT, run_rows, 1)
-        while self._unit > smallest and len(view) // piles < MIN_UNITS * self._unit:
+        while self._unit // 2 >= smallest and len(view) // piles < MIN_UNITS * self._unit:
             self._unit //= 2
         self._aligned = self._unit >= chunk > 1 and not specs[0].is_ragged
         self._runs = -(-len(view) // (self._unit * piles))

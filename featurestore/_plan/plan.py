@@ -11,9 +11,10 @@ from functools import cached_property
 import numpy as np
 
 from featurestore._base.rows import Indices, bounds_of
+from featurestore._format.snapshot import Snapshot
 from featurestore._plan.deal import Deal
 from featurestore._plan.hashing import derive, permute
-from featurestore._plan.requests import is_slight
+from featurestore._plan.requests import is_slight, requests_for_run
 from featurestore._storage.base import is_url
 from featurestore._view import View
 
@@ -151,14 +152,18 @@ class Plan:
         size = self.order.bucket
         order = np.arange(len(positions)) if order is None else order
         sizes = self.ragged_bytes[positions]
-        # A batch that straddles two windows takes the shortest rows of both.
-        by_length = order[np.argsort(sizes[order], kind="stable")]
         head = min(-int(self.bounds[number]) % size, len(order))
         tail = (len(order) - head) % size
+        # The epoch's last rows may be dropped, so they must not always be the shortest.
+        spare = tail if self.order.shuffle and number == len(self) - 1 else 0
+        order, last, tail = order[spare:], order[:spare], tail - spare
+        # A batch that straddles two windows takes the shortest rows of both.
+        by_length = order[np.argsort(sizes[order], kind="stable")]
         batches = by_length[head + tail :].reshape(-1, size)
         if self.order.shuffle:
             batches = self.order.generator("batches", number).permutation(batches)
-        return np.concatenate([by_length[:head], batches.ravel(), by_length[head : head + tail]])
+        ends = by_length[head : head + tail], last
+        return np.concatenate([by_length[:head], batches.ravel(), *ends])
 
     @cached_property
     def _fixed_cost(self) -> int:
@@ -183,22 +188,19 @@ class Plan:
     @cached_property
     def _remote_run_rows(self) -> int:
         """The rows that make a request worth its latency, as far as the window allows."""
-        view = self.view
-        sizes = [
-            # Each column takes a request of its own, unless it is small enough to stay in memory.
-            [
-                column.stored_bytes / snapshot.rows
-                for column in (snapshot.by_name[name] for name in view.columns)
-                if column.name == self.widest or not is_slight(column.values)
-            ]
-            for snapshot in view.snapshots
-            if snapshot.rows and is_url(snapshot.location)
-        ]
-        if not sizes:
+        remote = [s for s in self.view.snapshots if s.rows and is_url(s.location)]
+        if not remote:
             return 0
-        stored = min(sum(columns) / len(columns) for columns in sizes)
+        stored = min(map(self._row_bytes_a_request, remote))
         window = self.rows // self._count
         return max(1, *(min(math.ceil(size / stored), window // n) for size, n in _REMOTE_RUNS))
+
+    def _row_bytes_a_request(self, snapshot: Snapshot) -> float:
+        """Each column takes requests of its own, unless it is slight enough to stay in memory."""
+        arrays = [snapshot.by_name[name].values for name in self.view.columns]
+        arrays = [array for array in arrays if array.name == self.widest or not is_slight(array)]
+        stored = max(sum(array.stored_bytes for array in arrays), 1)
+        return stored / snapshot.rows / sum(map(requests_for_run, arrays))
 
     @cached_property
     def _deal(self) -> Deal:

@@ -13,11 +13,18 @@ _GAP_BYTES = 512 << 10
 _PAGE_BYTES = 512 << 10
 _SLIGHT_BYTES = 8 << 20
 _SLIGHT_ROW_BYTES = 192
+# What a process keeps of the indices of shards.
+INDEX_CACHE_BYTES = 16 << 20
 
 
 def is_slight(spec: ArraySpec) -> bool:
     """Whether an array is like labels or ids: every window needs it, and it is cheap to keep."""
     return spec.row_bytes <= _SLIGHT_ROW_BYTES and spec.stored_bytes <= _SLIGHT_BYTES
+
+
+def requests_for_run(spec: ArraySpec) -> int:
+    """Return the requests for a run of chunks: one more where the indices are too many to keep."""
+    return 1 + (spec.shard_count * spec.index_bytes > INDEX_CACHE_BYTES // 2)
 
 
 def stored_chunk_bytes(spec: ArraySpec) -> int:

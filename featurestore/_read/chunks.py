@@ -1,10 +1,7 @@
 """Whole chunks of one array, checked and decoded, and a small cache of them."""
 
-import collections
 import itertools
-import os
-import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -14,6 +11,7 @@ from featurestore._format.codecs import FormatError
 from featurestore._format.schema import ArraySpec
 from featurestore._format.shard import ShardReader
 from featurestore._read import remote
+from featurestore._read.recent import Recent
 from featurestore._storage.base import Storage, storage_error
 from featurestore._storage.remote import RemoteStorage
 from featurestore.errors import FeatureStoreError
@@ -86,39 +84,20 @@ def fetch_chunks(storage: RemoteStorage, spec: ArraySpec, chunks: Sequence[int])
     return decode
 
 
-class _ChunkCache:
+class _ChunkCache(Recent):
     """The chunks most recently used, for callers that ask for a few rows at a time."""
 
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self._chunks: collections.OrderedDict[Hashable, tuple[Array, int]]
-        self._chunks = collections.OrderedDict()
-        self._bytes = 0
-        self._lock = threading.Lock()
-
-    def get(self, storage: Storage, spec: ArraySpec, chunk: int) -> Array:
+    def chunk(self, storage: Storage, spec: ArraySpec, chunk: int) -> Array:
         """Return a decoded chunk. It is shared, so copy what you take from it."""
         # The author tells copies of a store apart, and the length its commits.
         key = (spec.id, spec.length, spec.authors[-1][1], chunk)
-        with self._lock:
-            if found := self._chunks.get(key):
-                self._chunks.move_to_end(key)
-                return found[0]
+        rows: Array | None = self.get(key)
+        if rows is not None:
+            return rows
         rows = new_chunks(spec, 1)
         decode_chunks(storage, spec, [chunk], as_chunks(spec, rows))
         size = 512 + (sum(64 + len(text) for text in rows.flat) if spec.is_text else rows.nbytes)
-        with self._lock:
-            if key not in self._chunks:
-                self._chunks[key] = (rows, size)
-                self._bytes += size
-            while self._bytes > CACHE_BYTES and self._chunks:
-                self._bytes -= self._chunks.popitem(last=False)[1][1]
-        return rows
+        return self.setdefault(key, rows, size)
 
 
-cache = _ChunkCache()
-if hasattr(os, "register_at_fork"):
-    # Another thread may hold the lock at the moment of the fork.
-    os.register_at_fork(after_in_child=cache.reset)
+cache = _ChunkCache(CACHE_BYTES)

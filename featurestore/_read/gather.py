@@ -84,7 +84,7 @@ def row_tasks(
     def from_cache(first: int, stop: int) -> None:
         for i in range(first, stop):
             part = slice(bounds[i], bounds[i + 1])
-            found = cache.get(storage, spec, chunks[i])[rows[part] - chunks[i] * size]
+            found = cache.chunk(storage, spec, chunks[i])[rows[part] - chunks[i] * size]
             out[part if places is None else places[part]] = found
 
     def from_storage(decode: Decode, first: int, stop: int) -> None:

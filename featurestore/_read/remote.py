@@ -4,29 +4,25 @@ Every cache here is keyed by the array's id and the shard's author and rows. Tho
 all time, whatever is at the URL later, so nothing that is cached can be stale.
 """
 
-import collections
 import contextlib
 import itertools
-import os
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from featurestore._format.codecs import FormatError, is_intact
 from featurestore._format.schema import ArraySpec
 from featurestore._format.shard import ShardReader
-from featurestore._plan.requests import is_slight, page_chunks
+from featurestore._plan.requests import INDEX_CACHE_BYTES, is_slight, page_chunks
+from featurestore._read.recent import Recent
 from featurestore._storage.remote import ObjectChangedError, RemoteStorage
-
-T = TypeVar("T")
 
 _MOST_REQUESTS = 32
 # Answers on their way may take this much, or a quarter of the rows that they are for.
 _FLIGHT_BYTES = 12 << 20
-_INDEX_CACHE_BYTES = 16 << 20
 _PAGE_CACHE_BYTES = 16 << 20
 
 
@@ -48,49 +44,13 @@ def request_threads(requests: Sequence[Request], result_bytes: int) -> int:
     return max(sum(total <= room for total in itertools.accumulate(largest)), 2)
 
 
-class _Recent:
-    """The values most recently used, up to a size."""
-
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self.reset()
-
-    def reset(self) -> None:
-        self._values: collections.OrderedDict[Hashable, tuple[Any, int]] = collections.OrderedDict()
-        self._bytes = 0
-        self._lock = threading.Lock()
-
-    def get(self, key: Hashable) -> Any:
-        with self._lock:
-            if key not in self._values:
-                return None
-            self._values.move_to_end(key)
-            return self._values[key][0]
-
-    def setdefault(self, key: Hashable, value: T, size: int) -> T:
-        with self._lock:
-            if key not in self._values:
-                self._values[key] = (value, size)
-                self._bytes += size
-            self._values.move_to_end(key)
-            kept: T = self._values[key][0]
-            while self._bytes > self._capacity:
-                self._bytes -= self._values.popitem(last=False)[1][1]
-            return kept
-
-
-_shards, _pages = _Recent(_INDEX_CACHE_BYTES), _Recent(_PAGE_CACHE_BYTES)
+_shards, _pages = Recent(INDEX_CACHE_BYTES), Recent(_PAGE_CACHE_BYTES)
 
 
 def forget() -> None:
     """Empty this process's memory of shards."""
     _shards.reset()
     _pages.reset()
-
-
-if hasattr(os, "register_at_fork"):
-    # Another thread may hold a lock at the moment of the fork.
-    os.register_at_fork(after_in_child=forget)
 
 
 class _Shard:
@@ -130,7 +90,7 @@ def fetch(
     rows = spec.rows_in(number)
     name = f"{storage.location} {spec.id.hex()} {number} {spec.author_of(number)} {rows}"
     shard = _shards.setdefault(
-        (storage, name), _Shard(storage, spec, number), 16 * spec.shard_chunks + 1024
+        (storage, name), _Shard(storage, spec, number), spec.index_bytes + 1024
     )
     if not storage.cache and not is_slight(spec):
         return shard.fetch(slots)

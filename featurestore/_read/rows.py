@@ -70,7 +70,7 @@ def read_row(view: View, position: int) -> dict[str, Any]:
             column = snapshot.by_name[name]
             if column.offsets is None:
                 chunk, within = divmod(row, column.values.chunk_rows)
-                value = cache.get(snapshot.storage, column.values, chunk)[within]
+                value = cache.chunk(snapshot.storage, column.values, chunk)[within]
                 values[name] = value.copy() if column.values.row_shape else value
             else:
                 ragged = read(view.select([name]), np.array([position]), cached=True)[name]

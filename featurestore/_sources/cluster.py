@@ -6,8 +6,8 @@ coordinator moves one file for each shard into place.
 """
 
 import contextlib
+import itertools
 import os
-import sys
 import tempfile
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -36,18 +36,9 @@ from featurestore._write.remote_drafts import Creation, Drafts, write_columns
 from featurestore._write.site import Site
 from featurestore.errors import SchemaError, StorageError
 
-# The codecs are chosen from about this much of each array's first block.
+# The codecs are chosen from the first rows, which are computed once more for that.
 _SAMPLE_BYTES = 2 << 20
-
-
-def active_client() -> Any:
-    """Return the `distributed` client that dask would compute on, or None."""
-    if "distributed" not in sys.modules:
-        return None
-    from dask.base import get_scheduler
-
-    client = getattr(get_scheduler(), "__self__", None)
-    return client if is_instance(client, "distributed", "Client") else None
+_SAMPLE_BLOCKS = 8
 
 
 class Clustered(Source):
@@ -145,7 +136,7 @@ class _Job:
         # dask runs a task on each core.
         with limit_threads(1):
             after = columns.extended({name: rows}).map(Appender.published).specs[0].values
-        if after.id != spec.id:
+        if (after.id, after.codec) != (spec.id, spec.codec):
             raise SchemaError(f"{self.location}: the blocks of {name!r} differ in dtype or shape.")
         [(_, file)] = drafts.take()
         return _Written(name, number, after.stored_bytes, after.text_bytes, None), file
@@ -238,12 +229,12 @@ def _sampled(
     creation: Creation, client: Any, arrays: Mapping[str, Any], options: WriteOptions
 ) -> Columns:
     """Return columns that have chosen their layouts and codecs from the arrays' first rows."""
-    import dask
+    from dask.base import compute
 
     widest = max(arrays.values(), key=lambda array: array.nbytes)
-    block = next(filter(None, widest.chunks[0]), 0)
-    rows = min(block, max(_SAMPLE_BYTES * len(widest) // max(widest.nbytes, 1), 1))
-    (sample,) = dask.compute({n: array[:rows] for n, array in arrays.items()}, scheduler=client)
+    most = sum(itertools.islice(filter(None, widest.chunks[0]), _SAMPLE_BLOCKS))
+    rows = min(most, max(_SAMPLE_BYTES * len(widest) // max(widest.nbytes, 1), 1))
+    (sample,) = compute({n: array[:rows] for n, array in arrays.items()}, scheduler=client)
     with (
         explain_failures(creation.location, "choose the codecs"),
         tempfile.TemporaryDirectory(prefix="featurestore-") as folder,

@@ -17,7 +17,7 @@ from featurestore.errors import (
 Buffer = Any
 
 # One letter is a Windows drive. One slash is what pathlib leaves of two. "::" chains fsspec's URLs.
-_URL = re.compile(r"\s*(?!file://)(\w+::)*[a-z][a-z0-9+._-]+:/", re.IGNORECASE)
+_URL = re.compile(r"(?!file://)\s*(\w+::)*[a-zA-Z][\w+.-]+:/")
 
 
 class Blob(Protocol):
@@ -70,7 +70,9 @@ def refuse_url(path: Any, action: str) -> None:
 
 def shown_url(url: str) -> str:
     """Return a URL without the parts that can hold credentials."""
-    return re.sub(r"(:/+)[^/]*:.*@", r"\1", url.strip()).partition("?")[0]
+    # A bare name before "@" is a token on the web, and a container on Azure.
+    url = re.sub(r"(?i)(https?:/+)[^/]*@", r"\1", url.strip())
+    return re.sub(r"(:/+)[^/]*:.*@", r"\1", url).partition("?")[0]
 
 
 @contextmanager

@@ -57,7 +57,11 @@ class DiskCache:
         folder = os.path.realpath(os.path.expanduser(os.fsdecode(cache_dir)))
         with explain_failures(folder, "create the cache", "Choose another cache_dir."):
             os.makedirs(os.path.join(folder, _FOLDER), exist_ok=True)
-        return cls(os.path.join(folder, _FOLDER), size)
+        cache = cls(os.path.join(folder, _FOLDER), size)
+        # It may have been filled under a larger cap.
+        with contextlib.suppress(OSError, NotImplementedError), cache._turn():
+            cache._reserve(0)
+        return cache
 
     def get(self, key: str) -> memoryview | None:
         path = self._path(key)

@@ -69,7 +69,7 @@ class Claim:
 
     @classmethod
     def parse(cls, document: Any) -> Self:
-        codecs = {None: None, **{str(codec): codec for codec in CODECS}}
+        codecs = {str(codec): codec for codec in CODECS}
         try:
             arrays = {
                 name: Layout(
@@ -78,7 +78,7 @@ class Claim:
                     tuple(array["row_shape"]),
                     int(array["chunk_rows"]),
                     int(array["shard_chunks"]),
-                    codecs[array["codec"]],
+                    None if array["codec"] is None else codecs[array["codec"]],
                 )
                 for name, array in document["arrays"].items()
             }
@@ -107,12 +107,12 @@ class _Claimed(Columns):
     def _new_array(self, name: str, items: Array, precision: Precision) -> ArraySpec:
         spec = super()._new_array(name, items, precision)
         layout = self.layouts.get(name)
-        if layout is None or (layout.data_type, layout.row_shape) != (
-            spec.data_type,
-            spec.row_shape,
+        # An array that the claim does not fit keeps an id of its own, by which it is found out.
+        if (
+            layout is None
+            or (layout.data_type, layout.row_shape) != (spec.data_type, spec.row_shape)
+            or layout.chunk_rows * spec.row_bytes > limits.MAX_CHUNK_BYTES
         ):
-            return spec
-        if layout.chunk_rows * spec.row_bytes > limits.MAX_CHUNK_BYTES:
             return spec
         return replace(spec, **layout._replace(codec=layout.codec or spec.codec)._asdict())
 

@@ -53,7 +53,7 @@ class Place:
     def open(self, **options):
         return fst.open(self.url, storage_options=self.options, **options)
 
-    def keys(self):
+    def listing(self):
         root = self.fs._strip_protocol(self.url)
         return sorted(name[len(root) + 1 :] for name in self.fs.find(self.url))
 
@@ -64,7 +64,7 @@ class Place:
         self.fs.pipe_file(f"{self.url}/{key}", data)
 
     def delete(self, *keys):
-        for key in keys or self.keys():
+        for key in keys or self.listing():
             self.fs.rm_file(f"{self.url}/{key}")
 
     def upload(self, folder):
@@ -73,7 +73,7 @@ class Place:
                 self.set(file.relative_to(folder).as_posix(), file.read_bytes())
 
     def download(self, folder):
-        for key in self.keys():
+        for key in self.listing():
             Path(folder, key).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, key).write_bytes(self.get(key))
         return folder

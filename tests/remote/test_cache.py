@@ -83,6 +83,13 @@ def test_the_cap_holds_and_other_files_stay(bucket, wide, tmp_path, size):
     assert (tmp_path / "mine").exists()
 
 
+def test_a_smaller_cap_applies_at_once(bucket, wide, tmp_path):
+    bucket.write(wide)
+    assert_holds(bucket.open(cache_dir=tmp_path), wide)
+    bucket.open(cache_dir=tmp_path, cache_size="2MB")
+    assert MB < used(tmp_path) <= 2 * MB
+
+
 def test_the_least_recently_used_goes_first(tmp_path):
     cache = DiskCache.at(tmp_path, "400KB")
     cache.put({name: [name.encode() * 100_000] for name in "abc"})

@@ -1,6 +1,7 @@
 """Writing and reading on a real cluster of processes."""
 
 import os
+import shutil
 import signal
 import time
 
@@ -72,9 +73,9 @@ def test_workers_write_blocks_that_do_not_follow_shards(client, place, x):
     assert store._view.snapshots == place.open()._view.snapshots
     assert_holds(store, data | {"x": data["x"].astype("float16")})
     store.verify()
-    assert not [key for key in place.keys() if ".fst" in key]
+    assert not [key for key in place.listing() if ".fst" in key]
     specs = store._view.snapshots[0].by_name
-    assert specs["x"].stored_bytes == sum(len(place.get(k)) for k in place.keys() if "x/c/" in k)
+    assert specs["x"].stored_bytes == sum(len(place.get(k)) for k in place.listing() if "x/c/" in k)
     assert specs["id"].values.text_bytes == sum(map(len, data["id"]))
 
 
@@ -143,20 +144,20 @@ def test_unequal_lengths_and_unknown_names_are_refused(client, disk, x):
 def test_workers_that_see_another_store_are_found_out(client, memory, x):
     with pytest.raises(OSError, match="same object store"):
         memory.write(da.from_array(x, chunks=40))
-    assert "zarr.json" not in memory.keys()
+    assert "zarr.json" not in memory.listing()
 
 
 def test_a_task_that_outlives_its_write_leaves_nothing(client, path, tmp_path, x):
     started, go = tmp_path / "started", tmp_path / "go"
 
-    def slow_or_failing(block, block_id):
-        if block_id[0] == 1:
+    def slow(block, block_id):
+        if block_id[0] == 8:
             started.touch()
             while not go.exists():
                 time.sleep(0.01)
         return block
 
-    lazy = da.from_array(x[:32], chunks=(16, 64)).map_blocks(slow_or_failing, meta=x[:0])
+    lazy = da.from_array(x, chunks=(16, 64)).map_blocks(slow, meta=x[:0])
 
     def interrupt(*_):
         wait_until(started.exists)
@@ -170,6 +171,21 @@ def test_a_task_that_outlives_its_write_leaves_nothing(client, path, tmp_path, x
         lambda: not any(client.run(lambda dask_worker: len(dask_worker.active_keys)).values())
     )
     assert not path.exists()
+
+
+def test_what_a_killed_caller_leaves_is_cleared_by_a_rerun(client, disk, x, tmp_path, monkeypatch):
+    left, deliver = tmp_path / "left", cluster.SharedDiskCreation.deliver
+
+    def copy_and_deliver(creation, key, file):
+        if key == "x/c/9/0" and not left.exists():
+            shutil.copytree(disk.url, left)
+        deliver(creation, key, file)
+
+    monkeypatch.setattr(cluster.SharedDiskCreation, "deliver", copy_and_deliver)
+    disk.write(da.from_array(x, chunks=40), chunk_size=512)
+    assert len(fst.open(left)) == 0 and list(left.glob(".fst-draft-*/*"))
+    assert_holds(fst.write(left, da.from_array(x[:20], chunks=7), chunk_size=512), {"x": x[:20]})
+    assert len([file for file in left.rglob("*") if file.is_file()]) == 2 + 2
 
 
 def test_a_worker_killed_during_a_write_loses_and_duplicates_nothing(client, place, x, tmp_path):
@@ -194,7 +210,20 @@ def test_a_worker_killed_during_a_write_loses_and_duplicates_nothing(client, pla
     assert int(mark.read_text()) not in client.run(os.getpid).values()
     assert_holds(place.open(), {"x": x * 2, "y": np.arange(150)})
     place.open().verify()
-    assert len(place.keys()) == 10 + 1 + 3
+    assert len(place.listing()) == 10 + 1 + 3
+
+
+def test_a_task_that_keeps_killing_workers_is_an_error(client, disk, x, monkeypatch):
+    def deadly(block, block_id):
+        if block_id[0] == 9:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return block
+
+    monkeypatch.setattr(client.cluster.scheduler, "allowed_failures", 0)
+    lazy = da.from_array(x, chunks=(16, 64)).map_blocks(deadly, meta=x[:0])
+    with pytest.raises(fst.FeatureStoreError, match="workers kept dying"):
+        disk.write(lazy, chunk_size=512)
+    assert not os.path.exists(disk.url)
 
 
 def test_an_interrupted_write_to_a_bucket_resumes(client, s3, bucket, x):

@@ -45,7 +45,7 @@ def test_each_key_is_put_once_with_the_claim_first_and_the_root_last(s3, bucket,
     keys = puts(s3)
     assert keys[0] == ".fst-claim" and keys[-1] == "zarr.json"
     assert all(seen.conditional for seen in s3.seen if seen.method == "PUT")
-    assert sorted(keys[1:]) == bucket.keys()
+    assert sorted(keys[1:]) == bucket.listing()
     group = zarr.open_group(bucket.url, mode="r", storage_options=s3.options)
     assert_same(group["x"][:], data["x"])
 
@@ -56,7 +56,7 @@ def test_a_rerun_sends_only_what_is_missing(s3, bucket, data, at, tmp_path, monk
     data |= {"weight": np.linspace(0, 1, 22), "id": [f"n{i}" for i in range(22)]}
     interrupt(s3, bucket, data, at)
     assert not our_threads() and not os.listdir(tmp_path)
-    there = bucket.keys()
+    there = bucket.listing()
     with pytest.raises(FileNotFoundError, match="not finished" if there else "no feature store"):
         bucket.open()
     assert_holds(bucket.write(data, chunk_size=256), data)
@@ -84,7 +84,7 @@ def test_a_rerun_keeps_the_claimed_codec(s3, bucket):
 def test_other_rows_do_not_continue_an_unfinished_write(s3, bucket, data, change):
     data = {"x": data["x"]}
     interrupt(s3, bucket, data)
-    there = bucket.keys()
+    there = bucket.listing()
     other = {
         "values": {"x": data["x"][::-1]},
         "columns": {"z": data["x"]},
@@ -94,7 +94,7 @@ def test_other_rows_do_not_continue_an_unfinished_write(s3, bucket, data, change
     }[change]
     with pytest.raises(FileExistsError, match="another write"):
         bucket.write(other, chunk_size=256)
-    assert bucket.keys() == there
+    assert bucket.listing() == there
     assert_holds(bucket.write(data, chunk_size=256), data)
 
 
@@ -141,7 +141,7 @@ def test_a_write_that_came_and_went_is_not_added_to(bucket, data):
 
     with pytest.raises(FileExistsError, match="meanwhile"):
         bucket.write(batches())
-    assert not [key for key in bucket.keys() if key.startswith(("z/", "."))]
+    assert not [key for key in bucket.listing() if key.startswith(("z/", "."))]
     assert_holds(bucket.open(), data)
 
 
@@ -152,7 +152,7 @@ def test_a_shard_that_vanishes_is_not_committed(bucket, data):
 
     with pytest.raises(OSError, match="are not there"):
         bucket.write(batches(), chunk_size=256, memory="16KB")
-    assert "zarr.json" not in bucket.keys()
+    assert "zarr.json" not in bucket.listing()
 
 
 def test_neighbours_and_folder_marks_are_not_in_the_way(bucket, data):

@@ -161,7 +161,7 @@ def test_a_server_that_is_down(s3, bucket):
 def test_credentials_are_never_shown(s3, bucket, data, fault):
     store = bucket.write(data)
     texts = [repr(store), repr(store["x"]), repr(store._view), repr(dict(store.to_dask("x").dask))]
-    texts += [bucket.get(key).decode("latin1") for key in bucket.keys()]
+    texts += [bucket.get(key).decode("latin1") for key in bucket.listing()]
     s3.fault = lambda seen: fault
     for call in (bucket.open, lambda: store["x"][:], lambda: bucket.write(data)):
         with pytest.raises(fst.FeatureStoreError) as caught:

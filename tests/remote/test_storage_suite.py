@@ -88,13 +88,13 @@ def test_other_files_are_left_alone(place, data):
     place.set("notes.txt", b"mine")
     with pytest.raises(FileExistsError):
         place.write(data)
-    assert place.keys() == ["notes.txt"]
+    assert place.listing() == ["notes.txt"]
 
 
 def test_bad_rows_leave_nothing(place, data):
     with pytest.raises(fst.SchemaError):
         place.write(iter([data, {"x": data["x"]}]))
-    assert place.keys() == []
+    assert place.listing() == []
 
 
 @pytest.mark.damages_store

@@ -1,0 +1,52 @@
+"""A store behind a plain web server."""
+
+import threading
+
+import pytest
+from oracles import assert_holds
+
+import featurestore as fst
+from featurestore._storage import clients
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    from werkzeug.exceptions import ServiceUnavailable
+    from werkzeug.serving import make_server
+    from werkzeug.utils import send_from_directory
+    from werkzeug.wrappers import Request
+
+    @Request.application
+    def serve(request):
+        server.requests += 1
+        if server.requests in server.failing:
+            raise ServiceUnavailable
+        if not server.ranges:
+            request.environ.pop("HTTP_RANGE", None)
+        return send_from_directory(tmp_path, request.path[1:], request.environ)
+
+    monkeypatch.setattr(clients, "PAUSES", (0.001,) * 6)
+    server = make_server("127.0.0.1", 0, serve, threaded=True)
+    server.requests, server.failing, server.ranges = 0, (), True
+    server.url = f"http://127.0.0.1:{server.port}/store.zarr"
+    thread = threading.Thread(target=server.serve_forever, args=(0.05,))
+    thread.start()
+    yield server
+    server.shutdown()
+    thread.join()
+    server.server_close()
+
+
+def test_it_is_read_through_failures(site, path, data):
+    with pytest.raises(FileNotFoundError):
+        fst.open(site.url)
+    fst.write(path, data)
+    site.requests, site.failing = 0, (1, 2, 4, 9, 10, 15)
+    assert_holds(fst.open(site.url), data)
+
+
+def test_a_server_that_ignores_ranges_gives_an_error_and_no_data(site, path, data):
+    fst.write(path, data)
+    site.ranges = False
+    with pytest.raises(OSError, match="bytes in place of"):
+        fst.open(site.url)["x"][:]
