@@ -5,9 +5,9 @@ class by class with 1,000 labels. Each call runs in a fresh process, with the fi
 cache. The summary, `head` and `embedding` (drawn to a PNG) are timed on their first call, once with
 pandas, matplotlib and scikit-learn imported beforehand, as in a notebook, and once without.
 
-A plain read is a loop over `batches` of the one column, and `nearest` is compared with it on the
-large store and on smaller ones that decode faster. Those times are the best of three. Memory is the
-rise in peak resident memory during the call.
+A plain read is a loop over `batches` of the one column, 2 million values each. `nearest` is compared
+with it on the large store, and on smaller, uncompressed ones that read much faster. Those times are
+the best of three. Memory is the rise in peak resident memory during the call.
 """
 
 import argparse
@@ -21,18 +21,19 @@ from harness import MB, in_fresh_process, machine, measure, print_table
 import featurestore as fst
 
 WIDTH = 2048
-BLOCK = 4096
+BLOCK_VALUES = 1 << 23
 CLASSES = 1000
 
 
-def make_store(path, rows, *, sparse=True, **options):
+def make_store(path, rows, *, width=WIDTH, sparse=True, **options):
     rng = np.random.default_rng(0)
-    noise = rng.standard_normal((BLOCK, WIDTH), np.float32)
-    centres = rng.standard_normal((CLASSES, WIDTH), np.float32) / 2 - 0.3
+    block = BLOCK_VALUES // width
+    noise = rng.standard_normal((block, width), np.float32)
+    centres = rng.standard_normal((CLASSES, width), np.float32) / 2 - 0.3
     with fst.writer(path, progress=False, **options) as writer:
-        for start in range(0, rows, BLOCK):
-            y = np.arange(start, min(start + BLOCK, rows)) * CLASSES // rows
-            x = np.roll(noise[: len(y)], start // BLOCK, axis=1) + centres[y]
+        for start in range(0, rows, block):
+            y = np.arange(start, min(start + block, rows)) * CLASSES // rows
+            x = np.roll(noise[: len(y)], start // block, axis=1) + centres[y]
             writer.append(x=np.maximum(x, 0) if sparse else x, y=y)
 
 
@@ -49,7 +50,7 @@ def embedding(store, memory):
 
 
 def plain_read(store, memory):
-    for _ in store.select("x").batches(1024, memory=memory):
+    for _ in store.select("x").batches(2 * MB // store["x"].shape[1], memory=memory):
         pass
 
 
@@ -108,11 +109,13 @@ def main():
                 table.append([name, f"{seconds:.1f} s", f"{added:.0f} MB", f"under {budget} MB"])
         print_table(["Call", "Time", "Added memory", "Target (memory=)"], table)
 
-        stores = {"float32, compressed": large}
-        for name, precision in (("float32, raw", None), ("float16, raw", "float16")):
-            stores[name] = Path(folder, f"{precision}.zarr")
-            options = {"compression": "none", "precision": {"x": precision}}
-            make_store(stores[name], rows if quick else rows // 5, sparse=False, **options)
+        stores = {"2,048 float32, compressed": large}
+        for width, half in ((WIDTH, False), (WIDTH, True), (64, False), (32_768, False)):
+            path = Path(folder, f"{width}-{half}.zarr")
+            stores[f"{width:,} float{16 if half else 32}, raw"] = path
+            options = {"compression": "none", "precision": {"x": "float16" if half else None}}
+            count = rows * WIDTH // width // (1 if quick else 8)
+            make_store(path, count, width=width, sparse=False, **options)
         table = []
         for name, path in stores.items():
             plain, *times = (

@@ -172,14 +172,14 @@ def heat_map(ax: Any, view: View, names: list[str], side: str, note: str, memory
 def grid(ax: Any, view: View, names: list[str], side: str, note: str, memory: int) -> Any:
     """Draw each row of a view of one column as a picture, with its name above."""
     (name,) = view.columns
-    spec, across = view.spec(name), min(math.ceil(math.sqrt(2 * len(view))), len(view))
+    spec, across = view.spec(name), min(max(math.ceil(math.sqrt(2 * len(view))), 8), len(view))
     most, down = max(_SIDE // across, 1), -(-len(view) // across)
     rows = _each_row(view, memory)
     images = pictures.to_rgb(np.stack([pictures.as_image(row, spec, most) for row in rows]))
     height, width = images.shape[1:3]
     cell = (height + max(round(0.25 * width), 1), width + max(round(0.06 * width), 1))
     sheet = np.zeros((down * cell[0], across * cell[1], 4), np.uint8)
-    ax = _axes(ax, (7.5, min(7.2 * sheet.shape[0] / sheet.shape[1], 6) + 0.9))
+    ax = _axes(ax, (7.5, min(7.2 * sheet.shape[0] / sheet.shape[1], 4.5) + 0.9))
     for number, (image, caption) in enumerate(zip(images, names, strict=True)):
         top, left = (number // across + 1) * cell[0] - height, number % across * cell[1]
         sheet[top : top + height, left : left + width] = np.insert(image, 3, 255, axis=2)

@@ -31,6 +31,7 @@ _THREAD_WINDOWS = 8
 _PAIR_BYTES = 32
 # This many queries are quicker one by one than in a matrix product.
 _FEW = 2
+_SHORT = 32
 
 # For each candidate: its query, its distance and its position.
 _Found = tuple[Indices, Array, Indices]
@@ -102,7 +103,7 @@ def _queries(view: View, name: str, query: Any) -> tuple[Array, bool]:
             raise ArgumentError(
                 f"{where}, but a query has shape {row.shape}. Give a row, or a list."
             )
-        return as_matrix(Ragged.from_lengths(row, [len(row)]))[0]
+        return as_matrix(Ragged.from_lengths(row, [len(row)])).ravel()
 
     if spec.is_ragged and isinstance(query, list | tuple) and not all(map(np.isscalar, query)):
         array, single = np.array([pooled(numbers(row)) for row in query]), False
@@ -149,7 +150,7 @@ def _widened(rows: Array) -> Array:
         bits[:] = half.view(np.int16)
         bits <<= 13
         bits &= ~0x70000000
-        wide *= 2.0**112
+        np.multiply(wide, 2.0**112, out=wide)
         if (half.view(np.uint16) & 0x7C00).max() == 0x7C00:  # Infinity or NaN.
             wide[:] = half
     return out
@@ -215,17 +216,17 @@ class _Search:
     def _measure(self, rows: Array, queries: Array, limits: Array) -> _Found:
         """Measure the pairs that pass the screen. It lowers `limits` as far as they allow."""
         passed = self._passing(*self._estimate(_widened(rows), queries), limits)
-        if passed.sum() > len(rows) + 2 * self._k * len(queries):
+        if np.count_nonzero(passed) > len(rows) + 2 * self._k * len(queries):
             # A large offset leaves the first screen few digits. Without it, there are plenty.
             wide, centre = rows.astype(np.float64), queries.mean(0)
             wide = _unit(wide) if self._cosine else wide
-            zero = ~wide.any(1) | ~queries.any(1)[:, None]
+            zero = ~wide.any(1) | ~queries.any(1, keepdims=True)
             wide -= centre
             squares, error = _squared_distances(wide, queries - centre)
             if self._cosine:
                 squares[zero] = 2
             passed &= self._passing(squares, error, limits)
-        which, places = passed.nonzero()
+        which, places = np.divmod(np.flatnonzero(passed), len(rows))
         distances = np.concatenate([np.empty(0), *self._exact(rows, queries, which, places)])
         kept = ~(distances > limits[which])
         return which[kept], distances[kept], places[kept]
@@ -235,18 +236,19 @@ class _Search:
         if not self._cosine:
             return _squared_distances(rows, queries)
         limits = np.finfo(rows.dtype)
-        squares = np.vecdot(rows, rows).astype(np.float64)
+        squares = _squares(rows)
         # Squares that have lost digits to the ends of the range say nothing.
         squares[(squares < limits.tiny / limits.eps) | np.isinf(squares)] = np.nan
         estimate = 2 - _dots(rows, queries) * (2 / np.sqrt(squares))
-        return estimate, np.array(4 * _rounding(rows))
+        return estimate, np.array(2 * _rounding(rows), rows.dtype)
 
     def _passing(self, squares: Array, error: Array, limits: Array) -> Array:
         """Return a mask of the pairs that may be within `limits`. NaN, for unknown, passes."""
         squares[np.isinf(squares)] = np.nan
-        passed: Array = ~(squares - error > (2 * limits if self._cosine else limits**2)[:, None])
-        if squares.shape[1] >= self._k and passed.sum() > self._k * len(limits):
-            highest = np.partition(squares + error, self._k - 1)[:, self._k - 1]
+        bounds = (2 * limits if self._cosine else limits**2).astype(squares.dtype)
+        passed: Array = ~(squares - error > bounds[:, None])
+        if squares.shape[1] >= self._k and np.count_nonzero(passed) > self._k * len(limits):
+            highest = np.partition(squares + error, self._k - 1)[:, self._k - 1].astype(np.float64)
             np.fmin(limits, highest / 2 if self._cosine else np.sqrt(highest), out=limits)
             passed &= ~(squares - error > highest[:, None])
         return passed
@@ -272,17 +274,30 @@ class _Search:
 def _rounding(rows: Array) -> float:
     """Return a bound on the relative error of a dot product of two rows, in any order of sums."""
     bound = (rows.shape[1] + 16) * float(np.finfo(rows.dtype).eps)
-    return bound if bound < 0.5 else np.inf
+    return bound if bound < 0.2 else np.inf
+
+
+def _squares(rows: Array) -> Array:
+    # vecdot calls BLAS for each row, which only pays for long ones.
+    short = rows.shape[1] < _SHORT
+    squares: Array = np.einsum("ij,ij->i", rows, rows) if short else np.vecdot(rows, rows)
+    return squares
 
 
 def _dots(rows: Array, queries: Array) -> Array:
     narrow = queries.astype(rows.dtype, copy=False)
-    dots: Array = np.vecdot(narrow[:, None], rows) if len(narrow) <= _FEW else narrow @ rows.T
+    dots: Array
+    if len(narrow) > _FEW:
+        dots = narrow @ rows.T
+    elif rows.shape[1] < _SHORT:
+        dots = np.einsum("qj,ij->qi", narrow, rows)
+    else:
+        dots = np.vecdot(narrow[:, None], rows)
     return dots
 
 
 def _squared_distances(rows: Array, queries: Array) -> tuple[Array, Array]:
-    squares: Array = np.einsum("ij,ij->i", queries, queries)[:, None] + np.vecdot(rows, rows)
+    squares: Array = _squares(queries).astype(rows.dtype)[:, None] + _squares(rows)
     error = squares * (2 * _rounding(rows)) + 4 * rows.shape[1] * float(np.finfo(rows.dtype).tiny)
     squares -= 2 * _dots(rows, queries)
     return squares, error

@@ -86,5 +86,5 @@ def _pictures(view: View, name: str, positions: Indices) -> list[tuple[str, int]
 
 def _png(image: Array) -> str:
     buffer = io.BytesIO()
-    imsave(buffer, image, format="png", metadata={"Software": None})
+    imsave(buffer, image, format="png")
     return base64.b64encode(buffer.getvalue()).decode()

@@ -27,8 +27,8 @@ _CHUNK_BYTES = 64 << 10
 _RUNS = 48
 _NEIGHBOURS = 10
 _QUERIES = 200
-# The sample, a rounded copy, the probe's own copy, and its Gram matrix with the factors.
-_COPIES = 6
+# The sample, a rounded copy, the probe's own copy, and room for the runs and for searching.
+_COPIES = 4
 
 
 def precision_report(
@@ -51,8 +51,11 @@ def precision_report(
     if y is not None:
         check_labels(view, y, "the probe")
     seed = resolve_seed(seed)
-    cost = _COPIES * spec.values.row_items * features.float_type(spec.dtype).itemsize
-    drawn = features.affordable(view, name, features.draw(view, sample, seed), cost, memory)
+    drawn, width = features.draw(view, sample, seed), spec.values.row_items
+    # The probe also holds a Gram matrix and its factors.
+    cells = _COPIES * width + (0 if y is None else 2 * min(width, len(drawn)))
+    cost = cells * features.float_type(spec.dtype).itemsize
+    drawn = features.affordable(view, name, drawn, cost, memory)
     positions = features.within(view, name, drawn, memory // 3)
     rng = np.random.default_rng(seed)
     # In random order, so that any stretch of the sample is a sample too.

@@ -127,7 +127,8 @@ def _cells(view: View, name: str) -> tuple[str, ...]:
         specs[0].values.data_type,
         format_size(raw),
         format_size(stored),
-        f"{raw / stored:.1f}x" if stored else "",
+        # The stored size of a tiny column is mostly its shard's index.
+        f"{raw / stored:.1f}x" if 0 < stored < 1.05 * raw else "",
         ", ".join(dict.fromkeys(str(spec.values.codec) for spec in specs)),
         ", ".join(dict.fromkeys(str(spec.precision or "lossless") for spec in specs)),
     )

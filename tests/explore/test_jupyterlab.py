@@ -118,6 +118,7 @@ def test_summary_plots_and_clicks(tmp_path):
         "    plot('x')\nstore.plot.balance('y');",
         "explorer = store.explore(k=4, metric='l2', reducer=lambda rows: rows)\nexplorer",
         "print('selected', explorer.selection.indices.tolist())",
+        "from IPython.display import HTML\nHTML('Unguarded, $a$ becomes a formula.')",
     ]
     with notebook_page(tmp_path, cells, viewport={"width": 1400, "height": 900}) as page:
         outputs = page.locator(".jp-Cell-outputArea")
@@ -154,7 +155,8 @@ def test_summary_plots_and_clicks(tmp_path):
         for shown in (summary, outputs.nth(1), panel):
             expect(shown).to_contain_text(NASTY)
         expect(page.locator(".featurestore-key")).to_contain_text(NASTY[:39])
-        assert page.locator("mjx-container").count() == 0
+        expect(outputs.nth(5).locator("mjx-container")).to_have_count(1)
+        assert page.locator("mjx-container").count() == 1
         assert page.evaluate("window.ran") is None
 
         canvas.hover(position=at(0.5, 0.5))

@@ -102,7 +102,8 @@ def test_ipython_completes_column_names(store):
 
 def test_a_summary_loads_no_heavy_library(store, path):
     code = (
-        "import sys, featurestore as fst; s = fst.open(sys.argv[1]); repr(s), s._repr_html_(), s.plot"
+        "import sys, featurestore as fst; s = fst.open(sys.argv[1])"
+        "\nrepr(s), s._repr_html_(), s.plot"
         "\nassert not {'pandas', 'matplotlib', 'dask', 'sklearn', 'ipywidgets'} & set(sys.modules)"
         "\nsys.modules['matplotlib'] = None"
         "\ntry: s.plot.rows('x')\nexcept fst.FeatureStoreError as error: print(error)"

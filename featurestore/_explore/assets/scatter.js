@@ -1,8 +1,8 @@
 // A scatter plot on a canvas. The kernel decides what is drawn; this only reports the mouse.
 
 const WIDTH = 460, HEIGHT = 400, LEFT = 24, BOTTOM = 24, PAD = 10;
-// In pixels: how near a click must be to a point, and how far a drag must go to make a box.
-const REACH = 12, DRAG = 5;
+// In pixels: how far a drag must go to make a box. A shorter one picks the nearest point.
+const DRAG = 5;
 
 function render({ model, el }) {
   const canvas = document.createElement("canvas");
@@ -89,7 +89,7 @@ function render({ model, el }) {
     } else {
       const gaps = points.map((point) => apart(point, to));
       const best = gaps.reduce((found, gap, i) => (gap < gaps[found] ? i : found), 0);
-      model.send(gaps[best] <= REACH ? { version, point: best } : { version, box: [] });
+      model.send({ version, point: best });
     }
     draw();
   };
