@@ -76,6 +76,12 @@ def active_client() -> Any:
     return client if is_instance(client, "distributed", "Client") else None
 
 
+def is_persisted(arrays: Iterable[Any]) -> bool:
+    """Whether any of the arrays draws on blocks that are held by a cluster."""
+    distributed = sys.modules.get("distributed")
+    return distributed is not None and bool(distributed.futures_of(list(arrays)))
+
+
 def _run_block(plan: Plan, function: Any, argument: Any, block_id: tuple[int, ...]) -> Any:
     # dask runs a task on each core, so a block takes one thread unless `Blocks` offers more.
     with limit_threads(thread_count(default=1)):
@@ -114,7 +120,9 @@ class Blocks:
         from dask.base import optimize
 
         self.lengths: tuple[int, ...] = arrays[0].chunks[0] if len(arrays[0]) else ()
-        optimized = optimize(*arrays)
+        # Such blocks can only be had through the client, and `optimize` would drop their futures.
+        self._persisted = is_persisted(arrays)
+        optimized = arrays if self._persisted else optimize(*arrays)
         self._graph = {key: task for array in optimized for key, task in array.dask.items()}
         self._keys = [
             [(array.name, number, *(0,) * (array.ndim - 1)) for array in optimized]
@@ -139,8 +147,7 @@ class Blocks:
         from dask.optimization import cull
 
         graph = cull(self._graph, keys)[0]
-        if any(is_instance(task, "distributed", "Future") for task in graph.values()):
-            # Blocks that were persisted on a cluster can only be had through its client.
+        if self._persisted:
             return list(sys.modules["distributed"].get_client().get(graph, keys))
         with limit_threads(thread_count()):
             return list(get_sync(graph, keys))

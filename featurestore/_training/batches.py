@@ -141,7 +141,8 @@ def refuse_values(data: Data, role: str, start: int, values: Array, bad: Array) 
     """Raise an error for the first bad value of a batch that begins at row `start`, if any."""
     if bad.any():
         place = np.unravel_index(bad.argmax(), bad.shape)
+        row = data.first_row + start + place[0]
         raise SchemaError(
-            f"{data.where}: {data.name(role)} holds {values[place]} in row {start + place[0]:,}, "
+            f"{data.where}: {data.name(role)} holds {values[place]} in row {row:,}, "
             "which this model cannot take. Leave such rows out with filter, or replace the values."
         )

@@ -1,6 +1,7 @@
 """Passes over the data on a dask cluster: each task streams its own stretch of rows."""
 
 from collections.abc import Callable, Generator
+from contextlib import nullcontext
 from itertools import pairwise
 from typing import Any
 
@@ -14,7 +15,7 @@ from featurestore._training.data import Data
 def split(data: Data, count: int) -> list[Data]:
     """Return at most `count` stretches of about equal length, none of them empty."""
     bounds = np.linspace(0, len(data), min(count, len(data)) + 1).astype(np.int64).tolist()
-    return [data.take(slice(start, stop)) for start, stop in pairwise(bounds)]
+    return [data.stretch(start, stop) for start, stop in pairwise(bounds)]
 
 
 def on_parts(
@@ -51,5 +52,8 @@ class _Job:
 
 
 def _run(job: _Job, part: Opaque) -> Any:
-    with limit_threads(1):
+    from distributed import worker_client
+
+    # Persisted blocks come through other tasks, so this one must give up its place on the worker.
+    with worker_client() if part.value.is_persisted else nullcontext(), limit_threads(1):
         return job.function(part.value, *job.arguments)

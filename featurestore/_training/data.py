@@ -31,6 +31,9 @@ _RESIDENT_SHARE = 0.125
 class Data(ABC):
     """Aligned arrays, each under its role. It holds no rows, so it can be sent to a worker."""
 
+    # For messages: the number that its first row has in the data that the user passed.
+    first_row: int
+
     @property
     @abstractmethod
     def where(self) -> str:
@@ -61,9 +64,22 @@ class Data(ABC):
     def loads(self, order: Order, epochs: int = 1) -> Iterator[Load]:
         """Yield a function for each block, epoch after epoch. Call them in turn."""
 
+    def stretch(self, start: int, stop: int) -> "Data":
+        part: Any = self.take(slice(start, stop))
+        found: Data = replace(part, first_row=self.first_row + start)
+        return found
+
     def whole(self) -> "Data":
         """Return every row of the underlying stores."""
         return self
+
+    @property
+    def is_persisted(self) -> bool:
+        return False
+
+    @property
+    def has_text_targets(self) -> bool:
+        return self.empty("y").dtype.kind in "OUT"
 
     def name(self, role: str) -> str:
         """What to call one array in a message."""
@@ -95,6 +111,7 @@ class Data(ABC):
 class _Columns(Data):
     view: View
     columns: Mapping[str, str]
+    first_row: int = 0
 
     @property
     def where(self) -> str:
@@ -161,10 +178,15 @@ class _Columns(Data):
 @dataclass(frozen=True, eq=False)
 class _Arrays(Data):
     aligned: Mapping[str, Any]
+    first_row: int = 0
 
     @property
     def where(self) -> str:
         return "The input"
+
+    @property
+    def is_persisted(self) -> bool:
+        return _dask.is_persisted(self.aligned.values())
 
     def __len__(self) -> int:
         return len(next(iter(self.aligned.values())))
@@ -177,7 +199,7 @@ class _Arrays(Data):
         return np.empty((0, *array.shape[1:]), array.dtype)
 
     def only(self, *roles: str) -> Data:
-        return _Arrays({role: self.aligned[role] for role in roles if role in self.aligned})
+        return replace(self, aligned={r: self.aligned[r] for r in roles if r in self.aligned})
 
     def take(self, rows: slice | Indices) -> Data:
         if isinstance(rows, slice):

@@ -17,7 +17,7 @@ def count_labels(data: Data, memory: int, *, progress: bool) -> list[Counter[Any
     with scan(data.only("y"), memory, label="Finding classes" if progress else None) as batches:
         for batch in batches:
             labels = batch["y"].reshape(len(batch["y"]), -1)
-            if labels.dtype.kind == "f" and not (whole := np.mod(labels, 1) == 0).all():
+            if labels.dtype.kind == "f" and not (whole := _is_whole(labels)).all():
                 raise SchemaError(
                     f"{data.where}: {data.name('y')} holds {labels[~whole][0]}, which is no class "
                     "label. Leave such rows out with filter, or use a regressor."
@@ -29,6 +29,11 @@ def count_labels(data: Data, memory: int, *, progress: bool) -> list[Counter[Any
                     values, numbers = np.unique(column, return_counts=True)
                     count.update(dict(zip(values.tolist(), numbers.tolist(), strict=True)))
     return counts
+
+
+def _is_whole(values: Array) -> Array:
+    whole: Array = np.isfinite(values) & (values == np.floor(values))
+    return whole
 
 
 def label_array(labels: Any, data: Data) -> Array:
@@ -43,8 +48,7 @@ def require_same_kind(data: Data, other: Data) -> None:
     """Refuse held-out data whose targets are not like those of the training data."""
     if "y" not in other:
         raise SchemaError("The held-out data has no targets. Pass it as a pair (x, y).")
-    text = [part.empty("y").dtype.kind in "OUT" for part in (data, other)]
-    if text[0] != text[1] or data.width("y") != other.width("y"):
+    if data.has_text_targets != other.has_text_targets or data.width("y") != other.width("y"):
         raise SchemaError(
             f"{other.where}: the held-out {other.name('y')} differs from the training data's in "
             "shape, or one holds strings and the other numbers."

@@ -105,6 +105,11 @@ def needs_target(step: Any) -> bool:
     return any(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in second)
 
 
+def takes_one_target(step: Any) -> bool:
+    # The tags cannot tell: MLPs take several targets without saying so.
+    return type(step).__module__.startswith(("sklearn.linear_model", "sklearn.naive_bayes"))
+
+
 def refusal(step: Any) -> ArgumentTypeError:
     """Return the error for an estimator that cannot learn in batches."""
     name = type(step).__name__

@@ -19,7 +19,7 @@ from featurestore._base.arguments import (
     resolve_seed,
     whole_number,
 )
-from featurestore._base.progress import progress_bar
+from featurestore._base.progress import note, progress_bar
 from featurestore._plan.plan import Order
 from featurestore._training.batches import Stream, batch_rows, batches, cut, require_finite, scan
 from featurestore._training.data import Block, Data, has_column, resolve, resolve_held_out
@@ -104,6 +104,11 @@ def fit(
         train.require_numbers("x")
     if estimators.kind_of(last) == "regressor":
         train.require_numbers("y")
+        if train.width("y") > 1 and estimators.takes_one_target(last):
+            raise SchemaError(
+                f"{train.where}: {train.name('y')} holds {train.width('y')} targets in a row, and "
+                f"{type(last).__name__} learns one. Wrap it in MultiOutputRegressor."
+            )
 
     if getattr(last, "early_stopping", False) and patience is None:
         patience = getattr(last, "n_iter_no_change", 1)
@@ -182,7 +187,7 @@ def _class_options(
         each = [label_array(count, data) for count in counts]
         return {"classes": each if known is None else known}, {}
     if len(counts) > 1:
-        if not all(count.keys() <= {0, 1} for count in counts) or name.startswith("SGD"):
+        if not all(count.keys() <= {0, 1} for count in counts) or estimators.takes_one_target(step):
             raise SchemaError(
                 f"{data.where}: {data.name('y')} holds {len(counts)} targets in a row, which "
                 f"{name} cannot learn. Wrap it in MultiOutputClassifier, or store one label a row."
@@ -289,7 +294,7 @@ class _Passes:
                 if validation is not None:
                     stop = validation.should_stop()
                     if self.progress:
-                        print(f"{label}: validation score {validation.scores[-1]:.5g}", flush=True)
+                        note(f"{label}: validation score {validation.scores[-1]:.5g}")
                     if stop:
                         return
 

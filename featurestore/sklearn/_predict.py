@@ -96,6 +96,8 @@ def score(
     """
     budget = parse_size(memory)
     supervised = scoring is not None or estimators.kind_of(model) in ("classifier", "regressor")
+    if y is None and estimators.kind_of(model) in ("classifier", "regressor"):
+        raise ArgumentError(f"Scoring a {type(model).__name__} needs a target, but y is None.")
     if not supervised and not has_column(data, y):
         y = None
     rows = resolve(data, budget, x=x, y=y, sample_weight=sample_weight)

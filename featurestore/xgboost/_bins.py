@@ -7,12 +7,13 @@ a tiny data set that xgboost sketches into exactly those edges, and that can be 
 
 import json
 from collections import defaultdict
+from collections.abc import Callable
 
 import numpy as np
 import xgboost as xgb
 
 from featurestore._base.progress import progress_bar
-from featurestore._base.rows import Array
+from featurestore._base.rows import Array, Indices
 from featurestore._training.batches import sample, scan
 from featurestore._training.data import Data
 
@@ -28,33 +29,44 @@ def find_grid(
     memory: int,
     *,
     threads: int,
-    model: xgb.Booster | None = None,
+    model: xgb.Booster | None,
+    foresee: Callable[[int], object] | None,
     progress: bool,
 ) -> Array:
-    """Return the grid for at most `rows` rows. It keeps the thresholds that `model` splits at."""
+    """Return the grid for at most `rows` rows. It keeps the thresholds that `model` splits at.
+
+    On wide data `foresee` gets an early estimate of the total of bins, so that it can refuse.
+    """
     width = data.width()
     fitting = max(memory // 2, _LEAST_SAMPLE_BYTES) // (4 * width)
     chosen = sample(data, min(rows, max(fitting, 2 * max_bin)), np.random.default_rng(0))
     values, weights = _read(chosen.only("x", "sample_weight"), memory, progress)
     kept = {} if model is None else _thresholds(model)
-    grid = np.full(
-        (min(max_bin, len(values) + max(map(len, kept.values()), default=0)) + 1, width),
-        np.nan,
-        np.float32,
-    )
+
+    def sketch(features: Indices) -> Array:
+        strip = values.take(features, axis=1)
+        matrix = xgb.QuantileDMatrix(strip, weight=weights, max_bin=max_bin, nthread=threads)
+        bounds, cuts = matrix.get_quantile_cut()
+        lows, highs = np.fmin.reduce(strip), np.fmax.reduce(strip)
+        part = np.full((height, len(features)), np.nan, np.float32)
+        for i, feature in enumerate(features.tolist()):
+            # The first and last cut only enclose the values.
+            edges = cuts[int(bounds[i]) + 1 : int(bounds[i + 1]) - 1]
+            column = _column(lows[i], edges, highs[i], kept.get(feature), max_bin)
+            part[: len(column), i] = column
+        return part
+
+    height = min(max_bin, len(values) + max(map(len, kept.values()), default=0)) + 1
     step = max(_STRIP_VALUES // len(values), 1)
+    if foresee is not None and width > 4 * step:
+        trial = sketch(np.random.default_rng(0).choice(width, step, replace=False))
+        foresee(count_bins(trial, max_bin) * width // step)
+    grid = np.empty((height, width), np.float32)
     with progress_bar("Finding bins", width, enabled=progress, unit="features") as advance:
         for start in range(0, width, step):
-            strip = np.ascontiguousarray(values[:, start : start + step])
-            sketch = xgb.QuantileDMatrix(strip, weight=weights, max_bin=max_bin, nthread=threads)
-            bounds, cuts = sketch.get_quantile_cut()
-            lows, highs = np.fmin.reduce(strip), np.fmax.reduce(strip)
-            for i, feature in enumerate(range(start, start + strip.shape[1])):
-                # The first and last cut only enclose the values.
-                edges = cuts[int(bounds[i]) + 1 : int(bounds[i + 1]) - 1]
-                column = _column(lows[i], edges, highs[i], kept.get(feature), max_bin)
-                grid[: len(column), feature] = column
-            advance(strip.shape[1])
+            features = np.arange(start, min(start + step, width))
+            grid[:, features] = sketch(features)
+            advance(len(features))
     return grid
 
 

@@ -13,9 +13,13 @@ from featurestore.errors import StorageError, TooLargeError
 _BIN_BYTES = 16
 # Each page of the cache repeats the edges and a count for each bin.
 _PAGE_BIN_BYTES = 12
+# The copies of each edge: in the grid, the matrices and the tree builder.
+_EDGE_BYTES = 48
 # The page in use, and those that xgboost reads ahead.
 _PAGES_HELD = 4
 _BATCH_BYTES = (16 << 20, 256 << 20)
+# A suggested budget is a multiple of this.
+_STEP = 64 << 20
 
 
 def page_rows(features: int, memory: int) -> int:
@@ -86,12 +90,14 @@ class Shape:
     def _least(self, tree: "_Tree") -> int:
         pages = min(_PAGES_HELD, math.ceil(self.rows / self._page_rows))
         histograms = tree.histograms * tree.targets * self.bins * _BIN_BYTES
-        return histograms + pages * self._page_bytes(self._page_rows)
+        bins = self.bins * _EDGE_BYTES
+        return histograms + bins + pages * self._page_bytes(self._page_rows)
 
     def _advice(self, tree: "_Tree") -> str:
-        enough = self
+        # More memory means a larger sample, which may find more bins.
+        enough = replace(self, bins=min(self.bins * 5 // 4, self.max_bin * self.features))
         while enough._least(tree) > enough.memory:
-            enough = replace(enough, memory=enough._least(tree) + (64 << 20) >> 26 << 26)
+            enough = replace(enough, memory=math.ceil(enough._least(tree) / _STEP) * _STEP)
         options = [f"pass memory='{enough.memory >> 20}MB'"]
         for max_bin in (128, 64, 32, 16):
             fewer = replace(self, max_bin=max_bin, bins=min(self.bins, max_bin * self.features))
@@ -140,5 +146,5 @@ class _Tree:
 
     @property
     def histograms(self) -> int:
-        """The most that are held with no cache: a level, and a buffer for each node and thread."""
-        return 2 * self.widest + self.threads
+        """The most that are held with no cache: a level, and a buffer for each thread."""
+        return self.widest + self.threads

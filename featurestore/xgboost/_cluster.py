@@ -1,9 +1,11 @@
 """One model from all the workers of a dask cluster, each with external memory for its rows."""
 
+import threading
 import uuid
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
+from urllib.parse import urlsplit
 
 import xgboost as xgb
 from xgboost.collective import CommunicatorContext
@@ -15,6 +17,7 @@ from featurestore._base.threads import limit_threads
 from featurestore._training.cluster import Opaque, split
 from featurestore._training.data import Data
 from featurestore.errors import ArgumentError, ArgumentTypeError, FeatureStoreError
+from featurestore.xgboost._cache import cache_parent
 from featurestore.xgboost._job import EachRound, Job
 
 _POLL_SECONDS = 0.2
@@ -40,7 +43,10 @@ def run_on_cluster(client: Any, job: Job, threads: int) -> tuple[xgb.Booster, di
     from distributed import Lock
 
     # Two trainings at once could each hold some workers, and wait for the rest for ever.
-    with Lock("featurestore-xgboost"):
+    with (
+        client.as_current(),
+        Lock("featurestore-xgboost", scheduler_rpc=client.scheduler, loop=client.loop),
+    ):
         cores = client.nthreads()
         # Every worker needs rows of every matrix.
         fewest = min(len(data) for data in (job.data, *(d for d, _ in job.evals)) if data)
@@ -55,8 +61,8 @@ def run_on_cluster(client: Any, job: Job, threads: int) -> tuple[xgb.Booster, di
         caps = [cap for cap in client.gather(checks) if cap]
         params = min(caps, key=lambda cap: list(cap.values()), default={}) | job.params
         name = f"featurestore-xgboost-{uuid.uuid4().hex}"
-        # The first worker hosts the tracker: workers can reach each other, but maybe not us.
-        address = client.run(_start_tracker, name, len(workers), workers=workers[:1])[workers[0]]
+        # The scheduler hosts the tracker: every worker can reach it, but maybe not this process.
+        address = client.run_on_scheduler(_start_tracker, name, len(workers))
         futures = [
             client.submit(_work, share, params, address, rank, name, workers=[worker], pure=False)
             for rank, (worker, share) in enumerate(zip(workers, shares, strict=True))
@@ -68,7 +74,7 @@ def run_on_cluster(client: Any, job: Job, threads: int) -> tuple[xgb.Booster, di
             result: tuple[xgb.Booster, dict[str, Any]] = futures[0].result()
             return result
         finally:
-            _clean_up(client, name, futures, workers)
+            _clean_up(client, name, futures, workers, job.cache_dir)
 
 
 def _shares(job: Job, threads: list[int]) -> list[Opaque]:
@@ -108,8 +114,8 @@ def _watch(
             raise error
     if any(future.status != "finished" for future in futures):
         _require_alive(client, workers)
-        reason = str(errors[0]).partition("\n")[0] if errors else "its task was cancelled"
-        raise WorkerError(f"xgboost failed on a worker: {reason}") from next(iter(errors), None)
+        reason = errors[0] if errors else "its task was cancelled"
+        raise WorkerError(f"Training failed on a worker: {reason}") from next(iter(errors), None)
 
 
 def _wait(futures: list[Any], seconds: float) -> bool:
@@ -129,7 +135,9 @@ def _require_alive(client: Any, workers: list[str]) -> None:
         )
 
 
-def _clean_up(client: Any, name: str, futures: list[Any], workers: list[str]) -> None:
+def _clean_up(
+    client: Any, name: str, futures: list[Any], workers: list[str], cache_dir: Any
+) -> None:
     """Stop the workers that still train, and give them time to remove their caches."""
     with suppress(OSError, KeyError):
         alive = [worker for worker in workers if worker in client.nthreads()]
@@ -137,11 +145,12 @@ def _clean_up(client: Any, name: str, futures: list[Any], workers: list[str]) ->
             client.run(_stop, name, workers=alive, on_error="ignore")
         _wait([f for f, w in zip(futures, workers, strict=True) if w in alive], _GRACE_SECONDS)
         client.cancel(futures)
-        if alive:
-            client.run(_forget, name, workers=alive, on_error="ignore")
+        client.run_on_scheduler(_free_tracker, name)
+        if 0 < len(alive) < len(workers):
+            client.run(cache_parent, cache_dir, workers=alive, on_error="ignore")
 
 
-# The rest runs on the workers, each of which keeps these by the name of the training.
+# The rest runs on the scheduler and the workers, which keep these by the name of the training.
 _trackers: dict[str, RabitTracker] = {}
 _stopped: set[str] = set()
 
@@ -150,8 +159,10 @@ def _check(share: Opaque) -> Any:
     return share.value.check()
 
 
-def _start_tracker(name: str, count: int, dask_worker: Any) -> dict[str, Any]:
-    tracker = RabitTracker(count, dask_worker.ip, sortby="task", timeout=_JOIN_SECONDS)
+def _start_tracker(name: str, count: int, dask_scheduler: Any) -> dict[str, Any]:
+    address = urlsplit(dask_scheduler.address)
+    host = "127.0.0.1" if address.scheme == "inproc" else address.hostname
+    tracker = RabitTracker(count, host, sortby="task", timeout=_JOIN_SECONDS)
     tracker.start()
     _trackers[name] = tracker
     return tracker.worker_args()
@@ -161,14 +172,13 @@ def _stop(name: str) -> None:
     _stopped.add(name)
 
 
-def _forget(name: str) -> None:
-    import threading
-
+def _free_tracker(name: str, dask_scheduler: Any) -> None:
     def free(tracker: RabitTracker) -> None:
         with suppress(xgb.core.XGBoostError):
             tracker.free()
 
-    # Freeing waits for the tracker's thread, which must not hold up the worker's event loop.
+    dask_scheduler.task_metadata.pop(name, None)
+    # Freeing waits for the tracker's thread, which must not hold up the scheduler.
     if (tracker := _trackers.pop(name, None)) is not None:
         threading.Thread(target=free, args=(tracker,), daemon=True).start()
 
@@ -176,7 +186,7 @@ def _forget(name: str) -> None:
 def _work(
     share: Opaque, params: dict[str, Any], address: dict[str, Any], rank: int, name: str
 ) -> Any:
-    from distributed import get_client
+    from distributed import worker_client
 
     job, done = share.value, 0
 
@@ -186,9 +196,10 @@ def _work(
         if name in _stopped:
             raise WorkerError("The training was stopped.")
         if rank == 0:
-            get_client().set_metadata([name], done)
+            client.set_metadata([name], done)
 
     job = replace(job, params=params, callbacks=[EachRound(advance), *job.callbacks])
-    with limit_threads(job.settings.threads):
+    # It gives up its place on the worker, since persisted blocks come through other tasks.
+    with worker_client() as client, limit_threads(job.settings.threads):
         result = job.run(CommunicatorContext(**address, dmlc_task_id=f"{rank:06}"))
     return result if rank == 0 else None

@@ -1,7 +1,8 @@
 """One process's part in a training: build its matrices, and boost."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+import re
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array
 from featurestore._storage.local import PathLike
 from featurestore._training.data import Data
+from featurestore.errors import FeatureStoreError
 from featurestore.xgboost import _bins
 from featurestore.xgboost._budget import Shape
 from featurestore.xgboost._cache import cache_parent
@@ -57,7 +59,7 @@ class Job:
         parent, ref = cache_parent(self.cache_dir), None
         if self.grid is not None:
             ref = _bins.reference(self.grid, settings.max_bin, settings.threads)
-        with together or nullcontext(), ExitStack() as stack:
+        with _plain_errors(self.data), together or nullcontext(), ExitStack() as stack:
             dtrain = stack.enter_context(build(self.data, settings, ref, parent))
             del ref
             evals = [
@@ -82,6 +84,19 @@ class Job:
                 **self.options,
             )
         return booster, history
+
+
+class TrainingError(FeatureStoreError, xgb.core.XGBoostError):
+    """xgboost refused a parameter or a value, or failed."""
+
+
+@contextmanager
+def _plain_errors(data: Data) -> Iterator[None]:
+    try:
+        yield
+    except xgb.core.XGBoostError as error:
+        reason = re.sub(r"^\[[\d:]+\] \S+ ", "", str(error).partition("Stack trace:")[0]).strip()
+        raise TrainingError(f"{data.where}: xgboost failed: {reason}") from error
 
 
 class EachRound(xgb.callback.TrainingCallback):

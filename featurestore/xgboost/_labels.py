@@ -17,10 +17,6 @@ from featurestore.errors import SchemaError
 ATTRIBUTE = "featurestore_classes"
 
 
-def is_text(data: Data) -> bool:
-    return data.empty("y").dtype.kind in "OUT"
-
-
 def labels_in(parts: Sequence[Data], memory: int, *, progress: bool) -> list[Any]:
     found: set[Any] = set()
     for part in parts:
@@ -49,12 +45,14 @@ def choose_classes(
     if parts[0].empty("y").dtype.kind != "f" and len(own) != count:
         if any(len(whole) != len(part) for whole, part in zip(wholes, parts, strict=True)):
             labels = labels_in(wholes, memory, progress=progress)
-        if not is_text(parts[0]) and own[0] >= 0:
+        if not parts[0].has_text_targets and own[0] >= 0:
             labels = [label for label in labels if label >= 0]
         if count is not None and len(labels) > count:
             labels = own
-    if is_text(parts[0]) or labels[0] < 0 or labels[-1] >= (count or 2 * len(labels) + 8):
+    if parts[0].has_text_targets or labels[0] < 0 or labels[-1] >= (count or 2 * len(labels) + 8):
         return labels
+    if isinstance(labels[0], bool):
+        return [False, True]
     # Small whole numbers are their own codes, as they are in xgboost.
     return list(map(type(labels[0]), range(count or int(labels[-1]) + 1)))
 

@@ -72,7 +72,7 @@ def matrix(
         if max_bin != inherited:
             raise ArgumentError(f"max_bin is {max_bin}, but ref has {inherited}. Leave it out.")
     classes = getattr(ref, "_classes", None)
-    if classes is None and "y" in rows and _labels.is_text(rows):
+    if classes is None and "y" in rows and rows.has_text_targets:
         classes = _labels.labels_in([rows.whole()], budget, progress=progress)
     settings = Settings(classes, max_bin, budget, thread_count(), progress)
     bins = max_bin * rows.width()
@@ -95,7 +95,7 @@ def check_data(data: Data) -> None:
     data.require_numbers("x")
     if "qid" in data and "sample_weight" in data:
         raise ArgumentError("xgboost weighs whole queries, so sample_weight cannot go with qid.")
-    if "y" in data and _labels.is_text(data) and data.width("y") > 1:
+    if "y" in data and data.has_text_targets and data.width("y") > 1:
         raise SchemaError(f"{data.where}: {data.name('y')} must hold one string in each row.")
 
 
@@ -109,7 +109,13 @@ class Settings:
     threads: int
     progress: bool
 
-    def find_grid(self, data: Data, rows: int, model: xgb.Booster | None = None) -> Array:
+    def find_grid(
+        self,
+        data: Data,
+        rows: int,
+        model: xgb.Booster | None = None,
+        foresee: Callable[[int], object] | None = None,
+    ) -> Array:
         return _bins.find_grid(
             data,
             whole_number(rows, "sketch_rows", minimum=1),
@@ -117,6 +123,7 @@ class Settings:
             self.memory,
             threads=self.threads,
             model=model,
+            foresee=foresee,
             progress=self.progress,
         )
 
@@ -143,7 +150,7 @@ def build(
     built = _Matrix.__new__(_Matrix)
     with cache_folder(parent) as folder:
         try:
-            with _Batches(data, settings, folder).feeding() as batches:
+            with _Batches(data, settings, folder).feeding(3 if ref is None else 2) as batches:
                 built.__init__(  # type: ignore[misc]
                     batches, max_bin=settings.max_bin, ref=ref, nthread=settings.threads
                 )
@@ -181,12 +188,12 @@ class _Batches(xgb.DataIter):
         self._error: BaseException | None = None
 
     @contextmanager
-    def feeding(self) -> Iterator["_Batches"]:
+    def feeding(self, passes: int) -> Iterator["_Batches"]:
         """Raise what went wrong during the passes, which xgboost would take for the data's end."""
         with ExitStack() as stack:
             stack.callback(self.reset)
             self._advance = stack.enter_context(
-                progress_bar("Binning", 3 * len(self._data), enabled=self._settings.progress)
+                progress_bar("Binning", passes * len(self._data), enabled=self._settings.progress)
             )
             # Ctrl-C would be raised at the start of a callback from C, printed there, and lost.
             main = threading.current_thread() is threading.main_thread()

@@ -10,13 +10,18 @@ import xgboost as xgb
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size, whole_number
 from featurestore._base.threads import thread_count
 from featurestore._storage.local import PathLike
+from featurestore._training.batches import gather
 from featurestore._training.data import Data, resolve, resolve_held_out
 from featurestore._training.labels import require_same_kind
 from featurestore.errors import ArgumentError, ArgumentTypeError, SchemaError
 from featurestore.xgboost import _labels
+from featurestore.xgboost._budget import Shape
 from featurestore.xgboost._cluster import check_client, run_on_cluster
 from featurestore.xgboost._job import Job
 from featurestore.xgboost._matrix import SKETCH_ROWS, Settings, check_data
+
+# The parameters that are read here too. xgboost takes them as text as well.
+_COUNTS = {"max_bin", "max_depth", "max_leaves", "n_jobs", "nthread", "num_class", "num_target"}
 
 
 def train(
@@ -103,12 +108,20 @@ def train(
     max_bin = whole_number(params.setdefault("max_bin", 256), "max_bin", minimum=2)
     asked = int(params.get("nthread", params.get("n_jobs", 0)))
     settings = Settings(classes, max_bin, budget, asked if asked > 0 else thread_count(), progress)
+    grid = None
+    if sketch_rows is not None:
+
+        def foresee(bins: int) -> None:
+            shape = Shape(rows.where, len(rows), rows.width(), bins, max_bin, budget)
+            shape.cached_nodes(params, settings.threads if client is None else 1)
+
+        grid = settings.find_grid(rows, sketch_rows, model, foresee)
     job = Job(
         params,
         rows,
         held_out,
         settings,
-        None if sketch_rows is None else settings.find_grid(rows, sketch_rows, model),
+        grid,
         cache_dir,
         rounds,
         [_KeepClasses(classes), *(callbacks or ())],
@@ -122,6 +135,8 @@ def train(
         },
     )
     booster, history = job.run() if client is None else run_on_cluster(client, job, asked)
+    if "nthread" not in params and "n_jobs" not in params:
+        booster.set_param("nthread", 0)  # The model may be used on another machine.
     if evals_result is not None:
         evals_result.update(history)
     # Once more, since EarlyStopping(save_best=True) returns a slice, which has no attributes.
@@ -155,6 +170,10 @@ def _checked(params: Any) -> dict[str, Any]:
             "External memory trains trees with tree_method='hist' only. Leave tree_method and "
             "booster out; for a linear model, use fst.sklearn.fit."
         )
+    for name in given.keys() & _COUNTS:
+        value = given[name]
+        whole = isinstance(value, str | float) and str(value).removesuffix(".0").isdecimal()
+        given[name] = whole_number(int(float(value)) if whole else value, name, minimum=-1)
     if "n_estimators" in given:
         raise ArgumentError("xgboost.train ignores n_estimators. Pass num_boost_round= instead.")
     return given
@@ -210,7 +229,7 @@ def _settle_classes(
 ) -> list[Any] | None:
     """Return the label of each code, or None if targets pass unchanged. It sets `num_class`."""
     data, objective = parts[0], str(params.get("objective", ""))
-    text, kind = _labels.is_text(data), data.empty("y").dtype.kind
+    text, kind = data.has_text_targets, data.empty("y").dtype.kind
     if not text:
         data.require_numbers("y")
     if objective.startswith("rank:") and not all("qid" in part for part in parts):
@@ -233,10 +252,15 @@ def _settle_classes(
         )
     if model is not None and (classes := _labels.saved_classes(model)) is not None:
         return classes
-    if binary and (kind == "f" or data.width("y") > 1):
-        return None  # Probabilities, or several targets.
+    if binary and (data.width("y") > 1 or (kind == "f" and _are_probabilities(data, memory))):
+        return None
     count = int(params.get("num_class", 0)) or None if multiclass else 2
     classes = _labels.choose_classes(parts, count, memory, progress=progress)
     if multiclass:
         params.setdefault("num_class", max(len(classes), 2))
     return classes
+
+
+def _are_probabilities(data: Data, memory: int) -> bool:
+    targets = gather(data, "y", memory)
+    return not ((targets < 0) | (targets > 1)).any()
