@@ -12,6 +12,7 @@ from featurestore._read.rows import read
 from featurestore._view import View
 
 # Of the memory budget: two windows, and room for the slivers of two more where stretches meet.
+# Windows also get whatever the resident columns leave of their share.
 _AHEAD_SHARE = 0.75
 _RESIDENT_SHARE = 0.125
 # A direct plan is read in pieces of whole batches: about this large, and at most this many ahead.
@@ -62,7 +63,7 @@ def read_batches(stretches: Iterable[Stretch]) -> Generator[Batch, None, None]:
     """
     held: list[Batch] = []
     missing = 0
-    with closing(run_ahead(_jobs(stretches), _AHEAD_SHARE)) as loads:
+    with closing(run_ahead(_jobs(stretches), 1)) as loads:
         for load in loads:
             done = 0
             while done < load.count:
@@ -85,12 +86,13 @@ def _drain(parts: list[Batch]) -> Batch:
 
 
 def _jobs(stretches: Iterable[Stretch]) -> Iterator[tuple[float, Callable[[], _Load]]]:
-    """Yield each load's share of the memory budget, and the function that reads it."""
+    """Yield each load's share of the room for reading ahead, and the function that reads it."""
     residents = _Residents()
     # Several stretches in a row may lie in one window.
     window_of = functools.lru_cache(1)(Plan.window)
     for stretch in stretches:
         plan = stretch.plan
+        room = plan.order.memory * _AHEAD_SHARE + (0 if plan.is_direct else _Residents.spare(plan))
         for start, stop, share, locate in _pieces(stretch, window_of):
 
             def load(
@@ -100,9 +102,8 @@ def _jobs(stretches: Iterable[Stretch]) -> Iterator[tuple[float, Callable[[], _L
                 rows = residents.read(at.plan, window.positions)
                 return _Load(rows, window.order, count, at.batch_size, last)
 
-            cost = share / plan.order.memory
             last = stop == stretch.stop and not stretch.runs_on
-            yield cost, functools.partial(load, locate, stop - start, last)
+            yield share / room, functools.partial(load, locate, stop - start, last)
 
 
 def _pieces(
@@ -158,6 +159,12 @@ class _Residents:
         rows = read(view.select(n for n in view.columns if n not in self._rows), positions)
         rows |= {name: take_rows(values, positions) for name, values in self._rows.items()}
         return {name: rows[name] for name in view.columns}
+
+    @classmethod
+    def spare(cls, plan: Plan) -> float:
+        """Return the bytes of their share that the resident columns do not need."""
+        used = len(plan.view) * sum(map(plan.view.row_bytes, cls._choose(plan)))
+        return plan.order.memory * _RESIDENT_SHARE - used
 
     @staticmethod
     def _choose(plan: Plan) -> Iterator[str]:

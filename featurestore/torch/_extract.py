@@ -82,6 +82,8 @@ def extract(
     rows, identity = samples.count, None
     if rows == 0:
         raise _empty()
+    if distributed:
+        _share_buffers(model)
     if rows is not None:
         recipe = runner.layers, pool, forward, samples.collate_fn
         identity = digest((describe_model(runner.model), describe_dataset(samples.dataset), recipe))
@@ -117,6 +119,13 @@ def extract(
                 "(seed any that are drawn at random), dataset, layers, pool and forward."
             ) from None
     return Store(View.of(snapshot))
+
+
+def _share_buffers(model: torch.nn.Module) -> None:
+    """After training, batch-norm statistics differ by rank until DDP's next forward pass."""
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel) and model.broadcast_buffers:
+        for buffer in model.module.buffers():
+            torch.distributed.broadcast(buffer, group=model.process_group, group_src=0)
 
 
 def _empty() -> SourceError:

@@ -4,6 +4,7 @@ import dis
 import functools
 import hashlib
 import inspect
+import os
 import re
 import types
 from collections.abc import Iterator, Mapping
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
+from featurestore._base.optional import is_instance
 from featurestore.torch._dataset import Dataset
 from featurestore.torch._seeds import seeded
 
@@ -66,7 +68,16 @@ def _contents(dataset: Any) -> Any:
         return dataset._view.fingerprint
     if isinstance(dataset, list | tuple):
         return dataset
-    return [getattr(dataset, name, None) for name in _LISTINGS]
+    attributes, rows = getattr(dataset, "__dict__", {}), (len(dataset),)
+    held = {name: attributes.get(name) for name in _LISTINGS}
+    for name, value in attributes.items():
+        if isinstance(value, torch.Tensor | np.ndarray) and value.shape[:1] == rows:
+            held[name] = _thinned(value)
+        elif isinstance(value, list) and (len(value),) == rows:
+            # Only names, since other lists may be caches that fill as the dataset is read.
+            paths = [item for item in value if isinstance(item, str | os.PathLike)]
+            held[name] = held.get(name) or paths or None
+    return {name: value for name, value in held.items() if value is not None}
 
 
 def _thinned(array: Any) -> Any:
@@ -91,6 +102,8 @@ def _pieces(value: Any) -> Iterator[Any]:
             yield from _pieces(item)
     elif isinstance(value, str | bytes | int | float | complex | torch.dtype | None):
         yield _ADDRESS.sub("", f"{value!r};")
+    elif isinstance(value, os.PathLike):
+        yield from _pieces(os.fspath(value))
     elif isinstance(value, torch.nn.Module):
         yield from _pieces(describe_model(value))
     elif isinstance(value, functools.partial):
@@ -101,10 +114,10 @@ def _pieces(value: Any) -> Iterator[Any]:
         yield from _pieces((value.__code__, value.__defaults__, _settings(value)))
     elif isinstance(value, types.CodeType):
         yield from _pieces((value.co_code, value.co_consts, value.co_names))
-    elif hasattr(value, "__array_interface__"):
+    elif hasattr(value, "__array_interface__") or is_instance(value, "pandas", "Series"):
         yield from _pieces(np.asarray(value))
     else:
-        yield getattr(value, "__name__", type(value).__name__)
+        yield value.__name__ if inspect.isroutine(value) else type(value).__name__
 
 
 def _tensor_pieces(tensor: torch.Tensor) -> Iterator[Any]:

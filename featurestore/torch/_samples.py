@@ -1,5 +1,6 @@
 """A user's dataset as batches for a model: inputs, and the columns to store beside its output."""
 
+import functools
 import itertools
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
@@ -44,7 +45,8 @@ class Samples:
             collate = collate or (None if data.collate_fn is default_collate else data.collate_fn)
             data = data.dataset
         if isinstance(data, Store):
-            data = Dataset(data)
+            names = ["x", *(name for name in ("y", "id") if name in data)]
+            data = Dataset(data, columns=names, transform=functools.partial(_by_name, names))
         elif isinstance(data, Column):
             data = Dataset(Store(data._view))
         indexed = hasattr(data, "__getitem__") and hasattr(data, "__len__")
@@ -83,6 +85,10 @@ class Samples:
         finally:
             # A traceback would keep the iterator, and so its workers, alive.
             getattr(batches, "_shutdown_workers", lambda: None)()
+
+
+def _by_name(names: list[str], sample: tuple[Any, ...]) -> dict[str, Any]:
+    return dict(zip(names, sample, strict=True))
 
 
 def _check_in_order(loader: DataLoader[Any]) -> None:
@@ -124,7 +130,8 @@ def _separate(item: Any) -> tuple[Any, dict[str, Any]]:
         keys = {"y": next((key for key in _TARGET_KEYS if key in item), None), "id": "id"}
         keys = {column: key for column, key in keys.items() if key in item}
         inputs = {key: value for key, value in item.items() if key not in keys.values()}
-        return inputs, {column: item[key] for column, key in keys.items()}
+        columns = {column: item[key] for column, key in keys.items()}
+        return inputs["x"] if list(inputs) == ["x"] else inputs, columns
     if not isinstance(item, tuple | list) or _is_numbers(item):
         return item, {}
     if len(item) == 1:

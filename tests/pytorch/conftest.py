@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 
-@pytest.fixture(autouse=True, scope="package")
+@pytest.fixture(autouse=True, scope="module")
 def one_torch_thread():
     """A forked rank would hang in an OpenMP pool that its parent has used."""
     before = torch.get_num_threads()

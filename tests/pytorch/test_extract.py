@@ -2,6 +2,7 @@ import multiprocessing
 import os
 import signal
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -231,6 +232,36 @@ def test_random_augmentation_does_not_prevent_a_resume(path, images):
     assert model.seen == ROWS - 16
 
 
+def test_a_dataset_is_known_by_the_arrays_and_file_names_that_it_holds(path, images):
+    class Own(torch.utils.data.Dataset):
+        def __init__(self):
+            self.images, self.files = images.clone(), [Path(f"{row}.png") for row in range(ROWS)]
+            self.cache = [None] * ROWS
+
+        def __len__(self):
+            return ROWS
+
+        def __getitem__(self, row):
+            self.cache[row] = self.images[row]
+            return self.cache[row]
+
+    used, edited, renamed = Own(), Own(), Own()
+    edited.images[-1] += 1
+    renamed.files[-1] = Path("other.png")
+    for _ in range(2):
+        assert len(fst.torch.extract(Net(), used, path)) == ROWS
+    for other in (edited, renamed):
+        with pytest.raises(FileExistsError):
+            fst.torch.extract(Net(), other, path)
+
+
+def test_a_store_passes_on_its_ids(tmp_path, path, images):
+    source = fst.write(tmp_path / "in.zarr", {"id": np.arange(ROWS), "x": images})
+    store = fst.torch.extract(Net(), source, path, forward=scaled(1))
+    assert store.columns == ("x", "id")
+    close(store["x"][:], Net().eval()(images))
+
+
 def test_a_failed_write_stops_the_model(path, images):
     model = Apply(lambda x: calls.append(1) or x * 1e9)
     calls = []
@@ -271,6 +302,7 @@ def test_ranks_share_the_rows_and_rank_0_merges_them(path, dataset, images, on_r
     def work(rank):
         model = Net()
         wrapped = nn.parallel.DistributedDataParallel(model) if group else model
+        model.norm.running_mean += rank * group  # As after a training step.
         for _ in range(2):
             assert_extracted(fst.torch.extract(wrapped, dataset, path, batch_size=5), images)
         assert torch.distributed.is_initialized() == group

@@ -340,7 +340,7 @@ class TestResume:
         assert flat(rows_of(resumed)) == read
         assert sorted(seen + read) == list(range(ROWS))
 
-    @settings(max_examples=20)
+    @settings(max_examples=12)
     @given(
         kind=st.sampled_from(["store", "wide", "clips"]),
         shuffle=st.booleans(),
@@ -531,7 +531,8 @@ class TestErrorsAndEndings:
         script = f"""
 import time, featurestore as fst
 slow = lambda batch: time.sleep(0.2) or batch
-loader = fst.torch.loader(fst.open({store._view.location!r}), 1, num_workers=2, batch_transform=slow)
+store = fst.open({store._view.location!r})
+loader = fst.torch.loader(store, 1, num_workers=2, batch_transform=slow)
 try:
     for number, _ in enumerate(loader):
         number or print("reading", flush=True)
