@@ -192,7 +192,8 @@ class Files(Source):
 
     def _records(self, index: int) -> Generator[tuple[dict[str, Any], int], None, None]:
         path, size = self.listing.paths[index], self.listing.sizes[index]
-        with closing(self.reading.records(path, size)) as records:
+        only_file = len(self.listing.paths) == 1
+        with closing(self.reading.records(path, size, only_file=only_file)) as records:
             if self._one_row_each:
                 yield from itertools.islice(records, 1)
                 if next(records, None) is not None:

@@ -27,11 +27,13 @@ class Reading:
     # Whether each file must be exactly one row, as other columns rely on it.
     single: bool = False
 
-    def records(self, path: str, size: int) -> Generator[tuple[dict[str, Any], int], None, None]:
+    def records(
+        self, path: str, size: int, *, only_file: bool
+    ) -> Generator[tuple[dict[str, Any], int], None, None]:
         """Yield the columns of each record, and its number of rows."""
         records = rows = 0
         with closing(formats.records(path, size, self.trust)) as found:
-            head, rest = self._split_head(found, path, size)
+            head, rest = self._split_head(found, path, size, only_file)
             for record in rest:
                 records += 1
                 for columns in self._columns(record):
@@ -58,7 +60,7 @@ class Reading:
         return [{k: leaf[i] for k, leaf in columns.items()} for i in range(count_rows(columns))]
 
     def _split_head(
-        self, records: Iterator[Any], path: str, size: int
+        self, records: Iterator[Any], path: str, size: int, only_file: bool
     ) -> tuple[int | None, Iterator[Any]]:
         """Return the count at the head of a file, if it has one, and the records that are data."""
         held = [next(records)]
@@ -75,8 +77,9 @@ class Reading:
         held += itertools.islice(records, 1)
         head = int(held[0])
         if self.stack and not self.counted and all(map(_is_integer, held)):
-            alone = len(held) == 1
-            if self.counted is False or alone or not self._counts_integers(head, path, size):
+            # One integer is a row if other files have more. Otherwise it may be all that is left.
+            label = len(held) == 1 and not only_file
+            if self.counted is False or label or not self._counts_integers(head, path, size):
                 return None, rest()
         del held[0]
         return head, rest()

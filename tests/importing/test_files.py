@@ -124,6 +124,12 @@ def test_one_file_is_one_row(suffix, path, x):
     assert_holds(fst.write(path, fst.files(f"*.{suffix}", stack=True)), {"x": x})
 
 
+def test_a_file_for_each_label(path):
+    for number, label in enumerate([5, 0, 9]):
+        dump(f"{number}.pkl", label)
+    assert_holds(fst.write(path, {"y": fst.files("*.pkl", stack=True)}), {"y": [5, 0, 9]})
+
+
 def test_a_sample_with_its_label(path, x, y):
     for number in range(40):
         torch.save({"x": T(x[number]), "y": int(y[number]), "id": f"n{number}"}, f"{number}.pt")
@@ -216,8 +222,9 @@ def test_pickled_integers_that_may_be_a_count(path):
     assert labels(3, 7, 0, 1) == [7, 0, 1]
     assert labels(1, 7, 0, 1) == [1, 7, 0, 1]
     assert labels(3, 7, 0, 1, counted=False) == [3, 7, 0, 1]
-    with pytest.raises(fst.SourceError, match="counted=False"):
-        labels(100, 7, 0, 1)
+    for cut_short in ((100, 7, 0, 1), (100,)):
+        with pytest.raises(fst.SourceError, match="counted=False"):
+            labels(*cut_short)
     with pytest.raises(fst.SourceError, match="count of 1"):
         labels(1, 7, 0, 1, counted=True)
 

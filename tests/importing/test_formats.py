@@ -312,7 +312,9 @@ def test_a_zarr_array_and_an_xarray_dataset(path, x):
     assert store.attrs == {"model": "m"}
 
 
-def test_zarr_chunks_that_are_pickles_need_trust():
+def test_zarr_chunks_that_are_pickles_need_trust(monkeypatch):
+    # Newer releases of numcodecs have a guard of their own, and this is a test of ours.
+    monkeypatch.setattr(numcodecs.pickles, "ALLOW_UNSAFE_PICKLE_DECODE", True, raising=False)
     x = np.array(["a", "b"])
     zarr.create_array("a.zarr", shape=2, dtype=str, zarr_format=2, compressors=numcodecs.Pickle())[
         :
@@ -320,6 +322,15 @@ def test_zarr_chunks_that_are_pickles_need_trust():
     with pytest.raises(fst.SourceError, match="trust=True"):
         rows_of("a.zarr")
     assert_same(rows_of(fst.files("a.zarr", trust=True))["x"], x)
+
+
+@pytest.mark.parametrize("options", [{}, {"compressors": None}, {"shards": (16, 3, 5)}])
+def test_a_truncated_zarr_chunk(options, x):
+    zarr.create_array("a.zarr", data=x, chunks=(8, 3, 5), **options)
+    chunk = Path("a.zarr/c/1/0/0")
+    chunk.write_bytes(chunk.read_bytes()[:-5])
+    with pytest.raises(fst.SourceError, match=r"a\.zarr is cut short"):
+        rows_of("a.zarr")
 
 
 def test_a_feature_store_by_its_path(path, clips):
