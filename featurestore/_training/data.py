@@ -334,7 +334,7 @@ def _lazy(role: str, value: Any, memory: int) -> Any:
             f"{role}, not {value!r:.60}."
         )
     # Small blocks, so that a shuffled window draws on many places.
-    rows = max(memory // 192 // max(value[:1].nbytes, 1), 1)
+    rows = max(max(memory // 192, 4096) // max(value[:1].nbytes, 1), 1)
     if value.dtype.kind in "UT":
         value = value.astype(object)
     return da.from_array(value, chunks=(rows, *value.shape[1:]), name=False)

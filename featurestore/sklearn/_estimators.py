@@ -88,7 +88,7 @@ def is_iterative(step: Any) -> bool:
 
 
 def accepts(step: Any, parameter: str) -> bool:
-    return parameter in inspect.signature(step.partial_fit).parameters
+    return learns_in_batches(step) and parameter in inspect.signature(step.partial_fit).parameters
 
 
 def takes_target(step: Any) -> bool:

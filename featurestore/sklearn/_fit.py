@@ -2,19 +2,16 @@
 
 import copy
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
-from sklearn.multioutput import MultiOutputClassifier
 
 from featurestore._base.arguments import (
     DEFAULT_MEMORY,
     Size,
-    listing,
     parse_size,
     resolve_seed,
     whole_number,
@@ -23,9 +20,10 @@ from featurestore._base.progress import note, progress_bar
 from featurestore._plan.plan import Order
 from featurestore._training.batches import Stream, batch_rows, batches, cut, require_finite, scan
 from featurestore._training.data import Block, Data, has_column, resolve, resolve_held_out
-from featurestore._training.labels import count_labels, label_array, require_same_kind
+from featurestore._training.labels import require_same_kind
 from featurestore.errors import ArgumentError, FeatureStoreError, SchemaError
 from featurestore.sklearn import _estimators as estimators
+from featurestore.sklearn._classes import Classes
 from featurestore.sklearn._predict import make_scorer
 
 Estimator = TypeVar("Estimator")
@@ -135,13 +133,14 @@ def fit(
         progress,
     )
     epochs = whole_number(epochs, "epochs", minimum=1)
-    options, settings = _class_options(last, passes, held_out, classes)
+    found = Classes.find(last, train, held_out, classes, budget, progress=progress)
+    settings = found.settings(last)
     if getattr(last, "early_stopping", False):
         settings["early_stopping"] = False
     for number, step in enumerate(steps[:-1]):
         passes.fit(step, steps[:number], epochs if estimators.is_iterative(step) else 1)
     with _changed(last, settings):
-        passes.fit(last, steps[:-1], epochs, options, validation)
+        passes.fit(last, steps[:-1], epochs, found, validation)
         if validation is not None:
             validation.finish(estimator)
     return estimator
@@ -159,64 +158,10 @@ def _check_steps(steps: Sequence[Any], *, weighted: bool) -> None:
         ):
             raise estimators.refusal(step)
     last = steps[-1]
-    if weighted and not (
-        estimators.learns_in_batches(last) and estimators.accepts(last, "sample_weight")
-    ):
+    if weighted and not estimators.accepts(last, "sample_weight"):
         raise ArgumentError(
             f"{type(last).__name__} takes no sample_weight when it learns in batches."
         )
-
-
-def _class_options(
-    step: Any, passes: "_Passes", held_out: Data | None, given: Any
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the arguments for a classifier's `partial_fit`, and parameters to set meanwhile."""
-    data, name = passes.data, type(step).__name__
-    if "y" not in data or not estimators.learns_in_batches(step):
-        return {}, {}
-    if not estimators.accepts(step, "classes"):
-        return {}, {}
-    if getattr(getattr(step, "estimator", None), "class_weight", None) == "balanced":
-        raise ArgumentError(
-            f"class_weight='balanced' cannot be worked out inside {name}. Give the weights as a "
-            "dict, or pass the inner classifier alone: it handles many classes."
-        )
-    counts = count_labels(data, passes.order.memory, progress=passes.progress)
-    known = getattr(step, "classes_", given)
-    if isinstance(step, MultiOutputClassifier):
-        each = [label_array(count, data) for count in counts]
-        return {"classes": each if known is None else known}, {}
-    if len(counts) > 1:
-        if not all(count.keys() <= {0, 1} for count in counts) or estimators.takes_one_target(step):
-            raise SchemaError(
-                f"{data.where}: {data.name('y')} holds {len(counts)} targets in a row, which "
-                f"{name} cannot learn. Wrap it in MultiOutputClassifier, or store one label a row."
-            )
-        return {"classes": np.arange(len(counts))}, {}
-    labels = set(counts[0])
-    if known is not None:
-        if unknown := labels - set(np.asarray(known).tolist()):
-            raise SchemaError(
-                f"{data.where}: {data.name('y')} holds {listing(sorted(unknown))}, but the classes "
-                f"are {listing(np.asarray(known).tolist())}. Pass all the labels as classes= when "
-                "the estimator is first fitted."
-            )
-    elif held_out is not None and len(held_out):
-        labels.update(count_labels(held_out, passes.order.memory, progress=False)[0])
-    found = label_array(labels, data) if known is None else np.unique(known)
-    if len(found) < 2 and estimators.kind_of(step) == "classifier":
-        raise SchemaError(
-            f"{data.where}: {data.name('y')} holds only the class {listing(labels)}. Train on "
-            "more, or name the ones to come with classes=."
-        )
-    return {"classes": found}, _balanced(step, counts[0])
-
-
-def _balanced(step: Any, counts: Counter[Any]) -> dict[str, Any]:
-    if getattr(step, "class_weight", None) != "balanced":
-        return {}
-    share = counts.total() / len(counts)
-    return {"class_weight": {label: share / count for label, count in counts.items()}}
 
 
 @contextmanager
@@ -270,11 +215,11 @@ class _Passes:
         step: Any,
         before: Sequence[Any],
         epochs: int,
-        options: dict[str, Any] | None = None,
+        classes: Classes | None = None,
         validation: _Validation | None = None,
     ) -> None:
-        """Fit one step on the output of those before it. Only the last step has `options`."""
-        data = self.data if options is not None else self.data.only("x", "y")
+        """Fit one step on the output of those before it. Only the last step has `classes`."""
+        data = self.data if classes is not None else self.data.only("x", "y")
         if not estimators.learns_in_batches(step):
             if estimators.is_stateless(step) and not hasattr(step, "n_features_in_"):
                 step.fit(self._first_rows(before)[-1])
@@ -282,7 +227,8 @@ class _Passes:
         if not estimators.takes_target(step):
             data = data.only("x", "sample_weight")
         size, least = self._sizes(step, before)
-        name = type(step).__name__
+        name, options = type(step).__name__, classes.options if classes else {}
+        unchecked = classes if self.order.shuffle and estimators.is_iterative(step) else None
         with closing(Stream(data.loads(self.order, epochs))) as stream:
             # One bar for all epochs, unless a line with the score ends each of them.
             for number, count in enumerate([epochs] if validation is None else [1] * epochs, 1):
@@ -290,7 +236,10 @@ class _Passes:
                 sizes = (rows for _ in range(count) for rows in cut(len(data), size, least))
                 with progress_bar(label, count * len(data), enabled=self.progress) as advance:
                     for batch in batches(stream, sizes, advance):
-                        self._learn(step, before, batch, options or {})
+                        if unchecked is not None and "y" in batch:
+                            unchecked.warn_if_unmixed(batch["y"])
+                            unchecked = None
+                        self._learn(step, before, batch, options)
                 if validation is not None:
                     stop = validation.should_stop()
                     if self.progress:

@@ -87,7 +87,7 @@ def _read(data: Data, memory: int, progress: bool) -> tuple[Array, Array | None]
 def _column(low: float, edges: Array, high: float, kept: Array | None, max_bin: int) -> Array:
     """Return the values that make xgboost cut at `edges` and `kept`: those, and the extremes."""
     if np.isnan(low):
-        low, edges, high = np.float32(0), edges[:0], np.float32(0)
+        low, edges, high = 0.0, edges[:0], 0.0
     if kept is not None:
         # xgboost runs the old trees on binned rows, which is exact only if they split at edges.
         kept = _spread(kept, max_bin - 1)

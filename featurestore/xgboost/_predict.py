@@ -84,4 +84,4 @@ def _decode(margins: Any, names: Array, multiclass: bool, rows: Array) -> Array:
     found = margins(rows)
     # num_class may be more than the labels that were seen.
     codes = found[:, : len(names)].argmax(1) if multiclass else (found > 0).astype(np.intp)
-    return names.take(codes, mode="clip")
+    return np.asarray(names.take(codes, mode="clip"))

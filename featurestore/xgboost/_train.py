@@ -136,11 +136,12 @@ def train(
     )
     booster, history = job.run() if client is None else run_on_cluster(client, job, asked)
     if "nthread" not in params and "n_jobs" not in params:
-        booster.set_param("nthread", 0)  # The model may be used on another machine.
+        booster.set_param({"nthread": 0})  # The model may be used on another machine.
     if evals_result is not None:
         evals_result.update(history)
     # Once more, since EarlyStopping(save_best=True) returns a slice, which has no attributes.
-    return _KeepClasses(classes).before_training(booster)
+    _KeepClasses(classes).before_training(booster)
+    return booster
 
 
 class _KeepClasses(xgb.callback.TrainingCallback):

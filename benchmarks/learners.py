@@ -1,0 +1,222 @@
+"""scikit-learn and xgboost on wide features: time and peak memory.
+
+    python benchmarks/learners.py [pca] [xgboost] [rows] [wide] [--quick]
+
+Every figure comes from one run in a fresh process, with the files in the page cache. Peak memory is
+the whole process's resident memory, imports included. The data is synthetic: class means and a
+low-rank signal with a decaying spectrum, plus noise, written class by class.
+
+pca      256 components of 4,096 rows of 30,000 features. IncrementalPCA gets the same rows from
+         memory in batches of 1,024, and scikit-learn's PCA gets them all at once. Explained
+         variance is measured by projecting the rows, and not taken from the models.
+xgboost  1 GB of 384 features, 10 rounds, default parameters. The baseline is a DataIter over a
+         memmap in batches of 20,000 rows. Both are timed from the file to the booster. Binning is
+         where they differ, so the ratio of times rises toward 1 with more rounds.
+rows     The same training on an eighth and on half of those rows.
+wide     20,000 rows of 30,000 features: one epoch of SGD, and 2 rounds of xgboost at max_bin=32 and
+         depth 4 with memory="1GB".
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import xgboost as xgb
+from harness import MB, in_fresh_process, machine, measure, print_table
+from sklearn.decomposition import PCA, IncrementalPCA
+from sklearn.linear_model import SGDClassifier
+
+import featurestore as fst
+import featurestore.sklearn
+import featurestore.xgboost
+
+PARAMS = {"objective": "binary:logistic"}
+ROUNDS = 10
+HEADER = ["Measurement", "Result", "Target"]
+
+
+def generate(rows, width, seed=0):
+    """Yield batches of two classes, one after the other. `seed` changes only the rows drawn."""
+    fixed, rng = np.random.default_rng(0), np.random.default_rng(seed + 1)
+    rank = min(width, 384)
+    scales = np.arange(1, rank + 1, dtype=np.float32) ** -0.5
+    basis = fixed.standard_normal((rank, width), np.float32) * scales[:, None]
+    step = max((32 * MB) // (4 * width), 1)
+    for start in range(0, rows, step):
+        y = (np.arange(start, min(start + step, rows)) >= rows // 2).astype(np.int64)
+        latent = rng.standard_normal((len(y), rank), np.float32)
+        latent[:, :4] += 1.5 * (y[:, None] - np.float32(0.5))
+        yield latent @ basis + rng.random((len(y), width), np.float32) - np.float32(0.5), y
+
+
+def make_store(path, rows, width, seed=0):
+    with fst.writer(path, mode="w", progress=False) as writer:
+        for x, y in generate(rows, width, seed):
+            writer.append(x=x, y=y)
+    return path
+
+
+def run_pca(path, count, how):
+    store = fst.open(path)
+    x = None if how == "ours" else store["x"][:]
+    with measure() as used:
+        if how == "ours":
+            model = fst.sklearn.pca(store, count, progress=False)
+        elif how == "incremental":
+            model = IncrementalPCA(count, batch_size=4 * count).fit(x)
+        else:
+            model = PCA(count, random_state=0).fit(x)
+    return used, float(fst.sklearn.transform(model, store).compute().var(0, np.float64).sum())
+
+
+def pca(folder, quick):
+    rows, width, count = (256, 1500, 16) if quick else (4096, 30_000, 256)
+    path = make_store(folder / "pca.zarr", rows, width)
+    (ours, explained), (incremental, _), (_, reference) = (
+        in_fresh_process(run_pca, path, count, how) for how in ("ours", "incremental", "memory")
+    )
+    return [
+        [f"`pca`, {count} of {width:,} features, {rows:,} rows", f"{ours.seconds:.1f} s", ""],
+        ["Its peak memory", f"{ours.peak_mb:,.0f} MB", ""],
+        ["`IncrementalPCA`", f"{incremental.seconds:.1f} s", ""],
+        ["Speed against `IncrementalPCA`", f"{incremental.seconds / ours.seconds:.1f}x", "≥ 10x"],
+        ["Explained variance against `PCA`", f"{explained / reference:.2%}", "≥ 99%"],
+    ]
+
+
+class MemmapBatches(xgb.DataIter):
+    def __init__(self, folder):
+        super().__init__(cache_prefix=str(folder / "cache"))
+        self.x, self.y = np.load(folder / "x.npy", mmap_mode="r"), np.load(folder / "y.npy")
+        self.start = 0
+
+    def reset(self):
+        self.start = 0
+
+    def next(self, input_data):
+        if self.start >= len(self.y):
+            return False
+        rows = slice(self.start, self.start + 20_000)
+        input_data(data=self.x[rows], label=self.y[rows])
+        self.start = rows.stop
+        return True
+
+
+def accuracy(booster, test):
+    store = fst.open(test)
+    found = fst.xgboost.predict(booster, store, labels=True, progress=False)
+    return float((found == store["y"][:]).mean())
+
+
+def run_by_hand(folder, test):
+    with measure() as used:
+        booster = xgb.train(PARAMS, xgb.ExtMemQuantileDMatrix(MemmapBatches(folder)), ROUNDS)
+    return used, accuracy(booster, test)
+
+
+def run_xgboost(path, test, params=PARAMS, rounds=ROUNDS, step=1, **options):
+    with measure() as used:
+        store = fst.open(path).take(slice(None, None, step))
+        booster = fst.xgboost.train(
+            params, store, num_boost_round=rounds, cache_dir=path.parent, progress=False, **options
+        )
+    return used, accuracy(booster, test)
+
+
+def narrow_stores(folder, quick):
+    rows, width = (4000, 16) if quick else ((1 << 30) // (4 * 384), 384)
+    path, test = folder / "narrow.zarr", folder / "narrow-test.zarr"
+    if not path.exists():
+        make_store(path, rows, width)
+        make_store(test, min(rows, 50_000), width, seed=1)
+    return path, test
+
+
+def xgboost(folder, quick):
+    path, test = narrow_stores(folder, quick)
+    store = fst.open(path)
+    for name in store.columns:
+        np.save(folder / f"{name}.npy", store[name][:])
+    ours, our_accuracy = in_fresh_process(run_xgboost, path, test)
+    theirs, their_accuracy = in_fresh_process(run_by_hand, folder, test)
+    (folder / "x.npy").unlink()
+    rows, width = store["x"].shape
+
+    def summary(used, score):
+        return f"{used.seconds:.1f} s, {used.peak_mb:,.0f} MB, accuracy {score:.4f}"
+
+    return [
+        [f"`train`, {rows:,} rows of {width} features", summary(ours, our_accuracy), ""],
+        ["A `DataIter` over a memmap", summary(theirs, their_accuracy), ""],
+        ["Ratio of times", f"{ours.seconds / theirs.seconds:.2f}", "≤ 0.75"],
+        ["Ratio of peak memory", f"{ours.peak_mb / theirs.peak_mb:.2f}", "≤ 0.5"],
+        ["Difference in accuracy", f"{our_accuracy - their_accuracy:+.4f}", "within 0.005"],
+    ]
+
+
+def rows(folder, quick):
+    path, test = narrow_stores(folder, quick)
+    store = fst.open(path)
+    counts = [len(store) // step for step in (8, 2)]
+    peaks = [in_fresh_process(run_xgboost, path, test, step=step)[0].peak_mb for step in (8, 2)]
+    growth = (peaks[1] - peaks[0]) * MB / (counts[1] - counts[0])
+    target = f"tens of bytes; a row is {4 * store['x'].shape[1]:,}"
+    return [
+        *(
+            [f"Peak memory of `train`, {count:,} rows", f"{peak:,.0f} MB", ""]
+            for count, peak in zip(counts, peaks, strict=True)
+        ),
+        ["Growth for each row", f"{growth:.0f} bytes", target],
+    ]
+
+
+def run_sgd(path, test):
+    with measure() as used:
+        model = fst.sklearn.fit(
+            SGDClassifier(random_state=0), fst.open(path), seed=0, progress=False
+        )
+    return used, fst.sklearn.score(model, fst.open(test), progress=False)
+
+
+def wide(folder, quick):
+    rows, width = (400, 300) if quick else (20_000, 30_000)
+    path = make_store(folder / "wide.zarr", rows, width)
+    test = make_store(folder / "wide-test.zarr", rows // 20, width, seed=1)
+    params = PARAMS | {"max_bin": 32, "max_depth": 4}
+    runs = [
+        ("SGD", in_fresh_process(run_sgd, path, test), "< 1,024 MB"),
+        (
+            "xgboost",
+            in_fresh_process(run_xgboost, path, test, params, 2, memory="1GB"),
+            "< 2,048 MB",
+        ),
+    ]
+    return [
+        [
+            f"{name}, {rows:,} rows of {width:,} features",
+            f"{used.peak_mb:,.0f} MB, {used.seconds:.1f} s, accuracy {score:.3f}",
+            target,
+        ]
+        for name, (used, score), target in runs
+    ]
+
+
+SECTIONS = {section.__name__: section for section in (pca, xgboost, rows, wide)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; all by default")
+    parser.add_argument("--quick", action="store_true", help="tiny sizes, to check that it runs")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - set(SECTIONS):
+        parser.error(f"no such section: {', '.join(sorted(unknown))}")
+    print(f"{machine()}\n")
+    with tempfile.TemporaryDirectory() as folder:
+        for name in arguments.sections or SECTIONS:
+            print_table(HEADER, SECTIONS[name](Path(folder), arguments.quick))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,102 @@
+"""What a classifier must be told of its classes before the first batch."""
+
+import warnings
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+from sklearn.multioutput import MultiOutputClassifier
+
+from featurestore._base.arguments import listing
+from featurestore._base.rows import Array
+from featurestore._training.data import Data
+from featurestore._training.labels import count_labels, label_array
+from featurestore.errors import ArgumentError, SchemaError
+from featurestore.sklearn import _estimators as estimators
+
+
+@dataclass(frozen=True)
+class Classes:
+    """`options` go to `partial_fit`. `counts` is empty unless each row has one label."""
+
+    options: dict[str, Any] = field(default_factory=dict)
+    counts: Counter[Any] = field(default_factory=Counter)
+
+    @classmethod
+    def find(
+        cls,
+        step: Any,
+        data: Data,
+        held_out: Data | None,
+        given: Any,
+        memory: int,
+        *,
+        progress: bool,
+    ) -> Self:
+        name = type(step).__name__
+        if "y" not in data or not estimators.accepts(step, "classes"):
+            return cls()
+        if getattr(getattr(step, "estimator", None), "class_weight", None) == "balanced":
+            raise ArgumentError(
+                f"class_weight='balanced' cannot be worked out inside {name}. Give the weights as "
+                "a dict, or pass the inner classifier alone: it handles many classes."
+            )
+        counts = count_labels(data, memory, progress=progress)
+        known = getattr(step, "classes_", given)
+        if isinstance(step, MultiOutputClassifier):
+            each = [label_array(count, data) for count in counts]
+            return cls({"classes": each if known is None else known})
+        holds = f"{data.where}: {data.name('y')} holds"
+        if len(counts) > 1:
+            if estimators.takes_one_target(step) or any(count.keys() - {0, 1} for count in counts):
+                raise SchemaError(
+                    f"{holds} {len(counts)} targets in a row, which {name} cannot learn. Wrap it "
+                    "in MultiOutputClassifier, or store one label a row."
+                )
+            return cls({"classes": np.arange(len(counts))})
+        labels = set(counts[0])
+        if known is None:
+            if held_out is not None and "y" in held_out:
+                labels.update(count_labels(held_out, memory, progress=False)[0])
+            known = label_array(labels, data)
+        known = np.unique(known)
+        if unknown := labels - set(known.tolist()):
+            raise SchemaError(
+                f"{holds} {listing(sorted(unknown))}, but the classes are "
+                f"{listing(known.tolist())}. Pass all the labels as classes= when the estimator "
+                "is first fitted."
+            )
+        if len(known) < 2 and estimators.kind_of(step) == "classifier":
+            raise SchemaError(
+                f"{holds} only the class {listing(labels)}. Train on more, or name the ones to "
+                "come with classes=."
+            )
+        return cls({"classes": known}, counts[0])
+
+    def settings(self, step: Any) -> dict[str, Any]:
+        """Return the parameters that stand in for `class_weight="balanced"`."""
+        if not self.counts or getattr(step, "class_weight", None) != "balanced":
+            return {}
+        share = self.counts.total() / len(self.counts)
+        weights = dict.fromkeys(self.options["classes"].tolist(), 1.0)
+        return {"class_weight": weights | {label: share / n for label, n in self.counts.items()}}
+
+    def warn_if_unmixed(self, labels: Array) -> None:
+        """Warn if two rows of this batch share a class far more often than two of the data do."""
+        if len(labels) < 100 or not self.counts:
+            return
+        found, expected = _agreement(Counter(labels.tolist())), _agreement(self.counts)
+        if found > 1.8 * expected + 0.01:
+            warnings.warn(
+                "The rows seem to be sorted by class, and too few blocks fit in memory to mix "
+                "them, so the model will learn poorly. Make dask arrays with "
+                "store.to_dask(..., shuffle=True), or pass the Store with the preprocessing in a "
+                "Pipeline, or raise memory.",
+                stacklevel=4,
+            )
+
+
+def _agreement(counts: Counter[Any]) -> float:
+    total = counts.total()
+    return sum(count * (count - 1) for count in counts.values()) / (total * (total - 1))

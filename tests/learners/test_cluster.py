@@ -1,0 +1,173 @@
+"""Learners on a real cluster of processes."""
+
+import os
+import pickle
+import signal
+
+import dask.array as da
+import numpy as np
+import pytest
+import xgboost as xgb
+from distributed import Client, LocalCluster
+from oracles import wait_until
+from sklearn.linear_model import Ridge, SGDRegressor
+from sklearn.preprocessing import FunctionTransformer
+
+import featurestore as fst
+
+PARAMS = {"objective": "multi:softprob", "max_depth": 3, "max_bin": 32}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with LocalCluster(
+        n_workers=2,
+        threads_per_worker=1,
+        processes=True,
+        host="127.0.0.1",
+        dashboard_address=None,
+        scheduler_kwargs={"dashboard_address": "127.0.0.1:0", "dashboard": False},
+        worker_dashboard_address=None,
+    ) as started:
+        yield started
+
+
+@pytest.fixture
+def client(cluster):
+    with Client(cluster) as connected:
+        connected.wait_for_workers(2)
+        yield connected
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    """Sorted by class, so that each worker lacks one."""
+    rng = np.random.default_rng(0)
+    codes = np.sort(rng.integers(0, 3, 3000))
+    x = rng.standard_normal((3000, 12), np.float32)
+    x[:, :3] += 2 * np.eye(3, dtype=np.float32)[codes]
+    columns = {"x": x, "y": np.array(["ant", "bee", "cat"])[codes], "code": codes}
+    return fst.write(tmp_path_factory.mktemp("cluster") / "s.zarr", columns, chunk_size="4KB")
+
+
+def worker_pids(client):
+    return set(client.run(os.getpid).values())
+
+
+def test_graphs_are_small_and_hold_no_data(path, rng):
+    store = fst.write(path, {"x": rng.standard_normal((20_000, 100), np.float32)})
+    train, _ = store.split([0.8, 0.2])
+    x = train.to_dask("x", shuffle=True, seed=0, memory="256KB")
+    assert x.numblocks[0] > 50
+    assert len(pickle.dumps(x)) < 20_000
+
+
+def test_predict_and_transform_run_on_the_workers(client, store):
+    x = store["x"][:]
+    model = Ridge().fit(x, store["code"][:])
+    np.testing.assert_allclose(fst.sklearn.predict(model, store), model.predict(x), atol=1e-5)
+    assert fst.sklearn.score(model, store, y="code") == pytest.approx(
+        model.score(x, store["code"][:])
+    )
+
+    where = FunctionTransformer(lambda rows: np.full((len(rows), 1), os.getpid()))
+    pids = worker_pids(client)
+    assert set(fst.sklearn.predict(where, store, method="transform").flat) <= pids
+    assert set(fst.sklearn.transform(where, store, memory="64KB").compute().flat) <= pids
+
+
+def test_pca_on_the_workers_equals_pca_here(cluster, path, rng):
+    x = (rng.standard_normal((300, 8)) * 3) @ rng.standard_normal((8, 1100))
+    store = fst.write(path, {"x": x + rng.standard_normal(x.shape)})
+    here = fst.sklearn.pca(store, 5)
+    with Client(cluster) as client:
+        before = sum(client.run(lambda dask_worker: dask_worker.state.executed_count).values())
+        there = fst.sklearn.pca(store, 5)
+        after = sum(client.run(lambda dask_worker: dask_worker.state.executed_count).values())
+    assert after - before >= 6
+    np.testing.assert_allclose(there.components_, here.components_, atol=1e-8)
+
+
+def test_arrays_that_are_persisted_on_the_cluster(client, store):
+    x, y = store.to_dask("x", "code", shuffle=True, seed=0, memory="128KB")
+    held_x, held_y = client.persist([x * 2, y])
+    model = fst.sklearn.fit(SGDRegressor(random_state=0), held_x, y=held_y, seed=0)
+    same = fst.sklearn.fit(SGDRegressor(random_state=0), x * 2, y=y, seed=0)
+    np.testing.assert_array_equal(model.coef_, same.coef_)
+    expected = model.predict((x * 2).compute())
+    np.testing.assert_allclose(fst.sklearn.predict(model, held_x), expected, atol=1e-5)
+    booster = fst.xgboost.train(PARAMS, held_x, y=held_y, num_boost_round=3, client=client)
+    assert (fst.xgboost.predict(booster, held_x, labels=True) == y.compute()).mean() > 0.8
+
+
+def test_workers_train_the_model_that_one_machine_does(client, store, tmp_path):
+    train, val = store.split([0.8, 0.2])
+    options = {"evals": [(train, "train"), (val, "val")], "num_boost_round": 5}
+    alone, together = {}, {}
+    expected = fst.xgboost.train(PARAMS, train, evals_result=alone, **options)
+    booster = fst.xgboost.train(
+        PARAMS, train, evals_result=together, client=client, cache_dir=tmp_path, **options
+    )
+    assert type(booster) is xgb.Booster
+    np.testing.assert_allclose(together["val"]["mlogloss"], alone["val"]["mlogloss"], rtol=1e-4)
+    np.testing.assert_allclose(
+        fst.xgboost.predict(booster, val), expected.inplace_predict(val["x"][:]), atol=1e-4
+    )
+    assert (fst.xgboost.predict(booster, val, labels=True) == val["y"][:]).mean() > 0.8
+    assert not list(tmp_path.iterdir())
+
+
+def test_early_stopping_with_a_full_sketch_and_a_client_that_is_not_the_default(cluster, store):
+    train, val = store.split([0.8, 0.2])
+    with Client(cluster, set_as_default=False) as client:
+        booster = fst.xgboost.train(
+            PARAMS | {"eta": 1.0},
+            train,
+            evals=[(val, "val")],
+            num_boost_round=100,
+            early_stopping_rounds=2,
+            sketch_rows=None,
+            client=client,
+        )
+    assert booster.best_iteration + 3 == booster.num_boosted_rounds() < 100
+
+
+def test_fewer_rows_than_workers(client, store):
+    evals = [(store.take([0]), "one")]
+    booster = fst.xgboost.train(PARAMS, store, evals=evals, num_boost_round=1, client=client)
+    assert booster.num_boosted_rounds() == 1
+
+
+@pytest.mark.timeout(90)
+def test_bad_rows_on_one_worker_are_named(client, store, tmp_path):
+    x = store["x"][:]
+    x[2900, 1] = np.inf
+    with pytest.raises(fst.SchemaError, match="inf in row 2,900"):
+        fst.xgboost.train(
+            PARAMS, da.from_array(x, (500, -1)), y=store["code"], client=client, cache_dir=tmp_path
+        )
+    assert not list(tmp_path.iterdir())
+    assert fst.xgboost.train(PARAMS, store, num_boost_round=1, client=client).num_features() == 12
+
+
+@pytest.mark.timeout(120)
+def test_a_killed_worker_is_an_error_and_not_a_hang(client, store, tmp_path):
+    class Kill(xgb.callback.TrainingCallback):
+        def after_iteration(self, model, epoch, evals_log):
+            if epoch == 2 and xgb.collective.get_rank() == 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return False
+
+    pids = worker_pids(client)
+    with pytest.raises(fst.FeatureStoreError, match="worker") as caught:
+        fst.xgboost.train(
+            PARAMS, store, num_boost_round=50, callbacks=[Kill()], client=client, cache_dir=tmp_path
+        )
+    assert isinstance(caught.value, RuntimeError)
+
+    # The cluster is usable again, and the dead worker's cache does not stay.
+    wait_until(lambda: len(client.nthreads()) == 2, 60)
+    assert len(worker_pids(client) - pids) == 1
+    booster = fst.xgboost.train(PARAMS, store, num_boost_round=1, client=client, cache_dir=tmp_path)
+    assert booster.num_boosted_rounds() == 1
+    assert not list(tmp_path.iterdir())
