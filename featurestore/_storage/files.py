@@ -1,5 +1,6 @@
 """Durable changes to local files and folders. Every system call that writes is made here."""
 
+import contextlib
 import ctypes
 import errno
 import os
@@ -120,6 +121,12 @@ def link_tree(source: str, target: str, *, without: set[str]) -> None:
                 shutil.copyfile(old, new)
                 sync_file(new)
     sync_folder(target)
+
+
+def copy_permissions(source: str, target: str) -> None:
+    """Do what the file system allows: some have no permissions, and the source may be gone."""
+    with contextlib.suppress(OSError):
+        shutil.copymode(source, target)
 
 
 def remove(path: str) -> None:

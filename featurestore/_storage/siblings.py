@@ -13,6 +13,7 @@ import os
 from dataclasses import dataclass
 
 from featurestore._storage import files
+from featurestore.errors import StorageError, StoragePermissionError
 
 _MARK = ".fst-finished"
 
@@ -37,8 +38,22 @@ class Siblings:
         """Whether a finished store waits in `swap` to take the old one's place."""
         return os.path.lexists(os.path.join(self.swap, _MARK))
 
+    def check_swappable(self) -> None:
+        """Refuse now what would otherwise fail once the successor has been written."""
+        if os.path.ismount(self.store):
+            raise StorageError(
+                f"{self.store} is a mount point, so it cannot be replaced. Write to a new path, "
+                "such as a folder below a mount point."
+            )
+        if not os.access(self.store, os.W_OK):
+            raise StoragePermissionError(
+                f"{self.store} is write-protected, so it will not be replaced. Change its "
+                "permissions, or choose another path."
+            )
+
     def swap_in(self, folder: str) -> None:
         """Put the finished store in `folder`, which is `new` or `swap`, in the old one's place."""
+        files.copy_permissions(self.store, folder)
         files.write_at(os.path.join(folder, _MARK), 0, [], final=True)
         files.sync_folder(folder)
         if folder != self.swap:

@@ -62,6 +62,7 @@ def add(
     if replaced:
         # A column's folder has the column's name, so old and new cannot lie side by side. The old
         # store stays readable meanwhile, which lets a column be computed from itself.
+        site.siblings.check_swappable()
         storage = LocalStorage(site.siblings.swap)
         without = {ROOT_KEY, *(array.name for array in old.arrays)} - set(taken)
         with failures():

@@ -79,6 +79,7 @@ class LocalSite:
             restart = mode == "x" and _is_blank(existing)
             return self._create(self._home, options) if restart else existing
         self.refuse_strays()
+        self.siblings.check_swappable()
         self.siblings.discard(self.siblings.new)
         self._storage = LocalStorage(self.siblings.new)
         return self._create(self._storage, options)

@@ -15,15 +15,12 @@ ROWS = 150
 TRUTH = plain(rows(0, ROWS))
 
 
-def stores_to_damage(scratch):
-    """Return a store, and put beside it those that a wrong shard could come from."""
-    path = scratch / "store"
+def store_to_damage(folder):
+    """Return a store. Beside it lies a copy from when it had three rows."""
+    path = folder / "store"
     fst.write(path, rows(0, 3), **OPTIONS)
-    for copy in ("stale", "diverged"):
-        shutil.copytree(path, scratch / copy)
+    shutil.copytree(path, folder / "early")
     fst.write(path, rows(3, ROWS), mode="a")
-    fst.write(scratch / "diverged", rows(3, ROWS, version=1), mode="a")
-    fst.write(scratch / "foreign", rows(0, ROWS, version=1), **OPTIONS)
     return path
 
 
@@ -39,10 +36,14 @@ def swap(first, second):
     second.write_bytes(data)
 
 
-def taken_from(other):
-    return lambda shards, path, name: shutil.copy(
-        shard_files(path.parent / other, name)[0], shards[0]
-    )
+def taken_from(other, more):
+    """Return damage that brings in the first shard of another store, once that has more rows."""
+
+    def take(shards, path, name):
+        fst.write(path.parent / other, rows(0, more, version=1), mode="a", **OPTIONS)
+        shutil.copy(shard_files(path.parent / other, name)[0], shards[0])
+
+    return take
 
 
 DAMAGE = {
@@ -51,13 +52,13 @@ DAMAGE = {
     "truncated": lambda shards, *_: os.truncate(shards[0], shards[0].stat().st_size - 1),
     "emptied": lambda shards, *_: os.truncate(shards[-1], 0),
     "zeroed": lambda shards, *_: shards[0].write_bytes(bytes(shards[0].stat().st_size)),
-    "headless": lambda shards, *_: shards[0].write_bytes(shards[0].read_bytes()[4:]),
+    "headless": lambda shards, *_: shards[0].write_bytes(shards[0].read_bytes()[90:]),
     "missing": lambda shards, *_: shards[-1].unlink(),
     "missing column": lambda shards, path, name: shutil.rmtree(path / name / "c"),
     "swapped": lambda shards, *_: swap(*shards[:2]),
-    "stale": taken_from("stale"),
-    "diverged": taken_from("diverged"),
-    "foreign": taken_from("foreign"),
+    "stale": taken_from("early", 0),
+    "diverged": taken_from("early", ROWS),
+    "foreign": taken_from("foreign", ROWS),
 }
 
 

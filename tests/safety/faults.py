@@ -146,5 +146,12 @@ def was_killed(pid):
     return code != 0
 
 
+def drop_privileges():
+    """Become a user whom permissions bind. Call it in a child."""
+    if os.geteuid() == 0:
+        os.setgid(65534)
+        os.setuid(65534)
+
+
 def in_child(work):
     assert not was_killed(start(work))

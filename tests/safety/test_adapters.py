@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from oracles import shard_files
-from safety.damage import DAMAGE, ROWS, damage, numbers_in, stores_to_damage, undamaged_rows
+from safety.damage import DAMAGE, ROWS, damage, numbers_in, store_to_damage, undamaged_rows
 from safety.jobs import OPTIONS, rows
 
 import featurestore as fst
@@ -15,7 +15,7 @@ def damaged_stores(scratch, names):
     """Return one store with each kind of damage, which goes to each of these arrays in turn."""
     stores = []
     for number, kind in enumerate(DAMAGE):
-        path = stores_to_damage(scratch / kind)
+        path = store_to_damage(scratch / kind)
         damage(path, names[number % len(names)], kind)
         stores.append(fst.open(path))
     return stores

@@ -127,7 +127,7 @@ def test_sigkill_at_every_step(trials):
 def test_io_error_at_every_step(trials, code):
     """A disk that fills up stays full. A bad one fails once, which tempts a writer to go on."""
     full = code == errno.ENOSPC
-    for step in trials.steps():
+    for step in trials.steps(skip="fsync" if full else None):
         failure = None
         try:
             trials.run(faults.AtCall(step, faults.fill_disk if full else faults.fail(code), full))

@@ -13,7 +13,7 @@ from safety.damage import (
     damage,
     flip,
     numbers_in,
-    stores_to_damage,
+    store_to_damage,
     swap,
     undamaged_rows,
 )
@@ -31,7 +31,7 @@ each_damage = pytest.mark.parametrize("kind", DAMAGE)
 
 @pytest.fixture
 def path(scratch):
-    return stores_to_damage(scratch)
+    return store_to_damage(scratch)
 
 
 def read_slice(store):
@@ -199,6 +199,14 @@ def test_a_damaged_tail_is_not_appended_to(path, name, kind):
         fst.writer(path, mode="a")
 
 
+@pytest.mark.parametrize("position", [20, 600], ids=["a whole chunk", "the last chunk"])
+def test_a_flipped_bit_in_the_tail_is_not_appended_to(scratch, position):
+    fst.write(scratch / "store", {"x": rows(0, 7)["x"]}, compression="none", **LAYOUT)
+    flip(shard_files(scratch / "store", "x")[0], position)
+    with pytest.raises(fst.CorruptStoreError, match="cannot append"):
+        fst.writer(scratch / "store", mode="a")
+
+
 def test_a_tail_that_is_damaged_under_the_writer_gets_no_new_checksum(path):
     writer = fst.writer(path, mode="a")
     flip(shard_files(path, "x")[-1], 20)
@@ -221,6 +229,13 @@ def test_a_damaged_column_can_be_dropped_and_computed_again(path, kind):
     fst.drop_columns(path, "x")
     assert not (path / "x").exists()
     assert contents(fst.add_columns(path, {"x": rows(0, ROWS)["x"]}, **LAYOUT)) == TRUTH
+
+
+@each_damage
+def test_a_damaged_column_can_be_overwritten(path, kind):
+    damage(path, "r", kind)
+    store = fst.add_columns(path, {"r": rows(0, ROWS)["r"]}, overwrite=True, **OPTIONS)
+    assert contents(store) == TRUTH
 
 
 @each_damage

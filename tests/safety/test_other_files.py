@@ -86,6 +86,16 @@ def test_a_store_that_another_tool_wrote_to_is_refused_whole(path, tool):
             assert "grows" not in tool
 
 
+@pytest.mark.damages_store
+@pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning")
+@pytest.mark.parametrize("tool", ["zarr appends", "xarray appends", "tensorstore appends"])
+def test_the_advice_to_import_such_a_store_works(path, tool):
+    fst.write(path, {"x": X}, **LAYOUT)
+    WRITES[tool](path)
+    store = fst.write(path.parent / "imported", path)
+    assert store["x"][:].tolist() == X.tolist() + MORE.tolist()
+
+
 @pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning")
 def test_attributes_that_zarr_sets_on_the_root_are_kept(path):
     fst.write(path, {"x": X[:5]}, attrs={"a": 1}, **LAYOUT)
@@ -236,6 +246,40 @@ def test_a_folder_made_between_the_two_renames_loses_nothing(path):
     (path / "notes.txt").unlink()
     assert contents(fst.write(path, rows(5, 7, version=1), mode="a")) == plain(rows(0, 7, 1))
     assert_tidy(path)
+
+
+SWAPS = [
+    lambda path: fst.write(path, {"x": MORE}, mode="w"),
+    lambda path: fst.add_columns(path, {"x": X + 1}, overwrite=True),
+]
+
+
+@pytest.mark.parametrize("swap", SWAPS)
+def test_a_private_store_stays_private(path, swap):
+    fst.write(path, {"x": X})
+    path.chmod(0o700)
+    swap(path)
+    assert path.stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize("swap", SWAPS)
+def test_a_folder_that_cannot_be_swapped_is_refused_before_the_work(scratch, swap, monkeypatch):
+    path = scratch / "store"
+    fst.write(path, {"x": X})
+    before = listing(scratch)
+
+    def as_nobody():
+        faults.drop_privileges()
+        with pytest.raises(PermissionError, match="write-protected"):
+            swap(path)
+
+    for entry, mode in [(scratch, 0o777), (scratch / ".store.lock", 0o666), (path, 0o555)]:
+        entry.chmod(mode)
+    faults.in_child(as_nobody)
+    monkeypatch.setattr(os.path, "ismount", lambda found: found == str(path))
+    with pytest.raises(fst.FeatureStoreError, match="mount point"):
+        swap(path)
+    assert listing(scratch) == before
 
 
 def test_a_replacement_follows_a_link_to_the_store(path, tmp_path):

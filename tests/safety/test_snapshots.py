@@ -140,8 +140,7 @@ def test_reading_needs_no_write_permission(scratch):
         assert sum(len(batch["x"]) for batch in store.batches(3, shuffle=True)) == 20
 
     def read_as_nobody():
-        if os.geteuid() == 0:
-            os.setgid(65534), os.setuid(65534)
+        faults.drop_privileges()
         cache.reset()
         read()
         for write in (lambda: fst.writer(path, mode="a"), lambda: fst.drop_columns(path, "x")):

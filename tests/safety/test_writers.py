@@ -156,15 +156,16 @@ def test_a_failure_on_the_timer_is_reported_by_the_next_call(path, monkeypatch):
         failed.set()
         raise OSError(errno.EIO, os.strerror(errno.EIO))
 
-    monkeypatch.setattr(session, "COMMIT_SECONDS", 1.0)
+    monkeypatch.setattr(session, "COMMIT_SECONDS", 0.2)
     with faults.intercepted(hook):
         writer = fst.writer(path, **OPTIONS)
-        writer.append(rows(0, 1))
+        while writer.rows == writer.committed_rows:  # A slow append commits by itself.
+            writer.append(rows(0, 1))
         assert failed.wait(30)
         for call in (lambda: writer.append(rows(1, 2)), writer.commit, writer.close):
             with pytest.raises(OSError, match="stopped after an I/O error"):
                 call()
-    assert len(fst.open(path)) == 0
+    assert len(fst.open(path)) == writer.committed_rows == writer.rows - 1
     assert_tidy(path)
 
 
