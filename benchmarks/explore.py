@@ -5,9 +5,9 @@ class by class with 1,000 labels. Each call runs in a fresh process, with the fi
 cache. The summary, `head` and `embedding` (drawn to a PNG) are timed on their first call, once with
 pandas, matplotlib and scikit-learn imported beforehand, as in a notebook, and once without.
 
-A plain read is a loop over `batches` of the one column, 2 million values each. `nearest` is compared
-with it on the large store, and on smaller, uncompressed ones that read much faster. Those times are
-the best of three. Memory is the rise in peak resident memory during the call.
+A plain read is a loop over `batches` of the one column, 2 million values each. `nearest` is
+compared with it on the large store, and on smaller, uncompressed ones that read much faster. Those
+times are the best of three. Memory is the rise in peak resident memory during the call.
 """
 
 import argparse

@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 import dask.base
+import dask.config
 import dask.threaded
 import numpy as np
 import pandas as pd
@@ -138,8 +139,9 @@ def _compute(plan: Plan, threads: int, advance: Callable[[int], object]) -> _Mom
         advance(rows.get(key, 0))
 
     total: _Moments
-    if scheduler := dask.base.get_scheduler():
-        (total,) = scheduler(graph, level)
+    # Asked with none set, dask would import all of distributed to look for a client.
+    if dask.config.get("scheduler", None):
+        (total,) = dask.base.get_scheduler()(graph, level)
         return total
     # A pool of our own: dask's would outlive the call, and hang in a forked child.
     with ThreadPoolExecutor(threads, thread_name_prefix="featurestore") as pool:

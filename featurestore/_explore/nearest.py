@@ -286,14 +286,11 @@ def _squares(rows: Array) -> Array:
 
 def _dots(rows: Array, queries: Array) -> Array:
     narrow = queries.astype(rows.dtype, copy=False)
-    dots: Array
     if len(narrow) > _FEW:
-        dots = narrow @ rows.T
-    elif rows.shape[1] < _SHORT:
-        dots = np.einsum("qj,ij->qi", narrow, rows)
-    else:
-        dots = np.vecdot(narrow[:, None], rows)
-    return dots
+        return np.asarray(narrow @ rows.T)
+    if rows.shape[1] < _SHORT:
+        return np.asarray(np.einsum("qj,ij->qi", narrow, rows))
+    return np.asarray(np.vecdot(narrow[:, None], rows))
 
 
 def _squared_distances(rows: Array, queries: Array) -> tuple[Array, Array]:
