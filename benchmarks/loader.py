@@ -4,6 +4,7 @@
 
 The data is made up: float32 rows of which 60% are zeros, like a network's pooled activations, and
 a label. Every epoch is shuffled, the page cache is warm, and each figure comes from a new process.
+All workers, a stock DataLoader's too, are forked and persistent.
 
 Waiting. The training step is a sleep of 1.5 times the time that `Store.batches` takes for a batch.
 The wait is the time inside `iter` and `next` after the run's first batch, epoch boundaries
@@ -12,7 +13,7 @@ included, as a share of the run from that batch on. Beside the loader are stock 
 the first rows, as they are slow to write.
 
 Speed. Whole epochs with no step, from making the loader to its last batch. The loader and `batches`
-take turns, and the best of three runs counts. Workers are forked.
+take turns, and the best of three runs counts.
 
 Memory. The proportional set size of the process and its workers after each epoch, less that before
 the first. Growth compares the highest of the last five epochs with the highest of epochs 2 to 6.
@@ -68,7 +69,8 @@ def stock(kind, path, size, workers):
         dataset = TensorDataset(*fst.torch.Dataset(fst.open(path))[:])
     else:
         dataset = fst.torch.Dataset(fst.open(path))
-    return DataLoader(dataset, size, shuffle=True, num_workers=workers)
+    options = {"multiprocessing_context": "fork", "persistent_workers": True} if workers else {}
+    return DataLoader(dataset, size, shuffle=True, num_workers=workers, **options)
 
 
 def wait_share(kind, path, size, workers, step, epochs):

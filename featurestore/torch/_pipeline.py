@@ -56,12 +56,14 @@ class Pipeline:
             except BaseException:
                 self.close()  # A worker may be left with half a job.
                 raise
-            lists = _from_workers(reader, workers, list(self._channels), position, rank)
+            channels = self._channels
+            lists = _in_turn(reader, position, rank, lambda n: workers.receive(n, channels[n]))
         else:
             lists = _from_threads(reader, position, rank)
         if self._pin and not self._finishes_late:
             lists = _pinned(lists, torch.accelerator.current_device_index())
-        self._lists = prefetch(lists, reader.parcels_ahead)
+        ahead = reader.handfuls_ahead
+        self._lists = prefetch(_freed_here(lists, ahead), ahead)
 
     def take(self) -> Any:
         if not self._ready:
@@ -115,29 +117,41 @@ def _off_reading_threads(work: Callable[[], None]) -> None:
 
 def _from_threads(reader: Reader, position: Position, rank: int) -> Lists:
     with contextlib.closing(reader.parcels(position, rank, 0)) as parcels:
-        yield from map(reader.unpack, parcels)
+        yield from _in_turn(reader, position, rank, lambda _: next(parcels))
 
 
-def _from_workers(
-    reader: Reader, workers: Workers, channels: list[socket.socket], position: Position, rank: int
-) -> Lists:
-    held: list[collections.deque[Any]] = [collections.deque() for _ in channels]
-    while True:
+def _in_turn(reader: Reader, position: Position, rank: int, fetch: Callable[[int], Any]) -> Lists:
+    """Yield batches in their order, a handful at a time. `fetch` gives a worker's next message."""
+    held: dict[int, collections.deque[Any]] = collections.defaultdict(collections.deque)
+    size = reader.handful
+    while position.done < position.layout.batches(position.slots, rank):
         batches: list[Any] = []
         for number in reader.turns(position, rank):
-            if not held[number]:
+            try:
+                if not held[number]:
+                    message = fetch(number)
+                    held[number] += reader.unpack(message) if type(message) is Parcel else message
+                    del message
+            except Exception:
                 if batches:
                     yield batches
-                    batches = []
-                message = workers.receive(number, channels[number])
-                held[number].extend(
-                    reader.unpack(message) if isinstance(message, Parcel) else message
-                )
+                raise
             batches.append(held[number].popleft())
-        if not batches:
-            return
-        yield batches
+            if len(batches) == size:
+                yield batches
+                batches = []
+        if batches:
+            yield batches
         position = reader.after(position)
+
+
+def _freed_here(lists: Lists, ahead: int) -> Lists:
+    """Outlast the caller's hold on each batch, so that the training loop does not free it."""
+    recent: collections.deque[list[Any]] = collections.deque(maxlen=ahead + 1)
+    with contextlib.closing(lists):
+        for batches in lists:
+            yield batches
+            recent.append(batches)
 
 
 def _pinned(lists: Lists, device: int) -> Lists:

@@ -14,9 +14,10 @@ from featurestore.torch._position import Position
 from featurestore.torch._seeds import seeded
 from featurestore.torch._tensors import Converter, Transform
 
-# Small batches travel between threads and processes several at a time, as a parcel.
+# Small batches are gathered, and sent between processes, several at a time: as a parcel.
 _PARCEL_BYTES = 1 << 20
 _PARCEL_BATCHES = 64
+_HANDFUL_BYTES = 8 << 20
 # The part of the budget that `read_batches` leaves for batches that are ready and waiting.
 _WAITING_SHARE = 8
 
@@ -50,9 +51,18 @@ class Reader:
         return self.converter.transform is not None or self.batch_transform is not None
 
     @property
-    def parcels_ahead(self) -> int:
-        fitting = self.epochs.memory // _WAITING_SHARE // self._parcel_bytes - 2
-        return max(min(fitting, 4), 1)
+    def handful(self) -> int:
+        """The batches that reach the training thread at once. Waking a thread is not free."""
+        if self.workers and self.has_transforms:
+            return 1  # These may be slow to make, and of any size.
+        room = min(_HANDFUL_BYTES, self.epochs.memory // _WAITING_SHARE // 4)
+        return max(min(room // self._batch_bytes, _PARCEL_BATCHES), 1)
+
+    @property
+    def handfuls_ahead(self) -> int:
+        """Two more are alive: the one in use, and the one before it."""
+        fitting = self.epochs.memory // _WAITING_SHARE // (self.handful * self._batch_bytes)
+        return max(min(fitting - 2, max(2 * self.workers, 2)), 1)
 
     def start_of(self, seed: int, epoch: int, layout: Layout) -> Position:
         slots = joined([(0, len(self.epochs.view))])
@@ -64,10 +74,11 @@ class Reader:
     def turns(self, position: Position, rank: int) -> Iterator[int]:
         """Yield the worker that makes each of the epoch's remaining batches."""
         numbers = range(position.done, position.layout.batches(position.slots, rank))
+        workers = self.workers or 1
         if position.order.shuffle:
-            return (number % self.workers for number in numbers)
+            return (number % workers for number in numbers)
         stripe = self._stripe
-        return ((number - position.done) // stripe % self.workers for number in numbers)
+        return ((number - position.done) // stripe % workers for number in numbers)
 
     def parcels(self, first: Position, rank: int, worker: int) -> Generator[Parcel, None, None]:
         """Yield a worker's rows from a position on, through all later epochs."""
@@ -143,8 +154,3 @@ class Reader:
     def _parcel_batches(self) -> int:
         room = min(_PARCEL_BYTES, self.epochs.memory // (8 * _WAITING_SHARE * (self.workers or 1)))
         return max(min(room // self._batch_bytes, _PARCEL_BATCHES), 1)
-
-    @property
-    def _parcel_bytes(self) -> int:
-        """What is handed over at once, which is a parcel from each worker."""
-        return self._parcel_batches * self._batch_bytes * (self.workers or 1)
