@@ -6,9 +6,9 @@ Every figure comes from one run in a fresh process, with the files in the page c
 the whole process's resident memory, imports included. The data is synthetic: class means and a
 low-rank signal with a decaying spectrum, plus noise, written class by class.
 
-pca      256 components of 4,096 rows of 30,000 features. IncrementalPCA gets the same rows from
-         memory in batches of 1,024, and scikit-learn's PCA gets them all at once. Explained
-         variance is measured by projecting the rows, and not taken from the models.
+pca      256 components of 8,192 rows of 30,000 features, with a signal of rank 2,048.
+         IncrementalPCA gets the same rows from memory in batches of 1,024, and scikit-learn's PCA
+         gets them all at once. Explained variance is measured by projecting the rows.
 xgboost  1 GB of 384 features, 10 rounds, default parameters. The baseline is a DataIter over a
          memmap in batches of 20,000 rows. Both are timed from the file to the booster. Binning is
          where they differ, so the ratio of times rises toward 1 with more rounds.
@@ -36,10 +36,10 @@ ROUNDS = 10
 HEADER = ["Measurement", "Result", "Target"]
 
 
-def generate(rows, width, seed=0):
+def generate(rows, width, seed, rank):
     """Yield batches of two classes, one after the other. `seed` changes only the rows drawn."""
     fixed, rng = np.random.default_rng(0), np.random.default_rng(seed + 1)
-    rank = min(width, 384)
+    rank = min(width, rank)
     scales = np.arange(1, rank + 1, dtype=np.float32) ** -0.5
     basis = fixed.standard_normal((rank, width), np.float32) * scales[:, None]
     step = max((32 * MB) // (4 * width), 1)
@@ -50,9 +50,9 @@ def generate(rows, width, seed=0):
         yield latent @ basis + rng.random((len(y), width), np.float32) - np.float32(0.5), y
 
 
-def make_store(path, rows, width, seed=0):
+def make_store(path, rows, width, seed=0, rank=384):
     with fst.writer(path, mode="w", progress=False) as writer:
-        for x, y in generate(rows, width, seed):
+        for x, y in generate(rows, width, seed, rank):
             writer.append(x=x, y=y)
     return path
 
@@ -71,8 +71,8 @@ def run_pca(path, count, how):
 
 
 def pca(folder, quick):
-    rows, width, count = (256, 1500, 16) if quick else (4096, 30_000, 256)
-    path = make_store(folder / "pca.zarr", rows, width)
+    rows, width, count = (256, 1500, 16) if quick else (8192, 30_000, 256)
+    path = make_store(folder / "pca.zarr", rows, width, rank=8 * count)
     (ours, explained), (incremental, _), (_, reference) = (
         in_fresh_process(run_pca, path, count, how) for how in ("ours", "incremental", "memory")
     )

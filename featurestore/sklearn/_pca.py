@@ -7,7 +7,7 @@ iteration where the spectrum is flat.
 
 import itertools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import linalg
@@ -29,9 +29,10 @@ from featurestore.errors import ArgumentError, SchemaError
 
 # Up to this many features, or this many for each vector of a block, the covariance is formed.
 _EXACT_FEATURES, _EXACT_BLOCKS = 1024, 6
-# Passes end when one adds less than this share to the explained variance.
-_TOLERANCE = 0.005
-_LEAST_PASSES, _MOST_PASSES = 3, 12
+# Shares of the explained variance. Passes end when the last one added less than the first, or
+# when a pessimistic estimate of what the next would add is less than the second.
+_LEAST_GAIN, _SHORTFALL = 0.005, 0.0075
+_LEAST_PASSES, _MOST_PASSES = 2, 12
 
 
 def pca(
@@ -58,8 +59,8 @@ def pca(
     seed
         Fixes the random start.
     passes
-        How many passes wide rows get. By default they go on until the explained variance grows by
-        under 0.5%, which takes from 3 to 12.
+        How many passes wide rows get. By default they go on until the explained variance is within
+        about 1% of the best, which takes from 2 to 12.
 
     Examples
     --------
@@ -88,11 +89,14 @@ def pca(
         components = vectors.T
     else:
         start -= covariance.shift
-        start = np.concatenate([start, np.zeros((block - len(start), width), dtype)])
-        variances, components = _krylov(covariance, start.T, count, passes, generator)
+        start = np.pad(start, ((0, block - len(start)), (0, 0))).T
+        # Rows of the data are a head start, and noise reaches the directions that they lack.
+        _add_noise(start, 0.05, generator)
+        variances, components = _krylov(covariance, start, count, passes, generator)
 
     model = PCA(count, whiten=whiten)
     components = np.ascontiguousarray(components, dtype)
+    variances = np.minimum(variances, covariance.trace)
     # scikit-learn's choice of sign: each component's largest entry is positive.
     components *= np.sign(components[np.arange(count), np.abs(components).argmax(1)])[:, None]
     rest = min(len(rows), width) - count
@@ -185,39 +189,99 @@ def _krylov(
     # The covariance within the basis. Only its upper triangle is filled.
     projected, explained = np.empty((0, 0)), 0.0
     for number in range(1, min(passes or _MOST_PASSES, width // size) + 1):
-        basis.append(_orthonormal(block, basis, generator))
+        basis.append(_orthonormal(block, basis))
         del block
         block = covariance.times(basis[-1])
         projected = np.pad(projected, (0, size))
-        projected[:, -size:] = np.concatenate([part.T @ block for part in basis])
-        variances, vectors = _largest(projected, count)
-        gain, explained = variances.sum() - explained, variances.sum()
-        if passes is None and number >= _LEAST_PASSES and gain <= _TOLERANCE * explained:
+        _add_noise(block, np.finfo(block.dtype).eps, generator)
+        projected[:, -size:] = _remove(basis, block)
+        _remove(basis, block)
+        found = _extract(projected, _gram(block), count)
+        gain, explained = found.variances.sum() - explained, found.variances.sum()
+        converged = gain <= _LEAST_GAIN * explained or found.shortfall <= _SHORTFALL * explained
+        if passes is None and number >= _LEAST_PASSES and converged:
             break
+    basis.append(block)
     components = np.zeros((count, width), block.dtype)
     del block
-    for weights in np.split(vectors.astype(components.dtype), len(basis)):
+    for weights in np.split(found.weights.astype(components.dtype), len(basis)):
         components += weights.T @ basis.pop(0).T
-    return variances, components
+    return found.variances, components
 
 
-def _orthonormal(block: Array, basis: list[Array], generator: np.random.Generator) -> Array:
-    """Return orthonormal columns that span what `block` adds to the basis. It is overwritten."""
-    # Where the data has too low a rank to add anything, a little noise supplies new directions.
+class _Estimate(NamedTuple):
+    variances: Array
+    # Each component as a combination of the basis, followed by the remainder of the last product.
+    weights: Array
+    # How much more variance another pass might explain.
+    shortfall: float
+
+
+def _extract(projected: Array, gram: Array, count: int) -> _Estimate:
+    """Return the best components so far. `gram` is that of the last product's remainder."""
+    size = len(gram)
+    values, vectors = _largest(projected, min(len(projected), 2 * size))
+    last = vectors[-size:]
+    residuals = last.T @ gram @ last
+    # The bound supposes that each residual's direction has the variance of the last component.
+    half_gaps = (values[:count] - values[count - 1]) / 2
+    bound = (np.sqrt(half_gaps**2 + residuals.diagonal()[:count].clip(0)) - half_gaps).sum()
+    sound = np.count_nonzero(values > 1e-6 * values[0])
+    if sound < count:
+        return _Estimate(values[:count], np.pad(vectors[:, :count], ((0, size), (0, 0))), bound)
+    # The Nyström approximation puts the remainder to use, which is worth about half a pass.
+    roots = np.sqrt(values[:sound])
+    inner = np.diag(roots**2) + residuals[:sound, :sound] / np.outer(roots, roots)
+    variances, turn = _largest(inner, count)
+    factor = np.concatenate([vectors[:, :sound] * roots, last[:, :sound] / roots])
+    gained = variances.sum() - values[:count].sum()
+    return _Estimate(variances, factor @ turn / np.sqrt(variances), bound - gained)
+
+
+def _add_noise(block: Array, share: Any, generator: np.random.Generator) -> None:
+    """Where the data has too low a rank to fill a block, this supplies the other directions."""
     noise = generator.random(block.shape[::-1], block.dtype).T
     noise -= 0.5
-    noise *= np.finfo(block.dtype).eps * np.maximum(block.max(0), -block.min(0)) + 1e-30
+    noise *= share * np.maximum(block.max(0), -block.min(0)) + 1e-30
     block += noise
-    del noise
-    # One round leaves rounding errors that are as large as a small remainder.
-    for _ in range(2 if basis else 1):
-        for part in basis:
-            block -= part @ (part.T @ block)
-        block = linalg.qr(block, overwrite_a=True, mode="economic", check_finite=False)[0]
+
+
+def _remove(basis: list[Array], block: Array) -> Array:
+    """Subtract from `block` its projection on the basis, and return the coordinates of that."""
+    coordinates = [np.empty((0, block.shape[1]), block.dtype)]
+    for part in basis:
+        coordinates.append(part.T @ block)
+        block -= (coordinates[-1].T @ part.T).T
+    return np.concatenate(coordinates)
+
+
+def _gram(block: Array) -> Array:
+    """Return `block.T @ block`, in pieces of float64 so that squares neither overflow nor blur."""
+    gram = np.zeros((block.shape[1],) * 2)
+    for start in range(0, len(block), 4096):
+        piece = block[start : start + 4096].astype(np.float64)
+        gram += piece.T @ piece
+    return gram
+
+
+def _orthonormal(block: Array, basis: list[Array]) -> Array:
+    """Return orthonormal columns for a block that is orthogonal to the basis."""
+    # Columns that are nearly dependent magnify rounding errors, and take a second round.
+    for number in range(2):
+        if number:
+            _remove(basis, block)
+        values, vectors = linalg.eigh(_gram(block), driver="evd")
+        if values[0] > 1e-8 * values[-1] > 1e-50:
+            # Several times as fast as QR, but only for columns that are far from dependent.
+            block = ((vectors / np.sqrt(values)).astype(block.dtype).T @ block.T).T
+            if values[0] > 1e-3 * values[-1]:
+                break
+        else:
+            _remove(basis, block)
+            block = linalg.qr(block, overwrite_a=True, mode="economic", check_finite=False)[0]
     return block
 
 
 def _largest(matrix: Array, count: int) -> tuple[Array, Array]:
-    size = len(matrix)
-    values, vectors = linalg.eigh(matrix, lower=False, subset_by_index=(size - count, size - 1))
-    return np.maximum(values[::-1], 0), vectors[:, ::-1]
+    values, vectors = linalg.eigh(matrix, lower=False, driver="evd")
+    return np.maximum(values[::-1][:count], 0), vectors[:, ::-1][:, :count]

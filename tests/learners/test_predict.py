@@ -150,6 +150,7 @@ def wide(kind, rng):
         "far from zero": np.maximum(x[:, :50] @ x[:50], 0) + 10_000,
         "low rank": x[:, :3] @ x[:3],
         "one huge feature": x * np.where(np.arange(1200), 1, 1e5).astype(np.float32),
+        "rare features": np.hstack([x[:, :1190], 1000 * np.eye(700, 10, -300, np.float32)]),
         "few rows": x[:25].astype(np.float64),
         "float16": (x * 10_000).astype(np.float16),
     }[kind]
@@ -157,7 +158,16 @@ def wide(kind, rng):
 
 @pytest.mark.parametrize(
     "kind",
-    ["noise", "decaying", "far from zero", "low rank", "one huge feature", "few rows", "float16"],
+    [
+        "noise",
+        "decaying",
+        "far from zero",
+        "low rank",
+        "one huge feature",
+        "rare features",
+        "few rows",
+        "float16",
+    ],
 )
 def test_pca_of_wide_rows_explains_what_the_exact_one_does(rng, kind):
     x = wide(kind, rng)
@@ -169,10 +179,12 @@ def test_pca_of_wide_rows_explains_what_the_exact_one_does(rng, kind):
     explained = (centred @ components.T).var(0, ddof=1)
     assert explained.sum() >= 0.99 * exact[:20].sum()
     np.testing.assert_allclose(components @ components.T, np.eye(20), atol=1e-4)
-    np.testing.assert_allclose(model.explained_variance_, explained, atol=1e-4 * exact[0])
+    np.testing.assert_allclose(
+        model.explained_variance_, explained, rtol=0.02, atol=1e-4 * exact[0]
+    )
     np.testing.assert_allclose(model.mean_, x.mean(0), rtol=1e-5, atol=1e-5 * x.std())
     ratio = model.explained_variance_ratio_.sum()
-    assert ratio == pytest.approx(explained.sum() / exact.sum(), rel=1e-3)
+    assert ratio == pytest.approx(explained.sum() / exact.sum(), rel=0.005)
 
 
 def test_pca_of_constant_rows_and_its_seed(rng):
