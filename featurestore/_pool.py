@@ -39,7 +39,8 @@ def _pooled_dtype(dtype: np.dtype[Any], how: str) -> np.dtype[Any]:
         return dtype
     # Sums of float16 overflow.
     wide = np.ones(1, np.float32 if dtype == np.float16 else dtype)
-    return np.dtype(getattr(wide, how)().dtype)
+    pooled: np.dtype[Any] = getattr(wide, how)().dtype
+    return pooled
 
 
 def _pool_block(plan: Plan, how: str, number: int) -> Array:

@@ -1,9 +1,9 @@
-"""The bytes of a shard: chunks, then authors, the stamp and Zarr's index."""
+"""The bytes of a shard: chunks, then authors, the chunks' checksums, the stamp and Zarr's index."""
 
 import struct
 from collections.abc import Sequence
 from types import TracebackType
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -34,13 +34,16 @@ class Stamp(NamedTuple):
 Authors = tuple[tuple[int, int], ...]
 
 
-def build_trailer(spec: ArraySpec, number: int, sizes: Sequence[int], authors: Authors) -> bytes:
-    """Return all that follows chunks of these stored sizes."""
+def build_trailer(
+    spec: ArraySpec, number: int, sizes: Sequence[int], checksums: bytes, authors: Authors
+) -> bytes:
+    """Return all that follows chunks of these stored sizes, which end in these checksums."""
     index = np.full((spec.shard_chunks, 2), _ABSENT, "<u8")
     index[: len(sizes), 1] = sizes
     index[: len(sizes), 0] = np.cumsum(sizes) - sizes
     parts = (
         b"".join(_PAIR.pack(*author) for author in authors) + len(authors).to_bytes(4, "little"),
+        checksums.ljust(4 * spec.shard_chunks, b"\0"),
         _STAMP.pack(spec.id, number, authors[-1][1]),
         index.tobytes(),
     )
@@ -79,7 +82,7 @@ class ShardReader:
     come between them. Raises FormatError for anything that is wrong with the bytes.
     """
 
-    __slots__ = ("_blob", "_data_end", "_index", "_spec", "authors", "size")
+    __slots__ = ("_blob", "_data_end", "_index", "_spec", "authors", "checksums", "size")
 
     def __init__(self, storage: Storage, spec: ArraySpec, number: int) -> None:
         self._spec = spec
@@ -109,7 +112,8 @@ class ShardReader:
     def _read_trailer(self, number: int) -> None:
         spec = self._spec
         index_bytes = _index_bytes(spec.shard_chunks)
-        fixed = index_bytes + _STAMP_BYTES + _COUNT_BYTES
+        checksum_bytes = 4 * spec.shard_chunks + 4
+        fixed = index_bytes + _STAMP_BYTES + checksum_bytes + _COUNT_BYTES
         tail, self.size = self._blob.tail(fixed + _PAIR.size * _USUAL_AUTHORS)
         data = memoryview(tail)
         self._index = data[-index_bytes:]
@@ -127,13 +131,18 @@ class ShardReader:
         if stamp.rows < rows:
             raise FormatError(f"its shard is out of date, with {stamp.rows:,} of {rows:,} rows")
 
-        count = int.from_bytes(data[stamp_at - _COUNT_BYTES : stamp_at - 4], "little")
+        authors_end = stamp_at - checksum_bytes
+        self.checksums = data[authors_end:stamp_at]
+        if not is_intact(self.checksums):
+            raise FormatError("its shard's list of checksums is damaged")
+
+        count = int.from_bytes(data[authors_end - _COUNT_BYTES : authors_end - 4], "little")
         table_bytes = _PAIR.size * count + _COUNT_BYTES
         self._data_end = self.size - fixed - _PAIR.size * count
         if count > limits.MAX_SHARD_AUTHORS or self._data_end < 0:
             raise FormatError("its shard's list of authors is damaged")
-        if table_bytes <= stamp_at:
-            table = data[stamp_at - table_bytes : stamp_at]
+        if table_bytes <= authors_end:
+            table = data[authors_end - table_bytes : authors_end]
         else:
             table = memoryview(self._blob.read(self._data_end, table_bytes))
         if not is_intact(table):
@@ -150,7 +159,7 @@ class ShardReader:
         return offset, size
 
     def read_stored(self, slots: Sequence[int]) -> list[memoryview]:
-        """Return the stored bytes of chunks, unchecked. Neighbours are fetched in one read."""
+        """Return the stored bytes of chunks, not yet checked. Neighbours are fetched in one read."""
         stored: list[memoryview] = []
         for offset, sizes in self._runs(slots):
             try:
@@ -160,7 +169,7 @@ class ShardReader:
             for size in sizes:
                 stored.append(data[:size])
                 data = data[size:]
-        return stored
+        return self._in_place(slots, stored)
 
     def read_span(self, slots: Sequence[int]) -> list[memoryview]:
         """Return the stored bytes of chunks, unchecked, from one read that skips no gap."""
@@ -172,28 +181,37 @@ class ShardReader:
             raise FormatError("its shard is missing") from None
         except EOFError:
             raise FormatError("its shard is cut short") from None
-        return [data[offset - start : offset - start + size] for offset, size in extents]
+        return self._in_place(slots, [data[at - start : at - start + size] for at, size in extents])
+
+    def _in_place(self, slots: Sequence[int], stored: list[Any]) -> list[Any]:
+        """Refuse a chunk that may be intact, but is not the one that was written at its slot."""
+        checksums = self.checksums
+        for slot, chunk in zip(slots, stored, strict=True):
+            if chunk[-4:] != checksums[4 * slot : 4 * slot + 4]:
+                raise FormatError("a chunk fails its checksum")
+        return stored
 
     def decode(self, slots: Sequence[int], outs: Sequence[Array]) -> None:
         """Check and decode chunks, each into its flat buffer (see `Codec.decode`)."""
         codec = self._spec.codec
         if codec.is_raw and not self._spec.is_text:
-            self._read_in_place(slots, outs)
+            self._read_raw(slots, outs)
             return
         for stored, out in zip(self.read_stored(slots), outs, strict=True):
             codec.decode(stored, out)
 
-    def _read_in_place(self, slots: Sequence[int], outs: Sequence[Array]) -> None:
+    def _read_raw(self, slots: Sequence[int], outs: Sequence[Array]) -> None:
         done = 0
         for offset, sizes in self._runs(slots):
             pairs = [(out.data, bytearray(4)) for out in outs[done : done + len(sizes)]]
-            done += len(sizes)
+            run, done = slots[done : done + len(sizes)], done + len(sizes)
             if set(sizes) != {self._spec.chunk_bytes + 4}:
                 raise FormatError("a chunk has the wrong size")
             try:
                 self._blob.read_into(offset, [buffer for pair in pairs for buffer in pair])
             except EOFError:
                 raise FormatError("its shard is cut short") from None
+            self._in_place(run, [ending for _, ending in pairs])
             if not all(is_intact(*pair) for pair in pairs):
                 raise FormatError("a chunk fails its checksum")
 

@@ -73,8 +73,6 @@ def ingest(
         raise
     try:
         start = session.rows - session.origin.first_row if session.origin else 0
-        if resumable:
-            session.commit()
         with contextlib.closing(_read(source, start, options, label)) as batches:
             for batch in batches:
                 session.append(batch)
@@ -83,7 +81,7 @@ def ingest(
                     session.commit_if_due()
         return session.close()
     except BaseException:
-        if resumable:
+        if resumable and session.rows > session.site.snapshot.rows:
             session.suspend(discard=True)
         else:
             session.abort()

@@ -35,10 +35,16 @@ def _as_is(rows: Array) -> Array:
 @dataclass(frozen=True)
 class _Shard:
     number: int
-    # The stored size of each whole chunk so far.
+    # The stored size of each whole chunk so far, and their checksums end to end.
     sizes: tuple[int, ...] = ()
+    checksums: bytes = b""
     # The writers that put rows into it before this one.
     earlier: Authors = ()
+
+    def extended(self, chunks: list[list[Buffer]]) -> "_Shard":
+        sizes = (*self.sizes, *(len(body) + 4 for body, _ in chunks))
+        checksums = self.checksums + b"".join(checksum for _, checksum in chunks)
+        return _Shard(self.number, sizes, checksums, self.earlier)
 
 
 @dataclass(frozen=True)
@@ -76,7 +82,7 @@ class Appender:
                 # The file may hold rows that a killed writer never committed.
                 last = [author for author, _ in reader.authors].index(spec.author_of(number))
                 earlier = (*reader.authors[:last], (spec.author_of(number), rows))
-                shard = _Shard(number, sizes, earlier)
+                shard = _Shard(number, sizes, bytes(reader.checksums[: 4 * whole]), earlier)
         return replace(
             fresh,
             compression=None,
@@ -201,18 +207,18 @@ class Appender:
     def _write(self, shard: _Shard, chunks: list[list[Buffer]]) -> _Shard:
         buffers = [buffer for chunk in chunks for buffer in chunk]
         files.write_at(self._draft(shard), sum(shard.sizes), buffers)
-        return replace(shard, sizes=(*shard.sizes, *(sum(map(len, chunk)) for chunk in chunks)))
+        return shard.extended(chunks)
 
     def _publish(self, shard: _Shard, rows: int, last_chunk: list[Buffer]) -> int:
         """Publish a shard that holds `rows` rows, and return its size."""
-        sizes = [*shard.sizes, sum(map(len, last_chunk))] if last_chunk else shard.sizes
+        whole = shard.extended([last_chunk]) if last_chunk else shard
         trailer = build_trailer(
-            self.spec, shard.number, sizes, (*shard.earlier, (self.author, rows))
+            self.spec, shard.number, whole.sizes, whole.checksums, (*shard.earlier, (self.author, rows))
         )
         draft = self._draft(shard)
         files.write_at(draft, sum(shard.sizes), [*last_chunk, trailer], final=True)
         self.storage.publish(draft, self.spec.shard_key(shard.number))
-        return sum(sizes) + len(trailer)
+        return sum(whole.sizes) + len(trailer)
 
     def _draft(self, shard: _Shard) -> str:
         """Return the path of a draft that starts with the shard's whole chunks.
@@ -227,7 +233,7 @@ class Appender:
         author = next((author for author, end in shard.earlier if end >= rows), self.author)
         wanted = replace(spec, length=shard.number * spec.shard_rows + rows, authors=((0, author),))
         with ShardReader(self.storage, wanted, shard.number) as reader:
-            if tuple(reader.extent(slot)[1] for slot in range(len(shard.sizes))) != shard.sizes:
+            if reader.checksums[: len(shard.checksums)] != shard.checksums:
                 raise FormatError("its last shard has been changed")
             offset = 0
             for group in _checked_groups(reader, spec, len(shard.sizes)):

@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 import pytest
-from oracles import shard_files
+from oracles import read_with_zarr, shard_files
 from safety.damage import (
     DAMAGE,
     ROWS,
@@ -118,6 +118,19 @@ def test_rows_that_a_killed_run_never_committed_are_refused(scratch):
     shard_files(path, "x")[0].write_bytes(uncommitted)
     with pytest.raises(fst.CorruptStoreError, match="an earlier run"):
         store["x"][:]
+
+
+@pytest.mark.parametrize("compression", ["none", "fast"])
+def test_an_intact_chunk_in_the_place_of_another_is_refused(scratch, compression):
+    x = np.arange(12, dtype=np.float32).reshape(3, 4)
+    store = fst.write(scratch / "store", {"x": x}, compression=compression, chunk_size=16)
+    (file,), size = shard_files(scratch / "store", "x"), {"none": 20, "fast": 36}[compression]
+    data = file.read_bytes()
+    file.write_bytes(data[:size] * 2 + data[2 * size :])
+    assert read_with_zarr(scratch / "store")["x"].tolist() == x[[0, 0, 2]].tolist()
+    with pytest.raises(fst.CorruptStoreError):
+        store["x"][:]
+    assert undamaged_rows(store).tolist() == [True, False, True]
 
 
 def test_a_shard_of_another_column_is_refused(scratch):

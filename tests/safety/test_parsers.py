@@ -1,6 +1,7 @@
 """Mutated metadata and shards raise only our own errors, and allocate little."""
 
 import contextlib
+import itertools
 import json
 import os
 import random
@@ -128,7 +129,8 @@ def checked_parts(data, chunks):
     extents = [pair for pair in struct.iter_unpack("<QQ", data[index:-4]) if pair[1] < len(data)]
     authors = sum(size for _, size in extents)
     parts = [(offset, offset + size - 4) for offset, size in extents]
-    return [*parts, (authors, index - 40), (index - 36, index - 4), (index, len(data) - 4)]
+    starts = [authors, index - 40 - 4 * chunks, index - 36, index, len(data)]
+    return [*parts, *((start, stop - 4) for start, stop in itertools.pairwise(starts))]
 
 
 def test_mutated_shards_under_right_checksums_give_only_our_errors(path):
@@ -137,12 +139,19 @@ def test_mutated_shards_under_right_checksums_give_only_our_errors(path):
         spec = chance.choice(specs)
         file = shard_files(path, spec.name)[0]
         data = bytearray(original := file.read_bytes())
-        start, stop = chance.choice(checked_parts(original, spec.shard_chunks))
+        parts = checked_parts(original, spec.shard_chunks)
+        start, stop = chance.choice(parts)
         assert data[stop : stop + 4] == checksum(original[start:stop])
         # Headers come first, and say how much to allocate.
         head = min(stop, start + 24) if chance.random() < 0.5 else stop
         data[start:head] = mutated(data[start:head], chance).ljust(head - start)[: head - start]
         data[stop : stop + 4] = checksum(bytes(data[start:stop]))
+        if (start, stop) in parts[:-4]:
+            # A chunk reaches its decoder only if the shard lists its checksum too.
+            first, last = parts[-3]
+            listed = first + 4 * parts.index((start, stop))
+            data[listed : listed + 4] = data[stop : stop + 4]
+            data[last : last + 4] = checksum(bytes(data[first:last]))
         file.write_bytes(data)
         exercise(path)
         file.write_bytes(original)
