@@ -17,6 +17,7 @@ from featurestore._format.schema import ArraySpec
 from featurestore._format.snapshot import Snapshot
 from featurestore._read.chunks import CACHE_BYTES, ChunkError, cache
 from featurestore._read.gather import Task, range_tasks, row_tasks, run_tasks
+from featurestore._read.recycling import Recycler
 from featurestore._read.remote import Request
 from featurestore._view import View
 from featurestore.errors import CorruptStoreError, TooLargeError, _Damage
@@ -30,10 +31,17 @@ class _Share(NamedTuple):
     places: slice | Indices
 
 
-def read(view: View, positions: Indices | None = None, *, cached: bool = False) -> Batch:
+def read(
+    view: View,
+    positions: Indices | None = None,
+    *,
+    cached: bool = False,
+    recycler: Recycler | None = None,
+) -> Batch:
     """Return the view's columns at `positions`, which must be in range. None means all rows.
 
     `cached` is for callers that make many small reads: it keeps the chunks of small columns.
+    `recycler` is for callers that make many large ones.
     """
     count = len(view) if positions is None else len(positions)
     specs = [view.spec(name) for name in view.columns]
@@ -48,7 +56,7 @@ def read(view: View, positions: Indices | None = None, *, cached: bool = False) 
             if spec.is_ragged:
                 batch[spec.name] = _plan_ragged(view, spec.name, shares, count, tasks)
                 continue
-            out = batch[spec.name] = _allocate(view, spec.values, count)
+            out = batch[spec.name] = _allocate(view, spec.values, count, recycler)
             for snapshot, rows, places in shares:
                 array = snapshot.by_name[spec.name].values
                 keep = cached and array.length * array.row_bytes <= CACHE_BYTES // 2
@@ -146,9 +154,9 @@ def _plan_ragged(
     return Ragged(out, bounds)
 
 
-def _allocate(view: View, spec: ArraySpec, count: int) -> Array:
+def _allocate(view: View, spec: ArraySpec, count: int, recycler: Recycler | None = None) -> Array:
     check_fits(view, count * spec.row_bytes)
-    return np.empty((count, *spec.row_shape), spec.dtype)
+    return (recycler or np).empty((count, *spec.row_shape), spec.dtype)
 
 
 def check_fits(view: View, size: int) -> None:
