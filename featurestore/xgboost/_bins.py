@@ -8,6 +8,7 @@ a tiny data set that xgboost sketches into exactly those edges, and that can be 
 import json
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import xgboost as xgb
@@ -22,6 +23,23 @@ _STRIP_VALUES = 1 << 20
 _LEAST_SAMPLE_BYTES = 64 << 20
 
 
+@dataclass(frozen=True)
+class Grid:
+    """A column of values for each feature, filled out with NaN, and what the sample showed."""
+
+    values: Array
+    max_bin: int
+    has_missing: bool
+
+    @property
+    def bins(self) -> int:
+        return int(np.minimum((~np.isnan(self.values)).sum(0), self.max_bin).sum())
+
+    def reference(self, threads: int) -> xgb.DMatrix:
+        """Return a matrix to pass as `ref=`."""
+        return xgb.QuantileDMatrix(self.values, max_bin=self.max_bin, nthread=threads)
+
+
 def find_grid(
     data: Data,
     rows: int,
@@ -32,7 +50,7 @@ def find_grid(
     model: xgb.Booster | None,
     foresee: Callable[[int], object] | None,
     progress: bool,
-) -> Array:
+) -> Grid:
     """Return the grid for at most `rows` rows. It keeps the thresholds that `model` splits at.
 
     On wide data `foresee` gets an early estimate of the total of bins, so that it can refuse.
@@ -60,14 +78,14 @@ def find_grid(
     step = max(_STRIP_VALUES // len(values), 1)
     if foresee is not None and width > 4 * step:
         trial = sketch(np.random.default_rng(0).choice(width, step, replace=False))
-        foresee(count_bins(trial, max_bin) * width // step)
+        foresee(Grid(trial, max_bin, False).bins * width // step)
     grid = np.empty((height, width), np.float32)
     with progress_bar("Finding bins", width, enabled=progress, unit="features") as advance:
         for start in range(0, width, step):
             features = np.arange(start, min(start + step, width))
             grid[:, features] = sketch(features)
             advance(len(features))
-    return grid
+    return Grid(grid, max_bin, bool(np.isnan(values.min())))
 
 
 def _read(data: Data, memory: int, progress: bool) -> tuple[Array, Array | None]:
@@ -111,12 +129,3 @@ def _thresholds(model: xgb.Booster) -> dict[int, Array]:
             if child != -1:
                 found[feature].append(threshold)
     return {feature: np.unique(np.array(values, np.float32)) for feature, values in found.items()}
-
-
-def count_bins(grid: Array, max_bin: int) -> int:
-    return int(np.minimum((~np.isnan(grid)).sum(0), max_bin).sum())
-
-
-def reference(grid: Array, max_bin: int, threads: int) -> xgb.DMatrix:
-    """Return a matrix to pass as `ref=`."""
-    return xgb.QuantileDMatrix(grid, max_bin=max_bin, nthread=threads)

@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from featurestore._base.arguments import DEFAULT_MEMORY, format_size, parse_size
+from featurestore._training.data import Data
 from featurestore.errors import StorageError, TooLargeError
+from featurestore.xgboost._bins import Grid
 
 # A histogram holds two doubles for each bin.
 _BIN_BYTES = 16
@@ -38,10 +40,19 @@ class Shape:
     max_bin: int
     memory: int
     sketches_all: bool = False
+    has_missing: bool = False
+
+    @classmethod
+    def of(cls, data: Data, grid: Grid | None, max_bin: int, memory: int) -> "Shape":
+        """With no `grid`, xgboost sketches every row."""
+        bins = grid.bins if grid else data.width() * min(max_bin, len(data))
+        missing = grid is not None and grid.has_missing
+        return cls(data.where, len(data), data.width(), bins, max_bin, memory, not grid, missing)
 
     def _page_bytes(self, rows: int) -> int:
         # A page holds each value's bin twice: by row and by column.
-        value = 2 if self.max_bin <= 256 else 4
+        by_column = 1 if self.max_bin <= 256 else 2
+        value = by_column + (4 if self.has_missing else by_column)
         return rows * (self.features * value + 8) + self.bins * _PAGE_BIN_BYTES
 
     @property

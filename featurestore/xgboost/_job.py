@@ -9,11 +9,10 @@ from typing import Any
 import xgboost as xgb
 
 from featurestore._base.progress import progress_bar
-from featurestore._base.rows import Array
 from featurestore._storage.local import PathLike
 from featurestore._training.data import Data
 from featurestore.errors import FeatureStoreError
-from featurestore.xgboost import _bins
+from featurestore.xgboost._bins import Grid
 from featurestore.xgboost._budget import Shape
 from featurestore.xgboost._cache import cache_parent
 from featurestore.xgboost._matrix import Settings, build
@@ -27,23 +26,15 @@ class Job:
     data: Data
     evals: list[tuple[Data | None, str]]
     settings: Settings
-    grid: Array | None
+    grid: Grid | None
     cache_dir: PathLike | None
     rounds: int
     callbacks: list[xgb.callback.TrainingCallback]
     options: dict[str, Any]
 
-    def shape(self) -> Shape:
-        data, max_bin = self.data, self.settings.max_bin
-        bins = data.width() * min(max_bin, len(data))
-        if self.grid is not None:
-            bins = _bins.count_bins(self.grid, max_bin)
-        memory = self.settings.memory
-        return Shape(data.where, len(data), data.width(), bins, max_bin, memory, self.grid is None)
-
     def check(self) -> dict[str, Any]:
         """Refuse what this machine has no room for. Return the parameters that make it fit."""
-        shape = self.shape()
+        shape = Shape.of(self.data, self.grid, self.settings.max_bin, self.settings.memory)
         shape.check_sketch()
         nodes = shape.cached_nodes(self.params, self.settings.threads)
         held_out = sum(len(data) for data, _ in self.evals if data is not None)
@@ -54,11 +45,11 @@ class Job:
         self, together: AbstractContextManager[Any] | None = None
     ) -> tuple[xgb.Booster, dict[str, Any]]:
         """Return the booster and its scores. `together` joins the other workers, if any."""
-        settings, history = self.settings, {}  # type: ignore[var-annotated]
+        settings = self.settings
+        history: dict[str, Any] = {}
         params = {"nthread": settings.threads} | self.check() | self.params
-        parent, ref = cache_parent(self.cache_dir), None
-        if self.grid is not None:
-            ref = _bins.reference(self.grid, settings.max_bin, settings.threads)
+        parent = cache_parent(self.cache_dir)
+        ref = None if self.grid is None else self.grid.reference(settings.threads)
         with _plain_errors(self.data), together or nullcontext(), ExitStack() as stack:
             dtrain = stack.enter_context(build(self.data, settings, ref, parent))
             del ref

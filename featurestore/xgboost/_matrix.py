@@ -75,15 +75,13 @@ def matrix(
     if classes is None and "y" in rows and rows.has_text_targets:
         classes = _labels.labels_in([rows.whole()], budget, progress=progress)
     settings = Settings(classes, max_bin, budget, thread_count(), progress)
-    bins = max_bin * rows.width()
+    grid = None
     if ref is None and sketch_rows is not None:
         grid = settings.find_grid(rows, sketch_rows)
-        ref, bins = (
-            _bins.reference(grid, max_bin, settings.threads),
-            _bins.count_bins(grid, max_bin),
-        )
-    shape = Shape(rows.where, len(rows), rows.width(), bins, max_bin, budget, ref is None)
-    shape.check_sketch()
+        ref = grid.reference(settings.threads)
+    shape = Shape.of(rows, grid, max_bin, budget)
+    if ref is None:
+        shape.check_sketch()
     parent = cache_parent(cache_dir)
     shape.check_disk(parent)
     with build(rows, settings, ref, parent) as built:
@@ -115,7 +113,7 @@ class Settings:
         rows: int,
         model: xgb.Booster | None = None,
         foresee: Callable[[int], object] | None = None,
-    ) -> Array:
+    ) -> _bins.Grid:
         return _bins.find_grid(
             data,
             whole_number(rows, "sketch_rows", minimum=1),

@@ -266,15 +266,17 @@ def test_capping_the_histogram_cache_leaves_the_model_alone(store, monkeypatch):
     np.testing.assert_allclose(predict(train(params, store), store), expected, atol=1e-6)
 
 
-def test_the_disk_estimate_is_near_the_cache_and_is_checked(store, caches, monkeypatch):
-    with matrix(store):
+@pytest.mark.parametrize("missing", [False, True])
+def test_the_disk_estimate_is_near_the_cache_and_is_checked(store, caches, monkeypatch, missing):
+    x, params = np.where((X > 3) & missing, np.nan, X), MULTI | {"max_bin": 16}
+    with matrix(store, x=x, max_bin=16):
         size = sum(file.stat().st_size for file in caches.rglob("cache*"))
     usage = shutil.disk_usage(caches)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=int(1.5 * size)))
-    train(MULTI, store, num_boost_round=1)
+    train(params, store, x=x, num_boost_round=1)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=int(0.7 * size)))
     with pytest.raises(OSError, match="cache_dir="):
-        train(MULTI, store)
+        train(params, store, x=x)
 
 
 @pytest.mark.parametrize(

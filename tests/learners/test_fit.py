@@ -114,13 +114,10 @@ def test_a_boolean_index_of_dask_arrays(digits):
     np.testing.assert_array_equal(spy.column(0), X[Y > 6])
 
 
-@pytest.mark.parametrize("chunk_size", ["64KB", "512KB"])
-def test_sgd_on_class_sorted_fashion_mnist(fashion_mnist, tmp_path_factory, chunk_size):
+def test_sgd_on_class_sorted_fashion_mnist(fashion_mnist, tmp_path_factory):
     images, labels, test_images, test_labels = fashion_mnist
     order = np.argsort(labels, kind="stable")
     x, y = images[order], labels[order]
-    path = tmp_path_factory.mktemp("fashion") / "s.zarr"
-    store = fst.write(path, {"x": x, "y": y}, chunk_size=chunk_size)
 
     def scale(rows):
         return rows / np.float32(255)
@@ -134,17 +131,18 @@ def test_sgd_on_class_sorted_fashion_mnist(fashion_mnist, tmp_path_factory, chun
             model.partial_fit(scale(x[batch]), y[batch], classes=range(10))
         return model.score(scale(test_images), test_labels)
 
-    ours, full = [], []
-    for seed in range(3):
-        model = make_pipeline(FunctionTransformer(scale), new(seed))
-        fit(model, store, memory=x.nbytes // 10, seed=seed, batch_size=1000)
-        ours.append(model.score(test_images, test_labels))
-        full.append(in_memory(seed, np.random.default_rng(seed).permutation(len(x))))
-    assert np.mean(full) > 0.75
-    assert np.mean(ours) > np.mean(full) - 0.03
-    if chunk_size == "512KB":
-        blocks = np.random.default_rng(0).permutation(np.arange(len(x)).reshape(-1, 500))
-        assert in_memory(0, blocks.ravel()) < np.mean(full) - 0.1
+    full = np.mean([in_memory(s, np.random.default_rng(s).permutation(len(x))) for s in range(3)])
+    blocks = np.random.default_rng(0).permutation(np.arange(len(x)).reshape(-1, 500))
+    assert full > 0.75
+    assert in_memory(0, blocks.ravel()) < full - 0.1
+    for chunk_size in ("64KB", "512KB"):
+        path = tmp_path_factory.mktemp("fashion") / "s.zarr"
+        store, scores = fst.write(path, {"x": x, "y": y}, chunk_size=chunk_size), []
+        for seed in range(3):
+            model = make_pipeline(FunctionTransformer(scale), new(seed))
+            fit(model, store, memory=x.nbytes // 10, seed=seed, batch_size=1000)
+            scores.append(model.score(test_images, test_labels))
+        assert np.mean(scores) > full - 0.03, chunk_size
 
 
 @pytest.mark.parametrize(
