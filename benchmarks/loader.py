@@ -6,11 +6,11 @@ The data is made up: float32 rows of which 60% are zeros, like a network's poole
 a label. Every epoch is shuffled, the page cache is warm, and each figure comes from a new process.
 All workers, a stock DataLoader's too, are forked and persistent.
 
-Waiting. The training step is a sleep of 1.5 times the time that `Store.batches` takes for a batch.
-The wait is the time inside `iter` and `next` after the run's first batch, epoch boundaries
-included, as a share of the run from that batch on. Beside the loader are stock DataLoaders over a
-`TensorDataset` in memory and over one `.pt` file a sample, with the same step. The files hold only
-the first rows, as they are slow to write.
+Waiting. The training step is a sleep of 1.5 times the time that the loader takes to read a batch
+with that number of workers, as found under Speed. The wait is the time inside `iter` and `next`
+after the run's first batch, epoch boundaries included, as a share of the run from that batch on.
+Beside the loader are stock DataLoaders over a `TensorDataset` in memory and over one `.pt` file a
+sample, with the same steps. The files hold only the first rows, as they are slow to write.
 
 Speed. Whole epochs with no step, from making the loader to its last batch. The loader and `batches`
 take turns, and the best of three runs counts.
@@ -131,11 +131,11 @@ def microseconds_a_row(kind, path, count):
 
 
 def report_speed(stores, epochs):
-    """Print the speeds, and return the seconds that `batches` takes for a batch of each store."""
+    """Print the speeds, and return the loader's seconds for a batch, by store and workers."""
     table, seconds = [], {}
     for path, (width, size) in stores.items():
         plain, threads, workers = in_fresh_process(rows_a_second, path, size, epochs)
-        seconds[path] = size / plain
+        seconds[path] = {0: size / threads, 2: size / workers}
         rates = [f"{rate:,.0f} ({rate / plain:.2f}x)" for rate in (threads, workers)]
         table.append([f"{width:,}", size, f"{plain:,.0f}", *rates, "0.9x on threads"])
     header = ["Values a row", "Batch", "`batches`, rows/s", "Loader", "Loader, 2 workers", "Target"]
@@ -143,7 +143,7 @@ def report_speed(stores, epochs):
     return seconds
 
 
-def report_waits(path, files, size, step, epochs):
+def report_waits(path, files, size, seconds, epochs):
     table = []
     for name, kind, workers in (
         ("`fst.torch.loader`", "loader", 0),
@@ -153,12 +153,21 @@ def report_waits(path, files, size, step, epochs):
         ("DataLoader over `.pt` files", "files", 0),
         ("DataLoader over `.pt` files", "files", 2),
     ):
-        source = files if kind == "files" else path
+        source, step = files if kind == "files" else path, STEP_FACTOR * seconds[workers]
         share, longest = in_fresh_process(wait_share, kind, source, size, workers, step, epochs)
         target = "under 2%" if kind == "loader" else ""
-        table.append([name, workers, f"{share:.1%}", f"{longest * 1e3:.1f} ms", target])
-    print(f"{epochs} epochs in batches of {size}, with a step of {step * 1e3:.1f} ms:\n")
-    print_table(["Source", "Workers", "Waiting", "Longest wait", "Target"], table)
+        table.append(
+            [
+                name,
+                workers,
+                f"{step * 1e3:.1f} ms",
+                f"{share:.1%}",
+                f"{longest * 1e3:.1f} ms",
+                target,
+            ]
+        )
+    print(f"{epochs} epochs in batches of {size}:\n")
+    print_table(["Source", "Workers", "Step", "Waiting", "Longest wait", "Target"], table)
 
 
 def report_memory(path, size):
@@ -190,7 +199,7 @@ def main():
             torch.save(sample, files / f"{row}.pt")
 
         seconds = report_speed(stores, min(epochs, 3))
-        report_waits(pooled, files, 256, STEP_FACTOR * seconds[pooled], epochs)
+        report_waits(pooled, files, 256, seconds[pooled], epochs)
         report_memory(pooled, 256)
         reads = [
             [name, f"{in_fresh_process(microseconds_a_row, kind, path, file_count):.0f} µs"]
