@@ -6,11 +6,11 @@ A position is a place in the sequence; a row is the number found there.
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from featurestore._base.caching import cached_property
 from featurestore._base.rows import Array, Indices, bounds_of
 
 # Long sequences are handled this many positions at a time.

@@ -4,13 +4,13 @@ import difflib
 import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
 from featurestore import _rowset
 from featurestore._base.arguments import listing
+from featurestore._base.caching import cached_property
 from featurestore._base.optional import is_instance
 from featurestore._base.rows import Array, Indices, bounds_of
 from featurestore._format.schema import ColumnSpec

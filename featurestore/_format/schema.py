@@ -6,11 +6,11 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from featurestore._base.caching import cached_property
 from featurestore._format import limits
 from featurestore._format.codecs import Codec
 from featurestore._format.precision import Precision

@@ -2,9 +2,9 @@
 
 import hashlib
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
+from featurestore._base.caching import cached_property
 from featurestore._format.schema import ArraySpec, ColumnSpec
 from featurestore._storage.base import Storage
 

@@ -4,11 +4,10 @@ The rows, in stored order, are cut into units of about a chunk. Each run of `pil
 units is dealt at random, one unit to each pile, and the piles are laid end to end.
 """
 
-from functools import cached_property
-
 import numpy as np
 
 from featurestore import _rowset
+from featurestore._base.caching import cached_property
 from featurestore._base.rows import Indices, bounds_of, expand_ranges
 from featurestore._plan.hashing import mix, permute
 from featurestore._view import View

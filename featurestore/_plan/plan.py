@@ -6,10 +6,10 @@ and never on ranks, workers, threads or (unless rows are bucketed) the batch siz
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
+from featurestore._base.caching import cached_property
 from featurestore._base.rows import Indices, bounds_of
 from featurestore._format.snapshot import Snapshot
 from featurestore._plan.deal import Deal

@@ -1,12 +1,12 @@
 """What `batches` and the torch loader share: plans for epoch after epoch, and padding."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from featurestore._base.arguments import whole_number
+from featurestore._base.caching import cached_property
 from featurestore._base.rows import Array, Batch, Indices, Ragged
 from featurestore._plan.plan import Order, Plan, balanced_positions
 from featurestore._read.scan import check_labels, ragged_bytes, read_codes

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from featurestore._base.rows import Batch, Indices, join_rows, take_rows
 from featurestore._base.threads import run_ahead
 from featurestore._plan.plan import Plan, Window
+from featurestore._read.recycling import Recycler
 from featurestore._read.rows import read
 from featurestore._view import View
 
@@ -148,15 +149,17 @@ class _Residents:
     def __init__(self) -> None:
         self._view: View | None = None
         self._rows: Batch = {}
+        self._recycler = Recycler()
 
     def read(self, plan: Plan, positions: Indices) -> Batch:
         view = plan.view
         if not plan.order.shuffle or len(positions) == len(view):
-            return read(view, positions)
+            return read(view, positions, recycler=self._recycler)
         if view is not self._view:
             self._rows = {}
             self._rows, self._view = read(view.select(self._choose(plan))), view
-        rows = read(view.select(n for n in view.columns if n not in self._rows), positions)
+        others = view.select(name for name in view.columns if name not in self._rows)
+        rows = read(others, positions, recycler=self._recycler)
         rows |= {name: take_rows(values, positions) for name, values in self._rows.items()}
         return {name: rows[name] for name in view.columns}
 

@@ -187,3 +187,17 @@ def test_to_dask(by_class):
     shuffled = by_class.to_dask("id", shuffle=True)
     assert_same(shuffled.compute(), shuffled.compute())
     assert (shuffled != by_class.to_dask("id", shuffle=True)).mean().compute() > 0.99
+
+
+def test_large_batches_reuse_memory_only_once_every_view_of_it_is_gone(path):
+    import torch
+
+    x = np.repeat(np.arange(40, dtype="f4")[:, None], 1 << 20, axis=1)
+    store = fst.write(path, x, compression="fast")
+    kept, addresses = {}, set()
+    for number, batch in enumerate(store.batches(2)):
+        addresses.add(batch["x"].ctypes.data)
+        if number % 5 == 0:
+            kept[2 * number + 1] = torch.from_numpy(batch["x"][1:].T)[-9:]
+    assert len(addresses) < 20
+    assert all((view == row).all() for row, view in kept.items())
