@@ -5,11 +5,11 @@ import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from featurestore._base.caching import cached_property
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Batch
 from featurestore._base.threads import ordered_map, prefetch, thread_count

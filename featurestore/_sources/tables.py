@@ -1,7 +1,6 @@
 """A table of labels, in which some columns may name a file for each row."""
 
 import abc
-import functools
 import itertools
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from featurestore._base.arguments import listing
+from featurestore._base.caching import cached_property
 from featurestore._base.optional import is_instance
 from featurestore._sources import cells, pieces
 from featurestore._sources.arrays import Arrays
@@ -161,7 +161,7 @@ class _Text(_Table):
             lines.append(line)
         return cells.as_text(names).tolist(), lines
 
-    @functools.cached_property
+    @cached_property
     def _survey(self) -> tuple[int, dict[int, cells.Convert]]:
         evidence = {
             place: cells.Evidence(self.names[place], text=place in self.text)
