@@ -89,7 +89,5 @@ def verify(path: str, as_json: bool) -> None:
         _print_json(path, check)
         return
     found = check()
-    note = (
-        "" if found["complete"] else " Its last writer did not close it."
-    )
+    note = "" if found["complete"] else " Its last writer did not close it."
     click.echo(printable(f"{path}: all {found['rows']:,} rows are intact.{note}"))

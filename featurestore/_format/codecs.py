@@ -1,14 +1,17 @@
 """Chunks to bytes and back, and the choice of compressor."""
 
 import struct
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import google_crc32c
 import numpy as np
-from google_crc32c import extend as _extend_crc
-from numcodecs import VLenUTF8, blosc, zstd
+import zstandard
+from numcodecs import VLenUTF8, blosc
 
+from featurestore._base.caching import cached_property
 from featurestore._base.rows import Array
 from featurestore._format.limits import MAX_CHUNK_BYTES
 from featurestore._storage.base import Buffer
@@ -19,7 +22,6 @@ _SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
 _LEVELS = {"zstd": 1, "lz4": 5}
 # The crc32c of any bytes followed by their own crc32c.
 _CRC_RESIDUE = 0x48674BC7
-_ZSTD_MAGIC = bytes.fromhex("28b52ffd")
 _BLOSC_SIZES = struct.Struct("<4xI4xI")
 # Less data than this says more about the compressors' headers than about the data.
 _SMALLEST_SAMPLE = 2048
@@ -29,11 +31,7 @@ class FormatError(Exception):
     """Bytes do not follow the format. Callers add the path, column and rows."""
 
 
-def crc32c(*parts: Buffer) -> int:
-    value = 0
-    for part in parts:
-        value = _extend_crc(value, part)
-    return value
+crc32c: Callable[[Buffer], int] = google_crc32c.value
 
 
 def checksum(data: Buffer) -> bytes:
@@ -41,9 +39,29 @@ def checksum(data: Buffer) -> bytes:
     return crc32c(data).to_bytes(4, "little")
 
 
-def is_intact(*parts: Buffer) -> bool:
+def checksums_of(parts: Sequence[Buffer]) -> bytes:
+    """Return the checksum of each part, end to end."""
+    return struct.pack(f"<{len(parts)}I", *map(crc32c, parts))
+
+
+def is_intact(data: Buffer) -> bool:
     """Whether the bytes end in their own checksum."""
-    return crc32c(*parts) == _CRC_RESIDUE
+    return crc32c(data) == _CRC_RESIDUE
+
+
+class _Zstd(threading.local):
+    """Each thread keeps its zstd contexts. numcodecs makes one for every call, which is slower."""
+
+    @cached_property
+    def compressor(self) -> zstandard.ZstdCompressor:
+        return zstandard.ZstdCompressor(level=_LEVELS["zstd"])
+
+    @cached_property
+    def decompressor(self) -> zstandard.ZstdDecompressor:
+        return zstandard.ZstdDecompressor()
+
+
+_zstd = _Zstd()
 
 
 @dataclass(frozen=True)
@@ -57,11 +75,11 @@ class Codec:
         plain = self.shuffle == "noshuffle"
         return self.compressor if plain else f"{self.shuffle}+{self.compressor}"
 
-    @property
+    @cached_property
     def is_raw(self) -> bool:
         return self.compressor == "none"
 
-    @property
+    @cached_property
     def _is_plain_zstd(self) -> bool:
         return self.compressor == "zstd" and self.shuffle == "noshuffle"
 
@@ -91,7 +109,7 @@ class Codec:
             return [data, checksum(data)]
         level = _LEVELS[self.compressor]
         if self._is_plain_zstd:
-            packed = zstd.compress(data, level)
+            packed = _zstd.compressor.compress(data)
         else:
             # One block a chunk: blosc's own choice would cut zstd's input into 32 KB pieces.
             block = min(len(data), 1 << 20) if self.compressor == "zstd" else 0
@@ -118,30 +136,26 @@ class Codec:
             if int.from_bytes(text[:4].tobytes(), "little") != len(out):
                 raise FormatError("a chunk holds the wrong number of strings")
             out[:] = VLenUTF8().decode(text)
-        except (RuntimeError, ValueError, IndexError, struct.error) as error:
+        except (RuntimeError, ValueError, IndexError, struct.error, zstandard.ZstdError) as error:
             raise FormatError(f"a chunk cannot be decoded ({error})") from error
 
     def _decompress(self, body: memoryview, out: Array) -> None:
         if self.is_raw:
             out.data[:] = body
         elif self._is_plain_zstd:
-            zstd.decompress(body, out)
+            if _zstd.decompressor.stream_reader(body).readinto(out) != len(out):
+                raise FormatError("a chunk holds less than it claims")
         else:
             blosc.decompress(body, out)
 
     def _decoded_size(self, body: memoryview) -> int:
-        # numcodecs accepts a result that is shorter than its destination, so the headers are read.
+        # blosc accepts a result that is shorter than its destination, so the headers are read.
         if self.is_raw:
             return len(body)
         if self._is_plain_zstd:
-            if body[:4] != _ZSTD_MAGIC:
-                raise FormatError("a chunk is not a zstd frame")
-            flags = body[4]
-            single_segment = flags >> 5 & 1
-            width = (single_segment, 2, 4, 8)[flags >> 6]
-            start = 6 - single_segment + (0, 1, 2, 4)[flags & 3]
-            size = int.from_bytes(body[start : start + width], "little")
-            return size + 256 if width == 2 else size
+            if (size := zstandard.frame_content_size(body)) < 0:
+                raise FormatError("a chunk does not state its size")
+            return size
         size, stored = _BLOSC_SIZES.unpack_from(body)
         if stored != len(body):
             raise FormatError("a chunk's header gives the wrong length")

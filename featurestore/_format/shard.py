@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from types import TracebackType
 from typing import Any, NamedTuple, Self
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from featurestore._base.rows import Array
 from featurestore._format import limits
-from featurestore._format.codecs import FormatError, checksum, is_intact
+from featurestore._format.codecs import FormatError, checksum, checksums_of, is_intact
 from featurestore._format.schema import ArraySpec
 from featurestore._storage.base import Blob, Buffer, Storage
 
@@ -18,6 +19,7 @@ _STAMP_BYTES = _STAMP.size + 4
 _PAIR = struct.Struct("<QQ")
 _COUNT_BYTES = 4 + 4
 _ABSENT = 2**64 - 1
+_MOST_STORED_BYTES = 2 * limits.MAX_CHUNK_BYTES
 # Room for a few authors, so that one read nearly always gets the whole trailer.
 _USUAL_AUTHORS = 8
 
@@ -151,29 +153,25 @@ class ShardReader:
         if dict(self.authors).get(spec.author_of(number), 0) < rows:
             raise FormatError("its shard comes from another copy of the store, or an earlier run")
 
-    def extent(self, slot: int) -> tuple[int, int]:
-        """Return the offset and stored size of the shard's chunk number `slot`."""
-        offset, size = _PAIR.unpack_from(self._index, _PAIR.size * slot)
-        if offset + size > self._data_end or size > 2 * limits.MAX_CHUNK_BYTES:
-            raise FormatError("a chunk is missing from its shard")
-        return offset, size
-
     def read_stored(self, slots: Sequence[int]) -> list[memoryview]:
-        """Return the stored bytes of chunks, not yet checked. Neighbours are fetched in one read."""
+        """Return the stored bytes of chunks, not yet checked. Neighbours come in one read."""
         stored: list[memoryview] = []
-        for offset, sizes in self._runs(slots):
-            try:
-                data = memoryview(self._blob.read(offset, sum(sizes)))
-            except EOFError:
-                raise FormatError("its shard is cut short") from None
-            for size in sizes:
-                stored.append(data[:size])
-                data = data[size:]
-        return self._in_place(slots, stored)
+        read = self._blob.read
+        try:
+            for offset, size, sizes in self._runs(slots):
+                data = memoryview(read(offset, size))
+                if len(sizes) == 1:
+                    stored.append(data)
+                else:
+                    stored += (data[a:b] for a, b in pairwise(accumulate(sizes, initial=0)))
+        except EOFError:
+            raise FormatError("its shard is cut short") from None
+        self._check_places(slots, b"".join([chunk[-4:] for chunk in stored]))
+        return stored
 
     def read_span(self, slots: Sequence[int]) -> list[memoryview]:
-        """Return the stored bytes of chunks, unchecked, from one read that skips no gap."""
-        extents = [self.extent(slot) for slot in slots]
+        """Return the stored bytes of chunks, not yet checked, from one read that skips no gap."""
+        extents = self._extents(slots)
         start, stop = min(extents)[0], sum(max(extents))
         try:
             data = memoryview(self._blob.read(start, stop - start))
@@ -181,14 +179,8 @@ class ShardReader:
             raise FormatError("its shard is missing") from None
         except EOFError:
             raise FormatError("its shard is cut short") from None
-        return self._in_place(slots, [data[at - start : at - start + size] for at, size in extents])
-
-    def _in_place(self, slots: Sequence[int], stored: list[Any]) -> list[Any]:
-        """Refuse a chunk that may be intact, but is not the one that was written at its slot."""
-        checksums = self.checksums
-        for slot, chunk in zip(slots, stored, strict=True):
-            if chunk[-4:] != checksums[4 * slot : 4 * slot + 4]:
-                raise FormatError("a chunk fails its checksum")
+        stored = [data[offset - start : offset - start + size] for offset, size in extents]
+        self._check_places(slots, b"".join([chunk[-4:] for chunk in stored]))
         return stored
 
     def decode(self, slots: Sequence[int], outs: Sequence[Array]) -> None:
@@ -201,27 +193,50 @@ class ShardReader:
             codec.decode(stored, out)
 
     def _read_raw(self, slots: Sequence[int], outs: Sequence[Array]) -> None:
-        done = 0
-        for offset, sizes in self._runs(slots):
-            pairs = [(out.data, bytearray(4)) for out in outs[done : done + len(sizes)]]
-            run, done = slots[done : done + len(sizes)], done + len(sizes)
-            if set(sizes) != {self._spec.chunk_bytes + 4}:
-                raise FormatError("a chunk has the wrong size")
-            try:
-                self._blob.read_into(offset, [buffer for pair in pairs for buffer in pair])
-            except EOFError:
-                raise FormatError("its shard is cut short") from None
-            self._in_place(run, [ending for _, ending in pairs])
-            if not all(is_intact(*pair) for pair in pairs):
-                raise FormatError("a chunk fails its checksum")
+        """Read straight into the buffers, with the chunks' checksums set aside."""
+        size, count = self._spec.chunk_bytes + 4, len(slots)
+        endings = memoryview(bytearray(4 * count))
+        buffers: list[Buffer] = [None] * (2 * count)
+        buffers[::2], buffers[1::2] = outs, [endings[i : i + 4] for i in range(0, 4 * count, 4)]
+        runs, done, read_into = self._runs(slots), 0, self._blob.read_into
+        if {each for _, _, sizes in runs for each in sizes} != {size}:
+            raise FormatError("a chunk has the wrong size")
+        try:
+            for offset, total, sizes in runs:
+                start, done = done, done + 2 * len(sizes)
+                read_into(offset, total, buffers[start:done])
+        except EOFError:
+            raise FormatError("its shard is cut short") from None
+        self._check_places(slots, endings)
+        if checksums_of(outs) != endings:
+            raise FormatError("a chunk fails its checksum")
 
-    def _runs(self, slots: Sequence[int]) -> list[tuple[int, list[int]]]:
-        runs: list[tuple[int, list[int]]] = []
+    def _check_places(self, slots: Sequence[int], endings: Buffer) -> None:
+        """Refuse a chunk that may be intact, but is not the one that was written at its slot."""
+        listed = self.checksums
+        if endings != b"".join([listed[4 * slot : 4 * slot + 4] for slot in slots]):
+            raise FormatError("a chunk fails its checksum")
+
+    def _extents(self, slots: Sequence[int]) -> list[tuple[int, int]]:
+        """Return the offset and stored size of each chunk."""
+        index, unpack = self._index, _PAIR.unpack_from
+        extents = [unpack(index, 16 * slot) for slot in slots]
+        for offset, size in extents:
+            if offset + size > self._data_end or not 4 <= size <= _MOST_STORED_BYTES:
+                raise FormatError("a chunk is missing from its shard")
+        return extents
+
+    def _runs(self, slots: Sequence[int]) -> list[list[Any]]:
+        """Return the offset, size and chunk sizes of each stretch that is about to be read."""
+        runs: list[list[Any]] = []
         end = -1
-        for slot in slots:
-            offset, size = self.extent(slot)
-            if offset != end:
-                runs.append((offset, []))
-            runs[-1][1].append(size)
+        for offset, size in self._extents(slots):
+            if offset == end:
+                runs[-1][1] += size
+                runs[-1][2].append(size)
+            else:
+                runs.append([offset, size, [size]])
             end = offset + size
+        if len(runs) > 1:
+            self._blob.expect(runs)
         return runs

@@ -26,8 +26,8 @@ from featurestore._storage.remote import RemoteStorage
 
 Task: TypeAlias = Callable[[], None]
 
-# A task decodes about this much, so that its scratch space stays in the CPU's cache.
-TASK_BYTES = 1 << 20
+# A task decodes about this much, which spreads the cost of opening a shard and keeps a disk busy.
+TASK_BYTES = 2 << 20
 
 
 def _group(chunks: Indices) -> tuple[list[int], list[int]]:

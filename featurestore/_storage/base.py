@@ -29,8 +29,11 @@ class Blob(Protocol):
     def read(self, offset: int, length: int) -> bytes:
         """Return exactly `length` bytes. Raise EOFError if the blob ends before them."""
 
-    def read_into(self, offset: int, buffers: Sequence[Buffer]) -> None:
-        """Fill byte buffers with consecutive bytes. Raise EOFError if the blob ends first."""
+    def read_into(self, offset: int, length: int, buffers: Sequence[Buffer]) -> None:
+        """Fill byte buffers of this total length. Raise EOFError if the blob ends first."""
+
+    def expect(self, ranges: Sequence[Sequence[int]]) -> None:
+        """Take a hint of the reads to come. Each range starts with an offset and a length."""
 
     def close(self) -> None: ...
 

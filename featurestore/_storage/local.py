@@ -35,9 +35,21 @@ class LocalBlob:
             data += more
         return data
 
-    def read_into(self, offset: int, buffers: Sequence[Buffer]) -> None:
-        at_once = hasattr(os, "preadv") and len(buffers) <= files.MOST_BUFFERS
-        if at_once and os.preadv(self._descriptor, buffers, offset) == sum(map(len, buffers)):
+    def expect(self, ranges: Sequence[Sequence[int]]) -> None:
+        """If the first range is not in the page cache, have the disk fetch them all at once."""
+        if not hasattr(os, "RWF_NOWAIT"):
+            return
+        try:
+            os.preadv(self._descriptor, [bytearray(1)], ranges[0][0], os.RWF_NOWAIT)
+        except BlockingIOError:
+            for offset, length, *_ in ranges:
+                os.posix_fadvise(self._descriptor, offset, length, os.POSIX_FADV_WILLNEED)
+        except OSError:
+            pass  # Not every file system can tell, and a real failure shows in the read itself.
+
+    def read_into(self, offset: int, length: int, buffers: Sequence[Buffer]) -> None:
+        at_once = _HAS_PREADV and len(buffers) <= files.MOST_BUFFERS
+        if at_once and os.preadv(self._descriptor, buffers, offset) == length:
             return
         for buffer in buffers:
             memoryview(buffer)[:] = self.read(offset, len(buffer))
@@ -52,6 +64,7 @@ def _seek_and_read(descriptor: int, length: int, offset: int) -> bytes:
     return os.read(descriptor, length)
 
 
+_HAS_PREADV = hasattr(os, "preadv")
 _read_at = getattr(os, "pread", _seek_and_read)
 
 

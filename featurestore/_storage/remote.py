@@ -37,8 +37,11 @@ class RemoteBlob:
             raise EOFError
         return data
 
-    def read_into(self, offset: int, buffers: Sequence[Buffer]) -> None:
-        data = memoryview(self.read(offset, sum(map(len, buffers))))
+    def expect(self, ranges: Sequence[Sequence[int]]) -> None:
+        pass
+
+    def read_into(self, offset: int, length: int, buffers: Sequence[Buffer]) -> None:
+        data = memoryview(self.read(offset, length))
         for buffer in buffers:
             memoryview(buffer)[:] = data[: len(buffer)]
             data = data[len(buffer) :]

@@ -25,6 +25,8 @@ Convert = Callable[[Array], Array]
 # Rows are converted and encoded in pieces of about this size.
 _PIECE_BYTES = 1 << 20
 _BUFFER_BYTES = 4 << 20
+# Encoded chunks are written about this much at a time.
+_WRITE_BYTES = 2 << 20
 _SAMPLE_BYTES = 512 << 10
 
 
@@ -195,7 +197,7 @@ class Appender:
         threads = max(min(threads, len(pieces), self.memory // (8 * step * spec.row_bytes)), 1)
         shard, full = self.shard, self.full
         with closing(ordered_map(encode, pieces, threads)) as encoded:
-            for chunks in encoded:
+            for chunks in _gathered(encoded, min(_WRITE_BYTES, self.memory // 8)):
                 while chunks:
                     room = spec.shard_chunks - len(shard.sizes)
                     shard = self._write(shard, chunks[:room])
@@ -213,7 +215,11 @@ class Appender:
         """Publish a shard that holds `rows` rows, and return its size."""
         whole = shard.extended([last_chunk]) if last_chunk else shard
         trailer = build_trailer(
-            self.spec, shard.number, whole.sizes, whole.checksums, (*shard.earlier, (self.author, rows))
+            self.spec,
+            shard.number,
+            whole.sizes,
+            whole.checksums,
+            (*shard.earlier, (self.author, rows)),
         )
         draft = self._draft(shard)
         files.write_at(draft, sum(shard.sizes), [*last_chunk, trailer], final=True)
@@ -240,6 +246,18 @@ class Appender:
                 files.write_at(draft, offset, group)
                 offset += sum(map(len, group))
         return draft
+
+
+def _gathered(pieces: Iterable[list[list[Buffer]]], size: int) -> Iterator[list[list[Buffer]]]:
+    """Join lists of encoded chunks until they hold `size` bytes."""
+    chunks, held = [], 0
+    for piece in pieces:
+        chunks += piece
+        held += sum(len(body) for body, _ in piece)
+        if held >= size:
+            yield chunks
+            chunks, held = [], 0
+    yield chunks
 
 
 def _checked_groups(reader: ShardReader, spec: ArraySpec, count: int) -> Iterator[list[memoryview]]:

@@ -146,7 +146,7 @@ def test_a_blob_gives_exact_ranges(place, data):
     blob, buffers = storage.open("notes"), [bytearray(2), bytearray(3)]
     assert blob.tail(4) == (b"6789", 10) and blob.tail(99) == (b"0123456789", 10)
     assert blob.read(2, 3) == b"234" and blob.read(10, 0) == b""
-    blob.read_into(1, buffers)
+    blob.read_into(1, sum(map(len, buffers)), buffers)
     assert buffers == [b"12", b"345"]
     for offset in (8, 10, 50):
         with pytest.raises(EOFError):
