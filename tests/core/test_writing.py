@@ -344,7 +344,7 @@ def test_attrs(path):
         {"memory": 0},
         {"ragged": ["z"]},
         {"attrs": {"a": np.nan}},
-        {"attrs": {"a": object()}},
+        {"attrs": {"a": {1}}},
         {"attrs": {"featurestore": 1}},
         {"chunksize": 1},
     ],
