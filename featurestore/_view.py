@@ -16,7 +16,13 @@ from featurestore._base.rows import Array, Indices, bounds_of
 from featurestore._format.schema import ColumnSpec
 from featurestore._format.snapshot import Snapshot
 from featurestore._rowset import Range, RowSet
-from featurestore.errors import ArgumentError, MissingKeyError, RowIndexError, SchemaError
+from featurestore.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    MissingKeyError,
+    RowIndexError,
+    SchemaError,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,8 +62,13 @@ class View:
 
     def spec(self, name: str) -> ColumnSpec:
         """Return a column's spec in the first snapshot. All agree on dtype and row shape."""
-        if not isinstance(name, str) or name not in self.columns:
-            close = difflib.get_close_matches(str(name).lower(), self.columns, n=1)
+        if not isinstance(name, str):
+            raise ArgumentTypeError(
+                f"{self.location}: this takes the name of a column ({listing(self.columns)}), not "
+                f"a {type(name).__name__}. fst.add_columns makes a column of other values."
+            )
+        if name not in self.columns:
+            close = difflib.get_close_matches(name.lower(), self.columns, n=1)
             advice = f"Did you mean {close[0]!r}?" if close else "Use one of those."
             raise MissingKeyError(
                 f"{self.location} has no column {name!r:.80}. "

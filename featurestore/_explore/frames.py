@@ -12,7 +12,7 @@ from featurestore._base.arguments import DEFAULT_MEMORY, format_size, parse_size
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array, Ragged, Rows
 from featurestore._explore.markup import printable
-from featurestore._read.rows import _machine_memory, read, read_lengths
+from featurestore._read.rows import machine_memory, read, read_lengths
 from featurestore._read.scan import scan_values
 from featurestore._view import View
 from featurestore.errors import TooLargeError
@@ -55,7 +55,7 @@ def head(view: View, count: int) -> pd.DataFrame:
 
 def to_pandas(view: View, memory: int | None, *, progress: bool) -> pd.DataFrame:
     """Return all rows, unless they take more than `memory`, or else half of the machine's."""
-    limit = _machine_memory() / 2 if memory is None else memory
+    limit = machine_memory() / 2 if memory is None else memory
     specs = [view.spec(name) for name in view.columns]
     size = len(view) * _CELL_BYTES * sum(bool(spec.row_shape) for spec in specs)
     size += len(view) * sum(view.row_bytes(spec.name) for spec in specs if not spec.is_ragged)

@@ -161,15 +161,15 @@ def _allocate(view: View, spec: ArraySpec, count: int, recycler: Recycler | None
 
 def check_fits(view: View, size: int) -> None:
     """Refuse a result that is larger than the machine's memory."""
-    if size > _machine_memory():
+    if size > machine_memory():
         raise TooLargeError(
             f"{view.location}: these rows take {format_size(size)}, and this machine has "
-            f"{format_size(_machine_memory())} of memory. Read fewer, or use batches or to_dask."
+            f"{format_size(machine_memory())} of memory. Read fewer, or use batches or to_dask."
         )
 
 
 @functools.cache
-def _machine_memory() -> float:
+def machine_memory() -> float:
     if not hasattr(os, "sysconf"):
         return math.inf
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

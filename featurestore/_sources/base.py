@@ -168,5 +168,5 @@ def check_equal_counts(counts: Mapping[str, int]) -> None:
         lengths = ", ".join(f"{name!r} has {count:,}" for name, count in counts.items())
         raise SchemaError(
             f"The columns need equally many rows, but {lengths}. Nothing was written. Rows lie on "
-            "the first axis."
+            "the first axis; where each file is one row, use fst.files(..., stack=True)."
         )

@@ -174,9 +174,20 @@ class Files(Source):
                         yield index, self._labelled(pieces.one_row(columns, options.ragged), index)
                     else:
                         for batch in pieces.cut(columns, skip, size, options.ragged):
+                            self._refuse_labelled_vector(batch)
                             yield index, self._labelled(batch, index)
                         skip = 0
                     del columns
+
+    def _refuse_labelled_vector(self, batch: Batch) -> None:
+        """One sample's vector would otherwise become a labelled row for each of its values."""
+        rows = next(iter(batch.values()))
+        vector = len(batch) == 1 and isinstance(rows, np.ndarray) and rows.ndim == 1
+        if self.reading.label is not None and vector and np.asarray(rows).dtype.kind == "f":
+            raise FileProblemError(
+                "holds one vector, so label= would give each of its values a row. If the file is "
+                "one sample, pass stack=True; if not, save it with the shape (n, 1)"
+            )
 
     def _labelled(self, batch: Batch, index: int) -> Batch:
         if self.reading.label is None:

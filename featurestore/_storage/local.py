@@ -76,9 +76,8 @@ class LocalStorage:
     def at(cls, path: PathLike) -> "LocalStorage":
         """Resolve a path once, so that changing directory or a link does not move the store."""
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-            raise ArgumentTypeError(
-                f"The path of a store must be text or a Path, not {path!r:.80}."
-            )
+            given = "empty text" if isinstance(path, str) else f"a {type(path).__name__}"
+            raise ArgumentTypeError(f"This takes the store's path, as text or a Path, not {given}.")
         refuse_url(path, "this call")
         text = os.fsdecode(path).removeprefix("file://")
         return cls(os.path.realpath(os.path.expanduser(text)))

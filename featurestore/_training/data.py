@@ -276,6 +276,11 @@ def resolve(data: Any, memory: int, *, x: Any, **others: Any) -> Data:
     roles = {"x": x} | {role: value for role, value in others.items() if value is not None}
     if isinstance(data, Store):
         view = view_of(data, "data")
+        if isinstance(x, list | tuple) and x and all(isinstance(n, str) and n in data for n in x):
+            raise ArgumentTypeError(
+                f"{view.location}: x names one column. To learn from several, join them into one "
+                "array, as in x=dask.array.hstack(store.to_dask('a', 'b'))."
+            )
         names = {role: value for role, value in roles.items() if isinstance(value, str)}
         for name in names.values():
             if view.spec(name).is_ragged:

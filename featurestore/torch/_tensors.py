@@ -120,14 +120,25 @@ class Converter:
             items.append(
                 field.convert(np.asarray(value, object if isinstance(value, str) else None))
             )
-        return tuple(items) if self.transform is None else self.transform(tuple(items))
+        return tuple(items) if self.transform is None else self._transformed(tuple(items))
 
     def samples(self, rows: Batch) -> list[Any]:
         """Return each row, transformed and not padded."""
         columns = (field.split(rows[field.name], self.padding.max_length) for field in self.fields)
         samples = zip(*columns, strict=True)
         # Not `map`, which would take a StopIteration from the transform for the batch's end.
-        return list(samples) if self.transform is None else [self.transform(s) for s in samples]
+        return list(samples) if self.transform is None else [self._transformed(s) for s in samples]
+
+    def _transformed(self, sample: tuple[Any, ...]) -> Any:
+        assert self.transform is not None
+        try:
+            return self.transform(sample)
+        except (TypeError, AttributeError) as error:
+            error.add_note(
+                "A transform gets the whole sample as one tuple. To change x alone, pass "
+                "lambda sample: (change(sample[0]), *sample[1:])."
+            )
+            raise
 
     def batch(self, rows: Batch) -> Any:
         if self.transform is not None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from featurestore._base.arguments import DEFAULT_MEMORY, format_size, parse_size
+from featurestore._read.rows import machine_memory
 from featurestore._training.data import Data
 from featurestore.errors import StorageError, TooLargeError
 from featurestore.xgboost._bins import Grid
@@ -24,6 +25,11 @@ _BATCH_BYTES = (16 << 20, 256 << 20)
 _STEP = 64 << 20
 
 
+def default_leeway() -> int:
+    """With no budget given, ordinary parameters should work on a few thousand features."""
+    return int(min(2 << 30, machine_memory() / 4))
+
+
 def page_rows(features: int, memory: int) -> int:
     """Return the rows in a batch, which becomes a page. Small pages inflate the cache."""
     return max(min(max(memory // 8, _BATCH_BYTES[0]), _BATCH_BYTES[1]) // (4 * features), 1)
@@ -39,15 +45,21 @@ class Shape:
     bins: int
     max_bin: int
     memory: int
+    # What histograms may take beyond `memory` before training is refused.
+    leeway: int = 0
     sketches_all: bool = False
     has_missing: bool = False
 
     @classmethod
-    def of(cls, data: Data, grid: Grid | None, max_bin: int, memory: int) -> "Shape":
+    def of(
+        cls, data: Data, grid: Grid | None, max_bin: int, memory: int, leeway: int = 0
+    ) -> "Shape":
         """With no `grid`, xgboost sketches every row."""
         bins = grid.bins if grid else data.width() * min(max_bin, len(data))
         missing = grid is not None and grid.has_missing
-        return cls(data.where, len(data), data.width(), bins, max_bin, memory, not grid, missing)
+        return cls(
+            data.where, len(data), data.width(), bins, max_bin, memory, leeway, not grid, missing
+        )
 
     def _page_bytes(self, rows: int) -> int:
         # A page holds each value's bin twice: by row and by column.
@@ -88,13 +100,13 @@ class Shape:
     def cached_nodes(self, params: Mapping[str, Any], threads: int) -> int | None:
         """Return the `max_cached_hist_node` that fits, or None if no cap is needed."""
         tree = _Tree.of(params, self.rows, threads)
-        if (needed := self._least(tree)) > self._limit:
+        if (needed := self._least(tree)) > self._limit + self.leeway:
             raise TooLargeError(
                 f"{self.where}: xgboost needs about {format_size(needed)} for histograms and "
                 f"pages ({self.features:,} features, max_bin={self.max_bin}, max_depth="
                 f"{tree.depth}), but memory is {format_size(self.memory)}. {self._advice(tree)}"
             )
-        spare = (self._limit - needed) // (self.bins * _BIN_BYTES * tree.targets)
+        spare = max(self._limit - needed, 0) // (self.bins * _BIN_BYTES * tree.targets)
         room = tree.widest + spare
         return None if room >= tree.nodes else max(room, 1)
 

@@ -34,7 +34,9 @@ class Job:
 
     def check(self) -> dict[str, Any]:
         """Refuse what this machine has no room for. Return the parameters that make it fit."""
-        shape = Shape.of(self.data, self.grid, self.settings.max_bin, self.settings.memory)
+        shape = Shape.of(
+            self.data, self.grid, self.settings.max_bin, self.settings.memory, self.settings.leeway
+        )
         shape.check_sketch()
         nodes = shape.cached_nodes(self.params, self.settings.threads)
         held_out = sum(len(data) for data, _ in self.evals if data is not None)

@@ -106,6 +106,7 @@ class Settings:
     memory: int
     threads: int
     progress: bool
+    leeway: int = 0
 
     def find_grid(
         self,

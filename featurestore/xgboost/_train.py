@@ -15,7 +15,7 @@ from featurestore._training.data import Data, resolve, resolve_held_out
 from featurestore._training.labels import require_same_kind
 from featurestore.errors import ArgumentError, ArgumentTypeError, SchemaError
 from featurestore.xgboost import _labels
-from featurestore.xgboost._budget import Shape
+from featurestore.xgboost._budget import Shape, default_leeway
 from featurestore.xgboost._cluster import check_client, run_on_cluster
 from featurestore.xgboost._job import Job
 from featurestore.xgboost._matrix import SKETCH_ROWS, Settings, check_data
@@ -44,7 +44,7 @@ def train(
     maximize: bool | None = None,
     sketch_rows: int | None = SKETCH_ROWS,
     cache_dir: PathLike | None = None,
-    memory: Size = DEFAULT_MEMORY,
+    memory: Size | None = None,
     client: Any = None,
     progress: bool = True,
 ) -> xgb.Booster:
@@ -74,6 +74,7 @@ def train(
     memory
         The budget of each process, for reading and for xgboost's pages and histograms. xgboost
         gets at least 256 MB, and on top of that keeps some bytes for each row and class.
+        The default is 256 MB, and up to 2 GB more if the histograms cannot do with less.
     client
         A `distributed.Client`. Each worker then caches and trains on its share of the rows.
 
@@ -87,7 +88,8 @@ def train(
     >>> params = {"objective": "multi:softprob", "max_depth": 4}
     >>> booster = fst.xgboost.train(params, train, evals=[(val, "val")])  # doctest: +SKIP
     """
-    budget, params = parse_size(memory), _checked(params)
+    budget, params = parse_size(DEFAULT_MEMORY if memory is None else memory), _checked(params)
+    leeway = default_leeway() if memory is None else 0
     if y is None:
         raise ArgumentError("xgboost needs a target, but y is None.")
     roles = {"x": x, "y": y, "sample_weight": sample_weight, "qid": qid}
@@ -107,12 +109,14 @@ def train(
     classes = _settle_classes(params, parts, model, obj is not None, budget, progress)
     max_bin = whole_number(params.setdefault("max_bin", 256), "max_bin", minimum=2)
     asked = int(params.get("nthread", params.get("n_jobs", 0)))
-    settings = Settings(classes, max_bin, budget, asked if asked > 0 else thread_count(), progress)
+    settings = Settings(
+        classes, max_bin, budget, asked if asked > 0 else thread_count(), progress, leeway
+    )
     grid = None
     if sketch_rows is not None:
 
         def foresee(bins: int) -> None:
-            shape = Shape(rows.where, len(rows), rows.width(), bins, max_bin, budget)
+            shape = Shape(rows.where, len(rows), rows.width(), bins, max_bin, budget, leeway)
             shape.cached_nodes(params, settings.threads if client is None else 1)
 
         grid = settings.find_grid(rows, sketch_rows, model, foresee)

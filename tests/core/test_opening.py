@@ -100,3 +100,21 @@ def test_every_error_is_a_built_in_too_and_survives_a_trip_from_a_worker():
             assert kind is fst.FeatureStoreError or built_ins[0] is not Exception
             copy = pickle.loads(pickle.dumps(kind("what to do")))
             assert (type(copy), str(copy)) == (kind, "what to do")
+
+
+def test_habits_from_other_libraries_get_advice(tmp_path, path):
+    from sklearn.linear_model import SGDClassifier
+
+    store = fst.write(path, {"x": np.ones((4, 2)), "z": np.ones((4, 2)), "y": [0, 1, 0, 1]})
+    np.save(tmp_path / "cat.npy", np.ones(16))
+    vectors = fst.files(tmp_path / "*.npy", label="stem")
+    for call, message in [
+        (lambda: fst.add_columns(store, {"w": np.ones(4)}), "the store's path"),
+        (lambda: store.split([0.5, 0.5], stratify=store["y"][:]), "name of a column"),
+        (lambda: fst.sklearn.fit(SGDClassifier(), store, x=["x", "z"]), "one column"),
+        (lambda: fst.write(tmp_path / "new.zarr", vectors), "stack=True"),
+    ]:
+        with pytest.raises(fst.FeatureStoreError, match=message):
+            call()
+    with pytest.raises(AttributeError, match="whole sample"):
+        fst.torch.Dataset(store, transform=lambda x: x.flip(0))[0]

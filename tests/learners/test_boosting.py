@@ -245,15 +245,22 @@ def test_matrix_serves_xgboosts_own_api(store, tmp_path):
         assert (unlabelled.num_row(), len(unlabelled.get_label())) == (3000, 0)
 
 
+def test_default_options_take_a_few_thousand_features_but_not_any_number():
+    x = RNG.standard_normal((300, 2048), np.float32)
+    assert fst.xgboost.train({}, x, y=x[:, 0], num_boost_round=1).num_boosted_rounds() == 1
+    with pytest.raises(MemoryError, match="max_depth"):
+        fst.xgboost.train({"max_depth": 12, "nthread": 256}, x, y=x[:, 0])
+
+
 def test_histograms_that_cannot_fit_are_refused_with_advice_that_works(monkeypatch):
     monkeypatch.setattr(_budget, "_BATCH_BYTES", (16 << 20, 16 << 20))
     x = RNG.standard_normal((300, 2500), np.float32)
-    options, params = {"y": x[:, 0], "num_boost_round": 0}, {"nthread": 1}
+    options, params = {"y": x[:, 0], "num_boost_round": 0, "memory": "256MB"}, {"nthread": 1}
     with pytest.raises(MemoryError, match=r"2,500 features.*fst\.sklearn\.pca") as caught:
         train(params, x, **options)
     assert isinstance(caught.value, fst.FeatureStoreError)
     advice = re.search(r"memory='(\w+)'.*max_bin=(\d+).*max_depth=(\d+)", str(caught.value))
-    capped = train(params, x, memory=advice[1], **options)
+    capped = train(params, x, **options | {"memory": advice[1]})
     assert 0 < int(re.search(r'"max_cached_hist_node":"(\d+)', capped.save_config())[1]) < 63
     train(params | {"max_bin": int(advice[2])}, x, **options)
     train(params | {"max_depth": int(advice[3])}, x, **options)
