@@ -109,7 +109,7 @@ class Codec:
             return [data, checksum(data)]
         level = _LEVELS[self.compressor]
         if self._is_plain_zstd:
-            packed = _zstd.compressor.compress(data)
+            packed = _zstd.compressor.compress(data.data)
         else:
             # One block a chunk: blosc's own choice would cut zstd's input into 32 KB pieces.
             block = min(len(data), 1 << 20) if self.compressor == "zstd" else 0
