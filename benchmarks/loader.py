@@ -76,6 +76,7 @@ def stock(kind, path, size, workers):
 def wait_share(kind, path, size, workers, step, epochs):
     batches = ours(path, size, workers) if kind == "loader" else stock(kind, path, size, workers)
     start, waited, longest = None, 0.0, 0.0
+    marks = []
     for _ in range(epochs):
         asked = time.perf_counter()
         for _ in batches:
@@ -87,7 +88,9 @@ def wait_share(kind, path, size, workers, step, epochs):
             time.sleep(step)
             asked = time.perf_counter()
         waited += time.perf_counter() - asked
-    return waited / (time.perf_counter() - start), longest
+        marks.append((waited, time.perf_counter() - start))
+    (first_wait, first_time), (_, total) = marks[0], marks[-1]
+    return waited / total, (waited - first_wait) / (total - first_time), longest
 
 
 def rows_a_second(path, size, epochs):
@@ -154,7 +157,9 @@ def report_waits(path, files, size, seconds, epochs):
         ("DataLoader over `.pt` files", "files", 2),
     ):
         source, step = files if kind == "files" else path, STEP_FACTOR * seconds[workers]
-        share, longest = in_fresh_process(wait_share, kind, source, size, workers, step, epochs)
+        share, later, longest = in_fresh_process(
+            wait_share, kind, source, size, workers, step, epochs
+        )
         target = "under 2%" if kind == "loader" else ""
         table.append(
             [
@@ -162,12 +167,16 @@ def report_waits(path, files, size, seconds, epochs):
                 workers,
                 f"{step * 1e3:.1f} ms",
                 f"{share:.1%}",
+                f"{later:.1%}",
                 f"{longest * 1e3:.1f} ms",
                 target,
             ]
         )
     print(f"{epochs} epochs in batches of {size}:\n")
-    print_table(["Source", "Workers", "Step", "Waiting", "Longest wait", "Target"], table)
+    print_table(
+        ["Source", "Workers", "Step", "Waiting", "After the first epoch", "Longest wait", "Target"],
+        table,
+    )
 
 
 def report_memory(path, size):
