@@ -5,11 +5,14 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 
-from featurestore._base.rows import Batch, Indices, join_rows, take_rows
+import numpy as np
+
+from featurestore._base.rows import Batch, Indices, Rows, join_rows, take_rows
 from featurestore._base.threads import run_ahead
 from featurestore._plan.plan import Plan, Window
 from featurestore._read.recycling import Recycler
 from featurestore._read.rows import read
+from featurestore._rowset import BLOCK
 from featurestore._view import View
 
 # Of the memory budget: two windows, and room for the slivers of two more where stretches meet.
@@ -140,6 +143,13 @@ def _pieces(
         yield start, stop, cost, functools.partial(part, number, start - low, stop - low)
 
 
+def _whole_column(view: View, name: str) -> Rows:
+    """Read a block at a time: row numbers for all rows would outweigh the labels themselves."""
+    column, count = view.select([name]), len(view)
+    blocks = (np.arange(start, min(start + BLOCK, count)) for start in range(0, count, BLOCK))
+    return join_rows([read(column, positions)[name] for positions in blocks])
+
+
 class _Residents:
     """Keeps narrow columns in memory during a shuffle.
 
@@ -157,7 +167,8 @@ class _Residents:
             return read(view, positions, recycler=self._recycler)
         if view is not self._view:
             self._rows = {}
-            self._rows, self._view = read(view.select(self._choose(plan))), view
+            self._rows = {name: _whole_column(view, name) for name in self._choose(plan)}
+            self._view = view
         others = view.select(name for name in view.columns if name not in self._rows)
         rows = read(others, positions, recycler=self._recycler)
         rows |= {name: take_rows(values, positions) for name, values in self._rows.items()}

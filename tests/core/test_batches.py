@@ -12,6 +12,7 @@ from oracles import assert_same, open_files, our_threads
 import featurestore as fst
 from featurestore._plan.hashing import derive, permute
 from featurestore._read import gather
+from featurestore._rowset import Range
 
 ROWS = 20_000
 
@@ -201,3 +202,13 @@ def test_large_batches_reuse_memory_only_once_every_view_of_it_is_gone(path):
             kept[2 * number + 1] = torch.from_numpy(batch["x"][1:].T)[-9:]
     assert len(addresses) < 20
     assert all((view == row).all() for row, view in kept.items())
+
+
+@pytest.mark.parametrize("columns", [["x"], ["x", "y"]])
+def test_a_shuffle_numbers_only_a_part_of_the_rows_at_a_time(path, monkeypatch, columns):
+    count, asked, at = 600_000, [], Range.at
+    data = {"x": np.zeros(count, "i4"), "y": np.zeros(count, "u1")}
+    store = fst.write(path, data, chunk_size="256KB").select(columns)
+    monkeypatch.setattr(Range, "at", lambda self, rows: asked.append(len(rows)) or at(self, rows))
+    next(store.batches(8, shuffle=True, memory="8MB"))
+    assert max(asked) < count / 2
