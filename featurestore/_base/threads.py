@@ -9,6 +9,7 @@ import functools
 import itertools
 import os
 import queue
+import sys
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
@@ -167,7 +168,9 @@ def run_ahead(
         stop.set()
         released.put(0.0)
         # The garbage collector may close this generator from any thread, or in a forked child.
-        if owner == os.getpid() and thread is not threading.current_thread():
+        # It also does at exit, when the thread has been frozen and will never end.
+        ours = owner == os.getpid() and thread is not threading.current_thread()
+        if ours and not sys.is_finalizing():
             thread.join()
 
 

@@ -313,7 +313,7 @@ def test_a_zarr_array_and_an_xarray_dataset(path, x):
 
 
 def test_zarr_chunks_that_are_pickles_need_trust(monkeypatch):
-    # Newer releases of numcodecs have a guard of their own, and this is a test of ours.
+    # Newer releases of zarr and numcodecs have guards of their own, and this is a test of ours.
     monkeypatch.setattr(numcodecs.pickles, "ALLOW_UNSAFE_PICKLE_DECODE", True, raising=False)
     x = np.array(["a", "b"])
     zarr.create_array("a.zarr", shape=2, dtype=str, zarr_format=2, compressors=numcodecs.Pickle())[
@@ -321,7 +321,8 @@ def test_zarr_chunks_that_are_pickles_need_trust(monkeypatch):
     ] = x
     with pytest.raises(fst.SourceError, match="trust=True"):
         rows_of("a.zarr")
-    assert_same(rows_of(fst.files("a.zarr", trust=True))["x"], x)
+    with zarr.config.set({"array.allow_unsafe_pickle_decode": True}):
+        assert_same(rows_of(fst.files("a.zarr", trust=True))["x"], x)
 
 
 @pytest.mark.parametrize("options", [{}, {"compressors": None}, {"shards": (16, 3, 5)}])
