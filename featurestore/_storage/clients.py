@@ -1,4 +1,4 @@
-"""Requests to an object store through fsspec: one client a process, and retries.
+"""Requests to an object store through fsspec: a client for each process and host, and retries.
 
 Messages are built here from what a client reports, less anything that could be a credential.
 """
@@ -236,8 +236,9 @@ class Access:
         return f"{type(error).__name__}: {text}".rstrip(".: ")
 
     def client(self, location: str) -> Client:
-        """Return this process's client."""
-        key = (os.getpid(), self._token)
+        """Return this process's client for the host or bucket of a location."""
+        # With sftp:// or abfs://, say, a client is bound to a host, and ignores the one in a URL.
+        key = (os.getpid(), self._token, location.split("/")[2])
         with _locks.setdefault(key[0], threading.Lock()):
             if key not in _clients:
                 try:
@@ -254,7 +255,7 @@ class Access:
 
 # By process id. A forked child keeps its parent's clients without using them: collecting one would
 # close connections that the parent still has.
-_clients: dict[tuple[int, bytes], Client] = {}
+_clients: dict[tuple[int, bytes, str], Client] = {}
 _locks: dict[int, threading.Lock] = {}
 
 

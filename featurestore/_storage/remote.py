@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
+from urllib.parse import quote
 
 from featurestore._storage.base import Buffer, shown_url
 from featurestore._storage.cache import DiskCache
@@ -51,10 +52,9 @@ class RemoteBlob:
 
     def _get(self, offset: int, length: int) -> Part:
         location, key, pinned = self._storage.location, self._key, self._version
+        url = self._storage.url(key)
         part = self._storage.access.call(
-            location,
-            f"read {key}",
-            lambda client: client.get(f"{location}/{key}", offset, length, pinned),
+            location, f"read {key}", lambda client: client.get(url, offset, length, pinned)
         )
         if pinned not in (None, part.version) or (part.size and offset < 0 and not part.data):
             raise ObjectChangedError(
@@ -103,6 +103,11 @@ class RemoteStorage:
         access.client(location)
         return cls(location, access, cache)
 
+    def url(self, key: str) -> str:
+        # A column's name may hold "#" or "%". Other file systems take a key as it is.
+        is_web = self.location.startswith(("http://", "https://"))
+        return f"{self.location}/{quote(key) if is_web else key}"
+
     def open(self, key: str) -> RemoteBlob:
         return RemoteBlob(self, key)
 
@@ -123,7 +128,7 @@ class RemoteStorage:
 
         A key may be taken by this very call, if the answer to its first attempt was lost.
         """
-        url = f"{self.location}/{key}"
+        url = self.url(key)
         if look_first:
             try:
                 return self._holds(key, file)
@@ -142,12 +147,12 @@ class RemoteStorage:
 
     def withdraw_claim(self) -> None:
         """Delete the claim, if these credentials allow it."""
-        url = f"{self.location}/{CLAIM_KEY}"
+        url = self.url(CLAIM_KEY)
         with contextlib.suppress(OSError):
             self.access.call(self.location, "delete its claim", lambda c: c.fs.rm_file(url))
 
     def _holds(self, key: str, file: str) -> bool:
-        url = f"{self.location}/{key}"
+        url = self.url(key)
         if self.access.call(self.location, f"check {key}", lambda c: c.has_digest(url, file)):
             return True
         blob = self.open(key)

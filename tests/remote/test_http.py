@@ -50,3 +50,9 @@ def test_a_server_that_ignores_ranges_gives_an_error_and_no_data(site, path, dat
     site.ranges = False
     with pytest.raises(OSError, match="bytes in place of"):
         fst.open(site.url)["x"][:]
+
+
+def test_names_that_mean_something_in_a_url(site, path, data):
+    columns = {name: data["y"] + n for n, name in enumerate(["#3", "a%20b", "a b", "é 5%+&;"])}
+    fst.write(path, columns)
+    assert_holds(fst.open(site.url), columns)

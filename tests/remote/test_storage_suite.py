@@ -1,6 +1,7 @@
 """What holds wherever a store is: on a disk, on S3, or on another fsspec file system."""
 
 import pickle
+from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
@@ -162,3 +163,34 @@ def test_stores_in_different_places_join(bucket, disk, data):
     remote.forget()
     rows = np.concatenate([b["y"] for b in both.batches(5, shuffle=True, seed=0, memory="8KB")])
     assert sorted(rows) == sorted([*data["y"], *data["y"]])
+
+
+def test_one_path_on_two_hosts_is_two_stores(data):
+    import fsspec
+    from fsspec.implementations.memory import MemoryFileSystem
+
+    class Hosted(MemoryFileSystem):
+        """As with sftp:// and abfs://, the host is an option and no part of a path."""
+
+        def __init__(self, host):
+            super().__init__()
+            self.store, self.pseudo_dirs = hosts[host], [""]
+
+        @staticmethod
+        def _get_kwargs_from_urls(url):
+            return {"host": urlsplit(url).hostname}
+
+        @classmethod
+        def _strip_protocol(cls, url):
+            return urlsplit(url).path
+
+    hosts = {"one": {}, "two": {}}
+    fsspec.register_implementation("hosted", Hosted, clobber=True)
+    fst.write("hosted://one/store.zarr", data)
+    with pytest.raises(FileNotFoundError):
+        fst.open("hosted://two/store.zarr")
+    other = data | {"x": -data["x"]}
+    fst.write("hosted://two/store.zarr", other)
+    assert_holds(fst.open("hosted://one/store.zarr"), data)
+    assert_holds(pickle.loads(pickle.dumps(fst.open("hosted://two/store.zarr"))), other)
+    assert hosts["one"].keys() == hosts["two"].keys()
