@@ -21,6 +21,8 @@ from featurestore._training.data import Data
 # The sketch takes about 30 bytes a value, so a strip takes about 30 MB.
 _STRIP_VALUES = 1 << 20
 _LEAST_SAMPLE_BYTES = 64 << 20
+# Beyond any real value. xgboost's outermost edges are twice this, which float32 still holds.
+_FAR = 1e30
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,10 @@ def find_grid(
         matrix = xgb.QuantileDMatrix(strip, weight=weights, max_bin=max_bin, nthread=threads)
         bounds, cuts = matrix.get_quantile_cut()
         lows, highs = np.fmin.reduce(strip), np.fmax.reduce(strip)
+        if len(chosen) < len(data):
+            # A split that sets missing values apart lies at an outermost edge. A row beyond it
+            # would be trained on as present, and then be predicted as missing.
+            lows, highs = np.fmin(lows, -_FAR), np.fmax(highs, _FAR)
         part = np.full((height, len(features)), np.nan, np.float32)
         for i, feature in enumerate(features.tolist()):
             # The first and last cut only enclose the values.

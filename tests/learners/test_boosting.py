@@ -103,6 +103,20 @@ def test_a_sample_can_miss_a_rare_feature_that_a_full_sketch_finds():
     assert predict(train(BASE, x, y=y, sketch_rows=None), x).max() > 50
 
 
+@pytest.mark.parametrize("kind", ["long tail", "nearly always missing"])
+@pytest.mark.parametrize("max_bin", [4, 256])
+def test_values_beyond_the_sample_are_not_predicted_as_missing(kind, max_bin):
+    present = np.arange(3000) % 3 > 0 if kind == "long tail" else np.arange(3000) // 3 == 500
+    x, y = np.where(present, np.exp(3 * X[:, 3]) + 1, np.nan)[:, None], present * 100.0
+    params = BASE | {"max_bin": max_bin}
+    booster = train(params, x, y=y, num_boost_round=5, sketch_rows=10)
+    expected = in_memory(params, x, y).inplace_predict(x, iteration_range=(0, 5))
+    np.testing.assert_allclose(predict(booster, x), expected, atol=1e-3)
+    booster = train(params, x, y=y, num_boost_round=5, sketch_rows=10, xgb_model=booster)
+    expected = in_memory(params, x, y).inplace_predict(x)
+    np.testing.assert_allclose(predict(booster, x), expected, atol=1e-3)
+
+
 def test_evals_share_the_bins_and_predictions_stop_at_the_best_round(store):
     part, val = store.split([0.7, 0.3])
     x, y, history = X[val.indices], CODES[val.indices], {}
