@@ -143,8 +143,6 @@ def train(
         booster.set_param({"nthread": 0})  # The model may be used on another machine.
     if evals_result is not None:
         evals_result.update(history)
-    # Once more, since EarlyStopping(save_best=True) returns a slice, which has no attributes.
-    _KeepClasses(classes).before_training(booster)
     return booster
 
 
