@@ -83,6 +83,8 @@ def pca(
     generator = np.random.default_rng(seed)
     with scan(sample(rows, block, generator), budget, size=block) as batches:
         start = next(batches)["x"].astype(dtype)
+    if not np.isfinite(start).all():
+        require_finite(rows, "x", budget)
     covariance = _Covariance(rows, start.mean(0, np.float64).astype(dtype), budget, progress)
     if width <= max(_EXACT_FEATURES, _EXACT_BLOCKS * block):
         variances, vectors = _largest(covariance.times(None), count)

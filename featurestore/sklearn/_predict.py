@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
-from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.exceptions import NotFittedError
+from sklearn.linear_model import LogisticRegressionCV
 from sklearn.metrics import check_scoring
 from sklearn.utils import get_tags
 
@@ -110,27 +111,20 @@ def make_scorer(
     model: Any, data: Data, scoring: Any, memory: int, *, progress: bool
 ) -> Callable[[], Any]:
     """Return a function that scores the model as it then is. Bad arguments are refused now."""
-    label = "Scoring" if progress else None
+    label, refit = "Scoring" if progress else None, None
     if scoring is None:
         *_, last = estimators.steps_of(model)
         while hasattr(last, "best_estimator_") and last.scoring is None:
             *_, last = estimators.steps_of(last.best_estimator_)
-        scoring = getattr(last, "scoring", None) if hasattr(last, "best_estimator_") else None
-        name, kind = type(last).__name__, estimators.kind_of(last)
-        if scoring is not None:
-            pass
-        elif getattr(type(last), "score", None) is RegressorMixin.score:
-            scoring = "r2"
-        elif kind == "classifier" and "y" in data and data.width("y") == 1:
-            scoring = "accuracy"
-        elif name.endswith(("KMeans", "KernelDensity")):
-            return functools.partial(_sum_scores, model, data, memory, label, mean=False)
-        elif kind == "classifier" or (hasattr(last, "score") and hasattr(last, "score_samples")):
-            return functools.partial(_sum_scores, model, data, memory, label, mean=True)
-        else:
-            raise ArgumentError(
-                f"{name} has no score that can be found in batches. Name a metric with scoring=."
-            )
+        scoring, refit = _own_metric(last, data), getattr(last, "refit", None)
+        if scoring is None:
+            mean = not type(last).__name__.endswith(("KMeans", "KernelDensity"))
+            if mean and not _scores_a_mean(last):
+                raise ArgumentError(
+                    f"{type(last).__name__} has no score that can be found in batches. Name a "
+                    "metric with scoring=."
+                )
+            return functools.partial(_sum_scores, model, data, memory, label, mean=mean)
     try:
         scorer = check_scoring(scoring=scoring)
     except (ValueError, TypeError) as error:
@@ -144,9 +138,38 @@ def make_scorer(
         target = gather(data, "y", memory) if "y" in data else None
         weights = {role: gather(data, role, memory) for role in ["sample_weight"] if role in data}
         found = scorer(_Streamed(model, data, x, memory, label), x, target, **weights)
-        return found if isinstance(found, dict) else float(found)
+        if not isinstance(found, dict):
+            return float(found)
+        # A search with several metrics scores by the one that chose its best model.
+        return float(found[refit]) if isinstance(refit, str) else found
 
     return run
+
+
+def _own_metric(step: Any, data: Data) -> Any:
+    """Return the `scoring` that equals a fitted step's `score`, or None if none is known to."""
+    if hasattr(step, "best_estimator_"):
+        return step.scoring
+    # "warn" stands for a default that is about to change, and means accuracy.
+    if isinstance(step, LogisticRegressionCV) and step.scoring not in (None, "warn"):
+        return step.scoring
+    if getattr(type(step), "score", None) is RegressorMixin.score:
+        return "r2"
+    one_target = "y" in data and data.width("y") == 1
+    return "accuracy" if one_target and _scores_accuracy(step) else None
+
+
+def _scores_accuracy(step: Any) -> bool:
+    """Whether a step is a classifier that has not replaced scikit-learn's `score`."""
+    method = getattr(type(step), "score", ClassifierMixin.score)
+    return estimators.kind_of(step) == "classifier" and method.__module__.startswith("sklearn.")
+
+
+def _scores_a_mean(step: Any) -> bool:
+    """Whether a step's `score` is a mean over rows: an accuracy or a log-likelihood."""
+    if estimators.kind_of(step) == "classifier":
+        return _scores_accuracy(step)
+    return hasattr(step, "score") and hasattr(step, "score_samples")
 
 
 def _sum_scores(model: Any, data: Data, memory: int, label: str | None, *, mean: bool) -> float:

@@ -7,7 +7,7 @@ from sklearn.cluster import KMeans
 from sklearn.decomposition import PCA
 from sklearn.exceptions import NotFittedError
 from sklearn.kernel_approximation import RBFSampler
-from sklearn.linear_model import LogisticRegression, Ridge, RidgeClassifier
+from sklearn.linear_model import LogisticRegression, LogisticRegressionCV, Ridge, RidgeClassifier
 from sklearn.metrics import check_scoring, f1_score, make_scorer
 from sklearn.model_selection import GridSearchCV
 from sklearn.multioutput import MultiOutputClassifier
@@ -81,6 +81,34 @@ def test_scores_equal_sklearns_on_the_whole_set(store, model, y, scorings):
         if not isinstance(model, GridSearchCV):
             found = score(model, store, y=y, scoring=scoring, sample_weight="w", memory="16KB")
             assert found == pytest.approx(scorer(model, X, COLUMNS[y], sample_weight=COLUMNS["w"]))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "model",
+    [
+        LogisticRegressionCV(Cs=1, cv=2),
+        make_pipeline(StandardScaler(), LogisticRegressionCV(Cs=1, cv=2, scoring="neg_log_loss")),
+        GridSearchCV(LogisticRegressionCV(cv=2, scoring="roc_auc"), {"Cs": [1]}, cv=2),
+        GridSearchCV(RidgeClassifier(), {"alpha": [1]}, scoring="roc_auc"),
+        GridSearchCV(RidgeClassifier(), {"alpha": [1]}, scoring=["f1", "recall"], refit="recall"),
+    ],
+)
+def test_the_default_score_is_the_metric_that_the_model_chose(store, model):
+    expected = model.fit(X, COLUMNS["flag"]).score(X, COLUMNS["flag"])
+    assert score(model, store, y="flag", memory="16KB") == pytest.approx(expected)
+
+
+def test_a_classifiers_own_score_is_not_taken_for_accuracy(store):
+    class ByF1(RidgeClassifier):
+        def score(self, x, y):
+            return f1_score(y, self.predict(x))
+
+    model = ByF1().fit(X, COLUMNS["flag"])
+    with pytest.raises(fst.FeatureStoreError, match=r"ByF1.*scoring="):
+        score(model, store, y="flag")
+    expected = model.score(X, COLUMNS["flag"])
+    assert score(model, store, y="flag", scoring="f1") == pytest.approx(expected)
 
 
 def test_scores_with_no_target(store):
@@ -185,6 +213,16 @@ def test_pca_of_wide_rows_explains_what_the_exact_one_does(rng, kind):
     np.testing.assert_allclose(model.mean_, x.mean(0), rtol=1e-5, atol=1e-5 * x.std())
     ratio = model.explained_variance_ratio_.sum()
     assert ratio == pytest.approx(explained.sum() / exact.sum(), rel=0.005)
+
+
+@pytest.mark.parametrize("width", [6, 1100])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_pca_names_a_row_that_is_not_finite(rng, width, value):
+    x = rng.standard_normal((12, width), np.float32)
+    x[7, 3] = value
+    with pytest.raises(fst.SchemaError, match=f"{value} in row 7"):
+        pca(x, 2)
 
 
 def test_pca_of_constant_rows_and_its_seed(rng):
