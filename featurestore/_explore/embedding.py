@@ -26,8 +26,8 @@ def embed(
 ) -> Embedding:
     spec = features.numeric_spec(view, name, "an embedding")
     features.require_rows(view, "an embedding")
-    reduce = getattr(reducer, "fit_transform", reducer)
-    if reducer is not None and (isinstance(reducer, type) or not callable(reduce)):
+    usable = callable(getattr(reducer, "fit_transform", reducer)) and not isinstance(reducer, type)
+    if reducer is not None and not usable:
         raise ArgumentTypeError(
             f"reducer must be an object with fit_transform, such as TSNE(), or a function; not "
             f"{reducer!r:.60}."
@@ -47,7 +47,7 @@ def embed(
         points, shares = _principal_components(matrix)
         method, axes = "PCA", [f"PC {i + 1} ({s:.1%} of variance)" for i, s in enumerate(shares)]
     else:
-        points = np.asarray(reduce(matrix), np.float64)
+        points = np.asarray(_reduce(reducer, matrix), np.float64)
         if points.ndim != 2 or len(points) != len(matrix) or points.shape[1] < 2:
             raise ArgumentError(
                 f"The reducer turned {len(matrix):,} rows into shape {points.shape}, but a plot "
@@ -59,6 +59,15 @@ def embed(
     # Drawn in stored order, the last class of a sorted store would cover the others.
     order = np.random.default_rng(0).permutation(len(points))
     return Embedding(positions[order], points[order, :2], (axes[0], axes[1]), title, note)
+
+
+def _reduce(reducer: Any, matrix: Array) -> Any:
+    from sklearn.base import clone
+
+    if not hasattr(reducer, "fit_transform"):
+        return reducer(matrix)
+    # A copy, since the user's own may be fitted to all rows and still in use.
+    return clone(reducer, safe=False).fit_transform(matrix)
 
 
 def _principal_components(matrix: Array) -> tuple[Array, Array]:

@@ -55,8 +55,9 @@ class Plots:
         categorical
             Whether `color` holds classes. By default floats are numbers, and all else classes.
         reducer
-            In place of PCA: an object with `fit_transform`, such as `TSNE()` or `UMAP()`, or a
-            function such as `pca.transform`. Its own memory is not counted.
+            In place of PCA: an object with `fit_transform`, such as `TSNE()` or `UMAP()`, of which
+            a copy is fitted to the sample; or a function such as `pca.transform`. Its own memory
+            is not counted.
 
         Examples
         --------

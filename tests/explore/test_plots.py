@@ -73,6 +73,14 @@ def test_another_reducer(path, rng):
     assert points(ax).shape == (30, 2) and ax.get_xlabel() == "TSNE 1"
 
 
+def test_a_fitted_reducer_stays_as_it_is(path, rng):
+    x = rng.normal(size=(300, 5))
+    pca = PCA(2).fit(x)
+    expected = pca.transform(x)
+    fst.write(path, {"x": x}).plot.embedding("x", reducer=pca, sample=20)
+    np.testing.assert_array_equal(pca.transform(x), expected)
+
+
 @pytest.mark.parametrize("classes", [2, 20, 1000])
 def test_keys_fit_the_figure_and_show_labels_as_typed(path, rng, classes):
     labels = [rf"_$\bad{{{i % classes:03}$<script>" for i in range(2000)]
