@@ -1,7 +1,7 @@
 """`store.explore()`: an embedding to click on."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import resources
 from typing import Any
 
@@ -72,7 +72,7 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
 
         numeric = [name for name in view.columns if features.is_numeric(view.spec(name))]
         self._column = _menu("Column", numeric, column)
-        self._color = _menu("Colour", [None, *labels], color)
+        self._color = _menu("Colour", ["", *labels], color or "")
         self._metric = _menu("Metric", ["cosine", "l2"], metric)
         self._everywhere = ipywidgets.Checkbox(description="Search all rows", indent=False)
         self._everywhere.layout.width = "auto"
@@ -101,8 +101,15 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
 
     def pick(self, position: int) -> None:
         """Select a row and its neighbours, as a click does. It need not be in the sample."""
+        (position,) = self._view.check_positions([position]).tolist()
+        with self._showing_errors():
+            self._pick(position)
+
+    def __repr__(self) -> str:
+        return "<Explorer: run this cell in Jupyter to use it>"
+
+    def _pick(self, position: int) -> None:
         view, name, metric = self._view, self._column.value, self._metric.value
-        (position,) = view.check_positions([position]).tolist()
         sample = None if self._everywhere.value else np.sort(self._embedding(name).positions)
         query = features.row_matrix(view, name, position)[0]
         self._table.value = panels.message("Searching…")
@@ -125,9 +132,6 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
             np.append(0.0, distances[others]),
             f"Row {position} and its {len(others)} nearest by {metric}, in {among}",
         )
-
-    def __repr__(self) -> str:
-        return "<Explorer: run this cell in Jupyter to use it>"
 
     def _embedding(self, name: str) -> Embedding:
         if name not in self._embeddings:
@@ -152,11 +156,11 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
             self._show_colors()
             self._select(self._selected, None, _HINT)
         if picked is not None:
-            self.pick(picked)
+            self._pick(picked)
 
     def _show_colors(self) -> None:
         embedding, name = self._embedding(self._column.value), self._color.value
-        if name is None:
+        if not name:
             colors, self._scatter.colors = None, [PLAIN] * len(embedding.points)
         else:
             colors = coloring(*color_values(self._view, name, embedding.positions), None)
@@ -165,7 +169,7 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
 
     def _pick_again(self) -> None:
         if self._picked is not None:
-            self.pick(self._picked)
+            self._pick(self._picked)
 
     def _select(self, positions: Indices, distances: Array | None, text: str) -> None:
         name = self._column.value
@@ -186,9 +190,9 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
         if content["version"] != self._scatter.version or not self._scatter.points:
             return
         plotted = self._embedding(self._column.value).positions
-        with self._showing_errors():
+        with suppress(FeatureStoreError), self._showing_errors():
             if "point" in content:
-                self.pick(plotted[content["point"]])
+                self._pick(int(plotted[content["point"]]))
                 return
             boxed = np.sort(plotted[np.array(content["box"], np.int64)])
             text = f"{counted(len(boxed), 'plotted row')} in the box" if len(boxed) else _HINT
@@ -196,22 +200,21 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
 
     def _reacting(self, action: Callable[[], None]) -> Callable[[Any], None]:
         def react(change: Any) -> None:
-            with self._showing_errors():
+            with suppress(FeatureStoreError), self._showing_errors():
                 action()
 
         return react
 
     @contextmanager
     def _showing_errors(self) -> Iterator[None]:
-        """Put an error in the panel. One raised in a callback reaches only Jupyter's log."""
+        """Put an error in the panel too. One raised in a callback reaches only Jupyter's log."""
         try:
             yield
         except Exception as error:
             self._selected, self._picked = self._selected[:0], None
             self._scatter.marked, self._scatter.picked = [], -1
             self._table.value = panels.message(f"{type(error).__name__}: {error}")
-            if not isinstance(error, FeatureStoreError):
-                raise
+            raise
 
 
 def _first_column(view: View) -> str:
@@ -222,10 +225,11 @@ def _first_column(view: View) -> str:
     return "x" if "x" in numeric else max(numeric, key=lambda n: view.spec(n).values.row_items)
 
 
-def _menu(title: str, names: list[Any], value: str | None) -> Any:
+def _menu(title: str, names: list[str], value: str) -> Any:
+    """The empty name stands for none, since a Dropdown goes blank when its value is None."""
     return ipywidgets.Dropdown(
         description=title,
-        options=[("(none)" if name is None else printable(name), name) for name in names],
+        options=[(printable(name) or "(none)", name) for name in names],
         index=names.index(value),
         style={"description_width": "initial"},
         layout={"width": "190px", "margin": "2px 16px 6px 0"},

@@ -68,6 +68,20 @@ def test_the_menus_keep_the_picked_row(store):
     assert explorer.selection.indices.tolist() == expected
 
 
+def test_no_colour_is_a_choice_like_the_others(store):
+    explorer = store.explore()
+    explorer._color.index = 0
+    assert explorer._color.label == "(none)" and len(set(explorer._scatter.colors)) == 1
+
+
+def test_a_pick_that_fails_is_raised_and_shown(store):
+    explorer = store.explore("clip")
+    explorer.pick(1)
+    with pytest.raises(fst.FeatureStoreError, match="empty"):
+        explorer.pick(4)
+    assert "empty" in explorer._table.value and len(explorer.selection) == 0
+
+
 @pytest.mark.damages_store
 def test_an_error_after_a_click_is_shown(store, path):
     explorer = store.explore()
