@@ -108,12 +108,14 @@ class _Sizes:
         self._spec = spec = view.spec(name)
         self._items = int(read_lengths(view, name).sum()) if spec.is_ragged else len(view)
         self.raw = self._items * spec.values.row_bytes
-        self._offsets = spec.offsets.stored_bytes * len(view) // spec.rows if spec.offsets else 0
+        offsets = (snapshot.by_name[name].offsets for snapshot in view.snapshots)
+        stored = sum(array.stored_bytes for array in offsets if array is not None)
+        self._offsets = stored * len(view) // int(view.bounds[-1])
+        row_bytes = view.row_bytes(name)
         # Long enough for a whole chunk even after float64 has become float16.
-        length = 4 * choose_layout(spec.row_bytes, _CHUNK_BYTES)[0]
-        length = 1 if spec.row_bytes > _CHUNK_BYTES else length
+        length = 1 if row_bytes > _CHUNK_BYTES else 4 * choose_layout(row_bytes, _CHUNK_BYTES)[0]
         slots = -(-len(view) // length)
-        count = max(min(_RUNS, slots, memory // 8 // (length * spec.row_bytes)), 1)
+        count = max(min(_RUNS, slots, memory // 8 // (length * row_bytes)), 1)
         strata = pairwise(slots * number // count for number in range(count + 1))
         starts = [length * int(rng.integers(low, high)) for low, high in strata]
         positions = [np.arange(start, min(start + length, len(view))) for start in starts]

@@ -51,6 +51,14 @@ def test_the_probe_is_held_out_and_sees_what_rounding_destroys(path, rng):
     assert store.precision_report("x", y="ink", sample=600)["r2"]["lossless"] > 0.95
 
 
+def test_ragged_rows_of_joined_stores_of_which_the_first_is_empty(path, tmp_path, rng):
+    store = fst.write(path, {"x": list(rng.normal(size=(600, 8, 64)))}, ragged=["x"])
+    empty = fst.write(tmp_path / "none.zarr", store.take([]))
+    files = shard_files(path, "x") + shard_files(path, "x_offsets")
+    size = fst.concat([empty, store]).precision_report("x", sample=20).loc["lossless", "size"]
+    assert size == pytest.approx(sum(file.stat().st_size for file in files), rel=0.1)
+
+
 def test_overflow_nan_float16_and_ragged_rows(path, rng):
     x = rng.normal(size=(60, 8)).astype("f4")
     big = x * 1e6
