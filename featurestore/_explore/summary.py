@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from typing import Any
@@ -100,7 +101,9 @@ def writer_summary(committed: Snapshot, location: str, rows: int, *, closed: boo
 
 def _short(location: str) -> str:
     """Drop the working folder from a path, as people share notebooks."""
-    return printable(location.removeprefix(os.path.join(os.getcwd(), "")), 1000)
+    with suppress(FileNotFoundError):  # The working folder has been deleted.
+        location = location.removeprefix(os.path.join(os.getcwd(), ""))
+    return printable(location, 1000)
 
 
 def _value(value: Any) -> str:

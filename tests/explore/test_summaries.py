@@ -57,6 +57,13 @@ def test_summaries_need_only_metadata(store, path):
     assert "(100, 4, 8)" in repr(store["x"]) and "int64" not in store["x"]._repr_html_()
 
 
+def test_a_summary_needs_no_working_folder(store, path, tmp_path, monkeypatch):
+    (tmp_path / "gone").mkdir()
+    monkeypatch.chdir(tmp_path / "gone")
+    (tmp_path / "gone").rmdir()
+    assert str(path) in repr(store)
+
+
 def test_a_view_says_that_its_sizes_are_shares(store):
     text = repr(store.select("x").take(slice(50)))
     assert "50 rows" in text and "about 6.2 KB raw" in text and "view of 100 stored rows" in text
