@@ -2,8 +2,10 @@
 
 import struct
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import google_crc32c
@@ -23,8 +25,14 @@ _LEVELS = {"zstd": 1, "lz4": 5}
 # The crc32c of any bytes followed by their own crc32c.
 _CRC_RESIDUE = 0x48674BC7
 _BLOSC_SIZES = struct.Struct("<4xI4xI")
+# Versions, flags and item size; the raw, block and stored sizes; and where the first block starts.
+_BLOSC_BLOCK = struct.Struct("<4s4I")
+_BLOSC_UNCOMPRESSED = 0x2
 # Less data than this says more about the compressors' headers than about the data.
 _SMALLEST_SAMPLE = 2048
+
+# Else calls on the main thread share one locked pool of blosc's own. zarr turns it off too.
+blosc.use_threads = False
 
 
 class FormatError(Exception):
@@ -37,11 +45,6 @@ crc32c: Callable[[Buffer], int] = google_crc32c.value
 def checksum(data: Buffer) -> bytes:
     """Return the four bytes that follow `data` on disk."""
     return crc32c(data).to_bytes(4, "little")
-
-
-def checksums_of(parts: Sequence[Buffer]) -> bytes:
-    """Return the checksum of each part, end to end."""
-    return struct.pack(f"<{len(parts)}I", *map(crc32c, parts))
 
 
 def is_intact(data: Buffer) -> bool:
@@ -117,12 +120,9 @@ class Codec:
             packed = blosc.compress(data, self.compressor.encode(), level, shuffle, block, itemsize)
         return [packed, checksum(packed)]
 
-    def decode(self, stored: memoryview, out: Array) -> None:
-        """Check a stored chunk and decode it into `out`: flat bytes, or flat objects for text."""
-        if len(stored) < 4 or not is_intact(stored):
-            raise FormatError("a chunk fails its checksum")
-        body = stored[:-4]
-        try:
+    def decode(self, body: memoryview, out: Array) -> None:
+        """Decode a chunk, less its checksum, into `out`: flat bytes, or flat objects for text."""
+        with _decoding():
             size = self._decoded_size(body)
             if out.dtype != object:
                 if size != len(out):
@@ -136,8 +136,19 @@ class Codec:
             if int.from_bytes(text[:4].tobytes(), "little") != len(out):
                 raise FormatError("a chunk holds the wrong number of strings")
             out[:] = VLenUTF8().decode(text)
-        except (RuntimeError, ValueError, IndexError, struct.error, zstandard.ZstdError) as error:
-            raise FormatError(f"a chunk cannot be decoded ({error})") from error
+
+    def decode_together(self, memory: memoryview, bodies: list[memoryview], out: Array) -> None:
+        """Decode compressed chunks into the rows of `out`, in one call where their form allows.
+
+        The `bodies` lie end to end in `memory`, after `headroom` bytes that are free for use.
+        """
+        if len(bodies) > 1 and out.dtype != object:
+            together = _unzip_frames if self._is_plain_zstd else _unzip_blocks
+            with _decoding():
+                if together(memory, bodies, out):
+                    return
+        for body, row in zip(bodies, out, strict=True):
+            self.decode(body, row)
 
     def _decompress(self, body: memoryview, out: Array) -> None:
         if self.is_raw:
@@ -160,6 +171,41 @@ class Codec:
         if stored != len(body):
             raise FormatError("a chunk's header gives the wrong length")
         return int(size)
+
+
+@contextmanager
+def _decoding() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError, IndexError, struct.error, zstandard.ZstdError) as error:
+        raise FormatError(f"a chunk cannot be decoded ({error})") from error
+
+
+def headroom(chunks: int) -> int:
+    """Return the size of a blosc header with the offsets of this many blocks."""
+    return 16 + 4 * chunks
+
+
+def _unzip_frames(memory: memoryview, bodies: list[memoryview], out: Array) -> bool:
+    """zstd frames that follow each other are one stream."""
+    if set(map(zstandard.frame_content_size, bodies)) != {out.shape[1]}:
+        return False
+    frames = memory[headroom(len(bodies)) :]
+    stream = _zstd.decompressor.stream_reader(frames, len(frames), read_across_frames=True)
+    return stream.readinto(out.reshape(-1)) == out.size and not stream.read(1)
+
+
+def _unzip_blocks(memory: memoryview, bodies: list[memoryview], out: Array) -> bool:
+    """Like chunks of one blosc block each become one chunk of many, by a header that lists them."""
+    (count, size), first = out.shape, headroom(1)
+    options, lengths = bytes(bodies[0][:4]), list(map(len, bodies))
+    headers = [(options, size, size, length, first) for length in lengths]
+    if list(map(_BLOSC_BLOCK.unpack_from, bodies)) != headers or options[2] & _BLOSC_UNCOMPRESSED:
+        return False
+    starts = accumulate(lengths[:-1], initial=headroom(count) + first)
+    struct.pack_into(f"<4s{3 + count}I", memory, 0, options, out.size, size, len(memory), *starts)
+    blosc.decompress(memory, out)
+    return True
 
 
 RAW = Codec("none")

@@ -1,16 +1,14 @@
 """The bytes of a shard: chunks, then authors, the chunks' checksums, the stamp and Zarr's index."""
 
+import operator
 import struct
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
-from types import TracebackType
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from featurestore._base.rows import Array
 from featurestore._format import limits
-from featurestore._format.codecs import FormatError, checksum, checksums_of, is_intact
+from featurestore._format.codecs import FormatError, checksum, is_intact
 from featurestore._format.schema import ArraySpec
 from featurestore._storage.base import Blob, Buffer, Storage
 
@@ -77,50 +75,24 @@ def identify(blob: Blob) -> tuple[Stamp | None, bool]:
     return None, False
 
 
-class ShardReader:
-    """An open shard that has proved to hold the rows that `spec` expects of it.
+class Trailer:
+    """The end of a shard, which has proved that it holds the rows that `spec` expects of it.
 
-    The index and the chunks come through one descriptor, so a commit that replaces the file cannot
-    come between them. Raises FormatError for anything that is wrong with the bytes.
+    Raises FormatError for anything that is wrong with the bytes.
     """
 
-    __slots__ = ("_blob", "_data_end", "_index", "_spec", "authors", "checksums", "size")
+    __slots__ = ("_data_end", "_offsets", "_sizes", "authors", "checksums", "size")
 
-    def __init__(self, storage: Storage, spec: ArraySpec, number: int) -> None:
-        self._spec = spec
-        try:
-            self._blob = storage.open(spec.shard_key(number))
-            try:
-                self._read_trailer(number)
-            except BaseException:
-                self._blob.close()
-                raise
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            raise FormatError("its shard is missing") from None
-        except EOFError:
-            raise FormatError("its shard is cut short") from None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        self._blob.close()
-
-    def _read_trailer(self, number: int) -> None:
-        spec = self._spec
+    def __init__(self, blob: Blob, spec: ArraySpec, number: int) -> None:
         index_bytes = _index_bytes(spec.shard_chunks)
         checksum_bytes = 4 * spec.shard_chunks + 4
         fixed = index_bytes + _STAMP_BYTES + checksum_bytes + _COUNT_BYTES
-        tail, self.size = self._blob.tail(fixed + _PAIR.size * _USUAL_AUTHORS)
+        tail, self.size = blob.tail(fixed + _PAIR.size * _USUAL_AUTHORS)
         data = memoryview(tail)
-        self._index = data[-index_bytes:]
-        if len(data) < index_bytes or not is_intact(self._index):
+        if len(data) < index_bytes or not is_intact(data[-index_bytes:]):
             raise FormatError("its shard is cut short, or the shard's index fails its checksum")
+        index = data[-index_bytes:-4].cast("Q")
+        self._offsets, self._sizes = index[::2], index[1::2]
         stamp_at = len(data) - index_bytes - _STAMP_BYTES
         stamp = _parse_stamp(data[stamp_at:-index_bytes]) if len(data) >= fixed else None
         rows = spec.rows_in(number)
@@ -134,9 +106,9 @@ class ShardReader:
             raise FormatError(f"its shard is out of date, with {stamp.rows:,} of {rows:,} rows")
 
         authors_end = stamp_at - checksum_bytes
-        self.checksums = data[authors_end:stamp_at]
-        if not is_intact(self.checksums):
+        if not is_intact(data[authors_end:stamp_at]):
             raise FormatError("its shard's list of checksums is damaged")
+        self.checksums = data[authors_end : stamp_at - 4].cast("I")
 
         count = int.from_bytes(data[authors_end - _COUNT_BYTES : authors_end - 4], "little")
         table_bytes = _PAIR.size * count + _COUNT_BYTES
@@ -146,97 +118,67 @@ class ShardReader:
         if table_bytes <= authors_end:
             table = data[authors_end - table_bytes : authors_end]
         else:
-            table = memoryview(self._blob.read(self._data_end, table_bytes))
+            table = memoryview(blob.read(self._data_end, table_bytes))
         if not is_intact(table):
             raise FormatError("its shard's list of authors is damaged")
         self.authors: Authors = tuple(_PAIR.iter_unpack(table[:-_COUNT_BYTES]))
         if dict(self.authors).get(spec.author_of(number), 0) < rows:
             raise FormatError("its shard comes from another copy of the store, or an earlier run")
 
-    def read_stored(self, slots: Sequence[int]) -> list[memoryview]:
-        """Return the stored bytes of chunks, not yet checked. Neighbours come in one read."""
-        stored: list[memoryview] = []
-        read = self._blob.read
+    def locate(self, slots: Sequence[int]) -> tuple[list[int], list[int], list[int]]:
+        """Return chunks' offsets, their stored sizes, and the checksums that they must end in."""
+        offsets = list(map(self._offsets.__getitem__, slots))
+        sizes = list(map(self._sizes.__getitem__, slots))
+        end = max(map(operator.add, offsets, sizes))
+        if end > self._data_end or min(sizes) < 4 or max(sizes) > _MOST_STORED_BYTES:
+            raise FormatError("a chunk is missing from its shard")
+        return offsets, sizes, list(map(self.checksums.__getitem__, slots))
+
+
+class ShardReader:
+    """An open shard.
+
+    The trailer and the chunks come through one descriptor, so a commit that replaces the file
+    cannot come between them. No commit replaces a full shard, so its `trailer` may be an earlier
+    reader's. Should the file be another all the same, its chunks do not have the listed checksums.
+    """
+
+    __slots__ = ("blob", "trailer")
+
+    def __init__(
+        self, storage: Storage, spec: ArraySpec, number: int, trailer: Trailer | None = None
+    ) -> None:
         try:
-            for offset, size, sizes in self._runs(slots):
-                data = memoryview(read(offset, size))
-                if len(sizes) == 1:
-                    stored.append(data)
-                else:
-                    stored += (data[a:b] for a, b in pairwise(accumulate(sizes, initial=0)))
+            self.blob = storage.open(spec.shard_key(number))
+            try:
+                self.trailer = trailer or Trailer(self.blob, spec, number)
+            except BaseException:
+                self.blob.close()
+                raise
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            raise FormatError("its shard is missing") from None
         except EOFError:
             raise FormatError("its shard is cut short") from None
-        self._check_places(slots, b"".join([chunk[-4:] for chunk in stored]))
-        return stored
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.blob.close()
 
     def read_span(self, slots: Sequence[int]) -> list[memoryview]:
-        """Return the stored bytes of chunks, not yet checked, from one read that skips no gap."""
-        extents = self._extents(slots)
-        start, stop = min(extents)[0], sum(max(extents))
+        """Return the checked, stored bytes of chunks, from one read that skips no gap."""
+        offsets, sizes, listed = self.trailer.locate(slots)
+        ends = list(map(operator.add, offsets, sizes))
+        start, stop = min(offsets), max(ends)
         try:
-            data = memoryview(self._blob.read(start, stop - start))
+            data = memoryview(self.blob.read(start, stop - start))
         except FileNotFoundError:
             raise FormatError("its shard is missing") from None
         except EOFError:
             raise FormatError("its shard is cut short") from None
-        stored = [data[offset - start : offset - start + size] for offset, size in extents]
-        self._check_places(slots, b"".join([chunk[-4:] for chunk in stored]))
+        stored = [data[a - start : b - start] for a, b in zip(offsets, ends, strict=True)]
+        endings = [int.from_bytes(chunk[-4:], "little") for chunk in stored]
+        if endings != listed or not all(map(is_intact, stored)):
+            raise FormatError("a chunk fails its checksum")
         return stored
-
-    def decode(self, slots: Sequence[int], outs: Sequence[Array]) -> None:
-        """Check and decode chunks, each into its flat buffer (see `Codec.decode`)."""
-        codec = self._spec.codec
-        if codec.is_raw and not self._spec.is_text:
-            self._read_raw(slots, outs)
-            return
-        for stored, out in zip(self.read_stored(slots), outs, strict=True):
-            codec.decode(stored, out)
-
-    def _read_raw(self, slots: Sequence[int], outs: Sequence[Array]) -> None:
-        """Read straight into the buffers, with the chunks' checksums set aside."""
-        size, count = self._spec.chunk_bytes + 4, len(slots)
-        endings = memoryview(bytearray(4 * count))
-        buffers: list[Buffer] = [None] * (2 * count)
-        buffers[::2], buffers[1::2] = outs, [endings[i : i + 4] for i in range(0, 4 * count, 4)]
-        runs, done, read_into = self._runs(slots), 0, self._blob.read_into
-        if {each for _, _, sizes in runs for each in sizes} != {size}:
-            raise FormatError("a chunk has the wrong size")
-        try:
-            for offset, total, sizes in runs:
-                start, done = done, done + 2 * len(sizes)
-                read_into(offset, total, buffers[start:done])
-        except EOFError:
-            raise FormatError("its shard is cut short") from None
-        self._check_places(slots, endings)
-        if checksums_of(outs) != endings:
-            raise FormatError("a chunk fails its checksum")
-
-    def _check_places(self, slots: Sequence[int], endings: Buffer) -> None:
-        """Refuse a chunk that may be intact, but is not the one that was written at its slot."""
-        listed = self.checksums
-        if endings != b"".join([listed[4 * slot : 4 * slot + 4] for slot in slots]):
-            raise FormatError("a chunk fails its checksum")
-
-    def _extents(self, slots: Sequence[int]) -> list[tuple[int, int]]:
-        """Return the offset and stored size of each chunk."""
-        index, unpack = self._index, _PAIR.unpack_from
-        extents = [unpack(index, 16 * slot) for slot in slots]
-        for offset, size in extents:
-            if offset + size > self._data_end or not 4 <= size <= _MOST_STORED_BYTES:
-                raise FormatError("a chunk is missing from its shard")
-        return extents
-
-    def _runs(self, slots: Sequence[int]) -> list[list[Any]]:
-        """Return the offset, size and chunk sizes of each stretch that is about to be read."""
-        runs: list[list[Any]] = []
-        end = -1
-        for offset, size in self._extents(slots):
-            if offset == end:
-                runs[-1][1] += size
-                runs[-1][2].append(size)
-            else:
-                runs.append([offset, size, [size]])
-            end = offset + size
-        if len(runs) > 1:
-            self._blob.expect(runs)
-        return runs

@@ -74,6 +74,16 @@ class Deal:
 
     def _units(self, first: int, stop: int) -> tuple[Indices, Indices]:
         """Return where the units of some piles start in stored order, and their lengths."""
+        if self._runs * self._piles > _rowset.BLOCK:
+            return self._deal(first, stop)
+        part = slice(first * self._runs, stop * self._runs)
+        return self._all_units[0][part], self._all_units[1][part]
+
+    @cached_property
+    def _all_units(self) -> tuple[Indices, Indices]:
+        return self._deal(0, self._piles)
+
+    def _deal(self, first: int, stop: int) -> tuple[Indices, Indices]:
         piles = np.repeat(np.arange(first, stop), self._runs)
         runs = np.tile(self._run_order, stop - first)
         units = runs * self._piles + permute(piles, self._piles, mix(runs, self._key))

@@ -1,15 +1,15 @@
 """Whole chunks of one array, checked and decoded, and a small cache of them."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
 from featurestore._base.rows import Array
-from featurestore._format.codecs import FormatError
+from featurestore._format.codecs import FormatError, is_intact
+from featurestore._format.loading import load_chunks
 from featurestore._format.schema import ArraySpec
-from featurestore._format.shard import ShardReader
+from featurestore._format.shard import ShardReader, Trailer
 from featurestore._read import remote
 from featurestore._read.recent import Recent
 from featurestore._storage.base import Storage, storage_error
@@ -17,9 +17,11 @@ from featurestore._storage.remote import RemoteStorage
 from featurestore.errors import FeatureStoreError
 
 CACHE_BYTES = 32 << 20
+# For each thread, which keeps a process far from its limit on open files.
+_MOST_OPEN_SHARDS = 16
 
-# Decodes ascending chunks of one array into flat buffers.
-Decode: TypeAlias = Callable[[Sequence[int], Sequence[Array] | Array], None]
+# Decodes chunks of one array, each into its row of an array from `as_chunks`.
+Decode: TypeAlias = Callable[[Sequence[int], Array], None]
 
 
 class ChunkError(Exception):
@@ -42,27 +44,60 @@ def as_chunks(spec: ArraySpec, rows: Array) -> Array:
     return flat if spec.is_text else flat.view(np.uint8)
 
 
+class Trailers:
+    """The trailers of full shards that a reader has met, until they fill `room` bytes."""
+
+    def __init__(self, room: int) -> None:
+        self._room = room
+        self._known: dict[tuple[str, bytes, int, int], Trailer] = {}
+
+    def open(self, storage: Storage, spec: ArraySpec, number: int) -> ShardReader:
+        key = storage.location, spec.id, spec.author_of(number), number
+        known = self._known.get(key)
+        reader = ShardReader(storage, spec, number, known)
+        if known is None and self._room > 0 and spec.rows_in(number) == spec.shard_rows:
+            self._known[key] = reader.trailer
+            self._room -= spec.index_bytes * 5 // 4 + 1024
+        return reader
+
+
 def decode_chunks(
-    storage: Storage, spec: ArraySpec, chunks: Sequence[int], outs: Sequence[Array] | Array
+    storage: Storage,
+    spec: ArraySpec,
+    chunks: Sequence[int],
+    out: Array,
+    trailers: Trailers | None = None,
 ) -> None:
-    """Decode ascending chunks into flat buffers, opening each shard once."""
-    done, size = 0, spec.shard_chunks
-    for shard, group in itertools.groupby(chunks, lambda chunk: chunk // size):
-        slots = [chunk % size for chunk in group]
-        part = slice(done, done + len(slots))
+    """Decode chunks, given in any order, each into its row of `out` (see `as_chunks`)."""
+    if isinstance(storage, RemoteStorage):
+        for at, chunk in enumerate(chunks):
+            fetch_chunks(storage, spec, [chunk])([chunk], out[at : at + 1])
+        return
+    numbers = {chunk // spec.shard_chunks for chunk in chunks}
+    if len(numbers) <= _MOST_OPEN_SHARDS:
+        open_shard = ShardReader if trailers is None else trailers.open
+        shards: dict[int, ShardReader] = {}
         try:
-            if isinstance(storage, RemoteStorage):
-                fetch_chunks(storage, spec, chunks[part])(chunks[part], outs[part])
-            else:
-                with ShardReader(storage, spec, shard) as reader:
-                    reader.decode(slots, list(outs[part]))
+            for number in numbers:
+                shards[number] = open_shard(storage, spec, number)
+            load_chunks(spec, shards, chunks, out)
+            return
         except FormatError as error:
-            raise ChunkError(storage, spec, chunks[part], str(error)) from None
+            if len(chunks) == 1 and trailers is None:
+                raise ChunkError(storage, spec, chunks, str(error)) from None
+            trailers = None
         except FeatureStoreError:
             raise
         except OSError as error:
-            raise storage_error(error, storage.location, f"read {spec.shard_key(shard)}") from error
-        done = part.stop
+            raise storage_error(error, storage.location, f"read {spec.name!r}") from error
+        finally:
+            for reader in shards.values():
+                reader.blob.close()
+    # Halves touch fewer shards, and lead to the chunk that is at fault.
+    half = (len(chunks) + 1) // 2
+    for part in (slice(half), slice(half, None)):
+        if chunks[part]:
+            decode_chunks(storage, spec, chunks[part], out[part], trailers)
 
 
 def fetch_chunks(storage: RemoteStorage, spec: ArraySpec, chunks: Sequence[int]) -> Decode:
@@ -74,10 +109,12 @@ def fetch_chunks(storage: RemoteStorage, spec: ArraySpec, chunks: Sequence[int])
         raise ChunkError(storage, spec, chunks, str(error)) from None
     stored = dict(zip(chunks, fetched, strict=True))
 
-    def decode(wanted: Sequence[int], outs: Sequence[Array] | Array) -> None:
-        for chunk, out in zip(wanted, outs, strict=True):
+    def decode(wanted: Sequence[int], out: Array) -> None:
+        for chunk, row in zip(wanted, out, strict=True):
             try:
-                spec.codec.decode(stored[chunk], out)
+                if not is_intact(stored[chunk]):
+                    raise FormatError("a chunk fails its checksum")
+                spec.codec.decode(stored[chunk][:-4], row)
             except FormatError as error:
                 raise ChunkError(storage, spec, [chunk], str(error)) from None
 

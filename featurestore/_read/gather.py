@@ -14,6 +14,7 @@ from featurestore._format.schema import ArraySpec
 from featurestore._plan.requests import cut_requests, stored_chunk_bytes
 from featurestore._read.chunks import (
     Decode,
+    Trailers,
     as_chunks,
     cache,
     decode_chunks,
@@ -37,12 +38,16 @@ def _group(chunks: Indices) -> tuple[list[int], list[int]]:
 
 
 def _tasks(
-    storage: Storage, spec: ArraySpec, chunks: list[int], work: Callable[[Decode, int, int], None]
+    storage: Storage,
+    spec: ArraySpec,
+    chunks: list[int],
+    work: Callable[[Decode, int, int], None],
+    trailers: Trailers | None,
 ) -> list[Task]:
     """Return tasks that between them call `work` on every stretch of `chunks`."""
     step, count = max(TASK_BYTES // spec.chunk_bytes, 1), len(chunks)
     if not isinstance(storage, RemoteStorage):
-        decode = functools.partial(decode_chunks, storage, spec)
+        decode = functools.partial(decode_chunks, storage, spec, trailers=trailers)
         return [
             functools.partial(work, decode, i, min(i + step, count)) for i in range(0, count, step)
         ]
@@ -75,6 +80,7 @@ def row_tasks(
     places: Indices | None,
     *,
     cached: bool = False,
+    trailers: Trailers | None = None,
 ) -> list[Task]:
     """Return tasks that put the sorted `rows` into `out`: at `places`, or else in turn."""
     size = spec.chunk_rows
@@ -93,10 +99,6 @@ def row_tasks(
         if whole and places is None:
             decode(wanted, as_chunks(spec, out[part]))
             return
-        if whole and size == 1 and places is not None:
-            targets = as_chunks(spec, out)
-            decode(wanted, [targets[i] for i in places[part].tolist()])
-            return
         scratch = new_chunks(spec, len(wanted))
         decode(wanted, as_chunks(spec, scratch))
         if not whole:
@@ -109,14 +111,24 @@ def row_tasks(
         assert places is not None
         out[places[part]] = scratch
 
-    # That cache fills a chunk at a time, which on an object store would be a request for each.
-    if cached and not isinstance(storage, RemoteStorage):
-        return [functools.partial(from_cache, 0, len(chunks))]
-    return _tasks(storage, spec, chunks, from_storage)
+    # On an object store, either of these would make a request for each chunk.
+    if not isinstance(storage, RemoteStorage):
+        if cached:
+            return [functools.partial(from_cache, 0, len(chunks))]
+        if size == 1 and distinct and places is not None and len(rows) == len(out):
+            # Chunks of one row are taken in the output's order, and decode straight into it.
+            chunks, places = rows[np.argsort(places)].tolist(), None
+    return _tasks(storage, spec, chunks, from_storage, trailers)
 
 
 def range_tasks(
-    storage: Storage, spec: ArraySpec, starts: Indices, lengths: Indices, out: Array, at: Indices
+    storage: Storage,
+    spec: ArraySpec,
+    starts: Indices,
+    lengths: Indices,
+    out: Array,
+    at: Indices,
+    trailers: Trailers,
 ) -> list[Task]:
     """Return tasks that copy each range of an array's entries to `out[at:]`."""
     starts, at, lengths = starts[lengths > 0], at[lengths > 0], lengths[lengths > 0]
@@ -149,4 +161,4 @@ def range_tasks(
         for source, to, n in zip(sources, target[part].tolist(), count[part].tolist(), strict=True):
             out[to : to + n] = scratch[source : source + n]
 
-    return _tasks(storage, spec, chunks, work)
+    return _tasks(storage, spec, chunks, work, trailers)

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from featurestore._format.codecs import FormatError, is_intact
+from featurestore._format.codecs import FormatError
 from featurestore._format.schema import ArraySpec
 from featurestore._format.shard import ShardReader
 from featurestore._plan.requests import INDEX_CACHE_BYTES, is_slight, page_chunks
@@ -72,10 +72,7 @@ class _Shard:
     def _fetch(self, slots: Sequence[int]) -> list[memoryview]:
         with self._lock:
             reader = self._reader = self._reader or ShardReader(*self._place)
-        stored = reader.read_span(slots)
-        if not all(len(chunk) >= 4 and is_intact(chunk) for chunk in stored):
-            raise FormatError("a chunk fails its checksum")
-        return stored
+        return reader.read_span(slots)
 
 
 def page_size(storage: RemoteStorage, spec: ArraySpec) -> int:

@@ -15,12 +15,14 @@ from featurestore._base.arguments import format_size
 from featurestore._base.rows import Array, Batch, Indices, Ragged, bounds_of
 from featurestore._format.schema import ArraySpec
 from featurestore._format.snapshot import Snapshot
-from featurestore._read.chunks import CACHE_BYTES, ChunkError, cache
+from featurestore._read.chunks import CACHE_BYTES, ChunkError, Trailers, cache
 from featurestore._read.gather import Task, range_tasks, row_tasks, run_tasks
 from featurestore._read.recycling import Recycler
 from featurestore._read.remote import Request
 from featurestore._view import View
 from featurestore.errors import CorruptStoreError, TooLargeError, _Damage
+
+_TRAILER_BYTES = 1 << 20
 
 
 class _Share(NamedTuple):
@@ -37,11 +39,12 @@ def read(
     *,
     cached: bool = False,
     recycler: Recycler | None = None,
+    trailers: Trailers | None = None,
 ) -> Batch:
     """Return the view's columns at `positions`, which must be in range. None means all rows.
 
     `cached` is for callers that make many small reads: it keeps the chunks of small columns.
-    `recycler` is for callers that make many large ones.
+    `recycler` and `trailers` are for callers that make many large ones.
     """
     count = len(view) if positions is None else len(positions)
     specs = [view.spec(name) for name in view.columns]
@@ -49,19 +52,22 @@ def read(
         check_fits(view, count * view.row_bytes())
         positions = np.arange(count)
     shares = _shares(view, positions)
+    trailers = trailers or Trailers(_TRAILER_BYTES)
     batch: Batch = {}
     tasks: list[Task] = []
     with _naming_damage():
         for spec in specs:
             if spec.is_ragged:
-                batch[spec.name] = _plan_ragged(view, spec.name, shares, count, tasks)
+                batch[spec.name] = _plan_ragged(view, spec.name, shares, count, tasks, trailers)
                 continue
             out = batch[spec.name] = _allocate(view, spec.values, count, recycler)
             for snapshot, rows, places in shares:
                 array = snapshot.by_name[spec.name].values
                 keep = cached and array.length * array.row_bytes <= CACHE_BYTES // 2
                 target = (out[places], None) if isinstance(places, slice) else (out, places)
-                tasks += row_tasks(snapshot.storage, array, rows, *target, cached=keep)
+                tasks += row_tasks(
+                    snapshot.storage, array, rows, *target, cached=keep, trailers=trailers
+                )
         run_tasks(tasks, sum(rows.nbytes for rows in batch.values()), few=len(specs))
     return batch
 
@@ -132,7 +138,7 @@ def _extents(name: str, shares: list[_Share], count: int) -> tuple[Indices, Indi
 
 
 def _plan_ragged(
-    view: View, name: str, shares: list[_Share], count: int, tasks: list[Task]
+    view: View, name: str, shares: list[_Share], count: int, tasks: list[Task], trailers: Trailers
 ) -> Ragged:
     starts, lengths = _extents(name, shares, count)
     bounds = bounds_of(lengths)
@@ -148,7 +154,8 @@ def _plan_ragged(
 
     for snapshot, rows, places in shares:
         array, first, counts = snapshot.by_name[name].values, starts[places], lengths[places]
-        for task in range_tasks(snapshot.storage, array, first, counts, out, bounds[:-1][places]):
+        at = bounds[:-1][places]
+        for task in range_tasks(snapshot.storage, array, first, counts, out, at, trailers):
             named = functools.partial(in_rows, task, rows, first, counts)
             tasks.append(replace(task, work=named) if isinstance(task, Request) else named)
     return Ragged(out, bounds)

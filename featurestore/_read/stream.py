@@ -5,20 +5,14 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 
-import numpy as np
-
-from featurestore._base.rows import Batch, Indices, Rows, join_rows, take_rows
+from featurestore._base.rows import Batch, Indices, join_rows, take_rows
 from featurestore._base.threads import run_ahead
 from featurestore._plan.plan import Plan, Window
-from featurestore._read.recycling import Recycler
-from featurestore._read.rows import read
-from featurestore._rowset import BLOCK
-from featurestore._view import View
+from featurestore._read.windows import WindowReader, spare_bytes
 
 # Of the memory budget: two windows, and room for the slivers of two more where stretches meet.
 # Windows also get whatever the resident columns leave of their share.
 _AHEAD_SHARE = 0.75
-_RESIDENT_SHARE = 0.125
 # A direct plan is read in pieces of whole batches: about this large, and at most this many ahead.
 _PIECE_BYTES = 8 << 20
 _PIECES = 4
@@ -91,29 +85,30 @@ def _drain(parts: list[Batch]) -> Batch:
 
 def _jobs(stretches: Iterable[Stretch]) -> Iterator[tuple[float, Callable[[], _Load]]]:
     """Yield each load's share of the room for reading ahead, and the function that reads it."""
-    residents = _Residents()
+    reader = None
     # Several stretches in a row may lie in one window.
     window_of = functools.lru_cache(1)(Plan.window)
     for stretch in stretches:
         plan = stretch.plan
-        room = plan.order.memory * _AHEAD_SHARE + (0 if plan.is_direct else _Residents.spare(plan))
-        for start, stop, share, locate in _pieces(stretch, window_of):
-
-            def load(
-                locate: Callable[[], Window], count: int, last: bool, at: Stretch = stretch
-            ) -> _Load:
-                window = locate()
-                rows = residents.read(at.plan, window.positions)
-                return _Load(rows, window.order, count, at.batch_size, last)
-
+        reader = reader or WindowReader(plan.order.memory)
+        room = plan.order.memory * _AHEAD_SHARE + (0 if plan.is_direct else spare_bytes(plan))
+        for stop, share, locate in _pieces(stretch, window_of):
             last = stop == stretch.stop and not stretch.runs_on
-            yield share / room, functools.partial(load, locate, stop - start, last)
+            yield share / room, functools.partial(_load, reader, stretch, locate, last)
+
+
+def _load(
+    reader: WindowReader, stretch: Stretch, locate: Callable[[], Window], last: bool
+) -> _Load:
+    window = locate()
+    rows = reader.read(stretch.plan, window.positions)
+    return _Load(rows, window.order, len(window.positions), stretch.batch_size, last)
 
 
 def _pieces(
     stretch: Stretch, window_of: Callable[[Plan, int], Window]
-) -> Iterator[tuple[int, int, float, Callable[[], Window]]]:
-    """Cut a stretch into loads: their slots, their bytes, and how to find their rows."""
+) -> Iterator[tuple[int, float, Callable[[], Window]]]:
+    """Cut a stretch into loads: their last slots, their bytes, and how to find their rows."""
     plan = stretch.plan
     if stretch.start >= stretch.stop:
         return
@@ -126,7 +121,7 @@ def _pieces(
         for start in range(stretch.start, stretch.stop, step):
             stop = min(start + step, stretch.stop)
             cost = max((stop - start) * plan.row_cost, least)
-            yield start, stop, cost, functools.partial(plan.stretch, start, stop)
+            yield stop, cost, functools.partial(plan.stretch, start, stop)
         return
 
     def part(number: int, start: int, stop: int) -> Window:
@@ -140,51 +135,4 @@ def _pieces(
         # epochs ahead.
         least = 0.25 if len(plan) == 1 else 0
         cost = plan.order.memory / 3 * max((stop - start) / (high - low), least)
-        yield start, stop, cost, functools.partial(part, number, start - low, stop - low)
-
-
-def _whole_column(view: View, name: str) -> Rows:
-    """Read a block at a time: row numbers for all rows would outweigh the labels themselves."""
-    column, count = view.select([name]), len(view)
-    blocks = (np.arange(start, min(start + BLOCK, count)) for start in range(0, count, BLOCK))
-    return join_rows([read(column, positions)[name] for positions in blocks])
-
-
-class _Residents:
-    """Keeps narrow columns in memory during a shuffle.
-
-    A chunk of labels spans many chunks of features, so every window would decode all the labels.
-    """
-
-    def __init__(self) -> None:
-        self._view: View | None = None
-        self._rows: Batch = {}
-        self._recycler = Recycler()
-
-    def read(self, plan: Plan, positions: Indices) -> Batch:
-        view = plan.view
-        if not plan.order.shuffle or len(positions) == len(view):
-            return read(view, positions, recycler=self._recycler)
-        if view is not self._view:
-            self._rows = {}
-            self._rows = {name: _whole_column(view, name) for name in self._choose(plan)}
-            self._view = view
-        others = view.select(name for name in view.columns if name not in self._rows)
-        rows = read(others, positions, recycler=self._recycler)
-        rows |= {name: take_rows(values, positions) for name, values in self._rows.items()}
-        return {name: rows[name] for name in view.columns}
-
-    @classmethod
-    def spare(cls, plan: Plan) -> float:
-        """Return the bytes of their share that the resident columns do not need."""
-        used = len(plan.view) * sum(map(plan.view.row_bytes, cls._choose(plan)))
-        return plan.order.memory * _RESIDENT_SHARE - used
-
-    @staticmethod
-    def _choose(plan: Plan) -> Iterator[str]:
-        view = plan.view
-        room = plan.order.memory * _RESIDENT_SHARE
-        for name in sorted(view.columns, key=view.row_bytes):
-            room -= len(view) * view.row_bytes(name)
-            if room >= 0 and view.spec(name).chunk_rows > view.spec(plan.widest).chunk_rows:
-                yield name
+        yield stop, cost, functools.partial(part, number, start - low, stop - low)

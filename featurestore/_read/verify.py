@@ -12,6 +12,7 @@ from featurestore import _rowset
 from featurestore._base.progress import progress_bar
 from featurestore._base.threads import ordered_map, thread_count
 from featurestore._format.codecs import FormatError
+from featurestore._format.loading import load_chunks
 from featurestore._format.metadata import ROOT_KEY, array_documents, describes, read_document
 from featurestore._format.schema import ArraySpec, ColumnSpec
 from featurestore._format.shard import ShardReader
@@ -136,12 +137,13 @@ def _merged(faults: list[_Fault]) -> list[_Fault]:
 def _shard_faults(storage: Storage, spec: ArraySpec, number: int) -> list[_Fault]:
     first, rows, size = number * spec.shard_rows, spec.rows_in(number), spec.chunk_rows
     step = min(max(TASK_BYTES // spec.chunk_bytes, 1), spec.shard_chunks)
-    outs = list(as_chunks(spec, new_chunks(spec, step)))
+    out = as_chunks(spec, new_chunks(spec, step))
     faults: list[_Fault] = []
 
     def check(reader: ShardReader, slots: range) -> None:
         try:
-            reader.decode(slots, outs[: len(slots)])
+            chunks = [number * spec.shard_chunks + slot for slot in slots]
+            load_chunks(spec, {number: reader}, chunks, out[: len(slots)])
         except (FormatError, OSError) as error:
             if len(slots) == 1:
                 stop = min(slots.stop * size, rows)

@@ -15,6 +15,8 @@ from featurestore.errors import (
 
 # NumPy's stubs declare the buffer protocol only from Python 3.12.
 Buffer = Any
+# An offset, a length, and byte buffers of that total length to fill.
+Read = tuple[int, int, list[Buffer]]
 
 # One letter is a Windows drive. One slash is what pathlib leaves of two. "::" chains fsspec's URLs.
 _URL = re.compile(r"(?!file://)\s*(\w+::)*[a-zA-Z][\w+.-]+:/")
@@ -32,8 +34,8 @@ class Blob(Protocol):
     def read_into(self, offset: int, length: int, buffers: Sequence[Buffer]) -> None:
         """Fill byte buffers of this total length. Raise EOFError if the blob ends first."""
 
-    def expect(self, ranges: Sequence[Sequence[int]]) -> None:
-        """Take a hint of the reads to come. Each range starts with an offset and a length."""
+    def read_ready(self, reads: list[Read]) -> list[Read]:
+        """Make the reads that need no waiting. Return the others, whose bytes may be on the way."""
 
     def close(self) -> None: ...
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from featurestore._storage import files
-from featurestore._storage.base import Buffer, refuse_url
+from featurestore._storage.base import Buffer, Read, refuse_url
 from featurestore.errors import ArgumentTypeError
 
 DRAFT_PREFIX = ".fst-draft-"
@@ -35,25 +35,30 @@ class LocalBlob:
             data += more
         return data
 
-    def expect(self, ranges: Sequence[Sequence[int]]) -> None:
-        """If the first range is not in the page cache, have the disk fetch them all at once."""
+    def read_ready(self, reads: list[Read]) -> list[Read]:
         if not hasattr(os, "RWF_NOWAIT"):
-            return
-        try:
-            os.preadv(self._descriptor, [bytearray(1)], ranges[0][0], os.RWF_NOWAIT)
-        except BlockingIOError:
-            for offset, length, *_ in ranges:
-                os.posix_fadvise(self._descriptor, offset, length, os.POSIX_FADV_WILLNEED)
-        except OSError:
-            pass  # Not every file system can tell, and a real failure shows in the read itself.
+            return reads
+        descriptor, rest = self._descriptor, []
+        for read in reads:
+            offset, length, buffers = read
+            try:
+                if os.preadv(descriptor, buffers, offset, os.RWF_NOWAIT) == length:
+                    continue
+            except OSError:
+                pass  # Not in the page cache, or the file system cannot tell. A fault shows later.
+            rest.append(read)
+            os.posix_fadvise(descriptor, offset, length, os.POSIX_FADV_WILLNEED)
+        return rest
 
     def read_into(self, offset: int, length: int, buffers: Sequence[Buffer]) -> None:
-        at_once = _HAS_PREADV and len(buffers) <= files.MOST_BUFFERS
-        if at_once and os.preadv(self._descriptor, buffers, offset) == length:
-            return
-        for buffer in buffers:
-            memoryview(buffer)[:] = self.read(offset, len(buffer))
-            offset += len(buffer)
+        for first in range(0, len(buffers), files.MOST_BUFFERS):
+            some = buffers[first : first + files.MOST_BUFFERS]
+            size = sum(map(len, some))
+            if not _HAS_PREADV or os.preadv(self._descriptor, some, offset) != size:
+                data = memoryview(self.read(offset, size))
+                for buffer in some:
+                    buffer[:], data = data[: len(buffer)], data[len(buffer) :]
+            offset += size
 
     def close(self) -> None:
         os.close(self._descriptor)

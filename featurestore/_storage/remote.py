@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 from urllib.parse import quote
 
-from featurestore._storage.base import Buffer, shown_url
+from featurestore._storage.base import Buffer, Read, shown_url
 from featurestore._storage.cache import DiskCache
 from featurestore._storage.clients import Access, Part
 from featurestore.errors import ArgumentError, ArgumentTypeError, StorageError
@@ -38,8 +38,8 @@ class RemoteBlob:
             raise EOFError
         return data
 
-    def expect(self, ranges: Sequence[Sequence[int]]) -> None:
-        pass
+    def read_ready(self, reads: list[Read]) -> list[Read]:
+        return reads
 
     def read_into(self, offset: int, length: int, buffers: Sequence[Buffer]) -> None:
         data = memoryview(self.read(offset, length))

@@ -13,7 +13,8 @@ from typing import Self
 
 from featurestore._base.rows import Array
 from featurestore._base.threads import ordered_map, thread_count
-from featurestore._format.codecs import FormatError, choose_codec, is_intact
+from featurestore._format.codecs import FormatError, choose_codec
+from featurestore._format.loading import load_chunks
 from featurestore._format.schema import ArraySpec
 from featurestore._format.shard import Authors, ShardReader, build_trailer
 from featurestore._read.chunks import as_chunks, new_chunks
@@ -78,13 +79,15 @@ class Appender:
         shard, buffer = _Shard(number), fresh._new_buffer()
         if rows:
             with ShardReader(fresh.storage, spec, number) as reader:
-                sizes = tuple(len(stored) for stored in _checked(reader, spec, whole))
+                sizes = tuple(len(c) for group in _groups(reader, spec, whole) for c in group)
                 if pending:
-                    reader.decode([whole], [as_chunks(spec, buffer)[0]])
+                    chunk = spec.length // spec.chunk_rows
+                    load_chunks(spec, {number: reader}, [chunk], as_chunks(spec, buffer)[:1])
+                authors, checksums = reader.trailer.authors, reader.trailer.checksums
                 # The file may hold rows that a killed writer never committed.
-                last = [author for author, _ in reader.authors].index(spec.author_of(number))
-                earlier = (*reader.authors[:last], (spec.author_of(number), rows))
-                shard = _Shard(number, sizes, bytes(reader.checksums[: 4 * whole]), earlier)
+                last = [author for author, _ in authors].index(spec.author_of(number))
+                earlier = (*authors[:last], (spec.author_of(number), rows))
+                shard = _Shard(number, sizes, bytes(checksums[:whole]), earlier)
         return replace(
             fresh,
             compression=None,
@@ -239,10 +242,10 @@ class Appender:
         author = next((author for author, end in shard.earlier if end >= rows), self.author)
         wanted = replace(spec, length=shard.number * spec.shard_rows + rows, authors=((0, author),))
         with ShardReader(self.storage, wanted, shard.number) as reader:
-            if reader.checksums[: len(shard.checksums)] != shard.checksums:
+            if bytes(reader.trailer.checksums[: len(shard.sizes)]) != shard.checksums:
                 raise FormatError("its last shard has been changed")
             offset = 0
-            for group in _checked_groups(reader, spec, len(shard.sizes)):
+            for group in _groups(reader, spec, len(shard.sizes)):
                 files.write_at(draft, offset, group)
                 offset += sum(map(len, group))
         return draft
@@ -260,14 +263,8 @@ def _gathered(pieces: Iterable[list[list[Buffer]]], size: int) -> Iterator[list[
     yield chunks
 
 
-def _checked_groups(reader: ShardReader, spec: ArraySpec, count: int) -> Iterator[list[memoryview]]:
+def _groups(reader: ShardReader, spec: ArraySpec, count: int) -> Iterator[list[memoryview]]:
+    """Yield a shard's first chunks as they are stored, checked, and a few at a time."""
     step = max(_BUFFER_BYTES // spec.chunk_bytes, 1)
     for start in range(0, count, step):
-        group = reader.read_stored(range(start, min(start + step, count)))
-        if not all(map(is_intact, group)):
-            raise FormatError("a chunk in its last shard fails its checksum")
-        yield group
-
-
-def _checked(reader: ShardReader, spec: ArraySpec, count: int) -> Iterable[memoryview]:
-    return (stored for group in _checked_groups(reader, spec, count) for stored in group)
+        yield reader.read_span(range(start, min(start + step, count)))

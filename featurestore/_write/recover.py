@@ -128,7 +128,7 @@ def _survey_array(found: Survey, spec: ArraySpec) -> None:
             try:
                 with ShardReader(storage, spec, number) as reader:
                     if spec.rows_in(number) == spec.shard_rows:
-                        found.full_bytes[spec.name] += reader.size
+                        found.full_bytes[spec.name] += reader.trailer.size
             except FormatError:
                 # Mere damage is left for verify to report. It does not stand in a writer's way.
                 if _identify(storage, key)[1]:
