@@ -10,11 +10,27 @@ from featurestore._sources.base import Batches, Source
 from featurestore._sources.problems import FileProblemError, blaming
 from featurestore._sources.records import Selection, place_name
 from featurestore._write.options import WriteOptions
+from featurestore._write.values import as_array
 from featurestore.errors import SourceError
 
 
 def _is_torch(data: Any, name: str) -> bool:
     return is_instance(data, "torch.utils.data", name)
+
+
+def _collates_by_default(data: Any) -> bool:
+    if not _is_torch(data, "DataLoader"):
+        return False
+    from torch.utils.data import default_collate, default_convert
+
+    return data.collate_fn in (default_collate, default_convert)
+
+
+def _rows_first(leaf: Any) -> Any:
+    """The default collate function turns samples' lists into a list of batches, one an item."""
+    if not isinstance(leaf, list | tuple) or not leaf or isinstance(leaf[0], str | bytes):
+        return leaf
+    return as_array([_rows_first(item) for item in leaf]).swapaxes(0, 1)
 
 
 class Samples(Source):
@@ -23,6 +39,7 @@ class Samples(Source):
     def __init__(self, data: Any, only: str | None = None) -> None:
         self._data, self._selection = data, Selection(only=only)
         self._batched = _is_torch(data, "DataLoader") and data.batch_sampler is not None
+        self._collated = _collates_by_default(data)
 
     @staticmethod
     def takes(data: Any) -> bool:
@@ -50,12 +67,21 @@ class Samples(Source):
         count = self.count()
         return iter(self._data) if count is None else (self._data[i] for i in range(count))
 
-    def _named(self, item: Any) -> Any:
+    def _columns(self, item: Any) -> dict[str, Any]:
         # The default collate function turns a tuple into a list.
-        listed = type(item) is list and _is_torch(self._data, "DataLoader")
-        if listed or type(item) is tuple:
-            return {place_name(place): part for place, part in enumerate(item)}
-        return item
+        if type(item) is tuple or (type(item) is list and self._collated):
+            item = {place_name(place): part for place, part in enumerate(item)}
+        columns = self._selection.columns(item)
+        if any(leaf is None for leaf in columns.values()):
+            raise FileProblemError("is None. Return an array, or a tuple or dict of them")
+        if not self._batched:
+            return columns
+        if type(item) is list and any(leaf is item for leaf in columns.values()):
+            raise FileProblemError(
+                "is a list, whose items could be rows or columns. Have collate_fn return a tuple "
+                "or a dict of columns"
+            )
+        return {k: _rows_first(leaf) for k, leaf in columns.items()} if self._collated else columns
 
     def _pieces(self, options: WriteOptions) -> Generator[Batch, None, None]:
         layout, number = pieces.Layout(options), -1
@@ -63,9 +89,7 @@ class Samples(Source):
         for number, item in enumerate(self._items()):
             name = f"{'Batch' if self._batched else 'Sample'} {number:,} of the {kind}"
             with blaming(name):
-                columns = self._selection.columns(self._named(item))
-                if any(leaf is None for leaf in columns.values()):
-                    raise FileProblemError("is None. Return an array, or a tuple or dict of them")
+                columns = self._columns(item)
                 if self._batched:
                     found = list(pieces.cut(columns, 0, 1 << 62, options.ragged))
                 else:

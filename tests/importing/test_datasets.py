@@ -45,6 +45,23 @@ def test_samples_become_x_and_y(build, path, x, y):
     assert_holds(fst.write(path, build(x, y)), {"x": x, "y": y})
 
 
+@pytest.mark.parametrize("batch_size", [3, 8])
+def test_lists_that_the_default_collate_function_transposes(batch_size, path, x):
+    x = x[:24]
+    words = [[f"a{row}", f"b{row}", f"c{row}"] for row in range(24)]
+    columns = {"x": x, "v": x[:, :, 0], "words": np.array(words), "id": np.array(words)[:, 0]}
+    samples = [{name: rows[row].tolist() for name, rows in columns.items()} for row in range(24)]
+    assert_holds(fst.write(path, data.DataLoader(samples, batch_size)), columns)
+
+
+def test_a_list_from_another_collate_function(path, x, y):
+    with pytest.raises(fst.SourceError, match=r"Batch 0 .* tuple or a dict"):
+        fst.write(path, data.DataLoader(torch.tensor(x), 4, collate_fn=list))
+    for collate in (list, lambda samples: data.default_collate([*samples])):
+        loader = data.DataLoader(tensors(x, y), 4, collate_fn=collate)
+        assert_holds(fst.write(path, loader, mode="w"), {"x": x, "y": y})
+
+
 def test_ragged_samples_with_text_labels(path, clips):
     dataset = Stream([(torch.tensor(clip), f"c{len(clip)}") for clip in clips])
     with pytest.raises(fst.SourceError, match=r"Sample 1 of the Stream .*ragged=\['x'\]"):
