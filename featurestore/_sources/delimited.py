@@ -90,11 +90,12 @@ def _not_text(encoding: str) -> FileProblemError:
 
 def _parse(lines: Iterable[str], separator: str, first: int = 1) -> Iterator[Row]:
     """Yield the rows that are not empty."""
-    ended = False
+    ended, latest = False, ""
 
     def watched() -> Iterator[str]:
-        nonlocal ended
-        yield from lines
+        nonlocal ended, latest
+        for text in lines:
+            yield (latest := text)
         ended = True
 
     reader, line = csv.reader(watched(), delimiter=separator, skipinitialspace=True), first
@@ -104,7 +105,8 @@ def _parse(lines: Iterable[str], separator: str, first: int = 1) -> Iterator[Row
             if ended:
                 raise csv.Error("a quote is never closed")
             stripped = [cell.strip() for cell in cells]
-            if any(stripped):
+            # A table of one column has quotes in an empty cell, to tell it from an empty line.
+            if any(stripped) or latest.strip() == '""':
                 yield line, stripped
             line = first + reader.line_num
     except csv.Error as error:

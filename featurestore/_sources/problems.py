@@ -38,6 +38,13 @@ def damaged(detail: str) -> FileProblemError:
     return FileProblemError(f"is cut short or damaged ({detail}). Copy or save it again")
 
 
+def too_long_for_gaps(column: str) -> FileProblemError:
+    return FileProblemError(
+        f"has integers in column {column!r} that would be rounded, as gaps make it a column of "
+        f"floats. Keep them exact with text=[{column!r}]"
+    )
+
+
 @contextlib.contextmanager
 def blaming(name: str) -> Iterator[None]:
     """Turn whatever goes wrong while reading a file into an error that names it."""

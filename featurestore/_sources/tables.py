@@ -20,7 +20,7 @@ from featurestore._sources.delimited import Delimited, fold
 from featurestore._sources.files import Files
 from featurestore._sources.formats import parquet
 from featurestore._sources.paths import Listing, absolute
-from featurestore._sources.problems import FileProblemError, blaming
+from featurestore._sources.problems import FileProblemError, blaming, too_long_for_gaps
 from featurestore._sources.reading import Reading
 from featurestore._write.options import WriteOptions
 
@@ -227,19 +227,22 @@ class _Parquet(_Table):
                 raise self.empty_cell(place, f"at row {row:,}")
 
     def batches(self, start: int, options: WriteOptions) -> Batches:
+        if start and start == self._count:
+            return
         with blaming(self.where), parquet.open_file(self.where) as file:
             columns = {
-                name: parquet.ParquetColumn(file, self.names[place], gaps=place in self.optional)
+                name: parquet.ParquetColumn(
+                    file, self.names[place], gaps=place in self.optional, text=place in self.text
+                )
                 for name, place in self.kept.items()
             }
             for batch in pieces.cut(columns, start, pieces.piece_bytes(options), options.ragged):
                 for name, place in self.kept.items():
                     rows = batch[name]
-                    if isinstance(rows, np.ndarray) and rows.ndim == 1:
-                        if place not in self.optional and rows.dtype.kind in "Of":
-                            self._refuse_gaps(place, rows.tolist(), start)
-                        if place in self.text:
-                            batch[name] = np.array(list(map(str, rows.tolist())), object)
+                    if place in self.optional or not isinstance(rows, np.ndarray):
+                        continue
+                    if rows.ndim == 1 and rows.dtype.kind in "Of":
+                        self._refuse_gaps(place, rows.tolist(), start)
                 start += len(rows)
                 yield batch
 
@@ -272,7 +275,12 @@ class _Frame(_Table):
             raise self.empty_cell(place, f"at row {row:,} (index {self._frame.index[row]})")
         if is_text:
             return values
-        return series.to_numpy(float, na_value=np.nan) if gaps.any() else series
+        if not gaps.any():
+            return series
+        values = series.to_numpy(float, na_value=np.nan)
+        if isinstance(first, int | np.integer) and (abs(values) >= 2**53).any():
+            raise too_long_for_gaps(self.names[place])
+        return values
 
     def fingerprint(self) -> str:
         return repr((self._arrays.digest(), self.options))

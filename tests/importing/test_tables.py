@@ -205,6 +205,27 @@ def test_gaps_are_errors_unless_they_are_allowed(kind, path):
     assert_holds(store, {"id": ["a", "b"], "note": ["x", ""], "n": [np.nan, 2]})
 
 
+@pytest.mark.parametrize("kind", ["frame", "parquet"])
+def test_gaps_among_long_integers_and_dates(kind, path):
+    ids, days = pd.array([2**53 + 1, None], "Int64"), pd.to_datetime([None, "2024-01-02"])
+    table = pd.DataFrame({"id": ids, "day": days, "v": [0.5, np.nan]})
+    if kind == "parquet":
+        table.to_parquet(table := "t.parquet")
+    with pytest.raises(fst.SourceError, match=r"column 'id'.*text=\['id'\]"):
+        fst.write(path, fst.table(table, columns="id", optional="id"))
+    store = fst.write(path, fst.table(table, optional=["id", "day", "v"], text=["id", "v"]))
+    assert store["id"][:].tolist() == ["9007199254740993", ""]
+    assert store["v"][:].tolist() == ["0.5", ""]
+    assert [day[:10] for day in store["day"][:]] == ["", "2024-01-02"]
+
+
+def test_a_gap_in_a_table_of_one_column_is_a_row():
+    text = pd.DataFrame({"v": [0.5, None, 1.5]}).to_csv(index=False) + "\n \n"
+    with pytest.raises(fst.SourceError, match="no value in column 'v' on line 3"):
+        read(text)
+    assert_same(np.array(read(text, optional="v")["v"]), pd.read_csv("t.csv")["v"])
+
+
 def test_ragged_files_and_two_columns_of_files(path, clips):
     for number, clip in enumerate(clips):
         torch.save({"frames": torch.tensor(clip), "rate": 16}, f"{number}.pt")

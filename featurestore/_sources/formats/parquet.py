@@ -8,7 +8,7 @@ import numpy as np
 from featurestore._base.optional import require
 from featurestore._base.rows import Array, Ragged
 from featurestore._sources.formats.lazy import Streamed
-from featurestore._sources.problems import FileProblemError
+from featurestore._sources.problems import FileProblemError, too_long_for_gaps
 
 _BUFFER_BYTES = 1 << 20
 
@@ -34,7 +34,7 @@ def column_names(file: Any) -> list[str]:
     return names
 
 
-def batches(file: Any, name: str, start: int, rows: int) -> Iterator[Any]:
+def _batches(file: Any, name: str, start: int, rows: int) -> Iterator[Any]:
     """Yield one column from a row on, as Arrow arrays, and at least one."""
     import pyarrow
 
@@ -51,13 +51,13 @@ def batches(file: Any, name: str, start: int, rows: int) -> Iterator[Any]:
 
 
 class ParquetColumn(Streamed):
-    """With `gaps`, missing numbers become NaN and missing text becomes ''."""
+    """With `gaps`, missing numbers become NaN and missing text ''. `text` makes numbers text."""
 
     # Nothing in the schema says whether the lists are all of one length.
     lists_may_be_regular = True
 
-    def __init__(self, file: Any, name: str, *, gaps: bool = False) -> None:
-        self._file, self._name, self._gaps = file, name, gaps
+    def __init__(self, file: Any, name: str, *, gaps: bool = False, text: bool = False) -> None:
+        self._file, self._name, self._gaps, self._text = file, name, gaps, text
         metadata = file.metadata
         self.shape = (metadata.num_rows,)
         leaves = [
@@ -79,7 +79,7 @@ class ParquetColumn(Streamed):
         self.itemsize = size // max(metadata.num_rows, 1)
 
     def pieces(self, start: int, rows: int) -> Iterator[Any]:
-        for values in batches(self._file, self._name, start, rows):
+        for values in _batches(self._file, self._name, start, rows):
             yield self._convert(values, np.arange(start, start + len(values)), outer=True)
             start += len(values)
 
@@ -97,11 +97,20 @@ class ParquetColumn(Streamed):
             return self._convert(values.storage, rows, outer=outer)
         if types.is_dictionary(kind):
             return self._convert(values.dictionary_decode(), rows, outer=outer)
+        if types.is_temporal(kind) or types.is_decimal(kind):
+            return self._convert(values.cast("string"), rows)
         is_text = types.is_string(kind) or types.is_large_string(kind) or kind == "string_view"
+        is_whole = types.is_integer(kind) or types.is_boolean(kind)
+        if self._text and outer and (is_whole or types.is_floating(kind)):
+            cells = [None if n is None or n != n else str(n) for n in values.to_pylist()]
+            return self._convert(pyarrow.array(cells, "string"), rows)
         if self._gaps and is_text:
             values = values.fill_null("")
-        elif self._gaps and (types.is_integer(kind) or types.is_boolean(kind)):
-            values = values.cast("float64")
+        elif self._gaps and is_whole:
+            try:
+                values = values.cast("float64")
+            except pyarrow.ArrowInvalid:
+                raise too_long_for_gaps(self._name) from None
         elif values.null_count and not types.is_floating(kind):
             row = rows[values.is_null().to_numpy(zero_copy_only=False).argmax()]
             raise FileProblemError(
@@ -126,6 +135,4 @@ class ParquetColumn(Streamed):
                 f"holds {kind} in column {self._name!r}, which a store cannot. Leave it out, by "
                 "choosing the other columns"
             )
-        if types.is_temporal(kind) or types.is_decimal(kind):
-            values = values.cast("string")
         return values.to_numpy(zero_copy_only=False)
