@@ -1,7 +1,11 @@
 """Columns from parallel sets of files, which have to match file by file."""
 
+import functools
+import operator
 import re
+from collections import Counter
 from collections.abc import Sequence
+from itertools import compress
 
 from featurestore._sources.base import Batches, Zipped
 from featurestore._sources.files import Files
@@ -56,5 +60,9 @@ def _check_pair(ours: Files, theirs: Files, options: WriteOptions) -> None:
 def _marks(paths: Sequence[str]) -> list[tuple[str, ...]]:
     """Return the words and numbers that tell each path from the others."""
     words = [[word.lstrip("0") for word in _WORD.findall(path.casefold())] for path in paths]
-    shared = set.intersection(*map(set, words))
-    return [tuple(word for word in own if word not in shared) for own in words]
+    # By place or by count, since the 4 of "layer4" must not cancel the number of file 4.
+    if len(set(map(len, words))) == 1:
+        varies = [len(set(place)) > 1 for place in zip(*words, strict=True)]
+        return [tuple(compress(own, varies)) for own in words]
+    shared = functools.reduce(operator.and_, map(Counter, words))
+    return [tuple(sorted((Counter(own) - shared).elements())) for own in words]

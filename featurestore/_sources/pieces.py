@@ -61,7 +61,7 @@ def cut(
 ) -> Generator[Batch, None, None]:
     """Yield a record's rows from `start` on, about `size` bytes at a time, and at least once."""
     count = count_rows(columns)
-    leaves = {name: _sliceable(leaf, name in ragged) for name, leaf in columns.items()}
+    leaves = {name: _sliceable(name, leaf, name in ragged) for name, leaf in columns.items()}
     step = max(size // max(sum(map(_row_bytes, leaves.values())), 1), 1)
     for first in range(start, max(count, start + 1), step):
         stop = min(first + step, count)
@@ -93,7 +93,7 @@ def one_row(columns: Mapping[str, Any], ragged: Iterable[str]) -> Batch:
     return batch
 
 
-def _sliceable(leaf: Any, ragged: bool) -> Any:
+def _sliceable(name: str, leaf: Any, ragged: bool) -> Any:
     if hasattr(leaf, "tocsr"):
         return leaf.tocsr()
     if is_instance(leaf, "torch", "Tensor") and "strided" not in str(leaf.layout):
@@ -102,7 +102,7 @@ def _sliceable(leaf: Any, ragged: bool) -> Any:
         return leaf.to_numpy()
     # Plain numbers are converted at once, so that the dtype does not depend on where a batch ends.
     if isinstance(leaf, list | tuple) and not any(hasattr(item, "shape") for item in leaf):
-        return _rows("x", leaf, ragged)
+        return _rows(name, leaf, ragged)
     return leaf
 
 

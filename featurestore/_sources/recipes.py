@@ -93,7 +93,7 @@ def files(
         )
     if label not in ("stem", "parent", None):
         raise ArgumentError(f"label must be 'stem', 'parent' or None, not {label!r:.80}.")
-    _check_flags(stack=stack, concat=concat, trust=trust)
+    _check_flags(stack=stack, concat=concat, counted=counted or False, trust=trust)
     reading = Reading(Selection.of(key), stack, concat, label, counted, trust)
 
     def source() -> Source:

@@ -9,8 +9,9 @@ import numpy as np
 from featurestore._base.arguments import listing
 from featurestore._base.optional import is_instance
 from featurestore._sources.formats.lazy import Field, Lazy, Unreadable
+from featurestore._sources.formats.pt import TensorDataset
 from featurestore._sources.problems import FileProblemError, UnevenError
-from featurestore.errors import ArgumentTypeError
+from featurestore.errors import ArgumentError, ArgumentTypeError
 
 Key: TypeAlias = str | int | Sequence[str | int] | Mapping[str, str | int] | None
 
@@ -34,7 +35,13 @@ class Selection:
         if isinstance(key, str | int):
             keys = {"x": key}
         elif isinstance(key, list | tuple) and all(isinstance(k, str | int) for k in key):
-            keys = {_column_name(place_name(k) if isinstance(k, int) else k): k for k in key}
+            keys = {}
+            for own in key:
+                if keys.setdefault(name := key_column(own), own) != own:
+                    raise ArgumentError(
+                        f"The keys {keys[name]!r} and {own!r} would both be column {name!r}. Name "
+                        "them with a dict."
+                    )
         valid = isinstance(keys, Mapping) and all(isinstance(k, str | int) for k in keys.values())
         if key is not None and not (valid and keys):
             raise ArgumentTypeError(
@@ -51,12 +58,12 @@ class Selection:
             for name, key in self.keys.items():
                 # A single key that names a group stands for the group's own columns.
                 leaves = _leaves(_entry(record, key), name if len(self.keys) > 1 else "")
-                found |= {name: leaves.popitem()[1]} if len(leaves) == 1 else leaves
+                _add(found, {name: leaves.popitem()[1]} if len(leaves) == 1 else leaves)
         if self.only is not None:
             if len(found) != 1 and self.only not in found:
                 raise FileProblemError(
                     f"holds {listing(found)}, but column {self.only!r} needs one array. Choose it "
-                    f"with key=, which takes {listing(_choices(record))}"
+                    f"with key=, which takes {listing(_parts(record) or ())}"
                 )
             found = {self.only: found[self.only] if self.only in found else found.popitem()[1]}
         if not found:
@@ -71,12 +78,9 @@ def place_name(place: int) -> str:
     return "xy"[place] if 0 <= place < 2 else f"column_{place}"
 
 
-def _column_name(path: str) -> str:
-    return path.strip("/").replace("/", "_")
-
-
-def _choices(record: Any) -> list[Any]:
-    return list(_parts(record) or ())
+def key_column(key: str | int) -> str:
+    """Return the column that an entry in a list of keys gives."""
+    return place_name(key) if isinstance(key, int) else key.strip("/").replace("/", "_")
 
 
 def _entry(record: Any, key: str | int) -> Any:
@@ -89,7 +93,7 @@ def _entry(record: Any, key: str | int) -> Any:
         return parts[key]
     if (
         isinstance(key, int)
-        and isinstance(record, list | tuple)
+        and isinstance(record, list | tuple | TensorDataset)
         and -len(parts) <= key < len(parts)
     ):
         return list(parts.values())[key]
@@ -107,16 +111,20 @@ def _leaves(node: Any, name: str) -> dict[str, Any]:
     found: dict[str, Any] = {}
     by_place = not name and not isinstance(node, Mapping)
     for key, part in parts.items():
-        own = place_name(key) if by_place and isinstance(key, int) else _column_name(str(key))
+        own = key_column(key if by_place and isinstance(key, int) else str(key))
         # A Hugging Face output has None for whatever was not asked for.
-        leaves = {} if part is None else _leaves(part, f"{name}_{own}" if name else own)
-        if twice := found.keys() & leaves.keys():
-            raise FileProblemError(
-                f"has two entries that would both be column {twice.pop()!r}. Name them with a dict "
-                "for key="
-            )
-        found |= leaves
+        if part is not None:
+            _add(found, _leaves(part, f"{name}_{own}" if name else own))
     return found
+
+
+def _add(found: dict[str, Any], leaves: dict[str, Any]) -> None:
+    if twice := found.keys() & leaves.keys():
+        raise FileProblemError(
+            f"has two entries that would both be column {twice.pop()!r}. Name them with a dict "
+            "for key="
+        )
+    found |= leaves
 
 
 def _parts(node: Any) -> dict[Any, Any] | None:
@@ -133,7 +141,7 @@ def _parts(node: Any) -> dict[Any, Any] | None:
         return _parts_of_sequence(node)
     if node is None or isinstance(node, _SCALARS) or hasattr(node, "shape"):
         return None
-    if is_instance(node, "torch.utils.data", "TensorDataset"):
+    if isinstance(node, TensorDataset) or is_instance(node, "torch.utils.data", "TensorDataset"):
         return dict(enumerate(node.tensors))
     if is_instance(node, "torch.utils.data", "Dataset") and hasattr(node, "__len__"):
         return _parts_of_sequence([node[i] for i in range(len(node))]) or {0: list(node)}

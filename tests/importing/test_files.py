@@ -67,6 +67,27 @@ def test_parallel_globs_are_checked_file_by_file(path, x, y):
     assert_holds(fst.write(path, {"x": "x*.pt", "y": y}), {"x": x, "y": y})
 
 
+@pytest.mark.parametrize("name", ["layer2_{}.pt", "{}_layer2.pt", "run{0}/layer2_{0}.pt"])
+def test_a_number_in_every_name_does_not_hide_a_files_own(name, path, x, y):
+    other = name.replace("layer2", "labels")
+    for number in range(4):
+        os.mkdir(f"run{number}")
+    save_parts(name, x, [10, 20, 30])
+    save_parts(other, y, [10, 20, 30])
+    assert_holds(fst.write(path, {"x": name.format("*"), "y": other.format("*")}), {"x": x, "y": y})
+
+
+def test_parallel_files_whose_names_differ_in_length(path, x, y):
+    for name, rows in (("cat_2", slice(10)), ("sea_lion_1", slice(10, 40))):
+        np.save(f"layer2_{name}.npy", x[rows])
+        np.save(f"labels_{name}.npy", y[rows])
+    columns = {"x": "layer2_*.npy", "y": "labels_*.npy"}
+    assert_holds(fst.write(path, columns), {"x": x, "y": y})
+    os.rename("labels_sea_lion_1.npy", "labels_sea_cow_1.npy")
+    with pytest.raises(fst.SourceError, match="would pair"):
+        fst.write(path, columns, mode="w")
+
+
 def test_parallel_pickles_are_checked_too(path, x, y):
     for number, (a, b) in enumerate([(slice(10), slice(11)), (slice(10, 40), slice(11, 40))]):
         dump(f"x{number}.pkl", x[a])
@@ -105,6 +126,13 @@ def test_what_a_pt_file_may_hold(build, options, names, path, x, y):
     torch.save(build(T(x), T(y)), "a.pt")
     store = fst.write(path, fst.files("a.pt", **options), memory="16KB")
     assert_holds(store, dict(zip(names.split(), (x, y), strict=False)))
+
+
+@pytest.mark.parametrize("key", [["a/b", "a_b"], {"a": "a", "a_b": "a_b"}])
+def test_keys_that_give_one_column_twice(key, path, x, y):
+    dump("a.pkl", {"a": {"b": x, "c": y}, "a_b": -x})
+    with pytest.raises(fst.FeatureStoreError, match="column 'a_b'"):
+        fst.write(path, fst.files("a.pkl", key=key))
 
 
 def test_a_column_needs_one_array(path, x, y):
@@ -181,6 +209,12 @@ def test_a_file_that_does_not_fit_is_named(second, message, path):
         fst.write(path, "*.npy")
     assert not our_threads()
     assert not open_files(path.parent)
+
+
+def test_a_list_that_cannot_be_stored_is_named(path):
+    dump("a.pkl", {"x": np.zeros(2), "tags": [["a"], ["b", "c"]]})
+    with pytest.raises(fst.SourceError, match="column 'tags'"):
+        fst.write(path, "a.pkl")
 
 
 def test_dtypes_may_differ_where_nothing_is_lost_or_rounding_is_asked_for(path):
@@ -274,6 +308,11 @@ def test_what_trust_allows(path, x, y, clips):
     assert_holds(fst.write("e.zarr", fst.files("sparse.pt", trust=True)), {"x": x})
 
 
+def test_a_tensor_dataset_inside_a_dict(path, x, y):
+    torch.save({"train": torch.utils.data.TensorDataset(T(x), T(y))}, "a.pt")
+    assert_holds(fst.write(path, fst.files("a.pt", key="train", trust=True)), {"x": x, "y": y})
+
+
 def test_pt_files_import_without_torch(path, x):
     torch.save(T(x).bfloat16(), "a.pt")
     code = (
@@ -323,7 +362,15 @@ def test_paths_that_name_nothing(path):
 
 
 @pytest.mark.parametrize(
-    "options", [{"key": 1.5}, {"key": []}, {"label": "name"}, {"trust": "no"}, {"paths": []}]
+    "options",
+    [
+        {"key": 1.5},
+        {"key": []},
+        {"label": "name"},
+        {"trust": "no"},
+        {"counted": "no"},
+        {"paths": []},
+    ],
 )
 def test_bad_arguments(options):
     with pytest.raises(fst.FeatureStoreError, match=r"must be|takes a path"):

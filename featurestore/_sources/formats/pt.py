@@ -121,11 +121,10 @@ def _storage_from_bytes(data: bytes) -> Any:
     return _legacy_record(io.BytesIO(data), NAMES)
 
 
-class _TensorDataset(dict[str, Any]):
+class TensorDataset:
     """Takes the place of torch's class, so that its tensors too can stay in the file."""
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.update(state)
+    tensors: tuple[Any, ...]
 
 
 NAMES: Mapping[str, Any] = {
@@ -147,7 +146,7 @@ NAMES: Mapping[str, Any] = {
     "torch._utils._rebuild_parameter_with_state": Call(lambda tensor, *rest: tensor),
     "torch._tensor._rebuild_from_type_v2": Call(lambda build, kind, given, state: build(*given)),
 }
-_TRUSTED_NAMES = {**NAMES, "torch.utils.data.dataset.TensorDataset": _TensorDataset}
+_TRUSTED_NAMES = {**NAMES, "torch.utils.data.dataset.TensorDataset": TensorDataset}
 
 
 class _Unpickler(unpickle.Unpickler):
@@ -160,10 +159,6 @@ class _Unpickler(unpickle.Unpickler):
         if tag != "storage" or any(view):
             raise UntrustedError("objects that only torch.load can read")
         return self.storages.setdefault(key, _Storage(kind, count))
-
-    def record(self) -> Any:
-        record = self.load()
-        return tuple(record["tensors"]) if isinstance(record, _TensorDataset) else record
 
 
 def _load(file: BinaryIO, trust: bool, lazily: Callable[[Mapping[str, Any]], Any]) -> Any:
@@ -206,7 +201,7 @@ def zip_record(archive: Archive, trust: bool) -> Any:
     def lazily(names: Mapping[str, Any]) -> Any:
         unpickler = _Unpickler(io.BytesIO(archive.read(index)), names)
         try:
-            record = unpickler.record()
+            record = unpickler.load()
         except UntrustedError:
             for name in archive.members if trust else ():
                 archive.span(name).verify()
@@ -248,7 +243,7 @@ def _legacy_record(file: BinaryIO, names: Mapping[str, Any]) -> Any:
         if magic != _MAGIC:
             raise damaged("it does not start as torch.save starts a file")
         unpickler = _Unpickler(file, names)
-        record, keys = unpickler.record(), plain()
+        record, keys = unpickler.load(), plain()
     except (EOFError, pickle.UnpicklingError) as error:
         raise damaged(str(error)) from error
     if sorted(keys) != sorted(unpickler.storages):
