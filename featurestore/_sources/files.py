@@ -1,6 +1,5 @@
 """Files end to end, as a source."""
 
-import itertools
 import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -50,7 +49,7 @@ class Files(Source):
         return repr((self.listing.digest, replace(self.reading, trust=False)))
 
     def attrs(self) -> Mapping[str, Any]:
-        first, *others = self.listing.paths or [""]
+        first, *others = self.listing.paths
         if others or self.reading.selection.only or not formats.is_zarr(first):
             return {}
         with blaming(first):
@@ -171,7 +170,14 @@ class Files(Source):
                     if skip and skip >= rows:
                         skip -= rows
                     elif self.reading.stack:
-                        yield index, self._labelled(pieces.one_row(columns, options.ragged), index)
+                        held = [pieces.one_row(columns, options.ragged)]
+                        # Before the row is handed over, as a resumed run would skip its file.
+                        if self._one_row_each and next(records, None) is not None:
+                            raise FileProblemError(
+                                "holds several records, where one row was expected. Import it by "
+                                "itself, with fst.files"
+                            )
+                        yield index, self._labelled(held.pop(), index)
                     else:
                         for batch in pieces.cut(columns, skip, size, options.ragged):
                             self._refuse_labelled_vector(batch)
@@ -203,13 +209,4 @@ class Files(Source):
 
     def _records(self, index: int) -> Generator[tuple[dict[str, Any], int], None, None]:
         path, size = self.listing.paths[index], self.listing.sizes[index]
-        only_file = len(self.listing.paths) == 1
-        with closing(self.reading.records(path, size, only_file=only_file)) as records:
-            if self._one_row_each:
-                yield from itertools.islice(records, 1)
-                if next(records, None) is not None:
-                    raise FileProblemError(
-                        "holds several records, where one row was expected. Import it by itself, "
-                        "with fst.files"
-                    )
-            yield from records
+        return self.reading.records(path, size, only_file=len(self.listing.paths) == 1)

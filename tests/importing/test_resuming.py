@@ -6,8 +6,10 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from click.testing import CliRunner
@@ -16,6 +18,7 @@ from oracles import assert_holds, tree
 import featurestore as fst
 from featurestore._cli import main
 from featurestore._sources import formats
+from featurestore._write.session import Session
 
 ROWS = 120
 X = np.arange(ROWS * 16, dtype=np.float32).reshape(ROWS, 16)
@@ -153,6 +156,34 @@ def test_a_rerun_does_not_finish_past_a_failed_checksum(path, small_shards):
         assert not fst.open(path).complete
 
 
+def test_a_rerun_does_not_finish_past_a_sample_of_several_records(path):
+    os.makedirs("acts/a")
+    for number in range(4):
+        with open(f"acts/a/{number}.npy", "wb") as file:
+            for _ in range(2 if number == 2 else 1):
+                np.save(file, np.zeros(4096))
+    for _ in range(2):
+        with pytest.raises(fst.SourceError, match=r"2\.npy holds several records"):
+            fst.write(path, fst.folders("acts"), memory="64KB")
+
+
+@pytest.mark.parametrize("files", [None, {"x": "id"}])
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_a_table_that_was_stopped_after_its_last_row(suffix, files, path, monkeypatch):
+    expected = samples()
+    if suffix == "parquet":
+        expected["z"] = X[:, :2]
+        pd.read_csv("acts/t.csv").assign(z=list(expected["z"])).to_parquet("acts/t.parquet")
+    if not files:
+        del expected["x"]
+    source = fst.table(f"acts/t.{suffix}", files=files)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Session, "close", Mock(side_effect=KeyboardInterrupt))
+        fst.write(path, source)
+    assert (len(fst.open(path)), fst.open(path).complete) == (ROWS, False)
+    assert_holds(fst.write(path, source), expected)
+
+
 def run(*arguments):
     return CliRunner().invoke(main, ["import", *arguments])
 
@@ -169,6 +200,7 @@ def test_the_command_resumes_what_python_began(path):
 def test_the_command_takes_each_kind_of_source():
     expected = samples()
     np.savez("a.npz", images=X, labels=Y, note=3)
+    torch.save((torch.tensor(X), torch.tensor(Y)), "a.pt")
     as_a_shell_sorts = sorted(map(str, Path("acts/a").iterdir()))
     for arguments, columns in (
         (["acts/"], expected),
@@ -176,6 +208,7 @@ def test_the_command_takes_each_kind_of_source():
         ([*as_a_shell_sorts, "--stack"], {"x": X}),
         (["a.npz", "--key", "x=images", "--key", "labels"], {"x": X, "labels": Y}),
         (["a.npz", "--key", "images", "--precision", "x=float16"], {"x": X.astype("f2")}),
+        (["a.pt", "--key", "0", "--key", "1"], {"x": X, "y": Y}),
         (["z=a.npz", "--key", "z=labels"], {"z": Y}),
     ):
         result = run("store.zarr", *arguments, "--mode", "w")
