@@ -1,5 +1,6 @@
 """The `featurestore` command."""
 
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,15 @@ class _Commands(click.Group):
         except FeatureStoreError as error:
             click.echo(f"Error: {printable(str(error))}", err=True)
             ctx.exit(DAMAGED if isinstance(error, CorruptStoreError) else FAILED)
+        except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
+            raise
+        # click and Python would exit with 1, which tells a script that the store is damaged.
+        except KeyboardInterrupt:
+            click.echo("\nInterrupted.", err=True)
+            ctx.exit(FAILED)
+        except Exception:
+            traceback.print_exc()
+            ctx.exit(FAILED)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

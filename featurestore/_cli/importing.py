@@ -13,6 +13,7 @@ from featurestore._cli.inspecting import printable
 from featurestore._sources.formats import is_zarr
 from featurestore._sources.paths import natural_order
 from featurestore._sources.recipes import TABLE_SUFFIXES
+from featurestore._sources.records import key_column
 
 _OPTIONS = {
     "files": {"key", "stack", "label", "concat", "counted", "trust"},
@@ -62,7 +63,8 @@ def import_command(store: str, sources: Sequence[str], **given: Any) -> None:
     """Import files, a table or a folder for each class into STORE.
 
     Run it again to resume an interrupted import. A finished one returns at once. Options that name
-    a column can be repeated.
+    a column can be repeated. Several sources are read in the natural order of their paths, and not
+    in the order given.
 
     \b
     featurestore import all.zarr 'x=tensor_*.pt' 'y=target_*.pt'
@@ -122,8 +124,8 @@ def _data(sources: Sequence[str], options: dict[str, Any]) -> Any:
     if len(keys) == 1 and "=" not in keys[0]:
         options["key"] = _key(keys[0])
     elif keys:
-        by_column = _by_column(keys, "--key", None)
-        options["key"] = {name.replace("/", "_"): _key(key) for name, key in by_column.items()}
+        pairs = [key if "=" in key else f"{key_column(_key(key))}={key}" for key in keys]
+        options["key"] = {name: _key(key) for name, key in _by_column(pairs, "--key", None).items()}
     _check_options(kind, options)
     return getattr(fst, kind)(paths if kind == "files" else first, **options)
 

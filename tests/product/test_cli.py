@@ -75,6 +75,12 @@ def test_a_missing_store_exits_2_with_a_message(tmp_path, command):
     assert "does not exist" in json.loads(as_json.stdout)["error"]
 
 
+@pytest.mark.parametrize("error", ["KeyboardInterrupt", "MemoryError"])
+def test_a_check_that_is_stopped_does_not_report_damage(store, path, error):
+    before = f"import featurestore\ndef stop(self): raise {error}\nfeaturestore.Store.verify = stop"
+    assert run("verify", path, before=before).returncode == 2
+
+
 def test_the_demo_trains_all_three_from_one_store(path):
     done = run("demo", "--keep", path)
     assert (done.returncode, done.stderr) == (0, "")
