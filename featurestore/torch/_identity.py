@@ -1,5 +1,6 @@
 """Digests of a model, a dataset and the functions around them, equal from one run to the next."""
 
+import contextlib
 import dis
 import functools
 import hashlib
@@ -49,7 +50,7 @@ def describe_model(model: torch.nn.Module) -> Any:
 
 def describe_dataset(dataset: Any) -> Any:
     if isinstance(dataset, torch.Tensor | np.ndarray):
-        return _thinned(dataset)
+        return _contents(dataset)
     # Random augmentation must not make a dataset look new.
     with seeded("probe"):
         probes = [dataset[row] for row in range(min(len(dataset), _PROBES))]
@@ -58,6 +59,8 @@ def describe_dataset(dataset: Any) -> Any:
 
 def _contents(dataset: Any) -> Any:
     """Return what can be learned of all samples without loading them."""
+    if isinstance(dataset, torch.Tensor | np.ndarray):
+        return _thinned(dataset)
     if isinstance(dataset, Subset):
         return np.asarray(dataset.indices), _contents(dataset.dataset)
     if isinstance(dataset, ConcatDataset):
@@ -73,11 +76,21 @@ def _contents(dataset: Any) -> Any:
     for name, value in attributes.items():
         if isinstance(value, torch.Tensor | np.ndarray) and value.shape[:1] == rows:
             held[name] = _thinned(value)
-        elif isinstance(value, list) and (len(value),) == rows:
-            # Only names, since other lists may be caches that fill as the dataset is read.
-            paths = [item for item in value if isinstance(item, str | os.PathLike)]
-            held[name] = held.get(name) or paths or None
+        elif is_instance(value, "pandas", "Series") and value.shape == rows:
+            held[name] = _thinned(value.to_numpy())
+        elif is_instance(value, "pandas", "DataFrame") and value.shape[:1] == rows:
+            held[name] = {label: _thinned(column.to_numpy()) for label, column in value.items()}
+        elif isinstance(value, list | tuple) and (len(value),) == rows:
+            # Only names and labels, since other items may be a cache that fills as rows are read.
+            held[name] = held.get(name) or list(filter(_is_plain, value)) or None
     return {name: value for name, value in held.items() if value is not None}
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether this is a number, a string or a path, or a tuple of those."""
+    if isinstance(value, tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, str | int | float | np.generic | os.PathLike)
 
 
 def _thinned(array: Any) -> Any:
@@ -100,6 +113,8 @@ def _pieces(value: Any) -> Iterator[Any]:
         yield f"list {len(value)}"
         for item in value:
             yield from _pieces(item)
+    elif isinstance(value, frozenset):
+        yield from _pieces(sorted(map(digest, value)))
     elif isinstance(value, str | bytes | int | float | complex | torch.dtype | None):
         yield _ADDRESS.sub("", f"{value!r};")
     elif isinstance(value, os.PathLike):
@@ -111,7 +126,8 @@ def _pieces(value: Any) -> Iterator[Any]:
     elif isinstance(value, types.MethodType):
         yield from _pieces(value.__func__)
     elif isinstance(value, types.FunctionType):
-        yield from _pieces((value.__code__, value.__defaults__, _settings(value)))
+        defaults = value.__defaults__, value.__kwdefaults__
+        yield from _pieces((value.__code__, defaults, _settings(value)))
     elif isinstance(value, types.CodeType):
         yield from _pieces((value.co_code, value.co_consts, value.co_names))
     elif hasattr(value, "__array_interface__") or is_instance(value, "pandas", "Series"):
@@ -141,13 +157,24 @@ def _blocks(array: Any) -> Iterator[Any]:
 
 def _settings(function: types.FunctionType) -> dict[str, Any]:
     """Return the numbers and strings that a function reads from outside, such as a layer number."""
-    found = inspect.getclosurevars(function)
-    steps = list(dis.get_instructions(function))
+    steps = list(_instructions(function.__code__))
     counters = {step.argval for step in steps if step.opname in ("STORE_DEREF", "STORE_GLOBAL")}
     loaded = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
-    outer = {name: value for name, value in found.globals.items() if name in loaded}
+    outer = {name: function.__globals__.get(name) for name in loaded}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        # A variable that has not been assigned yet has an empty cell.
+        with contextlib.suppress(ValueError):
+            outer[name] = cell.cell_contents
     return {
         name: value
-        for name, value in sorted((outer | dict(found.nonlocals)).items())
-        if isinstance(value, str | int | float) and not (name in counters or _PLACE.search(name))
+        for name, value in sorted(outer.items())
+        if _is_plain(value) and not (name in counters or _PLACE.search(name))
     }
+
+
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    """Yield those of the comprehensions and functions inside too."""
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _instructions(constant)

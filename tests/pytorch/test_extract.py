@@ -5,6 +5,7 @@ import threading
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from oracles import our_threads, tree, wait_until
@@ -253,6 +254,54 @@ def test_a_dataset_is_known_by_the_arrays_and_file_names_that_it_holds(path, ima
     for other in (edited, renamed):
         with pytest.raises(FileExistsError):
             fst.torch.extract(Net(), other, path)
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [list, lambda y: [(f"{n}.png", n) for n in y], pd.Series, lambda y: pd.DataFrame({"y": y})],
+    ids=["list", "pairs", "series", "frame"],
+)
+def test_a_dataset_is_known_by_the_labels_that_it_holds(path, images, hold):
+    class Own(torch.utils.data.Dataset):
+        def __init__(self, labels):
+            self.labels = hold(labels)
+
+        def __len__(self):
+            return ROWS
+
+        def __getitem__(self, row):
+            return images[row], int(np.asarray(self.labels)[row].flat[-1])
+
+    for _ in range(2):
+        assert_extracted(fst.torch.extract(Net(), Own(range(ROWS)), path), images)
+    with pytest.raises(FileExistsError):
+        fst.torch.extract(Net(), Own([*range(ROWS - 1), 0]), path)
+
+
+def test_a_subset_of_a_tensor_is_known_by_its_values(path, images):
+    fst.torch.extract(Net(), Subset(images, range(20)), path)
+    images[19] += 1
+    with pytest.raises(FileExistsError):
+        fst.torch.extract(Net(), Subset(images, range(20)), path)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def forward(model, x, *, n=N): return model(x) * n",
+        "def forward(model, x): return sum(model(x) * N for _ in range(2))",
+        "SOME = (0, N)\ndef forward(model, x): return model(x)[:, SOME]",
+        "def forward(model, x): return model(x) * (1 in {{0, {n}}})",
+    ],
+)
+def test_forward_is_known_by_the_settings_that_it_reads(path, images, code):
+    def extract(n):
+        exec(code.format(n=n), names := {"N": n})
+        return fst.torch.extract(Net(), images, path, forward=names["forward"])
+
+    assert len(extract(1)) == len(extract(1)) == ROWS
+    with pytest.raises(FileExistsError):
+        extract(2)
 
 
 def test_a_store_passes_on_its_ids(tmp_path, path, images):
