@@ -8,7 +8,6 @@ Benchmarks tile these rows to the size they need. Chunks are compressed one by o
 smaller than a tile, so tiling does not help compression.
 """
 
-import gzip
 import re
 import sys
 from pathlib import Path
@@ -42,11 +41,10 @@ def image_features(folder):
     import torch
     from transformers import AutoModel
 
-    def read(name, header):
-        return np.frombuffer(gzip.decompress((folder / name).read_bytes()), np.uint8, offset=header)
+    from featurestore._demo import read_fashion_mnist
 
-    images = read("train-images-idx3-ubyte.gz", 16).reshape(-1, 1, 28, 28)[:IMAGES]
-    labels = read("train-labels-idx1-ubyte.gz", 8)[:IMAGES].astype(np.int64)
+    images, labels = read_fashion_mnist(folder)
+    images, labels = images[:IMAGES].reshape(-1, 1, 28, 28), labels[:IMAGES].astype(np.int64)
     model = AutoModel.from_pretrained("microsoft/resnet-50").eval()
     mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
     maps = []

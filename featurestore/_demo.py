@@ -3,6 +3,7 @@
 import gzip
 import tempfile
 import time
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 
@@ -22,7 +23,7 @@ _ROWS_TO_SEE = 40_000
 
 
 def run(fashion_mnist: Path | None, keep: str | None, say: Callable[[str], None]) -> None:
-    images, labels = _digits() if fashion_mnist is None else _fashion_mnist(fashion_mnist)
+    images, labels = _digits() if fashion_mnist is None else read_fashion_mnist(fashion_mnist)
     name = "handwritten digits" if fashion_mnist is None else "Fashion-MNIST images"
     with tempfile.TemporaryDirectory(prefix="featurestore-demo-") as folder:
         store = _write(keep or f"{folder}/demo.zarr", images, labels)
@@ -54,18 +55,21 @@ def _digits() -> tuple[Array, Array]:
     return images, labels
 
 
-def _fashion_mnist(folder: Path) -> tuple[Array, Array]:
+def read_fashion_mnist(folder: Path, part: str = "train") -> tuple[Array, Array]:
+    """Return the images, as rows of 784 pixels, and the labels. The test set's part is "t10k"."""
+
     def load(name: str, header: int, row: tuple[int, ...]) -> Array:
         try:
             data = gzip.decompress((folder / name).read_bytes())
             return np.frombuffer(data, np.uint8, offset=header).reshape(-1, *row)
-        except (OSError, EOFError, ValueError) as error:
+        except (OSError, EOFError, ValueError, zlib.error) as error:
             raise SourceError(
                 f"Cannot read {name} in {folder}: {error}. Give the folder that holds "
                 "Fashion-MNIST's .gz files, such as /usr/share/datasets/fashion-mnist."
             ) from error
 
-    return load("train-images-idx3-ubyte.gz", 16, (784,)), load("train-labels-idx1-ubyte.gz", 8, ())
+    images = load(f"{part}-images-idx3-ubyte.gz", 16, (784,))
+    return images, load(f"{part}-labels-idx1-ubyte.gz", 8, ())
 
 
 def _write(path: str, images: Array, labels: Array) -> Store:

@@ -1,10 +1,10 @@
-import gzip
 from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+from featurestore._demo import read_fashion_mnist
 from featurestore._format import schema
 
 pytest.register_assert_rewrite("oracles")
@@ -58,16 +58,5 @@ def fashion_mnist_folder():
 @pytest.fixture(scope="session")
 def fashion_mnist(fashion_mnist_folder):
     """Training images and labels, then test images and labels. Images are 784 uint8 pixels."""
-
-    def load(name, offset):
-        data = gzip.decompress((fashion_mnist_folder / f"{name}-ubyte.gz").read_bytes())
-        return np.frombuffer(data, np.uint8, offset=offset)
-
-    return tuple(
-        array
-        for part in ("train", "t10k")
-        for array in (
-            load(f"{part}-images-idx3", 16).reshape(-1, 784),
-            load(f"{part}-labels-idx1", 8),
-        )
-    )
+    folder = fashion_mnist_folder
+    return *read_fashion_mnist(folder), *read_fashion_mnist(folder, "t10k")
