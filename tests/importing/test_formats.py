@@ -246,6 +246,12 @@ def test_npy_byte_orders_text_and_fields(path, x):
         rows_of("b.npy")
 
 
+@pytest.mark.filterwarnings("ignore:Stored array in format 3.0")
+def test_npy_fields_named_in_any_script():
+    np.save("a.npy", np.array([(1, 2)], [("größe", "i4"), ("重さ", "i4")]))
+    assert tuple(rows_of("a.npy")) == np.load("a.npy").dtype.names
+
+
 def test_hdf5_strings_groups_and_keys(path, x, y):
     names = [f"née {i}" for i in range(40)]
     with h5py.File("a.h5", "w") as file:
@@ -266,6 +272,10 @@ def test_hdf5_with_a_missing_virtual_part(x):
     with h5py.File("a.h5", "w") as file:
         file.create_virtual_dataset("x", layout)
     with pytest.raises(fst.SourceError, match=r"part\.h5, which is missing"):
+        rows_of("a.h5")
+    with h5py.File("part.h5", "w") as file:
+        file["other"] = x
+    with pytest.raises(fst.SourceError, match=r"'x' in part\.h5, which is missing"):
         rows_of("a.h5")
     save_h5("part.h5", x, x)
     assert_same(rows_of("a.h5")["x"], x)

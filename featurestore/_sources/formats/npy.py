@@ -35,7 +35,11 @@ def array_at(span: Span, place: int, trust: bool) -> tuple[Any, int]:
     if (size := int.from_bytes(length, "little")) > _MAX_HEADER_BYTES:
         raise damaged("its header is too long")
     parse = npy_format.read_array_header_1_0 if old else npy_format.read_array_header_2_0
-    header = io.BytesIO(length + span.read(place, size))
+    text = bytes(span.read(place, size))
+    # Version 3 is version 2 in UTF-8, and NumPy has no public parser for it.
+    if magic[6] == 3:
+        text = text.decode().encode("ascii", "backslashreplace")
+    header = io.BytesIO(len(text).to_bytes(len(length), "little") + text)
     with _PARSING:
         shape, fortran, dtype = parse(header, _MAX_HEADER_BYTES)
     place += size
