@@ -15,7 +15,7 @@ from featurestore._format.precision import KeepBits
 from featurestore._sources.recipes import files, folders, table
 from featurestore._store import Store
 from featurestore._writer import Writer
-from featurestore.errors import (
+from featurestore._errors import (
     CorruptStoreError,
     FeatureStoreError,
     SchemaError,

@@ -19,7 +19,7 @@ from featurestore._view import View
 from featurestore._write import alter
 from featurestore._write.options import ColumnOptions, WriteOptions, WriterOptions
 from featurestore._writer import Writer
-from featurestore.errors import ArgumentTypeError
+from featurestore._errors import ArgumentTypeError
 
 
 def open(

@@ -18,7 +18,7 @@ from featurestore._pool import pool
 from featurestore._read.rows import read_lengths
 from featurestore._read.scan import scan, scan_values, unique
 from featurestore._view import View
-from featurestore.errors import ArgumentError, ArgumentTypeError
+from featurestore._errors import ArgumentError, ArgumentTypeError
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -12,7 +12,7 @@ from featurestore._base.rows import Array, Ragged, dense
 from featurestore._read.rows import check_fits, read, read_row
 from featurestore._read.scan import scan_values
 from featurestore._view import View, index_array
-from featurestore.errors import RowIndexError
+from featurestore._errors import RowIndexError
 
 
 def index(view: View, key: Any) -> Any:

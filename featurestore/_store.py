@@ -31,7 +31,7 @@ from featurestore._read.splits import Splitter
 from featurestore._read.stream import Stretch, read_batches
 from featurestore._read.verify import verify
 from featurestore._view import View, index_array
-from featurestore.errors import ArgumentError, ArgumentTypeError
+from featurestore._errors import ArgumentError, ArgumentTypeError
 
 if TYPE_CHECKING:
     import pandas as pd

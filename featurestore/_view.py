@@ -16,7 +16,7 @@ from featurestore._base.rows import Array, Indices, bounds_of
 from featurestore._format.schema import ColumnSpec
 from featurestore._format.snapshot import Snapshot
 from featurestore._rowset import Range, RowSet
-from featurestore.errors import (
+from featurestore._errors import (
     ArgumentError,
     ArgumentTypeError,
     MissingKeyError,

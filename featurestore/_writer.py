@@ -15,7 +15,7 @@ from featurestore._write.opening import open_session
 from featurestore._write.options import WriteOptions
 from featurestore._write.session import Session
 from featurestore._write.values import as_columns
-from featurestore.errors import ArgumentError, ArgumentTypeError, SchemaError
+from featurestore._errors import ArgumentError, ArgumentTypeError, SchemaError
 
 
 class Writer:

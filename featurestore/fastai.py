@@ -13,7 +13,7 @@ from featurestore._base.rows import Array
 from featurestore._read.scan import unique
 from featurestore._store import Store, view_of
 from featurestore._view import View
-from featurestore.errors import ArgumentError, SchemaError
+from featurestore._errors import ArgumentError, SchemaError
 
 require("fastai", "fst.fastai")
 

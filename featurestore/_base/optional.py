@@ -4,7 +4,7 @@ import importlib
 import sys
 from typing import Any
 
-from featurestore.errors import MissingDependencyError
+from featurestore._errors import MissingDependencyError
 
 
 def require(module: str, purpose: str, *, package: str | None = None) -> Any:

@@ -17,7 +17,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from featurestore._base.arguments import whole_number
-from featurestore.errors import ArgumentError
+from featurestore._errors import ArgumentError
 
 T = TypeVar("T")
 R = TypeVar("R")

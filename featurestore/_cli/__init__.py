@@ -9,7 +9,7 @@ import click
 import featurestore
 from featurestore._cli.importing import import_command
 from featurestore._cli.inspecting import DAMAGED, FAILED, info, printable, verify
-from featurestore.errors import CorruptStoreError, FeatureStoreError
+from featurestore._errors import CorruptStoreError, FeatureStoreError
 
 
 class _Commands(click.Group):

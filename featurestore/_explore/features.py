@@ -13,7 +13,7 @@ from featurestore._format.schema import ColumnSpec
 from featurestore._read.rows import read, read_lengths
 from featurestore._read.scan import check_labels, scan
 from featurestore._view import View
-from featurestore.errors import ArgumentError, ArgumentTypeError
+from featurestore._errors import ArgumentError, ArgumentTypeError
 
 # Ragged rows are pooled as they are read, so it is time and not memory that limits their sample.
 _POOLED_BUDGETS = 4

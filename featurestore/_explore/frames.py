@@ -15,7 +15,7 @@ from featurestore._explore.markup import printable
 from featurestore._read.rows import machine_memory, read, read_lengths
 from featurestore._read.scan import scan_values
 from featurestore._view import View
-from featurestore.errors import TooLargeError
+from featurestore._errors import TooLargeError
 
 # What an array costs as a cell of a frame, beyond its values.
 _CELL_BYTES = 136

@@ -22,7 +22,7 @@ from featurestore._read.rows import check_fits, read
 from featurestore._read.scan import make_plan
 from featurestore._view import View
 from featurestore._write.values import UnfitError, as_array
-from featurestore.errors import ArgumentError, ArgumentTypeError
+from featurestore._errors import ArgumentError, ArgumentTypeError
 
 _WINDOW_BYTES = 8 << 20
 # A thread's memory, in windows: the rows, widened copies, scores and candidates.

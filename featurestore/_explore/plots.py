@@ -14,7 +14,7 @@ from featurestore._explore.embedding import embed
 from featurestore._explore.markup import counted, printable
 from featurestore._read.scan import check_labels, scan_values
 from featurestore._view import View
-from featurestore.errors import ArgumentError, ArgumentTypeError
+from featurestore._errors import ArgumentError, ArgumentTypeError
 
 _MOST_ROWS = 1024
 _MOST_BINS = 10_000

@@ -19,7 +19,7 @@ from featurestore._format.schema import choose_layout
 from featurestore._read.rows import read, read_lengths
 from featurestore._read.scan import check_labels
 from featurestore._view import View
-from featurestore.errors import ArgumentError, ArgumentTypeError
+from featurestore._errors import ArgumentError, ArgumentTypeError
 
 _SETTINGS: tuple[Precision, ...] = (None, "float16", "bfloat16", *map(KeepBits, (10, 5, 3, 2, 1)))
 _CHUNK_BYTES = 64 << 10

@@ -19,7 +19,7 @@ from featurestore._explore.markup import counted, printable
 from featurestore._explore.nearest import check_metric, nearest
 from featurestore._read.scan import check_labels
 from featurestore._view import View
-from featurestore.errors import ArgumentError, FeatureStoreError
+from featurestore._errors import ArgumentError, FeatureStoreError
 
 # A click searches a whole column up to this size. Past it, only the sample, unless asked.
 _QUICK_BYTES = 1 << 30

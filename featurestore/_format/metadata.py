@@ -26,7 +26,7 @@ from featurestore._format.schema import (
 )
 from featurestore._format.snapshot import Origin, Snapshot
 from featurestore._storage.base import Storage, explain_failures
-from featurestore.errors import ArgumentError, CorruptStoreError, SchemaError, StoreNotFoundError
+from featurestore._errors import ArgumentError, CorruptStoreError, SchemaError, StoreNotFoundError
 
 VERSION = 1
 ROOT_KEY = "zarr.json"

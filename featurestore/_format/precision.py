@@ -7,7 +7,7 @@ import numpy as np
 
 from featurestore._base.arguments import whole_number
 from featurestore._base.rows import Array
-from featurestore.errors import ArgumentError
+from featurestore._errors import ArgumentError
 
 
 @dataclass(frozen=True, repr=False)

@@ -14,7 +14,7 @@ from featurestore._base.caching import cached_property
 from featurestore._format import limits
 from featurestore._format.codecs import Codec
 from featurestore._format.precision import Precision
-from featurestore.errors import SchemaError
+from featurestore._errors import SchemaError
 
 TEXT = "string"
 DATA_TYPES = (

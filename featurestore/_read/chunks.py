@@ -14,7 +14,7 @@ from featurestore._read import remote
 from featurestore._read.recent import Recent
 from featurestore._storage.base import Storage, storage_error
 from featurestore._storage.remote import RemoteStorage
-from featurestore.errors import FeatureStoreError
+from featurestore._errors import FeatureStoreError
 
 CACHE_BYTES = 32 << 20
 # For each thread, which keeps a process far from its limit on open files.

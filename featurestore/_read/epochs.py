@@ -11,7 +11,7 @@ from featurestore._base.rows import Array, Batch, Indices, Ragged
 from featurestore._plan.plan import Order, Plan, balanced_positions
 from featurestore._read.scan import check_labels, ragged_bytes, read_codes
 from featurestore._view import View
-from featurestore.errors import ArgumentError
+from featurestore._errors import ArgumentError
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ from featurestore._storage.cache import DiskCache
 from featurestore._storage.local import LocalStorage, PathLike
 from featurestore._storage.remote import CLAIM_KEY, RemoteStorage
 from featurestore._storage.siblings import Siblings
-from featurestore.errors import StoreNotFoundError
+from featurestore._errors import StoreNotFoundError
 
 
 def open_snapshot(

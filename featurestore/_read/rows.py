@@ -20,7 +20,7 @@ from featurestore._read.gather import Task, range_tasks, row_tasks, run_tasks
 from featurestore._read.recycling import Recycler
 from featurestore._read.remote import Request
 from featurestore._view import View
-from featurestore.errors import CorruptStoreError, TooLargeError, _Damage
+from featurestore._errors import CorruptStoreError, TooLargeError, Damage
 
 _TRAILER_BYTES = 1 << 20
 
@@ -191,7 +191,7 @@ def _naming_damage() -> Iterator[None]:
 
 
 def _corrupt(error: ChunkError) -> CorruptStoreError:
-    damage = _Damage(error.storage.location, error.spec.name, error.start, error.stop, error.reason)
+    damage = Damage(error.storage.location, error.spec.name, error.start, error.stop, error.reason)
     corrupt = CorruptStoreError(
         f"{damage.path}: column {damage.column!r} cannot be read within rows "
         f"{damage.start}:{damage.stop}: {damage.reason}. If the store or the column has been "

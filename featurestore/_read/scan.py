@@ -12,7 +12,7 @@ from featurestore._plan.plan import Order, Plan
 from featurestore._read.rows import read_lengths
 from featurestore._read.stream import Stretch, read_batches
 from featurestore._view import View
-from featurestore.errors import ArgumentError
+from featurestore._errors import ArgumentError
 
 _BLOCK_BYTES = 8 << 20
 

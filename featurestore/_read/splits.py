@@ -11,7 +11,7 @@ from featurestore._read.scan import check_labels, read_codes
 from featurestore._read.stream import Stretch, read_batches
 from featurestore._rowset import BLOCK
 from featurestore._view import View
-from featurestore.errors import ArgumentError
+from featurestore._errors import ArgumentError
 
 
 @dataclass(frozen=True)

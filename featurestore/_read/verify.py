@@ -22,7 +22,7 @@ from featurestore._read.gather import TASK_BYTES
 from featurestore._storage.base import Storage, explain_failures
 from featurestore._storage.local import LocalStorage
 from featurestore._view import View
-from featurestore.errors import CorruptStoreError, _Damage
+from featurestore._errors import CorruptStoreError, Damage
 
 # Entries `start` to `stop` of an array, and what is wrong with them.
 _Fault = tuple[int, int, str]
@@ -38,20 +38,20 @@ def verify(view: View, memory: int, *, progress: bool) -> None:
     total = sum(array.shard_count for _, column in columns for array in column.arrays)
     largest = max((a.chunk_bytes for _, column in columns for a in column.arrays), default=0)
     threads = max(min(thread_count(), memory // (2 * max(largest, TASK_BYTES))), 1)
-    damage: list[_Damage] = []
+    damage: list[Damage] = []
     with progress_bar("Verifying", total, enabled=progress, unit="shards") as advance:
         for snapshot, column in columns:
             faults = _column_faults(snapshot.storage, column, threads, advance)
             found = [fault for fault in faults if _touches(view, snapshot, *fault[:2])]
             found += _metadata_faults(snapshot.storage, column)
-            damage += [_Damage(snapshot.location, column.name, *fault) for fault in found]
+            damage += [Damage(snapshot.location, column.name, *fault) for fault in found]
     if damage:
         error = CorruptStoreError(_report(damage))
         error.damage = damage
         raise error
 
 
-def _report(damage: list[_Damage]) -> str:
+def _report(damage: list[Damage]) -> str:
     lines = [
         f"  {path}: column {column!r}{f', rows {start}:{stop}' if stop > start else ''}: {reason}"
         for path, column, start, stop, reason in damage

@@ -18,7 +18,7 @@ from featurestore._sources.base import Batches, Named, Source, batch_rows, check
 from featurestore._view import View
 from featurestore._write.options import WriteOptions
 from featurestore._write.values import UnfitError, as_array, as_columns, as_ragged
-from featurestore.errors import ArgumentTypeError, SchemaError
+from featurestore._errors import ArgumentTypeError, SchemaError
 
 _DIGEST_BYTES = 4 << 20
 

@@ -34,7 +34,7 @@ from featurestore._write.remote import RemoteCreation, Uploader
 from featurestore._write.remote_claim import Claim
 from featurestore._write.remote_drafts import Creation, Drafts, write_columns
 from featurestore._write.site import Site
-from featurestore.errors import SchemaError, StorageError
+from featurestore._errors import SchemaError, StorageError
 
 # The codecs are chosen from the first rows, which are computed once more for that.
 _SAMPLE_BYTES = 2 << 20

@@ -11,7 +11,7 @@ from featurestore._sources.problems import FileProblemError, blaming
 from featurestore._sources.records import Selection, place_name
 from featurestore._write.options import WriteOptions
 from featurestore._write.values import as_array
-from featurestore.errors import SourceError
+from featurestore._errors import SourceError
 
 
 def _is_torch(data: Any, name: str) -> bool:

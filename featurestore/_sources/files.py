@@ -19,7 +19,7 @@ from featurestore._sources.paths import Listing
 from featurestore._sources.problems import FileProblemError, blaming
 from featurestore._sources.reading import Reading
 from featurestore._write.options import WriteOptions
-from featurestore.errors import ArgumentError
+from featurestore._errors import ArgumentError
 
 # Past this, opening every file to count its rows would hold up the start for too long.
 _MOST_SURVEYED = 2000

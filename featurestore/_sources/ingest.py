@@ -29,7 +29,7 @@ from featurestore._write.opening import open_session
 from featurestore._write.options import WriteOptions
 from featurestore._write.remote_drafts import write_columns
 from featurestore._write.session import Session
-from featurestore.errors import FeatureStoreError, SchemaError, StoreExistsError
+from featurestore._errors import FeatureStoreError, SchemaError, StoreExistsError
 
 
 def ingest(
@@ -156,8 +156,9 @@ def spooled(source: Source, beside: PathLike, options: WriteOptions) -> Iterator
         folder, name = os.path.split(LocalStorage.at(beside).location)
     os.makedirs(folder, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f"{name}.fst-temp-", dir=folder) as temporary:
-        lossless = replace(options, mode="x", compression="fast", precision={}, lock=False)
-        yield View.of(ingest(os.path.join(temporary, name), source, lossless, label="Reading"))
+        # With the precision, which lets files differ in dtype. Rounding again changes nothing.
+        quick = replace(options, mode="x", compression="fast", lock=False)
+        yield View.of(ingest(os.path.join(temporary, name), source, quick, label="Reading"))
 
 
 class Shuffled(Source):

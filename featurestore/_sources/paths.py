@@ -11,7 +11,7 @@ from typing import Any
 
 from featurestore._sources.formats import is_zarr
 from featurestore._sources.problems import MissingFileError, blaming
-from featurestore.errors import ArgumentTypeError, SourceError
+from featurestore._errors import ArgumentTypeError, SourceError
 
 _NUMBER = re.compile(r"([0-9]+)")
 

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from featurestore._write.values import UnfitError
-from featurestore.errors import FeatureStoreError, SchemaError, SourceError
+from featurestore._errors import FeatureStoreError, SchemaError, SourceError
 
 
 class MissingFileError(SourceError, FileNotFoundError):

@@ -20,7 +20,7 @@ from featurestore._sources.problems import blaming
 from featurestore._sources.reading import Reading
 from featurestore._sources.records import Key, Selection
 from featurestore._storage.local import PathLike
-from featurestore.errors import ArgumentError, ArgumentTypeError
+from featurestore._errors import ArgumentError, ArgumentTypeError
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".xlsx", ".xls")
 

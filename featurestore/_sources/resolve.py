@@ -12,7 +12,7 @@ from featurestore._sources.paths import is_path
 from featurestore._sources.recipes import Recipe, files, shorthand
 from featurestore._view import View
 from featurestore._write.values import as_columns
-from featurestore.errors import ArgumentTypeError, SchemaError
+from featurestore._errors import ArgumentTypeError, SchemaError
 
 
 def resolve(data: Any) -> Source:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
-from featurestore.errors import (
+from featurestore._errors import (
     ArgumentError,
     FeatureStoreError,
     StorageError,

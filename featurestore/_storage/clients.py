@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from featurestore._base.optional import is_instance, require
-from featurestore.errors import (
+from featurestore._errors import (
     ArgumentError,
     MissingDependencyError,
     StorageError,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from featurestore._storage import files
 from featurestore._storage.base import Buffer, Read, refuse_url
-from featurestore.errors import ArgumentTypeError
+from featurestore._errors import ArgumentTypeError
 
 DRAFT_PREFIX = ".fst-draft-"
 

@@ -9,7 +9,7 @@ import os
 import weakref
 
 from featurestore._storage import files
-from featurestore.errors import StorageError, StoreLockedError
+from featurestore._errors import StorageError, StoreLockedError
 
 _held: "weakref.WeakValueDictionary[tuple[int, str], WriteLock]" = weakref.WeakValueDictionary()
 

@@ -13,7 +13,7 @@ import os
 from dataclasses import dataclass
 
 from featurestore._storage import files
-from featurestore.errors import StorageError, StoragePermissionError
+from featurestore._errors import StorageError, StoragePermissionError
 
 _MARK = ".fst-finished"
 

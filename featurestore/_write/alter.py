@@ -21,7 +21,7 @@ from featurestore._write.columns import Columns
 from featurestore._write.commit import commit
 from featurestore._write.options import WriteOptions
 from featurestore._write.site import LocalSite
-from featurestore.errors import SchemaError
+from featurestore._errors import SchemaError
 
 _ADVICE = "The store is as it was before, or has the whole change."
 

@@ -26,7 +26,7 @@ from featurestore._storage.base import Storage
 from featurestore._write.appender import Appender
 from featurestore._write.options import WriteOptions
 from featurestore._write.values import UnfitError, as_array, as_ragged, convert, data_type_of
-from featurestore.errors import CorruptStoreError, SchemaError
+from featurestore._errors import CorruptStoreError, SchemaError
 
 # Decoding strings makes a Python object of each, so one-row reads want few of them in a chunk.
 _MOST_STRINGS = 1024

@@ -16,7 +16,7 @@ from featurestore._format import limits
 from featurestore._format.codecs import COMPRESSIONS
 from featurestore._format.metadata import check_attrs
 from featurestore._format.precision import KeepBits, Precision, check_precision
-from featurestore.errors import ArgumentError, ArgumentTypeError
+from featurestore._errors import ArgumentError, ArgumentTypeError
 
 Mode: TypeAlias = Literal["x", "a", "w"]
 CompressionOption: TypeAlias = str | Mapping[str, str]

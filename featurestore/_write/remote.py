@@ -26,7 +26,7 @@ from featurestore._write.appender import Appender
 from featurestore._write.commit import commit
 from featurestore._write.remote_claim import Claim
 from featurestore._write.remote_drafts import Drafts
-from featurestore.errors import StorageError, StoreExistsError
+from featurestore._errors import StorageError, StoreExistsError
 
 # Shards stream from temporary files, so these take disk and not memory.
 _UPLOADS = 4

@@ -15,7 +15,7 @@ from featurestore._write.columns import Columns
 from featurestore._write.commit import commit
 from featurestore._write.options import WriteOptions
 from featurestore._write.site import Site
-from featurestore.errors import ArgumentError, CorruptStoreError, FeatureStoreError, StorageError
+from featurestore._errors import ArgumentError, CorruptStoreError, FeatureStoreError, StorageError
 
 # A commit rewrites each array's last shard, so timed ones are kept this far apart.
 COMMIT_SECONDS = 60.0

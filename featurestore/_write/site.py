@@ -16,7 +16,7 @@ from featurestore._storage.siblings import Siblings
 from featurestore._write.commit import commit
 from featurestore._write.options import WriteOptions
 from featurestore._write.recover import is_litter, survey
-from featurestore.errors import StoreExistsError, StoreNotFoundError
+from featurestore._errors import StoreExistsError, StoreNotFoundError
 
 # Whether a store that is already there is this very job's earlier run.
 Recognise = Callable[[Snapshot], bool]

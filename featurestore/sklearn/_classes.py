@@ -12,7 +12,7 @@ from featurestore._base.arguments import listing
 from featurestore._base.rows import Array
 from featurestore._training.data import Data
 from featurestore._training.labels import count_labels, label_array
-from featurestore.errors import ArgumentError, SchemaError
+from featurestore._errors import ArgumentError, SchemaError
 from featurestore.sklearn import _estimators as estimators
 
 

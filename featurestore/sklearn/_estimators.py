@@ -11,7 +11,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
-from featurestore.errors import ArgumentTypeError
+from featurestore._errors import ArgumentTypeError
 
 # The `fit` of these looks only at the number of features, unless a parameter has the value given.
 _SHAPE_ONLY = {

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from featurestore._base.arguments import listing, names_of
-from featurestore.errors import ArgumentError, ArgumentTypeError, SchemaError
+from featurestore._errors import ArgumentError, ArgumentTypeError, SchemaError
 from featurestore.torch._samples import Feed
 from featurestore.torch._tensors import check_callable
 

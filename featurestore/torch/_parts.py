@@ -19,7 +19,7 @@ from featurestore._sources.ingest import ingest
 from featurestore._storage.local import LocalStorage, PathLike
 from featurestore._view import View
 from featurestore._write.options import WriteOptions
-from featurestore.errors import ArgumentError, StorageError, StoreExistsError
+from featurestore._errors import ArgumentError, StorageError, StoreExistsError
 from featurestore.torch._relay import Computed, ingest_behind
 from featurestore.torch._team import Team
 

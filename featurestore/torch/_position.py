@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from featurestore._plan.plan import Order, Plan
 from featurestore._plan.ranks import Layout, Slots
-from featurestore.errors import ArgumentError
+from featurestore._errors import ArgumentError
 
 _VERSION = 1
 

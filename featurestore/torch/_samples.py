@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, SequentialSampler, def
 from featurestore._base.arguments import whole_number
 from featurestore._column import Column
 from featurestore._store import Store
-from featurestore.errors import ArgumentError, ArgumentTypeError, SourceError
+from featurestore._errors import ArgumentError, ArgumentTypeError, SourceError
 from featurestore.torch._dataset import Dataset
 from featurestore.torch._tensors import check_callable
 
@@ -34,16 +34,19 @@ class Samples:
     batch_size: int
     num_workers: int
     collate_fn: Callable[[Any], Any] | None
+    # It may give each worker its share of an iterable dataset.
+    worker_init_fn: Callable[[int], None] | None
 
     @classmethod
     def check(cls, data: Any, batch_size: int | None, workers: int | None, collate: Any) -> Self:
         check_callable(collate, "collate_fn")
+        init = None
         if isinstance(data, DataLoader):
             _check_in_order(data)
             batch_size = data.batch_size if batch_size is None else batch_size
             workers = data.num_workers if workers is None else workers
             collate = collate or (None if data.collate_fn is default_collate else data.collate_fn)
-            data = data.dataset
+            data, init = data.dataset, data.worker_init_fn
         if isinstance(data, Store):
             names = ["x", *(name for name in ("y", "id") if name in data)]
             data = Dataset(data, columns=names, transform=functools.partial(_by_name, names))
@@ -61,6 +64,7 @@ class Samples:
             whole_number(size, "batch_size", minimum=1),
             whole_number(workers or 0, "num_workers"),
             collate,
+            init,
         )
 
     @property
@@ -76,6 +80,7 @@ class Samples:
                 sampler=None if stop is None else range(start, stop),
                 num_workers=self.num_workers,
                 collate_fn=_Collate(self.collate_fn),
+                worker_init_fn=self.worker_init_fn,
                 # Without a generator of its own, a DataLoader draws from the caller's.
                 generator=torch.Generator(),
             )

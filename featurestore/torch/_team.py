@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from featurestore.errors import FeatureStoreError
+from featurestore._errors import FeatureStoreError
 
 T = TypeVar("T")
 

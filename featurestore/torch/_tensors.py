@@ -15,7 +15,7 @@ from featurestore._format.schema import ColumnSpec
 from featurestore._read.epochs import Padding
 from featurestore._read.scan import encode_labels, unique
 from featurestore._view import View
-from featurestore.errors import ArgumentError, ArgumentTypeError
+from featurestore._errors import ArgumentError, ArgumentTypeError
 
 Names: TypeAlias = str | Iterable[str]
 Transform: TypeAlias = Callable[[Any], Any]

@@ -24,7 +24,7 @@ import cloudpickle
 import torch
 
 from featurestore._base.threads import limit_threads, thread_count
-from featurestore.errors import ArgumentTypeError, FeatureStoreError
+from featurestore._errors import ArgumentTypeError, FeatureStoreError
 from featurestore.torch import _wire
 from featurestore.torch._position import Position
 from featurestore.torch._reader import Reader

@@ -16,7 +16,7 @@ from featurestore._base.progress import progress_bar
 from featurestore._base.threads import limit_threads
 from featurestore._training.cluster import Opaque, split
 from featurestore._training.data import Data
-from featurestore.errors import ArgumentError, ArgumentTypeError, FeatureStoreError
+from featurestore._errors import ArgumentError, ArgumentTypeError, FeatureStoreError
 from featurestore.xgboost._cache import cache_parent
 from featurestore.xgboost._job import EachRound, Job
 

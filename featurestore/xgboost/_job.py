@@ -11,7 +11,7 @@ import xgboost as xgb
 from featurestore._base.progress import progress_bar
 from featurestore._storage.local import PathLike
 from featurestore._training.data import Data
-from featurestore.errors import FeatureStoreError
+from featurestore._errors import FeatureStoreError
 from featurestore.xgboost._bins import Grid
 from featurestore.xgboost._budget import Shape
 from featurestore.xgboost._cache import cache_parent

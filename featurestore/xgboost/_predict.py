@@ -10,7 +10,7 @@ from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size
 from featurestore._base.rows import Array
 from featurestore._training.apply import apply
 from featurestore._training.data import resolve
-from featurestore.errors import ArgumentError, ArgumentTypeError
+from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore.xgboost import _labels
 
 

@@ -224,6 +224,8 @@ def test_dtypes_may_differ_where_nothing_is_lost_or_rounding_is_asked_for(path):
     np.save("2.npy", np.array([0.1]))
     store = fst.write("b.zarr", "*.npy", precision={"x": "float16"})
     assert_same(store["x"][:], np.array([1.5, 2, 0.1], "f2"))
+    mixed = fst.write("c.zarr", "*.npy", precision={"x": "float16"}, shuffle=True)
+    assert_same(np.sort(mixed["x"][:]), np.array([0.1, 1.5, 2], "f2"))
 
 
 @pytest.mark.parametrize("head", [(), (3,), (40,), (np.int64(40),)])

@@ -114,6 +114,17 @@ def test_forms_of_dataset(tmp_path, path, images, form):
     assert_extracted(fst.torch.extract(Net(), form(images, tmp_path / "in.zarr"), path), images)
 
 
+def keep_own_share(worker):
+    dataset = torch.utils.data.get_worker_info().dataset
+    dataset.samples = dataset.samples[worker::2]
+
+
+def test_a_loader_keeps_the_function_that_shares_rows_among_workers(path, images):
+    samples = Streamed([(image, row) for row, image in enumerate(images)])
+    loader = DataLoader(samples, 7, num_workers=2, worker_init_fn=keep_own_share)
+    assert sorted(fst.torch.extract(Net(), loader, path)["y"][:]) == list(range(ROWS))
+
+
 def test_no_targets_text_targets_ids_and_several_inputs(tmp_path, images):
     assert fst.torch.extract(Net(), images, tmp_path / "a").columns == ("x",)
     samples = [{"x": image, "target": "cat", "id": f"00{row}"} for row, image in enumerate(images)]

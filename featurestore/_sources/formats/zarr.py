@@ -18,7 +18,7 @@ from featurestore._sources.problems import FileProblemError, UntrustedError, dam
 from featurestore._storage.local import LocalStorage
 from featurestore._view import View
 from featurestore._write.recover import survey
-from featurestore.errors import ArgumentError, CorruptStoreError, StoreNotFoundError
+from featurestore._errors import ArgumentError, CorruptStoreError, StoreNotFoundError
 
 
 def intact_store(path: str) -> View | None:

@@ -7,14 +7,6 @@ alone, which is how torch and dask carry an error out of a worker.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-__all__ = [
-    "CorruptStoreError",
-    "FeatureStoreError",
-    "SchemaError",
-    "SourceError",
-    "StoreLockedError",
-]
-
 
 class FeatureStoreError(Exception):
     """The base of every error that featurestore raises on purpose."""
@@ -24,7 +16,7 @@ class SchemaError(FeatureStoreError, ValueError):
     """Data does not fit a store's columns: their names, shapes, dtypes or lengths."""
 
 
-class _Damage(NamedTuple):
+class Damage(NamedTuple):
     """Rows `start` to `stop` (exclusive) of a stored column cannot be read."""
 
     path: str
@@ -41,7 +33,7 @@ class CorruptStoreError(FeatureStoreError, OSError):
     (exclusive) and `reason`. It is empty when the store's metadata is at fault.
     """
 
-    damage: Sequence[_Damage] = ()
+    damage: Sequence[Damage] = ()
 
 
 class StoreLockedError(FeatureStoreError, OSError):
@@ -51,6 +43,10 @@ class StoreLockedError(FeatureStoreError, OSError):
 class SourceError(FeatureStoreError, ValueError):
     """A file, table or dataset cannot be imported."""
 
+
+# Tracebacks and pickles give the names that users import.
+for _kind in (FeatureStoreError, SchemaError, CorruptStoreError, StoreLockedError, SourceError):
+    _kind.__module__ = "featurestore"
 
 # Users catch the kinds below as FeatureStoreError or as the built-in, so the names are not public.
 
