@@ -11,10 +11,6 @@ import typing as _typing
 
 from featurestore._api import add_columns, concat, drop_columns, open, write, writer
 from featurestore._column import Column
-from featurestore._format.precision import KeepBits
-from featurestore._sources.recipes import files, folders, table
-from featurestore._store import Store
-from featurestore._writer import Writer
 from featurestore._errors import (
     CorruptStoreError,
     FeatureStoreError,
@@ -22,6 +18,10 @@ from featurestore._errors import (
     SourceError,
     StoreLockedError,
 )
+from featurestore._format.precision import KeepBits
+from featurestore._sources.recipes import files, folders, table
+from featurestore._store import Store
+from featurestore._writer import Writer
 
 __version__ = "0.1.0"
 

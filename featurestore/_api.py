@@ -7,6 +7,7 @@ from featurestore import _dask, _view
 from featurestore._base.arguments import Size, names_of, whole_number
 from featurestore._base.optional import is_instance
 from featurestore._column import Column
+from featurestore._errors import ArgumentTypeError
 from featurestore._read.opening import open_snapshot
 from featurestore._sources import cluster, ingest
 from featurestore._sources.base import Source
@@ -19,7 +20,6 @@ from featurestore._view import View
 from featurestore._write import alter
 from featurestore._write.options import ColumnOptions, WriteOptions, WriterOptions
 from featurestore._writer import Writer
-from featurestore._errors import ArgumentTypeError
 
 
 def open(

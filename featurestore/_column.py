@@ -11,6 +11,7 @@ import numpy.typing as npt
 from featurestore import _dask
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size
 from featurestore._base.rows import Array, Indices, Ragged
+from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._explore.summary import column_summary
 from featurestore._indexing import index
 from featurestore._plan.plan import Order, Plan
@@ -18,7 +19,6 @@ from featurestore._pool import pool
 from featurestore._read.rows import read_lengths
 from featurestore._read.scan import scan, scan_values, unique
 from featurestore._view import View
-from featurestore._errors import ArgumentError, ArgumentTypeError
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -10,9 +10,9 @@ import numpy as np
 from featurestore._base.optional import is_instance
 from featurestore._base.rows import Array, dense
 from featurestore._base.threads import limit_threads, prefetch, thread_count
+from featurestore._errors import ArgumentError, SchemaError
 from featurestore._plan.plan import Plan
 from featurestore._read.rows import read
-from featurestore._errors import ArgumentError, SchemaError
 
 
 def to_dask(plan: Plan) -> tuple[Any, ...]:

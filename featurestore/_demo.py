@@ -13,8 +13,8 @@ import featurestore as fst
 from featurestore._base.arguments import format_size
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array
-from featurestore._store import Store, view_of
 from featurestore._errors import MissingDependencyError, SourceError
+from featurestore._store import Store, view_of
 
 FEATURES = 1024
 CLASSES = 10

@@ -9,10 +9,10 @@ import numpy as np
 
 from featurestore._base.arguments import DEFAULT_MEMORY, parse_size
 from featurestore._base.rows import Array, Ragged, dense
+from featurestore._errors import RowIndexError
 from featurestore._read.rows import check_fits, read, read_row
 from featurestore._read.scan import scan_values
 from featurestore._view import View, index_array
-from featurestore._errors import RowIndexError
 
 
 def index(view: View, key: Any) -> Any:

@@ -7,11 +7,11 @@ import numpy as np
 from featurestore import _dask
 from featurestore._base.arguments import listing
 from featurestore._base.rows import Array, Ragged
+from featurestore._errors import ArgumentError
 from featurestore._plan.plan import Order, Plan
 from featurestore._read.rows import read
 from featurestore._read.scan import make_plan
 from featurestore._view import View
-from featurestore._errors import ArgumentError
 
 _WAYS = ("mean", "sum", "max", "min")
 

@@ -21,6 +21,7 @@ from featurestore._base.optional import require
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Indices
 from featurestore._column import Column
+from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._explore.plots import Plots
 from featurestore._explore.summary import store_summary
 from featurestore._plan.plan import Order, Plan
@@ -31,7 +32,6 @@ from featurestore._read.splits import Splitter
 from featurestore._read.stream import Stretch, read_batches
 from featurestore._read.verify import verify
 from featurestore._view import View, index_array
-from featurestore._errors import ArgumentError, ArgumentTypeError
 
 if TYPE_CHECKING:
     import pandas as pd

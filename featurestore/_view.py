@@ -13,9 +13,6 @@ from featurestore._base.arguments import listing
 from featurestore._base.caching import cached_property
 from featurestore._base.optional import is_instance
 from featurestore._base.rows import Array, Indices, bounds_of
-from featurestore._format.schema import ColumnSpec
-from featurestore._format.snapshot import Snapshot
-from featurestore._rowset import Range, RowSet
 from featurestore._errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -23,6 +20,9 @@ from featurestore._errors import (
     RowIndexError,
     SchemaError,
 )
+from featurestore._format.schema import ColumnSpec
+from featurestore._format.snapshot import Snapshot
+from featurestore._rowset import Range, RowSet
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,13 +9,13 @@ from types import TracebackType
 from typing import Any, Self
 
 from featurestore._base.progress import progress_bar
+from featurestore._errors import ArgumentError, ArgumentTypeError, SchemaError
 from featurestore._explore.summary import Summary, writer_summary
 from featurestore._storage.local import PathLike
 from featurestore._write.opening import open_session
 from featurestore._write.options import WriteOptions
 from featurestore._write.session import Session
 from featurestore._write.values import as_columns
-from featurestore._errors import ArgumentError, ArgumentTypeError, SchemaError
 
 
 class Writer:

@@ -10,10 +10,10 @@ import numpy as np
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, listing, parse_size, whole_number
 from featurestore._base.optional import require
 from featurestore._base.rows import Array
+from featurestore._errors import ArgumentError, SchemaError
 from featurestore._read.scan import unique
 from featurestore._store import Store, view_of
 from featurestore._view import View
-from featurestore._errors import ArgumentError, SchemaError
 
 require("fastai", "fst.fastai")
 

@@ -8,10 +8,10 @@ from typing import Any
 import click
 
 from featurestore import _api
+from featurestore._errors import CorruptStoreError, FeatureStoreError
 from featurestore._format.metadata import VERSION
 from featurestore._format.precision import precision_to_json
 from featurestore._store import Store, view_of
-from featurestore._errors import CorruptStoreError, FeatureStoreError
 
 DAMAGED, FAILED = 1, 2
 

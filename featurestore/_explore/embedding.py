@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from featurestore._base.rows import Array, Indices
+from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._explore import features
 from featurestore._explore.markup import printable
 from featurestore._view import View
-from featurestore._errors import ArgumentError, ArgumentTypeError
 
 
 @dataclass(frozen=True)

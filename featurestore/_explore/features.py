@@ -8,12 +8,12 @@ import numpy as np
 from featurestore._base.arguments import format_size, resolve_seed, whole_number
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array, Indices, Ragged, Rows
+from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._explore.markup import counted
 from featurestore._format.schema import ColumnSpec
 from featurestore._read.rows import read, read_lengths
 from featurestore._read.scan import check_labels, scan
 from featurestore._view import View
-from featurestore._errors import ArgumentError, ArgumentTypeError
 
 # Ragged rows are pooled as they are read, so it is time and not memory that limits their sample.
 _POOLED_BUDGETS = 4

@@ -8,13 +8,13 @@ import numpy as np
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size, whole_number
 from featurestore._base.optional import require
 from featurestore._base.rows import Array
+from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._explore import drawing, features, pictures
 from featurestore._explore.colors import color_values, coloring
 from featurestore._explore.embedding import embed
 from featurestore._explore.markup import counted, printable
 from featurestore._read.scan import check_labels, scan_values
 from featurestore._view import View
-from featurestore._errors import ArgumentError, ArgumentTypeError
 
 _MOST_ROWS = 1024
 _MOST_BINS = 10_000

@@ -11,6 +11,7 @@ import pandas as pd
 from featurestore._base.arguments import format_size, resolve_seed
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array, Ragged, Rows
+from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._explore import features
 from featurestore._explore.nearest import nearest_in
 from featurestore._format.codecs import Codec, choose_codec
@@ -19,7 +20,6 @@ from featurestore._format.schema import choose_layout
 from featurestore._read.rows import read, read_lengths
 from featurestore._read.scan import check_labels
 from featurestore._view import View
-from featurestore._errors import ArgumentError, ArgumentTypeError
 
 _SETTINGS: tuple[Precision, ...] = (None, "float16", "bfloat16", *map(KeepBits, (10, 5, 3, 2, 1)))
 _CHUNK_BYTES = 64 << 10

@@ -12,6 +12,7 @@ import traitlets
 
 from featurestore._base.arguments import resolve_seed, whole_number
 from featurestore._base.rows import Array, Indices
+from featurestore._errors import ArgumentError, FeatureStoreError
 from featurestore._explore import features, panels
 from featurestore._explore.colors import PLAIN, color_values, coloring
 from featurestore._explore.embedding import Embedding, embed
@@ -19,7 +20,6 @@ from featurestore._explore.markup import counted, printable
 from featurestore._explore.nearest import check_metric, nearest
 from featurestore._read.scan import check_labels
 from featurestore._view import View
-from featurestore._errors import ArgumentError, FeatureStoreError
 
 # A click searches a whole column up to this size. Past it, only the sample, unless asked.
 _QUICK_BYTES = 1 << 30

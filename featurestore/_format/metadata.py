@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from featurestore._base.arguments import format_size
+from featurestore._errors import ArgumentError, CorruptStoreError, SchemaError, StoreNotFoundError
 from featurestore._format import limits
 from featurestore._format.codecs import CODECS, Codec, FormatError, crc32c
 from featurestore._format.precision import precision_from_json, precision_to_json
@@ -26,7 +27,6 @@ from featurestore._format.schema import (
 )
 from featurestore._format.snapshot import Origin, Snapshot
 from featurestore._storage.base import Storage, explain_failures
-from featurestore._errors import ArgumentError, CorruptStoreError, SchemaError, StoreNotFoundError
 
 VERSION = 1
 ROOT_KEY = "zarr.json"

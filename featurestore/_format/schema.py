@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from featurestore._base.caching import cached_property
+from featurestore._errors import SchemaError
 from featurestore._format import limits
 from featurestore._format.codecs import Codec
 from featurestore._format.precision import Precision
-from featurestore._errors import SchemaError
 
 TEXT = "string"
 DATA_TYPES = (

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from featurestore._base.rows import Array, Indices, bounds_of
+from featurestore._errors import ArgumentError
 from featurestore._plan.hashing import derive, hash_text, mix
 from featurestore._rowset import BLOCK
-from featurestore._errors import ArgumentError
 
 Shares = Sequence[Fraction]
 

@@ -6,6 +6,7 @@ from typing import TypeAlias
 import numpy as np
 
 from featurestore._base.rows import Array
+from featurestore._errors import FeatureStoreError
 from featurestore._format.codecs import FormatError, is_intact
 from featurestore._format.loading import load_chunks
 from featurestore._format.schema import ArraySpec
@@ -14,7 +15,6 @@ from featurestore._read import remote
 from featurestore._read.recent import Recent
 from featurestore._storage.base import Storage, storage_error
 from featurestore._storage.remote import RemoteStorage
-from featurestore._errors import FeatureStoreError
 
 CACHE_BYTES = 32 << 20
 # For each thread, which keeps a process far from its limit on open files.

@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from featurestore._errors import StoreNotFoundError
 from featurestore._format.metadata import load_snapshot
 from featurestore._format.snapshot import Snapshot
 from featurestore._storage.base import is_url
@@ -12,7 +13,6 @@ from featurestore._storage.cache import DiskCache
 from featurestore._storage.local import LocalStorage, PathLike
 from featurestore._storage.remote import CLAIM_KEY, RemoteStorage
 from featurestore._storage.siblings import Siblings
-from featurestore._errors import StoreNotFoundError
 
 
 def open_snapshot(

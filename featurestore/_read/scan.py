@@ -8,11 +8,11 @@ import numpy as np
 
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array, Batch, Indices, Ragged
+from featurestore._errors import ArgumentError
 from featurestore._plan.plan import Order, Plan
 from featurestore._read.rows import read_lengths
 from featurestore._read.stream import Stretch, read_batches
 from featurestore._view import View
-from featurestore._errors import ArgumentError
 
 _BLOCK_BYTES = 8 << 20
 

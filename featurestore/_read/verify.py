@@ -11,6 +11,7 @@ import numpy as np
 from featurestore import _rowset
 from featurestore._base.progress import progress_bar
 from featurestore._base.threads import ordered_map, thread_count
+from featurestore._errors import CorruptStoreError, Damage
 from featurestore._format.codecs import FormatError
 from featurestore._format.loading import load_chunks
 from featurestore._format.metadata import ROOT_KEY, array_documents, describes, read_document
@@ -22,7 +23,6 @@ from featurestore._read.gather import TASK_BYTES
 from featurestore._storage.base import Storage, explain_failures
 from featurestore._storage.local import LocalStorage
 from featurestore._view import View
-from featurestore._errors import CorruptStoreError, Damage
 
 # Entries `start` to `stop` of an array, and what is wrong with them.
 _Fault = tuple[int, int, str]

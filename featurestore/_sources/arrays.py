@@ -11,6 +11,7 @@ import numpy as np
 from featurestore import _dask
 from featurestore._base.optional import is_instance
 from featurestore._base.rows import Ragged
+from featurestore._errors import ArgumentTypeError, SchemaError
 from featurestore._plan.plan import Order
 from featurestore._read.rows import read
 from featurestore._read.scan import make_plan, read_blocks
@@ -18,7 +19,6 @@ from featurestore._sources.base import Batches, Named, Source, batch_rows, check
 from featurestore._view import View
 from featurestore._write.options import WriteOptions
 from featurestore._write.values import UnfitError, as_array, as_columns, as_ragged
-from featurestore._errors import ArgumentTypeError, SchemaError
 
 _DIGEST_BYTES = 4 << 20
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from featurestore._base.arguments import listing
-from featurestore._write.options import WriteOptions
 from featurestore._errors import SchemaError
+from featurestore._write.options import WriteOptions
 
 # Values by column: anything that the writer takes, and that has a length and can be sliced.
 SourceBatch: TypeAlias = Mapping[str, Any]

@@ -20,6 +20,7 @@ from featurestore._base.optional import is_instance
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array
 from featurestore._base.threads import limit_threads
+from featurestore._errors import SchemaError, StorageError
 from featurestore._format.schema import ColumnSpec
 from featurestore._format.snapshot import Snapshot
 from featurestore._sources.base import Batches, Source, check_equal_counts
@@ -34,7 +35,6 @@ from featurestore._write.remote import RemoteCreation, Uploader
 from featurestore._write.remote_claim import Claim
 from featurestore._write.remote_drafts import Creation, Drafts, write_columns
 from featurestore._write.site import Site
-from featurestore._errors import SchemaError, StorageError
 
 # The codecs are chosen from the first rows, which are computed once more for that.
 _SAMPLE_BYTES = 2 << 20

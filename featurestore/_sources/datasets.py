@@ -5,13 +5,13 @@ from typing import Any
 
 from featurestore._base.optional import is_instance
 from featurestore._base.rows import Batch
+from featurestore._errors import SourceError
 from featurestore._sources import pieces
 from featurestore._sources.base import Batches, Source
 from featurestore._sources.problems import FileProblemError, blaming
 from featurestore._sources.records import Selection, place_name
 from featurestore._write.options import WriteOptions
 from featurestore._write.values import as_array
-from featurestore._errors import SourceError
 
 
 def _is_torch(data: Any, name: str) -> bool:

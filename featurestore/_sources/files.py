@@ -12,6 +12,7 @@ from featurestore._base.caching import cached_property
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Batch
 from featurestore._base.threads import ordered_map, prefetch, thread_count
+from featurestore._errors import ArgumentError
 from featurestore._sources import formats, pieces
 from featurestore._sources.base import Batches, Source, batch_length
 from featurestore._sources.formats.zarr import attributes
@@ -19,7 +20,6 @@ from featurestore._sources.paths import Listing
 from featurestore._sources.problems import FileProblemError, blaming
 from featurestore._sources.reading import Reading
 from featurestore._write.options import WriteOptions
-from featurestore._errors import ArgumentError
 
 # Past this, opening every file to count its rows would hold up the start for too long.
 _MOST_SURVEYED = 2000

@@ -12,6 +12,7 @@ from typing import Any
 from featurestore._base.arguments import listing, resolve_seed
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import dense
+from featurestore._errors import FeatureStoreError, SchemaError, StoreExistsError
 from featurestore._format.snapshot import Origin, Snapshot
 from featurestore._read.keys import check_distinct, locate
 from featurestore._read.opening import open_snapshot
@@ -29,7 +30,6 @@ from featurestore._write.opening import open_session
 from featurestore._write.options import WriteOptions
 from featurestore._write.remote_drafts import write_columns
 from featurestore._write.session import Session
-from featurestore._errors import FeatureStoreError, SchemaError, StoreExistsError
 
 
 def ingest(

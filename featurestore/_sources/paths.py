@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from stat import S_ISDIR, S_ISREG
 from typing import Any
 
+from featurestore._errors import ArgumentTypeError, SourceError
 from featurestore._sources.formats import is_zarr
 from featurestore._sources.problems import MissingFileError, blaming
-from featurestore._errors import ArgumentTypeError, SourceError
 
 _NUMBER = re.compile(r"([0-9]+)")
 

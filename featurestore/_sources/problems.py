@@ -3,8 +3,8 @@
 import contextlib
 from collections.abc import Iterator
 
-from featurestore._write.values import UnfitError
 from featurestore._errors import FeatureStoreError, SchemaError, SourceError
+from featurestore._write.values import UnfitError
 
 
 class MissingFileError(SourceError, FileNotFoundError):

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from featurestore._base.arguments import names_of
 from featurestore._base.optional import is_instance
+from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._sources import folders as _folders
 from featurestore._sources import tables
 from featurestore._sources.arrays import Stored
@@ -20,7 +21,6 @@ from featurestore._sources.problems import blaming
 from featurestore._sources.reading import Reading
 from featurestore._sources.records import Key, Selection
 from featurestore._storage.local import PathLike
-from featurestore._errors import ArgumentError, ArgumentTypeError
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".xlsx", ".xls")
 

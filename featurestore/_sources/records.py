@@ -8,10 +8,10 @@ import numpy as np
 
 from featurestore._base.arguments import listing
 from featurestore._base.optional import is_instance
+from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._sources.formats.lazy import Field, Lazy, Unreadable
 from featurestore._sources.formats.pt import TensorDataset
 from featurestore._sources.problems import FileProblemError, UnevenError
-from featurestore._errors import ArgumentError, ArgumentTypeError
 
 Key: TypeAlias = str | int | Sequence[str | int] | Mapping[str, str | int] | None
 

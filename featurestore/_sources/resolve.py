@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from featurestore._base.optional import is_instance
+from featurestore._errors import ArgumentTypeError, SchemaError
 from featurestore._sources.arrays import Arrays, DaskArrays, Iterated, Viewed
 from featurestore._sources.base import Source
 from featurestore._sources.datasets import Samples
@@ -12,7 +13,6 @@ from featurestore._sources.paths import is_path
 from featurestore._sources.recipes import Recipe, files, shorthand
 from featurestore._view import View
 from featurestore._write.values import as_columns
-from featurestore._errors import ArgumentTypeError, SchemaError
 
 
 def resolve(data: Any) -> Source:

@@ -19,8 +19,8 @@ from typing import Any, Self
 from google_crc32c import extend as extend_crc
 
 from featurestore._base.arguments import Size, parse_size
-from featurestore._storage.base import Buffer, explain_failures, is_url
 from featurestore._errors import ArgumentError, ArgumentTypeError
+from featurestore._storage.base import Buffer, explain_failures, is_url
 
 DEFAULT_SIZE = "10GB"
 

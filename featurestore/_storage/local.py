@@ -4,9 +4,9 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from featurestore._errors import ArgumentTypeError
 from featurestore._storage import files
 from featurestore._storage.base import Buffer, Read, refuse_url
-from featurestore._errors import ArgumentTypeError
 
 DRAFT_PREFIX = ".fst-draft-"
 

@@ -8,8 +8,8 @@ import errno
 import os
 import weakref
 
-from featurestore._storage import files
 from featurestore._errors import StorageError, StoreLockedError
+from featurestore._storage import files
 
 _held: "weakref.WeakValueDictionary[tuple[int, str], WriteLock]" = weakref.WeakValueDictionary()
 

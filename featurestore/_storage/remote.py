@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any, Self
 from urllib.parse import quote
 
+from featurestore._errors import ArgumentError, ArgumentTypeError, StorageError
 from featurestore._storage.base import Buffer, Read, shown_url
 from featurestore._storage.cache import DiskCache
 from featurestore._storage.clients import Access, Part
-from featurestore._errors import ArgumentError, ArgumentTypeError, StorageError
 
 # Marks a prefix as taken by a write, finished or not.
 CLAIM_KEY = ".fst-claim"

@@ -12,8 +12,8 @@ The mark travels with the successor, which tells the two sides of an atomic exch
 import os
 from dataclasses import dataclass
 
-from featurestore._storage import files
 from featurestore._errors import StorageError, StoragePermissionError
+from featurestore._storage import files
 
 _MARK = ".fst-finished"
 

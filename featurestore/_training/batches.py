@@ -8,9 +8,9 @@ import numpy as np
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array
 from featurestore._base.threads import limit_threads, prefetch, thread_count
+from featurestore._errors import SchemaError
 from featurestore._plan.plan import Order
 from featurestore._training.data import Block, Data, Load
-from featurestore._errors import SchemaError
 
 # Batches of this size make a call's overhead small, and still fit in the CPU's cache.
 _BATCH_BYTES = (1 << 20, 16 << 20)

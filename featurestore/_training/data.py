@@ -14,11 +14,11 @@ from featurestore import _dask
 from featurestore._base.optional import is_instance
 from featurestore._base.rows import Array, Indices, bounds_of, dense
 from featurestore._column import Column
+from featurestore._errors import ArgumentError, ArgumentTypeError, SchemaError
 from featurestore._plan.plan import Order, Plan
 from featurestore._read.rows import read
 from featurestore._store import Store, view_of
 from featurestore._view import View
-from featurestore._errors import ArgumentError, ArgumentTypeError, SchemaError
 
 # Rows by role: "x", "y", "sample_weight" and so on. The caller may change them in place.
 Block: TypeAlias = dict[str, Array]

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from featurestore._base.rows import Array
+from featurestore._errors import SchemaError
 from featurestore._training.batches import scan
 from featurestore._training.data import Data
-from featurestore._errors import SchemaError
 
 
 def count_labels(data: Data, memory: int, *, progress: bool) -> list[Counter[Any]]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from featurestore._base.arguments import listing
+from featurestore._errors import SchemaError
 from featurestore._format.metadata import ROOT_KEY
 from featurestore._format.schema import ColumnSpec, offsets_name
 from featurestore._format.snapshot import Snapshot
@@ -21,7 +22,6 @@ from featurestore._write.columns import Columns
 from featurestore._write.commit import commit
 from featurestore._write.options import WriteOptions
 from featurestore._write.site import LocalSite
-from featurestore._errors import SchemaError
 
 _ADVICE = "The store is as it was before, or has the whole change."
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from featurestore._base.arguments import format_size, listing
 from featurestore._base.rows import Array, Ragged, Rows
+from featurestore._errors import CorruptStoreError, SchemaError
 from featurestore._format import limits
 from featurestore._format.codecs import FormatError, default_codec
 from featurestore._format.precision import Precision, stored_dtype
@@ -26,7 +27,6 @@ from featurestore._storage.base import Storage
 from featurestore._write.appender import Appender
 from featurestore._write.options import WriteOptions
 from featurestore._write.values import UnfitError, as_array, as_ragged, convert, data_type_of
-from featurestore._errors import CorruptStoreError, SchemaError
 
 # Decoding strings makes a Python object of each, so one-row reads want few of them in a chunk.
 _MOST_STRINGS = 1024

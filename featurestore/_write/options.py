@@ -12,11 +12,11 @@ from featurestore._base.arguments import (
     names_of,
     parse_size,
 )
+from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._format import limits
 from featurestore._format.codecs import COMPRESSIONS
 from featurestore._format.metadata import check_attrs
 from featurestore._format.precision import KeepBits, Precision, check_precision
-from featurestore._errors import ArgumentError, ArgumentTypeError
 
 Mode: TypeAlias = Literal["x", "a", "w"]
 CompressionOption: TypeAlias = str | Mapping[str, str]

@@ -10,6 +10,7 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
+from featurestore._errors import CorruptStoreError
 from featurestore._format.codecs import FormatError
 from featurestore._format.metadata import (
     IMPORT_ADVICE,
@@ -24,7 +25,6 @@ from featurestore._format.snapshot import Snapshot
 from featurestore._storage import files
 from featurestore._storage.local import DRAFT_PREFIX, LocalStorage
 from featurestore._write.commit import write_array_metadata
-from featurestore._errors import CorruptStoreError
 
 # File managers drop these into any folder that they show, and NFS where an open file is replaced.
 # A store that was copied from an object store brings its claim along.

@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from featurestore._base.arguments import listing
+from featurestore._errors import StorageError, StoreExistsError
 from featurestore._format.codecs import FormatError
 from featurestore._format.metadata import ROOT_KEY, read_document
 from featurestore._format.schema import ColumnSpec
@@ -26,7 +27,6 @@ from featurestore._write.appender import Appender
 from featurestore._write.commit import commit
 from featurestore._write.remote_claim import Claim
 from featurestore._write.remote_drafts import Drafts
-from featurestore._errors import StorageError, StoreExistsError
 
 # Shards stream from temporary files, so these take disk and not memory.
 _UPLOADS = 4

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from featurestore._errors import ArgumentError, CorruptStoreError, FeatureStoreError, StorageError
 from featurestore._format.codecs import FormatError
 from featurestore._format.snapshot import Origin, Snapshot
 from featurestore._storage.base import storage_error
@@ -15,7 +16,6 @@ from featurestore._write.columns import Columns
 from featurestore._write.commit import commit
 from featurestore._write.options import WriteOptions
 from featurestore._write.site import Site
-from featurestore._errors import ArgumentError, CorruptStoreError, FeatureStoreError, StorageError
 
 # A commit rewrites each array's last shard, so timed ones are kept this far apart.
 COMMIT_SECONDS = 60.0

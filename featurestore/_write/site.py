@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from featurestore._base.arguments import listing
+from featurestore._errors import StoreExistsError, StoreNotFoundError
 from featurestore._format.metadata import ROOT_KEY, load_snapshot
 from featurestore._format.snapshot import Snapshot
 from featurestore._storage import files
@@ -16,7 +17,6 @@ from featurestore._storage.siblings import Siblings
 from featurestore._write.commit import commit
 from featurestore._write.options import WriteOptions
 from featurestore._write.recover import is_litter, survey
-from featurestore._errors import StoreExistsError, StoreNotFoundError
 
 # Whether a store that is already there is this very job's earlier run.
 Recognise = Callable[[Snapshot], bool]

@@ -10,9 +10,9 @@ from sklearn.multioutput import MultiOutputClassifier
 
 from featurestore._base.arguments import listing
 from featurestore._base.rows import Array
+from featurestore._errors import ArgumentError, SchemaError
 from featurestore._training.data import Data
 from featurestore._training.labels import count_labels, label_array
-from featurestore._errors import ArgumentError, SchemaError
 from featurestore.sklearn import _estimators as estimators
 
 

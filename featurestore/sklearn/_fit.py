@@ -17,11 +17,11 @@ from featurestore._base.arguments import (
     whole_number,
 )
 from featurestore._base.progress import note, progress_bar
+from featurestore._errors import ArgumentError, FeatureStoreError, SchemaError
 from featurestore._plan.plan import Order
 from featurestore._training.batches import Stream, batch_rows, batches, cut, require_finite, scan
 from featurestore._training.data import Block, Data, has_column, resolve, resolve_held_out
 from featurestore._training.labels import require_same_kind
-from featurestore._errors import ArgumentError, FeatureStoreError, SchemaError
 from featurestore.sklearn import _estimators as estimators
 from featurestore.sklearn._classes import Classes
 from featurestore.sklearn._predict import make_scorer

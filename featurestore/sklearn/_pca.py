@@ -22,10 +22,10 @@ from featurestore._base.arguments import (
     whole_number,
 )
 from featurestore._base.rows import Array
+from featurestore._errors import ArgumentError, SchemaError
 from featurestore._training.batches import batch_rows, require_finite, sample, scan
 from featurestore._training.cluster import on_parts
 from featurestore._training.data import Data, resolve
-from featurestore._errors import ArgumentError, SchemaError
 
 # Up to this many features, or this many for each vector of a block, the covariance is formed.
 _EXACT_FEATURES, _EXACT_BLOCKS = 1024, 6

@@ -7,13 +7,13 @@ from typing import Any, Unpack
 
 import torch
 
+from featurestore._errors import ArgumentError, SourceError, StoreExistsError
 from featurestore._sources.base import Batches
 from featurestore._storage.base import is_url
 from featurestore._storage.local import PathLike
 from featurestore._store import Store
 from featurestore._view import View
 from featurestore._write.options import WriteOptions, WriterOptions
-from featurestore._errors import ArgumentError, SourceError, StoreExistsError
 from featurestore.torch._forward import Forward, Layers, Pool
 from featurestore.torch._identity import describe_dataset, describe_model, digest
 from featurestore.torch._parts import Parts, parts_folder

@@ -19,11 +19,11 @@ from featurestore._base.arguments import (
     resolve_seed,
     whole_number,
 )
+from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._plan.plan import Order
 from featurestore._plan.ranks import Layout, size_of
 from featurestore._read.epochs import Epochs
 from featurestore._store import Store, view_of
-from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore.torch._dataset import Dataset
 from featurestore.torch._pipeline import Pipeline
 from featurestore.torch._position import Position, from_state, order_digest, to_state

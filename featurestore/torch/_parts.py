@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+from featurestore._errors import ArgumentError, StorageError, StoreExistsError
 from featurestore._format.snapshot import Snapshot
 from featurestore._read.opening import open_snapshot
 from featurestore._sources.arrays import Viewed
@@ -19,7 +20,6 @@ from featurestore._sources.ingest import ingest
 from featurestore._storage.local import LocalStorage, PathLike
 from featurestore._view import View
 from featurestore._write.options import WriteOptions
-from featurestore._errors import ArgumentError, StorageError, StoreExistsError
 from featurestore.torch._relay import Computed, ingest_behind
 from featurestore.torch._team import Team
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
+from featurestore._errors import ArgumentError
 from featurestore._plan.plan import Order, Plan
 from featurestore._plan.ranks import Layout, Slots
-from featurestore._errors import ArgumentError
 
 _VERSION = 1
 

@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader, IterableDataset, SequentialSampler, def
 
 from featurestore._base.arguments import whole_number
 from featurestore._column import Column
-from featurestore._store import Store
 from featurestore._errors import ArgumentError, ArgumentTypeError, SourceError
+from featurestore._store import Store
 from featurestore.torch._dataset import Dataset
 from featurestore.torch._tensors import check_callable
 

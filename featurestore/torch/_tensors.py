@@ -11,11 +11,11 @@ from torch.utils.data import default_collate
 
 from featurestore._base.arguments import listing, names_of
 from featurestore._base.rows import Array, Batch, Ragged, Rows
+from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._format.schema import ColumnSpec
 from featurestore._read.epochs import Padding
 from featurestore._read.scan import encode_labels, unique
 from featurestore._view import View
-from featurestore._errors import ArgumentError, ArgumentTypeError
 
 Names: TypeAlias = str | Iterable[str]
 Transform: TypeAlias = Callable[[Any], Any]

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from featurestore._base.arguments import DEFAULT_MEMORY, format_size, parse_size
+from featurestore._errors import StorageError, TooLargeError
 from featurestore._read.rows import machine_memory
 from featurestore._training.data import Data
-from featurestore._errors import StorageError, TooLargeError
 from featurestore.xgboost._bins import Grid
 
 # A histogram holds two doubles for each bin.

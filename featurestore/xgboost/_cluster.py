@@ -14,9 +14,9 @@ from xgboost.tracker import RabitTracker
 from featurestore._base.optional import is_instance
 from featurestore._base.progress import progress_bar
 from featurestore._base.threads import limit_threads
+from featurestore._errors import ArgumentError, ArgumentTypeError, FeatureStoreError
 from featurestore._training.cluster import Opaque, split
 from featurestore._training.data import Data
-from featurestore._errors import ArgumentError, ArgumentTypeError, FeatureStoreError
 from featurestore.xgboost._cache import cache_parent
 from featurestore.xgboost._job import EachRound, Job
 

@@ -9,9 +9,9 @@ from typing import Any
 import xgboost as xgb
 
 from featurestore._base.progress import progress_bar
+from featurestore._errors import FeatureStoreError
 from featurestore._storage.local import PathLike
 from featurestore._training.data import Data
-from featurestore._errors import FeatureStoreError
 from featurestore.xgboost._bins import Grid
 from featurestore.xgboost._budget import Shape
 from featurestore.xgboost._cache import cache_parent

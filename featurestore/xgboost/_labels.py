@@ -9,9 +9,9 @@ import xgboost as xgb
 
 from featurestore._base.arguments import listing
 from featurestore._base.rows import Array
+from featurestore._errors import SchemaError
 from featurestore._training.data import Data
 from featurestore._training.labels import count_labels
-from featurestore._errors import SchemaError
 
 # The booster's attribute that holds the labels, as a JSON list. Saved models keep attributes.
 ATTRIBUTE = "featurestore_classes"

@@ -15,10 +15,10 @@ from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size, whole
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array
 from featurestore._base.threads import thread_count
+from featurestore._errors import ArgumentError, ArgumentTypeError, SchemaError
 from featurestore._storage.local import PathLike
 from featurestore._training.batches import gather, refuse_values, scan
 from featurestore._training.data import Block, Data, resolve
-from featurestore._errors import ArgumentError, ArgumentTypeError, SchemaError
 from featurestore.xgboost import _bins, _labels
 from featurestore.xgboost._budget import Shape, page_rows
 from featurestore.xgboost._cache import cache_folder, cache_parent

@@ -9,11 +9,11 @@ import xgboost as xgb
 
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size, whole_number
 from featurestore._base.threads import thread_count
+from featurestore._errors import ArgumentError, ArgumentTypeError, SchemaError
 from featurestore._storage.local import PathLike
 from featurestore._training.batches import gather
 from featurestore._training.data import Data, resolve, resolve_held_out
 from featurestore._training.labels import require_same_kind
-from featurestore._errors import ArgumentError, ArgumentTypeError, SchemaError
 from featurestore.xgboost import _labels
 from featurestore.xgboost._budget import Shape, default_leeway
 from featurestore.xgboost._cluster import check_client, run_on_cluster

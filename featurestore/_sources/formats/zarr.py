@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from featurestore._base.rows import Ragged
+from featurestore._errors import ArgumentError, CorruptStoreError, StoreNotFoundError
 from featurestore._format.metadata import OURS, ROOT_KEY, check_attrs
 from featurestore._format.schema import offsets_name
 from featurestore._read.opening import open_snapshot
@@ -18,7 +19,6 @@ from featurestore._sources.problems import FileProblemError, UntrustedError, dam
 from featurestore._storage.local import LocalStorage
 from featurestore._view import View
 from featurestore._write.recover import survey
-from featurestore._errors import ArgumentError, CorruptStoreError, StoreNotFoundError
 
 
 def intact_store(path: str) -> View | None:
