@@ -98,6 +98,37 @@ def run_all(work: Callable[[T], object], items: Sequence[T], threads: int | None
             errors.clear()  # The traceback would otherwise keep this frame's buffers in a cycle.
 
 
+def run_in_order(
+    work: Callable[[T], R], consume: Callable[[list[R]], object], items: Sequence[T], threads: int
+) -> None:
+    """Call `work` as `run_all` does, and `consume` on its results in order, some at a time.
+
+    The thread that finds results ready consumes them, so none waits for another, and all the
+    results may be held at once.
+    """
+    results: dict[int, R] = {}
+    consuming = threading.Lock()
+    done = 0
+
+    def consume_ready() -> None:
+        nonlocal done
+        while done in results:
+            ready = itertools.takewhile(results.__contains__, itertools.count(done))
+            some = list(map(results.pop, ready))
+            consume(some)
+            done += len(some)
+
+    def run(number: int) -> None:
+        results[number] = work(items[number])
+        if consuming.acquire(blocking=False):
+            # After an error the lock stays taken, so that nothing more is consumed.
+            consume_ready()
+            consuming.release()
+
+    run_all(run, range(len(items)), threads)
+    consume_ready()
+
+
 def ordered_map(
     work: Callable[[T], R], items: Iterable[T], threads: int, *, ahead: int | None = None
 ) -> Generator[R, None, None]:

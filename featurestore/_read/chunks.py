@@ -1,11 +1,13 @@
 """Whole chunks of one array, checked and decoded, and a small cache of them."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
 from featurestore._base.rows import Array
+from featurestore._base.threads import thread_count
 from featurestore._errors import FeatureStoreError
 from featurestore._format.codecs import FormatError, is_intact
 from featurestore._format.loading import load_chunks
@@ -17,8 +19,9 @@ from featurestore._storage.base import Storage, storage_error
 from featurestore._storage.remote import RemoteStorage
 
 CACHE_BYTES = 32 << 20
-# For each thread, which keeps a process far from its limit on open files.
+# Each thread has at most this many shards open, and all of them this share of the process's limit.
 _MOST_OPEN_SHARDS = 16
+_OPEN_FILES_SHARE = 8
 
 # Decodes chunks of one array, each into its row of an array from `as_chunks`.
 Decode: TypeAlias = Callable[[Sequence[int], Array], None]
@@ -74,7 +77,7 @@ def decode_chunks(
             fetch_chunks(storage, spec, [chunk])([chunk], out[at : at + 1])
         return
     numbers = {chunk // spec.shard_chunks for chunk in chunks}
-    if len(numbers) <= _MOST_OPEN_SHARDS:
+    if len(numbers) == 1 or len(numbers) <= _most_open_shards():
         open_shard = ShardReader if trailers is None else trailers.open
         shards: dict[int, ShardReader] = {}
         try:
@@ -98,6 +101,11 @@ def decode_chunks(
     for part in (slice(half), slice(half, None)):
         if chunks[part]:
             decode_chunks(storage, spec, chunks[part], out[part], trailers)
+
+
+def _most_open_shards() -> int:
+    limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else 512
+    return min(limit // _OPEN_FILES_SHARE // thread_count(), _MOST_OPEN_SHARDS)
 
 
 def fetch_chunks(storage: RemoteStorage, spec: ArraySpec, chunks: Sequence[int]) -> Decode:

@@ -5,14 +5,14 @@ one relies on. So an append that fails, or that Ctrl-C cuts short, is undone by 
 Encoded chunks go straight to a draft file, and no shard is ever held in memory.
 """
 
+import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
 from featurestore._base.rows import Array
-from featurestore._base.threads import ordered_map, thread_count
+from featurestore._base.threads import run_in_order, thread_count
 from featurestore._format.codecs import FormatError, choose_codec
 from featurestore._format.loading import load_chunks
 from featurestore._format.schema import ArraySpec
@@ -197,16 +197,29 @@ class Appender:
             rows = piece[1](piece[0])
             return [spec.codec.encode(rows[i : i + size]) for i in range(0, len(rows), size)]
 
-        threads = max(min(threads, len(pieces), self.memory // (8 * step * spec.row_bytes)), 1)
         shard, full = self.shard, self.full
-        with closing(ordered_map(encode, pieces, threads)) as encoded:
-            for chunks in _gathered(encoded, min(_WRITE_BYTES, self.memory // 8)):
-                while chunks:
-                    room = spec.shard_chunks - len(shard.sizes)
-                    shard = self._write(shard, chunks[:room])
-                    del chunks[:room]
-                    if len(shard.sizes) == spec.shard_chunks:
-                        shard, full = _Shard(shard.number + 1), (*full, shard)
+        waiting: list[list[Buffer]] = []
+
+        def write(encoded: list[list[list[Buffer]]], least: int = _WRITE_BYTES) -> None:
+            nonlocal shard, full
+            waiting.extend(itertools.chain.from_iterable(encoded))
+            if sum(len(body) for body, _ in waiting) < min(least, self.memory // 8):
+                return
+            while waiting:
+                room = spec.shard_chunks - len(shard.sizes)
+                shard = self._write(shard, waiting[:room])
+                del waiting[:room]
+                if len(shard.sizes) == spec.shard_chunks:
+                    shard, full = _Shard(shard.number + 1), (*full, shard)
+
+        # Encoding may run ahead of a slow disk, but only to the end of a round.
+        count = max(self.memory // (2 * step * spec.row_bytes), 1)
+        # Rows that are stored as they come need only checksums, which hold the GIL.
+        as_given = spec.codec.is_raw and all(rows.dtype == spec.dtype for rows, _ in parts)
+        threads = 1 if as_given else min(threads, max(count // 4, 1))
+        for first in range(0, len(pieces), count):
+            run_in_order(encode, write, pieces[first : first + count], threads)
+        write([], 0)
         return replace(self, shard=shard, full=full)
 
     def _write(self, shard: _Shard, chunks: list[list[Buffer]]) -> _Shard:
@@ -249,18 +262,6 @@ class Appender:
                 files.write_at(draft, offset, group)
                 offset += sum(map(len, group))
         return draft
-
-
-def _gathered(pieces: Iterable[list[list[Buffer]]], size: int) -> Iterator[list[list[Buffer]]]:
-    """Join lists of encoded chunks until they hold `size` bytes."""
-    chunks, held = [], 0
-    for piece in pieces:
-        chunks += piece
-        held += sum(len(body) for body, _ in piece)
-        if held >= size:
-            yield chunks
-            chunks, held = [], 0
-    yield chunks
 
 
 def _groups(reader: ShardReader, spec: ArraySpec, count: int) -> Iterator[list[memoryview]]:
