@@ -10,7 +10,8 @@ Waiting. The training step is a sleep of 1.5 times the time that the loader take
 with that number of workers, as found under Speed. The wait is the time inside `iter` and `next`
 after the run's first batch, epoch boundaries included, as a share of the run from that batch on.
 Beside the loader are stock DataLoaders over a `TensorDataset` in memory and over one `.pt` file a
-sample, with the same steps. The files hold only the first rows, as they are slow to write.
+sample, with the same steps. The files hold only the first rows, as they are slow to write. A single
+stall decides the loader's figure, so it is the median of five runs, and the range is given too.
 
 Speed. Whole epochs with no step, from making the loader to its last batch. The loader and `batches`
 take turns, and the best of three runs counts.
@@ -146,7 +147,7 @@ def report_speed(stores, epochs):
     return seconds
 
 
-def report_waits(path, files, size, seconds, epochs):
+def report_waits(path, files, size, seconds, epochs, repeats):
     table = []
     for name, kind, workers in (
         ("`fst.torch.loader`", "loader", 0),
@@ -157,16 +158,21 @@ def report_waits(path, files, size, seconds, epochs):
         ("DataLoader over `.pt` files", "files", 2),
     ):
         source, step = files if kind == "files" else path, STEP_FACTOR * seconds[workers]
-        share, later, longest = in_fresh_process(
-            wait_share, kind, source, size, workers, step, epochs
+        runs = np.array(
+            [
+                in_fresh_process(wait_share, kind, source, size, workers, step, epochs)
+                for _ in range(repeats if kind == "loader" else 1)
+            ]
         )
+        share, later, longest = np.median(runs, axis=0)
+        spread = f" ({runs[:, 0].min():.1%} to {runs[:, 0].max():.1%})" if len(runs) > 1 else ""
         target = "under 2%" if kind == "loader" else ""
         table.append(
             [
                 name,
                 workers,
                 f"{step * 1e3:.1f} ms",
-                f"{share:.1%}",
+                f"{share:.1%}{spread}",
                 f"{later:.1%}",
                 f"{longest * 1e3:.1f} ms",
                 target,
@@ -208,7 +214,7 @@ def main():
             torch.save(sample, files / f"{row}.pt")
 
         seconds = report_speed(stores, min(epochs, 3))
-        report_waits(pooled, files, 256, seconds[pooled], epochs)
+        report_waits(pooled, files, 256, seconds[pooled], epochs, repeats=1 if quick else 5)
         report_memory(pooled, 256)
         reads = [
             [name, f"{in_fresh_process(microseconds_a_row, kind, path, file_count):.0f} µs"]
