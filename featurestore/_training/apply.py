@@ -60,6 +60,8 @@ def _put(out: Array | None, total: int, start: int, rows: Array) -> Array:
 def apply_lazily(function: Function, data: Data, memory: int) -> Any:
     """Return a dask array of the function's rows. Its graph holds the function once."""
     meta = probe(function, data, memory)
+    if meta.dtype.kind in "SU":  # Later rows may hold longer strings than the first.
+        meta = meta.astype(object)
     if not len(data):
         return da.from_array(meta, chunks=-1)
     width = int(np.prod(meta.shape[1:]))

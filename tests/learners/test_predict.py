@@ -12,7 +12,7 @@ from sklearn.metrics import check_scoring, f1_score, make_scorer
 from sklearn.model_selection import GridSearchCV
 from sklearn.multioutput import MultiOutputClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import KBinsDiscretizer, StandardScaler
+from sklearn.preprocessing import FunctionTransformer, KBinsDiscretizer, StandardScaler
 
 import featurestore as fst
 from featurestore._training import batches
@@ -125,6 +125,12 @@ def test_transform_is_lazy_and_keeps_the_model_as_it_was(store, path):
     assert found.numblocks[0] > 5
     np.testing.assert_allclose(fst.write(path, {"z": found})["z"][:], expected)
     assert transform(model, store.take([])).compute().shape == (0, 6)
+
+
+def test_a_transform_keeps_strings_that_are_longer_than_its_first():
+    model = FunctionTransformer(lambda rows: np.array([["a" * n] for n in rows[:, 0]]))
+    found = transform(model, np.arange(1, 4)[:, None])
+    assert found.compute().tolist() == [["a"], ["aa"], ["aaa"]]
 
 
 def test_blocks_of_a_transform_that_widens_stay_in_the_budget(store):
