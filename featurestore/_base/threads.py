@@ -13,7 +13,7 @@ import sys
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from featurestore._base.arguments import whole_number
@@ -104,10 +104,11 @@ def run_in_order(
     """Call `work` as `run_all` does, and `consume` on its results in order, some at a time.
 
     The thread that finds results ready consumes them, so none waits for another, and all the
-    results may be held at once.
+    results may be held at once. However this call ends, `consume` does not run after it.
     """
     results: dict[int, R] = {}
-    consuming = threading.Lock()
+    # Reentrant, since Ctrl-C may leave it in the calling thread's hands.
+    consuming = threading.RLock()
     done = 0
 
     def consume_ready() -> None:
@@ -115,17 +116,28 @@ def run_in_order(
         while done in results:
             ready = itertools.takewhile(results.__contains__, itertools.count(done))
             some = list(map(results.pop, ready))
+            # After an error `done` names a result that is gone, so nothing more is consumed.
             consume(some)
             done += len(some)
 
     def run(number: int) -> None:
         results[number] = work(items[number])
         if consuming.acquire(blocking=False):
-            # After an error the lock stays taken, so that nothing more is consumed.
-            consume_ready()
-            consuming.release()
+            try:
+                consume_ready()
+            finally:
+                consuming.release()
 
-    run_all(run, range(len(items)), threads)
+    try:
+        run_all(run, range(len(items)), threads)
+    except BaseException:
+        # Ctrl-C cuts short the wait for the helpers. Wait for one that is consuming, through any
+        # further Ctrl-C, and keep the lock from the others.
+        taken = False
+        while not taken:
+            with suppress(BaseException):
+                taken = consuming.acquire()
+        raise
     consume_ready()
 
 

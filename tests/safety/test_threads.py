@@ -1,0 +1,56 @@
+"""Appends that encode and write on several threads."""
+
+import signal
+import threading
+import time
+
+import numpy as np
+import pytest
+from oracles import assert_same, our_threads, wait_until
+
+import featurestore as fst
+from featurestore._format.codecs import Codec
+from featurestore._storage import files
+
+
+def on_main_thread():
+    return threading.current_thread() is threading.main_thread()
+
+
+@pytest.mark.parametrize("presses", [1, 3])
+def test_ctrl_c_while_a_helper_writes_keeps_the_committed_rows(path, rng, monkeypatch, presses):
+    monkeypatch.setenv("FEATURESTORE_THREADS", "2")
+    x = rng.integers(0, 2**62, (4096, 64))
+    encode, write = Codec.encode, files._write
+    helping = threading.Event()
+
+    def lagging(codec, chunk):
+        """Let the main thread run out of work, so that the helper has to write it all."""
+        if on_main_thread():
+            assert helping.wait(30)
+        elif not helping.is_set():
+            helping.set()
+            time.sleep(0.3)
+        return encode(codec, chunk)
+
+    def interrupted(descriptor, buffers):
+        if not on_main_thread():
+            monkeypatch.setattr(files, "_write", write)
+            for _ in range(presses):
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                time.sleep(0.3)
+        return write(descriptor, buffers)
+
+    def job():
+        with fst.writer(path, compression="small", memory="32MB") as writer:
+            writer.append(x=x[:100])
+            writer.commit()
+            writer.append(x=x[100:110])
+            monkeypatch.setattr(Codec, "encode", lagging)
+            monkeypatch.setattr(files, "_write", interrupted)
+            writer.append(x=np.tile(x, (3, 1)))
+
+    with pytest.raises(KeyboardInterrupt):
+        job()
+    wait_until(lambda: not our_threads())
+    assert_same(fst.open(path)["x"][:], x[:110])
