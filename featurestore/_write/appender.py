@@ -114,7 +114,9 @@ class Appender:
             buffer[pending : pending + head] = convert(rows[:head])
             stop = len(rows) - (len(rows) - head) % size
             parts = [(buffer[: pending + head], _as_is), (rows[head:stop], convert)]
-            state = self._with_codec(parts)._with_chunks(parts, thread_count())
+            # These strings may be far longer than the published ones.
+            row_bytes = replace(self.spec, length=len(rows), text_bytes=text_bytes).row_bytes
+            state = self._with_codec(parts)._with_chunks(parts, row_bytes, thread_count())
             buffer, pending, rest = self._new_buffer(), 0, rows[stop:]
         buffer[pending : pending + len(rest)] = convert(rest)
         return replace(
@@ -143,7 +145,8 @@ class Appender:
         whole = self.pending - rest
         state = self._with_codec([(self.buffer[: self.pending], _as_is)])
         # On this thread alone, since a writer may be closed while the interpreter exits.
-        state = state._with_chunks([(self.buffer[:whole], _as_is)], 1).with_full_published()
+        state = state._with_chunks([(self.buffer[:whole], _as_is)], spec.row_bytes, 1)
+        state = state.with_full_published()
         buffer = self._new_buffer()
         buffer[:rest] = self.buffer[whole : self.pending]
         buffer[rest : spec.chunk_rows] = "" if spec.is_text else 0
@@ -183,10 +186,12 @@ class Appender:
         codec = choose_codec(self.compression, samples)
         return replace(self, spec=replace(spec, codec=codec), compression=None)
 
-    def _with_chunks(self, parts: list[tuple[Array, Convert]], threads: int) -> Self:
+    def _with_chunks(
+        self, parts: list[tuple[Array, Convert]], row_bytes: int, threads: int
+    ) -> Self:
         """Encode whole chunks and add them to the drafts."""
         spec, size = self.spec, self.spec.chunk_rows
-        step = size * max(min(_PIECE_BYTES, self.memory // 16) // spec.chunk_bytes, 1)
+        step = size * max(min(_PIECE_BYTES, self.memory // 16) // (size * row_bytes), 1)
         pieces = [
             (rows[start : start + step], convert)
             for rows, convert in parts
@@ -203,7 +208,9 @@ class Appender:
         def write(encoded: list[list[list[Buffer]]], least: int = _WRITE_BYTES) -> None:
             nonlocal shard, full
             waiting.extend(itertools.chain.from_iterable(encoded))
-            if sum(len(body) for body, _ in waiting) < min(least, self.memory // 8):
+            # zstandard's result keeps room for the raw chunk, however little of it is used.
+            held = len(waiting) * size * row_bytes
+            if held < self.memory // 8 and sum(len(body) for body, _ in waiting) < least:
                 return
             while waiting:
                 room = spec.shard_chunks - len(shard.sizes)
@@ -213,7 +220,7 @@ class Appender:
                     shard, full = _Shard(shard.number + 1), (*full, shard)
 
         # Encoding may run ahead of a slow disk, but only to the end of a round.
-        count = max(self.memory // (2 * step * spec.row_bytes), 1)
+        count = max(self.memory // (2 * step * row_bytes), 1)
         # Rows that are stored as they come need only checksums, which hold the GIL.
         as_given = spec.codec.is_raw and all(rows.dtype == spec.dtype for rows, _ in parts)
         threads = 1 if as_given else min(threads, max(count // 4, 1))

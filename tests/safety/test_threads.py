@@ -3,6 +3,7 @@
 import signal
 import threading
 import time
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -54,3 +55,24 @@ def test_ctrl_c_while_a_helper_writes_keeps_the_committed_rows(path, rng, monkey
         job()
     wait_until(lambda: not our_threads())
     assert_same(fst.open(path)["x"][:], x[:110])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda rng: np.array([rng.bytes(50_000).hex() for _ in range(640)], object),
+        lambda rng: np.zeros((65536, 128)),
+    ],
+    ids=["long strings", "zeros"],
+)
+def test_a_large_batch_is_encoded_within_the_budget(path, rng, monkeypatch, make):
+    monkeypatch.setenv("FEATURESTORE_THREADS", "16")
+    x = make(rng)
+    with fst.writer(path, compression="small", memory="16MB") as writer:
+        tracemalloc.start()
+        try:
+            writer.append(x=x)
+            assert tracemalloc.get_traced_memory()[1] < 16 << 20
+        finally:
+            tracemalloc.stop()
+    assert np.array_equal(fst.open(path)["x"][:], x)
