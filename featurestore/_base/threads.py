@@ -13,7 +13,7 @@ import sys
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from featurestore._base.arguments import whole_number
@@ -103,41 +103,25 @@ def run_in_order(
 ) -> None:
     """Call `work` as `run_all` does, and `consume` on its results in order, some at a time.
 
-    The thread that finds results ready consumes them, so none waits for another, and all the
-    results may be held at once. However this call ends, `consume` does not run after it.
+    Only the calling thread consumes, between items of its own, since a helper may outlast a call
+    that Ctrl-C ends. No helper waits for it, so all the results may be held at once.
     """
     results: dict[int, R] = {}
-    # Reentrant, since Ctrl-C may leave it in the calling thread's hands.
-    consuming = threading.RLock()
-    done = 0
+    caller, done = threading.get_ident(), 0
 
     def consume_ready() -> None:
         nonlocal done
-        while done in results:
-            ready = itertools.takewhile(results.__contains__, itertools.count(done))
-            some = list(map(results.pop, ready))
-            # After an error `done` names a result that is gone, so nothing more is consumed.
-            consume(some)
-            done += len(some)
+        ready = itertools.takewhile(results.__contains__, itertools.count(done))
+        some = list(map(results.pop, ready))
+        done += len(some)
+        consume(some)
 
     def run(number: int) -> None:
         results[number] = work(items[number])
-        if consuming.acquire(blocking=False):
-            try:
-                consume_ready()
-            finally:
-                consuming.release()
+        if threading.get_ident() == caller:
+            consume_ready()
 
-    try:
-        run_all(run, range(len(items)), threads)
-    except BaseException:
-        # Ctrl-C cuts short the wait for the helpers. Wait for one that is consuming, through any
-        # further Ctrl-C, and keep the lock from the others.
-        taken = False
-        while not taken:
-            with suppress(BaseException):
-                taken = consuming.acquire()
-        raise
+    run_all(run, range(len(items)), threads)
     consume_ready()
 
 

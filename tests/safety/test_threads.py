@@ -1,4 +1,4 @@
-"""Appends that encode and write on several threads."""
+"""Appends that encode on several threads."""
 
 import signal
 import threading
@@ -18,28 +18,25 @@ def on_main_thread():
     return threading.current_thread() is threading.main_thread()
 
 
-@pytest.mark.parametrize("presses", [1, 3])
-def test_ctrl_c_while_a_helper_writes_keeps_the_committed_rows(path, rng, monkeypatch, presses):
+def test_a_helper_that_outlasts_ctrl_c_leaves_the_committed_rows_alone(path, rng, monkeypatch):
     monkeypatch.setenv("FEATURESTORE_THREADS", "2")
     x = rng.integers(0, 2**62, (4096, 64))
     encode, write = Codec.encode, files._write
-    helping = threading.Event()
+    helping, writers = threading.Event(), set()
 
     def lagging(codec, chunk):
-        """Let the main thread run out of work, so that the helper has to write it all."""
+        """Interrupt the main thread once it has run out of work, and then go on."""
         if on_main_thread():
             assert helping.wait(30)
         elif not helping.is_set():
             helping.set()
             time.sleep(0.3)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.3)
         return encode(codec, chunk)
 
-    def interrupted(descriptor, buffers):
-        if not on_main_thread():
-            monkeypatch.setattr(files, "_write", write)
-            for _ in range(presses):
-                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-                time.sleep(0.3)
+    def noting(descriptor, buffers):
+        writers.add(threading.current_thread())
         return write(descriptor, buffers)
 
     def job():
@@ -48,13 +45,14 @@ def test_ctrl_c_while_a_helper_writes_keeps_the_committed_rows(path, rng, monkey
             writer.commit()
             writer.append(x=x[100:110])
             monkeypatch.setattr(Codec, "encode", lagging)
-            monkeypatch.setattr(files, "_write", interrupted)
+            monkeypatch.setattr(files, "_write", noting)
             writer.append(x=np.tile(x, (3, 1)))
 
     with pytest.raises(KeyboardInterrupt):
         job()
     wait_until(lambda: not our_threads())
     assert_same(fst.open(path)["x"][:], x[:110])
+    assert writers == {threading.main_thread()}
 
 
 @pytest.mark.parametrize(
