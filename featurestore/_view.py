@@ -60,12 +60,12 @@ class View:
                 total.update(snapshot.digest(name))
         return total.hexdigest()[:32]
 
-    def spec(self, name: str) -> ColumnSpec:
+    def spec(self, name: str, asker: str = "this") -> ColumnSpec:
         """Return a column's spec in the first snapshot. All agree on dtype and row shape."""
         if not isinstance(name, str):
             raise ArgumentTypeError(
-                f"{self.location}: this takes the name of a column ({listing(self.columns)}), not "
-                f"a {type(name).__name__}. fst.add_columns makes a column of other values."
+                f"{self.location}: {asker} takes the name of a column ({listing(self.columns)}), "
+                f"not a {type(name).__name__}. fst.add_columns makes a column of other values."
             )
         if name not in self.columns:
             close = difflib.get_close_matches(name.lower(), self.columns, n=1)

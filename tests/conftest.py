@@ -1,3 +1,4 @@
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,9 @@ from featurestore._demo import read_fashion_mnist
 from featurestore._format import schema
 
 pytest.register_assert_rewrite("oracles")
+
+# Tests press Ctrl-C, which a run in a shell's background would ignore.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",

@@ -81,7 +81,7 @@ def unique(view: View, name: str, memory: int, *, label: str | None = None) -> A
 
 def check_labels(view: View, name: str, purpose: str) -> None:
     """Refuse a column that does not hold one value a row."""
-    spec = view.spec(name)
+    spec = view.spec(name, purpose)
     if spec.is_ragged or spec.values.row_items != 1:
         raise ArgumentError(
             f"{view.location}: {purpose} needs a column with one value in each row, but {name!r} "

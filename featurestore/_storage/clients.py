@@ -264,6 +264,8 @@ def _connect(protocol: str, options: Mapping[str, Any], location: str) -> Client
 
     options = {**options, "skip_instance_cache": True}
     if protocol not in ("s3", "s3a"):
+        if protocol in ("http", "https"):
+            require("aiohttp", f"Using {location}")
         try:
             kind = fsspec.get_filesystem_class(protocol)
         except ImportError as error:

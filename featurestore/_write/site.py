@@ -62,7 +62,7 @@ class LocalSite:
         if mode == "a" and os.path.lexists(self.siblings.new):
             raise StoreExistsError(
                 f"{location}: a replacement for this store was started and not finished, so "
-                f'appending would add to the old data. Start again with mode="w"; or delete '
+                f'this call would change the old data. Start again with mode="w"; or delete '
                 f"{self.siblings.new} to keep the old data; or, to carry on with the new, move "
                 "that folder into the store's place."
             )

@@ -10,7 +10,7 @@ import pytest
 import zarr
 
 import featurestore as fst
-from featurestore import errors
+from featurestore import _errors
 from featurestore._base.arguments import parse_size
 
 
@@ -94,7 +94,7 @@ def test_sizes():
 
 
 def test_every_error_is_a_built_in_too_and_survives_a_trip_from_a_worker():
-    for kind in vars(errors).values():
+    for kind in vars(_errors).values():
         if isinstance(kind, type) and issubclass(kind, fst.FeatureStoreError):
             built_ins = [base for base in kind.__mro__ if base.__module__ == "builtins"]
             assert kind is fst.FeatureStoreError or built_ins[0] is not Exception
@@ -110,7 +110,7 @@ def test_habits_from_other_libraries_get_advice(tmp_path, path):
     vectors = fst.files(tmp_path / "*.npy", label="stem")
     for call, message in [
         (lambda: fst.add_columns(store, {"w": np.ones(4)}), "the store's path"),
-        (lambda: store.split([0.5, 0.5], stratify=store["y"][:]), "name of a column"),
+        (lambda: store.split([0.5, 0.5], stratify=store["y"][:]), "stratify takes the name of a column"),
         (lambda: fst.sklearn.fit(SGDClassifier(), store, x=["x", "z"]), "one column"),
         (lambda: fst.write(tmp_path / "new.zarr", vectors), "stack=True"),
     ]:

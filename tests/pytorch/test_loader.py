@@ -22,7 +22,7 @@ from oracles import open_files, our_threads, shard_files, wait_until
 
 import featurestore as fst
 from featurestore._plan.plan import Order
-from featurestore._read import stream
+from featurestore._read.windows import WindowReader
 
 ROWS = 203
 # Several windows an epoch.
@@ -236,7 +236,7 @@ def test_augmentation_leaves_the_callers_generators_alone(store):
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_the_next_epoch_is_read_before_it_is_asked_for(tmp_path, monkeypatch, workers):
-    store, real = write(tmp_path / "own.zarr", chunk_size=128), stream._Residents.read
+    store, real = write(tmp_path / "own.zarr", chunk_size=128), WindowReader.read
     loads = multiprocessing.get_context("fork").Array("i", 3)
 
     def counted(self, plan, positions):
@@ -245,7 +245,7 @@ def test_the_next_epoch_is_read_before_it_is_asked_for(tmp_path, monkeypatch, wo
             loads[min(plan.order.epoch, 2)] += 1
         return rows
 
-    monkeypatch.setattr(stream._Residents, "read", counted)
+    monkeypatch.setattr(WindowReader, "read", counted)
     with fst.torch.loader(store, 8, num_workers=workers, **SMALL) as loader:
         batches = iter(loader)
         for _ in range(len(loader) - 1):
@@ -328,13 +328,13 @@ class TestResume:
     def test_nothing_is_replayed(self, wide, monkeypatch):
         loader = fst.torch.loader(wide, 10, **SMALL)
         seen = flat(rows_of(itertools.islice(loader, 15)))
-        resumed, read, real = fst.torch.loader(wide, 10, **SMALL), [], stream._Residents.read
+        resumed, read, real = fst.torch.loader(wide, 10, **SMALL), [], WindowReader.read
 
         def watched(self, plan, positions):
             read.extend([] if plan.order.epoch else positions.tolist())
             return real(self, plan, positions)
 
-        monkeypatch.setattr(stream._Residents, "read", watched)
+        monkeypatch.setattr(WindowReader, "read", watched)
         resumed.load_state_dict(saved(loader))
         resumed.set_epoch(0)
         assert flat(rows_of(resumed)) == read
@@ -500,7 +500,7 @@ class TestErrorsAndEndings:
             next(iter(stuck))
 
     def test_collection_on_a_reading_thread_does_not_hang(self, store, monkeypatch):
-        dropped, real = threading.Event(), stream._Residents.read
+        dropped, real = threading.Event(), WindowReader.read
         holder = [fst.torch.loader(store, 64, shuffle=True)]
 
         def collecting(self, plan, positions):
@@ -508,7 +508,7 @@ class TestErrorsAndEndings:
                 holder.clear()
             return real(self, plan, positions)
 
-        monkeypatch.setattr(stream._Residents, "read", collecting)
+        monkeypatch.setattr(WindowReader, "read", collecting)
         list(holder[0])
         dropped.set()
         wait_until(lambda: not holder and not our_threads())

@@ -22,6 +22,8 @@ distributed = pytest.importorskip("distributed")
 @pytest.fixture(scope="module")
 def running():
     with (
+        # On a busy machine a killed worker may take longer to come back than dask waits for it.
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "10 minutes"}),
         distributed.LocalCluster(
             n_workers=2,
             threads_per_worker=1,

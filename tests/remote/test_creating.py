@@ -220,3 +220,6 @@ def test_a_missing_extra_is_named(s3, bucket, monkeypatch):
     monkeypatch.setitem(sys.modules, "s3fs", None)
     with pytest.raises(ImportError, match="pip install s3fs"):
         fst.open(bucket.url, storage_options=s3.options | {"key": "another-dummy-key"})
+    monkeypatch.setitem(sys.modules, "aiohttp", None)
+    with pytest.raises(ImportError, match="pip install aiohttp"):
+        fst.open(f"{s3.options['endpoint_url']}/store.zarr")
