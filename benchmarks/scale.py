@@ -3,7 +3,8 @@
 Wide: the wide features of `features.py` are tiled to 4 GB and to 40 GB. Each store is written, read
 in a shuffled epoch, and used to fit a scaler and then SGD, each step in a fresh process with the
 default options. The page cache is dropped before each step. The time of writing leaves out making
-the rows. The aims are a peak under 1.5 GB, and a time per row within 20% between the two sizes.
+the rows, and that of an epoch is the median of five, with the two sizes in turns. The aims are a
+peak under 1.5 GB, and a time per row within 20% between the two sizes.
 
 Narrow: 100 million rows of four floats and a label. Opening, an 80/20 split and the first shuffled
 batch should take under 10 s and 500 MB, imports included.
@@ -71,16 +72,21 @@ def first_batch(path):
 
 def wide(gigabytes):
     steps = {"Writing": write, "A shuffled epoch": epoch, "A scaler, then SGD": fit}
-    header, table = ["Per row, and peak memory"], {name: [name] for name in steps}
-    for size in (gigabytes / 10, gigabytes):
-        rows = int(size * 32) * 256
-        with tempfile.TemporaryDirectory() as folder:
-            for name, step in steps.items():
-                evict(folder)
-                result = in_fresh_process(step, f"{folder}/store", rows)
-                table[name].append(f"{result.seconds / rows * 1e6:.0f} µs, {result.peak_mb:.0f} MB")
-            header.append(f"{size:g} GB raw, {size_on_disk(folder) / MB / 1024:.2f} GB on disk")
-    print_table(header, table.values())
+    sizes, table = (gigabytes / 10, gigabytes), []
+    with tempfile.TemporaryDirectory() as folder:
+
+        def run(step, size):
+            evict(folder)
+            rows = int(size * 32) * 256
+            result = in_fresh_process(step, f"{folder}/{size}", rows)
+            return result.seconds / rows * 1e6, result.peak_mb
+
+        for name, step in steps.items():
+            turns = [[run(step, size) for size in sizes] for _ in range(5 if step is epoch else 1)]
+            table.append([name, *(f"{t:.0f} µs, {mb:.0f} MB" for t, mb in np.median(turns, 0))])
+        disk = [size_on_disk(f"{folder}/{size}") / MB / 1024 for size in sizes]
+    header = [f"{raw:g} GB raw, {gb:.2f} GB on disk" for raw, gb in zip(sizes, disk, strict=True)]
+    print_table(["Per row, and peak memory", *header], table)
 
 
 def narrow(rows):

@@ -4,7 +4,8 @@ Each kind of feature (see `features.py`) is tiled to 512 MB, with a label column
 `peers.py`) is written with our codec at each of three chunk sizes, and keeps its quickest. Then all
 take turns at a shuffled epoch of 256-row batches, several times over; a figure is the median of the
 ratios within a turn. Each epoch must return every row once, with its label, and a sample of rows is
-compared in full. "Cold" drops the files from the page cache first. Our checksums are always on.
+compared in full. "Cold" drops the files from the page cache first, and "warm" is the epoch that
+follows it at once. Our checksums are always on.
 """
 
 import argparse
@@ -91,7 +92,6 @@ def compare_epochs(stores, x, y, repeats):
         for name, peer in stores.items():
             evict(peer.path)
             seconds["cold"][name].append(time_epoch(peer, x, y, 2 * turn))
-        for name, peer in stores.items():
             seconds["warm"][name].append(time_epoch(peer, x, y, 2 * turn + 1))
     result = {
         state: {name: ratio(times, found[OURS]) for name, times in found.items() if name != OURS}
@@ -200,7 +200,7 @@ def run_case(kind, compression, options):
         result["random_rows"] = compare_random_rows(store, equal, options.repeats)
         result["writing"] = compare_writing(folder, x, y, compression, spec, options.repeats)
         result["split"] = compare_split(store, options.repeats)
-        result["sgd"] = compare_sgd(store, x, y, min(options.repeats, 3))
+        result["sgd"] = compare_sgd(store, x, y, options.repeats)
         result["import"] = compare_import(ours.path, options.repeats)
     return result
 
@@ -277,7 +277,7 @@ def main():
         "--peers", nargs="*", choices=peers.COMPRESSED, default=list(peers.COMPRESSED)
     )
     parser.add_argument("--megabytes", type=int, default=512)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--chart", help="where to save a chart")
     options = parser.parse_args()
     results = {}

@@ -115,9 +115,11 @@ def row_tasks(
     if not isinstance(storage, RemoteStorage):
         if cached:
             return [functools.partial(from_cache, 0, len(chunks))]
-        if size == 1 and distinct and places is not None and len(rows) == len(out):
+        few_repeats = 8 * len(chunks) >= 7 * len(rows)
+        if size == 1 and few_repeats and places is not None and len(rows) == len(out):
             # Chunks of one row are taken in the output's order, and decode straight into it.
             chunks, places = rows[np.argsort(places)].tolist(), None
+            bounds, distinct = list(range(len(rows) + 1)), True
     return _tasks(storage, spec, chunks, from_storage, trailers)
 
 

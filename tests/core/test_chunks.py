@@ -33,8 +33,9 @@ def test_every_codec_reads_chunks_that_compress_and_chunks_that_do_not(
     x = x.reshape(-1, 16)
     column = fst.write(path, x, chunk_size=chunk_size)["x"]
     assert_same(column[:], x)
-    picks = rng.integers(len(x), size=300)
-    assert_same(column[picks], x[picks])
+    for count in (80, 300):  # With few repeats, and with many.
+        picks = rng.integers(len(x), size=count)
+        assert_same(column[picks], x[picks])
 
 
 @pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="needs posix_fadvise")
