@@ -110,7 +110,10 @@ def test_habits_from_other_libraries_get_advice(tmp_path, path):
     vectors = fst.files(tmp_path / "*.npy", label="stem")
     for call, message in [
         (lambda: fst.add_columns(store, {"w": np.ones(4)}), "the store's path"),
-        (lambda: store.split([0.5, 0.5], stratify=store["y"][:]), "stratify takes the name of a column"),
+        (
+            lambda: store.split([0.5, 0.5], stratify=store["y"][:]),
+            "stratify takes the name of a column",
+        ),
         (lambda: fst.sklearn.fit(SGDClassifier(), store, x=["x", "z"]), "one column"),
         (lambda: fst.write(tmp_path / "new.zarr", vectors), "stack=True"),
     ]:
