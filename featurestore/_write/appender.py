@@ -205,13 +205,8 @@ class Appender:
         shard, full = self.shard, self.full
         waiting: list[list[Buffer]] = []
 
-        def write(encoded: list[list[list[Buffer]]], least: int = _WRITE_BYTES) -> None:
+        def flush() -> None:
             nonlocal shard, full
-            waiting.extend(itertools.chain.from_iterable(encoded))
-            # zstandard's result keeps room for the raw chunk, however little of it is used.
-            held = len(waiting) * size * row_bytes
-            if held < self.memory // 8 and sum(len(body) for body, _ in waiting) < least:
-                return
             while waiting:
                 room = spec.shard_chunks - len(shard.sizes)
                 shard = self._write(shard, waiting[:room])
@@ -219,14 +214,21 @@ class Appender:
                 if len(shard.sizes) == spec.shard_chunks:
                     shard, full = _Shard(shard.number + 1), (*full, shard)
 
+        def collect(encoded: list[list[list[Buffer]]]) -> None:
+            waiting.extend(itertools.chain.from_iterable(encoded))
+            # zstandard's result keeps room for the raw chunk, however little of it is used.
+            held = len(waiting) * size * row_bytes
+            if held >= self.memory // 8 or sum(len(body) for body, _ in waiting) >= _WRITE_BYTES:
+                flush()
+
         # Encoding may run ahead of a slow disk, but only to the end of a round.
         count = max(self.memory // (2 * step * row_bytes), 1)
         # Rows that are stored as they come need only checksums, which hold the GIL.
         as_given = spec.codec.is_raw and all(rows.dtype == spec.dtype for rows, _ in parts)
         threads = 1 if as_given else min(threads, max(count // 4, 1))
         for first in range(0, len(pieces), count):
-            run_in_order(encode, write, pieces[first : first + count], threads)
-        write([], 0)
+            run_in_order(encode, collect, pieces[first : first + count], threads)
+        flush()
         return replace(self, shard=shard, full=full)
 
     def _write(self, shard: _Shard, chunks: list[list[Buffer]]) -> _Shard:
