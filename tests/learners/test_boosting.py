@@ -358,13 +358,9 @@ def test_ctrl_c_while_binning_stops_it(store, monkeypatch):
         reset(self)
 
     monkeypatch.setattr(_matrix._Batches, "reset", interrupted)
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            train(MULTI, store)
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    finally:
-        signal.signal(signal.SIGINT, before)
+    with pytest.raises(KeyboardInterrupt):
+        train(MULTI, store)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 def test_the_cache_of_a_killed_process_goes_and_a_live_one_stays(store, tmp_path):
