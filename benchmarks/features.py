@@ -3,9 +3,11 @@
 wide    ResNet-50's last stage on Fashion-MNIST at 128 px: 32,768 values a row
 pooled  the same, averaged over space: 2,048 values
 dense   all-MiniLM-L6-v2 on sentences from Python's reference manual: 384 values
+layers  every stage of ResNet-50 on all of Fashion-MNIST at 64 px, averaged over space; and
+        30,000 values of the second stage, as they are, for 20,000 training and 2,000 test images
 
-Benchmarks tile these rows to the size they need. Chunks are compressed one by one and are far
-smaller than a tile, so tiling does not help compression.
+Benchmarks of speed tile the first three to the size they need. Chunks are compressed one by one
+and are far smaller than a tile, so tiling does not help compression.
 """
 
 import re
@@ -14,9 +16,12 @@ from pathlib import Path
 
 import numpy as np
 
+from featurestore._cli.demo import read_fashion_mnist
+
 DATA = Path(__file__).parent / "data"
 IMAGES = 2048
 SENTENCES = 2048
+UNPOOLED_VALUES = 30_000
 
 
 def load(kind):
@@ -37,24 +42,42 @@ def tiled(x, y, start, stop):
     return rows, y[numbers % len(y)]
 
 
-def image_features(folder):
+def resnet_stages(images, size):
+    """Yield the feature maps of ResNet-50's four stages, a batch of images at a time."""
     import torch
     from transformers import AutoModel
 
-    from featurestore._demo import read_fashion_mnist
-
-    images, labels = read_fashion_mnist(folder)
-    images, labels = images[:IMAGES].reshape(-1, 1, 28, 28), labels[:IMAGES].astype(np.int64)
     model = AutoModel.from_pretrained("microsoft/resnet-50").eval()
+    model.to(memory_format=torch.channels_last)
     mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
-    maps = []
     with torch.inference_mode():
-        for batch in torch.tensor(images).split(32):
-            pixels = torch.nn.functional.interpolate(batch / 255, size=128, mode="bilinear")
-            maps.append(model((pixels - mean) / std).last_hidden_state.contiguous().numpy())
-    wide = np.concatenate(maps)
+        for batch in torch.tensor(images.reshape(-1, 1, 28, 28)).split(32):
+            pixels = torch.nn.functional.interpolate(batch / 255, size=size, mode="bilinear")
+            stages = model((pixels - mean) / std, output_hidden_states=True).hidden_states[1:]
+            yield [stage.numpy() for stage in stages]
+
+
+def image_features(folder):
+    images, labels = read_fashion_mnist(folder)
+    labels = labels[:IMAGES].astype(np.int64)
+    wide = np.concatenate([stages[-1] for stages in resnet_stages(images[:IMAGES], 128)])
     np.savez_compressed(DATA / "wide.npz", x=wide.reshape(IMAGES, -1), y=labels)
     np.savez(DATA / "pooled.npz", x=wide.mean(axis=(2, 3)), y=labels)
+
+
+def layer_features(folder, part, name, unpooled_rows):
+    images, labels = read_fashion_mnist(folder, part)
+    shape = (unpooled_rows, UNPOOLED_VALUES)
+    unpooled = np.lib.format.open_memmap(DATA / f"unpooled-{name}.npy", "w+", np.float32, shape)
+    pooled, done = [], 0
+    for stages in resnet_stages(images, 64):
+        pooled.append([stage.mean(axis=(2, 3)) for stage in stages])
+        rows = unpooled[done : done + len(stages[1])]
+        if len(rows):
+            rows[:] = stages[1].reshape(len(stages[1]), -1)[: len(rows), :UNPOOLED_VALUES]
+        done += len(stages[1])
+    layers = {f"layer{n}": np.concatenate(s) for n, s in enumerate(zip(*pooled, strict=True), 1)}
+    np.savez(DATA / f"layers-{name}.npz", y=labels.astype(np.int64), **layers)
 
 
 def text_features():
@@ -84,5 +107,8 @@ def text_features():
 
 if __name__ == "__main__":
     DATA.mkdir(exist_ok=True)
-    image_features(Path(sys.argv[1] if len(sys.argv) > 1 else "/usr/share/datasets/fashion-mnist"))
+    fashion_mnist = Path(sys.argv[1] if len(sys.argv) > 1 else "/usr/share/datasets/fashion-mnist")
+    image_features(fashion_mnist)
     text_features()
+    layer_features(fashion_mnist, "t10k", "test", 2_000)
+    layer_features(fashion_mnist, "train", "train", 20_000)

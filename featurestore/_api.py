@@ -3,20 +3,21 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
 
-from featurestore import _dask, _view
 from featurestore._base.arguments import Size, names_of, whole_number
 from featurestore._base.optional import is_instance
 from featurestore._column import Column
 from featurestore._errors import ArgumentTypeError
+from featurestore._ingest import cluster, ingest
+from featurestore._ingest.base import Source
+from featurestore._ingest.resolve import resolve
+from featurestore._plan import view as views
+from featurestore._plan.view import View
+from featurestore._read.blocks import active_client
 from featurestore._read.opening import open_snapshot
-from featurestore._sources import cluster, ingest
-from featurestore._sources.base import Source
-from featurestore._sources.resolve import resolve
 from featurestore._storage.base import is_url, refuse_url
 from featurestore._storage.cache import DiskCache
 from featurestore._storage.local import PathLike
 from featurestore._store import Store, view_of
-from featurestore._view import View
 from featurestore._write import alter
 from featurestore._write.options import ColumnOptions, WriteOptions, WriterOptions
 from featurestore._writer import Writer
@@ -180,7 +181,7 @@ def concat(stores: Iterable[Store]) -> Store:
     """Return a view of stores or views end to end. Columns, dtypes and shapes must agree."""
     if isinstance(stores, Store) or not isinstance(stores, Iterable):
         raise ArgumentTypeError("concat takes a list of stores, as in fst.concat([a, b]).")
-    return Store(_view.concat([view_of(store, "Each item for concat") for store in stores]))
+    return Store(views.concat([view_of(store, "Each item for concat") for store in stores]))
 
 
 def _clustered(data: Any, options: WriteOptions) -> Source | None:
@@ -191,7 +192,7 @@ def _clustered(data: Any, options: WriteOptions) -> Source | None:
     }
     lazy = columns.keys() - rest.keys()
     # Where a ragged column's shards begin depends on all the rows before them.
-    if not lazy or lazy & options.ragged or (client := _dask.active_client()) is None:
+    if not lazy or lazy & options.ragged or (client := active_client()) is None:
         return None
     return cluster.Clustered(
         client, lambda: _source(data), columns, _source(rest) if rest else None

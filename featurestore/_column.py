@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import numpy.typing as npt
 
-from featurestore import _dask
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size
 from featurestore._base.rows import Array, Indices, Ragged
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._explore.summary import column_summary
-from featurestore._indexing import index
 from featurestore._plan.plan import Order, Plan
-from featurestore._pool import pool
+from featurestore._plan.view import View
+from featurestore._read.blocks import to_dask
+from featurestore._read.indexing import index
+from featurestore._read.pooling import pool
 from featurestore._read.rows import read_lengths
 from featurestore._read.scan import scan, scan_values, unique
-from featurestore._view import View
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -184,7 +184,7 @@ class Column:
 
     def to_dask(self, *, memory: Size = DEFAULT_MEMORY) -> Any:
         """Return the column as a lazy dask array. `Store.to_dask` aligns and shuffles several."""
-        return _dask.to_dask(Plan(self._view, Order(parse_size(memory))))[0]
+        return to_dask(Plan(self._view, Order(parse_size(memory))))[0]
 
     @property
     def lengths(self) -> Indices:

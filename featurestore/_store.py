@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from featurestore import _dask
 from featurestore._base.arguments import (
     DEFAULT_MEMORY,
     Size,
@@ -26,12 +25,13 @@ from featurestore._explore.plots import Plots
 from featurestore._explore.summary import store_summary
 from featurestore._plan.plan import Order, Plan
 from featurestore._plan.splits import check_shares
+from featurestore._plan.view import View, index_array
+from featurestore._read.blocks import to_dask
 from featurestore._read.epochs import Epochs, Padding
 from featurestore._read.keys import locate
 from featurestore._read.splits import Splitter
 from featurestore._read.stream import Stretch, read_batches
 from featurestore._read.verify import verify
-from featurestore._view import View, index_array
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -265,7 +265,7 @@ class Store:
         order = Order(parse_size(memory))
         if shuffle:
             order = Order(order.memory, True, resolve_seed(seed), whole_number(epoch, "epoch"))
-        arrays = dict(zip(view.columns, _dask.to_dask(Plan(view, order)), strict=True))
+        arrays = dict(zip(view.columns, to_dask(Plan(view, order)), strict=True))
         found = tuple(arrays[name] for name in columns or self.columns)
         return found[0] if len(columns) == 1 else found
 

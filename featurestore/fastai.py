@@ -11,9 +11,9 @@ from featurestore._base.arguments import DEFAULT_MEMORY, Size, listing, parse_si
 from featurestore._base.optional import require
 from featurestore._base.rows import Array
 from featurestore._errors import ArgumentError, SchemaError
+from featurestore._plan.view import View
 from featurestore._read.scan import unique
 from featurestore._store import Store, view_of
-from featurestore._view import View
 
 require("fastai", "fst.fastai")
 

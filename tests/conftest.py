@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from featurestore._demo import read_fashion_mnist
+from featurestore._cli.demo import read_fashion_mnist
 from featurestore._format import schema
 
 pytest.register_assert_rewrite("oracles")

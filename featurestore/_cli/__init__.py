@@ -52,7 +52,7 @@ def main() -> None:
 @click.option("--keep", metavar="PATH", help="Write the store here, and not to a temporary folder.")
 def demo(fashion_mnist: Path | None, keep: str | None) -> None:
     """Write features once, then train sklearn, xgboost and torch on them."""
-    from featurestore._demo import run
+    from featurestore._cli.demo import run
 
     run(fashion_mnist, keep, click.echo)
 

@@ -10,10 +10,10 @@ import click
 import featurestore as fst
 from featurestore._base.arguments import DEFAULT_MEMORY
 from featurestore._cli.inspecting import printable
-from featurestore._sources.formats import is_zarr
-from featurestore._sources.paths import natural_order
-from featurestore._sources.recipes import TABLE_SUFFIXES
-from featurestore._sources.records import key_column
+from featurestore._ingest.formats import is_zarr
+from featurestore._ingest.paths import natural_order
+from featurestore._ingest.recipes import TABLE_SUFFIXES
+from featurestore._ingest.records import key_column
 
 _OPTIONS = {
     "files": {"key", "stack", "label", "concat", "counted", "trust"},

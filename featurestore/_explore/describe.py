@@ -19,10 +19,11 @@ from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array, Ragged
 from featurestore._base.threads import limit_threads, thread_count
 from featurestore._explore.features import as_matrix, numeric_spec, tiles
+from featurestore._plan.budget import equal_share, memory_for_window, threads_within
 from featurestore._plan.plan import Order, Plan
+from featurestore._plan.view import View
 from featurestore._read.rows import read
 from featurestore._read.scan import make_plan
-from featurestore._view import View
 
 _WINDOW_BYTES = 8 << 20
 # A task folds in this many windows at most, so that a terabyte is a few thousand tasks.
@@ -97,8 +98,9 @@ class _Moments:
 def describe(view: View, name: str, memory: int, *, progress: bool) -> pd.DataFrame:
     array = numeric_spec(view, name, "describe").values
     least = max(array.row_items * 48 * _PARTIALS, 4 * _WINDOW_BYTES)
-    threads = max(min(thread_count(), memory // least), 1)
-    plan = make_plan(view.select([name]), Order(3 * min(memory // threads // 4, _WINDOW_BYTES)))
+    threads = threads_within(memory, least, thread_count())
+    window = min(equal_share(memory, 4 * threads), _WINDOW_BYTES)
+    plan = make_plan(view.select([name]), Order(memory_for_window(window)))
     total = _Moments.empty(array.row_items)
     if len(view):
         with progress_bar("Describing", len(view), enabled=progress) as advance:

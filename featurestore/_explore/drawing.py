@@ -14,9 +14,10 @@ from featurestore._explore.colors import MISSING, PLAIN, Coloring, class_ticks
 from featurestore._explore.embedding import Embedding
 from featurestore._explore.features import as_matrix
 from featurestore._explore.markup import counted, printable
+from featurestore._plan.budget import sample_bytes
+from featurestore._plan.view import View
 from featurestore._read.rows import read_lengths
 from featurestore._read.scan import scan
-from featurestore._view import View
 
 # Users' text is never a formula.
 _AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}
@@ -116,7 +117,7 @@ def bars(ax: Any, counts: Any, name: str, note: str) -> Any:
 
 
 def _each_row(view: View, memory: int) -> Iterator[Array]:
-    with closing(scan(view, memory // 2)) as blocks:
+    with closing(scan(view, sample_bytes(memory))) as blocks:
         for block in blocks:
             rows = block[view.columns[0]]
             yield from rows.tolist() if isinstance(rows, Ragged) else rows

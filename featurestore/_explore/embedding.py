@@ -9,7 +9,7 @@ from featurestore._base.rows import Array, Indices
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._explore import features
 from featurestore._explore.markup import printable
-from featurestore._view import View
+from featurestore._plan.view import View
 
 
 @dataclass(frozen=True)

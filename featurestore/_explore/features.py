@@ -11,12 +11,10 @@ from featurestore._base.rows import Array, Indices, Ragged, Rows
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._explore.markup import counted
 from featurestore._format.schema import ColumnSpec
+from featurestore._plan.budget import pooled_sample_bytes, sample_read_memory
+from featurestore._plan.view import View
 from featurestore._read.rows import read, read_lengths
 from featurestore._read.scan import check_labels, scan
-from featurestore._view import View
-
-# Ragged rows are pooled as they are read, so it is time and not memory that limits their sample.
-_POOLED_BUDGETS = 4
 
 
 def is_label(spec: ColumnSpec) -> bool:
@@ -103,10 +101,10 @@ def sample_matrix(
     drawn = affordable(
         view, name, draw(view, most, seed), 2 * (width * dtype.itemsize + 64), memory
     )
-    positions = within(view, name, drawn, _POOLED_BUDGETS * memory)
+    positions = within(view, name, drawn, pooled_sample_bytes(memory))
     matrix, done = np.empty((len(positions), width), dtype), 0
     with progress_bar("Sampling", len(positions), enabled=progress) as advance:
-        for block in scan(view.select([name]).take(positions), memory // 4):
+        for block in scan(view.select([name]).take(positions), sample_read_memory(memory)):
             rows = as_matrix(block[name])
             matrix[done : done + len(rows)] = rows
             done += len(rows)

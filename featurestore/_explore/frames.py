@@ -13,9 +13,9 @@ from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array, Ragged, Rows
 from featurestore._errors import TooLargeError
 from featurestore._explore.markup import printable
+from featurestore._plan.view import View
 from featurestore._read.rows import machine_memory, read, read_lengths
 from featurestore._read.scan import scan_values
-from featurestore._view import View
 
 # What an array costs as a cell of a frame, beyond its values.
 _CELL_BYTES = 136

@@ -18,10 +18,11 @@ from featurestore._base.rows import Array, Indices, Ragged, bounds_of
 from featurestore._base.threads import limit_threads, ordered_map, thread_count
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._explore.features import as_matrix, numeric_spec, tiles
+from featurestore._plan.budget import equal_share, memory_for_window, threads_within
 from featurestore._plan.plan import Order
+from featurestore._plan.view import View
 from featurestore._read.rows import check_fits, read
 from featurestore._read.scan import make_plan
-from featurestore._view import View
 from featurestore._write.values import UnfitError, as_array
 
 _WINDOW_BYTES = 8 << 20
@@ -50,10 +51,10 @@ def nearest(
     k = min(whole_number(k, "k", minimum=1), len(view))
     queries, single = _queries(view, name, query)
     check_fits(view, 64 * k * len(queries))
-    threads = max(min(thread_count(), memory // (_THREAD_WINDOWS * _WINDOW_BYTES // 2)), 1)
-    room = min(memory // (threads * _THREAD_WINDOWS), _WINDOW_BYTES)
+    threads = threads_within(memory, _THREAD_WINDOWS * _WINDOW_BYTES // 2, thread_count())
+    room = min(equal_share(memory, threads * _THREAD_WINDOWS), _WINDOW_BYTES)
     search = _Search(queries, k, metric, room)
-    plan = make_plan(view.select([name]), Order(3 * room))
+    plan = make_plan(view.select([name]), Order(memory_for_window(room)))
 
     def screen(number: int) -> tuple[_Found, int]:
         start, stop = plan.bounds[number : number + 2].tolist()

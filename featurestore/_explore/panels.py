@@ -13,8 +13,8 @@ from featurestore._explore import features, pictures
 from featurestore._explore.colors import Coloring
 from featurestore._explore.embedding import Embedding
 from featurestore._explore.markup import printable, render
+from featurestore._plan.view import View
 from featurestore._read.rows import read_row
-from featurestore._view import View
 
 _MOST_LABELS = 6
 _MOST_IMAGES = 2

@@ -13,8 +13,9 @@ from featurestore._explore import drawing, features, pictures
 from featurestore._explore.colors import color_values, coloring
 from featurestore._explore.embedding import embed
 from featurestore._explore.markup import counted, printable
+from featurestore._plan.budget import sample_bytes, sample_read_memory
+from featurestore._plan.view import View
 from featurestore._read.scan import check_labels, scan_values
-from featurestore._view import View
 
 _MOST_ROWS = 1024
 _MOST_BINS = 10_000
@@ -108,9 +109,13 @@ class Plots:
             raise ArgumentError(
                 f"{view.location}: column {column!r} has features 0 to {width - 1}, not {feature}."
             )
-        positions = features.within(view, column, features.draw(view, sample, seed), budget // 2)
+        positions = features.within(
+            view, column, features.draw(view, sample, seed), sample_bytes(budget)
+        )
         label, parts, missing = "Sampling" if progress else None, [], 0
-        with closing(scan_values(view.take(positions), column, budget // 4, label=label)) as blocks:
+        with closing(
+            scan_values(view.take(positions), column, sample_read_memory(budget), label=label)
+        ) as blocks:
             for block in blocks:
                 values = block if feature is None else features.as_matrix(block)[:, feature]
                 parts.append(values[np.isfinite(values)])

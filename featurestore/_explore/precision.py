@@ -17,9 +17,10 @@ from featurestore._explore.nearest import nearest_in
 from featurestore._format.codecs import Codec, choose_codec
 from featurestore._format.precision import KeepBits, Precision, round_to, stored_dtype
 from featurestore._format.schema import choose_layout
+from featurestore._plan.budget import report_chunks_bytes, report_sample_bytes
+from featurestore._plan.view import View
 from featurestore._read.rows import read, read_lengths
 from featurestore._read.scan import check_labels
-from featurestore._view import View
 
 _SETTINGS: tuple[Precision, ...] = (None, "float16", "bfloat16", *map(KeepBits, (10, 5, 3, 2, 1)))
 _CHUNK_BYTES = 64 << 10
@@ -56,7 +57,7 @@ def precision_report(
     cells = _COPIES * width + (0 if y is None else 2 * min(width, len(drawn)))
     cost = cells * features.float_type(spec.dtype).itemsize
     drawn = features.affordable(view, name, drawn, cost, memory)
-    positions = features.within(view, name, drawn, memory // 3)
+    positions = features.within(view, name, drawn, report_sample_bytes(memory))
     rng = np.random.default_rng(seed)
     # In random order, so that any stretch of the sample is a sample too.
     positions = rng.permutation(positions)
@@ -115,7 +116,7 @@ class _Sizes:
         # Long enough for a whole chunk even after float64 has become float16.
         length = 1 if row_bytes > _CHUNK_BYTES else 4 * choose_layout(row_bytes, _CHUNK_BYTES)[0]
         slots = -(-len(view) // length)
-        count = max(min(_RUNS, slots, memory // 8 // (length * row_bytes)), 1)
+        count = max(min(_RUNS, slots, report_chunks_bytes(memory) // (length * row_bytes)), 1)
         strata = pairwise(slots * number // count for number in range(count + 1))
         starts = [length * int(rng.integers(low, high)) for low, high in strata]
         positions = [np.arange(start, min(start + length, len(view))) for start in starts]

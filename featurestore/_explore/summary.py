@@ -10,7 +10,7 @@ from typing import Any
 from featurestore._base.arguments import format_size
 from featurestore._explore.markup import counted, printable, render
 from featurestore._format.snapshot import Snapshot
-from featurestore._view import View
+from featurestore._plan.view import View
 
 _HEADER = ("column", "shape", "dtype", "raw", "stored", "ratio", "codec", "precision")
 _NUMERIC = ("raw", "stored", "ratio")

@@ -18,8 +18,8 @@ from featurestore._explore.colors import PLAIN, color_values, coloring
 from featurestore._explore.embedding import Embedding, embed
 from featurestore._explore.markup import counted, printable
 from featurestore._explore.nearest import check_metric, nearest
+from featurestore._plan.view import View
 from featurestore._read.scan import check_labels
-from featurestore._view import View
 
 # A click searches a whole column up to this size. Past it, only the sample, unless asked.
 _QUICK_BYTES = 1 << 30

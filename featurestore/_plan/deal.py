@@ -6,11 +6,11 @@ units is dealt at random, one unit to each pile, and the piles are laid end to e
 
 import numpy as np
 
-from featurestore import _rowset
 from featurestore._base.caching import cached_property
 from featurestore._base.rows import Indices, bounds_of, expand_ranges
+from featurestore._plan import rowset
 from featurestore._plan.hashing import mix, permute
-from featurestore._view import View
+from featurestore._plan.view import View
 
 # With fewer units than this, a window of a store that is sorted by class is a poor sample of it.
 MIN_UNITS = 64
@@ -57,7 +57,7 @@ class Deal:
 
     @cached_property
     def _pile_bounds(self) -> Indices:
-        step = max(_rowset.BLOCK // self._runs, 1)
+        step = max(rowset.BLOCK // self._runs, 1)
         sizes = [
             self._units(first, min(first + step, self._piles))[1].reshape(-1, self._runs).sum(1)
             for first in range(0, self._piles, step)
@@ -74,7 +74,7 @@ class Deal:
 
     def _units(self, first: int, stop: int) -> tuple[Indices, Indices]:
         """Return where the units of some piles start in stored order, and their lengths."""
-        if self._runs * self._piles > _rowset.BLOCK:
+        if self._runs * self._piles > rowset.BLOCK:
             return self._deal(first, stop)
         part = slice(first * self._runs, stop * self._runs)
         return self._all_units[0][part], self._all_units[1][part]
@@ -104,10 +104,10 @@ class Deal:
         return np.where(places < count, starts, count)
 
     @cached_property
-    def _stored_order(self) -> tuple[_rowset.RowSet, Indices | None]:
+    def _stored_order(self) -> tuple[rowset.RowSet, Indices | None]:
         """The view's rows in ascending order, and the positions that they have in the view."""
         view = self._view
-        if _rowset.ascends(view.rows):
+        if rowset.ascends(view.rows):
             return view.rows, None
         rows = view.rows.at(np.arange(len(view)))
         positions = np.argsort(rows, kind="stable")
@@ -116,4 +116,4 @@ class Deal:
         # over the piles like any other rows.
         rows += (np.arange(len(rows)) - rows.searchsorted(rows)) * view.bounds[-1]
         by_copy = np.argsort(rows, kind="stable")
-        return _rowset.Listed(rows[by_copy]), positions[by_copy]
+        return rowset.Listed(rows[by_copy]), positions[by_copy]

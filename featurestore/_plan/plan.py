@@ -12,14 +12,13 @@ import numpy as np
 from featurestore._base.caching import cached_property
 from featurestore._base.rows import Indices, bounds_of
 from featurestore._format.snapshot import Snapshot
+from featurestore._plan.budget import INDEX_BYTES, window_bytes
 from featurestore._plan.deal import Deal
 from featurestore._plan.hashing import derive, permute
 from featurestore._plan.requests import is_slight, requests_for_run
+from featurestore._plan.view import View
 from featurestore._storage.base import is_url
-from featurestore._view import View
 
-# The row numbers, permutations and sort keys that a row needs while its window is read.
-INDEX_BYTES = 40
 # In stored order a larger window gains nothing.
 _SEQUENTIAL_BYTES = 32 << 20
 # On an object store a shuffle deals runs of chunks, each one request. The pairs are a run's stored
@@ -93,8 +92,8 @@ class Plan:
 
     @cached_property
     def window_bytes(self) -> int:
-        third = self.order.memory // 3
-        return max(third if self.order.shuffle else min(third, _SEQUENTIAL_BYTES), 1)
+        size = window_bytes(self.order.memory)
+        return size if self.order.shuffle else min(size, _SEQUENTIAL_BYTES)
 
     @cached_property
     def is_remote(self) -> bool:

@@ -16,7 +16,7 @@ import numpy as np
 from featurestore._base.rows import Array, Indices, bounds_of
 from featurestore._errors import ArgumentError
 from featurestore._plan.hashing import derive, hash_text, mix
-from featurestore._rowset import BLOCK
+from featurestore._plan.rowset import BLOCK
 
 Shares = Sequence[Fraction]
 

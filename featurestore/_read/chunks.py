@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from featurestore._base.lru import LRUCache
 from featurestore._base.rows import Array
 from featurestore._base.threads import thread_count
 from featurestore._errors import FeatureStoreError
@@ -14,7 +15,6 @@ from featurestore._format.loading import load_chunks
 from featurestore._format.schema import ArraySpec
 from featurestore._format.shard import ShardReader, Trailer
 from featurestore._read import remote
-from featurestore._read.recent import Recent
 from featurestore._storage.base import Storage, storage_error
 from featurestore._storage.remote import RemoteStorage
 
@@ -129,7 +129,7 @@ def fetch_chunks(storage: RemoteStorage, spec: ArraySpec, chunks: Sequence[int])
     return decode
 
 
-class _ChunkCache(Recent):
+class _ChunkCache(LRUCache):
     """The chunks most recently used, for callers that ask for a few rows at a time."""
 
     def chunk(self, storage: Storage, spec: ArraySpec, chunk: int) -> Array:

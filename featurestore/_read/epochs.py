@@ -10,8 +10,8 @@ from featurestore._base.caching import cached_property
 from featurestore._base.rows import Array, Batch, Indices, Ragged
 from featurestore._errors import ArgumentError
 from featurestore._plan.plan import Order, Plan, balanced_positions
+from featurestore._plan.view import View
 from featurestore._read.scan import check_labels, ragged_bytes, read_codes
-from featurestore._view import View
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,8 +8,8 @@ import numpy as np
 from featurestore._base.arguments import listing
 from featurestore._base.rows import Array, Indices
 from featurestore._errors import MissingKeyError, SchemaError
+from featurestore._plan.view import View
 from featurestore._read.scan import check_labels, scan_values
-from featurestore._view import View
 
 
 def locate(view: View, column: str, keys: Array, memory: int, *, where: str) -> Indices:

@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from featurestore._base.lru import LRUCache
 from featurestore._format.codecs import FormatError
 from featurestore._format.schema import ArraySpec
 from featurestore._format.shard import ShardReader
 from featurestore._plan.requests import INDEX_CACHE_BYTES, is_slight, page_chunks
-from featurestore._read.recent import Recent
 from featurestore._storage.remote import ObjectChangedError, RemoteStorage
 
 _MOST_REQUESTS = 32
@@ -44,7 +44,7 @@ def request_threads(requests: Sequence[Request], result_bytes: int) -> int:
     return max(sum(total <= room for total in itertools.accumulate(largest)), 2)
 
 
-_shards, _pages = Recent(INDEX_CACHE_BYTES), Recent(_PAGE_CACHE_BYTES)
+_shards, _pages = LRUCache(INDEX_CACHE_BYTES), LRUCache(_PAGE_CACHE_BYTES)
 
 
 def forget() -> None:

@@ -16,11 +16,11 @@ from featurestore._base.rows import Array, Batch, Indices, Ragged, bounds_of
 from featurestore._errors import CorruptStoreError, Damage, TooLargeError
 from featurestore._format.schema import ArraySpec
 from featurestore._format.snapshot import Snapshot
+from featurestore._plan.view import View
 from featurestore._read.chunks import CACHE_BYTES, ChunkError, Trailers, cache
 from featurestore._read.gather import Task, range_tasks, row_tasks, run_tasks
 from featurestore._read.recycling import Recycler
 from featurestore._read.remote import Request
-from featurestore._view import View
 
 _TRAILER_BYTES = 1 << 20
 

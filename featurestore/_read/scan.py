@@ -9,10 +9,11 @@ import numpy as np
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array, Batch, Indices, Ragged
 from featurestore._errors import ArgumentError
+from featurestore._plan.budget import scan_batch_bytes
 from featurestore._plan.plan import Order, Plan
+from featurestore._plan.view import View
 from featurestore._read.rows import read_lengths
 from featurestore._read.stream import Stretch, read_batches
-from featurestore._view import View
 
 _BLOCK_BYTES = 8 << 20
 
@@ -33,7 +34,7 @@ def make_plan(view: View, order: Order) -> Plan:
 
 def read_blocks(plan: Plan, start: int = 0) -> Generator[Batch, None, None]:
     """Yield a plan's rows from slot `start` on, in blocks of whatever size is efficient."""
-    size = max(min(_BLOCK_BYTES, plan.order.memory // 8) // plan.row_cost, 1)
+    size = max(min(_BLOCK_BYTES, scan_batch_bytes(plan.order.memory)) // plan.row_cost, 1)
     if plan.ragged_bytes is None:
         return read_batches([Stretch(plan, start, plan.rows, size)])
     # Ragged rows are budgeted by window, so no block may reach past the end of one.

@@ -8,10 +8,10 @@ from featurestore._base.rows import Array, dense
 from featurestore._errors import ArgumentError
 from featurestore._plan import splits
 from featurestore._plan.plan import Order, Plan
+from featurestore._plan.rowset import BLOCK
+from featurestore._plan.view import View
 from featurestore._read.scan import check_labels, read_codes
 from featurestore._read.stream import Stretch, read_batches
-from featurestore._rowset import BLOCK
-from featurestore._view import View
 
 
 @dataclass(frozen=True)

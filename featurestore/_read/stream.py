@@ -7,12 +7,10 @@ from dataclasses import dataclass
 
 from featurestore._base.rows import Batch, Indices, join_rows, take_rows
 from featurestore._base.threads import run_ahead
+from featurestore._plan.budget import read_ahead_bytes, window_bytes
 from featurestore._plan.plan import Plan, Window
 from featurestore._read.windows import WindowReader, spare_bytes
 
-# Of the memory budget: two windows, and room for the slivers of two more where stretches meet.
-# Windows also get whatever the resident columns leave of their share.
-_AHEAD_SHARE = 0.75
 # A direct plan is read in pieces of whole batches: about this large, and at most this many ahead.
 _PIECE_BYTES = 8 << 20
 _PIECES = 4
@@ -91,7 +89,7 @@ def _jobs(stretches: Iterable[Stretch]) -> Iterator[tuple[float, Callable[[], _L
     for stretch in stretches:
         plan = stretch.plan
         reader = reader or WindowReader(plan.order.memory)
-        room = plan.order.memory * _AHEAD_SHARE + (0 if plan.is_direct else spare_bytes(plan))
+        room = read_ahead_bytes(plan.order.memory) + (0 if plan.is_direct else spare_bytes(plan))
         for stop, share, locate in _pieces(stretch, window_of):
             last = stop == stretch.stop and not stretch.runs_on
             yield share / room, functools.partial(_load, reader, stretch, locate, last)
@@ -113,7 +111,7 @@ def _pieces(
     if stretch.start >= stretch.stop:
         return
     if plan.is_direct:
-        least = plan.order.memory * _AHEAD_SHARE / _PIECES
+        least = read_ahead_bytes(plan.order.memory) / _PIECES
         # An object store answers slowly, so there a piece should hold as many requests as it can.
         piece = least if plan.is_remote else min(least, _PIECE_BYTES)
         batches = int(piece) // (plan.row_cost * stretch.batch_size)
@@ -134,5 +132,5 @@ def _pieces(
         # A window counts as full even when it is small, or a small store would be read many
         # epochs ahead.
         least = 0.25 if len(plan) == 1 else 0
-        cost = plan.order.memory / 3 * max((stop - start) / (high - low), least)
+        cost = window_bytes(plan.order.memory) * max((stop - start) / (high - low), least)
         yield stop, cost, functools.partial(part, number, start - low, stop - low)

@@ -8,7 +8,6 @@ from itertools import pairwise
 
 import numpy as np
 
-from featurestore import _rowset
 from featurestore._base.progress import progress_bar
 from featurestore._base.threads import ordered_map, thread_count
 from featurestore._errors import CorruptStoreError, Damage
@@ -18,11 +17,13 @@ from featurestore._format.metadata import ROOT_KEY, array_documents, describes, 
 from featurestore._format.schema import ArraySpec, ColumnSpec
 from featurestore._format.shard import ShardReader
 from featurestore._format.snapshot import Snapshot
+from featurestore._plan import rowset
+from featurestore._plan.budget import threads_within
+from featurestore._plan.view import View
 from featurestore._read.chunks import ChunkError, as_chunks, decode_chunks, new_chunks
 from featurestore._read.gather import TASK_BYTES
 from featurestore._storage.base import Storage, explain_failures
 from featurestore._storage.local import LocalStorage
-from featurestore._view import View
 
 # Entries `start` to `stop` of an array, and what is wrong with them.
 _Fault = tuple[int, int, str]
@@ -37,7 +38,7 @@ def verify(view: View, memory: int, *, progress: bool) -> None:
     ]
     total = sum(array.shard_count for _, column in columns for array in column.arrays)
     largest = max((a.chunk_bytes for _, column in columns for a in column.arrays), default=0)
-    threads = max(min(thread_count(), memory // (2 * max(largest, TASK_BYTES))), 1)
+    threads = threads_within(memory, 2 * max(largest, TASK_BYTES), thread_count())
     damage: list[Damage] = []
     with progress_bar("Verifying", total, enabled=progress, unit="shards") as advance:
         for snapshot, column in columns:
@@ -72,10 +73,10 @@ def _touches(view: View, snapshot: Snapshot, start: int, stop: int) -> bool:
         if other != snapshot:
             continue
         low, high = start + offset, stop + offset
-        if _rowset.ascends(view.rows):
+        if rowset.ascends(view.rows):
             if np.diff(view.rows.rank(np.array([low, high])))[0]:
                 return True
-        elif any(((low <= rows) & (rows < high)).any() for rows in _rowset.blocks(view.rows)):
+        elif any(((low <= rows) & (rows < high)).any() for rows in rowset.blocks(view.rows)):
             return True
     return False
 

@@ -5,16 +5,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from featurestore._base.rows import Batch, Indices, Rows, join_rows, take_rows
+from featurestore._plan.budget import resident_bytes, shard_index_bytes
 from featurestore._plan.plan import Plan
+from featurestore._plan.rowset import BLOCK
+from featurestore._plan.view import View
 from featurestore._read.chunks import Trailers
 from featurestore._read.recycling import Recycler
 from featurestore._read.rows import read
-from featurestore._rowset import BLOCK
-from featurestore._view import View
-
-# Of the memory budget.
-_RESIDENT_SHARE = 1 / 8
-_TRAILER_SHARE = 1 / 32
 
 
 class WindowReader:
@@ -24,7 +21,7 @@ class WindowReader:
     """
 
     def __init__(self, memory: int) -> None:
-        self._recycler, self._trailers = Recycler(), Trailers(int(memory * _TRAILER_SHARE))
+        self._recycler, self._trailers = Recycler(), Trailers(shard_index_bytes(memory))
         self._view: View | None = None
         self._residents: Batch = {}
 
@@ -48,12 +45,12 @@ class WindowReader:
 def spare_bytes(plan: Plan) -> float:
     """Return the bytes of their share that the resident columns do not need."""
     used = len(plan.view) * sum(map(plan.view.row_bytes, _residents_of(plan)))
-    return plan.order.memory * _RESIDENT_SHARE - used
+    return resident_bytes(plan.order.memory) - used
 
 
 def _residents_of(plan: Plan) -> Iterator[str]:
     view = plan.view
-    room = plan.order.memory * _RESIDENT_SHARE
+    room = resident_bytes(plan.order.memory)
     for name in sorted(view.columns, key=view.row_bytes):
         room -= len(view) * view.row_bytes(name)
         if room >= 0 and view.spec(name).chunk_rows > view.spec(plan.widest).chunk_rows:

@@ -28,8 +28,8 @@ T = TypeVar("T")
 PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4, 6.4)
 
 # 409 is S3's answer to two conditional puts at once.
-_PASSING_STATUSES = (408, 409, 429, 500, 502, 503, 504)
-_PASSING_ERRORS = (
+_TRANSIENT_STATUSES = (408, 409, 429, 500, 502, 503, 504)
+_TRANSIENT_ERRORS = (
     ("builtins", "ConnectionError"),
     ("builtins", "TimeoutError"),
     ("aiohttp", "ClientConnectionError"),
@@ -193,7 +193,7 @@ class Access:
         return hash(self._token)
 
     def call(self, location: str, action: str, attempt: Callable[[Client], T]) -> T:
-        """Make a request, and again while its failure may pass.
+        """Make a request, and again while its failure is transient.
 
         FileNotFoundError and FileExistsError are answers and come through. Other errors are ours.
         """
@@ -202,17 +202,17 @@ class Access:
             try:
                 return attempt(client)
             except Exception as error:
-                passing = _may_pass(error)
-                if not passing and isinstance(error, FileNotFoundError | FileExistsError):
+                transient = _is_transient(error)
+                if not transient and isinstance(error, FileNotFoundError | FileExistsError):
                     raise
-                if not passing or (pause := next(pauses, None)) is None:
+                if not transient or (pause := next(pauses, None)) is None:
                     raise self._explained(error, f"{location}: could not {action}") from None
             # Not the shared generator, which users seed.
             time.sleep(pause * random.SystemRandom().uniform(0.5, 1))
 
     def _explained(self, error: Exception, failure: str) -> StorageError:
         cause = self._scrubbed(error)
-        if _may_pass(error):
+        if _is_transient(error):
             return StorageError(
                 f"{failure} in {len(PAUSES) + 1} attempts: {cause}. Check the network and the "
                 "endpoint in storage_options, and try again."
@@ -307,9 +307,9 @@ def _status(error: BaseException) -> int | None:
     return None
 
 
-def _may_pass(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
     if (status := _status(error)) is not None:
         # S3 reports an upload that stalled as a bad request.
         stalled = status == 400 and "RequestTimeout" in str(error.__cause__)
-        return status in _PASSING_STATUSES or stalled
-    return any(is_instance(cause, *kind) for cause in _causes(error) for kind in _PASSING_ERRORS)
+        return status in _TRANSIENT_STATUSES or stalled
+    return any(is_instance(cause, *kind) for cause in _causes(error) for kind in _TRANSIENT_ERRORS)

@@ -8,8 +8,9 @@ import dask.array as da
 import numpy as np
 from dask.delayed import delayed
 
-from featurestore import _dask
 from featurestore._base.rows import Array
+from featurestore._plan.budget import input_memory
+from featurestore._read.blocks import active_client
 from featurestore._training.batches import batch_rows, features, scan
 from featurestore._training.cluster import on_parts
 from featurestore._training.data import Data
@@ -31,7 +32,7 @@ def apply(function: Function, data: Data, memory: int, *, label: str | None) -> 
     """Return the function's rows in the data's order. It runs on the active client, if any."""
     if not len(data):
         return probe(function, data, memory)
-    if (client := _dask.active_client()) is None:
+    if (client := active_client()) is None:
         return _apply(data.only("x"), function, memory, label)
     parts = dict(on_parts(client, _apply, data.only("x"), function, memory, label=label))
     return np.concatenate([parts[number] for number in sorted(parts)])
@@ -67,7 +68,7 @@ def apply_lazily(function: Function, data: Data, memory: int) -> Any:
     width = int(np.prod(meta.shape[1:]))
     size = batch_rows(max(width, data.width()), memory)
     growth = width * meta.itemsize / (data.width() * data.empty("x").itemsize)
-    x = data.only("x").arrays(max(int(memory / max(growth, 1)), 1))["x"]
+    x = data.only("x").arrays(input_memory(memory, growth))["x"]
     token = uuid.uuid4().hex
     rows = "abcdefghijklm"[: x.ndim]
     new_axes = dict(zip("nopqrstuvwxyz", meta.shape[1:], strict=False))

@@ -9,6 +9,7 @@ from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array
 from featurestore._base.threads import limit_threads, prefetch, thread_count
 from featurestore._errors import SchemaError
+from featurestore._plan.budget import minibatch_bytes
 from featurestore._plan.plan import Order
 from featurestore._training.data import Block, Data, Load
 
@@ -18,7 +19,7 @@ _BATCH_BYTES = (1 << 20, 16 << 20)
 
 def batch_rows(width: int, memory: int) -> int:
     """Return a batch size that leaves room for a few float64 copies of the batch."""
-    return max(int(np.clip(memory // 16, *_BATCH_BYTES)) // (8 * width), 1)
+    return max(int(np.clip(minibatch_bytes(memory), *_BATCH_BYTES)) // (8 * width), 1)
 
 
 def cut(rows: int, size: int, least: int = 1) -> Iterator[int]:

@@ -10,22 +10,17 @@ from typing import Any, TypeAlias
 import dask.array as da
 import numpy as np
 
-from featurestore import _dask
-from featurestore._base.optional import is_instance
 from featurestore._base.rows import Array, Indices, bounds_of, dense
-from featurestore._column import Column
-from featurestore._errors import ArgumentError, ArgumentTypeError, SchemaError
+from featurestore._errors import ArgumentError, SchemaError
+from featurestore._plan.budget import resident_bytes, window_bytes
 from featurestore._plan.plan import Order, Plan
+from featurestore._plan.view import View
+from featurestore._read.blocks import Blocks, is_persisted, positions, to_dask
 from featurestore._read.rows import read
-from featurestore._store import Store, view_of
-from featurestore._view import View
 
 # Rows by role: "x", "y", "sample_weight" and so on. The caller may change them in place.
 Block: TypeAlias = dict[str, Array]
 Load: TypeAlias = Callable[[], Block]
-
-# Labels and weights stay in memory during a shuffle while they take at most this much of it.
-_RESIDENT_SHARE = 0.125
 
 
 class Data(ABC):
@@ -108,7 +103,7 @@ class Data(ABC):
 
 
 @dataclass(frozen=True, eq=False)
-class _Columns(Data):
+class ColumnData(Data):
     view: View
     columns: Mapping[str, str]
     first_row: int = 0
@@ -146,7 +141,7 @@ class _Columns(Data):
         return Plan(self.view.select(self.columns.values()), order)
 
     def _arrays(self, plan: Plan) -> dict[str, Any]:
-        arrays = dict(zip(plan.view.columns, _dask.to_dask(plan), strict=True))
+        arrays = dict(zip(plan.view.columns, to_dask(plan), strict=True))
         return {role: arrays[name] for role, name in self.columns.items()}
 
     def loads(self, order: Order, epochs: int = 1) -> Iterator[Load]:
@@ -154,12 +149,12 @@ class _Columns(Data):
         for epoch in range(epochs):
             plan = self._plan(replace(order, epoch=epoch))
             arrays = {r: array for r, array in self._arrays(plan).items() if r not in residents}
-            blocks = _dask.Blocks([*arrays.values(), _dask.positions(plan)])
+            blocks = Blocks([*arrays.values(), positions(plan)])
             for number in range(len(blocks)):
                 yield functools.partial(self._load, blocks, number, list(arrays), residents)
 
     @staticmethod
-    def _load(blocks: _dask.Blocks, number: int, roles: list[str], residents: Block) -> Block:
+    def _load(blocks: Blocks, number: int, roles: list[str], residents: Block) -> Block:
         *values, positions = blocks.block(number)
         block = dict(zip(roles, values, strict=True))
         return block | {role: rows[positions] for role, rows in residents.items()}
@@ -169,14 +164,14 @@ class _Columns(Data):
         view = self.view
         narrow = {role: name for role, name in self.columns.items() if role != "x"}
         size = len(view) * sum(map(view.row_bytes, narrow.values()))
-        if not (order.shuffle and narrow) or size > order.memory * _RESIDENT_SHARE:
+        if not (order.shuffle and narrow) or size > resident_bytes(order.memory):
             return {}
         rows = read(view.select(narrow.values()))
         return {role: dense(rows[name]) for role, name in narrow.items()}
 
 
 @dataclass(frozen=True, eq=False)
-class _Arrays(Data):
+class ArrayData(Data):
     aligned: Mapping[str, Any]
     first_row: int = 0
 
@@ -186,7 +181,7 @@ class _Arrays(Data):
 
     @property
     def is_persisted(self) -> bool:
-        return _dask.is_persisted(self.aligned.values())
+        return is_persisted(self.aligned.values())
 
     def __len__(self) -> int:
         return len(next(iter(self.aligned.values())))
@@ -203,12 +198,12 @@ class _Arrays(Data):
 
     def take(self, rows: slice | Indices) -> Data:
         if isinstance(rows, slice):
-            return _Arrays({role: array[rows] for role, array in self.aligned.items()})
+            return ArrayData({role: array[rows] for role, array in self.aligned.items()})
         # Indexing by dask would gather from many blocks at once. These positions ascend.
         bounds = bounds_of(next(iter(self.aligned.values())).chunks[0])
         parts = np.split(rows, rows.searchsorted(bounds[1:-1]))
         wanted = [(n, part - bounds[n]) for n, part in enumerate(parts) if len(part)]
-        return _Arrays(
+        return ArrayData(
             {
                 role: da.concatenate([array.blocks[n][part].rechunk(-1) for n, part in wanted])
                 for role, array in self.aligned.items()
@@ -219,10 +214,10 @@ class _Arrays(Data):
         return dict(self.aligned)
 
     def loads(self, order: Order, epochs: int = 1) -> Iterator[Load]:
-        blocks = _dask.Blocks(list(self.aligned.values()))
+        blocks = Blocks(list(self.aligned.values()))
         numbers = np.flatnonzero(blocks.lengths)
         size = sum(array.nbytes for array in self.aligned.values())
-        windows = min(math.ceil(size / (order.memory / 3)), len(numbers))
+        windows = min(math.ceil(size / window_bytes(order.memory)), len(numbers))
         for epoch in range(epochs):
             if not order.shuffle:
                 yield from (functools.partial(self._load, blocks, [n], None) for n in numbers)
@@ -234,9 +229,7 @@ class _Arrays(Data):
             for window in range(windows):
                 yield functools.partial(self._load, blocks, dealt[window::windows], generator)
 
-    def _load(
-        self, blocks: _dask.Blocks, numbers: Any, generator: np.random.Generator | None
-    ) -> Block:
+    def _load(self, blocks: Blocks, numbers: Any, generator: np.random.Generator | None) -> Block:
         """Copy blocks into one window, since they may be views of the user's own arrays."""
         bounds = bounds_of([blocks.lengths[number] for number in numbers])
         count = int(bounds[-1])
@@ -259,87 +252,3 @@ class _Arrays(Data):
 def _plain(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """Strings become objects and numbers native, as a store gives them."""
     return np.dtype(object) if dtype.kind in "OUT" else dtype.newbyteorder("=")
-
-
-def has_column(data: Any, name: Any) -> bool:
-    """Whether an argument that names a column, or is an array, stands for any values."""
-    if isinstance(name, str):
-        return isinstance(data, Store) and name in data
-    return name is not None
-
-
-def resolve(data: Any, memory: int, *, x: Any, **others: Any) -> Data:
-    """Return what a call's arguments stand for. Roles that are None are left out.
-
-    `data` is a Store, in which each role is a column's name or an array, or it is the features.
-    """
-    roles = {"x": x} | {role: value for role, value in others.items() if value is not None}
-    if isinstance(data, Store):
-        view = view_of(data, "data")
-        if isinstance(x, list | tuple) and x and all(isinstance(n, str) and n in data for n in x):
-            raise ArgumentTypeError(
-                f"{view.location}: x names one column. To learn from several, join them into one "
-                "array, as in x=dask.array.hstack(store.to_dask('a', 'b'))."
-            )
-        names = {role: value for role, value in roles.items() if isinstance(value, str)}
-        for name in names.values():
-            if view.spec(name).is_ragged:
-                raise ArgumentError(
-                    f"{view.location}: column {name!r} is ragged, and a model needs rows of one "
-                    f"shape. Pass store[{name!r}].pool('mean') in its place."
-                )
-        found: Data = _Columns(view, names)
-        if len(names) < len(roles):
-            found = _from_arrays(roles | (found.arrays(memory) if names else {}), memory)
-    else:
-        found = _from_arrays(roles | {"x": data}, memory)
-    for role in roles.keys() - {"x", "y"}:
-        if found.width(role) != 1:
-            raise SchemaError(f"{found.where}: {role} needs one value in each row.")
-    if "sample_weight" in found:
-        found.require_numbers("sample_weight")
-    return found
-
-
-def resolve_held_out(given: Any, what: str, memory: int, **roles: Any) -> Data:
-    """Return validation data: a Store with the same columns, or arrays in the order of `roles`."""
-    if isinstance(given, tuple | list) and 0 < len(given) <= len(roles):
-        return resolve(given[0], memory, **dict(zip(roles, given, strict=False)))
-    if isinstance(given, Store) and all(isinstance(roles[r], str | None) for r in ("x", "y")):
-        kept = {
-            role: name
-            for role, name in roles.items()
-            if role != "sample_weight" or (isinstance(name, str) and name in given)
-        }
-        return resolve(given, memory, **kept)
-    raise ArgumentTypeError(
-        f"{what} must be a Store where x and y name columns, or else a pair of arrays (x, y)."
-    )
-
-
-def _from_arrays(roles: Mapping[str, Any], memory: int) -> Data:
-    return _Arrays(_dask.align({role: _lazy(role, value, memory) for role, value in roles.items()}))
-
-
-def _lazy(role: str, value: Any, memory: int) -> Any:
-    if isinstance(value, da.Array):
-        return value
-    if isinstance(value, Column):
-        return value.to_dask(memory=memory)
-    if isinstance(value, str) and role != "x":
-        raise ArgumentTypeError(
-            f"{role}={value!r} names a column, but the data is an array and not a Store. Pass "
-            f"{role} as an array too."
-        )
-    if isinstance(value, list) or is_instance(value, "pandas", "Series"):
-        value = np.asarray(value)
-    if not isinstance(value, np.ndarray) or not value.ndim:
-        raise ArgumentTypeError(
-            f"Expected a Store from fst.open(path), a column's name, or a dask or NumPy array for "
-            f"{role}, not {value!r:.60}."
-        )
-    # Small blocks, so that a shuffled window draws on many places.
-    rows = max(max(memory // 192, 4096) // max(value[:1].nbytes, 1), 1)
-    if value.dtype.kind in "UT":
-        value = value.astype(object)
-    return da.from_array(value, chunks=(rows, *value.shape[1:]), name=False)

@@ -12,11 +12,11 @@ from featurestore._errors import SchemaError
 from featurestore._format.metadata import ROOT_KEY
 from featurestore._format.schema import ColumnSpec, offsets_name
 from featurestore._format.snapshot import Snapshot
+from featurestore._plan.view import View
 from featurestore._read.opening import open_snapshot
 from featurestore._storage import files
 from featurestore._storage.base import explain_failures
 from featurestore._storage.local import LocalStorage, PathLike
-from featurestore._view import View
 from featurestore._write.appender import Appender
 from featurestore._write.columns import Columns
 from featurestore._write.commit import commit

@@ -17,6 +17,12 @@ from featurestore._format.codecs import FormatError, choose_codec
 from featurestore._format.loading import load_chunks
 from featurestore._format.schema import ArraySpec
 from featurestore._format.shard import Authors, ShardReader, build_trailer
+from featurestore._plan.budget import (
+    encode_ahead_bytes,
+    encode_task_bytes,
+    pending_bytes,
+    unwritten_bytes,
+)
 from featurestore._read.chunks import as_chunks, new_chunks
 from featurestore._storage import files
 from featurestore._storage.base import Buffer, Storage
@@ -167,7 +173,7 @@ class Appender:
         return replace(state, spec=spec, buffer=buffer, pending=rest)
 
     def _new_buffer(self) -> Array:
-        chunks = min(self.memory // 4, _BUFFER_BYTES) // self.spec.chunk_bytes
+        chunks = min(pending_bytes(self.memory), _BUFFER_BYTES) // self.spec.chunk_bytes
         # Strings may turn out far longer than the first ones were.
         return new_chunks(self.spec, 1 if self.spec.is_text else max(chunks, 1))
 
@@ -191,7 +197,9 @@ class Appender:
     ) -> Self:
         """Encode whole chunks and add them to the drafts."""
         spec, size = self.spec, self.spec.chunk_rows
-        step = size * max(min(_PIECE_BYTES, self.memory // 16) // (size * row_bytes), 1)
+        step = size * max(
+            min(_PIECE_BYTES, encode_task_bytes(self.memory)) // (size * row_bytes), 1
+        )
         pieces = [
             (rows[start : start + step], convert)
             for rows, convert in parts
@@ -218,11 +226,14 @@ class Appender:
             waiting.extend(itertools.chain.from_iterable(encoded))
             # zstandard's result keeps room for the raw chunk, however little of it is used.
             held = len(waiting) * size * row_bytes
-            if held >= self.memory // 8 or sum(len(body) for body, _ in waiting) >= _WRITE_BYTES:
+            if (
+                held >= unwritten_bytes(self.memory)
+                or sum(len(body) for body, _ in waiting) >= _WRITE_BYTES
+            ):
                 flush()
 
         # Encoding may run ahead of a slow disk, but only to the end of a round.
-        count = max(self.memory // (2 * step * row_bytes), 1)
+        count = max(encode_ahead_bytes(self.memory) // (step * row_bytes), 1)
         # Rows that are stored as they come need only checksums, which hold the GIL.
         as_given = spec.codec.is_raw and all(rows.dtype == spec.dtype for rows, _ in parts)
         threads = 1 if as_given else min(threads, max(count // 4, 1))

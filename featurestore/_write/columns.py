@@ -23,6 +23,7 @@ from featurestore._format.schema import (
     offsets_name,
 )
 from featurestore._format.snapshot import Snapshot
+from featurestore._plan.budget import appender_memory
 from featurestore._storage.base import Storage
 from featurestore._write.appender import Appender
 from featurestore._write.options import WriteOptions
@@ -236,8 +237,7 @@ class Columns:
 
     def _start(self, column: ColumnSpec, count: int) -> _Column:
         def start(spec: ArraySpec) -> Appender:
-            # The other half of the budget is for whatever produces the batches.
-            memory = self.options.memory // (2 * count)
+            memory = appender_memory(self.options.memory, count)
             compression = self.options.compression_of(column.name)
             return Appender(self.storage, spec, self.author, memory, compression)
 

@@ -18,9 +18,11 @@ from featurestore._base.arguments import (
 )
 from featurestore._base.progress import note, progress_bar
 from featurestore._errors import ArgumentError, FeatureStoreError, SchemaError
+from featurestore._plan.budget import validation_memory
 from featurestore._plan.plan import Order
+from featurestore._roles import has_column, resolve, resolve_held_out
 from featurestore._training.batches import Stream, batch_rows, batches, cut, require_finite, scan
-from featurestore._training.data import Block, Data, has_column, resolve, resolve_held_out
+from featurestore._training.data import Block, Data
 from featurestore._training.labels import require_same_kind
 from featurestore.sklearn import _estimators as estimators
 from featurestore.sklearn._classes import Classes
@@ -117,8 +119,9 @@ def fit(
         held_out.require_features(train.width())
         if supervised:
             require_same_kind(train, held_out)
-        # Two thirds of the budget are held by the training rows that were read ahead.
-        scorer = make_scorer(estimator, held_out, scoring, max(budget // 3, 1), progress=False)
+        scorer = make_scorer(
+            estimator, held_out, scoring, validation_memory(budget), progress=False
+        )
         validation = _Validation(last, scorer, patience)
     elif patience is not None or scoring is not None:
         raise ArgumentError(

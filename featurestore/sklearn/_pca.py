@@ -13,7 +13,6 @@ import numpy as np
 from scipy import linalg
 from sklearn.decomposition import PCA
 
-from featurestore import _dask
 from featurestore._base.arguments import (
     DEFAULT_MEMORY,
     Size,
@@ -23,9 +22,11 @@ from featurestore._base.arguments import (
 )
 from featurestore._base.rows import Array
 from featurestore._errors import ArgumentError, SchemaError
+from featurestore._read.blocks import active_client
+from featurestore._roles import resolve
 from featurestore._training.batches import batch_rows, require_finite, sample, scan
 from featurestore._training.cluster import on_parts
-from featurestore._training.data import Data, resolve
+from featurestore._training.data import Data
 
 # Up to this many features, or this many for each vector of a block, the covariance is formed.
 _EXACT_FEATURES, _EXACT_BLOCKS = 1024, 6
@@ -157,7 +158,7 @@ class _Covariance:
         """Return its product with the columns of `vectors`, or with None the matrix itself."""
         data, arguments = self._data, (self.shift, vectors, self._memory)
         label = f"PCA, pass {next(self._passes)}" if self._progress else None
-        if (client := _dask.active_client()) is None:
+        if (client := active_client()) is None:
             sums = _sums(data, *arguments, label)
         else:
             parts = (part for _, part in on_parts(client, _sums, data, *arguments, label=label))

@@ -16,9 +16,10 @@ from sklearn.utils import get_tags
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size
 from featurestore._base.rows import Array
 from featurestore._errors import ArgumentError, ArgumentTypeError
+from featurestore._roles import has_column, resolve
 from featurestore._training.apply import apply, apply_lazily
 from featurestore._training.batches import features, gather, scan
-from featurestore._training.data import Data, has_column, resolve
+from featurestore._training.data import Data
 from featurestore.sklearn import _estimators as estimators
 
 _RESPONSES = ("predict", "predict_proba", "predict_log_proba", "decision_function", "score_samples")

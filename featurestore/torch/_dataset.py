@@ -12,10 +12,10 @@ from torch.utils.data import default_collate, get_worker_info
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, listing, parse_size
 from featurestore._base.rows import Batch
 from featurestore._base.threads import limit_threads, thread_count
+from featurestore._plan.view import index_array
 from featurestore._read.epochs import Padding
 from featurestore._read.rows import read, read_lengths, read_row
 from featurestore._store import Store, view_of
-from featurestore._view import index_array
 from featurestore.torch._tensors import Converter, Names, Transform
 
 

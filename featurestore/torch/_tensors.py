@@ -13,9 +13,9 @@ from featurestore._base.arguments import listing, names_of
 from featurestore._base.rows import Array, Batch, Ragged, Rows
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._format.schema import ColumnSpec
+from featurestore._plan.view import View
 from featurestore._read.epochs import Padding
 from featurestore._read.scan import encode_labels, unique
-from featurestore._view import View
 
 Names: TypeAlias = str | Iterable[str]
 Transform: TypeAlias = Callable[[Any], Any]

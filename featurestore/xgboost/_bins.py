@@ -15,6 +15,7 @@ import xgboost as xgb
 
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array, Indices
+from featurestore._plan.budget import bin_sample_bytes, booster_read_memory
 from featurestore._training.batches import sample, scan
 from featurestore._training.data import Data
 
@@ -58,7 +59,7 @@ def find_grid(
     On wide data `foresee` gets an early estimate of the total of bins, so that it can refuse.
     """
     width = data.width()
-    fitting = max(memory // 2, _LEAST_SAMPLE_BYTES) // (4 * width)
+    fitting = max(bin_sample_bytes(memory), _LEAST_SAMPLE_BYTES) // (4 * width)
     chosen = sample(data, min(rows, max(fitting, 2 * max_bin)), np.random.default_rng(0))
     values, weights = _read(chosen.only("x", "sample_weight"), memory, progress)
     kept = {} if model is None else _thresholds(model)
@@ -97,7 +98,10 @@ def find_grid(
 def _read(data: Data, memory: int, progress: bool) -> tuple[Array, Array | None]:
     values, weights = np.empty((len(data), data.width()), np.float32), np.ones(len(data))
     done, label = 0, "Sampling" if progress else None
-    with scan(data, max(memory // 2, 1), label=label) as batches, np.errstate(over="ignore"):
+    with (
+        scan(data, booster_read_memory(memory), label=label) as batches,
+        np.errstate(over="ignore"),
+    ):
         for batch in batches:
             part = slice(done, done + len(batch["x"]))
             values[part], weights[part] = batch["x"], batch.get("sample_weight", 1)

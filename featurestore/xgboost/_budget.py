@@ -8,6 +8,7 @@ from typing import Any
 
 from featurestore._base.arguments import DEFAULT_MEMORY, format_size, parse_size
 from featurestore._errors import StorageError, TooLargeError
+from featurestore._plan.budget import page_bytes
 from featurestore._read.rows import machine_memory
 from featurestore._training.data import Data
 from featurestore.xgboost._bins import Grid
@@ -32,7 +33,7 @@ def default_leeway() -> int:
 
 def page_rows(features: int, memory: int) -> int:
     """Return the rows in a batch, which becomes a page. Small pages inflate the cache."""
-    return max(min(max(memory // 8, _BATCH_BYTES[0]), _BATCH_BYTES[1]) // (4 * features), 1)
+    return max(min(max(page_bytes(memory), _BATCH_BYTES[0]), _BATCH_BYTES[1]) // (4 * features), 1)
 
 
 @dataclass(frozen=True)

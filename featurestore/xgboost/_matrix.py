@@ -16,9 +16,11 @@ from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array
 from featurestore._base.threads import thread_count
 from featurestore._errors import ArgumentError, ArgumentTypeError, SchemaError
+from featurestore._plan.budget import booster_read_memory
+from featurestore._roles import resolve
 from featurestore._storage.local import PathLike
 from featurestore._training.batches import gather, refuse_values, scan
-from featurestore._training.data import Block, Data, resolve
+from featurestore._training.data import Block, Data
 from featurestore.xgboost import _bins, _labels
 from featurestore.xgboost._budget import Shape, page_rows
 from featurestore.xgboost._cache import cache_folder, cache_parent
@@ -227,7 +229,9 @@ class _Batches(xgb.DataIter):
         data, memory = self._data, self._settings.memory
         if self._batches is None:
             size = page_rows(data.width(), memory)
-            self._batches = self._pass.enter_context(scan(data, max(memory // 2, 1), size=size))
+            self._batches = self._pass.enter_context(
+                scan(data, booster_read_memory(memory), size=size)
+            )
         if (batch := next(self._batches, None)) is None:
             return False
         if self._settings.classes is not None and "y" in batch:

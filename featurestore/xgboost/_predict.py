@@ -9,8 +9,8 @@ import xgboost as xgb
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size
 from featurestore._base.rows import Array
 from featurestore._errors import ArgumentError, ArgumentTypeError
+from featurestore._roles import resolve
 from featurestore._training.apply import apply
-from featurestore._training.data import resolve
 from featurestore.xgboost import _labels
 
 

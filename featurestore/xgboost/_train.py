@@ -10,9 +10,10 @@ import xgboost as xgb
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size, whole_number
 from featurestore._base.threads import thread_count
 from featurestore._errors import ArgumentError, ArgumentTypeError, SchemaError
+from featurestore._roles import resolve, resolve_held_out
 from featurestore._storage.local import PathLike
 from featurestore._training.batches import gather
-from featurestore._training.data import Data, resolve, resolve_held_out
+from featurestore._training.data import Data
 from featurestore._training.labels import require_same_kind
 from featurestore.xgboost import _labels
 from featurestore.xgboost._budget import Shape, default_leeway

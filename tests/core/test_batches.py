@@ -11,8 +11,8 @@ from oracles import assert_same, open_files, our_threads
 
 import featurestore as fst
 from featurestore._plan.hashing import derive, permute
+from featurestore._plan.rowset import Range
 from featurestore._read import gather
-from featurestore._rowset import Range
 
 ROWS = 20_000
 

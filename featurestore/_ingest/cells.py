@@ -1,0 +1,148 @@
+"""The type of a column of text cells. Numbers are only those that lose nothing by being numbers."""
+
+import collections
+import re
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from featurestore._base.rows import Array
+from featurestore._ingest.problems import FileProblemError
+
+_WORDS = {
+    "": "empty",
+    **dict.fromkeys(("na", "n/a", "#n/a", "nan", "null", "none"), "missing"),
+    **{f"{sign}{word}": "infinite" for sign in ("", "+", "-") for word in ("inf", "infinity")},
+    **dict.fromkeys(("true", "false"), "bool"),
+}
+_WHOLE = re.compile(r"[-+]?(0|[1-9][0-9]{0,18})")
+_EVIDENT = re.compile(r"'|,.*\.|\..*,")
+_SPACES = " '"
+# Full-width forms, the minus sign, and the marks that typesetting puts between thousands.
+_TYPOGRAPHY = {code + 0xFEE0: code for code in range(0x21, 0x7F)} | str.maketrans(
+    "\u2212\u2019\u00a0\u202f", "-'''"
+)
+# Excel's way to keep the zeros of 007.
+_EXCEL_TEXT = re.compile(r'="(.*)"')
+
+
+def _decimals(point: str, group: str | None) -> re.Pattern[str]:
+    # No leading zeros: 007 is a name. So is 12e3456, which no float holds.
+    whole = "0|[1-9][0-9]{0,18}" + (
+        f"|[1-9][0-9]{{0,2}}([{group}{_SPACES}][0-9]{{3}}){{1,5}}" if group else ""
+    )
+    return re.compile(
+        f"[-+]?(({whole})([{point}][0-9]*)?|[{point}][0-9]+)([eE][-+]?0?[12]?[0-9]{{1,2}}|[eE]-3[0-9]{{2}})?"
+    )
+
+
+_PLAIN = _decimals(".", None)
+# By decimal mark, with or without marks between the thousands.
+_STYLES = {".": _decimals(".", ","), ",": _decimals(",", ".")}
+_TO_PLAIN = {
+    ".": str.maketrans("", "", f",{_SPACES}"),
+    ",": str.maketrans(",", ".", f".{_SPACES}"),
+}
+
+Convert = Callable[[Sequence[str]], Array]
+
+
+def as_text(cells: Sequence[str]) -> Array:
+    found = (
+        m[1] if cell[:1] == "=" and (m := _EXCEL_TEXT.fullmatch(cell)) else cell for cell in cells
+    )
+    return np.fromiter(found, object, len(cells))
+
+
+def _in_ascii(cell: str) -> str:
+    return cell if cell.isascii() else cell.translate(_TYPOGRAPHY)
+
+
+class Evidence:
+    """What a column's cells, seen one by one, allow its type to be."""
+
+    def __init__(self, name: str, *, text: bool) -> None:
+        self._name, self._text = name, text
+        self._counts: collections.Counter[str] = collections.Counter()
+        # The first cell of each kind, and its line.
+        self._first: dict[str, tuple[str, int]] = {}
+        # The decimal marks that every number allows, and those under which some is not whole.
+        self._marks = set(_STYLES)
+        self._fractional: set[str] = set()
+
+    def see(self, cell: str, line: int) -> None:
+        if not self._text:
+            kind = self._kind(_in_ascii(cell))
+            self._counts[kind] += 1
+            self._first.setdefault(kind, (cell, line))
+            # This many words settle it, and the rest need not be looked at.
+            self._text = kind == "word" and self._counts[kind] > max(self._fractions, 100)
+
+    @property
+    def _fractions(self) -> int:
+        return self._counts["plain"] + self._counts["marked"] + self._counts["evident"]
+
+    def _kind(self, cell: str) -> str:
+        if _WHOLE.fullmatch(cell):
+            if len(cell) < 16 or abs(int(cell)) <= 2**53:
+                return "whole"
+            return "long" if -(2**63) <= int(cell) < 2**63 else "word"
+        if (kind := _WORDS.get(cell.lower())) is not None:
+            return kind
+        if not (marks := {mark for mark, style in _STYLES.items() if style.fullmatch(cell)}):
+            return "word"
+        self._marks &= marks
+        self._fractional |= {mark for mark in marks if mark in cell or "e" in cell.lower()}
+        if _PLAIN.fullmatch(cell):
+            return "plain"
+        # "3,7" and "3 120" may be lists of labels. "1,234.5" and "1'234" can only be numbers.
+        return "evident" if _EVIDENT.search(cell) else "marked"
+
+    def converter(self, separator: str, decimal: str | None) -> Convert:
+        kinds = set(self._first)
+        if kinds == {"bool"}:
+            return lambda cells: np.array([_in_ascii(c).lower() == "true" for c in cells], bool)
+        if "word" in kinds and not self._text and 2 * self._fractions >= self._counts.total():
+            raise self._doubt("word", "among numbers. Correct it")
+        if self._text or kinds & {"word", "bool"}:
+            return as_text
+        # Among whole numbers NA is one more label. Among fractions it is a gap.
+        if not self._fractions and ("missing" in kinds or not kinds & {"whole", "long"}):
+            return as_text
+        mark = self._decimal_mark(separator, decimal)
+        table = _TO_PLAIN[mark]
+        whole = mark not in self._fractional and not kinds & {"empty", "missing", "infinite"}
+        if "long" in kinds and not whole:
+            return as_text
+
+        def number(cell: str) -> float:
+            if _WORDS.get((cell := _in_ascii(cell)).lower()) in ("empty", "missing"):
+                return np.nan
+            return (int if whole else float)(cell.translate(table))
+
+        return lambda cells: np.array(list(map(number, cells)), np.int64 if whole else np.float64)
+
+    def _decimal_mark(self, separator: str, decimal: str | None) -> str:
+        kinds, marks = self._first.keys(), self._marks
+        if decimal in marks:
+            return str(decimal)
+        if decimal is None:
+            # Spreadsheets separate cells with semicolons where the decimal mark is a comma.
+            if len(marks) == 1 and (separator == ";" or "evident" in kinds):
+                return next(iter(marks))
+            plain = "marked" not in kinds and separator != ";"
+            if "." in marks and (plain or not kinds & {"plain", "marked"}):
+                return "."
+        kind = next(kind for kind in ("marked", "plain", "evident") if kind in kinds)
+        if decimal is not None or not marks:
+            raise self._doubt(kind, "and no one decimal mark fits the column. Correct it")
+        raise self._doubt(
+            kind, "which can be read in two ways. Give fst.table decimal=',' or decimal='.'"
+        )
+
+    def _doubt(self, kind: str, problem: str) -> FileProblemError:
+        cell, line = self._first[kind]
+        return FileProblemError(
+            f"has {cell!r:.60} in column {self._name!r} on line {line:,}, {problem}; or keep the "
+            f"column as it is written, with text=[{self._name!r}]"
+        )

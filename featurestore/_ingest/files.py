@@ -1,0 +1,212 @@
+"""Files end to end, as a source."""
+
+import os
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from featurestore._base.caching import cached_property
+from featurestore._base.progress import progress_bar
+from featurestore._base.rows import Batch
+from featurestore._base.threads import ordered_map, prefetch, thread_count
+from featurestore._errors import ArgumentError
+from featurestore._ingest import formats, pieces
+from featurestore._ingest.base import Batches, Source, batch_length
+from featurestore._ingest.formats.zarr import attributes
+from featurestore._ingest.paths import Listing
+from featurestore._ingest.problems import FileProblemError, blaming
+from featurestore._ingest.reading import Reading
+from featurestore._plan.budget import file_prefetch
+from featurestore._write.options import WriteOptions
+
+# Past this, opening every file to count its rows would hold up the start for too long.
+_MOST_SURVEYED = 2000
+_FILES_A_JOB = 32
+
+# A batch, with the number of the file that it is from.
+Piece = tuple[int, Batch]
+
+
+class Files(Source):
+    """`globbed` says that the order comes from the files' names, and not from the user."""
+
+    def __init__(self, listing: Listing, reading: Reading, *, globbed: bool = False) -> None:
+        self.listing, self.reading, self.globbed = listing, reading, globbed
+        self._counts: dict[int, int] = {}
+
+    def as_column(self, name: str) -> Source:
+        if self.reading.label:
+            raise ArgumentError(
+                f"With label=, fst.files gives two columns, so it cannot be column {name!r}. Pass "
+                "it to fst.write by itself, not in a dict."
+            )
+        reading = replace(self.reading, selection=replace(self.reading.selection, only=name))
+        return Files(self.listing, reading, globbed=self.globbed)
+
+    def fingerprint(self) -> str:
+        return repr((self.listing.digest, replace(self.reading, trust=False)))
+
+    def attrs(self) -> Mapping[str, Any]:
+        first, *others = self.listing.paths
+        if others or self.reading.selection.only or not formats.is_zarr(first):
+            return {}
+        with blaming(first):
+            return attributes(first)
+
+    def count(self) -> int | None:
+        count = len(self.listing.paths)
+        if self._one_row_each:
+            return count
+        if count > _MOST_SURVEYED or not all(map(self._counts_cheaply, range(count))):
+            return None
+        return sum(map(self._rows_in, range(count)))
+
+    def counts(self, options: WriteOptions) -> list[int]:
+        """Return the rows in each file. Pickles have to be read for this."""
+        count, found = len(self.listing.paths), []
+        with progress_bar("Counting", count, enabled=options.progress, unit="files") as advance:
+            for index in range(count):
+                found.append(self._rows_in(index))
+                advance(1)
+        return found
+
+    def batches(self, start: int, options: WriteOptions) -> Batches:
+        with closing(self._fitted(start, options)) as fitted:
+            yield from prefetch(pieces.joined(fitted, pieces.piece_bytes(options)))
+
+    @cached_property
+    def _one_row_each(self) -> bool:
+        paths = self.listing.paths
+        if self.reading.single or not self.reading.stack or self.reading.concat:
+            return self.reading.single
+        # Judged by the first file. Any other that turns out to hold more is refused.
+        with blaming(self.listing.name(0)):
+            same = len({os.path.splitext(path)[1] for path in paths}) == 1
+            return same and formats.holds_one_record(paths[0])
+
+    def _counts_cheaply(self, index: int) -> bool:
+        with blaming(self.listing.name(index)):
+            return index in self._counts or formats.counts_cheaply(self.listing.paths[index])
+
+    def _rows_in(self, index: int) -> int:
+        if self._one_row_each:
+            return 1
+        if index not in self._counts:
+            with blaming(self.listing.name(index)), closing(self._records(index)) as records:
+                self._counts[index] = sum(rows for _, rows in records)
+        return self._counts[index]
+
+    def _fitted(self, start: int, options: WriteOptions) -> Generator[Batch, None, None]:
+        layout, empty, found = pieces.Layout(options), None, False
+        # The store took its dtypes from the first rows of all, so a resumed run looks at those.
+        first = self._pieces(range(len(self.listing.paths)), 0, 1, options)
+        with closing(first), closing(self._pieces_from(start, options)) as rest:
+            for index, batch in first if start else ():
+                if batch_length(batch):
+                    layout.fit(batch, self.listing.name(index))
+                    break
+            first.close()
+            for index, batch in rest:
+                if not batch_length(batch):
+                    empty = empty or batch
+                    continue
+                with blaming(name := self.listing.name(index)):
+                    held = [layout.fit(batch, name)]
+                del batch
+                found = True
+                yield held.pop()
+        if empty and not found and not start:
+            yield empty
+
+    def _pieces_from(self, start: int, options: WriteOptions) -> Generator[Piece, None, None]:
+        """Small files are read ahead on threads. Large ones are streamed, one at a time."""
+        count = len(self.listing.paths)
+        first, skip = (start, 0) if self._one_row_each else (0, start)
+        while skip and first < count - 1 and skip >= (rows := self._rows_in(first)):
+            first, skip = first + 1, skip - rows
+        # Most of the wait is for the disk or the network, so more threads than cores pay.
+        threads = min(4 * thread_count(), 16)
+        share, ahead = file_prefetch(options.memory, max(self.listing.sizes) + 1024, threads)
+        size = pieces.piece_bytes(options)
+
+        def begin(group: range) -> tuple[list[Piece], Generator[Piece, None, None]]:
+            own_skip = skip if group[0] == first else 0
+            if self.listing.sizes[group[0]] > share:
+                return [], self._pieces(group, own_skip, size, options)
+            # A small file may inflate to any size, so what is past the share is left for later.
+            rest, taken, total = self._pieces(group, own_skip, share, options), [], 0
+            while total <= share and (piece := next(rest, None)) is not None:
+                taken.append(piece)
+                total += pieces.nbytes(piece[1])
+            return taken, rest
+
+        jobs = ordered_map(begin, self._groups(first, share), min(threads, ahead), ahead=ahead)
+        with closing(jobs):
+            for taken, rest in jobs:
+                with closing(rest):
+                    yield from taken
+                    taken.clear()
+                    yield from rest
+
+    def _groups(self, first: int, share: int) -> Iterator[range]:
+        sizes, total = self.listing.sizes, 0
+        for index in range(first, len(sizes)):
+            if index > first and (total + sizes[index] > share or index - first == _FILES_A_JOB):
+                yield range(first, index)
+                first, total = index, 0
+            total += sizes[index]
+        if first < len(sizes):
+            yield range(first, len(sizes))
+
+    def _pieces(
+        self, group: Sequence[int], skip: int, size: int, options: WriteOptions
+    ) -> Generator[Piece, None, None]:
+        for index in group:
+            with blaming(self.listing.name(index)), closing(self._records(index)) as records:
+                for columns, rows in records:
+                    if skip and skip >= rows:
+                        skip -= rows
+                    elif self.reading.stack:
+                        held = [pieces.one_row(columns, options.ragged)]
+                        # Before the row is handed over, as a resumed run would skip its file.
+                        if self._one_row_each and next(records, None) is not None:
+                            raise FileProblemError(
+                                "holds several records, where one row was expected. Import it by "
+                                "itself, with fst.files"
+                            )
+                        yield index, self._labelled(held.pop(), index)
+                    else:
+                        for batch in pieces.cut(columns, skip, size, options.ragged):
+                            self._refuse_labelled_vector(batch)
+                            yield index, self._labelled(batch, index)
+                        skip = 0
+                    del columns
+
+    def _refuse_labelled_vector(self, batch: Batch) -> None:
+        """One sample's vector would otherwise become a labelled row for each of its values."""
+        rows = next(iter(batch.values()))
+        vector = len(batch) == 1 and isinstance(rows, np.ndarray) and rows.ndim == 1
+        if self.reading.label is not None and vector and np.asarray(rows).dtype.kind == "f":
+            raise FileProblemError(
+                "holds one vector, so label= would give each of its values a row. If the file is "
+                "one sample, pass stack=True; if not, save it with the shape (n, 1)"
+            )
+
+    def _labelled(self, batch: Batch, index: int) -> Batch:
+        if self.reading.label is None:
+            return batch
+        if "y" in batch:
+            raise FileProblemError(
+                "has a column 'y' of its own, where label= would put the name. Choose the "
+                "features with key="
+            )
+        folder, name = os.path.split(os.path.normpath(self.listing.paths[index]))
+        labels = {"stem": os.path.splitext(name)[0], "parent": os.path.basename(folder)}
+        return batch | {"y": np.full(batch_length(batch), labels[self.reading.label], object)}
+
+    def _records(self, index: int) -> Generator[tuple[dict[str, Any], int], None, None]:
+        path, size = self.listing.paths[index], self.listing.sizes[index]
+        return self.reading.records(path, size, only_file=len(self.listing.paths) == 1)

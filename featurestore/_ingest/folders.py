@@ -1,0 +1,40 @@
+"""A folder for each class, with a file for each sample."""
+
+import os
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+from featurestore._ingest.arrays import Arrays
+from featurestore._ingest.base import Source, Zipped
+from featurestore._ingest.files import Files
+from featurestore._ingest.formats import SUFFIXES
+from featurestore._ingest.paths import Listing, absolute, files_under, natural_order
+from featurestore._ingest.problems import MissingFileError
+from featurestore._ingest.reading import Reading
+
+
+def source(root: Any, pattern: str | None, reading: Reading) -> Source:
+    root = absolute(root)
+    if not os.path.isdir(root):
+        raise MissingFileError(f"{root} is not a folder. Name the one that holds the classes.")
+
+    def wanted(path: str) -> bool:
+        if pattern is None:
+            return path.lower().endswith(SUFFIXES)
+        return PurePath(path.lower()).match(pattern.lower().removeprefix("**/"))
+
+    found = [path for path in files_under(root, hidden=False) if os.sep in path and wanted(path)]
+    if not found:
+        raise MissingFileError(
+            f"No folder in {root} has a file that matches {pattern or ', '.join(SUFFIXES)}. Each "
+            "class needs a folder of its own. For files that lie in one folder, use fst.files."
+        )
+    found.sort(key=natural_order)
+    labels = {
+        "y": np.array([path.partition(os.sep)[0] for path in found], object),
+        "id": np.array([path.replace(os.sep, "/") for path in found], object),
+    }
+    listing = Listing.of([os.path.join(root, path) for path in found])
+    return Zipped([Files(listing, reading), Arrays(labels)])

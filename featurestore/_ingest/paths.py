@@ -1,0 +1,116 @@
+"""Finding files, putting them in order, and noticing when they change."""
+
+import glob
+import hashlib
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from stat import S_ISDIR, S_ISREG
+from typing import Any
+
+from featurestore._errors import ArgumentTypeError, SourceError
+from featurestore._ingest.formats import is_zarr
+from featurestore._ingest.problems import MissingFileError, blaming
+
+_NUMBER = re.compile(r"([0-9]+)")
+
+
+def is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def absolute(path: Any) -> str:
+    if not is_path(path):
+        raise ArgumentTypeError(f"A path must be text or a Path, not {path!r:.80}.")
+    text = os.fsdecode(path).removeprefix("file://")
+    if re.match(r"\w\w+://", text):
+        raise SourceError(
+            f"{text} is not a local path. Download the files first. If it is a feature store, "
+            "pass fst.open(url) in its place."
+        )
+    # Not abspath, which takes "link/.." for the folder that holds the link.
+    return os.path.join(os.getcwd(), os.path.expanduser(text))
+
+
+def natural_order(path: str) -> tuple[list[list[Any]], str]:
+    """A sort key that puts `tensor_2.pt` before `tensor_10.pt`."""
+    pieces = [_NUMBER.split(name) for name in path.split(os.sep)]
+    return [[int(p) if i % 2 else p for i, p in enumerate(name)] for name in pieces], path
+
+
+def expand(pattern: Any) -> list[str]:
+    """Return the file that a path names, or the files that a glob matches, in natural order."""
+    path = absolute(pattern)
+    if os.path.lexists(path):
+        return [path]
+    # The working directory is no part of the pattern, whatever brackets its name has.
+    relative = os.path.expanduser(os.fsdecode(pattern).removeprefix("file://"))
+    found = [absolute(match) for match in glob.iglob(relative, recursive=True)]
+    found = [match for match in found if not os.path.isdir(match) or is_zarr(match)]
+    if not found:
+        raise MissingFileError(
+            f"No file matches {path}. Check the path or pattern. (Text that stands for data is "
+            "taken as a path. A column of text is a list.)"
+        )
+    return sorted(set(found), key=natural_order)
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Files as they were at one moment."""
+
+    paths: Sequence[str]
+    sizes: Sequence[int]
+    # Changes with any file's place, size or time of modification.
+    digest: str
+    # What to call the i-th file in a message.
+    name: Callable[[int], str]
+
+    @classmethod
+    def of(cls, paths: Sequence[str], name: Callable[[int], str] | None = None) -> "Listing":
+        name = name or paths.__getitem__
+        total, sizes = hashlib.sha256(), []
+        folders: dict[str, str] = {}
+        for index, path in enumerate(paths):
+            folder, base = os.path.split(path.rstrip(os.sep))
+            if folder not in folders:
+                folders[folder] = os.path.realpath(folder)
+            with blaming(name(index)):
+                stamps = list(_stamps(path, name(index)))
+            sizes.append(sum(size for _, size, _ in stamps))
+            total.update(ascii((folders[folder], base, stamps)).encode())
+        return cls(paths, sizes, total.hexdigest(), name)
+
+
+def _stamps(path: str, name: str) -> Iterator[tuple[str, int, int]]:
+    status = os.stat(path)
+    if S_ISREG(status.st_mode):
+        yield "", status.st_size, status.st_mtime_ns
+    elif not S_ISDIR(status.st_mode):
+        raise SourceError(f"{name} is not a regular file. Save its contents to one first.")
+    elif not is_zarr(path):
+        raise SourceError(
+            f"{name} is a folder, and not Zarr data. Name its files with a pattern, such as "
+            f"{os.path.join(path, '*.pt')!r}; or, for a folder per class, use fst.folders."
+        )
+    else:
+        for inner in sorted(files_under(path, hidden=True)):
+            status = os.stat(os.path.join(path, inner))
+            yield inner, status.st_size, status.st_mtime_ns
+
+
+def files_under(folder: str, *, hidden: bool, above: Iterable[str] = ()) -> Iterator[str]:
+    """Yield paths relative to a folder, through links but not around their loops."""
+    if (real := os.path.realpath(folder)) in above:
+        return
+    with blaming(folder), os.scandir(folder) as scan:
+        entries = [(entry.name, entry.is_dir()) for entry in scan]
+    for name, is_folder in entries:
+        if not hidden and (name.startswith(".") or name == "__MACOSX"):
+            continue
+        if is_folder:
+            inner = files_under(os.path.join(folder, name), hidden=hidden, above=(*above, real))
+            yield from (os.path.join(name, path) for path in inner)
+        else:
+            yield name

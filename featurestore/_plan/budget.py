@@ -1,0 +1,180 @@
+"""How `memory` is divided. Every share of it is worked out here, and nowhere else.
+
+All sizes are bytes. The shares under one heading are alive together, so they sum to at most the
+whole. Callers may cap a share at the size beyond which they gain no speed.
+"""
+
+# ---- Reading an epoch: two windows, parts of two more, resident columns and shard indices.
+
+# The row numbers, permutations and sort keys that a row needs while its window is read. Like
+# `window_bytes`, it fixes the seeded orders, so it cannot change.
+INDEX_BYTES = 40
+
+
+def window_bytes(memory: int) -> int:
+    """One window is in use while the next is read, and a third is left for all else."""
+    return max(memory // 3, 1)
+
+
+def memory_for_window(size: int) -> int:
+    """Return the `memory` whose windows have this size."""
+    return 3 * size
+
+
+def read_ahead_bytes(memory: int) -> float:
+    """Two windows, and a little more: a rank's rows may begin or end in a small part of one."""
+    return memory * 0.75
+
+
+def resident_bytes(memory: int) -> float:
+    """Narrow columns, such as labels, that are decoded once for a whole shuffled epoch."""
+    return memory / 8
+
+
+def shard_index_bytes(memory: int) -> int:
+    """The indices of shards, which every window of a shuffle would otherwise read again."""
+    return memory // 32
+
+
+def scan_batch_bytes(memory: int) -> int:
+    """A batch of a pass in stored order. Several are read ahead of the one in use."""
+    return memory // 8
+
+
+def loader_queue_bytes(memory: int) -> int:
+    """Finished batches of tensors that wait for the training loop."""
+    return memory // 8
+
+
+def threads_within(memory: int, each: int, most: int) -> int:
+    """Return how many threads fit, if each holds this much."""
+    return max(min(memory // each, most), 1)
+
+
+def equal_share(memory: int, among: int) -> int:
+    """What each of several readers, sources or threads gets when they run side by side."""
+    return max(memory // among, 1)
+
+
+# ---- Writing: half for the source of the rows, and half for the arrays that take them.
+
+
+def source_memory(memory: int) -> int:
+    return max(memory // 2, 1)
+
+
+def appender_memory(memory: int, arrays: int) -> int:
+    return memory // (2 * arrays)
+
+
+# ---- One array's appender.
+
+
+def pending_bytes(memory: int) -> int:
+    """Rows of small appends, which are collected until they are worth encoding."""
+    return memory // 4
+
+
+def encode_task_bytes(memory: int) -> int:
+    """The rows that one thread converts and encodes at a time."""
+    return memory // 16
+
+
+def encode_ahead_bytes(memory: int) -> int:
+    """How far encoding may run ahead of a slow disk."""
+    return memory // 2
+
+
+def unwritten_bytes(memory: int) -> int:
+    """Encoded chunks, which are collected into fewer writes."""
+    return memory // 8
+
+
+# ---- One source.
+
+
+def source_batch_bytes(memory: int) -> int:
+    """A batch is being written, the next is being read, and conversion may copy both."""
+    return memory // 4
+
+
+def file_read_bytes(memory: int) -> int:
+    """The rows that are read from one file at a time, before they are joined into a batch."""
+    return max(memory // 8, 1)
+
+
+def file_prefetch(memory: int, largest: int, threads: int) -> tuple[int, int]:
+    """Return what a job that reads files may hold, and how many such jobs may wait.
+
+    Together they take a third. A job holds the largest file, if that leaves room for other jobs.
+    """
+    each = max(min(largest, memory // 8), memory // (6 * threads), 1)
+    return each, max(memory // (3 * each), 2)
+
+
+# ---- Learning, beside an epoch.
+
+
+def minibatch_bytes(memory: int) -> int:
+    """A minibatch in float64. Learners make a few copies of it."""
+    return memory // 16
+
+
+def validation_memory(memory: int) -> int:
+    """Two thirds are held by the training rows that were read ahead."""
+    return max(memory // 3, 1)
+
+
+def array_block_bytes(memory: int) -> int:
+    """Blocks of a NumPy array: 64 to a window, so that a shuffle draws on many places."""
+    return memory // 192
+
+
+def input_memory(memory: int, growth: float) -> int:
+    """The budget for reading a transform's input, if its output is `growth` times as large."""
+    return max(int(memory / max(growth, 1)), 1)
+
+
+# ---- xgboost: half for reading, and half for the sample that places the bins, or for pages.
+
+
+def booster_read_memory(memory: int) -> int:
+    return max(memory // 2, 1)
+
+
+def bin_sample_bytes(memory: int) -> int:
+    return memory // 2
+
+
+def page_bytes(memory: int) -> int:
+    """A batch in float32. xgboost makes a few copies of it on the way to a page."""
+    return memory // 8
+
+
+# ---- Exploring: half for a sample, and a quarter for the pass that collects it.
+
+
+def sample_bytes(memory: int) -> int:
+    return memory // 2
+
+
+def sample_read_memory(memory: int) -> int:
+    return max(memory // 4, 1)
+
+
+def pooled_sample_bytes(memory: int) -> int:
+    """Ragged rows are pooled as they pass, so this limits the time of a sample, not its memory."""
+    return 4 * memory
+
+
+# ---- A precision report.
+
+
+def report_sample_bytes(memory: int) -> int:
+    """The sample is held as stored, as rounded, and as their difference."""
+    return memory // 3
+
+
+def report_chunks_bytes(memory: int) -> int:
+    """Whole chunks, which are compressed to estimate the size on disk."""
+    return memory // 8

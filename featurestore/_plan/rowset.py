@@ -1,0 +1,234 @@
+"""Sequences of stored row numbers, in the smallest form that holds them.
+
+A position is a place in the sequence; a row is the number found there.
+"""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from featurestore._base.caching import cached_property
+from featurestore._base.rows import Array, Indices, bounds_of
+
+# Long sequences are handled this many positions at a time.
+BLOCK = 1 << 18
+
+_ONE = np.uint64(1)
+
+
+@dataclass(frozen=True)
+class Range:
+    """Consecutive rows."""
+
+    start: int
+    stop: int
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+    def at(self, positions: Indices) -> Indices:
+        return positions + self.start if self.start else positions
+
+    def row(self, position: int) -> int:
+        return self.start + position
+
+    def rank(self, rows: Indices) -> Indices:
+        """Return how many members lie below each row."""
+        return np.clip(rows - self.start, 0, len(self))
+
+
+@dataclass(frozen=True, eq=False)
+class Bitmap:
+    """Ascending rows, at one bit for each stored row. The last word is empty."""
+
+    words: Array
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Bitmap, (self.words,)  # Without the table of counts.
+
+    @cached_property
+    def _before(self) -> Indices:
+        """The members before each word."""
+        return bounds_of(np.bitwise_count(self.words))
+
+    def __len__(self) -> int:
+        return int(self._before[-1])
+
+    def at(self, positions: Indices) -> Indices:
+        if len(positions) > BLOCK:
+            starts = range(0, len(positions), BLOCK)
+            return np.concatenate([self.at(positions[i : i + BLOCK]) for i in starts])
+        if not len(positions):
+            return positions
+        first, last = self._before.searchsorted([positions.min(), positions.max()], "right") - 1
+        if 8 * (last - first) <= len(positions):
+            bits = np.unpackbits(self.words[first : last + 1].view(np.uint8), bitorder="little")
+            members = np.flatnonzero(bits.view(bool))
+            found: Indices = members[positions - self._before[first]] + 64 * first
+            return found
+        # Find each position's word, then halve the word until one bit is left.
+        index = self._before.searchsorted(positions, "right") - 1
+        word, skip, rows = self.words[index], positions - self._before[index], 64 * index
+        for width in (32, 16, 8, 4, 2, 1):
+            low = np.bitwise_count(word & np.uint64((1 << width) - 1))
+            higher = skip >= low
+            skip -= low * higher
+            step = higher * np.uint8(width)
+            word >>= step
+            rows += step
+        return rows
+
+    def row(self, position: int) -> int:
+        index = int(self._before.searchsorted(position, "right")) - 1
+        word = int(self.words[index])
+        for _ in range(position - int(self._before[index])):
+            word &= word - 1
+        return 64 * index + (word & -word).bit_length() - 1
+
+    def rank(self, rows: Indices) -> Indices:
+        """Return how many members lie below each row."""
+        index = np.minimum(rows >> 6, len(self.words) - 1)
+        below = self.words[index] & ((_ONE << (rows & 63).astype(np.uint64)) - _ONE)
+        ranks: Indices = self._before[index] + np.bitwise_count(below)
+        return ranks
+
+
+@dataclass(frozen=True, eq=False)
+class Listed:
+    """Any rows, in any order, with repeats."""
+
+    rows: Indices
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def at(self, positions: Indices) -> Indices:
+        return self.rows[positions]
+
+    def row(self, position: int) -> int:
+        return int(self.rows[position])
+
+    @cached_property
+    def ascends(self) -> bool:
+        return bool((self.rows[1:] > self.rows[:-1]).all())
+
+    def rank(self, rows: Indices) -> Indices:
+        """Return how many members lie below each row. The rows must ascend."""
+        return self.rows.searchsorted(rows)
+
+
+RowSet: TypeAlias = Range | Bitmap | Listed
+
+
+def ascends(rows: RowSet) -> bool:
+    """Whether each row is greater than the one before."""
+    return rows.ascends if isinstance(rows, Listed) else True
+
+
+def blocks(rows: RowSet) -> Iterator[Indices]:
+    """Yield all rows in order, a bounded number at a time."""
+    for start in range(0, len(rows), BLOCK):
+        yield rows.at(np.arange(start, min(start + BLOCK, len(rows))))
+
+
+def from_rows(rows: Indices) -> RowSet:
+    """Return the smallest row set with these rows. It may keep the array."""
+    listed = Listed(rows)
+    if not len(rows):
+        return Range(0, 0)
+    if not listed.ascends:
+        return listed
+    first, stop = int(rows[0]), int(rows[-1]) + 1
+    if stop - first == len(rows):
+        return Range(first, stop)
+    return listed if 64 * len(rows) <= stop else _from_blocks(blocks(listed), stop)
+
+
+def _from_blocks(ascending: Iterable[Indices], stop: int) -> RowSet:
+    words = _empty_words(stop)
+    for rows in ascending:
+        if not len(rows):
+            continue
+        first, last = int(rows[0]) >> 6, int(rows[-1]) >> 6
+        if last - first > len(rows):
+            np.bitwise_or.at(words, rows >> 6, _ONE << (rows & 63).astype(np.uint64))
+        else:
+            bits = np.zeros(64 * (last + 1 - first), bool)
+            bits[rows - 64 * first] = True
+            words[first : last + 1] |= np.packbits(bits, bitorder="little").view("<u8")
+    return _smallest(Bitmap(words))
+
+
+def _empty_words(stop: int) -> Array:
+    return np.zeros(stop // 64 + 2, "<u8")
+
+
+def _smallest(bitmap: Bitmap) -> RowSet:
+    count = len(bitmap)
+    if count and bitmap.row(count - 1) - bitmap.row(0) == count - 1:
+        return Range(bitmap.row(0), bitmap.row(0) + count)
+    if count < len(bitmap.words):
+        return Listed(bitmap.at(np.arange(count))) if count else Range(0, 0)
+    return bitmap
+
+
+def sliced(rows: RowSet, key: slice) -> RowSet:
+    """Return the rows at a slice of positions."""
+    positions = range(len(rows))[key]
+    if not positions:
+        return Range(0, 0)
+    if positions.step == 1 and isinstance(rows, Range):
+        return Range(rows.start + positions.start, rows.start + positions.stop)
+    if positions.step < 0 or isinstance(rows, Listed):
+        return from_rows(rows.at(np.arange(positions.start, positions.stop, positions.step)))
+    parts = (positions[i : i + BLOCK] for i in range(0, len(positions), BLOCK))
+    found = (rows.at(np.arange(part.start, part.stop, part.step)) for part in parts)
+    return _from_blocks(found, rows.row(positions[-1]) + 1)
+
+
+def masked(rows: RowSet, packed: Array) -> RowSet:
+    """Return the rows whose positions are set in a mask from `np.packbits(bitorder="little")`."""
+    if not len(rows):
+        return rows
+    if isinstance(rows, Range) and rows.start == 0:
+        words = _empty_words(rows.stop)
+        words.view(np.uint8)[: len(packed)] = packed
+        return _smallest(Bitmap(words))
+
+    def kept() -> Iterator[Indices]:
+        for number, block in enumerate(blocks(rows)):
+            part = packed[number * BLOCK // 8 : (number + 1) * BLOCK // 8]
+            yield block[np.unpackbits(part, count=len(block), bitorder="little").view(bool)]
+
+    if isinstance(rows, Listed):
+        return from_rows(np.concatenate(list(kept())))
+    return _from_blocks(kept(), rows.row(len(rows) - 1) + 1)
+
+
+def joined(sets: Sequence[RowSet], sizes: Sequence[int]) -> RowSet:
+    """Return the sets end to end, where each is drawn from its own stretch of `sizes` rows."""
+    if all(rows == Range(0, size) for rows, size in zip(sets, sizes, strict=True)):
+        return Range(0, sum(sizes))
+    offsets = bounds_of(sizes).tolist()
+    shifted = (
+        block + offset
+        for rows, offset in zip(sets, offsets, strict=False)
+        for block in blocks(rows)
+    )
+    if all(map(ascends, sets)):
+        return _from_blocks(shifted, sum(sizes))
+    return Listed(np.concatenate(list(shifted)))
+
+
+def digest(rows: RowSet) -> bytes:
+    """Return a digest of the rows in order, whichever form holds them."""
+    count = len(rows)
+    if not count or (ascends(rows) and rows.row(count - 1) - rows.row(0) == count - 1):
+        return hashlib.sha256(f"{rows.row(0) if count else 0}+{count}".encode()).digest()
+    total = hashlib.sha256()
+    for block in blocks(rows):
+        total.update(block.data)
+    return total.digest()

@@ -1,0 +1,173 @@
+"""A selection of rows and columns from snapshots. Nothing here reads a chunk."""
+
+import difflib
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from featurestore._base.arguments import listing
+from featurestore._base.caching import cached_property
+from featurestore._base.optional import is_instance
+from featurestore._base.rows import Array, Indices, bounds_of
+from featurestore._errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    MissingKeyError,
+    RowIndexError,
+    SchemaError,
+)
+from featurestore._format.schema import ColumnSpec
+from featurestore._format.snapshot import Snapshot
+from featurestore._plan import rowset
+from featurestore._plan.rowset import Range, RowSet
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """`rows` numbers the rows of `snapshots`, laid end to end."""
+
+    snapshots: tuple[Snapshot, ...]
+    rows: RowSet
+    columns: tuple[str, ...]
+
+    @classmethod
+    def of(cls, snapshot: Snapshot) -> Self:
+        return cls((snapshot,), Range(0, snapshot.rows), tuple(snapshot.by_name))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @cached_property
+    def bounds(self) -> Indices:
+        """Where each snapshot's rows start, followed by their total."""
+        return bounds_of([snapshot.rows for snapshot in self.snapshots])
+
+    @property
+    def location(self) -> str:
+        """What to call the view in a message."""
+        first, *others = dict.fromkeys(snapshot.location for snapshot in self.snapshots)
+        return f"{first} (and {len(others)} more)" if others else first
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for views of the same values in the same order, wherever the stores are."""
+        total = hashlib.sha256(rowset.digest(self.rows) + repr(self.columns).encode())
+        for snapshot in self.snapshots:
+            for name in self.columns:
+                total.update(snapshot.digest(name))
+        return total.hexdigest()[:32]
+
+    def spec(self, name: str, asker: str = "this") -> ColumnSpec:
+        """Return a column's spec in the first snapshot. All agree on dtype and row shape."""
+        if not isinstance(name, str):
+            raise ArgumentTypeError(
+                f"{self.location}: {asker} takes the name of a column ({listing(self.columns)}), "
+                f"not a {type(name).__name__}. fst.add_columns makes a column of other values."
+            )
+        if name not in self.columns:
+            close = difflib.get_close_matches(name.lower(), self.columns, n=1)
+            advice = f"Did you mean {close[0]!r}?" if close else "Use one of those."
+            raise MissingKeyError(
+                f"{self.location} has no column {name!r:.80}. "
+                f"Its columns are: {listing(self.columns)}. {advice}"
+            )
+        return self.snapshots[0].by_name[name]
+
+    def row_bytes(self, name: str | None = None) -> int:
+        """Return the memory that a row of one column takes, or of all; the mean where it varies."""
+        if name is None:
+            return sum(map(self.row_bytes, self.columns))
+        return max(snapshot.by_name[name].row_bytes for snapshot in self.snapshots)
+
+    def whole(self) -> "View":
+        """Return the same columns with every row of the underlying stores."""
+        return replace(self, rows=Range(0, int(self.bounds[-1])))
+
+    def select(self, names: Iterable[str]) -> "View":
+        columns = tuple(dict.fromkeys(self.spec(name).name for name in names))
+        return self if columns == self.columns else replace(self, columns=columns)
+
+    def take(self, key: Any) -> "View":
+        """Return the rows at a slice, or at positions that may repeat or count from the end."""
+        if isinstance(key, slice):
+            return replace(self, rows=rowset.sliced(self.rows, self.check_slice(key)))
+        return replace(self, rows=rowset.from_rows(self.rows.at(self.check_positions(key))))
+
+    def filter(self, mask: Array) -> "View":
+        if mask.shape != (len(self),) or (mask.dtype != bool and len(self)):
+            raise RowIndexError(
+                f"{self.location}: a mask needs one bool for each of the {len(self):,} rows, but "
+                f"this is {mask.dtype} of shape {mask.shape}. For row numbers, use take."
+            )
+        return self.filter_packed(np.packbits(mask.astype(bool, copy=False), bitorder="little"))
+
+    def filter_packed(self, packed: Array) -> "View":
+        return replace(self, rows=rowset.masked(self.rows, packed))
+
+    def check_slice(self, key: slice) -> slice:
+        try:
+            key.indices(len(self))
+        except (TypeError, ValueError) as error:
+            raise RowIndexError(f"{self.location}: cannot take rows {key}: {error}.") from None
+        return key
+
+    def check_positions(self, key: Any) -> Indices:
+        """Return a new array of the positions, counted from the start."""
+        positions, count = index_array(key), len(self)
+        if positions.ndim != 1 or (positions.dtype.kind not in "iu" and positions.size):
+            advice = " For a mask, use filter." if positions.dtype == bool else ""
+            raise RowIndexError(
+                f"{self.location}: row numbers must be a flat list of integers, not "
+                f"{positions.dtype} of shape {positions.shape}.{advice}"
+            )
+        if not positions.size:
+            return np.empty(0, np.int64)
+        lowest = int(positions.min())
+        self.check_position(lowest)
+        self.check_position(int(positions.max()))
+        positions = positions.astype(np.int64)
+        if lowest < 0:
+            positions[positions < 0] += count
+        return positions
+
+    def check_position(self, position: int) -> int:
+        count = len(self)
+        if not -count <= position < count:
+            raise RowIndexError(
+                f"{self.location}: row {position} is out of range for {count:,} rows."
+            )
+        return position % count
+
+
+def index_array(key: Any) -> Array:
+    """Return an index or a mask as an array, whichever library it came from."""
+    try:
+        return np.asarray(key.cpu() if is_instance(key, "torch", "Tensor") else key)
+    except ValueError as error:
+        raise RowIndexError(f"{key!r:.80} is not a valid index: {error}") from None
+
+
+def concat(views: Sequence[View]) -> View:
+    if not views:
+        raise ArgumentError("concat needs at least one store.")
+    # A store that nothing was ever appended to has no columns to agree on.
+    views = [view for view in views if view.columns] or views[:1]
+    first = views[0]
+    for view in views[1:]:
+        if set(view.columns) != set(first.columns):
+            raise SchemaError(
+                f"Cannot concat {first.location}, with columns {listing(first.columns)}, and "
+                f"{view.location}, with {listing(view.columns)}. Select the same columns in both."
+            )
+        for name in first.columns:
+            ours, theirs = first.spec(name).describe(), view.spec(name).describe()
+            if ours != theirs:
+                raise SchemaError(
+                    f"Cannot concat: column {name!r} holds {ours} in {first.location}, but "
+                    f"{theirs} in {view.location}. Leave it out with select, or rewrite it."
+                )
+    rows = rowset.joined([view.rows for view in views], [int(view.bounds[-1]) for view in views])
+    return View(tuple(s for view in views for s in view.snapshots), rows, first.columns)

@@ -1,0 +1,1 @@
+"""Extraction: a model run over a data set, into a store."""
