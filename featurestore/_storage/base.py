@@ -47,6 +47,10 @@ class Storage(Protocol):
     def location(self) -> str:
         """The resolved path or the URL."""
 
+    @property
+    def is_remote(self) -> bool:
+        """Whether each read is a request that mostly waits, as on an object store."""
+
     def open(self, key: str) -> Blob:
         """Open a key for reading. A missing key is a FileNotFoundError, here or on first use."""
 

@@ -76,6 +76,7 @@ _read_at = getattr(os, "pread", _seek_and_read)
 @dataclass(frozen=True)
 class LocalStorage:
     location: str
+    is_remote = False
 
     @classmethod
     def at(cls, path: PathLike) -> "LocalStorage":

@@ -72,6 +72,7 @@ class RemoteStorage:
     location: str
     access: Access
     cache: DiskCache | None = None
+    is_remote = True
 
     @classmethod
     def at(
