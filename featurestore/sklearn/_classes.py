@@ -93,7 +93,7 @@ class Classes:
                 "them, so the model will learn poorly. Make dask arrays with "
                 "store.to_dask(..., shuffle=True), or pass the Store with the preprocessing in a "
                 "Pipeline, or raise memory.",
-                stacklevel=4,
+                stacklevel=5,
             )
 
 
