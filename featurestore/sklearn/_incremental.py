@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from featurestore._base.arguments import whole_number
+from featurestore._base.interrupts import check_interrupt, interruptible
 from featurestore._base.progress import note, progress_bar
 from featurestore._errors import ArgumentError, FeatureStoreError, SchemaError
 from featurestore._plan.budget import validation_memory
@@ -22,6 +23,7 @@ from featurestore.sklearn._options import Options
 from featurestore.sklearn._predict import make_scorer
 
 
+@interruptible
 def fit_incrementally(estimator: Any, train: Data, options: Options) -> None:
     """Train an estimator, or each step of a Pipeline, through `partial_fit`."""
     steps = list(estimators.steps_of(estimator))
@@ -158,6 +160,7 @@ class _Passes:
                             unchecked.warn_if_unmixed(batch["y"])
                             unchecked = None
                         self._learn(step, before, batch, options)
+                        check_interrupt()  # An MLP catches Ctrl-C, and returns.
                 if validation is not None:
                     stop = validation.should_stop()
                     if self.progress:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 import xgboost as xgb
 
+from featurestore._base.interrupts import defer_interrupts
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array, Indices
 from featurestore._plan.budget import bin_sample_bytes, booster_read_memory
@@ -40,7 +41,13 @@ class Grid:
 
     def reference(self, threads: int) -> xgb.DMatrix:
         """Return a matrix to pass as `ref=`."""
-        return xgb.QuantileDMatrix(self.values, max_bin=self.max_bin, nthread=threads)
+        return _quantiles(self.values, None, self.max_bin, threads)
+
+
+def _quantiles(values: Array, weights: Array | None, max_bin: int, threads: int) -> xgb.DMatrix:
+    # xgboost reads even an array through callbacks from C, where Ctrl-C can abort the process.
+    with defer_interrupts():
+        return xgb.QuantileDMatrix(values, weight=weights, max_bin=max_bin, nthread=threads)
 
 
 def find_grid(
@@ -66,8 +73,8 @@ def find_grid(
 
     def sketch(features: Indices) -> Array:
         strip = values.take(features, axis=1)
-        matrix = xgb.QuantileDMatrix(strip, weight=weights, max_bin=max_bin, nthread=threads)
-        bounds, cuts = matrix.get_quantile_cut()
+        with defer_interrupts():  # The matrix's destructor would drop it.
+            bounds, cuts = _quantiles(strip, weights, max_bin, threads).get_quantile_cut()
         lows, highs = np.fmin.reduce(strip), np.fmax.reduce(strip)
         if len(chosen) < len(data):
             # A split that sets missing values apart lies at an outermost edge. A row beyond it

@@ -11,6 +11,7 @@ import xgboost as xgb
 from xgboost.collective import CommunicatorContext
 from xgboost.tracker import RabitTracker
 
+from featurestore._base.interrupts import check_interrupt, defer_interrupts
 from featurestore._base.optional import is_instance
 from featurestore._base.progress import progress_bar
 from featurestore._base.threads import limit_threads
@@ -46,6 +47,8 @@ def run_on_cluster(client: Any, job: Job, threads: int) -> tuple[xgb.Booster, di
     with (
         client.as_current(),
         Lock("featurestore-xgboost", scheduler_rpc=client.scheduler, loop=client.loop),
+        # Ctrl-C waits for `_watch`, so that whatever was started on the cluster is also stopped.
+        defer_interrupts(),
     ):
         cores = client.nthreads()
         # Every worker needs rows of every matrix.
@@ -99,6 +102,7 @@ def _watch(
     """Wait for tasks that are tied to workers. dask itself would wait for a dead one to return."""
     done = 0
     while not _wait(futures, _POLL_SECONDS):
+        check_interrupt()
         _require_alive(client, workers)
         if any(future.status not in ("pending", "finished") for future in futures):
             # The others fail in turn, and one of them may have the error that says why.

@@ -1,6 +1,7 @@
 """One process's part in a training: build its matrices, and boost."""
 
 import re
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 
 import xgboost as xgb
 
+from featurestore._base.interrupts import check_interrupt, defer_interrupts, interruptible
 from featurestore._base.progress import progress_bar
 from featurestore._errors import FeatureStoreError
 from featurestore._storage.local import PathLike
@@ -52,7 +54,12 @@ class Job:
         params = {"nthread": settings.threads} | self.check() | self.params
         parent = cache_parent(self.cache_dir)
         ref = None if self.grid is None else self.grid.reference(settings.threads)
-        with _plain_errors(self.data), together or nullcontext(), ExitStack() as stack:
+        with (
+            defer_interrupts(),
+            _plain_errors(self.data),
+            together or nullcontext(),
+            ExitStack() as stack,
+        ):
             dtrain = stack.enter_context(build(self.data, settings, ref, parent))
             del ref
             evals = [
@@ -67,7 +74,7 @@ class Job:
             advance = stack.enter_context(
                 progress_bar("Boosting", self.rounds, enabled=shown, unit="rounds")
             )
-            booster = xgb.train(
+            booster = _boost(
                 params,
                 dtrain,
                 self.rounds,
@@ -77,6 +84,15 @@ class Job:
                 **self.options,
             )
         return booster, history
+
+
+def _boost(*arguments: Any, **options: Any) -> xgb.Booster:
+    try:
+        return interruptible(xgb.train)(*arguments, **options)
+    except KeyboardInterrupt as error:
+        # A notebook keeps the traceback, whose booster would keep the matrices and their threads.
+        traceback.clear_frames(error.__traceback__)
+        raise
 
 
 class TrainingError(FeatureStoreError, xgb.core.XGBoostError):
@@ -97,5 +113,6 @@ class EachRound(xgb.callback.TrainingCallback):
         self._advance = advance
 
     def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
+        check_interrupt()
         self._advance(1)
         return False

@@ -1,8 +1,6 @@
 """`matrix`: rows as an external-memory matrix, whose pages live in a temporary folder."""
 
 import os
-import signal
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,6 +10,7 @@ import numpy as np
 import xgboost as xgb
 
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size, whole_number
+from featurestore._base.interrupts import check_interrupt, defer_interrupts
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array
 from featurestore._base.threads import thread_count
@@ -149,20 +148,25 @@ def build(
     """Give the matrix of the data, with its pages in a new folder under `parent`."""
     groups = _query_sizes(data, settings.memory) if "qid" in data else None
     built = _Matrix.__new__(_Matrix)
-    with cache_folder(parent) as folder:
-        try:
+    stack = ExitStack()
+    try:
+        # xgboost asks for batches through callbacks from C, which cannot pass Ctrl-C on.
+        with defer_interrupts():
+            folder = stack.enter_context(cache_folder(parent))
+            # xgboost must let go of its files before they are removed.
+            stack.callback(built.__del__)
             with _Batches(data, settings, folder).feeding(3 if ref is None else 2) as batches:
                 built.__init__(  # type: ignore[misc]
                     batches, max_bin=settings.max_bin, ref=ref, nthread=settings.threads
                 )
-            built._classes = settings.classes
-            if groups is not None:
-                # Set for the whole matrix, as a query that straddled two batches would become two.
-                built.set_group(groups)
-            yield built
-        finally:
-            # xgboost must let go of its files before they are removed.
-            built.__del__()
+        built._classes = settings.classes
+        if groups is not None:
+            # Set for the whole matrix, as a query that straddled two batches would become two.
+            built.set_group(groups)
+        yield built
+    finally:
+        with defer_interrupts():
+            stack.close()
 
 
 def _query_sizes(data: Data, memory: int) -> Array:
@@ -196,11 +200,6 @@ class _Batches(xgb.DataIter):
             self._advance = stack.enter_context(
                 progress_bar("Binning", passes * len(self._data), enabled=self._settings.progress)
             )
-            # Ctrl-C would be raised at the start of a callback from C, printed there, and lost.
-            main = threading.current_thread() is threading.main_thread()
-            if main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-                stack.callback(signal.signal, signal.SIGINT, signal.default_int_handler)
-                signal.signal(signal.SIGINT, self._interrupt)
             try:
                 yield self
             except xgb.core.XGBoostError:
@@ -209,21 +208,18 @@ class _Batches(xgb.DataIter):
             if self._error is not None:
                 raise self._error
 
-    def _interrupt(self, *_: object) -> None:
-        self._error = KeyboardInterrupt()
-
     def reset(self) -> None:
         self._pass.close()
         self._batches, self._done = None, 0
 
     def next(self, input_data: Callable[..., None]) -> bool:
-        if self._error is not None:
-            raise _StoppedError
         try:
-            return self._feed(input_data)
+            check_interrupt()
+            return self._error is None and self._feed(input_data)
         except BaseException as error:
+            # Raised from here, it would make xgboost lose the matrix's handle, and its threads.
             self._error = error
-            raise _StoppedError from None
+            return False
 
     def _feed(self, input_data: Callable[..., None]) -> bool:
         data, memory = self._data, self._settings.memory
@@ -250,7 +246,3 @@ class _Batches(xgb.DataIter):
         self._done += count
         self._advance(count)
         return True
-
-
-class _StoppedError(xgb.core.XGBoostError):
-    """Ends xgboost's passes after an error that `feeding` then raises."""

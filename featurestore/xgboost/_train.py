@@ -8,6 +8,7 @@ from typing import Any
 import xgboost as xgb
 
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size, whole_number
+from featurestore._base.interrupts import interruptible
 from featurestore._base.threads import thread_count
 from featurestore._errors import ArgumentError, ArgumentTypeError, SchemaError
 from featurestore._roles import resolve, resolve_held_out
@@ -25,6 +26,7 @@ from featurestore.xgboost._matrix import SKETCH_ROWS, Settings, check_data
 _COUNTS = {"max_bin", "max_depth", "max_leaves", "n_jobs", "nthread", "num_class", "num_target"}
 
 
+@interruptible
 def train(
     params: Mapping[str, Any],
     data: Any,

@@ -150,6 +150,21 @@ def test_bad_rows_on_one_worker_are_named(client, store, tmp_path):
     assert fst.xgboost.train(PARAMS, store, num_boost_round=1, client=client).num_features() == 12
 
 
+@pytest.mark.timeout(90)
+def test_ctrl_c_stops_the_workers_too(client, store, tmp_path):
+    caller = os.getpid()
+
+    class Press(xgb.callback.TrainingCallback):
+        def after_iteration(self, model, epoch, evals_log):
+            if epoch == 1 and xgb.collective.get_rank() == 0:
+                os.kill(caller, signal.SIGINT)
+
+    options = {"callbacks": [Press()], "client": client, "cache_dir": tmp_path}
+    with pytest.raises(KeyboardInterrupt):
+        fst.xgboost.train(PARAMS, store, num_boost_round=10**6, **options)
+    wait_until(lambda: not any(client.processing().values()) and not list(tmp_path.iterdir()))
+
+
 @pytest.mark.timeout(120)
 def test_a_killed_worker_is_an_error_and_not_a_hang(client, store, tmp_path):
     class Kill(xgb.callback.TrainingCallback):
