@@ -1,14 +1,18 @@
 """Stores written by earlier releases. They are never written again; a new format adds one.
 
 Version 1 was written by `write_store`, below, with at most 8 chunks in a shard.
+`stores.pickle` holds views of it that release 0.1 pickled after reading them, so their cached
+properties are inside. A pickle names private classes and lacks every field added since.
 """
 
+import pickle
 import shutil
+import struct
 from pathlib import Path
 
 import numpy as np
 import pytest
-from oracles import assert_holds, assert_other_tools_agree
+from oracles import assert_holds, assert_other_tools_agree, assert_same
 
 import featurestore as fst
 
@@ -64,3 +68,41 @@ def test_the_current_version_is_frozen():
     from featurestore._format.metadata import VERSION
 
     assert [path.stem for path in FROZEN] == [f"v{n + 1}" for n in range(VERSION)]
+
+
+PICKLED_ROWS = {
+    "store": range(ROWS),
+    "range": range(3, 17),
+    "bitmap": [n for n in range(ROWS) if n % 3],
+    "listed": [20, 0, 7, 7, 13],
+    "concat": [*range(15, ROWS), 4, 2],
+}
+
+
+@pytest.fixture
+def pickled():
+    def unicode_opcode(text):
+        return pickle.BINUNICODE + struct.pack("<I", len(text.encode())) + text.encode()
+
+    data = Path(__file__).with_name("stores.pickle").read_bytes()
+    here = str(FROZEN[0].resolve())
+    return pickle.loads(data.replace(unicode_opcode("/PATH/v1.zarr"), unicode_opcode(here)))
+
+
+@pytest.mark.parametrize("kind", PICKLED_ROWS)
+def test_a_store_pickled_by_the_first_release_loads_and_reads(pickled, kind, path):
+    store = pickled["views"][kind]
+    expected = {n: [values[i] for i in PICKLED_ROWS[kind]] for n, values in rows(0, ROWS).items()}
+    assert_holds(store, expected)
+    assert_holds(pickle.loads(pickle.dumps(store)), expected)
+    assert_holds(fst.write(path, store), expected)
+    assert_same(np.concatenate([batch["lz4"] for batch in store.batches(4)]), expected["lz4"])
+    assert_same(store.to_dask("raw").compute(), expected["raw"])
+    assert "bfloat" in repr(store)
+    assert store.attrs == {"model": "none", "layers": [1, 2]}
+    assert store._view.fingerprint == pickled["fingerprints"][kind]
+    store.verify()
+
+
+def test_a_column_pickled_by_the_first_release_loads_and_reads(pickled):
+    assert_same(pickled["column"][:], rows(0, ROWS)["raw"][PICKLED_ROWS["bitmap"]])
