@@ -1,9 +1,13 @@
-"""Every error that this package raises on purpose.
+"""Every error that this package raises on purpose, and its warnings.
 
 Each is a `FeatureStoreError` and also the built-in that fits. Each can be rebuilt from its message
 alone, which is how torch and dask carry an error out of a worker.
 """
 
+import contextlib
+import os
+import sys
+import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -94,3 +98,12 @@ class TooLargeError(MemoryError, FeatureStoreError, ValueError):
 
 class MissingDependencyError(FeatureStoreError, ImportError):
     """An optional dependency is not installed."""
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Issue a warning at the user's own line, however deep in the package it arises."""
+    frame, level = sys._getframe(), 1
+    ours = os.path.dirname(__file__) + os.sep, contextlib.__file__
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(ours):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
