@@ -19,7 +19,7 @@ from featurestore.torch._extract.identity import describe_dataset, describe_mode
 from featurestore.torch._extract.parts import Parts, parts_folder
 from featurestore.torch._extract.relay import Computed, ingest_behind
 from featurestore.torch._extract.samples import Samples
-from featurestore.torch._team import Team, whole_team
+from featurestore.torch._ranks import Ranks, all_ranks
 
 
 def extract(
@@ -99,17 +99,22 @@ def extract(
         if feed is None and rows is None:
             raise _empty()
 
-    with whole_team() if distributed else contextlib.nullcontext(Team()) as team:
+    with all_ranks() if distributed else contextlib.nullcontext(Ranks()) as ranks:
         local = not is_url(path)
-        if team.size > 1 and not (local and rows):
+        if ranks.size > 1 and not (local and rows):
             raise ArgumentError(
                 "Ranks can share an extraction only from a dataset that has a length and "
                 "an index, and only into a folder that they all see. Otherwise call extract on "
                 "one rank, with distributed=False."
             )
         try:
-            if rows and identity and local and (team.size > 1 or os.path.isdir(parts_folder(path))):
-                snapshot = Parts(path, rows, identity, compute, checked, team).write()
+            if (
+                rows
+                and identity
+                and local
+                and (ranks.size > 1 or os.path.isdir(parts_folder(path)))
+            ):
+                snapshot = Parts(path, rows, identity, compute, checked, ranks).write()
             else:
                 source = Computed(rows, identity, compute)
                 snapshot = ingest_behind(path, source, checked, "Extracting")

@@ -22,7 +22,7 @@ from featurestore._read.opening import open_snapshot
 from featurestore._storage.local import LocalStorage, PathLike
 from featurestore._write.options import WriteOptions
 from featurestore.torch._extract.relay import Computed, ingest_behind
-from featurestore.torch._team import Team
+from featurestore.torch._ranks import Ranks
 
 Ranges = list[tuple[int, int]]
 
@@ -40,17 +40,17 @@ class Parts:
     identity: str
     compute: Callable[[int, int], Batches]
     options: WriteOptions
-    team: Team
+    ranks: Ranks
 
     def write(self) -> Snapshot:
         """Call this on every rank."""
-        if len(set(self.team.share(lambda: (self.identity, self._layout)))) > 1:
+        if len(set(self.ranks.gather(lambda: (self.identity, self._layout)))) > 1:
             raise ArgumentError(
                 f"{self.path}: the ranks differ in their weights, dataset or options, so their "
                 "rows do not belong in one store. Load the same weights on each, and seed any "
                 "that are drawn at random. For a store on each rank, pass distributed=False."
             )
-        if self.team.rank:
+        if self.ranks.rank:
             while self._round(lambda: None):
                 pass
             return open_snapshot(self.path)
@@ -61,8 +61,8 @@ class Parts:
             if os.path.isdir(self._folder):
                 shutil.rmtree(self._folder)
         except Exception as error:
-            if not self.team.failed:
-                self.team.share(lambda error=error: _raise(error))  # type: ignore[misc]
+            if not self.ranks.failed:
+                self.ranks.gather(lambda error=error: _raise(error))  # type: ignore[misc]
             raise
         self._round(lambda: None)
         return snapshot
@@ -81,9 +81,9 @@ class Parts:
 
     def _round(self, plan: Callable[[], list[Ranges] | None]) -> bool:
         """Have each rank write the ranges that rank 0 plans for it, if there is a plan."""
-        shares = self.team.share(plan)[0]
+        shares = self.ranks.gather(plan)[0]
         if shares is not None:
-            self.team.share(lambda: self._write_all(shares[self.team.rank]))
+            self.ranks.gather(lambda: self._write_all(shares[self.ranks.rank]))
         return shares is not None
 
     def _write_all(self, ranges: Ranges) -> None:
@@ -95,7 +95,7 @@ class Parts:
             return self.compute(first + start, stop)
 
         source = Computed(stop - first, f"{self.identity}/{first}", compute)
-        progress = self.options.progress and not self.team.rank
+        progress = self.options.progress and not self.ranks.rank
         options = replace(self.options, mode="x", attrs=self._stamp, progress=progress)
         ingest_behind(os.path.join(self._folder, str(first)), source, options, "Extracting")
 
@@ -118,7 +118,7 @@ class Parts:
         if self.options.mode == "w" and os.path.isdir(self._folder):
             shutil.rmtree(self._folder)
         os.makedirs(self._folder, exist_ok=True)
-        gaps, size = _gaps(self._found(), start, self.rows), self.team.size
+        gaps, size = _gaps(self._found(), start, self.rows), self.ranks.size
         missing = sum(stop - first for first, stop in gaps)
         shares: list[Ranges] = []
         for low, high in pairwise(missing * rank // size for rank in range(size + 1)):

@@ -28,7 +28,7 @@ from featurestore.torch._dataset import Dataset
 from featurestore.torch._loader.pipeline import Pipeline
 from featurestore.torch._loader.position import Position, from_state, order_digest, to_state
 from featurestore.torch._loader.reader import Reader
-from featurestore.torch._team import has_group
+from featurestore.torch._ranks import has_group
 from featurestore.torch._tensors import Names, Transform, check_callable
 
 

@@ -28,7 +28,7 @@ from featurestore._errors import ArgumentTypeError, FeatureStoreError
 from featurestore.torch._loader import wire
 from featurestore.torch._loader.position import Position
 from featurestore.torch._loader.reader import Reader
-from featurestore.torch._team import portable
+from featurestore.torch._portable import portable
 
 Messages = Generator[list[Any], None, None]
 
