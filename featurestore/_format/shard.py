@@ -1,14 +1,17 @@
 """The bytes of a shard: chunks, then authors, the chunks' checksums, the stamp and Zarr's index."""
 
-import operator
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
 from typing import NamedTuple, Self
 
 import numpy as np
 
+from featurestore._base.rows import Array, Indices
 from featurestore._format import limits
 from featurestore._format.codecs import FormatError, checksum, is_intact
+from featurestore._format.decoder import Located, Selection, decode_chunks, new_chunks
 from featurestore._format.schema import ArraySpec
 from featurestore._storage.base import Blob, Buffer, Storage
 
@@ -75,90 +78,153 @@ def identify(blob: Blob) -> tuple[Stamp | None, bool]:
     return None, False
 
 
+def trailer_bytes(spec: ArraySpec) -> int:
+    """Return the size of a shard's trailer, without its authors."""
+    checksums = 4 * spec.shard_chunks + 4
+    return _COUNT_BYTES + checksums + _STAMP_BYTES + _index_bytes(spec.shard_chunks)
+
+
+@contextmanager
+def missing_is_damage() -> Iterator[None]:
+    """Report a shard that is absent, or that ends too soon, as a FormatError."""
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        raise FormatError("its shard is missing") from None
+    except EOFError:
+        raise FormatError("its shard is cut short") from None
+
+
 class Trailer:
     """The end of a shard, which has proved that it holds the rows that `spec` expects of it.
 
     Raises FormatError for anything that is wrong with the bytes.
     """
 
-    __slots__ = ("_data_end", "_offsets", "_sizes", "authors", "checksums", "size")
+    __slots__ = ("_entries", "authors", "size")
 
     def __init__(self, blob: Blob, spec: ArraySpec, number: int) -> None:
-        index_bytes = _index_bytes(spec.shard_chunks)
-        checksum_bytes = 4 * spec.shard_chunks + 4
-        fixed = index_bytes + _STAMP_BYTES + checksum_bytes + _COUNT_BYTES
+        index_bytes, fixed = _index_bytes(spec.shard_chunks), trailer_bytes(spec)
         tail, self.size = blob.tail(fixed + _PAIR.size * _USUAL_AUTHORS)
         data = memoryview(tail)
         if len(data) < index_bytes or not is_intact(data[-index_bytes:]):
             raise FormatError("its shard is cut short, or the shard's index fails its checksum")
-        index = data[-index_bytes:-4].cast("Q")
-        self._offsets, self._sizes = index[::2], index[1::2]
         stamp_at = len(data) - index_bytes - _STAMP_BYTES
-        stamp = _parse_stamp(data[stamp_at:-index_bytes]) if len(data) >= fixed else None
-        rows = spec.rows_in(number)
-        if stamp is None:
-            raise FormatError("its shard has no valid stamp, as if another tool had written it")
-        if stamp.id != spec.id:
-            raise FormatError("its shard belongs to another store or column")
-        if stamp.number != number:
-            raise FormatError(f"shard {stamp.number} is in the place of shard {number}")
-        if stamp.rows < rows:
-            raise FormatError(f"its shard is out of date, with {stamp.rows:,} of {rows:,} rows")
-
-        authors_end = stamp_at - checksum_bytes
-        if not is_intact(data[authors_end:stamp_at]):
+        _check_stamp(data[stamp_at:-index_bytes] if len(data) >= fixed else b"", spec, number)
+        authors_end = len(data) - fixed + _COUNT_BYTES
+        checksums = data[authors_end:stamp_at]
+        if not is_intact(checksums):
             raise FormatError("its shard's list of checksums is damaged")
-        self.checksums = data[authors_end : stamp_at - 4].cast("I")
+        self.authors, data_end = _read_authors(
+            blob, spec, number, self.size - fixed + _COUNT_BYTES, data[:authors_end]
+        )
+        self._entries = _entries(data[-index_bytes:-4], checksums[:-4], data_end)
 
-        count = int.from_bytes(data[authors_end - _COUNT_BYTES : authors_end - 4], "little")
-        table_bytes = _PAIR.size * count + _COUNT_BYTES
-        self._data_end = self.size - fixed - _PAIR.size * count
-        if count > limits.MAX_SHARD_AUTHORS or self._data_end < 0:
-            raise FormatError("its shard's list of authors is damaged")
-        if table_bytes <= authors_end:
-            table = data[authors_end - table_bytes : authors_end]
-        else:
-            table = memoryview(blob.read(self._data_end, table_bytes))
-        if not is_intact(table):
-            raise FormatError("its shard's list of authors is damaged")
-        self.authors: Authors = tuple(_PAIR.iter_unpack(table[:-_COUNT_BYTES]))
-        if dict(self.authors).get(spec.author_of(number), 0) < rows:
-            raise FormatError("its shard comes from another copy of the store, or an earlier run")
+    @staticmethod
+    def memory(spec: ArraySpec) -> int:
+        """Return the bytes that it takes to keep a trailer of this array."""
+        return 24 * spec.shard_chunks + 1024
 
-    def locate(self, slots: Sequence[int]) -> tuple[list[int], list[int], list[int]]:
-        """Return chunks' offsets, their stored sizes, and the checksums that they must end in."""
-        offsets = list(map(self._offsets.__getitem__, slots))
-        sizes = list(map(self._sizes.__getitem__, slots))
-        end = max(map(operator.add, offsets, sizes))
-        if end > self._data_end or min(sizes) < 4 or max(sizes) > _MOST_STORED_BYTES:
-            raise FormatError("a chunk is missing from its shard")
-        return offsets, sizes, list(map(self.checksums.__getitem__, slots))
+    def checksums(self, count: int) -> bytes:
+        """Return the checksums of the first chunks, end to end."""
+        return self._entries[:count, 2].astype("<u4").tobytes()
+
+    def locate(self, slots: Sequence[int] | Indices) -> Indices:
+        """Return, for each chunk, its offset, its stored size and the checksum that it ends in."""
+        return _present(self._entries.take(slots, axis=0))
+
+
+def locate_few(blob: Blob, spec: ArraySpec, number: int, slots: Indices) -> Indices:
+    """Return what `Trailer.locate` would, from only the stamp, the authors and these entries.
+
+    That leaves the index and the list of checksums unchecked. But a chunk that is found by the one
+    must match the other, so damage to either still shows.
+    """
+    size = blob.tail(0)[1]
+    checksums_at = size - trailer_bytes(spec) + _COUNT_BYTES
+    index_at = size - _index_bytes(spec.shard_chunks)
+    if checksums_at < _COUNT_BYTES:
+        raise FormatError("its shard is cut short")
+    _check_stamp(blob.read(index_at - _STAMP_BYTES, _STAMP_BYTES), spec, number)
+    length = min(_COUNT_BYTES + _PAIR.size, checksums_at)
+    before = memoryview(blob.read(checksums_at - length, length))
+    data_end = _read_authors(blob, spec, number, checksums_at, before)[1]
+    bounds = [0, *((slots[1:] != slots[:-1] + 1).nonzero()[0] + 1).tolist(), len(slots)]
+    runs = [(int(slots[first]), stop - first) for first, stop in pairwise(bounds)]
+    index, checksums = (
+        b"".join([blob.read(start + each * slot, each * count) for slot, count in runs])
+        for start, each in ((index_at, _PAIR.size), (checksums_at, 4))
+    )
+    return _present(_entries(index, checksums, data_end))
+
+
+def _check_stamp(data: Buffer, spec: ArraySpec, number: int) -> None:
+    stamp, rows = _parse_stamp(data), spec.rows_in(number)
+    if stamp is None:
+        raise FormatError("its shard has no valid stamp, as if another tool had written it")
+    if stamp.id != spec.id:
+        raise FormatError("its shard belongs to another store or column")
+    if stamp.number != number:
+        raise FormatError(f"shard {stamp.number} is in the place of shard {number}")
+    if stamp.rows < rows:
+        raise FormatError(f"its shard is out of date, with {stamp.rows:,} of {rows:,} rows")
+
+
+def _read_authors(
+    blob: Blob, spec: ArraySpec, number: int, end: int, before: memoryview
+) -> tuple[Authors, int]:
+    """Return the checked authors that end at offset `end`, and the offset at which they start.
+
+    `before` is what has been read so far of the bytes up to `end`.
+    """
+    count = int.from_bytes(before[-_COUNT_BYTES:-4], "little")
+    size = _PAIR.size * count + _COUNT_BYTES
+    if count > limits.MAX_SHARD_AUTHORS or size > end:
+        raise FormatError("its shard's list of authors is damaged")
+    table = before[-size:] if size <= len(before) else memoryview(blob.read(end - size, size))
+    if not is_intact(table):
+        raise FormatError("its shard's list of authors is damaged")
+    authors: Authors = tuple(_PAIR.iter_unpack(table[:-_COUNT_BYTES]))
+    if dict(authors).get(spec.author_of(number), 0) < spec.rows_in(number):
+        raise FormatError("its shard comes from another copy of the store, or an earlier run")
+    return authors, end - size
+
+
+def _entries(index: Buffer, checksums: Buffer, data_end: int) -> Indices:
+    """Return rows of offset, size and checksum. A chunk that lies outside the data gets size 0."""
+    entries = np.empty((len(checksums) // 4, 3), np.int64)
+    # Capped, so that no sum overflows.
+    entries[:, :2] = np.minimum(np.frombuffer(index, "<u8"), data_end + 1).reshape(-1, 2)
+    entries[:, 2] = np.frombuffer(checksums, "<u4")
+    sizes = entries[:, 1]
+    sizes[sizes > np.minimum(data_end - entries[:, 0], _MOST_STORED_BYTES)] = 0
+    return entries
+
+
+def _present(entries: Indices) -> Indices:
+    if min(entries[:, 1].tolist(), default=4) < 4:
+        raise FormatError("a chunk is missing from its shard")
+    return entries
 
 
 class ShardReader:
-    """An open shard.
+    """An open shard, whose whole trailer has been checked.
 
-    The trailer and the chunks come through one descriptor, so a commit that replaces the file
-    cannot come between them. No commit replaces a full shard, so its `trailer` may be an earlier
-    reader's. Should the file be another all the same, its chunks do not have the listed checksums.
+    The trailer and the chunks come through one blob, so a commit that replaces the file cannot come
+    between them.
     """
 
-    __slots__ = ("blob", "trailer")
+    __slots__ = ("_number", "_spec", "blob", "trailer")
 
-    def __init__(
-        self, storage: Storage, spec: ArraySpec, number: int, trailer: Trailer | None = None
-    ) -> None:
-        try:
+    def __init__(self, storage: Storage, spec: ArraySpec, number: int) -> None:
+        self._spec, self._number = spec, number
+        with missing_is_damage():
             self.blob = storage.open(spec.shard_key(number))
             try:
-                self.trailer = trailer or Trailer(self.blob, spec, number)
+                self.trailer = Trailer(self.blob, spec, number)
             except BaseException:
                 self.blob.close()
                 raise
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            raise FormatError("its shard is missing") from None
-        except EOFError:
-            raise FormatError("its shard is cut short") from None
 
     def __enter__(self) -> Self:
         return self
@@ -166,19 +232,23 @@ class ShardReader:
     def __exit__(self, *error: object) -> None:
         self.blob.close()
 
+    def decode(self, slots: range) -> Array:
+        """Return the rows of consecutive chunks, with those that pad the array's last one."""
+        spec, out = self._spec, new_chunks(self._spec, len(slots))
+        first = self._number * spec.shard_chunks + slots.start
+        chunks = Located([(self.blob, self.trailer.locate(slots))])
+        with missing_is_damage():
+            decode_chunks(spec, out, chunks, Selection.of_chunks(spec, first, len(slots)))
+        return out
+
     def read_span(self, slots: Sequence[int]) -> list[memoryview]:
         """Return the checked, stored bytes of chunks, from one read that skips no gap."""
-        offsets, sizes, listed = self.trailer.locate(slots)
-        ends = list(map(operator.add, offsets, sizes))
-        start, stop = min(offsets), max(ends)
-        try:
-            data = memoryview(self.blob.read(start, stop - start))
-        except FileNotFoundError:
-            raise FormatError("its shard is missing") from None
-        except EOFError:
-            raise FormatError("its shard is cut short") from None
-        stored = [data[a - start : b - start] for a, b in zip(offsets, ends, strict=True)]
+        offsets, sizes, listed = self.trailer.locate(slots).T
+        start, ends = int(offsets.min()), offsets + sizes
+        with missing_is_damage():
+            data = memoryview(self.blob.read(start, int(ends.max()) - start))
+        stored = [data[a:b] for a, b in np.c_[offsets - start, ends - start].tolist()]
         endings = [int.from_bytes(chunk[-4:], "little") for chunk in stored]
-        if endings != listed or not all(map(is_intact, stored)):
+        if endings != listed.tolist() or not all(map(is_intact, stored)):
             raise FormatError("a chunk fails its checksum")
         return stored

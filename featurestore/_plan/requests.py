@@ -2,10 +2,11 @@
 
 import numpy as np
 
+from featurestore._base.rows import Indices
 from featurestore._format.schema import ArraySpec
 
 # All of these are stored bytes, judged by the array's mean chunk.
-# Longer stretches are cut up, and fetched side by side.
+# Longer runs are cut up, and fetched side by side.
 _REQUEST_BYTES = 4 << 20
 # Fetching this much in vain takes less time than another request.
 _GAP_BYTES = 512 << 10
@@ -37,17 +38,16 @@ def page_chunks(spec: ArraySpec) -> int:
     return min(1 << (count.bit_length() - 1), spec.shard_chunks)
 
 
-def cut_requests(spec: ArraySpec, chunks: list[int], page: int) -> list[int]:
+def cut_requests(spec: ArraySpec, chunks: Indices, page: int) -> list[int]:
     """Return the bounds that cut ascending chunks into requests, each of whole pages of a shard."""
-    numbers = np.array(chunks)
-    pages, page_bytes = numbers // page, page * stored_chunk_bytes(spec)
+    pages, page_bytes = chunks // page, page * stored_chunk_bytes(spec)
     apart = (np.diff(pages) - 1) * page_bytes > _GAP_BYTES
-    starts = np.append(True, apart | (np.diff(numbers // spec.shard_chunks) > 0))
-    # Cut each stretch into equal parts, as a remainder would be a request for very little.
-    stretch = np.cumsum(starts) - 1
+    starts = np.append(True, apart | (np.diff(chunks // spec.shard_chunks) > 0))
+    # Cut each run into equal parts, as a remainder would be a request for very little.
+    run = np.cumsum(starts) - 1
     first = pages[starts]
     span = pages[np.append(starts[1:], True)] - first + 1
     parts = -(-span * page_bytes // _REQUEST_BYTES)
-    part = (pages - first[stretch]) * parts[stretch] // span[stretch]
+    part = (pages - first[run]) * parts[run] // span[run]
     starts[1:] |= np.diff(part) != 0
     return [*np.flatnonzero(starts).tolist(), len(chunks)]

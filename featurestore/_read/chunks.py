@@ -1,132 +1,182 @@
-"""Whole chunks of one array, checked and decoded, and a small cache of them."""
+"""The reader of one array, local or remote, and a small cache of decoded chunks."""
 
+import functools
 import os
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple, Protocol, TypeAlias, cast
 
 import numpy as np
 
 from featurestore._base.lru import LRUCache
-from featurestore._base.rows import Array
+from featurestore._base.rows import Array, Indices
 from featurestore._base.threads import thread_count
-from featurestore._errors import FeatureStoreError
-from featurestore._format.codecs import FormatError, is_intact
-from featurestore._format.loading import load_chunks
+from featurestore._format.codecs import FormatError
+from featurestore._format.decoder import Chunks, Located, Selection, decode_chunks, new_chunks
 from featurestore._format.schema import ArraySpec
-from featurestore._format.shard import ShardReader, Trailer
-from featurestore._read import remote
-from featurestore._storage.base import Storage, storage_error
+from featurestore._format.shard import Trailer, locate_few, missing_is_damage, trailer_bytes
+from featurestore._plan.requests import stored_chunk_bytes
+from featurestore._read.remote import RemoteChunks
+from featurestore._storage.base import Blob, Storage, explain_failures
 from featurestore._storage.remote import RemoteStorage
 
 CACHE_BYTES = 32 << 20
+# A task decodes about this much, which spreads the cost of opening a shard and keeps a disk busy.
+_TASK_BYTES = 2 << 20
 # Each thread has at most this many shards open, and all of them this share of the process's limit.
 _MOST_OPEN_SHARDS = 16
 _OPEN_FILES_SHARE = 8
 
-# Decodes chunks of one array, each into its row of an array from `as_chunks`.
-Decode: TypeAlias = Callable[[Sequence[int], Array], None]
+# Takes the chunks of one task, and the rows that are wanted of them.
+Consume: TypeAlias = Callable[[Chunks, Selection], None]
+
+
+class Task(NamedTuple):
+    """One thread's work. On an object store it mostly waits, for about `request_bytes`."""
+
+    run: Callable[[], None]
+    request_bytes: int = 0
 
 
 class ChunkError(Exception):
     """Entries `start` to `stop` of an array cannot be read."""
 
-    def __init__(self, storage: Storage, spec: ArraySpec, chunks: Sequence[int], reason: str):
+    def __init__(self, storage: Storage, spec: ArraySpec, chunks: list[int], reason: str):
         super().__init__(reason)
         self.storage, self.spec, self.reason = storage, spec, reason
         self.start = chunks[0] * spec.chunk_rows
         self.stop = min((chunks[-1] + 1) * spec.chunk_rows, spec.length)
 
 
-def new_chunks(spec: ArraySpec, count: int) -> Array:
-    return np.empty((count * spec.chunk_rows, *spec.row_shape), spec.dtype)
-
-
-def as_chunks(spec: ArraySpec, rows: Array) -> Array:
-    """View C-ordered rows as one flat buffer a chunk, the form that the codecs fill."""
-    flat = rows.reshape(-1, spec.chunk_rows * spec.row_items)
-    return flat if spec.is_text else flat.view(np.uint8)
-
-
 class Trailers:
-    """The trailers of full shards that a reader has met, until they fill `room` bytes."""
+    """The trailers of the shards that a caller has met, until they fill `room` bytes.
+
+    A kept trailer may outlive its file. An append leaves the whole chunks as they were, and any
+    other chunk fails the listed checksum, upon which the reader looks at the file afresh.
+    """
 
     def __init__(self, room: int) -> None:
         self._room = room
-        self._known: dict[tuple[str, bytes, int, int], Trailer] = {}
+        self._known: dict[tuple[str, bytes, int, int, int], Trailer] = {}
 
-    def open(self, storage: Storage, spec: ArraySpec, number: int) -> ShardReader:
-        key = storage.location, spec.id, spec.author_of(number), number
-        known = self._known.get(key)
-        reader = ShardReader(storage, spec, number, known)
-        if known is None and self._room > 0 and spec.rows_in(number) == spec.shard_rows:
-            self._known[key] = reader.trailer
-            self._room -= spec.index_bytes * 5 // 4 + 1024
-        return reader
+    def locate(
+        self, location: str, spec: ArraySpec, number: int, blob: Blob, slots: Indices
+    ) -> Indices:
+        """Return `Trailer.locate`, reading in proportion to the chunks unless it can be kept."""
+        key = location, spec.id, number, spec.author_of(number), spec.rows_in(number)
+        if known := self._known.get(key):
+            return known.locate(slots)
+        if self._room >= Trailer.memory(spec):
+            self._room -= Trailer.memory(spec)
+            return self._known.setdefault(key, Trailer(blob, spec, number)).locate(slots)
+        # One read is quicker than many, and is worth eight times the entries, or an eighth more.
+        if trailer_bytes(spec) <= 1024 + len(slots) * (8 * 20 + stored_chunk_bytes(spec) // 8):
+            return Trailer(blob, spec, number).locate(slots)
+        return locate_few(blob, spec, number, slots)
 
 
-def decode_chunks(
-    storage: Storage,
-    spec: ArraySpec,
-    chunks: Sequence[int],
-    out: Array,
-    trailers: Trailers | None = None,
-) -> None:
-    """Decode chunks, given in any order, each into its row of `out` (see `as_chunks`)."""
-    if isinstance(storage, RemoteStorage):
-        for at, chunk in enumerate(chunks):
-            fetch_chunks(storage, spec, [chunk])([chunk], out[at : at + 1])
-        return
-    numbers = {chunk // spec.shard_chunks for chunk in chunks}
-    if len(numbers) == 1 or len(numbers) <= _most_open_shards():
-        open_shard = ShardReader if trailers is None else trailers.open
-        shards: dict[int, ShardReader] = {}
-        try:
-            for number in numbers:
-                shards[number] = open_shard(storage, spec, number)
-            load_chunks(spec, shards, chunks, out)
-            return
-        except FormatError as error:
-            if len(chunks) == 1 and trailers is None:
-                raise ChunkError(storage, spec, chunks, str(error)) from None
-            trailers = None
-        except FeatureStoreError:
-            raise
-        except OSError as error:
-            raise storage_error(error, storage.location, f"read {spec.name!r}") from error
-        finally:
-            for reader in shards.values():
-                reader.blob.close()
-    # Halves touch fewer shards, and lead to the chunk that is at fault.
-    half = (len(chunks) + 1) // 2
-    for part in (slice(half), slice(half, None)):
-        if chunks[part]:
-            decode_chunks(storage, spec, chunks[part], out[part], trailers)
+class ChunkSource(Protocol):
+    """Where an array's chunks come from. Chunks are always given in ascending order."""
+
+    def cut(self, chunks: Indices) -> list[tuple[int, int, int]]:
+        """Cut chunks into tasks: the start and stop of each, and its `request_bytes`."""
+
+    def open(self, chunks: Indices, *, afresh: bool) -> AbstractContextManager[Chunks]:
+        """Find some or all of one task's chunks. With `afresh`, an earlier attempt has failed."""
+
+
+@dataclass(frozen=True)
+class LocalChunks:
+    """The chunks of an array in files."""
+
+    storage: Storage
+    spec: ArraySpec
+    trailers: Trailers
+
+    def cut(self, chunks: Indices) -> list[tuple[int, int, int]]:
+        step, bounds = max(_TASK_BYTES // self.spec.chunk_bytes, 1), [0]
+        shards, most = chunks // self.spec.shard_chunks, _most_open_shards()
+        # How many other shards come before each chunk's.
+        passed = np.append(0, np.cumsum(shards[1:] != shards[:-1]))
+        while (first := bounds[-1]) < len(chunks):
+            bounds.append(min(first + step, int(passed.searchsorted(passed[first] + most))))
+        return [(first, stop, 0) for first, stop in pairwise(bounds)]
+
+    @contextmanager
+    def open(self, chunks: Indices, *, afresh: bool) -> Iterator[Located]:
+        storage, spec = self.storage, self.spec
+        numbers, slots = divmod(chunks, spec.shard_chunks)
+        bounds = [0, *((numbers[1:] != numbers[:-1]).nonzero()[0] + 1).tolist(), len(chunks)]
+        blobs, entries = [], []
+        with explain_failures(storage.location, f"read {spec.name!r}"), missing_is_damage():
+            try:
+                for first, stop in pairwise(bounds):
+                    number, some = int(numbers[first]), slots[first:stop]
+                    blobs.append(blob := storage.open(spec.shard_key(number)))
+                    entries.append(
+                        Trailer(blob, spec, number).locate(some)
+                        if afresh
+                        else self.trailers.locate(storage.location, spec, number, blob, some)
+                    )
+                yield Located(list(zip(blobs, entries, strict=True)))
+            finally:
+                for blob in blobs:
+                    blob.close()
 
 
 def _most_open_shards() -> int:
     limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else 512
-    return min(limit // _OPEN_FILES_SHARE // thread_count(), _MOST_OPEN_SHARDS)
+    return max(min(limit // _OPEN_FILES_SHARE // thread_count(), _MOST_OPEN_SHARDS), 1)
 
 
-def fetch_chunks(storage: RemoteStorage, spec: ArraySpec, chunks: Sequence[int]) -> Decode:
-    """Fetch ascending chunks of one shard, and return the function that decodes any of them."""
-    size = spec.shard_chunks
-    try:
-        fetched = remote.fetch(storage, spec, chunks[0] // size, [chunk % size for chunk in chunks])
-    except FormatError as error:
-        raise ChunkError(storage, spec, chunks, str(error)) from None
-    stored = dict(zip(chunks, fetched, strict=True))
+class ArrayReader:
+    """Any rows of one array, wherever it is kept."""
 
-    def decode(wanted: Sequence[int], out: Array) -> None:
-        for chunk, row in zip(wanted, out, strict=True):
-            try:
-                if not is_intact(stored[chunk]):
-                    raise FormatError("a chunk fails its checksum")
-                spec.codec.decode(stored[chunk][:-4], row)
-            except FormatError as error:
-                raise ChunkError(storage, spec, [chunk], str(error)) from None
+    def __init__(self, storage: Storage, spec: ArraySpec, trailers: Trailers | None = None) -> None:
+        self.storage, self.spec = storage, spec
+        self._source: ChunkSource = (
+            RemoteChunks(cast(RemoteStorage, storage), spec)
+            if storage.is_remote
+            else LocalChunks(storage, spec, trailers or Trailers(0))
+        )
 
-    return decode
+    def tasks(self, selection: Selection, consume: Consume) -> list[Task]:
+        """Return independent tasks that between them hand all of the selection to `consume`."""
+        chunks, bounds = selection.by_chunk(self.spec)
+        return [
+            Task(
+                functools.partial(self.run, chunks[a:b], selection[bounds[a] : bounds[b]], consume),
+                size,
+            )
+            for a, b, size in self._source.cut(chunks)
+        ]
+
+    def run(
+        self, chunks: Indices, selection: Selection, consume: Consume, *, afresh: bool = False
+    ) -> None:
+        """Run one task. After a FormatError, `consume` is given the same rows again, in parts."""
+        try:
+            with self._source.open(chunks, afresh=afresh) as found:
+                consume(found, selection)
+            return
+        except FormatError as error:
+            if afresh and len(chunks) == 1:
+                raise ChunkError(self.storage, self.spec, chunks.tolist(), str(error)) from None
+        # Halves lead to the chunk that is at fault.
+        bounds = selection.by_chunk(self.spec)[1]
+        for first, stop in pairwise(sorted({0, len(chunks) // 2, len(chunks)})):
+            part = selection[bounds[first] : bounds[stop]]
+            self.run(chunks[first:stop], part, consume, afresh=True)
+
+
+def read_chunk(storage: Storage, spec: ArraySpec, chunk: int) -> Array:
+    """Return the rows of a chunk, with those that pad the array's last one."""
+    rows = new_chunks(spec, 1)
+    decode = functools.partial(decode_chunks, spec, rows)
+    ArrayReader(storage, spec).run(np.array([chunk]), Selection.of_chunks(spec, chunk, 1), decode)
+    return rows
 
 
 class _ChunkCache(LRUCache):
@@ -134,13 +184,13 @@ class _ChunkCache(LRUCache):
 
     def chunk(self, storage: Storage, spec: ArraySpec, chunk: int) -> Array:
         """Return a decoded chunk. It is shared, so copy what you take from it."""
-        # The author tells copies of a store apart, and the length its commits.
-        key = (spec.id, spec.length, spec.authors[-1][1], chunk)
+        # A shard's author and its number of rows fix its values, in every copy of the store.
+        shard = chunk // spec.shard_chunks
+        key = (spec.id, spec.author_of(shard), spec.rows_in(shard), chunk)
         rows: Array | None = self.get(key)
         if rows is not None:
             return rows
-        rows = new_chunks(spec, 1)
-        decode_chunks(storage, spec, [chunk], as_chunks(spec, rows))
+        rows = read_chunk(storage, spec, chunk)
         size = 512 + (sum(64 + len(text) for text in rows.flat) if spec.is_text else rows.nbytes)
         return self.setdefault(key, rows, size)
 

@@ -7,17 +7,25 @@ all time, whatever is at the URL later, so nothing that is cached can be stale.
 import contextlib
 import itertools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from featurestore._base.lru import LRUCache
+from featurestore._base.rows import Indices
 from featurestore._format.codecs import FormatError
+from featurestore._format.decoder import Loaded
 from featurestore._format.schema import ArraySpec
-from featurestore._format.shard import ShardReader
-from featurestore._plan.requests import INDEX_CACHE_BYTES, is_slight, page_chunks
+from featurestore._format.shard import ShardReader, Trailer
+from featurestore._plan.requests import (
+    INDEX_CACHE_BYTES,
+    cut_requests,
+    is_slight,
+    page_chunks,
+    stored_chunk_bytes,
+)
 from featurestore._storage.remote import ObjectChangedError, RemoteStorage
 
 _MOST_REQUESTS = 32
@@ -27,20 +35,31 @@ _PAGE_CACHE_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
-class Request:
-    """A task that mostly waits for about `size` bytes."""
+class RemoteChunks:
+    """The chunks of an array on an object store. A task is one request."""
 
-    work: Callable[[], None]
-    size: int
+    storage: RemoteStorage
+    spec: ArraySpec
 
-    def __call__(self) -> None:
-        self.work()
+    def cut(self, chunks: Indices) -> list[tuple[int, int, int]]:
+        spec = self.spec
+        # The chunks that are fetched together even if only one is wanted.
+        page = page_chunks(spec) if self.storage.cache or is_slight(spec) else 1
+        return [
+            (first, stop, int(chunks[stop - 1] - chunks[first] + page) * stored_chunk_bytes(spec))
+            for first, stop in itertools.pairwise(cut_requests(spec, chunks, page))
+        ]
+
+    def open(self, chunks: Indices, *, afresh: bool) -> contextlib.nullcontext[Loaded]:
+        number, slots = divmod(chunks, self.spec.shard_chunks)
+        stored = _fetch(self.storage, self.spec, int(number[0]), slots.tolist())
+        return contextlib.nullcontext(Loaded.join([chunk[:-4] for chunk in stored]))
 
 
-def request_threads(requests: Sequence[Request], result_bytes: int) -> int:
+def request_threads(sizes: Sequence[int], result_bytes: int) -> int:
     """Return how many requests to have under way, which does not depend on the CPUs."""
     room = max(_FLIGHT_BYTES, result_bytes // 4)
-    largest = sorted((request.size for request in requests), reverse=True)[:_MOST_REQUESTS]
+    largest = sorted(sizes, reverse=True)[:_MOST_REQUESTS]
     return max(sum(total <= room for total in itertools.accumulate(largest)), 2)
 
 
@@ -75,20 +94,13 @@ class _Shard:
         return reader.read_span(slots)
 
 
-def page_size(storage: RemoteStorage, spec: ArraySpec) -> int:
-    """Return how many chunks are fetched together even if only one is wanted."""
-    return page_chunks(spec) if storage.cache or is_slight(spec) else 1
-
-
-def fetch(
+def _fetch(
     storage: RemoteStorage, spec: ArraySpec, number: int, slots: Sequence[int]
 ) -> list[memoryview]:
     """Return the stored bytes of ascending chunks of a shard, with one request at most for data."""
     rows = spec.rows_in(number)
     name = f"{storage.location} {spec.id.hex()} {number} {spec.author_of(number)} {rows}"
-    shard = _shards.setdefault(
-        (storage, name), _Shard(storage, spec, number), spec.index_bytes + 1024
-    )
+    shard = _shards.setdefault((storage, name), _Shard(storage, spec, number), Trailer.memory(spec))
     if not storage.cache and not is_slight(spec):
         return shard.fetch(slots)
     size, end = page_chunks(spec), -(-rows // spec.chunk_rows)
@@ -102,11 +114,13 @@ def fetch(
         if (data := _cached(storage, spec, key)) is None:
             missing[key] = page
         else:
-            found.update(zip(page, _unpacked(data, len(page)), strict=True))
+            found.update(zip(page, _split_page(data, len(page)), strict=True))
     if missing:
         wanted = [slot for page in missing.values() for slot in page]
         found.update(zip(wanted, shard.fetch(wanted), strict=True))
-        entries = {key: _packed([found[slot] for slot in page]) for key, page in missing.items()}
+        entries = {
+            key: _page_parts([found[slot] for slot in page]) for key, page in missing.items()
+        }
         if storage.cache:
             storage.cache.put(entries)
         for key, parts in entries.items() if is_slight(spec) else ():
@@ -127,11 +141,11 @@ def _keep(storage: RemoteStorage, key: str, data: memoryview) -> None:
     _pages.setdefault((storage, key), data, len(data) + 1024)
 
 
-def _packed(chunks: list[memoryview]) -> list[Any]:
+def _page_parts(chunks: list[memoryview]) -> list[Any]:
     """Return a page in parts: where each chunk ends, and then the chunks."""
     return [np.cumsum([len(chunk) for chunk in chunks]).astype("<u8").tobytes(), *chunks]
 
 
-def _unpacked(page: memoryview, count: int) -> list[memoryview]:
+def _split_page(page: memoryview, count: int) -> list[memoryview]:
     ends, data = np.frombuffer(page, "<u8", count).tolist(), page[8 * count :]
     return [data[start:stop] for start, stop in itertools.pairwise([0, *ends])]

@@ -6,7 +6,6 @@ import functools
 import math
 import os
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,18 +13,20 @@ import numpy as np
 from featurestore._base.arguments import format_size
 from featurestore._base.rows import Array, Batch, Indices, Ragged, bounds_of
 from featurestore._errors import CorruptStoreError, Damage, TooLargeError
+from featurestore._format.decoder import Selection
 from featurestore._format.schema import ArraySpec
 from featurestore._format.snapshot import Snapshot
 from featurestore._plan.view import View
-from featurestore._read.chunks import CACHE_BYTES, ChunkError, Trailers, cache
-from featurestore._read.gather import Task, range_tasks, row_tasks, run_tasks
+from featurestore._read.chunks import CACHE_BYTES, ArrayReader, ChunkError, Task, Trailers, cache
+from featurestore._read.gather import OnText, range_tasks, row_tasks, run_tasks
 from featurestore._read.recycling import Recycler
-from featurestore._read.remote import Request
-
-_TRAILER_BYTES = 1 << 20
 
 
-class _Share(NamedTuple):
+class TextLimitError(Exception):
+    """The strings of a read are longer than its caller allows."""
+
+
+class _Part(NamedTuple):
     """The rows of a request that lie in one snapshot, sorted, and their places in the output."""
 
     snapshot: Snapshot
@@ -40,33 +41,41 @@ def read(
     cached: bool = False,
     recycler: Recycler | None = None,
     trailers: Trailers | None = None,
+    max_length: int | None = None,
+    text_limit: int | None = None,
 ) -> Batch:
     """Return the view's columns at `positions`, which must be in range. None means all rows.
 
     `cached` is for callers that make many small reads: it keeps the chunks of small columns.
-    `recycler` and `trailers` are for callers that make many large ones.
+    `recycler` and `trailers` are for callers that make many large ones. Only the first
+    `max_length` items of a ragged row are read. TextLimitError is raised as soon as the strings
+    pass `text_limit` characters.
     """
     count = len(view) if positions is None else len(positions)
     specs = [view.spec(name) for name in view.columns]
     if positions is None:
         check_fits(view, count * view.row_bytes())
         positions = np.arange(count)
-    shares = _shares(view, positions)
-    trailers = trailers or Trailers(_TRAILER_BYTES)
+    parts = _parts(view, positions)
     batch: Batch = {}
     tasks: list[Task] = []
+    on_text = None if text_limit is None else functools.partial(_count_text, [], text_limit)
     with _naming_damage():
         for spec in specs:
             if spec.is_ragged:
-                batch[spec.name] = _plan_ragged(view, spec.name, shares, count, tasks, trailers)
+                starts, lengths = _extents(spec.name, parts, count, trailers)
+                bounds = bounds_of(lengths if max_length is None else lengths.clip(0, max_length))
+                items = _allocate(view, spec.values, int(bounds[-1]))
+                ragged = batch[spec.name] = Ragged(items, bounds)
+                tasks += _ragged_tasks(spec.name, parts, starts, ragged, trailers, on_text)
                 continue
             out = batch[spec.name] = _allocate(view, spec.values, count, recycler)
-            for snapshot, rows, places in shares:
+            for snapshot, rows, places in parts:
                 array = snapshot.by_name[spec.name].values
                 keep = cached and array.length * array.row_bytes <= CACHE_BYTES // 2
-                target = (out[places], None) if isinstance(places, slice) else (out, places)
+                reader = ArrayReader(snapshot.storage, array, trailers)
                 tasks += row_tasks(
-                    snapshot.storage, array, rows, *target, cached=keep, trailers=trailers
+                    reader, Selection(rows, places), out, cached=keep, on_text=on_text
                 )
         run_tasks(tasks, sum(rows.nbytes for rows in batch.values()), few=len(specs))
     return batch
@@ -98,34 +107,37 @@ def read_row(view: View, position: int) -> dict[str, Any]:
 def read_lengths(view: View, name: str) -> Indices:
     """Return the length of every row of a ragged column."""
     with _naming_damage():
-        return _extents(name, _shares(view, np.arange(len(view))), len(view))[1]
+        return _extents(name, _parts(view, np.arange(len(view))), len(view))[1]
 
 
-def _shares(view: View, positions: Indices) -> list[_Share]:
+def _parts(view: View, positions: Indices) -> list[_Part]:
     rows, order = view.rows.at(positions), None
     if (rows[1:] < rows[:-1]).any():
         order = np.argsort(rows)
         rows = rows[order]
     cuts = rows.searchsorted(view.bounds)
-    shares = []
-    for part in np.flatnonzero(np.diff(cuts)).tolist():
-        span, offset = slice(cuts[part], cuts[part + 1]), view.bounds[part]
+    parts = []
+    for number in np.flatnonzero(np.diff(cuts)).tolist():
+        span, offset = slice(*cuts[number : number + 2].tolist()), view.bounds[number]
         local = rows[span] - offset if offset else rows[span]
-        shares.append(_Share(view.snapshots[part], local, span if order is None else order[span]))
-    return shares
+        parts.append(_Part(view.snapshots[number], local, span if order is None else order[span]))
+    return parts
 
 
-def _extents(name: str, shares: list[_Share], count: int) -> tuple[Indices, Indices]:
+def _extents(
+    name: str, parts: list[_Part], count: int, trailers: Trailers | None = None
+) -> tuple[Indices, Indices]:
     """Return where each row's items start in its own snapshot, and how many there are."""
     starts, lengths = np.empty(count, np.int64), np.empty(count, np.int64)
-    for snapshot, rows, places in shares:
+    for snapshot, rows, places in parts:
         column = snapshot.by_name[name]
         assert column.offsets is not None
         needed = np.union1d(rows, rows[rows > 0] - 1)
         ends = np.empty(len(needed), np.int64)
         keep = column.offsets.raw_bytes <= CACHE_BYTES // 2
-        tasks = row_tasks(snapshot.storage, column.offsets, needed, ends, None, cached=keep)
-        run_tasks(tasks, ends.nbytes)
+        reader = ArrayReader(snapshot.storage, column.offsets, trailers)
+        selection = Selection(needed, slice(0, len(needed)))
+        run_tasks(row_tasks(reader, selection, ends, cached=keep), ends.nbytes)
         if ends[0] < 0 or ends[-1] > column.values.length or (ends[1:] < ends[:-1]).any():
             chunks = (rows[[0, -1]] // column.offsets.chunk_rows).tolist()
             raise ChunkError(
@@ -137,28 +149,36 @@ def _extents(name: str, shares: list[_Share], count: int) -> tuple[Indices, Indi
     return starts, lengths
 
 
-def _plan_ragged(
-    view: View, name: str, shares: list[_Share], count: int, tasks: list[Task], trailers: Trailers
-) -> Ragged:
-    starts, lengths = _extents(name, shares, count)
-    bounds = bounds_of(lengths)
-    out = _allocate(view, view.spec(name).values, int(bounds[-1]))
+def _count_text(counts: list[int], limit: int, count: int) -> None:
+    counts.append(count)  # Appending is safe between threads, and adding to a number is not.
+    if sum(counts) > limit:
+        raise TextLimitError
+
+
+def _ragged_tasks(
+    name: str,
+    parts: list[_Part],
+    starts: Indices,
+    out: Ragged,
+    trailers: Trailers | None,
+    on_text: OnText | None,
+) -> Iterator[Task]:
+    lengths = out.lengths
 
     def in_rows(task: Task, rows: Indices, first: Indices, counts: Indices) -> None:
         try:
-            task()
+            task.run()
         except ChunkError as error:
             hit = rows[(first < error.stop) & (first + counts > error.start)]
             error.start, error.stop = int(hit[0]), int(hit[-1]) + 1
             raise
 
-    for snapshot, rows, places in shares:
+    for snapshot, rows, places in parts:
         array, first, counts = snapshot.by_name[name].values, starts[places], lengths[places]
-        at = bounds[:-1][places]
-        for task in range_tasks(snapshot.storage, array, first, counts, out, at, trailers):
-            named = functools.partial(in_rows, task, rows, first, counts)
-            tasks.append(replace(task, work=named) if isinstance(task, Request) else named)
-    return Ragged(out, bounds)
+        reader = ArrayReader(snapshot.storage, array, trailers)
+        at = out.bounds[:-1][places]
+        for task in range_tasks(reader, first, counts, out.values, at, on_text):
+            yield task._replace(run=functools.partial(in_rows, task, rows, first, counts))
 
 
 def _allocate(view: View, spec: ArraySpec, count: int, recycler: Recycler | None = None) -> Array:

@@ -1,7 +1,6 @@
 """Reading every chunk of a view, to name all that is damaged."""
 
 import errno
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from itertools import pairwise
@@ -12,7 +11,7 @@ from featurestore._base.progress import progress_bar
 from featurestore._base.threads import ordered_map, thread_count
 from featurestore._errors import CorruptStoreError, Damage
 from featurestore._format.codecs import FormatError
-from featurestore._format.loading import load_chunks
+from featurestore._format.decoder import DECODE_BYTES
 from featurestore._format.metadata import ROOT_KEY, array_documents, describes, read_document
 from featurestore._format.schema import ArraySpec, ColumnSpec
 from featurestore._format.shard import ShardReader
@@ -20,10 +19,8 @@ from featurestore._format.snapshot import Snapshot
 from featurestore._plan import rowset
 from featurestore._plan.budget import threads_within
 from featurestore._plan.view import View
-from featurestore._read.chunks import ChunkError, as_chunks, decode_chunks, new_chunks
-from featurestore._read.gather import TASK_BYTES
+from featurestore._read.chunks import ChunkError, read_chunk
 from featurestore._storage.base import Storage, explain_failures
-from featurestore._storage.local import LocalStorage
 
 # Entries `start` to `stop` of an array, and what is wrong with them.
 _Fault = tuple[int, int, str]
@@ -38,7 +35,7 @@ def verify(view: View, memory: int, *, progress: bool) -> None:
     ]
     total = sum(array.shard_count for _, column in columns for array in column.arrays)
     largest = max((a.chunk_bytes for _, column in columns for a in column.arrays), default=0)
-    threads = threads_within(memory, 2 * max(largest, TASK_BYTES), thread_count())
+    threads = threads_within(memory, 3 * max(largest, DECODE_BYTES), thread_count())
     damage: list[Damage] = []
     with progress_bar("Verifying", total, enabled=progress, unit="shards") as advance:
         for snapshot, column in columns:
@@ -114,13 +111,10 @@ def _column_faults(
 
 def _shards_to_read(storage: Storage, spec: ArraySpec) -> Sequence[int]:
     """Leave out shards that a listing shows to be missing: an absurd root may claim billions."""
-    if not isinstance(storage, LocalStorage):
-        return range(spec.shard_count)
     with explain_failures(storage.location, "verify the store"):
-        try:
-            names = os.listdir(storage.path(f"{spec.name}/c"))
-        except (FileNotFoundError, NotADirectoryError):
-            return []
+        names = storage.list_folder(f"{spec.name}/c")
+    if names is None:
+        return range(spec.shard_count)
     numbers = {int(name) for name in names if name.isdecimal()}
     return sorted(number for number in numbers if number < spec.shard_count)
 
@@ -137,14 +131,12 @@ def _merged(faults: list[_Fault]) -> list[_Fault]:
 
 def _shard_faults(storage: Storage, spec: ArraySpec, number: int) -> list[_Fault]:
     first, rows, size = number * spec.shard_rows, spec.rows_in(number), spec.chunk_rows
-    step = min(max(TASK_BYTES // spec.chunk_bytes, 1), spec.shard_chunks)
-    out = as_chunks(spec, new_chunks(spec, step))
+    step = max(DECODE_BYTES // spec.chunk_bytes, 1)
     faults: list[_Fault] = []
 
     def check(reader: ShardReader, slots: range) -> None:
         try:
-            chunks = [number * spec.shard_chunks + slot for slot in slots]
-            load_chunks(spec, {number: reader}, chunks, out[: len(slots)])
+            reader.decode(slots)
         except (FormatError, OSError) as error:
             if len(slots) == 1:
                 stop = min(slots.stop * size, rows)
@@ -181,9 +173,7 @@ def _rows_of_items(
         # The row after unreadable offsets has no start, and is reported with them.
         before = None if start else np.zeros(1, np.int64)
         for first in range(start, stop, offsets.chunk_rows):
-            ends = new_chunks(offsets, 1)
-            decode_chunks(storage, offsets, [first // offsets.chunk_rows], as_chunks(offsets, ends))
-            ends = ends[: stop - first]
+            ends = read_chunk(storage, offsets, first // offsets.chunk_rows)[: stop - first]
             starts = np.concatenate([ends[:1] if before is None else before, ends[:-1]])
             for low, high, reason in faults:
                 hit = np.flatnonzero((starts < high) & (ends > low) & (ends > starts))

@@ -54,6 +54,9 @@ class Storage(Protocol):
     def open(self, key: str) -> Blob:
         """Open a key for reading. A missing key is a FileNotFoundError, here or on first use."""
 
+    def list_folder(self, key: str) -> list[str] | None:
+        """Return the names in a folder, or None where a reader may have no right to list them."""
+
     def draft(self, key: str, tag: str) -> str:
         """Return the path of a local file in which to prepare the bytes for `key`."""
 

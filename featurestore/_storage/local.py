@@ -94,6 +94,12 @@ class LocalStorage:
     def open(self, key: str) -> LocalBlob:
         return LocalBlob(self.path(key))
 
+    def list_folder(self, key: str) -> list[str]:
+        try:
+            return os.listdir(self.path(key))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
     def draft(self, key: str, tag: str) -> str:
         # In the key's top folder: a draft that is given up must leave no folder in a shard's way.
         top, *rest = key.split("/")

@@ -112,6 +112,9 @@ class RemoteStorage:
     def open(self, key: str) -> RemoteBlob:
         return RemoteBlob(self, key)
 
+    def list_folder(self, key: str) -> None:
+        return None
+
     def draft(self, key: str, tag: str) -> str:
         raise StorageError(f"{self.location}: a store on an object store cannot be changed.")
 

@@ -14,7 +14,7 @@ from typing import Self
 from featurestore._base.rows import Array
 from featurestore._base.threads import run_in_order, thread_count
 from featurestore._format.codecs import FormatError, choose_codec
-from featurestore._format.loading import load_chunks
+from featurestore._format.decoder import new_chunks
 from featurestore._format.schema import ArraySpec
 from featurestore._format.shard import Authors, ShardReader, build_trailer
 from featurestore._plan.budget import (
@@ -23,7 +23,6 @@ from featurestore._plan.budget import (
     pending_bytes,
     unwritten_bytes,
 )
-from featurestore._read.chunks import as_chunks, new_chunks
 from featurestore._storage import files
 from featurestore._storage.base import Buffer, Storage
 
@@ -87,13 +86,12 @@ class Appender:
             with ShardReader(fresh.storage, spec, number) as reader:
                 sizes = tuple(len(c) for group in _groups(reader, spec, whole) for c in group)
                 if pending:
-                    chunk = spec.length // spec.chunk_rows
-                    load_chunks(spec, {number: reader}, [chunk], as_chunks(spec, buffer)[:1])
-                authors, checksums = reader.trailer.authors, reader.trailer.checksums
+                    buffer[: spec.chunk_rows] = reader.decode(range(whole, whole + 1))
+                authors = reader.trailer.authors
                 # The file may hold rows that a killed writer never committed.
                 last = [author for author, _ in authors].index(spec.author_of(number))
                 earlier = (*authors[:last], (spec.author_of(number), rows))
-                shard = _Shard(number, sizes, bytes(checksums[:whole]), earlier)
+                shard = _Shard(number, sizes, reader.trailer.checksums(whole), earlier)
         return replace(
             fresh,
             compression=None,
@@ -275,7 +273,7 @@ class Appender:
         author = next((author for author, end in shard.earlier if end >= rows), self.author)
         wanted = replace(spec, length=shard.number * spec.shard_rows + rows, authors=((0, author),))
         with ShardReader(self.storage, wanted, shard.number) as reader:
-            if bytes(reader.trailer.checksums[: len(shard.sizes)]) != shard.checksums:
+            if reader.trailer.checksums(len(shard.sizes)) != shard.checksums:
                 raise FormatError("its last shard has been changed")
             offset = 0
             for group in _groups(reader, spec, len(shard.sizes)):

@@ -65,9 +65,9 @@ def test_rows_meet_other_rows_in_each_epoch(by_class):
 def test_an_epoch_decodes_each_chunk_about_once(by_class, rng, monkeypatch, keep):
     decoded, decode = collections.Counter(), gather.decode_chunks
 
-    def counting(storage, spec, chunks, out, trailers):
-        decoded.update((spec.name, chunk) for chunk in chunks)
-        decode(storage, spec, chunks, out, trailers)
+    def counting(spec, out, chunks, selection):
+        decoded.update((spec.name, chunk) for chunk in set(selection.rows // spec.chunk_rows))
+        decode(spec, out, chunks, selection)
 
     monkeypatch.setattr(gather, "decode_chunks", counting)
     store = fst.concat([by_class] * (1 if keep > 0.5 else 8))

@@ -1,7 +1,10 @@
 """Many chunks in one read: from the page cache or the disk, and from many shards."""
 
 import os
+import re
 import shutil
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +12,8 @@ from oracles import assert_same, open_files, shard_files
 
 import featurestore as fst
 from featurestore._format import codecs
+from featurestore._read.chunks import ChunkError, cache
+from featurestore._read.rows import TextLimitError, read
 from featurestore._write import appender
 
 
@@ -60,10 +65,91 @@ def test_a_read_across_many_shards_keeps_few_files_open(path, rng, small_shards,
         decode(*arguments)
 
     monkeypatch.setattr(codecs.Codec, "decode_together", counting)
+    monkeypatch.setenv("FEATURESTORE_THREADS", "1")  # The limit is for each thread.
     picks = rng.permutation(len(x))
     assert_same(column[picks], x[picks])
     assert 1 < max(counts) <= 16
     assert not open_files(path)
+
+
+def bytes_read():
+    return int(re.search(r"rchar: (\d+)", Path("/proc/self/io").read_text())[1])
+
+
+EPOCHS = {
+    "batches": lambda store: [
+        batch["x"] for batch in store.batches(1024, shuffle=True, seed=0, memory="1MB")
+    ],
+    "dask": lambda store: [
+        store.to_dask("x", shuffle=True, seed=0, memory="256KB").compute(scheduler="sync")
+    ],
+    "indexing": lambda store: [
+        store["x"][rows] for rows in np.random.default_rng(0).permutation(24_000).reshape(-1, 200)
+    ],
+    "single rows": lambda store: [store["x"][row][None] for row in range(0, 24_000, 97)],
+}
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="counts bytes as Linux does")
+@pytest.mark.parametrize("way", EPOCHS)
+def test_indices_that_do_not_fit_in_memory_are_not_read_over_and_over(tmp_path_factory, way):
+    """Six shards, the last not full, whose trailers are as large as their rows."""
+    path, x = tmp_path_factory.mktemp("indices") / "store", np.arange(96_000.0, dtype="f4")
+    store = fst.write(path, x.reshape(-1, 4), chunk_size=16, compression="none")
+    store.take(slice(9)).to_dask("x").compute(scheduler="sync")  # Imports read files too.
+    before = bytes_read()
+    rows = np.concatenate(EPOCHS[way](store))
+    stored = sum(file.stat().st_size for file in shard_files(path, "x"))
+    assert bytes_read() - before < 4 * stored * len(rows) / len(store)
+    assert_same(rows, x.reshape(-1, 4)[rows[:, 0].astype(int) // 4])
+    assert len(np.unique(rows[:, 0])) == (248 if way == "single rows" else len(store))
+
+
+@pytest.mark.damages_store
+def test_no_damage_to_a_large_trailer_makes_one_row_read_as_another(path, tmp_path):
+    x = np.arange(4000, dtype="f4").reshape(-1, 4)
+    store = fst.write(path, x, chunk_size=16, compression="none")
+    (file,) = shard_files(path, "x")
+    data = file.read_bytes()
+    index = len(data) - 4 - 16 * 4096
+    checksums = index - 36 - 4 - 4 * 4096
+    needed = [
+        *range(checksums - 24, checksums),  # The authors.
+        *range(checksums + 4 * 7, checksums + 4 * 8),
+        *range(index - 36, index),  # The stamp.
+        *range(index + 16 * 7, index + 16 * 8),
+    ]
+    spoiled = [data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :] for at in needed]
+    # The entry of row 7 points at the intact chunk of row 0.
+    spoiled.append(data[: index + 16 * 7] + data[index : index + 16] + data[index + 16 * 8 :])
+    fst.write(tmp_path / "other", x + 1, chunk_size=16, compression="none")
+    for other in (*spoiled, data[:-1], shard_files(tmp_path / "other", "x")[0].read_bytes()):
+        file.write_bytes(other)
+        with pytest.raises(fst.CorruptStoreError, match="rows 7:8"):
+            store["x"][7]
+
+
+def test_a_read_can_be_limited_in_items_and_in_text(path):
+    lengths = np.arange(300) % 7
+    data = {"r": [np.arange(n) + n for n in lengths], "s": ["x" * n for n in lengths]}
+    view, picks = fst.write(path, data, ragged=["r"], chunk_size=256)._view, np.arange(300)[::-2]
+    rows = read(view, picks, max_length=3, text_limit=lengths[picks].sum())
+    assert [row.tolist() for row in rows["r"].tolist()] == [list(data["r"][i][:3]) for i in picks]
+    assert rows["s"].tolist() == [data["s"][i] for i in picks]
+    with pytest.raises(TextLimitError):
+        read(view, picks, text_limit=lengths[picks].sum() - 1)
+
+
+def test_cached_chunks_follow_the_author_of_their_own_shard(path, small_shards):
+    """An edit of an early shard leaves the column's length and its last author as they were."""
+    store = fst.write(path, np.arange(512), chunk_size=256)
+    spec, storage = store._view.spec("x").values, store._view.snapshots[0].storage
+    ((_, author),) = spec.authors
+    edited = replace(spec, authors=((0, author + 1), (1, author)))
+    first, last = (cache.chunk(storage, spec, chunk) for chunk in (0, 15))
+    assert cache.chunk(storage, edited, 15) is last and first[5] == 5
+    with pytest.raises(ChunkError, match="another copy"):
+        cache.chunk(storage, edited, 0)
 
 
 @pytest.mark.damages_store

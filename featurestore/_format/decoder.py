@@ -1,0 +1,203 @@
+"""The one decoder of chunks: it reads them, checks them, and puts the wanted rows in their places.
+
+Every call that releases the GIL may have to wait for it afterwards, and Python between those calls
+holds up the other threads. So each step here is taken for many chunks at once.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple, Self, TypeAlias, TypeVar, cast
+
+import numpy as np
+
+from featurestore._base.rows import Array, Indices, bounds_of, expand_ranges
+from featurestore._format.codecs import FormatError, crc32c, headroom
+from featurestore._format.schema import ArraySpec
+from featurestore._storage.base import Blob, Buffer, Read
+
+# Compressed chunks are expanded about this much at a time, which stays in the CPU's cache.
+DECODE_BYTES = 2 << 20
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Rows of an array, and the place of each in an output. Their chunks ascend.
+
+    With `counts`, each entry is the first of that many consecutive rows, all in one chunk.
+    """
+
+    rows: Indices
+    places: Indices | slice
+    counts: Indices | None = None
+
+    @classmethod
+    def of_chunks(cls, spec: ArraySpec, first: int, count: int) -> Self:
+        """Select all of some consecutive chunks, with the rows that pad an array's last one."""
+        starts = np.arange(count) * spec.chunk_rows
+        return cls(starts + first * spec.chunk_rows, starts, np.full(count, spec.chunk_rows))
+
+    def __getitem__(self, part: slice) -> "Selection":
+        places, counts = self.places, None if self.counts is None else self.counts[part]
+        if isinstance(places, slice):
+            return Selection(
+                self.rows[part], slice(places.start + part.start, places.start + part.stop), counts
+            )
+        return Selection(self.rows[part], places[part], counts)
+
+    def output_rows(self) -> Indices | slice:
+        """Return an index of all that is filled in the output."""
+        if self.counts is None or isinstance(self.places, slice):
+            return self.places
+        return expand_ranges(self.places, self.counts)
+
+    def by_chunk(self, spec: ArraySpec) -> tuple[Indices, Indices]:
+        """Return the chunks that hold the rows, and the bounds of each one's entries."""
+        chunks = self.rows // spec.chunk_rows
+        edges = np.ones(len(chunks) + 1, bool)
+        np.not_equal(chunks[1:], chunks[:-1], out=edges[1:-1])
+        bounds = edges.nonzero()[0]
+        return chunks[bounds[:-1]], bounds
+
+
+class Located(NamedTuple):
+    """Chunks that are still in their shards. Each shard comes with its `Trailer.locate`."""
+
+    shards: Sequence[tuple[Blob, Indices]]
+
+    def part(self, first: int, stop: int) -> "Located":
+        shards = []
+        for blob, entries in self.shards:
+            if len(some := entries[max(first, 0) : max(stop, 0)]):
+                shards.append((blob, some))
+            first, stop = first - len(entries), stop - len(entries)
+        return Located(shards)
+
+
+class Loaded(NamedTuple):
+    """Checked chunks, without their checksums. They lie end to end, after some `headroom`."""
+
+    memory: Array
+    bounds: Indices
+
+    @classmethod
+    def join(cls, bodies: Sequence[Buffer]) -> Self:
+        loaded = cls.empty([len(body) for body in bodies])
+        for ours, body in zip(loaded.bodies(), bodies, strict=True):
+            ours[:] = body
+        return loaded
+
+    @classmethod
+    def empty(cls, sizes: Sequence[int] | Indices) -> Self:
+        bounds = bounds_of(sizes) + headroom(len(sizes))
+        return cls(np.empty(bounds[-1], np.uint8), bounds)
+
+    def bodies(self) -> list[memoryview]:
+        memory = self.memory.data
+        return [memory[start:stop] for start, stop in pairwise(self.bounds.tolist())]
+
+    def part(self, first: int, stop: int) -> "Loaded":
+        """Return some of the chunks. Their headroom is the end of the chunks before them."""
+        bounds = self.bounds[first : stop + 1]
+        start = bounds[0] - headroom(stop - first)
+        return Loaded(self.memory[start : bounds[-1]], bounds - start)
+
+
+Chunks: TypeAlias = Located | Loaded
+C = TypeVar("C", bound=Chunks)
+
+
+def new_chunks(spec: ArraySpec, count: int) -> Array:
+    return np.empty((count * spec.chunk_rows, *spec.row_shape), spec.dtype)
+
+
+def decode_chunks(spec: ArraySpec, out: Array, chunks: Chunks, selection: Selection) -> None:
+    """Put the selected rows into `out`. `chunks` are just those that hold them, and are used up.
+
+    Raises FormatError for damage, and OSError if the system cannot read.
+    """
+    step = max(DECODE_BYTES // spec.chunk_bytes, 1)
+    for loaded, part in in_steps(spec, load(chunks), selection, step):
+        _decode(spec, out, loaded, part)
+
+
+def in_steps(
+    spec: ArraySpec, chunks: C, selection: Selection, step: int
+) -> Iterator[tuple[C, Selection]]:
+    """Yield `step` chunks at a time, with the rows that are wanted of them."""
+    bounds = selection.by_chunk(spec)[1].tolist()
+    for first, stop in pairwise([*range(0, len(bounds) - 1, step), len(bounds) - 1]):
+        yield cast(C, chunks.part(first, stop)), selection[bounds[first] : bounds[stop]]
+
+
+def load(chunks: Chunks) -> Loaded:
+    """Read chunks into memory, and check them."""
+    if isinstance(chunks, Loaded):
+        return chunks
+    entries = np.concatenate([entries for _, entries in chunks.shards])
+    loaded = Loaded.empty(entries[:, 1] - 4)
+    bodies, endings = loaded.bodies(), np.empty(len(entries), "<u4")
+    buffers = [*bodies, *bodies]
+    buffers[::2], buffers[1::2] = bodies, [end.data for end in endings[:, None].view(np.uint8)]
+    waiting, done = [], 0
+    try:
+        # The disk is asked for all that is not in memory before any of it is waited for.
+        for blob, some in chunks.shards:
+            waiting.append((blob, blob.read_ready(_reads(some, buffers[2 * done :]))))
+            done += len(some)
+        for blob, reads in waiting:
+            for read in reads:
+                blob.read_into(*read)
+    except EOFError:
+        raise FormatError("its shard is cut short") from None
+    # A chunk that ends in another checksum than the listed one may be intact, but is misplaced.
+    if not entries[:, 2].tolist() == endings.tolist() == list(map(crc32c, bodies)):
+        raise FormatError("a chunk fails its checksum")
+    return loaded
+
+
+def _reads(entries: Indices, buffers: list[memoryview]) -> list[Read]:
+    """Return one read for each run of chunks that follow each other. A chunk fills two buffers."""
+    starts, stops = entries[:, 0], entries[:, 0] + entries[:, 1]
+    bounds = [0, *((starts[1:] != stops[:-1]).nonzero()[0] + 1).tolist(), len(entries)]
+    offsets, ends = starts.tolist(), stops.tolist()
+    return [
+        (offsets[first], ends[stop - 1] - offsets[first], buffers[2 * first : 2 * stop])
+        for first, stop in pairwise(bounds)
+    ]
+
+
+def _decode(spec: ArraySpec, out: Array, loaded: Loaded, selection: Selection) -> None:
+    rows, places, counts = selection.rows, selection.places, selection.counts
+    size, count = spec.chunk_rows, len(loaded.bounds) - 1
+    whole = counts is None and len(rows) == count * size and (rows[1:] != rows[:-1]).all()
+    if whole and isinstance(places, slice):
+        _decompress(spec, loaded, out[places])
+        return
+    if spec.codec.is_raw and not spec.is_text:
+        if (np.diff(loaded.bounds) != spec.chunk_bytes).any():
+            raise FormatError("a chunk has the wrong size")
+        decoded = loaded.memory[loaded.bounds[0] :].view(spec.dtype).reshape(-1, *spec.row_shape)
+    else:
+        _decompress(spec, loaded, decoded := new_chunks(spec, count))
+    if whole:
+        out[places] = decoded
+        return
+    bounds = selection.by_chunk(spec)[1]
+    sources = rows % size + np.repeat(np.arange(count) * size, np.diff(bounds))
+    if counts is None:
+        out[places] = decoded.take(sources, axis=0, mode="clip")
+        return
+    assert not isinstance(places, slice)
+    for source, place, n in zip(sources.tolist(), places.tolist(), counts.tolist(), strict=True):
+        out[place : place + n] = decoded[source : source + n]
+
+
+def _decompress(spec: ArraySpec, loaded: Loaded, rows: Array) -> None:
+    flat = rows.reshape(-1, spec.chunk_rows * spec.row_items)
+    out = flat if spec.is_text else flat.view(np.uint8)
+    if spec.codec.is_raw:
+        for body, chunk in zip(loaded.bodies(), out, strict=True):
+            spec.codec.decode(body, chunk)
+    else:
+        spec.codec.decode_together(loaded.memory.data, loaded.bodies(), out)
