@@ -5,6 +5,7 @@ import contextlib
 import functools
 import math
 import os
+import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -59,7 +60,7 @@ def read(
     parts = _parts(view, positions)
     batch: Batch = {}
     tasks: list[Task] = []
-    on_text = None if text_limit is None else functools.partial(_count_text, [], text_limit)
+    on_text = None if text_limit is None else _text_counter(text_limit)
     with _naming_damage():
         for spec in specs:
             if spec.is_ragged:
@@ -149,10 +150,17 @@ def _extents(
     return starts, lengths
 
 
-def _count_text(counts: list[int], limit: int, count: int) -> None:
-    counts.append(count)  # Appending is safe between threads, and adding to a number is not.
-    if sum(counts) > limit:
-        raise TextLimitError
+def _text_counter(limit: int) -> OnText:
+    lock, total = threading.Lock(), 0
+
+    def add(count: int) -> None:
+        nonlocal total
+        with lock:
+            total += count
+        if total > limit:
+            raise TextLimitError
+
+    return add
 
 
 def _ragged_tasks(
