@@ -47,7 +47,7 @@ def read_with_zarr(path):
 
 
 def assert_other_tools_agree(path):
-    """Plain zarr, xarray and (for numbers) TensorStore read the values that we do."""
+    """zarr, xarray and (for numbers that need no plug-in) TensorStore read what we do."""
     import tensorstore
     import xarray
 
@@ -60,7 +60,8 @@ def assert_other_tools_agree(path):
             if None in column.shape:
                 values = np.concatenate([np.empty((0, *column.shape[2:]), column.dtype), *values])
             assert_same(dataset[name].values, values)
-            if column.dtype != object:
+            document = Path(path, name, "zarr.json").read_text()
+            if column.dtype.kind in "biufc" and '"name": "featurestore.' not in document:
                 spec = {"driver": "zarr3", "kvstore": {"driver": "file", "path": f"{path}/{name}"}}
                 assert_same(tensorstore.open(spec).result().read().result(), values)
 

@@ -9,8 +9,8 @@ import click
 
 from featurestore import _api
 from featurestore._errors import CorruptStoreError, FeatureStoreError
-from featurestore._format.metadata import VERSION
 from featurestore._format.precision import precision_to_json
+from featurestore._format.versions import version_of
 from featurestore._store import Store, view_of
 
 DAMAGED, FAILED = 1, 2
@@ -51,7 +51,7 @@ def _facts(store: Store) -> dict[str, Any]:
         for spec in map(view.spec, view.columns)
     }
     return {
-        "format_version": VERSION,
+        "format_version": version_of(*(a for snapshot in view.snapshots for a in snapshot.arrays)),
         "rows": len(store),
         "complete": store.complete,
         "columns": columns,

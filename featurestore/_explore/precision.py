@@ -15,14 +15,22 @@ from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._explore import features
 from featurestore._explore.nearest import nearest_in
 from featurestore._format.codecs import Codec, choose_codec
-from featurestore._format.precision import KeepBits, Precision, round_to, stored_dtype
-from featurestore._format.schema import choose_layout
+from featurestore._format.precision import (
+    NAMED_PRECISIONS,
+    KeepBits,
+    NotFiniteError,
+    Precision,
+    round_to,
+    stored_dtype,
+)
+from featurestore._format.schema import ColumnSpec, choose_layout
+from featurestore._format.versions import first_codec
 from featurestore._plan.budget import report_chunks_bytes, report_sample_bytes
 from featurestore._plan.view import View
 from featurestore._read.rows import read, read_lengths
 from featurestore._read.scan import check_labels
 
-_SETTINGS: tuple[Precision, ...] = (None, "float16", "bfloat16", *map(KeepBits, (10, 5, 3, 2, 1)))
+_SETTINGS: tuple[Precision, ...] = (None, *NAMED_PRECISIONS, *map(KeepBits, (10, 5, 3, 2, 1)))
 _CHUNK_BYTES = 64 << 10
 # Sizes come from this many runs of consecutive rows, as a chunk's rows compress together.
 _RUNS = 48
@@ -59,15 +67,10 @@ def precision_report(
     drawn = features.affordable(view, name, drawn, cost, memory)
     positions = features.within(view, name, drawn, report_sample_bytes(memory))
     rng = np.random.default_rng(seed)
-    # In random order, so that any stretch of the sample is a sample too.
+    # In random order, so that any range of the sample is a sample too.
     positions = rng.permutation(positions)
     column = view.select([name])
-    # Rounding to more bits than the column has would change nothing.
-    settings = [
-        setting
-        for setting in _SETTINGS
-        if setting is None or _mantissa(setting) < np.finfo(spec.dtype).nmant
-    ]
+    settings = [setting for setting in _SETTINGS if _is_worth_trying(setting, spec)]
     records = {}
     with progress_bar("Trying", len(settings), enabled=progress, unit="settings") as advance:
         sizes = _Sizes(column, rng, memory)
@@ -86,15 +89,25 @@ def precision_report(
                 }
             except OverflowError:
                 record = {"on_disk": "overflows", "codec": ""}
-            records[str(setting or "lossless")] = record
+            except NotFiniteError:
+                record = {}
+            if record:
+                records[str(setting or "lossless")] = record
             advance(1)
     report = pd.DataFrame(list(records.values()), pd.Index(list(records), name="precision"))
     report.columns.name = features.sample_note(len(positions), len(view))
     return report
 
 
-def _mantissa(setting: Precision) -> int:
-    return setting.bits if isinstance(setting, KeepBits) else 10 if setting == "float16" else 7
+def _is_worth_trying(setting: Precision, spec: ColumnSpec) -> bool:
+    if setting is None:
+        return True
+    if setting == "int8":
+        # A row of one value would only gain a scale.
+        return spec.values.row_items > 1
+    # Rounding to more bits than the column has would change nothing.
+    bits = setting.bits if isinstance(setting, KeepBits) else 10 if setting == "float16" else 7
+    return bool(bits < np.finfo(spec.dtype).nmant)
 
 
 def _values(rows: Rows) -> Array:
@@ -125,11 +138,12 @@ class _Sizes:
     def project(self, setting: Precision) -> tuple[int, Codec]:
         """Return the column's size on disk with a setting, and the codec that it would get."""
         array = self._spec.values
-        row_bytes = array.row_items * stored_dtype(array.dtype, setting).itemsize
-        step, shard_chunks = choose_layout(row_bytes, _CHUNK_BYTES)
+        dtype = stored_dtype(array.dtype, setting)
+        step, shard_chunks = choose_layout(array.row_items * dtype.itemsize, _CHUNK_BYTES)
         rounded = round_to(self._sample, setting)
         chunks = [rounded[start : start + step] for start in range(0, len(rounded), step)]
-        codec = choose_codec("auto", chunks[:: len(chunks) // 8 + 1])
+        first = first_codec("auto", dtype.name, array.row_shape, setting)
+        codec = choose_codec("auto", chunks[:: len(chunks) // 8 + 1], first)
         encoded = sum(len(part) for chunk in chunks for part in codec.encode(chunk))
         # Each shard ends in an index of 16 bytes for each chunk that it has room for.
         indexes = 16 * shard_chunks * max(-(-self._items // (step * shard_chunks)), 1)

@@ -4,21 +4,25 @@ import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import google_crc32c
 import numpy as np
 import zstandard
-from numcodecs import VLenUTF8, blosc
+from numcodecs import VLenBytes, VLenUTF8, blosc
 
 from featurestore._base.caching import cached_property
 from featurestore._base.rows import Array
 from featurestore._format.limits import MAX_CHUNK_BYTES
+from featurestore._format.precision import quantize
 from featurestore._storage.base import Buffer
 
-COMPRESSIONS = ("auto", "fast", "small", "none")
+if TYPE_CHECKING:
+    from featurestore._format.records import RecordFormat
+
+COMPRESSIONS = ("auto", "fast", "small", "none", "packed")
 
 _SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
 _LEVELS = {"zstd": 1, "lz4": 5}
@@ -69,18 +73,35 @@ _zstd = _Zstd()
 
 @dataclass(frozen=True)
 class Codec:
-    """A compressor (`"none"`, `"zstd"` or `"lz4"`) and the shuffle that comes before it."""
+    """How a chunk is serialised, shuffled and compressed (`"none"`, `"zstd"` or `"lz4"`)."""
 
     compressor: str
     shuffle: str = "noshuffle"
+    # Set where rows are serialised as records, and not as they lie in memory.
+    records: "RecordFormat | None" = None
+    # Whether the strings of an object array are `bytes`, and not `str`.
+    holds_bytes: bool = False
 
     def __str__(self) -> str:
-        plain = self.shuffle == "noshuffle"
-        return self.compressor if plain else f"{self.shuffle}+{self.compressor}"
+        steps = [step for step in (self.shuffle, self.compressor) if not step.startswith("no")]
+        if self.records is not None:
+            steps.insert(0, "packed" if self.records.packed else "int8")
+        return "+".join(steps) or "none"
+
+    def compressed_as(self, other: "Codec") -> "Codec":
+        """Return this serialiser, followed by the other codec's shuffle and compressor."""
+        # Packed rows are reached one by one, so no compressor follows them.
+        if self.records is not None and self.records.packed:
+            return self
+        return replace(self, compressor=other.compressor, shuffle=other.shuffle)
 
     @cached_property
     def is_raw(self) -> bool:
-        return self.compressor == "none"
+        return self.compressor == "none" and self.records is None
+
+    @property
+    def _strings(self) -> Any:
+        return VLenBytes() if self.holds_bytes else VLenUTF8()
 
     @cached_property
     def _is_plain_zstd(self) -> bool:
@@ -88,7 +109,7 @@ class Codec:
 
     def to_json(self, itemsize: int) -> list[dict[str, Any]]:
         """Return the Zarr codecs that stand between the serialiser and the checksum."""
-        if self.is_raw:
+        if self.compressor == "none":
             return []
         level = _LEVELS[self.compressor]
         if self._is_plain_zstd:
@@ -105,10 +126,12 @@ class Codec:
     def encode(self, chunk: Array) -> list[Buffer]:
         """Return the stored form of a C-ordered chunk, in two parts. Raw data is not copied."""
         if chunk.dtype == object:
-            data, itemsize = np.frombuffer(VLenUTF8().encode(chunk), np.uint8), 1
+            data, itemsize = np.frombuffer(self._strings.encode(chunk), np.uint8), 1
+        elif self.records is not None:
+            data, itemsize = self.records.encode(chunk), 1
         else:
             data, itemsize = chunk.reshape(-1).view(np.uint8), chunk.itemsize
-        if self.is_raw:
+        if self.compressor == "none":
             return [data, checksum(data)]
         level = _LEVELS[self.compressor]
         if self._is_plain_zstd:
@@ -122,6 +145,10 @@ class Codec:
 
     def decode(self, body: memoryview, out: Array) -> None:
         """Decode a chunk, less its checksum, into `out`: flat bytes, or flat objects for text."""
+        if (records := self.records) is not None:
+            count = len(out) // (records.width * records.dtype.itemsize)
+            records.expand(records.split(self.decompress(body, count), count), out)
+            return
         with _decoding():
             size = self._decoded_size(body)
             if out.dtype != object:
@@ -135,14 +162,23 @@ class Codec:
             self._decompress(body, text)
             if int.from_bytes(text[:4].tobytes(), "little") != len(out):
                 raise FormatError("a chunk holds the wrong number of strings")
-            out[:] = VLenUTF8().decode(text)
+            out[:] = self._strings.decode(text)
+
+    def decompress(self, body: memoryview, count: int) -> memoryview:
+        """Return a chunk of `count` records as it was before the compressor."""
+        assert self.records is not None
+        if self.compressor == "none":
+            return body
+        out = np.empty(count * self.records.dense_bytes, np.uint8)
+        replace(self, records=None).decode(body, out)
+        return out.data
 
     def decode_together(self, memory: memoryview, bodies: list[memoryview], out: Array) -> None:
         """Decode compressed chunks into the rows of `out`, in one call where their form allows.
 
         The `bodies` lie end to end in `memory`, after `headroom` bytes that are free for use.
         """
-        if len(bodies) > 1 and out.dtype != object:
+        if len(bodies) > 1 and out.dtype != object and self.records is None:
             together = _unzip_frames if self._is_plain_zstd else _unzip_blocks
             with _decoding():
                 if together(memory, bodies, out):
@@ -217,8 +253,21 @@ def default_codec(compression: str) -> Codec:
     return {"none": RAW, "fast": Codec("lz4")}.get(compression, Codec("zstd"))
 
 
-def choose_codec(compression: str, samples: Sequence[Array]) -> Codec:
-    """Return the codec that suits these sample chunks.
+def choose_codec(compression: str, samples: Sequence[Array], first: Codec = RAW) -> Codec:
+    """Return an array's `first` codec with the compressor that suits these flat sample chunks."""
+    if (records := first.records) is not None:
+        if records.packed:
+            return first
+        # A sample of a large chunk is cut without regard to rows, and then stands for one.
+        rows = [s.reshape(-1, s.size if s.size % records.width else records.width) for s in samples]
+        samples = [quantize(some)[1] for some in rows]
+    # An array that cannot be packed is stored as it would be by default.
+    chosen = _choose_compressor("auto" if compression == "packed" else compression, samples)
+    return first.compressed_as(chosen)
+
+
+def _choose_compressor(compression: str, samples: Sequence[Array]) -> Codec:
+    """Return the compressor and shuffle for these samples.
 
     `"auto"` takes the quickest codec to decode that is about as small as any: raw where
     compression saves under 15%, then LZ4, which decodes about twice as fast as zstd.

@@ -5,6 +5,8 @@ The writer enforces the same limits, so it never makes a store that the reader w
 
 MAX_ROOT_BYTES = 32 << 20
 MAX_ATTRS_BYTES = 8 << 20
+# Python copies and pickles by recursion, at two or three of its 1,000 frames a level.
+MAX_ATTRS_DEPTH = 200
 MAX_COLUMNS = 4096
 MAX_NAME_BYTES = 200
 MAX_ROW_DIMENSIONS = 30

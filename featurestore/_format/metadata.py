@@ -2,6 +2,7 @@
 
 The documents are built here and not by zarr, so that a new release of zarr cannot change the
 format. Parsing takes the fields that vary, builds the document again, and requires it to match.
+It accepts only what the store's own version allows (see `versions.py`).
 """
 
 import json
@@ -15,22 +16,31 @@ import numpy as np
 from featurestore._base.arguments import format_size
 from featurestore._errors import ArgumentError, CorruptStoreError, SchemaError, StoreNotFoundError
 from featurestore._format import limits
-from featurestore._format.codecs import CODECS, Codec, FormatError, crc32c
-from featurestore._format.precision import precision_from_json, precision_to_json
+from featurestore._format.codecs import Codec, FormatError, crc32c
+from featurestore._format.precision import (
+    Precision,
+    precision_from_json,
+    precision_to_json,
+    stored_dtype,
+)
 from featurestore._format.schema import (
-    DATA_TYPES,
+    BYTES,
     TEXT,
+    TIME_TYPES,
     ArraySpec,
     ColumnSpec,
-    check_names,
     offsets_name,
+    refuse_unsafe_names,
 )
 from featurestore._format.snapshot import Origin, Snapshot
+from featurestore._format.versions import FORMATS, Format, possible_codecs, version_of
 from featurestore._storage.base import Storage, explain_failures
 
-VERSION = 1
+# The newest version. A store is written in the oldest that can hold it.
+VERSION = max(FORMATS)
 ROOT_KEY = "zarr.json"
 OURS = "featurestore"
+_PROVENANCE = "featurestore_provenance"
 
 Document = dict[str, Any]
 
@@ -49,9 +59,10 @@ def check_attrs(attrs: Mapping[str, Any]) -> Document:
 
     if not isinstance(attrs, Mapping) or OURS in attrs:
         raise ArgumentError(f"attrs must be a dict without the key {OURS!r}, which is reserved.")
+    _refuse_runaway(attrs)
     try:
         text = json.dumps(dict(attrs), allow_nan=False, default=plain, indent=1)
-    except (TypeError, ValueError, RecursionError) as error:
+    except (TypeError, ValueError) as error:
         raise ArgumentError(
             f"attrs must be strict JSON (text, finite numbers, lists and dicts): {error}."
         ) from error
@@ -62,6 +73,35 @@ def check_attrs(attrs: Mapping[str, Any]) -> Document:
         )
     copy: Document = json.loads(text)
     return copy
+
+
+def _refuse_runaway(attrs: Mapping[str, Any]) -> None:
+    """Refuse attributes that nest or repeat past the limits, before spelling them out as JSON."""
+    room = limits.MAX_ATTRS_BYTES
+
+    def visit(value: Any, depth: int) -> None:
+        nonlocal room
+        # Each value takes at least a line, which is indented by its depth.
+        room -= 1 + depth + (len(value) if isinstance(value, str) else 0)
+        if isinstance(value, np.ndarray):
+            room -= value.size
+        if room < 0:
+            raise ArgumentError(
+                f"attrs are over the limit of {format_size(limits.MAX_ATTRS_BYTES)}. Keep data of "
+                "that size in a column."
+            )
+        if isinstance(value, np.ndarray) and value.dtype == object:
+            value = value.reshape(-1).tolist()
+        if isinstance(value, dict | list | tuple):
+            if depth > limits.MAX_ATTRS_DEPTH:
+                raise ArgumentError(
+                    f"attrs are nested deeper than the limit of {limits.MAX_ATTRS_DEPTH} levels, "
+                    "or hold themselves. Flatten them."
+                )
+            for item in value.values() if isinstance(value, dict) else value:
+                visit(item, depth + 1)
+
+    visit(dict(attrs), 0)
 
 
 def array_documents(column: ColumnSpec) -> dict[str, Document]:
@@ -83,12 +123,12 @@ def _array_document(spec: ArraySpec, axis: str, kind: str, precision: Any) -> Do
         "index_codecs": [_LITTLE_ENDIAN, _CRC],
         "index_location": "end",
     }
-    ours = {"version": VERSION, "id": spec.id.hex(), "kind": kind, "precision": precision}
+    ours = {"version": version_of(spec), "id": spec.id.hex(), "kind": kind, "precision": precision}
     return {
         "zarr_format": 3,
         "node_type": "array",
         "shape": [spec.length, *spec.row_shape],
-        "data_type": spec.data_type,
+        "data_type": _data_type_to_json(spec.data_type),
         "chunk_grid": {
             "name": "regular",
             "configuration": {"chunk_shape": [spec.shard_rows, *spec.row_shape]},
@@ -101,9 +141,25 @@ def _array_document(spec: ArraySpec, axis: str, kind: str, precision: Any) -> Do
     }
 
 
+def _data_type_to_json(data_type: str) -> Any:
+    if data_type in TIME_TYPES:
+        kind, unit = data_type.removesuffix("]").split("[")
+        return {"name": f"numpy.{kind}", "configuration": {"unit": unit, "scale_factor": 1}}
+    return data_type
+
+
+def _data_type_from_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return f"{value['name'].removeprefix('numpy.')}[{value['configuration']['unit']}]"
+    return value
+
+
 def _chunk_codecs(data_type: str, codec: Codec) -> list[Document]:
-    if data_type == TEXT:
-        return [{"name": "vlen-utf8", "configuration": {}}, *codec.to_json(1), _CRC]
+    if codec.records is not None:
+        return [codec.records.to_json(), *codec.to_json(1), _CRC]
+    if data_type in (TEXT, BYTES):
+        name = "vlen-utf8" if data_type == TEXT else "vlen-bytes"
+        return [{"name": name, "configuration": {}}, *codec.to_json(1), _CRC]
     itemsize = np.dtype(data_type).itemsize
     return [_LITTLE_ENDIAN if itemsize > 1 else {"name": "bytes"}, *codec.to_json(itemsize), _CRC]
 
@@ -129,7 +185,7 @@ def _all_documents(snapshot: Snapshot) -> dict[str, Document]:
 def _our_attributes(snapshot: Snapshot, documents: dict[str, Document]) -> Document:
     origin = snapshot.origin
     ours = {
-        "version": VERSION,
+        "version": version_of(*snapshot.arrays),
         "rows": snapshot.rows,
         "complete": snapshot.complete,
         "columns": [column.name for column in snapshot.columns],
@@ -153,15 +209,15 @@ def encode_document(document: Document) -> bytes:
 
 def encode_root(snapshot: Snapshot) -> bytes:
     documents = _all_documents(snapshot)
+    consolidated: Document = {"kind": "inline", "must_understand": False, "metadata": documents}
+    # Version 1 takes no new key of ours in `attributes`, and any other key there is the user's.
+    if made := {a.id.hex(): json.loads(a.provenance) for a in snapshot.arrays if a.provenance}:
+        consolidated[_PROVENANCE] = made
     root = {
         "zarr_format": 3,
         "node_type": "group",
         "attributes": {**snapshot.attrs, OURS: _our_attributes(snapshot, documents)},
-        "consolidated_metadata": {
-            "kind": "inline",
-            "must_understand": False,
-            "metadata": documents,
-        },
+        "consolidated_metadata": consolidated,
     }
     try:
         data = encode_document(root)
@@ -207,13 +263,37 @@ def load_snapshot(storage: Storage) -> Snapshot:
                     f"There is no feature store at {location}: it has no {ROOT_KEY}. Check the "
                     "path, or create a store with fst.write."
                 ) from None
-        if isinstance(root, dict) and "zarr_format" in root and OURS not in json.dumps(root):
+        if isinstance(root, dict) and "zarr_format" in root and not _was_ours(root):
             raise StoreNotFoundError(
                 f"{location} is Zarr data, but not a feature store. {IMPORT_ADVICE}"
             )
         return _parse_root(storage, root)
     except FormatError as error:
         raise CorruptStoreError(f"{location}: cannot use {ROOT_KEY}: {error}.") from error
+
+
+def our_marks(document: Any) -> Document | None:
+    """Return what we put in a root's or an array's attributes, but not a user's namesake."""
+    try:
+        marks = document["attributes"][OURS]
+        ours = {"version", "checksum"} <= marks.keys() or {"version", "id", "kind"} <= marks.keys()
+    except (LookupError, TypeError, AttributeError):
+        return None
+    return dict(marks) if ours else None
+
+
+def _was_ours(root: Document) -> bool:
+    """Whether we wrote a document. Where damage has hit a root's marks, its arrays' still tell."""
+    try:
+        arrays = [
+            document
+            for name, document in root["consolidated_metadata"]["metadata"].items()
+            # A group of the user's may hold whole stores.
+            if "/" not in name and document["node_type"] == "array"
+        ]
+    except (LookupError, TypeError, AttributeError):
+        arrays = []
+    return any(map(our_marks, [root, *arrays]))
 
 
 def _parse_root(storage: Storage, root: Any) -> Snapshot:
@@ -234,12 +314,13 @@ def _parse_root(storage: Storage, root: Any) -> Snapshot:
                 f"it has format version {ours['version']}, and this release reads up to version "
                 f"{VERSION}. Upgrade featurestore"
             )
+        known = FORMATS[ours["version"]]
         names, source = ours["columns"], ours["source"]
         _within(len(names), 0, limits.MAX_COLUMNS, "the number of columns")
         documents = root["consolidated_metadata"]["metadata"]
         snapshot = Snapshot(
             storage,
-            tuple(_parse_column(name, documents, ours["arrays"]) for name in names),
+            tuple(_parse_column(known, name, documents, ours["arrays"]) for name in names),
             complete=ours["complete"] is True,
             attrs=attrs,
             origin=source
@@ -249,7 +330,13 @@ def _parse_root(storage: Storage, root: Any) -> Snapshot:
                 tuple(map(str, source["columns"])),
             ),
         )
-        check_names([array.name for array in snapshot.arrays], storage.location)
+        refuse_unsafe_names([array.name for array in snapshot.arrays], storage.location)
+        if version_of(*snapshot.arrays) != known.version:
+            raise FormatError(
+                f"it claims format version {known.version}, but uses nothing that this release "
+                "knows of that version. Upgrade featurestore, if a newer release wrote it. "
+                f"Otherwise {remedy}"
+            )
         rebuilt = _all_documents(snapshot)
         if (
             ours != _our_attributes(snapshot, rebuilt)
@@ -257,40 +344,58 @@ def _parse_root(storage: Storage, root: Any) -> Snapshot:
             or any(documents[n][key] != doc[key] for n, doc in rebuilt.items() for key in doc)
         ):
             raise FormatError(f"it fails its checksum, so {remedy}")
+        made = root["consolidated_metadata"].get(_PROVENANCE, {})
+        return snapshot.with_provenance(
+            {column.name: made.get(column.values.id.hex()) for column in snapshot.columns}
+        )
     except StoreNotFoundError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise FormatError(remedy) from error
-    return snapshot
 
 
-def _parse_column(name: str, documents: Document, records: Document) -> ColumnSpec:
+def _parse_column(known: Format, name: str, documents: Document, records: Document) -> ColumnSpec:
     ours = documents[name]["attributes"][OURS]
-    values, offsets = _parse_array(name, documents[name], records[name]), None
+    precision = precision_from_json(ours["precision"])
+    values, offsets = _parse_array(known, name, documents[name], records[name], precision), None
+    if values.codec.records and values.dtype != stored_dtype(values.dtype, precision):
+        raise ValueError("records are widened to the dtype of their precision")
     if ours["kind"] == "ragged":
         other = offsets_name(name)
-        offsets = _parse_array(other, documents[other], records[other])
+        offsets = _parse_array(known, other, documents[other], records[other], None)
         if offsets.data_type != "int64" or offsets.row_shape:
             raise ValueError("offsets are one int64 a row")
-    return ColumnSpec(values, offsets, precision_from_json(ours["precision"]))
+    return ColumnSpec(values, offsets, precision)
 
 
-def _parse_array(name: str, document: Document, record: Document) -> ArraySpec:
-    data_type, sharding = document["data_type"], document["codecs"][0]["configuration"]
-    if data_type not in DATA_TYPES:
+def _parse_codec(
+    known: Format, data_type: str, row_shape: tuple[int, ...], precision: Precision, chain: Any
+) -> Codec | None:
+    for codec in possible_codecs(data_type, row_shape, precision):
+        if known.allows(data_type, codec) and _chunk_codecs(data_type, codec) == chain:
+            return codec
+    return None
+
+
+def _parse_array(
+    known: Format, name: str, document: Document, record: Document, precision: Precision
+) -> ArraySpec:
+    data_type = _data_type_from_json(document["data_type"])
+    sharding = document["codecs"][0]["configuration"]
+    if data_type not in known.data_types:
         raise FormatError(f"array {name!r:.80} has the unknown data type {data_type!r:.80}")
-    codecs = [codec for codec in CODECS if _chunk_codecs(data_type, codec) == sharding["codecs"]]
-    if not codecs:
-        raise FormatError(
-            f"array {name!r:.80} has an unknown codec chain, {sharding['codecs']!r:.300}. If a "
-            "newer release wrote the store, upgrade featurestore"
-        )
     length, *row_shape = document["shape"]
     _within(len(row_shape), 0, limits.MAX_ROW_DIMENSIONS, "the number of dimensions")
     chunk_shape = [sharding["chunk_shape"][0], *row_shape]
     items = math.prod(_within(size, 1, limits.MAX_CHUNK_BYTES, "an axis") for size in chunk_shape)
-    itemsize = 64 if data_type == TEXT else np.dtype(data_type).itemsize
+    itemsize = 64 if data_type in (TEXT, BYTES) else np.dtype(data_type).itemsize
     _within(items * itemsize, 1, limits.MAX_CHUNK_BYTES, "the size of a chunk")
+    codec = _parse_codec(known, data_type, tuple(row_shape), precision, sharding["codecs"])
+    if codec is None:
+        raise FormatError(
+            f"array {name!r:.80} has an unknown codec chain, {sharding['codecs']!r:.300}. If a "
+            "newer release wrote the store, upgrade featurestore"
+        )
     shard_chunks = document["chunk_grid"]["configuration"]["chunk_shape"][0] // chunk_shape[0]
     authors = tuple(
         (_within(shard, 0, limits.MAX_ROWS), int(author, 16)) for shard, author in record["authors"]
@@ -302,7 +407,7 @@ def _parse_array(name: str, document: Document, record: Document) -> ArraySpec:
         tuple(row_shape),
         chunk_shape[0],
         _within(shard_chunks, 1, limits.MAX_SHARD_CHUNKS, "the number of chunks in a shard"),
-        codecs[0],
+        codec,
         _within(length, 0, limits.MAX_ROWS, "the number of rows"),
         authors,
         _within(record["stored_bytes"], 0, 2**63),

@@ -1,5 +1,6 @@
 """Rounding before compression."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -19,7 +20,9 @@ class KeepBits:
 
     Examples
     --------
-    >>> fst.write("small.zarr", store, precision={"x": fst.KeepBits(3)})  # doctest: +SKIP
+    >>> small = fst.write("small.zarr", {"x": [3.14159]}, precision={"x": fst.KeepBits(3)})
+    >>> small["x"][:]
+    array([3.25])
     """
 
     bits: int
@@ -33,15 +36,22 @@ class KeepBits:
         return f"KeepBits({self.bits})"
 
 
-Precision: TypeAlias = Literal["float16", "bfloat16"] | KeepBits | None
+Precision: TypeAlias = Literal["float16", "bfloat16", "int8"] | KeepBits | None
+NAMED_PRECISIONS: tuple[Precision, ...] = ("float16", "bfloat16", "int8")
+
+
+class NotFiniteError(ValueError):
+    """int8 has no code for this value, a NaN or an infinity."""
 
 
 def check_precision(value: Any) -> Precision:
     if value is None or isinstance(value, KeepBits):
         return value
-    if isinstance(value, str) and value in ("float16", "bfloat16"):
-        return "float16" if value == "float16" else "bfloat16"
-    raise ArgumentError(f"A precision is 'float16', 'bfloat16' or fst.KeepBits(n), not {value!r}.")
+    if isinstance(value, str) and value in NAMED_PRECISIONS:
+        return NAMED_PRECISIONS[NAMED_PRECISIONS.index(value)]
+    raise ArgumentError(
+        f"A precision is 'float16', 'bfloat16', 'int8' or fst.KeepBits(n), not {value!r}."
+    )
 
 
 def precision_to_json(precision: Precision) -> Any:
@@ -53,16 +63,24 @@ def precision_from_json(value: Any) -> Precision:
 
 
 def stored_dtype(dtype: np.dtype[Any], precision: Precision) -> np.dtype[Any]:
-    """Return the dtype on disk of floats that are rounded to `precision`."""
+    """Return the dtype of a column of floats that are rounded to `precision`."""
     if precision == "float16":
         return np.dtype(np.float16)
-    return np.dtype(np.float32) if precision == "bfloat16" else dtype
+    return np.dtype(np.float32) if precision in ("bfloat16", "int8") else dtype
 
 
 def round_to(values: Array, precision: Precision) -> Array:
-    """Round floats of native byte order. Raise OverflowError if one would become infinite."""
+    """Round rows of floats, of native byte order.
+
+    Raises OverflowError if a value would become infinite, and for int8 NotFiniteError.
+    """
     if precision is None:
         return values
+    if precision == "int8":
+        rows = finite_float32(values).reshape(len(values), math.prod(values.shape[1:]))
+        scales, codes = quantize(rows)
+        decoded: Array = codes * scales
+        return decoded.reshape(values.shape)
     with np.errstate(over="ignore", invalid="ignore", under="ignore"):
         if isinstance(precision, KeepBits):
             rounded = _keep_bits(values, precision.bits)
@@ -77,6 +95,30 @@ def round_to(values: Array, precision: Precision) -> Array:
         if len(lost):
             raise OverflowError(lost[0])
     return rounded
+
+
+def finite_float32(values: Array) -> Array:
+    """Return floats as `quantize` needs them. Raise NotFiniteError or OverflowError."""
+    with np.errstate(over="ignore", under="ignore", invalid="ignore"):
+        narrow = values.astype(np.float32, order="C", copy=False)
+    if not (finite := np.isfinite(narrow)).all():
+        value = values[~finite][0]
+        raise OverflowError(value) if np.isfinite(value) else NotFiniteError(value)
+    return narrow
+
+
+def quantize(rows: Array) -> tuple[Array, Array]:
+    """Return a column of scales and the int8 codes of a matrix of finite float32.
+
+    A scale keeps 17 significant bits and a code has 7, so their product is exact in float32. The
+    largest value of a decoded row is then exactly 127 scales, and quantizing it again, as appends
+    and updates do, finds the same scale and codes.
+    """
+    with np.errstate(under="ignore"):
+        scales = np.abs(rows).max(axis=1, keepdims=True) / np.float32(127)
+        scales = (scales.view(np.uint32) & np.uint32(0xFFFFFF80)).view(np.float32)
+        scales = np.maximum(scales, np.finfo(np.float32).smallest_normal)
+        return scales, np.rint(rows / scales).astype(np.int8)
 
 
 def _has_infinity(values: Array) -> bool:

@@ -10,19 +10,25 @@ from typing import Any
 
 import numpy as np
 
+from featurestore._base.arguments import listing
 from featurestore._base.caching import cached_property
-from featurestore._errors import SchemaError
+from featurestore._errors import SchemaError, warn
 from featurestore._format import limits
 from featurestore._format.codecs import Codec
 from featurestore._format.precision import Precision
 
-TEXT = "string"
-DATA_TYPES = (
+TEXT, BYTES = "string", "bytes"
+NUMBER_TYPES = (
     "bool",
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
     *("float16", "float32", "float64", "complex64", "complex128"),
-    TEXT,
 )
+TIME_TYPES = tuple(
+    f"{kind}64[{unit}]"
+    for kind in ("datetime", "timedelta")
+    for unit in ("Y", "M", "W", "D", "h", "m", "s", "ms", "us", "ns", "ps", "fs", "as")
+)
+DATA_TYPES = (*NUMBER_TYPES, TEXT)
 
 SHARD_BYTES = 64 << 20
 # What a Python string costs beyond its text, with the pointer to it.
@@ -30,6 +36,7 @@ _STRING_OVERHEAD = 64
 _UNSAFE_NAME = re.compile(
     r'[/\\:*?"<>|\x00-\x1f\x7f\ud800-\udfff]|^\.|^__|[. ]$|^zarr\.json$', re.I
 )
+_WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[1-9¹²³]) *(\..*)?", re.I)
 
 
 @dataclass(frozen=True)
@@ -47,8 +54,10 @@ class ArraySpec:
     # (first shard, author): the writer that added the last row of this shard and those after it.
     authors: tuple[tuple[int, int], ...] = ()
     stored_bytes: int = 0
-    # The UTF-8 bytes of all strings.
+    # The bytes of all strings, in UTF-8 where they are text.
     text_bytes: int = 0
+    # What made the values, as the JSON text of a dict. See `Snapshot.provenance`.
+    provenance: str | None = None
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
@@ -57,7 +66,13 @@ class ArraySpec:
 
     @property
     def is_text(self) -> bool:
-        return self.data_type == TEXT
+        """Whether the values are strings: `str`, or `bytes`."""
+        return self.data_type in (TEXT, BYTES)
+
+    @property
+    def blank(self) -> Any:
+        """What fills out the last chunk."""
+        return {TEXT: "", BYTES: b""}.get(self.data_type, 0)
 
     @cached_property
     def row_items(self) -> int:
@@ -175,7 +190,19 @@ def _power_of_two_in(count: int) -> int:
 
 
 def check_names(names: Sequence[Any], location: str) -> None:
-    """Refuse array names that cannot be folders on every system, or that would share one."""
+    """Check the array names of a store that is being written."""
+    refuse_unsafe_names(names, location)
+    # Not refused, since released stores have such names, and they work on other systems.
+    if reserved := list(filter(_WINDOWS_DEVICE.fullmatch, names)):
+        warn(
+            f"{location}: Windows reserves {listing(reserved)} for a device, and a column's name "
+            "becomes a folder's, so this store cannot be written or copied there. Choose another "
+            "name if it may have to be."
+        )
+
+
+def refuse_unsafe_names(names: Sequence[Any], location: str) -> None:
+    """Refuse array names that cannot be folders, or that would share one."""
     seen: dict[str, str] = {}
     for name in names:
         if (

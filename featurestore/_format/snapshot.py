@@ -1,8 +1,10 @@
 """One committed state of a store."""
 
 import hashlib
-from dataclasses import dataclass, field
-from typing import Any
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from featurestore._base.caching import cached_property
 from featurestore._format.schema import ArraySpec, ColumnSpec
@@ -41,6 +43,26 @@ class Snapshot:
     @cached_property
     def by_name(self) -> dict[str, ColumnSpec]:
         return {column.name: column for column in self.columns}
+
+    def provenance(self, name: str) -> dict[str, Any] | None:
+        """Return the record of what made a column, such as a model and its layer, if it has one.
+
+        It belongs to the column's array, so it follows a rename and ends with an overwrite.
+        """
+        text = self.by_name[name].values.provenance
+        return None if text is None else dict(json.loads(text))
+
+    def with_provenance(self, records: Mapping[str, Mapping[str, Any] | None]) -> Self:
+        """Return the snapshot with these columns' records set, or cleared by None."""
+
+        def recorded(column: ColumnSpec) -> ColumnSpec:
+            if column.name not in records:
+                return column
+            record = records[column.name]
+            text = None if record is None else json.dumps(dict(record), allow_nan=False)
+            return replace(column, values=replace(column.values, provenance=text))
+
+        return replace(self, columns=tuple(map(recorded, self.columns)))
 
     def digest(self, name: str) -> bytes:
         """Return a digest of a column's values, which is the same wherever the store is moved."""

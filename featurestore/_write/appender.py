@@ -153,7 +153,7 @@ class Appender:
         state = state.with_full_published()
         buffer = self._new_buffer()
         buffer[:rest] = self.buffer[whole : self.pending]
-        buffer[rest : spec.chunk_rows] = "" if spec.is_text else 0
+        buffer[rest : spec.chunk_rows] = spec.blank
         last = state.spec.codec.encode(buffer[: spec.chunk_rows]) if rest else []
         rows = self.length % spec.shard_rows
         tail_bytes = state._publish(state.shard, rows, last) if rows else 0
@@ -187,7 +187,7 @@ class Appender:
             chunk = convert(rows[start : start + spec.chunk_rows]).reshape(-1)
             skip = max(len(chunk) - _SAMPLE_BYTES // chunk.itemsize, 0) // 2
             samples.append(chunk[skip : len(chunk) - skip].copy())
-        codec = choose_codec(self.compression, samples)
+        codec = choose_codec(self.compression, samples, spec.codec)
         return replace(self, spec=replace(spec, codec=codec), compression=None)
 
     def _with_chunks(

@@ -12,7 +12,7 @@ from featurestore._base.arguments import format_size, listing
 from featurestore._base.rows import Array, Ragged, Rows
 from featurestore._errors import CorruptStoreError, SchemaError
 from featurestore._format import limits
-from featurestore._format.codecs import FormatError, default_codec
+from featurestore._format.codecs import FormatError
 from featurestore._format.precision import Precision, stored_dtype
 from featurestore._format.schema import (
     TEXT,
@@ -23,6 +23,7 @@ from featurestore._format.schema import (
     offsets_name,
 )
 from featurestore._format.snapshot import Snapshot
+from featurestore._format.versions import first_codec
 from featurestore._plan.budget import appender_memory
 from featurestore._storage.base import Storage
 from featurestore._write.appender import Appender
@@ -219,7 +220,7 @@ class Columns:
                 f"cannot hold rows of shape {row_shape}",
                 f"A row has at least one value, and at most {limits.MAX_ROW_DIMENSIONS} axes.",
             )
-        codec = default_codec(self.options.compression_of(name))
+        codec = first_codec(self.options.compression_of(name), data_type, row_shape, precision)
         spec = ArraySpec(name, secrets.token_bytes(16), data_type, row_shape, 1, 1, codec)
         row_bytes, chunk_size = spec.row_bytes, self.options.chunk_size
         if row_bytes > limits.MAX_CHUNK_BYTES:

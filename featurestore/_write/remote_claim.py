@@ -12,14 +12,15 @@ from typing import Any, NamedTuple, Self
 
 from featurestore._base.rows import Array
 from featurestore._format import limits
-from featurestore._format.codecs import CODECS, Codec, FormatError
-from featurestore._format.metadata import VERSION
+from featurestore._format.codecs import CODECS, RAW, Codec, FormatError
 from featurestore._format.precision import Precision
 from featurestore._format.schema import ArraySpec, ColumnSpec
 from featurestore._storage.base import Storage
 from featurestore._write.appender import Appender
 from featurestore._write.columns import Columns, _Column
 from featurestore._write.options import WriteOptions
+
+VERSION = 1
 
 
 class Layout(NamedTuple):
@@ -48,7 +49,7 @@ class Claim:
         arrays = {}
         for appender in appenders:
             spec = appender.spec
-            codec = None if appender.compression else spec.codec
+            codec = None if appender.compression else RAW.compressed_as(spec.codec)
             shape = spec.data_type, spec.row_shape, spec.chunk_rows, spec.shard_chunks
             arrays[spec.name] = Layout(spec.id, *shape, codec)
         return replace(self, arrays=arrays)
@@ -114,7 +115,8 @@ class _Claimed(Columns):
             or layout.chunk_rows * spec.row_bytes > limits.MAX_CHUNK_BYTES
         ):
             return spec
-        return replace(spec, **layout._replace(codec=layout.codec or spec.codec)._asdict())
+        codec = spec.codec.compressed_as(layout.codec or spec.codec)
+        return replace(spec, **layout._replace(codec=codec)._asdict())
 
     def _start(self, column: ColumnSpec, count: int) -> _Column:
         def settled(appender: Appender) -> Appender:

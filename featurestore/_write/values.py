@@ -7,7 +7,7 @@ import numpy as np
 
 from featurestore._base.optional import is_instance
 from featurestore._base.rows import Array, Ragged
-from featurestore._format.precision import Precision, round_to
+from featurestore._format.precision import NotFiniteError, Precision, finite_float32, round_to
 from featurestore._format.schema import DATA_TYPES, TEXT
 
 
@@ -84,7 +84,14 @@ def convert(block: Array, dtype: np.dtype[Any], precision: Precision) -> Array:
     block = block.astype(block.dtype.newbyteorder("="), copy=False)
     if precision is not None:
         try:
-            block = round_to(block if block.dtype.kind == "f" else _cast(block, "f8"), precision)
+            block = block if block.dtype.kind == "f" else _cast(block, "f8")
+            # The int8 codec does its own rounding, as it needs the codes.
+            block = finite_float32(block) if precision == "int8" else round_to(block, precision)
+        except NotFiniteError as error:
+            raise UnfitError(
+                f"has precision 'int8', which holds only finite values, but got {error}",
+                "Replace such values, as np.nan_to_num does, or choose 'bfloat16'.",
+            ) from None
         except OverflowError as error:
             raise UnfitError(
                 f"has precision {precision!r}, in which the value {error} would overflow",

@@ -1,8 +1,8 @@
 """Stores written by earlier releases. They are never written again; a new format adds one.
 
-Version 1 was written by `write_store`, below, with at most 8 chunks in a shard.
-`stores.pickle` holds views of it that release 0.1 pickled after reading them, so their cached
-properties are inside. A pickle names private classes and lacks every field added since.
+Each was written by `write_store`, below, with at most 8 chunks in a shard.
+`stores.pickle` holds views of version 1 that release 0.1 pickled after reading them, so their
+cached properties are inside. A pickle names private classes and lacks every field added since.
 """
 
 import pickle
@@ -15,16 +15,17 @@ import pytest
 from oracles import assert_holds, assert_other_tools_agree, assert_same
 
 import featurestore as fst
+from featurestore._format.metadata import VERSION, encode_root
 
 FROZEN = sorted(Path(__file__).parent.glob("v*.zarr"))
 ROWS = 21
 
 
-def rows(start, stop):
+def rows(start, stop, version=1):
     i = np.arange(start, stop)
     grid = (i[:, None, None] + np.arange(6).reshape(2, 3)).astype("f4")
     ramp = i[:, None] * 1000 + np.arange(600)
-    return {
+    columns = {
         "raw": grid,
         "half": grid.astype("f2"),
         "bfloat": grid * 2,
@@ -35,38 +36,63 @@ def rows(start, stop):
         "lz4": ramp.astype("u4"),
         "zstd": ramp.astype("i8"),
     }
+    if version == 1:
+        return columns
+    # From no zeros to nearly all, for each form of record; and values that int8 holds exactly.
+    sparse = np.where(np.arange(40) % (2 * i[:, None] + 1) == 0, 127 - np.arange(40), 0) / 4
+    sparse = (sparse * (i[:, None] != 5)).astype("f4")
+    names = ("packed", "packed_half", "packed_bfloat", "packed_int8", "int8", "int8_zstd")
+    return {"raw": grid, "clip": columns["clip"], **dict.fromkeys(names, sparse)}
 
 
-def write_store(path):
-    options = {
+OPTIONS = {
+    1: {
         "compression": {"raw": "none", "lz4": "fast", "zstd": "small", "half": "fast"},
         "precision": {"half": "float16", "bfloat": "bfloat16", "bits": fst.KeepBits(3)},
-        "ragged": ["clip"],
-        "attrs": {"model": "none", "layers": [1, 2]},
-    }
-    fst.write(path, rows(0, 13), chunk_size=64, **options)
-    fst.write(path, rows(13, ROWS), mode="a")
+        "chunk_size": 64,
+    },
+    2: {
+        "compression": {
+            **dict.fromkeys(["packed", "packed_half", "packed_bfloat", "packed_int8"], "packed"),
+            "clip": "packed",
+            "raw": "none",
+            "int8": "none",
+            "int8_zstd": "small",
+        },
+        "precision": {
+            "packed_half": "float16",
+            "packed_bfloat": "bfloat16",
+            **dict.fromkeys(["packed_int8", "int8", "int8_zstd"], "int8"),
+        },
+        "chunk_size": 320,
+    },
+}
 
 
-@pytest.mark.parametrize("frozen", FROZEN, ids=lambda path: path.stem)
-def test_it_opens_whole(frozen):
+def write_store(path, version):
+    attrs = {"model": "none", "layers": [1, 2]}
+    fst.write(path, rows(0, 13, version), ragged=["clip"], attrs=attrs, **OPTIONS[version])
+    fst.write(path, rows(13, ROWS, version), mode="a")
+
+
+@pytest.mark.parametrize(("version", "frozen"), list(enumerate(FROZEN, 1)))
+def test_it_opens_whole(version, frozen):
     store = fst.open(frozen)
     assert store.complete
     assert store.attrs == {"model": "none", "layers": [1, 2]}
-    assert_holds(store, rows(0, ROWS))
+    assert_holds(store, rows(0, ROWS, version))
     store.verify()
     assert_other_tools_agree(frozen)
+    assert encode_root(store._view.snapshots[0]) == (frozen / "zarr.json").read_bytes()
 
 
-@pytest.mark.parametrize("frozen", FROZEN, ids=lambda path: path.stem)
-def test_it_can_be_appended_to(frozen, path):
+@pytest.mark.parametrize(("version", "frozen"), list(enumerate(FROZEN, 1)))
+def test_it_can_be_appended_to(version, frozen, path):
     shutil.copytree(frozen, path)
-    assert_holds(fst.write(path, rows(ROWS, 40), mode="a"), rows(0, 40))
+    assert_holds(fst.write(path, rows(ROWS, 40, version), mode="a"), rows(0, 40, version))
 
 
 def test_the_current_version_is_frozen():
-    from featurestore._format.metadata import VERSION
-
     assert [path.stem for path in FROZEN] == [f"v{n + 1}" for n in range(VERSION)]
 
 
