@@ -12,7 +12,7 @@ from featurestore._ingest.base import Source
 from featurestore._ingest.resolve import resolve
 from featurestore._plan import view as views
 from featurestore._plan.view import View
-from featurestore._read.blocks import active_client
+from featurestore._read.blocks import active_client, warn_if_out_of_step
 from featurestore._read.opening import open_snapshot
 from featurestore._storage.base import is_url, refuse_url
 from featurestore._storage.cache import DiskCache
@@ -204,5 +204,6 @@ def _source(data: Any) -> Source:
         return value._view if isinstance(value, Store | Column) else value
 
     if isinstance(data, Mapping):
+        warn_if_out_of_step(data)
         return resolve({name: unwrap(value) for name, value in data.items()})
     return resolve(unwrap(data))

@@ -1,6 +1,8 @@
 """What the `x`, `y` and `sample_weight` of a learner's call stand for: columns or arrays."""
 
+import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import dask.array as da
@@ -9,10 +11,11 @@ import numpy as np
 from featurestore._base.optional import is_instance
 from featurestore._column import Column
 from featurestore._errors import ArgumentError, ArgumentTypeError, SchemaError
-from featurestore._plan.budget import array_block_bytes
-from featurestore._read.blocks import align
+from featurestore._plan.budget import array_block_bytes, resident_bytes
+from featurestore._plan.view import View
+from featurestore._read.blocks import align, check_lengths, warn_if_out_of_step
 from featurestore._store import Store, view_of
-from featurestore._training.data import ArrayData, ColumnData, Data
+from featurestore._training.data import ArrayData, ColumnData, Data, as_blocks, plain_dtype
 
 
 def has_column(data: Any, name: Any) -> bool:
@@ -27,26 +30,14 @@ def resolve(data: Any, memory: int, *, x: Any, **others: Any) -> Data:
 
     `data` is a Store, in which each role is a column's name or an array, or it is the features.
     """
-    roles = {"x": x} | {role: value for role, value in others.items() if value is not None}
+    roles = {"x": x if isinstance(data, Store) else data}
+    roles |= {role: value for role, value in others.items() if value is not None}
     if isinstance(data, Store):
-        view = view_of(data, "data")
-        if isinstance(x, list | tuple) and x and all(isinstance(n, str) and n in data for n in x):
-            raise ArgumentTypeError(
-                f"{view.location}: x names one column. To learn from several, join them into one "
-                "array, as in x=dask.array.hstack(store.to_dask('a', 'b'))."
-            )
-        names = {role: value for role, value in roles.items() if isinstance(value, str)}
-        for name in names.values():
-            if view.spec(name).is_ragged:
-                raise ArgumentError(
-                    f"{view.location}: column {name!r} is ragged, and a model needs rows of one "
-                    f"shape. Pass store[{name!r}].pool('mean') in its place."
-                )
-        found: Data = ColumnData(view, names)
-        if len(names) < len(roles):
-            found = _from_arrays(roles | (found.arrays(memory) if names else {}), memory)
+        found = _from_view(view_of(data, "data"), roles, memory)
+    elif isinstance(data, Column) and not any(isinstance(value, str) for value in roles.values()):
+        found = _from_view(data._view, roles, memory)
     else:
-        found = _from_arrays(roles | {"x": data}, memory)
+        found = _from_arrays(roles, memory)
     for role in roles.keys() - {"x", "y"}:
         if found.width(role) != 1:
             raise SchemaError(f"{found.where}: {role} needs one value in each row.")
@@ -71,13 +62,63 @@ def resolve_held_out(given: Any, what: str, memory: int, **roles: Any) -> Data:
     )
 
 
+def _from_view(view: View, roles: Mapping[str, Any], memory: int) -> Data:
+    x = roles["x"]
+    if (
+        isinstance(x, list | tuple)
+        and x
+        and all(isinstance(n, str) and n in view.columns for n in x)
+    ):
+        raise ArgumentTypeError(
+            f"{view.location}: x names one column. To learn from several, join them into one "
+            "array, as in x=dask.array.hstack(store.to_dask('a', 'b'))."
+        )
+    names = {role: view.spec(name).name for role, name in roles.items() if isinstance(name, str)}
+    for role, value in roles.items():
+        if isinstance(value, Column) and value.name in view.snapshots[0].by_name:
+            wider = replace(view, columns=tuple(dict.fromkeys([*view.columns, value.name])))
+            if wider.select([value.name]).fingerprint == value._view.fingerprint:
+                view, names[role] = wider, value.name
+    for name in names.values():
+        if view.spec(name).is_ragged:
+            raise ArgumentError(
+                f"{view.location}: column {name!r} is ragged, and a model needs rows of one "
+                f"shape. Pass store[{name!r}].pool('mean') in its place."
+            )
+    others = {role: _array(role, v, memory) for role, v in roles.items() if role not in names}
+    columns = ColumnData(view, names).arrays(memory) if names and others else {}
+    if "x" not in names or not all(_fits(array, memory) for array in others.values()):
+        return _from_arrays({**roles, **columns}, memory)
+    warn_if_out_of_step(columns | others)
+    # Only an array in memory can follow the store's own shuffle, which visits rows everywhere.
+    in_memory = {role: np.asarray(array) for role, array in others.items()}
+    check_lengths({"x": view} | in_memory)
+    plain = {
+        role: rows.astype(plain_dtype(rows.dtype), copy=False) for role, rows in in_memory.items()
+    }
+    return ColumnData(view, names, plain)
+
+
+def _fits(array: Any, memory: int) -> bool:
+    """Whether an array is in memory, has one value a row, or is as small as a resident column."""
+    narrow = isinstance(array, np.ndarray) or math.prod(array.shape[1:]) == 1
+    return narrow or bool(array.nbytes <= resident_bytes(memory))
+
+
 def _from_arrays(roles: Mapping[str, Any], memory: int) -> Data:
-    return ArrayData(align({role: _lazy(role, value, memory) for role, value in roles.items()}))
+    arrays = {role: _array(role, value, memory) for role, value in roles.items()}
+    warn_if_out_of_step(arrays)
+    for role, array in arrays.items():
+        if isinstance(array, np.ndarray):
+            rows = max(max(array_block_bytes(memory), 4096) // max(array[:1].nbytes, 1), 1)
+            arrays[role] = as_blocks(
+                array.astype(object) if array.dtype.kind in "UT" else array, rows
+            )
+    return ArrayData(align(arrays))
 
 
-def _lazy(role: str, value: Any, memory: int) -> Any:
-    if isinstance(value, da.Array):
-        return value
+def _array(role: str, value: Any, memory: int) -> Any:
+    """Return an argument as a dask or NumPy array."""
     if isinstance(value, Column):
         return value.to_dask(memory=memory)
     if isinstance(value, str) and role != "x":
@@ -87,12 +128,9 @@ def _lazy(role: str, value: Any, memory: int) -> Any:
         )
     if isinstance(value, list) or is_instance(value, "pandas", "Series"):
         value = np.asarray(value)
-    if not isinstance(value, np.ndarray) or not value.ndim:
+    if not isinstance(value, np.ndarray | da.Array) or not value.ndim:
         raise ArgumentTypeError(
             f"Expected a Store from fst.open(path), a column's name, or a dask or NumPy array for "
             f"{role}, not {value!r:.60}."
         )
-    rows = max(max(array_block_bytes(memory), 4096) // max(value[:1].nbytes, 1), 1)
-    if value.dtype.kind in "UT":
-        value = value.astype(object)
-    return da.from_array(value, chunks=(rows, *value.shape[1:]), name=False)
+    return value

@@ -1,10 +1,11 @@
 """`Store`: what users hold. It checks arguments and hands the work to the layers below."""
 
 import copy
+import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -30,8 +31,9 @@ from featurestore._read.blocks import to_dask
 from featurestore._read.epochs import Epochs, Padding
 from featurestore._read.keys import locate
 from featurestore._read.splits import Splitter
-from featurestore._read.stream import Stretch, read_batches
+from featurestore._read.stream import SlotRange, read_batches
 from featurestore._read.verify import verify
+from featurestore._read.windows import WindowReader
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -229,15 +231,18 @@ class Store:
         view, size = self._view, whole_number(batch_size, "batch_size", minimum=1)
         padding = Padding(pad, max_length)
         padding.check(view)
-        epochs = Epochs(
-            view, view.columns, parse_size(memory), shuffle, balance, size * bool(bucket)
-        )
+        budget, bucket_size = parse_size(memory), size * bool(bucket)
+        epochs = Epochs(view, view.columns, budget, shuffle, balance, bucket_size, max_length)
         moment = resolve_seed(seed), whole_number(epoch, "epoch")
         rows = len(view) - len(view) % size if drop_last else len(view)
         count = -(-rows // size)
 
         def generate() -> Generator[dict[str, Any], None, None]:
-            batches = read_batches([Stretch(epochs.plan(*moment), 0, rows, size)] if rows else [])
+            if not rows:
+                return
+            plan, reader = epochs.plan(*moment), WindowReader(budget)
+            epochs.warn_if_unmixed(plan, reader)
+            batches = read_batches([SlotRange(plan, 0, rows, size)], reader)
             bar = progress_bar("Reading", count, enabled=progress, unit="batches")
             with closing(batches), bar as advance:
                 for batch in map(padding.apply, batches):
@@ -353,14 +358,20 @@ class Store:
         return Explorer(self._view, Store, column, color, memory=parse_size(memory), **options)
 
 
-class _Batches(Iterator[dict[str, Any]]):
-    """One pass of batches. Its length is the whole pass, so that `tqdm` can show progress."""
+class _Batches(itertools.chain[dict[str, Any]]):
+    """One pass of batches. Its length is the whole pass, so that `tqdm` can show progress.
 
-    def __init__(self, batches: Generator[dict[str, Any], None, None], count: int) -> None:
+    `chain` lends a `__next__` in C. Ctrl-C inside one in Python would leave the pass running for as
+    long as the traceback is kept, which in Jupyter is until the next error.
+    """
+
+    _batches: Generator[dict[str, Any], None, None]
+    _count: int
+
+    def __new__(cls, batches: Generator[dict[str, Any], None, None], count: int) -> Self:
+        self = super().__new__(cls, batches)
         self._batches, self._count = batches, count
-
-    def __next__(self) -> dict[str, Any]:
-        return next(self._batches)
+        return self
 
     def __len__(self) -> int:
         return self._count

@@ -1,6 +1,7 @@
 """Work on threads that end with the call that started them.
 
-Nothing here keeps a pool, so a forked child inherits none that could hang.
+Nothing here keeps a pool, so a forked child inherits none that could hang. Callers wait only on
+locks and queues that are written in C: Ctrl-C can leave a `Future` or an `Event` locked for good.
 """
 
 import collections
@@ -12,22 +13,29 @@ import queue
 import sys
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from featurestore._base.arguments import whole_number
+from featurestore._base.interrupts import defer_interrupts
 from featurestore._errors import ArgumentError
 
 T = TypeVar("T")
 R = TypeVar("R")
 
+# A result in a list of its own, or the error that came in its place.
+_Results: TypeAlias = "queue.SimpleQueue[list[Any] | BaseException]"
+
+
+class _Stop:
+    is_set = False
+
+
 _VARIABLE = "FEATURESTORE_THREADS"
 _limit: contextvars.ContextVar[int | None] = contextvars.ContextVar("limit", default=None)
 # The stop signals of every `run_ahead` that the current work serves.
-_stops: contextvars.ContextVar[tuple[threading.Event, ...]] = contextvars.ContextVar(
-    "stops", default=()
-)
+_stops: contextvars.ContextVar[tuple[_Stop, ...]] = contextvars.ContextVar("stops", default=())
 
 
 def thread_count(default: int | None = None) -> int:
@@ -63,6 +71,56 @@ def limit_threads(count: int) -> Iterator[None]:
         _limit.reset(token)
 
 
+class _Threads:
+    """Threads that Ctrl-C cannot orphan, provided that `join` is called in a `finally`."""
+
+    def __init__(self) -> None:
+        self._started: list[tuple[threading.Thread, threading.Lock]] = []
+        self._process = os.getpid()
+
+    def start(self, target: Callable[[], None], count: int = 1) -> None:
+        def run(running: threading.Lock) -> None:
+            try:
+                target()
+            finally:
+                running.release()
+
+        with defer_interrupts():
+            for _ in range(count):
+                (running := threading.Lock()).acquire()
+                thread = threading.Thread(
+                    target=run, args=(running,), name="featurestore", daemon=True
+                )
+                thread.start()
+                self._started.append((thread, running))
+
+    def check_process(self) -> None:
+        if self._process != os.getpid():
+            raise ArgumentError(
+                "This loop was started before the process forked, and its threads stayed with the "
+                "parent. Start a new loop in the child, for example with store.batches(...)."
+            )
+
+    def join(self) -> None:
+        """Wait for the threads. Ctrl-C waits too, unless it is pressed again."""
+        # The garbage collector may end a loop on one of its own threads, or in a forked child. It
+        # also does at exit, when the threads have been frozen and will never end.
+        if self._process != os.getpid() or sys.is_finalizing():
+            return
+        try:
+            self._wait()
+        except BaseException:
+            self._wait()
+            raise
+
+    def _wait(self) -> None:
+        for thread, running in self._started:
+            if thread is not threading.current_thread():
+                # An interrupted `Thread.join` takes its thread for ended, up to Python 3.12.
+                with running:
+                    thread.join()
+
+
 def run_all(work: Callable[[T], object], items: Sequence[T], threads: int | None = None) -> None:
     """Call `work` on every item, on this thread and helpers. The first error ends the rest."""
     stops = _stops.get()
@@ -74,23 +132,22 @@ def run_all(work: Callable[[T], object], items: Sequence[T], threads: int | None
             for item in pending:
                 if errors:
                     return
-                if any(stop.is_set() for stop in stops):
+                if any(stop.is_set for stop in stops):
                     raise CancelledError
                 work(item)
         except BaseException as error:
             errors.append(error)
 
     count = min(threads or thread_count(), len(items)) if len(items) > 1 else 1
-    helpers = [threading.Thread(target=drain, name="featurestore") for _ in range(count - 1)]
+    helpers = _Threads()
     try:
-        for helper in helpers:
-            helper.start()
+        if count > 1:
+            helpers.start(drain, count - 1)
         drain()
     except BaseException as error:
         errors.append(error)
-    for helper in helpers:
-        if helper.ident is not None:
-            helper.join()
+    finally:
+        helpers.join()
     if errors:
         try:
             raise errors[0]
@@ -133,16 +190,47 @@ def ordered_map(
         yield from map(work, items)
         return
     pending = iter(items)
-    futures: collections.deque[Future[R]] = collections.deque()
-    pool = ThreadPoolExecutor(threads, thread_name_prefix="featurestore")
+    # Each item goes out with the queue on which its result, or its error, comes back.
+    tasks: queue.SimpleQueue[tuple[T, _Results] | None] = queue.SimpleQueue()
+    awaited: collections.deque[_Results] = collections.deque()
+    stopped = False
+
+    def serve() -> None:
+        while (task := tasks.get()) is not None and not stopped:
+            try:
+                task[1].put([work(task[0])])
+            except BaseException as error:
+                task[1].put(error)
+            del task
+        tasks.put(None)
+
+    def submit(count: int) -> None:
+        for item in itertools.islice(pending, count):
+            awaited.append(queue.SimpleQueue())
+            tasks.put((item, awaited[-1]))
+
+    workers = _Threads()
     try:
-        for item in itertools.islice(pending, ahead or 2 * threads):
-            futures.append(pool.submit(work, item))
-        while futures:
-            yield futures.popleft().result()
-            futures.extend(pool.submit(work, item) for item in itertools.islice(pending, 1))
+        submit(ahead or 2 * threads)
+        workers.start(serve, min(threads, len(awaited)))
+        while awaited:
+            workers.check_process()
+            yield _unpack(awaited.popleft().get())
+            submit(1)
     finally:
-        pool.shutdown(cancel_futures=True)
+        stopped = True
+        tasks.put(None)
+        workers.join()
+
+
+def _unpack(result: list[Any] | BaseException) -> Any:
+    """Raise a thread's error, or take its result, which is then freed when the caller lets go."""
+    if isinstance(result, list):
+        return result.pop()
+    try:
+        raise result
+    finally:
+        del result  # The traceback would otherwise keep the caller's buffers in a cycle.
 
 
 def run_ahead(
@@ -154,51 +242,42 @@ def run_ahead(
     one. A job that costs more than the budget runs alone. Closing the generator stops the thread,
     and cuts short any `run_all` inside a job.
     """
-    results: queue.SimpleQueue[tuple[float, list[Any]] | BaseException | None] = queue.SimpleQueue()
-    released: queue.SimpleQueue[float] = queue.SimpleQueue()
-    stop = threading.Event()
+    results: _Results = queue.SimpleQueue()
+    released: queue.SimpleQueue[None] = queue.SimpleQueue()
+    stop, end = _Stop(), object()
 
     def produce() -> None:
         _stops.set((*_stops.get(), stop))
-        held, count = 0.0, 0
+        costs: collections.deque[float] = collections.deque()
         pending: Iterator[tuple[float, Callable[[], R]]] | None = None
         try:
             pending = iter(jobs)
             for cost, job in pending:
-                while count and held + cost > budget and not stop.is_set():
-                    held, count = held - released.get(), count - 1
-                if stop.is_set():
+                while costs and sum(costs) + cost > budget and not stop.is_set:
+                    released.get()
+                    costs.popleft()
+                if stop.is_set:
                     return
-                held, count = held + cost, count + 1
-                results.put((cost, [job()]))
-            results.put(None)
+                costs.append(cost)
+                results.put([job()])
+            results.put([end])
         except BaseException as error:
             results.put(error)
         finally:
             if isinstance(pending, Generator):
                 pending.close()
 
-    owner = os.getpid()
-    thread = threading.Thread(
-        target=contextvars.copy_context().run, args=(produce,), name="featurestore", daemon=True
-    )
-    thread.start()
+    producer = _Threads()
     try:
-        while (result := results.get()) is not None:
-            if isinstance(result, BaseException):
-                raise result
-            # Popped, so that the result is freed as soon as the caller lets go of it.
-            yield result[1].pop()
-            released.put(result[0])
+        producer.start(functools.partial(contextvars.copy_context().run, produce))
+        while (held := [_unpack(results.get())])[0] is not end:
+            yield held.pop()
+            producer.check_process()
+            released.put(None)
     finally:
-        result = None
-        stop.set()
-        released.put(0.0)
-        # The garbage collector may close this generator from any thread, or in a forked child.
-        # It also does at exit, when the thread has been frozen and will never end.
-        ours = owner == os.getpid() and thread is not threading.current_thread()
-        if ours and not sys.is_finalizing():
-            thread.join()
+        stop.is_set = True
+        released.put(None)
+        producer.join()
 
 
 def prefetch(items: Iterable[T], ahead: int = 1) -> Generator[T, None, None]:

@@ -32,7 +32,7 @@ DATA_TYPES = (*NUMBER_TYPES, TEXT)
 
 SHARD_BYTES = 64 << 20
 # What a Python string costs beyond its text, with the pointer to it.
-_STRING_OVERHEAD = 64
+STRING_OVERHEAD = 64
 _UNSAFE_NAME = re.compile(
     r'[/\\:*?"<>|\x00-\x1f\x7f\ud800-\udfff]|^\.|^__|[. ]$|^zarr\.json$', re.I
 )
@@ -82,7 +82,7 @@ class ArraySpec:
     def row_bytes(self) -> int:
         """The memory that a row takes; for strings, the mean."""
         if self.is_text:
-            return self.text_bytes // max(self.length, 1) + _STRING_OVERHEAD * self.row_items
+            return self.text_bytes // max(self.length, 1) + STRING_OVERHEAD * self.row_items
         return self.row_items * self.dtype.itemsize
 
     @property

@@ -1,7 +1,8 @@
-"""The dealt shuffle: a sequence of a view's rows in which every stretch samples the whole store.
+"""The dealt shuffle: a sequence of a view's rows in which every window samples the whole store.
 
-The rows, in stored order, are cut into units of about a chunk. Each run of `piles` consecutive
-units is dealt at random, one unit to each pile, and the piles are laid end to end.
+It is a stratified sample. The rows, in stored order, are cut into runs of about a chunk. With `k`
+windows, each `k` consecutive runs are a stratum, which is dealt at random, one run to each window.
+The windows' runs are then laid end to end.
 """
 
 import numpy as np
@@ -12,90 +13,92 @@ from featurestore._plan import rowset
 from featurestore._plan.hashing import mix, permute
 from featurestore._plan.view import View
 
-# With fewer units than this, a window of a store that is sorted by class is a poor sample of it.
-MIN_UNITS = 64
-# To reach that number a chunk is split into units, and then decoded once for each of them.
+# With fewer runs than this, a window of a store that is sorted by class is a poor sample of it.
+MIN_RUNS = 64
+# To reach that number a chunk is split into runs, and then decoded once for each of them.
 MAX_SPLIT = 16
 _GOLDEN_STEP = 0.6180339887498949
 
 
 class Deal:
-    """Units follow the chunks of `column`, and are never split to fewer than `run_rows` rows."""
+    """Runs follow the chunks of `column`, and are never split to fewer than `run_rows` rows."""
 
-    def __init__(self, view: View, column: str, run_rows: int, piles: int, key: np.uint64) -> None:
-        self._view, self._piles, self._key = view, piles, key
+    def __init__(
+        self, view: View, column: str, run_rows: int, windows: int, key: np.uint64
+    ) -> None:
+        self._view, self._windows, self._key = view, windows, key
         specs = [snapshot.by_name[column] for snapshot in view.snapshots]
         self._chunk_rows = np.array([spec.chunk_rows for spec in specs])
         chunk = int(self._chunk_rows.max())
-        self._unit = max(chunk, run_rows - run_rows % chunk)
-        smallest = max(self._unit // MAX_SPLIT, run_rows, 1)
-        while self._unit // 2 >= smallest and len(view) // piles < MIN_UNITS * self._unit:
-            self._unit //= 2
-        self._aligned = self._unit >= chunk > 1 and not specs[0].is_ragged
-        self._runs = -(-len(view) // (self._unit * piles))
+        self._run_rows = max(chunk, run_rows - run_rows % chunk)
+        smallest = max(self._run_rows // MAX_SPLIT, run_rows, 1)
+        while self._run_rows // 2 >= smallest and len(view) // windows < MIN_RUNS * self._run_rows:
+            self._run_rows //= 2
+        self._aligned = self._run_rows >= chunk > 1 and not specs[0].is_ragged
+        self._strata = -(-len(view) // (self._run_rows * windows))
 
     def positions(self, start: int, stop: int) -> Indices:
-        """Return the view's positions at a stretch of the sequence, in an order fit for reading."""
-        starts, lengths = self._stretch(start, stop)
+        """Return the view's positions at a range of the sequence, in an order fit for reading."""
+        starts, lengths = self._runs_between(start, stop)
         by_start = np.argsort(starts)
         return self._to_positions(expand_ranges(starts[by_start], lengths[by_start]))
 
     def sequence(self) -> Indices:
         """Return the view's positions for the whole sequence, in its own order."""
-        return self._to_positions(expand_ranges(*self._stretch(0, len(self._view))))
+        return self._to_positions(expand_ranges(*self._runs_between(0, len(self._view))))
 
     def _to_positions(self, places: Indices) -> Indices:
         positions = self._stored_order[1]
         return places if positions is None else positions[places]
 
-    def _stretch(self, start: int, stop: int) -> tuple[Indices, Indices]:
-        first, last = self._pile_bounds.searchsorted([start, stop - 1], "right") - 1
-        starts, lengths = self._units(int(first), int(last) + 1)
-        bounds = bounds_of(lengths) + self._pile_bounds[first]
+    def _runs_between(self, start: int, stop: int) -> tuple[Indices, Indices]:
+        first, last = self._window_bounds.searchsorted([start, stop - 1], "right") - 1
+        starts, lengths = self._runs(int(first), int(last) + 1)
+        bounds = bounds_of(lengths) + self._window_bounds[first]
         kept = np.clip(bounds, start, stop)
         return starts + (kept - bounds)[:-1], np.diff(kept)
 
     @cached_property
-    def _pile_bounds(self) -> Indices:
-        step = max(rowset.BLOCK // self._runs, 1)
+    def _window_bounds(self) -> Indices:
+        step = max(rowset.BLOCK // self._strata, 1)
         sizes = [
-            self._units(first, min(first + step, self._piles))[1].reshape(-1, self._runs).sum(1)
-            for first in range(0, self._piles, step)
+            self._runs(first, min(first + step, self._windows))[1].reshape(-1, self._strata).sum(1)
+            for first in range(0, self._windows, step)
         ]
         return bounds_of(np.concatenate(sizes))
 
     @cached_property
-    def _run_order(self) -> Indices:
-        """The runs, in an order of which every stretch is spread over the store.
+    def _stratum_order(self) -> Indices:
+        """The strata, in an order of which every range is spread over the store.
 
-        Piles differ in size, so a window may take only part of one.
+        Windows are equal but their runs are not, so a window may take a few runs of its neighbour.
         """
-        return np.argsort(np.arange(self._runs) * _GOLDEN_STEP % 1)
+        return np.argsort(np.arange(self._strata) * _GOLDEN_STEP % 1)
 
-    def _units(self, first: int, stop: int) -> tuple[Indices, Indices]:
-        """Return where the units of some piles start in stored order, and their lengths."""
-        if self._runs * self._piles > rowset.BLOCK:
+    def _runs(self, first: int, stop: int) -> tuple[Indices, Indices]:
+        """Return where the runs of some windows start in stored order, and their lengths."""
+        if self._strata * self._windows > rowset.BLOCK:
             return self._deal(first, stop)
-        part = slice(first * self._runs, stop * self._runs)
-        return self._all_units[0][part], self._all_units[1][part]
+        part = slice(first * self._strata, stop * self._strata)
+        return self._all_runs[0][part], self._all_runs[1][part]
 
     @cached_property
-    def _all_units(self) -> tuple[Indices, Indices]:
-        return self._deal(0, self._piles)
+    def _all_runs(self) -> tuple[Indices, Indices]:
+        return self._deal(0, self._windows)
 
     def _deal(self, first: int, stop: int) -> tuple[Indices, Indices]:
-        piles = np.repeat(np.arange(first, stop), self._runs)
-        runs = np.tile(self._run_order, stop - first)
-        units = runs * self._piles + permute(piles, self._piles, mix(runs, self._key))
-        starts = self._start_of(units)
-        return starts, self._start_of(units + 1) - starts
+        windows = np.repeat(np.arange(first, stop), self._strata)
+        strata = np.tile(self._stratum_order, stop - first)
+        runs = strata * self._windows + permute(windows, self._windows, mix(strata, self._key))
+        starts = self._start_of(runs)
+        return starts, self._start_of(runs + 1) - starts
 
-    def _start_of(self, units: Indices) -> Indices:
+    def _start_of(self, runs: Indices) -> Indices:
         count = len(self._view)
-        places = np.minimum(units * self._unit, count)
+        places = np.minimum(runs * self._run_rows, count)
         if not self._aligned:
             return places
-        # Move back to the view's first row in that chunk, so that no chunk is in two units.
+        # Move back to the view's first row in that chunk, so that no chunk is in two runs.
         rows, bounds = self._stored_order[0], self._view.bounds
         found = rows.at(np.minimum(places, count - 1))
         stored = found % bounds[-1]
@@ -113,7 +116,7 @@ class Deal:
         positions = np.argsort(rows, kind="stable")
         rows = rows[positions]
         # The n-th copy of a row counts as a row of an n-th copy of the store. Copies then spread
-        # over the piles like any other rows.
+        # over the windows like any other rows.
         rows += (np.arange(len(rows)) - rows.searchsorted(rows)) * view.bounds[-1]
         by_copy = np.argsort(rows, kind="stable")
         return rowset.Listed(rows[by_copy]), positions[by_copy]

@@ -37,7 +37,7 @@ def permute(values: Indices, size: int, keys: np.uint64 | Array) -> Indices:
     """Map values through the permutation of `range(size)` that each one's key selects.
 
     This is a Feistel network on pairs of digits, applied again to any result past `size`. It
-    needs no table, so any stretch of a permutation of any size costs only its own length.
+    needs no table, so any range of a permutation of any size costs only its own length.
     """
     base = np.uint64(max(math.isqrt(max(size, 1) - 1) + 1, 4))
     out = values.astype(np.uint64)

@@ -17,7 +17,6 @@ from featurestore._plan.deal import Deal
 from featurestore._plan.hashing import derive, permute
 from featurestore._plan.requests import is_slight, requests_for_run
 from featurestore._plan.view import View
-from featurestore._storage.base import is_url
 
 # In stored order a larger window gains nothing.
 _SEQUENTIAL_BYTES = 32 << 20
@@ -53,7 +52,7 @@ class Window:
         return self.positions if self.order is None else self.positions[self.order]
 
     def part(self, start: int, stop: int) -> "Window":
-        """Return the window that holds only this stretch of the output."""
+        """Return the window that holds only this range of the output."""
         if self.order is None:
             return Window(self.positions[start:stop])
         if stop - start == len(self.order):
@@ -65,11 +64,16 @@ class Window:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """`ragged_bytes` gives, for each position of the view, the bytes of its ragged columns."""
+    """The windows of one epoch."""
 
     view: View
     order: Order
+    # For each position of the view, the bytes of its ragged columns.
     ragged_bytes: Indices | None = None
+    # The bytes a row of arrays that stand in for columns, so that both give the same order.
+    extra_bytes: int = 0
+    # Ragged rows are read only this far. The windows stay those of the whole rows.
+    max_length: int | None = None
 
     @property
     def rows(self) -> int:
@@ -98,11 +102,11 @@ class Plan:
     @cached_property
     def is_remote(self) -> bool:
         """Whether any of the rows are on an object store, which changes the shuffled order."""
-        return any(is_url(snapshot.location) for snapshot in self.view.snapshots)
+        return any(snapshot.storage.is_remote for snapshot in self.view.snapshots)
 
     @cached_property
     def is_direct(self) -> bool:
-        """Whether any stretch of slots can be read by itself, at no cost beyond its own rows."""
+        """Whether any range of slots can be read by itself, at no cost beyond its own rows."""
         if self.ragged_bytes is not None:
             return False
         return not self.order.shuffle or not self.rows or self._run_rows == 1
@@ -128,7 +132,7 @@ class Plan:
     def window(self, number: int) -> Window:
         start, stop = self.bounds[number : number + 2].tolist()
         if self.is_direct:
-            return self.stretch(start, stop)
+            return self.slots(start, stop)
         if self.order.shuffle:
             positions = self._deal.positions(start, stop)
             order = self.order.generator("window", number).permutation(stop - start)
@@ -138,8 +142,8 @@ class Plan:
             order = self._bucketed(positions, order, number)
         return Window(positions, order)
 
-    def stretch(self, start: int, stop: int) -> Window:
-        """Return any stretch of the slots of a direct plan."""
+    def slots(self, start: int, stop: int) -> Window:
+        """Return any range of the slots of a direct plan."""
         slots = np.arange(start, stop)
         if not self.order.shuffle:
             return Window(slots)
@@ -168,7 +172,7 @@ class Plan:
     def _fixed_cost(self) -> int:
         view, skip = self.view, self.ragged_bytes is not None
         names = [name for name in view.columns if not (skip and view.spec(name).is_ragged)]
-        return INDEX_BYTES + sum(map(view.row_bytes, names))
+        return INDEX_BYTES + self.extra_bytes + sum(map(view.row_bytes, names))
 
     @property
     def _most_rows(self) -> int:
@@ -187,7 +191,7 @@ class Plan:
     @cached_property
     def _remote_run_rows(self) -> int:
         """The rows that make a request worth its latency, as far as the window allows."""
-        remote = [s for s in self.view.snapshots if s.rows and is_url(s.location)]
+        remote = [s for s in self.view.snapshots if s.rows and s.storage.is_remote]
         if not remote:
             return 0
         stored = min(map(self._row_bytes_a_request, remote))

@@ -209,7 +209,7 @@ def masked(rows: RowSet, packed: Array) -> RowSet:
 
 
 def joined(sets: Sequence[RowSet], sizes: Sequence[int]) -> RowSet:
-    """Return the sets end to end, where each is drawn from its own stretch of `sizes` rows."""
+    """Return the sets end to end, where each is drawn from its own range of `sizes` rows."""
     if all(rows == Range(0, size) for rows, size in zip(sets, sizes, strict=True)):
         return Range(0, sum(sizes))
     offsets = bounds_of(sizes).tolist()

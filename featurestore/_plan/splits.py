@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from featurestore._base.rows import Array, Indices, bounds_of
+from featurestore._base.rows import Array, Indices, bounds_of, expand_ranges
 from featurestore._errors import ArgumentError
 from featurestore._plan.hashing import derive, hash_text, mix
 from featurestore._plan.rowset import BLOCK
@@ -21,6 +21,8 @@ from featurestore._plan.rowset import BLOCK
 Shares = Sequence[Fraction]
 
 _BUCKET_SHIFT = np.uint64(48)
+# A stratified split counts rows in about this many buckets, over all classes.
+_BUCKETS = 1 << 20
 
 
 def check_shares(values: Any, rows: int) -> Shares:
@@ -45,6 +47,14 @@ def _cuts(shares: Shares, total: int) -> list[int]:
 
 def _in_blocks(parts: Array) -> Iterator[Array]:
     return (parts[start : start + BLOCK] for start in range(0, len(parts), BLOCK))
+
+
+def _counts(codes: Indices) -> Indices:
+    """Count each code. `np.bincount` would first widen them all to eight bytes."""
+    counts = np.zeros(int(codes.max(initial=-1)) + 1, np.int64)
+    for block in _in_blocks(codes):
+        np.add.at(counts, block, 1)
+    return counts
 
 
 def random_parts(rows: int, shares: Shares, seed: int) -> Iterator[Array]:
@@ -91,7 +101,7 @@ def keyed_parts(keys: Iterable[Array], shares: Shares, seed: int) -> Iterator[Ar
 
 def grouped_parts(codes: Indices, shares: Shares, seed: int) -> Iterator[Array]:
     """Order the groups by hash, and cut between them as near to each share as they allow."""
-    sizes = np.bincount(codes)
+    sizes = _counts(codes)
     order = np.argsort(mix(np.arange(len(sizes)), derive("groups", seed)))
     ends = bounds_of(sizes[order])
     needed = sum(share > 0 for share in shares)
@@ -109,19 +119,47 @@ def grouped_parts(codes: Indices, shares: Shares, seed: int) -> Iterator[Array]:
             stop = min(max(nearest, done + 1), len(sizes) - needed)
             part_of[order[done:stop]] = part
             done = stop
-    return _in_blocks(part_of[codes])
+    return (part_of[block] for block in _in_blocks(codes))
 
 
 def stratified_parts(codes: Indices, shares: Shares, seed: int) -> Iterator[Array]:
-    """Order each class by hash, and cut it."""
-    sizes = np.bincount(codes)
+    """Order each class by hash, and cut it.
+
+    Rows are counted in buckets, by class and by the top bits of their hash. Most buckets lie wholly
+    in one part, so only the rows of those that a cut falls into are sorted.
+    """
+    sizes, key = _counts(codes), derive("split", seed)
     by_hash = np.argsort(mix(np.arange(len(sizes)), derive("classes", seed)))
     table = np.empty((len(sizes), len(shares)), np.int64)
     table[by_hash] = _apportion(sizes[by_hash].tolist(), shares)
-    order = np.lexsort((mix(np.arange(len(codes)), derive("split", seed)), codes))
-    numbers = np.arange(len(shares), dtype=np.min_scalar_type(len(shares)))
-    parts = np.empty(len(codes), numbers.dtype)
-    parts[order] = np.repeat(np.tile(numbers, len(sizes)), table.ravel())
+    ends = np.cumsum(table.ravel())
+    bits = max((min(_BUCKETS, len(codes)) // max(len(sizes), 1)).bit_length() - 1, 1)
+
+    def buckets_of(positions: Indices) -> Indices:
+        top = (mix(positions, key) >> np.uint64(64 - bits)).view(np.int64)
+        found: Indices = codes[positions].astype(np.int64) << bits | top
+        return found
+
+    def blocks() -> Iterator[Indices]:
+        return (np.arange(i, min(i + BLOCK, len(codes))) for i in range(0, len(codes), BLOCK))
+
+    counts = np.zeros(len(sizes) << bits, np.int64)
+    for positions in blocks():
+        np.add.at(counts, buckets_of(positions), 1)
+    starts = bounds_of(counts)
+    first = ends.searchsorted(starts[:-1], "right")
+    is_cut = first < ends.searchsorted(starts[1:] - 1, "right")
+    part_of = (first % len(shares)).astype(np.min_scalar_type(len(shares)))
+
+    parts, undecided = np.empty(len(codes), part_of.dtype), [np.empty(0, np.int64)]
+    for positions in blocks():
+        buckets = buckets_of(positions)
+        parts[positions] = part_of[buckets]
+        undecided.append(positions[is_cut[buckets]])
+    positions = np.concatenate(undecided)
+    positions = positions[np.lexsort((mix(positions, key), codes[positions]))]
+    ranks = expand_ranges(starts[:-1][is_cut], counts[is_cut])
+    parts[positions] = ends.searchsorted(ranks, "right") % len(shares)
     return _in_blocks(parts)
 
 

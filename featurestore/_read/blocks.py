@@ -2,39 +2,53 @@
 
 import itertools
 import sys
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from featurestore._base.optional import is_instance
-from featurestore._base.rows import Array, dense
+from featurestore._base.rows import Array, Rows, bounds_of, dense
 from featurestore._base.threads import limit_threads, prefetch, thread_count
-from featurestore._errors import ArgumentError, SchemaError
+from featurestore._errors import ArgumentError, SchemaError, warn
 from featurestore._plan.plan import Plan
 from featurestore._read.rows import read
+from featurestore._read.windows import WindowReader
+
+_PLAN_KEY = "featurestore-plan-"
 
 
 def to_dask(plan: Plan) -> tuple[Any, ...]:
     """Return a dask array for each column of a plan, with equal row blocks."""
     view = plan.view
-    arrays = []
     for spec in map(view.spec, view.columns):
         if spec.is_ragged:
             raise ArgumentError(
                 f"{view.location}: column {spec.name!r} is ragged, and a dask array cannot be. "
                 f"Use store[{spec.name!r}].pool('mean'), or batches."
             )
-        arrays.append(from_windows(plan, _read_block, spec.name, spec.values.row_shape, spec.dtype))
-    return tuple(arrays)
+    return tuple(
+        map_windows(plan, spec.name, dense, spec.values.row_shape, spec.dtype)
+        for spec in map(view.spec, view.columns)
+    )
 
 
-def from_windows(
-    plan: Plan, function: Any, argument: Any, row_shape: tuple[int, ...], dtype: np.dtype[Any]
+def positions(plan: Plan) -> Any:
+    """Return the dask array of each slot's position in the view."""
+    return map_windows(plan, None, dense, (), np.dtype(np.int64))
+
+
+def map_windows(
+    plan: Plan,
+    column: str | None,
+    function: Callable[[Rows], Array],
+    row_shape: tuple[int, ...],
+    dtype: np.dtype[Any],
 ) -> Any:
-    """Return the dask array whose block `i` is `function(plan, argument, i)`.
+    """Return the dask array whose blocks are a function of one column of each window.
 
-    The graph holds the plan once, as a task of its own, and no data.
+    The graph holds the plan once, and no data. The reader is a task too, so that all the blocks of
+    one computation share it, and what it keeps is freed with them.
     """
     import dask.array as da
     from dask.base import tokenize
@@ -44,26 +58,69 @@ def from_windows(
     if not plan.rows:
         return da.from_array(meta, chunks=-1)
     locations = [snapshot.location for snapshot in plan.view.snapshots]
-    token = tokenize(plan.view.fingerprint, locations, repr(plan.order))
+    token = tokenize(plan.view.fingerprint, locations, repr(plan.order), plan.extra_bytes)
     return da.map_blocks(
-        _run_block,
-        delayed(plan, name=f"featurestore-plan-{token}", traverse=False),
+        _block,
+        delayed(plan, name=_PLAN_KEY + token, traverse=False),
+        delayed(WindowReader)(plan.order.memory, dask_key_name=f"featurestore-reader-{token}"),
+        column=column,
         function=function,
-        argument=argument,
-        name=f"featurestore-{tokenize(token, function.__qualname__, argument)}",
+        name=f"featurestore-{tokenize(token, column, function)}",
         chunks=(tuple(np.diff(plan.bounds).tolist()), *((size,) for size in row_shape)),
         dtype=dtype,
         meta=meta,
     )
 
 
-def positions(plan: Plan) -> Any:
-    """Return the dask array of each slot's position in the view."""
-    return from_windows(plan, _window_positions, None, (), np.dtype(np.int64))
+def _block(
+    plan: Plan,
+    reader: WindowReader,
+    column: str | None,
+    function: Callable[[Rows], Array],
+    block_id: tuple[int, ...],
+) -> Array:
+    slots = plan.window(block_id[0]).output
+    # dask runs a task on each core, so a block takes one thread unless `Blocks` offers more.
+    with limit_threads(thread_count(default=1)):
+        return function(slots if column is None else reader.read(plan, slots, [column])[column])
 
 
-def _window_positions(plan: Plan, _: None, number: int) -> Array:
-    return plan.window(number).output
+def warn_if_out_of_step(arrays: Mapping[str, Any]) -> None:
+    """Warn if one array comes from `to_dask(shuffle=True)`, and another seems not to match it."""
+    plans = {name: _shuffled_plan(array) for name, array in arrays.items()}
+    for name, plan in plans.items():
+        if plan is None:
+            continue
+        for other, values in arrays.items():
+            if not _in_step(plan, plans[other], values):
+                warn(
+                    f"{name!r} comes from to_dask(shuffle=True), but {other!r} does not come from "
+                    "the same call, so their rows probably do not belong together. Take both from "
+                    "one call, as in x, y = store.to_dask('x', 'y', shuffle=True)."
+                )
+                break
+        return
+
+
+def _shuffled_plan(array: Any) -> Plan | None:
+    layers = array.dask.layers if is_instance(array, "dask.array", "Array") else {}
+    found = (layers[name][name] for name in layers if name.startswith(_PLAN_KEY))
+    plans = (getattr(plan, "value", plan) for plan in found)
+    return next((plan for plan in plans if plan.order.shuffle), None)
+
+
+def _in_step(plan: Plan, other: Plan | None, values: Any) -> bool:
+    """Whether values are shuffled as a plan is, or equal one of its columns in that order."""
+    shape = (len(values),) if isinstance(values, list) else getattr(values, "shape", ())
+    if other is plan or shape[:1] != (plan.rows,):
+        return True
+    first = plan.window(0).output[:1000]
+    if other is not None:
+        slots = other.window(0).output[:1000]
+        return np.array_equal(first[: len(slots)], slots[: len(first)])
+    alike = [name for name in plan.view.columns if plan.view.spec(name).row_shape == shape[1:]]
+    columns = read(plan.view.select(alike), first).values()
+    return any(np.array_equal(dense(rows), values[: len(first)]) for rows in columns)
 
 
 def active_client() -> Any:
@@ -82,16 +139,6 @@ def is_persisted(arrays: Iterable[Any]) -> bool:
     return distributed is not None and bool(distributed.futures_of(list(arrays)))
 
 
-def _run_block(plan: Plan, function: Any, argument: Any, block_id: tuple[int, ...]) -> Any:
-    # dask runs a task on each core, so a block takes one thread unless `Blocks` offers more.
-    with limit_threads(thread_count(default=1)):
-        return function(plan, argument, block_id[0])
-
-
-def _read_block(plan: Plan, column: str, number: int) -> Array:
-    return dense(read(plan.view.select([column]), plan.window(number).output)[column])
-
-
 def align(arrays: Mapping[str, Any]) -> dict[str, Any]:
     """Return dask arrays with whole rows in a block, all cut at the same rows as the widest."""
     for name, array in arrays.items():
@@ -100,14 +147,18 @@ def align(arrays: Mapping[str, Any]) -> dict[str, Any]:
     if any(np.isnan(array.shape).any() for array in arrays.values()):
         # After a boolean index, only computing the blocks tells how long they are.
         arrays = {name: array.copy().compute_chunk_sizes() for name, array in arrays.items()}
-    if len({len(array) for array in arrays.values()}) > 1:
-        lengths = ", ".join(f"{name!r} has {len(array):,}" for name, array in arrays.items())
-        raise SchemaError(f"The arrays need equally many rows, but {lengths}.")
+    check_lengths(arrays)
     widest = max(arrays.values(), key=lambda array: array.nbytes)
     return {
         name: array.rechunk((widest.chunks[0], *(-1,) * (array.ndim - 1))) if len(array) else array
         for name, array in arrays.items()
     }
+
+
+def check_lengths(arrays: Mapping[str, Any]) -> None:
+    if len({len(array) for array in arrays.values()}) > 1:
+        lengths = ", ".join(f"{name!r} has {len(array):,}" for name, array in arrays.items())
+        raise SchemaError(f"The arrays need equally many rows, but {lengths}.")
 
 
 class Blocks:
@@ -120,6 +171,7 @@ class Blocks:
         from dask.base import optimize
 
         self.lengths: tuple[int, ...] = arrays[0].chunks[0] if len(arrays[0]) else ()
+        self.bounds = bounds_of(self.lengths)
         # Such blocks can only be had through the client, and `optimize` would drop their futures.
         self._persisted = is_persisted(arrays)
         optimized = arrays if self._persisted else optimize(*arrays)

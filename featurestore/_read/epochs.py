@@ -1,5 +1,7 @@
 """What `batches` and the torch loader share: plans for epoch after epoch, and padding."""
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,11 +9,13 @@ import numpy as np
 
 from featurestore._base.arguments import whole_number
 from featurestore._base.caching import cached_property
-from featurestore._base.rows import Array, Batch, Indices, Ragged
-from featurestore._errors import ArgumentError
+from featurestore._base.rows import Array, Batch, Indices, Ragged, dense
+from featurestore._errors import ArgumentError, warn
+from featurestore._plan.mixing import REMEDY, SAMPLE_ROWS, is_unmixed
 from featurestore._plan.plan import Order, Plan, balanced_positions
 from featurestore._plan.view import View
 from featurestore._read.scan import check_labels, ragged_bytes, read_codes
+from featurestore._read.windows import WindowReader
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +31,7 @@ class Epochs:
     shuffle: bool = False
     balance: str | None = None
     bucket: int = 0
+    max_length: int | None = None
 
     def __post_init__(self) -> None:
         if self.balance is not None:
@@ -43,10 +48,33 @@ class Epochs:
 
     def plan_for(self, order: Order) -> Plan:
         """Take an order as it is. That of a resumed epoch may have another budget or bucket."""
-        if self.balance is None:
-            return Plan(self._selected, order, self._ragged_bytes)
-        drawn, sizes = balanced_positions(self._codes, order), self._ragged_bytes
-        return Plan(self._selected.take(drawn), order, None if sizes is None else sizes[drawn])
+        view, sizes = self._selected, self._ragged_bytes
+        if self.balance is not None:
+            drawn = balanced_positions(self._codes, order)
+            view, sizes = view.take(drawn), None if sizes is None else sizes[drawn]
+        return Plan(view, order, sizes, max_length=self.max_length)
+
+    def warn_if_unmixed(self, plan: Plan, reader: WindowReader | None = None) -> None:
+        """Compare the labels of a sample of the first window with those of a sample of all rows."""
+        labels = _label_column(plan.view)
+        if not plan.order.shuffle or plan.is_direct or len(plan) < 2 or labels is None:
+            return
+        reader, rng = reader or WindowReader(plan.order.memory), np.random.default_rng(0)
+
+        def counts(positions: Indices) -> Iterable[int]:
+            values = dense(reader.read(plan, np.sort(positions), [labels])[labels])
+            return Counter(values.ravel().tolist()).values()
+
+        first = plan.window(0).positions
+        window, whole = (
+            rng.choice(rows, min(rows, SAMPLE_ROWS), replace=False)
+            for rows in (len(first), plan.rows)
+        )
+        if is_unmixed(counts(first[window]), counts(whole)):
+            warn(
+                f"{self.view.location}: the rows are sorted by {labels!r}, into more classes than "
+                f"this shuffle can mix, so a model will learn poorly from these batches. {REMEDY}"
+            )
 
     @cached_property
     def _selected(self) -> View:
@@ -60,6 +88,18 @@ class Epochs:
     def _codes(self) -> Indices:
         assert self.balance is not None
         return read_codes(self.view, self.balance, self.memory, "balance")
+
+
+def _label_column(view: View) -> str | None:
+    """Return `y`, or else the only column that could hold class labels."""
+    names = [
+        spec.name
+        for spec in map(view.spec, view.columns)
+        if not spec.is_ragged and spec.values.row_items == 1 and spec.dtype.kind in "biuO"
+    ]
+    if "y" in view.columns:
+        return "y" if "y" in names else None
+    return names[0] if len(names) == 1 < len(view.columns) else None
 
 
 def lengths_name(column: str) -> str:

@@ -1,16 +1,16 @@
 """Pooling each row of a ragged column to a fixed shape."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from featurestore._base.arguments import listing
-from featurestore._base.rows import Array, Ragged
+from featurestore._base.rows import Array, Ragged, Rows
 from featurestore._errors import ArgumentError
-from featurestore._plan.plan import Order, Plan
+from featurestore._plan.plan import Order
 from featurestore._plan.view import View
-from featurestore._read.blocks import from_windows
-from featurestore._read.rows import read
+from featurestore._read.blocks import map_windows
 from featurestore._read.scan import make_plan
 
 _WAYS = ("mean", "sum", "max", "min")
@@ -31,7 +31,7 @@ def pool(view: View, how: str, memory: int) -> Any:
             f"{where} has empty rows, whose {how} cannot be NaN in {dtype}. Leave them out first, "
             f"with store.filter(store[{spec.name!r}].lengths > 0)."
         )
-    return from_windows(plan, _pool_block, how, spec.values.row_shape, dtype)
+    return map_windows(plan, spec.name, partial(_pool, how), spec.values.row_shape, dtype)
 
 
 def _pooled_dtype(dtype: np.dtype[Any], how: str) -> np.dtype[Any]:
@@ -43,8 +43,7 @@ def _pooled_dtype(dtype: np.dtype[Any], how: str) -> np.dtype[Any]:
     return pooled
 
 
-def _pool_block(plan: Plan, how: str, number: int) -> Array:
-    (rows,) = read(plan.view, plan.window(number).output).values()
+def _pool(how: str, rows: Rows) -> Array:
     assert isinstance(rows, Ragged)
     values = rows.values
     out = np.zeros((len(rows), *values.shape[1:]), _pooled_dtype(values.dtype, how))

@@ -13,7 +13,7 @@ from featurestore._plan.budget import scan_batch_bytes
 from featurestore._plan.plan import Order, Plan
 from featurestore._plan.view import View
 from featurestore._read.rows import read_lengths
-from featurestore._read.stream import Stretch, read_batches
+from featurestore._read.stream import SlotRange, read_batches
 
 _BLOCK_BYTES = 8 << 20
 
@@ -36,10 +36,10 @@ def read_blocks(plan: Plan, start: int = 0) -> Generator[Batch, None, None]:
     """Yield a plan's rows from slot `start` on, in blocks of whatever size is efficient."""
     size = max(min(_BLOCK_BYTES, scan_batch_bytes(plan.order.memory)) // plan.row_cost, 1)
     if plan.ragged_bytes is None:
-        return read_batches([Stretch(plan, start, plan.rows, size)])
+        return read_batches([SlotRange(plan, start, plan.rows, size)])
     # Ragged rows are budgeted by window, so no block may reach past the end of one.
     bounds = np.maximum(plan.bounds, start).tolist()
-    return read_batches(Stretch(plan, a, b, size) for a, b in pairwise(bounds))
+    return read_batches(SlotRange(plan, a, b, size) for a, b in pairwise(bounds))
 
 
 def scan(view: View, memory: int, *, label: str | None = None) -> Generator[Batch, None, None]:

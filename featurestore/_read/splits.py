@@ -11,7 +11,7 @@ from featurestore._plan.plan import Order, Plan
 from featurestore._plan.rowset import BLOCK
 from featurestore._plan.view import View
 from featurestore._read.scan import check_labels, read_codes
-from featurestore._read.stream import Stretch, read_batches
+from featurestore._read.stream import SlotRange, read_batches
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,6 @@ class Splitter:
                 f"{view.spec(name).describe()}."
             )
         plan = Plan(view.select([name]), Order(self.memory))
-        with closing(read_batches([Stretch(plan, 0, len(view), BLOCK)])) as batches:
+        with closing(read_batches([SlotRange(plan, 0, len(view), BLOCK)])) as batches:
             for batch in batches:
                 yield dense(batch[name]).ravel()

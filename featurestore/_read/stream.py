@@ -1,4 +1,4 @@
-"""Batches from plans, with the next window decoded in the background."""
+"""Batches from plans, with the next window read in the background."""
 
 import functools
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -11,66 +11,67 @@ from featurestore._plan.budget import read_ahead_bytes, window_bytes
 from featurestore._plan.plan import Plan, Window
 from featurestore._read.windows import WindowReader, spare_bytes
 
-# A direct plan is read in pieces of whole batches: about this large, and at most this many ahead.
-_PIECE_BYTES = 8 << 20
-_PIECES = 4
+# A direct plan is read in small windows of whole batches: about this large, and this many ahead.
+_DIRECT_BYTES = 8 << 20
+_DIRECT_AHEAD = 4
 
 
 @dataclass(frozen=True)
-class Stretch:
+class SlotRange:
     """Slots `start` to `stop` of a plan, in batches. Only the last batch may be short.
 
-    With `runs_on`, that batch is filled up from the next stretch.
+    If it `continues`, that batch is filled up from the next range.
     """
 
     plan: Plan
     start: int
     stop: int
     batch_size: int
-    runs_on: bool = False
+    continues: bool = False
 
 
 @dataclass(frozen=True)
-class _Load:
-    """Rows in memory. They come out in `order`, or else as they lie."""
+class _Rows:
+    """A window in memory. Its rows come out in `order`, or else as they lie."""
 
-    rows: Batch
+    columns: Batch
     order: Indices | None
     count: int
     batch_size: int
-    ends_stretch: bool
+    ends_batch: bool
 
     def cut(self, start: int, stop: int) -> Batch:
-        """Return a stretch of the output, in memory of its own."""
+        """Return a range of the output, in memory of its own."""
         if self.order is not None:
-            return {
-                name: take_rows(rows, self.order[start:stop]) for name, rows in self.rows.items()
-            }
+            wanted = self.order[start:stop]
+            return {name: take_rows(rows, wanted) for name, rows in self.columns.items()}
         if stop - start == self.count:
-            return self.rows
-        return {name: rows[start:stop].copy() for name, rows in self.rows.items()}
+            return self.columns
+        return {name: rows[start:stop].copy() for name, rows in self.columns.items()}
 
 
-def read_batches(stretches: Iterable[Stretch]) -> Generator[Batch, None, None]:
-    """Yield the batches of each stretch in turn. Close the generator to stop its threads.
+def read_batches(
+    ranges: Iterable[SlotRange], reader: WindowReader | None = None
+) -> Generator[Batch, None, None]:
+    """Yield the batches of each range in turn. Close the generator to stop its threads.
 
-    `stretches` is consumed on the background thread and may be endless. Reading ahead runs on from
-    one stretch into the next, so there is no pause between them.
+    `ranges` is consumed on the background thread and may be endless. Reading ahead goes on from
+    one range into the next, so there is no pause between them.
     """
     held: list[Batch] = []
     missing = 0
-    with closing(run_ahead(_jobs(stretches), 1)) as loads:
-        for load in loads:
+    with closing(run_ahead(_jobs(ranges, reader), 1)) as windows:
+        for rows in windows:
             done = 0
-            while done < load.count:
-                missing = missing or load.batch_size
-                stop = min(done + missing, load.count)
-                held.append(load.cut(done, stop))
+            while done < rows.count:
+                missing = missing or rows.batch_size
+                stop = min(done + missing, rows.count)
+                held.append(rows.cut(done, stop))
                 missing, done = missing - (stop - done), stop
-                if not missing or (load.ends_stretch and done == load.count):
+                if not missing or (rows.ends_batch and done == rows.count):
                     missing = 0
                     yield _drain(held)
-            del load
+            del rows
 
 
 def _drain(parts: list[Batch]) -> Batch:
@@ -81,54 +82,54 @@ def _drain(parts: list[Batch]) -> Batch:
     return batch
 
 
-def _jobs(stretches: Iterable[Stretch]) -> Iterator[tuple[float, Callable[[], _Load]]]:
-    """Yield each load's share of the room for reading ahead, and the function that reads it."""
-    reader = None
-    # Several stretches in a row may lie in one window.
+def _jobs(
+    ranges: Iterable[SlotRange], reader: WindowReader | None
+) -> Iterator[tuple[float, Callable[[], _Rows]]]:
+    """Yield each window's fraction of the room for reading ahead, and the function to read it."""
+    # Several ranges in a row may lie in one window.
     window_of = functools.lru_cache(1)(Plan.window)
-    for stretch in stretches:
-        plan = stretch.plan
+    for slots in ranges:
+        plan = slots.plan
         reader = reader or WindowReader(plan.order.memory)
         room = read_ahead_bytes(plan.order.memory) + (0 if plan.is_direct else spare_bytes(plan))
-        for stop, share, locate in _pieces(stretch, window_of):
-            last = stop == stretch.stop and not stretch.runs_on
-            yield share / room, functools.partial(_load, reader, stretch, locate, last)
+        for stop, cost, locate in _windows(slots, window_of):
+            last = stop == slots.stop and not slots.continues
+            yield cost / room, functools.partial(_read, reader, slots, locate, last)
 
 
-def _load(
-    reader: WindowReader, stretch: Stretch, locate: Callable[[], Window], last: bool
-) -> _Load:
+def _read(
+    reader: WindowReader, slots: SlotRange, locate: Callable[[], Window], last: bool
+) -> _Rows:
     window = locate()
-    rows = reader.read(stretch.plan, window.positions)
-    return _Load(rows, window.order, len(window.positions), stretch.batch_size, last)
+    rows = reader.read(slots.plan, window.positions)
+    return _Rows(rows, window.order, len(window.positions), slots.batch_size, last)
 
 
-def _pieces(
-    stretch: Stretch, window_of: Callable[[Plan, int], Window]
+def _windows(
+    slots: SlotRange, window_of: Callable[[Plan, int], Window]
 ) -> Iterator[tuple[int, float, Callable[[], Window]]]:
-    """Cut a stretch into loads: their last slots, their bytes, and how to find their rows."""
-    plan = stretch.plan
-    if stretch.start >= stretch.stop:
+    """Cut a range into windows: their last slots, their bytes, and how to find their rows."""
+    plan = slots.plan
+    if slots.start >= slots.stop:
         return
     if plan.is_direct:
-        least = read_ahead_bytes(plan.order.memory) / _PIECES
-        # An object store answers slowly, so there a piece should hold as many requests as it can.
-        piece = least if plan.is_remote else min(least, _PIECE_BYTES)
-        batches = int(piece) // (plan.row_cost * stretch.batch_size)
-        step = max(batches, 1) * stretch.batch_size
-        for start in range(stretch.start, stretch.stop, step):
-            stop = min(start + step, stretch.stop)
+        least = read_ahead_bytes(plan.order.memory) / _DIRECT_AHEAD
+        # An object store answers slowly, so there a window should hold as many requests as it can.
+        size = least if plan.is_remote else min(least, _DIRECT_BYTES)
+        step = max(int(size) // (plan.row_cost * slots.batch_size), 1) * slots.batch_size
+        for start in range(slots.start, slots.stop, step):
+            stop = min(start + step, slots.stop)
             cost = max((stop - start) * plan.row_cost, least)
-            yield stop, cost, functools.partial(plan.stretch, start, stop)
+            yield stop, cost, functools.partial(plan.slots, start, stop)
         return
 
     def part(number: int, start: int, stop: int) -> Window:
         return window_of(plan, number).part(start, stop)
 
-    first, last = plan.bounds.searchsorted([stretch.start, stretch.stop - 1], "right") - 1
+    first, last = plan.bounds.searchsorted([slots.start, slots.stop - 1], "right") - 1
     for number in range(first, last + 1):
         low, high = plan.bounds[number : number + 2].tolist()
-        start, stop = max(low, stretch.start), min(high, stretch.stop)
+        start, stop = max(low, slots.start), min(high, slots.stop)
         # A window counts as full even when it is small, or a small store would be read many
         # epochs ahead.
         least = 0.25 if len(plan) == 1 else 0

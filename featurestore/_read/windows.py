@@ -1,6 +1,7 @@
-"""Window after window, with what is worth keeping from one to the next."""
+"""The rows of a plan's windows. `batches`, the torch loader and dask blocks all get them here."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,50 +16,52 @@ from featurestore._read.rows import read
 
 
 class WindowReader:
-    """Keeps spare memory, the shards' trailers and, during a shuffle, the narrow columns.
+    """Keeps what one window leaves to the next: buffers, shards' indices and resident columns.
 
-    A chunk of labels spans many chunks of features, so every window would decode all the labels.
+    A chunk of labels spans many chunks of features, so every window of a shuffle would decode all
+    the labels. Such columns stay resident, as far as they fit. Threads may share a reader.
     """
 
     def __init__(self, memory: int) -> None:
+        self._memory = memory
         self._recycler, self._trailers = Recycler(), Trailers(shard_index_bytes(memory))
-        self._view: View | None = None
-        self._residents: Batch = {}
+        self._residents: tuple[View | None, Batch] = None, {}
 
-    def read(self, plan: Plan, positions: Indices) -> Batch:
-        view = plan.view
-        if not plan.order.shuffle or len(positions) == len(view):
-            return self._read(view, positions)
-        if view is not self._view:
-            self._residents = {}
-            self._residents = {name: _whole_column(view, name) for name in _residents_of(plan)}
-            self._view = view
-        others = view.select(name for name in view.columns if name not in self._residents)
-        rows = self._read(others, positions)
-        rows |= {name: take_rows(values, positions) for name, values in self._residents.items()}
-        return {name: rows[name] for name in view.columns}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WindowReader, (self._memory,)
 
-    def _read(self, view: View, positions: Indices) -> Batch:
-        return read(view, positions, recycler=self._recycler, trailers=self._trailers)
+    def read(self, plan: Plan, positions: Indices, columns: Sequence[str] = ()) -> Batch:
+        """Return some of the plan's columns, by default all, at positions of its view."""
+        view, columns = plan.view, columns or plan.view.columns
+        resident = [name for name in _resident_columns(plan) if name in columns]
+        others = view.select(name for name in columns if name not in resident)
+        rows = read(others, positions, recycler=self._recycler, trailers=self._trailers)
+        rows |= {name: take_rows(self._resident(view, name), positions) for name in resident}
+        return {name: rows[name] for name in columns}
+
+    def _resident(self, view: View, name: str) -> Rows:
+        owner, columns = self._residents
+        if owner is not view:
+            self._residents = view, (columns := {})
+        if name not in columns:
+            # In blocks, as row numbers for all rows would outweigh the labels themselves.
+            column, count = view.select([name]), len(view)
+            blocks = (np.arange(i, min(i + BLOCK, count)) for i in range(0, count, BLOCK))
+            columns[name] = join_rows([read(column, positions)[name] for positions in blocks])
+        return columns[name]
 
 
 def spare_bytes(plan: Plan) -> float:
     """Return the bytes of their share that the resident columns do not need."""
-    used = len(plan.view) * sum(map(plan.view.row_bytes, _residents_of(plan)))
+    used = len(plan.view) * sum(map(plan.view.row_bytes, _resident_columns(plan)))
     return resident_bytes(plan.order.memory) - used
 
 
-def _residents_of(plan: Plan) -> Iterator[str]:
-    view = plan.view
-    room = resident_bytes(plan.order.memory)
+def _resident_columns(plan: Plan) -> Iterator[str]:
+    if not plan.order.shuffle or len(plan) == 1:
+        return
+    view, room = plan.view, resident_bytes(plan.order.memory)
     for name in sorted(view.columns, key=view.row_bytes):
         room -= len(view) * view.row_bytes(name)
         if room >= 0 and view.spec(name).chunk_rows > view.spec(plan.widest).chunk_rows:
             yield name
-
-
-def _whole_column(view: View, name: str) -> Rows:
-    """Read a block at a time: row numbers for all rows would outweigh the labels themselves."""
-    column, count = view.select([name]), len(view)
-    blocks = (np.arange(start, min(start + BLOCK, count)) for start in range(0, count, BLOCK))
-    return join_rows([read(column, positions)[name] for positions in blocks])

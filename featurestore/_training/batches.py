@@ -11,7 +11,7 @@ from featurestore._base.threads import limit_threads, prefetch, thread_count
 from featurestore._errors import SchemaError
 from featurestore._plan.budget import minibatch_bytes
 from featurestore._plan.plan import Order
-from featurestore._training.data import Block, Data, Load
+from featurestore._training.data import POSITION, Block, Data, LazyBlock
 
 # Batches of this size make a call's overhead small, and still fit in the CPU's cache.
 _BATCH_BYTES = (1 << 20, 16 << 20)
@@ -47,29 +47,33 @@ def targets(rows: Array) -> Array:
 class Stream:
     """Hands out rows in any amounts. It holds one block, and reads the next on a thread."""
 
-    def __init__(self, loads: Iterable[Load]) -> None:
+    def __init__(self, blocks: Iterable[LazyBlock]) -> None:
         self._threads = thread_count()
         self._waiting = self._starved = True
-        self._blocks = prefetch(map(self._load, loads))
+        self._blocks = prefetch(map(self._compute, blocks))
         self._rest: Block = {}
 
-    def _load(self, load: Load) -> Block:
+    def _compute(self, lazy: LazyBlock) -> Block:
         # The cores belong to the learner's BLAS or OpenMP threads, unless it is waiting for rows.
         with limit_threads(self._threads if self._starved else max(self._threads // 4, 1)):
-            block = load()
+            block = lazy()
         self._starved = self._waiting
         return block
+
+    def peek(self) -> Block:
+        """Return what is left of the current block, or else the next one."""
+        if not self._rest:
+            self._waiting = True
+            self._rest = next(self._blocks)
+            self._waiting = False
+        return self._rest
 
     def take(self, count: int) -> Block:
         """Return the next rows. They are a view, unless they reach the end of a block."""
         out: Block = {}
         done = 0
         while done < count:
-            if not self._rest:
-                self._waiting = True
-                self._rest = next(self._blocks)
-                self._waiting = False
-            held = len(next(iter(self._rest.values())))
+            held = len(self.peek()[POSITION])
             step = min(held, count - done)
             if step == count < held:
                 out = {role: rows[:step] for role, rows in self._rest.items()}
@@ -109,7 +113,7 @@ def scan(
     """Give the batches of one pass in the data's own order. With a `label`, show progress."""
     size = size or batch_rows(data.width() if "x" in data else 8, memory)
     with (
-        closing(Stream(data.loads(Order(memory)))) as stream,
+        closing(Stream(data.blocks(Order(memory)))) as stream,
         progress_bar(label or "", len(data), enabled=bool(label)) as advance,
     ):
         yield batches(stream, cut(len(data), size), advance)
@@ -122,7 +126,7 @@ def gather(data: Data, role: str, memory: int) -> Array:
 
 
 def sample(data: Data, count: int, generator: np.random.Generator) -> Data:
-    """Return `count` rows, one from each of as many equal stretches, or else all rows."""
+    """Return `count` rows, one from each of as many equal ranges, or else all rows."""
     if len(data) <= count:
         return data
     bounds = np.linspace(0, len(data), count + 1).astype(np.int64)

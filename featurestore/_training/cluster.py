@@ -1,4 +1,4 @@
-"""Passes over the data on a dask cluster: each task streams its own stretch of rows."""
+"""Passes over the data on a dask cluster: each task streams its own partition of the rows."""
 
 from collections.abc import Callable, Generator
 from contextlib import nullcontext
@@ -13,15 +13,15 @@ from featurestore._training.data import Data
 
 
 def split(data: Data, count: int) -> list[Data]:
-    """Return at most `count` stretches of about equal length, none of them empty."""
+    """Return at most `count` partitions of about equal length, none of them empty."""
     bounds = np.linspace(0, len(data), min(count, len(data)) + 1).astype(np.int64).tolist()
-    return [data.stretch(start, stop) for start, stop in pairwise(bounds)]
+    return [data.partition(start, stop) for start, stop in pairwise(bounds)]
 
 
 def on_parts(
     client: Any, function: Callable[..., Any], data: Data, *arguments: Any, label: str | None
 ) -> Generator[tuple[int, Any], None, None]:
-    """Yield `(number, function(stretch, *arguments))` as they end: a stretch for each thread."""
+    """Yield `(number, function(partition, *arguments))` as they end, one for each thread."""
     from dask.delayed import delayed
     from distributed import as_completed
 

@@ -4,23 +4,29 @@ import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import dask.array as da
 import numpy as np
 
-from featurestore._base.rows import Array, Indices, bounds_of, dense
+from featurestore._base.caching import cached_property
+from featurestore._base.rows import Array, Indices, bounds_of
 from featurestore._errors import ArgumentError, SchemaError
-from featurestore._plan.budget import resident_bytes, window_bytes
+from featurestore._format.schema import STRING_OVERHEAD
+from featurestore._plan.budget import window_bytes
+from featurestore._plan.mixing import REMEDY
 from featurestore._plan.plan import Order, Plan
+from featurestore._plan.rowset import BLOCK
 from featurestore._plan.view import View
 from featurestore._read.blocks import Blocks, is_persisted, positions, to_dask
-from featurestore._read.rows import read
 
 # Rows by role: "x", "y", "sample_weight" and so on. The caller may change them in place.
 Block: TypeAlias = dict[str, Array]
-Load: TypeAlias = Callable[[], Block]
+LazyBlock: TypeAlias = Callable[[], Block]
+
+# Every block also has this role: each row's position in its data, counted from `first_row`.
+POSITION = "position"
 
 
 class Data(ABC):
@@ -56,10 +62,10 @@ class Data(ABC):
     def take(self, rows: slice | Indices) -> "Data": ...
 
     @abstractmethod
-    def loads(self, order: Order, epochs: int = 1) -> Iterator[Load]:
+    def blocks(self, order: Order, epochs: int = 1) -> Iterator[LazyBlock]:
         """Yield a function for each block, epoch after epoch. Call them in turn."""
 
-    def stretch(self, start: int, stop: int) -> "Data":
+    def partition(self, start: int, stop: int) -> "Data":
         part: Any = self.take(slice(start, stop))
         found: Data = replace(part, first_row=self.first_row + start)
         return found
@@ -75,6 +81,11 @@ class Data(ABC):
     @property
     def has_text_targets(self) -> bool:
         return self.empty("y").dtype.kind in "OUT"
+
+    @property
+    def shuffle_advice(self) -> str:
+        """What to do if a shuffle does not mix the classes."""
+        return REMEDY
 
     def name(self, role: str) -> str:
         """What to call one array in a message."""
@@ -104,8 +115,11 @@ class Data(ABC):
 
 @dataclass(frozen=True, eq=False)
 class ColumnData(Data):
+    """Columns of a view. Some roles may be arrays in memory, which a block's positions index."""
+
     view: View
     columns: Mapping[str, str]
+    in_memory: Mapping[str, Array] = field(default_factory=dict)
     first_row: int = 0
 
     @property
@@ -116,58 +130,73 @@ class ColumnData(Data):
         return len(self.view)
 
     def __contains__(self, role: str) -> bool:
-        return role in self.columns
+        return role in self.columns or role in self.in_memory
 
     def name(self, role: str) -> str:
-        return f"column {self.columns[role]!r}"
+        return f"column {self.columns[role]!r}" if role in self.columns else role
 
     def empty(self, role: str) -> Array:
+        if role in self.in_memory:
+            return self.in_memory[role][:0]
         spec = self.view.spec(self.columns[role]).values
         return np.empty((0, *spec.row_shape), spec.dtype)
 
     def only(self, *roles: str) -> Data:
-        return replace(self, columns={r: self.columns[r] for r in roles if r in self.columns})
+        columns = {role: self.columns[role] for role in roles if role in self.columns}
+        in_memory = {role: self.in_memory[role] for role in roles if role in self.in_memory}
+        if in_memory and not columns:
+            arrays = {role: as_blocks(values, BLOCK) for role, values in in_memory.items()}
+            return ArrayData(arrays, self.first_row)
+        return replace(self, columns=columns, in_memory=in_memory)
 
     def take(self, rows: slice | Indices) -> Data:
-        return replace(self, view=self.view.take(rows))
+        in_memory = {role: values[rows] for role, values in self.in_memory.items()}
+        return replace(self, view=self.view.take(rows), in_memory=in_memory)
 
     def whole(self) -> Data:
-        return replace(self, view=self.view.whole())
+        return self if "y" in self.in_memory else ColumnData(self.view.whole(), self.columns)
 
     def arrays(self, memory: int) -> dict[str, Any]:
-        return self._arrays(self._plan(Order(memory)))
+        arrays = self._arrays(self._plan(Order(memory)))
+        rows = next(iter(arrays.values())).chunks[0]
+        return arrays | {role: as_blocks(values, rows) for role, values in self.in_memory.items()}
+
+    def blocks(self, order: Order, epochs: int = 1) -> Iterator[LazyBlock]:
+        for epoch in range(epochs):
+            plan = self._plan(replace(order, epoch=epoch))
+            blocks = Blocks([positions(plan), *self._arrays(plan).values()])
+            yield from (functools.partial(self._block, blocks, n) for n in range(len(blocks)))
+
+    def _block(self, blocks: Blocks, number: int) -> Block:
+        found, *values = blocks.block(number)
+        block = dict(zip(self.columns, values, strict=True))
+        block |= {role: rows[found] for role, rows in self.in_memory.items()}
+        return block | {POSITION: found + self.first_row}
 
     def _plan(self, order: Order) -> Plan:
-        return Plan(self.view.select(self.columns.values()), order)
+        return Plan(self.view.select(self.columns.values()), order, extra_bytes=self._extra_bytes)
+
+    @cached_property
+    def _extra_bytes(self) -> int:
+        return sum(map(_row_bytes, self.in_memory.values()))
 
     def _arrays(self, plan: Plan) -> dict[str, Any]:
         arrays = dict(zip(plan.view.columns, to_dask(plan), strict=True))
         return {role: arrays[name] for role, name in self.columns.items()}
 
-    def loads(self, order: Order, epochs: int = 1) -> Iterator[Load]:
-        residents = self._residents(order)
-        for epoch in range(epochs):
-            plan = self._plan(replace(order, epoch=epoch))
-            arrays = {r: array for r, array in self._arrays(plan).items() if r not in residents}
-            blocks = Blocks([*arrays.values(), positions(plan)])
-            for number in range(len(blocks)):
-                yield functools.partial(self._load, blocks, number, list(arrays), residents)
 
-    @staticmethod
-    def _load(blocks: Blocks, number: int, roles: list[str], residents: Block) -> Block:
-        *values, positions = blocks.block(number)
-        block = dict(zip(roles, values, strict=True))
-        return block | {role: rows[positions] for role, rows in residents.items()}
+def _row_bytes(values: Array) -> int:
+    """Return what a row of an array would be charged if it were a column."""
+    items = math.prod(values.shape[1:])
+    if values.dtype != object:
+        return items * values.itemsize
+    text = sum(len(str(value).encode(errors="replace")) for value in values.flat)
+    return text // max(len(values), 1) + STRING_OVERHEAD * items
 
-    def _residents(self, order: Order) -> Block:
-        """A chunk of labels spans many chunks of features, so each window would decode them all."""
-        view = self.view
-        narrow = {role: name for role, name in self.columns.items() if role != "x"}
-        size = len(view) * sum(map(view.row_bytes, narrow.values()))
-        if not (order.shuffle and narrow) or size > resident_bytes(order.memory):
-            return {}
-        rows = read(view.select(narrow.values()))
-        return {role: dense(rows[name]) for role, name in narrow.items()}
+
+def as_blocks(values: Array, rows: int | tuple[int, ...]) -> Any:
+    """Return a NumPy array as a dask array, with so many whole rows in each block."""
+    return da.from_array(values, chunks=(rows, *values.shape[1:]), name=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,6 +207,13 @@ class ArrayData(Data):
     @property
     def where(self) -> str:
         return "The input"
+
+    @property
+    def shuffle_advice(self) -> str:
+        return (
+            "Make dask arrays with store.to_dask(..., shuffle=True), or pass the Store with the "
+            f"preprocessing in a Pipeline. With hundreds of classes, do more. {REMEDY}"
+        )
 
     @property
     def is_persisted(self) -> bool:
@@ -213,33 +249,35 @@ class ArrayData(Data):
     def arrays(self, memory: int) -> dict[str, Any]:
         return dict(self.aligned)
 
-    def loads(self, order: Order, epochs: int = 1) -> Iterator[Load]:
+    def blocks(self, order: Order, epochs: int = 1) -> Iterator[LazyBlock]:
         blocks = Blocks(list(self.aligned.values()))
         numbers = np.flatnonzero(blocks.lengths)
         size = sum(array.nbytes for array in self.aligned.values())
         windows = min(math.ceil(size / window_bytes(order.memory)), len(numbers))
         for epoch in range(epochs):
             if not order.shuffle:
-                yield from (functools.partial(self._load, blocks, [n], None) for n in numbers)
+                yield from (functools.partial(self._window, blocks, [n], None) for n in numbers)
                 continue
-            # Blocks are dealt as a store's chunks are: one of each run goes to each window.
+            # Blocks are dealt as a store's chunks are: one of each stratum goes to each window.
             generator = replace(order, epoch=epoch).generator("blocks")
-            runs = np.split(numbers, range(windows, len(numbers), windows))
-            dealt = np.concatenate([generator.permutation(run) for run in runs])
+            strata = np.split(numbers, range(windows, len(numbers), windows))
+            dealt = np.concatenate([generator.permutation(stratum) for stratum in strata])
             for window in range(windows):
-                yield functools.partial(self._load, blocks, dealt[window::windows], generator)
+                yield functools.partial(self._window, blocks, dealt[window::windows], generator)
 
-    def _load(self, blocks: Blocks, numbers: Any, generator: np.random.Generator | None) -> Block:
+    def _window(self, blocks: Blocks, numbers: Any, generator: np.random.Generator | None) -> Block:
         """Copy blocks into one window, since they may be views of the user's own arrays."""
         bounds = bounds_of([blocks.lengths[number] for number in numbers])
         count = int(bounds[-1])
         places = np.arange(count) if generator is None else generator.permutation(count)
         out = {
-            role: np.empty((count, *array.shape[1:]), _plain(array.dtype))
+            role: np.empty((count, *array.shape[1:]), plain_dtype(array.dtype))
             for role, array in self.aligned.items()
         }
+        out[POSITION] = np.empty(count, np.int64)
         for number, part in zip(numbers, np.split(places, bounds[1:-1]), strict=True):
-            for role, rows in zip(out, blocks.block(number), strict=True):
+            out[POSITION][part] = np.arange(len(part)) + self.first_row + blocks.bounds[number]
+            for role, rows in zip(self.aligned, blocks.block(number), strict=True):
                 if (shape := (len(part), *out[role].shape[1:])) != rows.shape:
                     raise SchemaError(
                         f"Block {number} of {role} has shape {rows.shape}, but its dask array "
@@ -249,6 +287,6 @@ class ArrayData(Data):
         return out
 
 
-def _plain(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def plain_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """Strings become objects and numbers native, as a store gives them."""
     return np.dtype(object) if dtype.kind in "OUT" else dtype.newbyteorder("=")

@@ -1,6 +1,5 @@
 """What a classifier must be told of its classes before the first batch."""
 
-import warnings
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -9,9 +8,9 @@ import numpy as np
 from sklearn.multioutput import MultiOutputClassifier
 
 from featurestore._base.arguments import listing
-from featurestore._base.rows import Array
-from featurestore._errors import ArgumentError, SchemaError
-from featurestore._training.data import Data
+from featurestore._errors import ArgumentError, SchemaError, warn
+from featurestore._plan.mixing import SAMPLE_ROWS, is_unmixed
+from featurestore._training.data import Block, Data
 from featurestore._training.labels import count_labels, label_array
 from featurestore.sklearn import _estimators as estimators
 
@@ -82,21 +81,13 @@ class Classes:
         weights = dict.fromkeys(self.options["classes"].tolist(), 1.0)
         return {"class_weight": weights | {label: share / n for label, n in self.counts.items()}}
 
-    def warn_if_unmixed(self, labels: Array) -> None:
-        """Warn if two rows of this batch share a class far more often than two of the data do."""
-        if len(labels) < 100 or not self.counts:
+    def warn_if_unmixed(self, block: Block, data: Data) -> None:
+        """Warn if a shuffled block dwells on a few of the classes."""
+        if not self.counts or "y" not in block:
             return
-        found, expected = _agreement(Counter(labels.tolist())), _agreement(self.counts)
-        if found > 1.8 * expected + 0.01:
-            warnings.warn(
-                "The rows seem to be sorted by class, and too few blocks fit in memory to mix "
-                "them, so the model will learn poorly. Make dask arrays with "
-                "store.to_dask(..., shuffle=True), or pass the Store with the preprocessing in a "
-                "Pipeline, or raise memory.",
-                stacklevel=5,
+        found = Counter(block["y"][:SAMPLE_ROWS].ravel().tolist())
+        if is_unmixed(found.values(), self.counts.values()):
+            warn(
+                f"{data.where}: the rows are sorted into more classes than this shuffle can mix, "
+                f"so the model will learn poorly. {data.shuffle_advice}"
             )
-
-
-def _agreement(counts: Counter[Any]) -> float:
-    total = counts.total()
-    return sum(count * (count - 1) for count in counts.values()) / (total * (total - 1))

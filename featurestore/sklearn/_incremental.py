@@ -148,17 +148,15 @@ class _Passes:
             data = data.only("x", "sample_weight")
         size, least = self._sizes(step, before)
         name, options = type(step).__name__, classes.options if classes else {}
-        unchecked = classes if self.order.shuffle and estimators.is_iterative(step) else None
-        with closing(Stream(data.loads(self.order, epochs))) as stream:
+        with closing(Stream(data.blocks(self.order, epochs))) as stream:
+            if classes is not None and self.order.shuffle and estimators.is_iterative(step):
+                classes.warn_if_unmixed(stream.peek(), data)
             # One bar for all epochs, unless a line with the score ends each of them.
             for number, count in enumerate([epochs] if validation is None else [1] * epochs, 1):
                 label = name if validation is None else f"{name}, epoch {number}"
                 sizes = (rows for _ in range(count) for rows in cut(len(data), size, least))
                 with progress_bar(label, count * len(data), enabled=self.progress) as advance:
                     for batch in batches(stream, sizes, advance):
-                        if unchecked is not None and "y" in batch:
-                            unchecked.warn_if_unmixed(batch["y"])
-                            unchecked = None
                         self._learn(step, before, batch, options)
                         check_interrupt()  # An MLP catches Ctrl-C, and returns.
                 if validation is not None:

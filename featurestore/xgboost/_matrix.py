@@ -19,7 +19,7 @@ from featurestore._plan.budget import booster_read_memory
 from featurestore._roles import resolve
 from featurestore._storage.local import PathLike
 from featurestore._training.batches import gather, refuse_values, scan
-from featurestore._training.data import Block, Data
+from featurestore._training.data import POSITION, Block, Data
 from featurestore.xgboost import _bins, _labels
 from featurestore.xgboost._budget import Shape, page_rows
 from featurestore.xgboost._cache import cache_folder, cache_parent
@@ -232,6 +232,7 @@ class _Batches(xgb.DataIter):
             return False
         if self._settings.classes is not None and "y" in batch:
             batch["y"] = _labels.encode(batch["y"], self._settings.classes, data)
+        del batch[POSITION]
         with np.errstate(over="ignore"):
             values = {role: np.ascontiguousarray(rows, np.float32) for role, rows in batch.items()}
         count = len(values["x"])

@@ -10,7 +10,7 @@ from featurestore._base.rows import Batch
 from featurestore._plan.budget import loader_queue_bytes
 from featurestore._plan.ranks import Layout, Slots, cut, joined, size_of
 from featurestore._read.epochs import Epochs
-from featurestore._read.stream import Stretch, read_batches
+from featurestore._read.stream import SlotRange, read_batches
 from featurestore.torch._loader.position import Position
 from featurestore.torch._seeds import seeded
 from featurestore.torch._tensors import Converter, Transform
@@ -83,12 +83,12 @@ class Reader:
         """Yield a worker's rows from a position on, through all later epochs."""
         size = self._parcel_batches * self.batch_size
 
-        def stretches() -> Iterator[Stretch]:
+        def stretches() -> Iterator[SlotRange]:
             for order, runs in itertools.groupby(work(), lambda item: item[0].order):
                 plan = self.epochs.plan_for(order)
                 for _, run in runs:
                     for number, (start, stop) in enumerate(run, 1):
-                        yield Stretch(plan, start, stop, size, runs_on=number < len(run))
+                        yield SlotRange(plan, start, stop, size, continues=number < len(run))
 
         def work() -> Iterator[tuple[Position, Slots]]:
             position = first

@@ -1,0 +1,132 @@
+"""Labels stay with their rows, and a shuffle that cannot mix the classes says so."""
+
+import warnings
+from contextlib import closing, contextmanager
+
+import numpy as np
+import pytest
+from oracles import assert_same
+from sklearn.linear_model import SGDClassifier
+
+import featurestore as fst
+from featurestore._plan.plan import Order
+from featurestore._roles import resolve
+from featurestore._training.batches import Stream
+
+MEMORY = "256KB"
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    rng, y = np.random.default_rng(0), np.arange(6000) // 1200
+    x = (rng.normal(size=(6000, 32)) + 2 * np.eye(32)[y]).astype("f4")
+    data = {"x": x, "y": y, "name": np.array(list("abcde"))[y], "w": rng.random(6000)}
+    return fst.write(tmp_path_factory.mktemp("order") / "store.zarr", data, chunk_size="1KB")
+
+
+@contextmanager
+def no_warning():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        yield
+
+
+def weights(data, **options):
+    model = SGDClassifier(random_state=0)
+    return fst.sklearn.fit(model, data, seed=0, epochs=2, memory=MEMORY, **options).coef_
+
+
+FORMS = {
+    "numpy": lambda column: column[:],
+    "list": lambda column: column[:].tolist(),
+    "column": lambda column: column,
+    "dask": lambda column: column.to_dask(memory="16KB"),
+}
+
+
+@pytest.mark.parametrize("y", ["y", "name"])
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_an_array_gives_the_order_that_its_column_does(store, form, y):
+    train = store.split([0.8, 0.2])[0]
+    with no_warning():
+        expected = weights(train, y=y, sample_weight="w")
+        assert_same(weights(train, y=form(train[y]), sample_weight="w"), expected)
+        assert_same(weights(train, y=y, sample_weight=form(train["w"])), expected)
+        assert_same(weights(train["x"], y=form(train[y]), sample_weight=train["w"]), expected)
+
+
+def test_a_column_of_other_rows_keeps_its_own_values(store):
+    backwards = store.take(slice(None, None, -1))["y"]
+    assert_same(weights(store, y=backwards), weights(store, y=backwards[:]))
+    with pytest.raises(fst.SchemaError, match="equally many rows"):
+        weights(store, y=store["y"][:-1])
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_block_carries_its_positions(store, lazy):
+    source = store["x"].to_dask(memory="32KB") if lazy else store
+    data = resolve(source, 1 << 18, x="x", y=store["y"][:]).partition(100, 5000)
+    with closing(Stream(data.blocks(Order(1 << 18, shuffle=True)))) as stream:
+        block = stream.take(len(data))
+    assert_same(np.sort(block["position"]), np.arange(100, 5000))
+    assert_same(block["x"], store["x"][block["position"]])
+    assert_same(block["y"], store["y"][block["position"]])
+
+
+def test_shuffled_features_with_labels_in_another_order_get_a_warning(store, tmp_path):
+    x, y = store.to_dask("x", "y", shuffle=True, seed=0, memory=MEMORY)
+    again = store.to_dask("y", shuffle=True, seed=0, memory=MEMORY)
+    for labels in (store["y"][:], store["y"], store["y"].to_dask(), again):
+        with pytest.warns(UserWarning, match="do not belong together"):
+            weights(x * 2, y=labels)
+    with pytest.warns(UserWarning, match="do not belong together"):
+        weights(store, y=y)
+    with pytest.warns(UserWarning, match="do not belong together"):
+        fst.write(tmp_path / "wrong.zarr", {"x": x, "y": store["y"]})
+    with no_warning():
+        weights(x * 2, y=y)
+        weights(x, y=y.compute())
+        fst.write(tmp_path / "right.zarr", {"x": x, "y": y})
+
+
+@pytest.fixture(scope="module")
+def many_classes(tmp_path_factory):
+    y = np.arange(30_000) // 30
+    data = {"x": np.repeat(y[:, None], 16, 1).astype("f4"), "y": y, "id": np.arange(30_000)}
+    return fst.write(tmp_path_factory.mktemp("order") / "store.zarr", data, chunk_size="4KB")
+
+
+def first_batch(store, **options):
+    return next(store.batches(8, **{"shuffle": True, "seed": 0, "memory": "512KB"} | options))
+
+
+@pytest.mark.parametrize("memory", ["64KB", "512KB", "2MB"])
+def test_more_classes_than_a_window_can_mix_get_a_warning(many_classes, memory):
+    with pytest.warns(UserWarning, match=r"fst\.write\(new_path, store, shuffle=True\)") as caught:
+        first_batch(many_classes, memory=memory)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_learners_and_the_loader_warn_too(many_classes):
+    few = many_classes.take(slice(9000))
+    with pytest.warns(UserWarning, match="shuffled copy"):
+        fst.sklearn.fit(SGDClassifier(), few, memory="512KB")
+    for workers in (0, 1):
+        options = {"shuffle": True, "memory": "512KB", "num_workers": workers}
+        with (
+            pytest.warns(UserWarning, match="shuffled copy"),
+            fst.torch.loader(many_classes, 8, **options) as loader,
+        ):
+            next(iter(loader))
+
+
+def test_a_shuffle_that_mixes_gets_no_warning(store, many_classes, rng, tmp_path):
+    skewed = {"x": np.ones((30_000, 16), "f4"), "y": rng.zipf(1.5, 30_000)}
+    unsorted = fst.write(tmp_path / "zipf.zarr", skewed, chunk_size="4KB")
+    with no_warning():
+        first_batch(store, memory=MEMORY)
+        first_batch(many_classes, memory="1GB")
+        first_batch(many_classes, shuffle=False)
+        first_batch(many_classes.select("x", "id"))
+        for seed in range(30):
+            first_batch(unsorted, seed=seed, memory="32KB")
