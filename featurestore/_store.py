@@ -30,6 +30,7 @@ from featurestore._plan.view import View, index_array
 from featurestore._read.blocks import to_dask
 from featurestore._read.epochs import Epochs, Padding
 from featurestore._read.keys import locate
+from featurestore._read.sparse import check_sparse, column_to_csr, packed_among
 from featurestore._read.splits import Splitter
 from featurestore._read.stream import SlotRange, read_batches
 from featurestore._read.verify import verify
@@ -198,6 +199,7 @@ class Store:
         pad: Any = None,
         max_length: int | None = None,
         bucket: bool = False,
+        sparse: str | Iterable[str] | None = None,
         progress: bool = False,
     ) -> "_Batches":
         """Iterate once over the rows, as dicts of fresh, writable NumPy arrays.
@@ -222,6 +224,9 @@ class Store:
             For ragged columns, which otherwise come as lists of arrays. `pad` fills rows out to
             the batch's longest and adds `"<column>_lengths"`; `max_length` cuts rows short;
             `bucket` puts rows of similar length into the same batch.
+        sparse
+            Columns to give as `scipy.sparse.csr_array`, with rows flattened and float16 widened.
+            A packed column is never made dense on the way.
 
         Examples
         --------
@@ -232,7 +237,12 @@ class Store:
         padding = Padding(pad, max_length)
         padding.check(view)
         budget, bucket_size = parse_size(memory), size * bool(bucket)
-        epochs = Epochs(view, view.columns, budget, shuffle, balance, bucket_size, max_length)
+        sparse_names = () if sparse is None else tuple(dict.fromkeys(names_of(sparse)))
+        check_sparse(view, sparse_names)
+        packed = packed_among(view, sparse_names)
+        epochs = Epochs(
+            view, view.columns, budget, shuffle, balance, bucket_size, max_length, packed
+        )
         moment = resolve_seed(seed), whole_number(epoch, "epoch")
         rows = len(view) - len(view) % size if drop_last else len(view)
         count = -(-rows // size)
@@ -246,6 +256,7 @@ class Store:
             bar = progress_bar("Reading", count, enabled=progress, unit="batches")
             with closing(batches), bar as advance:
                 for batch in map(padding.apply, batches):
+                    batch.update({n: column_to_csr(view, n, batch[n]) for n in sparse_names})
                     yield batch
                     del batch
                     advance(1)

@@ -4,6 +4,7 @@ A record holds one row and needs nothing from its neighbours, so rows can be pic
 turned into a sparse matrix while they are still packed.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -112,6 +113,17 @@ class RecordFormat:
         if bounds[-1] != len(data) or (bounds[1:] < bounds[:-1]).any():
             raise FormatError("a chunk's rows do not add up to its size")
         return Ragged(data, bounds)
+
+    def pick(self, body: memoryview, count: int, rows: Iterable[int]) -> list[bytes]:
+        """Return copies of some records of a packed chunk.
+
+        A wide row has a chunk to itself, for which NumPy's calls would cost more than the copy.
+        """
+        table = count * _END.itemsize
+        bounds = [0, *body[:table].cast("I")] if len(body) >= table else [0]
+        if table + bounds[-1] != len(body) or bounds != sorted(bounds):
+            raise FormatError("a chunk's rows do not add up to its size")
+        return [bytes(body[table + bounds[row] : table + bounds[row + 1]]) for row in rows]
 
     def expand(self, records: Ragged, out: Array) -> None:
         """Write the rows of these records into `out`, which is C-ordered and of their size."""

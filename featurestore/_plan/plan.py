@@ -74,6 +74,8 @@ class Plan:
     extra_bytes: int = 0
     # Ragged rows are read only this far. The windows stay those of the whole rows.
     max_length: int | None = None
+    # Columns whose rows are left as packed records. The windows stay those of the expanded rows.
+    packed: tuple[str, ...] = ()
 
     @property
     def rows(self) -> int:

@@ -28,7 +28,9 @@ def to_dask(plan: Plan) -> tuple[Any, ...]:
                 f"Use store[{spec.name!r}].pool('mean'), or batches."
             )
     return tuple(
-        map_windows(plan, spec.name, dense, spec.values.row_shape, spec.dtype)
+        map_windows(plan, spec.name, dense, (), np.dtype(object))
+        if spec.name in plan.packed
+        else map_windows(plan, spec.name, dense, spec.values.row_shape, spec.dtype)
         for spec in map(view.spec, view.columns)
     )
 
@@ -58,7 +60,9 @@ def map_windows(
     if not plan.rows:
         return da.from_array(meta, chunks=-1)
     locations = [snapshot.location for snapshot in plan.view.snapshots]
-    token = tokenize(plan.view.fingerprint, locations, repr(plan.order), plan.extra_bytes)
+    token = tokenize(
+        plan.view.fingerprint, locations, repr(plan.order), plan.extra_bytes, plan.packed
+    )
     return da.map_blocks(
         _block,
         delayed(plan, name=_PLAN_KEY + token, traverse=False),

@@ -32,6 +32,7 @@ class Epochs:
     balance: str | None = None
     bucket: int = 0
     max_length: int | None = None
+    packed: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.balance is not None:
@@ -52,7 +53,7 @@ class Epochs:
         if self.balance is not None:
             drawn = balanced_positions(self._codes, order)
             view, sizes = view.take(drawn), None if sizes is None else sizes[drawn]
-        return Plan(view, order, sizes, max_length=self.max_length)
+        return Plan(view, order, sizes, max_length=self.max_length, packed=self.packed)
 
     def warn_if_unmixed(self, plan: Plan, reader: WindowReader | None = None) -> None:
         """Compare the labels of a sample of the first window with those of a sample of all rows."""

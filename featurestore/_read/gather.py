@@ -10,7 +10,7 @@ import numpy as np
 
 from featurestore._base.rows import Array, Indices, expand_ranges
 from featurestore._base.threads import run_all, thread_count
-from featurestore._format.decoder import Chunks, Selection, decode_chunks, in_steps
+from featurestore._format.decoder import Chunks, Selection, decode_chunks, in_steps, load
 from featurestore._read.chunks import ArrayReader, Task, cache
 from featurestore._read.remote import request_threads
 
@@ -56,6 +56,21 @@ def row_tasks(
     return reader.tasks(
         selection, text if spec.is_text else functools.partial(decode_chunks, spec, out)
     )
+
+
+def record_tasks(reader: ArrayReader, selection: Selection, out: Array) -> list[Task]:
+    """Return tasks that put the records of a packed array's selected rows into an object array."""
+    spec, form = reader.spec, reader.spec.codec.records
+
+    def pick(chunks: Chunks, wanted: Selection) -> None:
+        assert form is not None
+        rows, bounds = (wanted.rows % spec.chunk_rows).tolist(), wanted.by_chunk(spec)[1].tolist()
+        records = []
+        for body, (first, stop) in zip(load(chunks).bodies(), pairwise(bounds), strict=True):
+            records += form.pick(body, spec.chunk_rows, rows[first:stop])
+        out[wanted.places] = np.array(records, object)
+
+    return reader.tasks(selection, pick)
 
 
 def range_tasks(

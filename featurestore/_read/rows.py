@@ -6,7 +6,7 @@ import functools
 import math
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ from featurestore._format.schema import ArraySpec
 from featurestore._format.snapshot import Snapshot
 from featurestore._plan.view import View
 from featurestore._read.chunks import CACHE_BYTES, ArrayReader, ChunkError, Task, Trailers, cache
-from featurestore._read.gather import OnText, range_tasks, row_tasks, run_tasks
+from featurestore._read.gather import OnText, range_tasks, record_tasks, row_tasks, run_tasks
 from featurestore._read.recycling import Recycler
 
 
@@ -44,13 +44,14 @@ def read(
     trailers: Trailers | None = None,
     max_length: int | None = None,
     text_limit: int | None = None,
+    packed: Collection[str] = (),
 ) -> Batch:
     """Return the view's columns at `positions`, which must be in range. None means all rows.
 
     `cached` is for callers that make many small reads: it keeps the chunks of small columns.
     `recycler` and `trailers` are for callers that make many large ones. Only the first
     `max_length` items of a ragged row are read. TextLimitError is raised as soon as the strings
-    pass `text_limit` characters.
+    pass `text_limit` characters. The `packed` columns come as records (see `sparse.py`).
     """
     count = len(view) if positions is None else len(positions)
     specs = [view.spec(name) for name in view.columns]
@@ -69,6 +70,13 @@ def read(
                 items = _allocate(view, spec.values, int(bounds[-1]))
                 ragged = batch[spec.name] = Ragged(items, bounds)
                 tasks += _ragged_tasks(spec.name, parts, starts, ragged, trailers, on_text)
+                continue
+            if spec.name in packed:
+                out = batch[spec.name] = np.empty(count, object)
+                for snapshot, rows, places in parts:
+                    array = snapshot.by_name[spec.name].values
+                    reader = ArrayReader(snapshot.storage, array, trailers)
+                    tasks += record_tasks(reader, Selection(rows, places), out)
                 continue
             out = batch[spec.name] = _allocate(view, spec.values, count, recycler)
             for snapshot, rows, places in parts:

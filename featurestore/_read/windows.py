@@ -35,7 +35,9 @@ class WindowReader:
         view, columns = plan.view, columns or plan.view.columns
         resident = [name for name in _resident_columns(plan) if name in columns]
         others = view.select(name for name in columns if name not in resident)
-        rows = read(others, positions, recycler=self._recycler, trailers=self._trailers)
+        rows = read(
+            others, positions, recycler=self._recycler, trailers=self._trailers, packed=plan.packed
+        )
         rows |= {name: take_rows(self._resident(view, name), positions) for name in resident}
         return {name: rows[name] for name in columns}
 

@@ -20,6 +20,7 @@ from featurestore._plan.plan import Order, Plan
 from featurestore._plan.rowset import BLOCK
 from featurestore._plan.view import View
 from featurestore._read.blocks import Blocks, is_persisted, positions, to_dask
+from featurestore._read.sparse import column_to_csr, packed_among, to_csr
 
 # Rows by role: "x", "y", "sample_weight" and so on. The caller may change them in place.
 Block: TypeAlias = dict[str, Array]
@@ -73,6 +74,14 @@ class Data(ABC):
     def whole(self) -> "Data":
         """Return every row of the underlying stores."""
         return self
+
+    def packed_blocks(self, order: Order, epochs: int = 1) -> Iterator[LazyBlock]:
+        """Like `blocks`, but a packed `x` is left as records, which only `to_csr` can use."""
+        return self.blocks(order, epochs)
+
+    def to_csr(self, x: Array) -> Any:
+        """Return the `x` of a batch as a CSR matrix."""
+        return to_csr(x)
 
     @property
     def is_persisted(self) -> bool:
@@ -162,8 +171,19 @@ class ColumnData(Data):
         return arrays | {role: as_blocks(values, rows) for role, values in self.in_memory.items()}
 
     def blocks(self, order: Order, epochs: int = 1) -> Iterator[LazyBlock]:
+        return self._blocks(order, epochs, ())
+
+    def packed_blocks(self, order: Order, epochs: int = 1) -> Iterator[LazyBlock]:
+        # An autoencoder's target is the same column, and is needed as values.
+        others = {name for role, name in self.columns.items() if role != "x"}
+        return self._blocks(order, epochs, packed_among(self.view, {self.columns["x"]} - others))
+
+    def to_csr(self, x: Array) -> Any:
+        return column_to_csr(self.view, self.columns["x"], x)
+
+    def _blocks(self, order: Order, epochs: int, packed: tuple[str, ...]) -> Iterator[LazyBlock]:
         for epoch in range(epochs):
-            plan = self._plan(replace(order, epoch=epoch))
+            plan = replace(self._plan(replace(order, epoch=epoch)), packed=packed)
             blocks = Blocks([positions(plan), *self._arrays(plan).values()])
             yield from (functools.partial(self._block, blocks, n) for n in range(len(blocks)))
 
