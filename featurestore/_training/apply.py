@@ -1,24 +1,61 @@
-"""A model applied to every row: at once, or as a lazy dask array."""
+"""Functions of every row: applied at once, summed, or as a lazy dask array."""
 
+import functools
+import itertools
+import operator
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import dask.array as da
 import numpy as np
 from dask.delayed import delayed
 
+from featurestore._base.interrupts import check_interrupt
 from featurestore._base.rows import Array
 from featurestore._plan.budget import input_memory
-from featurestore._read.blocks import active_client
+from featurestore._read.blocks import active_client, align
 from featurestore._training.batches import batch_rows, features, scan
 from featurestore._training.cluster import on_parts
-from featurestore._training.data import Data
+from featurestore._training.data import ArrayData, Data
 
 Function: TypeAlias = Callable[[Array], Array]
 
 
-def probe(function: Function, data: Data, memory: int) -> Array:
+def first_rows(data: Data, memory: int) -> Array:
+    """Return the features of up to two rows, as a batch holds them."""
+    with scan(data.only("x").take(slice(2)), memory, size=2) as batches:
+        return next(batches)["x"]
+
+
+def through(steps: Sequence[Any], rows: Any) -> Any:
+    """Return the output of fitted transformers in turn, which may be sparse."""
+    for step in steps:
+        rows = step.transform(rows)
+    return rows
+
+
+def widest_stage(steps: Sequence[Any], rows: Any) -> int:
+    """Return the most values that a row has on its way through the steps."""
+    stages = itertools.accumulate(steps, lambda x, step: step.transform(x), initial=rows)
+    # Sparse rows count what is stored.
+    return max(1, *(int(stage.size) // int(stage.shape[0]) for stage in stages))
+
+
+def summed(
+    function: Callable[..., tuple[Any, ...]], data: Data, *arguments: Any, label: str | None
+) -> tuple[Any, ...]:
+    """Return the sums that `function(data, *arguments, label)` gives.
+
+    With an active client it runs on each partition, with no label, and the results are added.
+    """
+    if (client := active_client()) is None:
+        return function(data, *arguments, label)
+    found = (sums for _, sums in on_parts(client, function, data, *arguments, label=label))
+    return functools.reduce(lambda a, b: tuple(map(operator.add, a, b)), found)
+
+
+def _no_rows(function: Function, data: Data, memory: int) -> Array:
     """Return an output with no rows, which has the right dtype and row shape."""
     empty = data.empty("x")
     if not len(data):
@@ -31,7 +68,7 @@ def probe(function: Function, data: Data, memory: int) -> Array:
 def apply(function: Function, data: Data, memory: int, *, label: str | None) -> Array:
     """Return the function's rows in the data's order. It runs on the active client, if any."""
     if not len(data):
-        return probe(function, data, memory)
+        return _no_rows(function, data, memory)
     if (client := active_client()) is None:
         return _apply(data.only("x"), function, memory, label)
     parts = dict(on_parts(client, _apply, data.only("x"), function, memory, label=label))
@@ -45,6 +82,7 @@ def _apply(data: Data, function: Function, memory: int, label: str | None = None
             rows = function(batch["x"])
             out = _put(out, len(data), done, rows)
             done += len(batch["x"])
+            check_interrupt()
     assert out is not None
     return out
 
@@ -60,7 +98,7 @@ def _put(out: Array | None, total: int, start: int, rows: Array) -> Array:
 
 def apply_lazily(function: Function, data: Data, memory: int) -> Any:
     """Return a dask array of the function's rows. Its graph holds the function once."""
-    meta = probe(function, data, memory)
+    meta = _no_rows(function, data, memory)
     if meta.dtype.kind in "SU":  # Later rows may hold longer strings than the first.
         meta = meta.astype(object)
     if not len(data):
@@ -84,6 +122,13 @@ def apply_lazily(function: Function, data: Data, memory: int) -> Any:
         concatenate=True,
         meta=meta,
     )
+
+
+def transformed(function: Function, data: Data, memory: int) -> Data:
+    """Return the data with the function's rows as its features, computed as they are read."""
+    x = apply_lazily(function, data, memory)
+    others = data.only("y", "sample_weight").arrays(memory)
+    return ArrayData(align({"x": x} | {r: a.rechunk({0: x.chunks[0]}) for r, a in others.items()}))
 
 
 def _apply_block(block: Array, job: tuple[Function, Array, int]) -> Array:

@@ -5,12 +5,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from sklearn.base import BaseEstimator
+from sklearn.calibration import CalibratedClassifierCV
 from sklearn.exceptions import NotFittedError
+from sklearn.feature_selection import SelectFromModel, chi2, f_classif, f_regression, r_regression
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
+from featurestore._base.optional import is_instance
 from featurestore._errors import ArgumentTypeError
 
 # The `fit` of these looks only at the number of features, unless a parameter has the value given.
@@ -21,23 +24,6 @@ _SHAPE_ONLY = {
     "RBFSampler": ("gamma", "scale"),
     "SkewedChi2Sampler": None,
     "SparseRandomProjection": ("n_components", "auto"),
-}
-
-# By a part of the class's name. The first match counts.
-_ALTERNATIVES = {
-    ("SearchCV",): "a loop over the parameters with fst.sklearn.fit and fst.sklearn.score",
-    ("Forest", "Tree", "Boost", "XGB", "LGBM", "Bagging"): "fst.xgboost.train",
-    ("LogisticRegression",): "SGDClassifier(loss='log_loss')",
-    ("OneClassSVM",): "SGDOneClassSVM",
-    ("SVC",): "SGDClassifier(loss='hinge'), after an RBFSampler for a kernel",
-    ("PCA", "SVD"): "fst.sklearn.pca, whose result can be a step of a Pipeline, or IncrementalPCA",
-    ("KMeans", "Mixture", "DBSCAN", "Clustering"): "MiniBatchKMeans",
-    ("NMF",): "MiniBatchNMF",
-    ("KNeighbors",): "store['x'].nearest",
-    ("Scaler", "Quantile", "Power"): "StandardScaler, MinMaxScaler or MaxAbsScaler",
-    ("RBFSampler", "RandomProjection"): "numbers for gamma and n_components",
-    ("Classifier", "Discriminant"): "SGDClassifier, MLPClassifier or GaussianNB",
-    ("Regress", "Ridge", "Lasso", "ElasticNet", "SVR"): "SGDRegressor or MLPRegressor",
 }
 
 
@@ -65,6 +51,55 @@ def learns_in_batches(step: Any) -> bool:
     return hasattr(step, "partial_fit") and not isinstance(step, FrozenEstimator)
 
 
+def is_booster(model: Any) -> bool:
+    return is_instance(model, "xgboost", "Booster")
+
+
+def is_boosting(step: Any) -> bool:
+    return any(is_instance(step, "xgboost", name) for name in ("XGBClassifier", "XGBRegressor"))
+
+
+def is_calibration(step: Any) -> bool:
+    """Whether a step calibrates a model that is fitted already."""
+    return isinstance(step, CalibratedClassifierCV) and isinstance(step.estimator, FrozenEstimator)
+
+
+def is_selector(step: Any) -> bool:
+    """Whether a step selects features by a score that sums over the rows give."""
+    function = vars(step).get("score_func") if isinstance(step, BaseEstimator) else None
+    return function in (f_classif, chi2, f_regression, r_regression)
+
+
+def learner_of(step: Any) -> Any:
+    """Return the estimator whose `partial_fit` gets a step's batches and options as they are."""
+    if isinstance(step, SelectFromModel) and not step.prefit:
+        return getattr(step, "estimator_", step.estimator)
+    return step
+
+
+def wrapped_in(step: Any) -> Iterator[Any]:
+    """Yield a step and the estimators that it wraps and trains, as the user gave them."""
+    yield step
+    inner = getattr(step, "estimator", None)
+    if learns_in_batches(inner) and not getattr(step, "prefit", False):
+        yield from wrapped_in(inner)
+
+
+def fitted_within(step: Any) -> Iterator[Any]:
+    """Yield a step and the clones that it trains, such as one for each class or target."""
+    yield step
+    if (learner := learner_of(step)) is not step:
+        yield from fitted_within(learner)
+    for inner in getattr(step, "estimators_", ()):
+        yield from fitted_within(inner)
+
+
+def is_default(step: Any, name: str) -> bool:
+    """Whether the user left a parameter alone, or the step has none of that name."""
+    parameter = inspect.signature(type(step)).parameters.get(name)
+    return parameter is None or getattr(step, name, parameter.default) == parameter.default
+
+
 def is_stateless(step: Any) -> bool:
     """Whether `fit` on any one batch gives the same result as on all rows."""
     name = type(step).__name__
@@ -84,7 +119,7 @@ def is_fitted(step: Any) -> bool:
 
 def is_iterative(step: Any) -> bool:
     """Whether more passes help. A scaler, say, is exact after one."""
-    return hasattr(step, "max_iter") or hasattr(step, "n_iter")
+    return any(hasattr(each, "max_iter") or hasattr(each, "n_iter") for each in wrapped_in(step))
 
 
 def accepts(step: Any, parameter: str) -> bool:
@@ -97,7 +132,7 @@ def takes_target(step: Any) -> bool:
 
 
 def needs_target(step: Any) -> bool:
-    if kind_of(step) in ("classifier", "regressor"):
+    if kind_of(learner_of(step)) in ("classifier", "regressor") or is_selector(step):
         return True
     if not learns_in_batches(step):
         return False
@@ -108,23 +143,6 @@ def needs_target(step: Any) -> bool:
 def takes_one_target(step: Any) -> bool:
     # The tags cannot tell: MLPs take several targets without saying so.
     return type(step).__module__.startswith(("sklearn.linear_model", "sklearn.naive_bayes"))
-
-
-def refusal(step: Any) -> ArgumentTypeError:
-    """Return the error for an estimator that cannot learn in batches."""
-    name = type(step).__name__
-    if not hasattr(step, "fit"):
-        return ArgumentTypeError(f"The first argument must be an estimator, not a {name}.")
-    advice = "an estimator that has one, such as SGDClassifier, SGDRegressor or MiniBatchKMeans"
-    if name.startswith("MLP"):
-        advice = "solver='adam' or solver='sgd'"
-    else:
-        found = (text for parts, text in _ALTERNATIVES.items() if any(p in name for p in parts))
-        advice = next(found, advice)
-    return ArgumentTypeError(
-        f"{name} has no partial_fit, so it cannot learn in batches. Use {advice}. Or fit it on "
-        "rows that fit in memory; a fitted transformer can be a step of a Pipeline here."
-    )
 
 
 def least_rows(step: Any, width: int, rows: int) -> int:

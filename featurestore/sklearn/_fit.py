@@ -14,8 +14,8 @@ from featurestore._plan.plan import Order
 from featurestore._roles import has_column, resolve, resolve_held_out
 from featurestore._training.labels import require_same_kind
 from featurestore.sklearn import _estimators as estimators
-from featurestore.sklearn._incremental import check_steps, fit_incrementally
 from featurestore.sklearn._options import Options
+from featurestore.sklearn._steps import check_steps, fit_steps
 
 Estimator = TypeVar("Estimator")
 
@@ -108,5 +108,5 @@ def fit(
         scoring,
         patience,
     )
-    fit_incrementally(estimator, train, options)
+    fit_steps(estimator, train, options)
     return estimator

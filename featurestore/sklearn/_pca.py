@@ -6,7 +6,6 @@ iteration where the spectrum is flat.
 """
 
 import itertools
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,10 +21,9 @@ from featurestore._base.arguments import (
 )
 from featurestore._base.rows import Array
 from featurestore._errors import ArgumentError, SchemaError
-from featurestore._read.blocks import active_client
 from featurestore._roles import resolve
+from featurestore._training.apply import summed
 from featurestore._training.batches import batch_rows, require_finite, sample, scan
-from featurestore._training.cluster import on_parts
 from featurestore._training.data import Data
 
 # Up to this many features, or this many for each vector of a block, the covariance is formed.
@@ -65,8 +63,8 @@ def pca(
 
     Examples
     --------
-    >>> pca = fst.sklearn.pca(train, 256)  # doctest: +SKIP
-    >>> reduced = fst.sklearn.transform(pca, store)  # doctest: +SKIP
+    >>> pca = fst.sklearn.pca(store, 2)
+    >>> reduced = fst.sklearn.transform(pca, store)
     """
     budget, seed = parse_size(memory), resolve_seed(seed)
     rows = resolve(data, budget, x=x)
@@ -117,8 +115,7 @@ def pca(
     return model
 
 
-@dataclass
-class _Sums:
+class _Sums(NamedTuple):
     """Sums over rows less a shift near their mean, so that a large mean costs no digits."""
 
     values: Array
@@ -130,7 +127,7 @@ def _sums(data: Data, shift: Array, vectors: Array | None, memory: int, label: A
     width = len(shift)
     dtype = np.float64 if vectors is None else vectors.dtype
     columns = width if vectors is None else vectors.shape[1]
-    sums = _Sums(np.zeros(width), 0.0, np.zeros((width, columns), dtype, order="F"))
+    values, squares, product = np.zeros(width), 0.0, np.zeros((width, columns), dtype, order="F")
     gemm = linalg.get_blas_funcs("gemm", dtype=dtype)
     # Each batch reads and writes the whole product, which few rows would not repay.
     size = max(batch_rows(width, memory), min(columns, 256))
@@ -138,12 +135,12 @@ def _sums(data: Data, shift: Array, vectors: Array | None, memory: int, label: A
         for batch in batches:
             rows = batch.pop("x").astype(dtype, copy=False)
             rows -= shift
-            sums.values += rows.sum(0)
-            sums.squares += float(np.einsum("ij,ij->i", rows, rows).sum(dtype=np.float64))
+            values += rows.sum(0)
+            squares += float(np.einsum("ij,ij->i", rows, rows).sum(dtype=np.float64))
             right = rows.T if vectors is None else gemm(1, vectors, rows.T, trans_a=True)
-            gemm(1, rows.T, right, 1, sums.product, trans_b=True, overwrite_c=True)
+            gemm(1, rows.T, right, 1, product, trans_b=True, overwrite_c=True)
             del rows, right
-    return sums
+    return _Sums(values, squares, product)
 
 
 class _Covariance:
@@ -158,19 +155,11 @@ class _Covariance:
         """Return its product with the columns of `vectors`, or with None the matrix itself."""
         data, arguments = self._data, (self.shift, vectors, self._memory)
         label = f"PCA, pass {next(self._passes)}" if self._progress else None
-        if (client := active_client()) is None:
-            sums = _sums(data, *arguments, label)
-        else:
-            parts = (part for _, part in on_parts(client, _sums, data, *arguments, label=label))
-            sums = next(parts)
-            for part in parts:
-                sums.values = sums.values + part.values
-                sums.squares += part.squares
-                sums.product = sums.product + part.product
+        sums = _Sums(*summed(_sums, data, *arguments, label=label))
         if not np.isfinite(sums.squares):
             require_finite(data, "x", self._memory)
             raise SchemaError(f"{data.where}: {data.name('x')} is too large to square. Scale it.")
-        offset, product = sums.values / len(data), sums.product
+        offset, product = sums.values / len(data), np.require(sums.product, requirements="W")
         self.mean = self.shift + offset
         self.trace = max(float(sums.squares - sums.values @ offset), 0) / (len(data) - 1)
         along = offset.astype(product.dtype)
@@ -259,11 +248,11 @@ def _remove(basis: list[Array], block: Array) -> Array:
 
 
 def _gram(block: Array) -> Array:
-    """Return `block.T @ block`, in pieces of float64 so that squares neither overflow nor blur."""
+    """Return `block.T @ block`, in float64 so that squares neither overflow nor blur."""
     gram = np.zeros((block.shape[1],) * 2)
     for start in range(0, len(block), 4096):
-        piece = block[start : start + 4096].astype(np.float64)
-        gram += piece.T @ piece
+        rows = block[start : start + 4096].astype(np.float64)
+        gram += rows.T @ rows
     return gram
 
 

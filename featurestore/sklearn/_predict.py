@@ -14,12 +14,13 @@ from sklearn.metrics import check_scoring
 from sklearn.utils import get_tags
 
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size
+from featurestore._base.interrupts import interruptible
 from featurestore._base.rows import Array
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._roles import has_column, resolve
 from featurestore._training.apply import apply, apply_lazily
 from featurestore._training.batches import features, gather, scan
-from featurestore._training.data import Data
+from featurestore._training.data import POSITION, Data
 from featurestore.sklearn import _estimators as estimators
 
 _RESPONSES = ("predict", "predict_proba", "predict_log_proba", "decision_function", "score_samples")
@@ -29,6 +30,7 @@ class _NotFittedError(ArgumentError, NotFittedError):  # type: ignore[misc]
     """scikit-learn's error, as one of ours."""
 
 
+@interruptible
 def predict(
     model: Any,
     data: Any,
@@ -40,8 +42,9 @@ def predict(
 ) -> Array:
     """Return a fitted model's output for every row, as a NumPy array in view order.
 
-    Any fitted model will do, with or without `partial_fit`. It runs on the active dask client, if
-    there is one. The result is held in memory, on top of `memory`.
+    Any fitted model will do, with or without `partial_fit`. An `xgboost.Booster` acts as a
+    classifier or a regressor, by its objective. It runs on the active dask client, if there is
+    one. The result is held in memory, on top of `memory`.
 
     Parameters
     ----------
@@ -53,25 +56,34 @@ def predict(
     """
     budget = parse_size(memory)
     rows = resolve(data, budget, x=x)
-    function = _bound(model, method, rows)
+    function = bound(_as_estimator(model), method, rows)
     return apply(function, rows, budget, label="Predicting" if progress else None)
 
 
-def transform(model: Any, data: Any, *, x: Any = "x", memory: Size = DEFAULT_MEMORY) -> Any:
-    """Return a fitted transformer's output as a lazy dask array, in view order.
+def transform(
+    model: Any, data: Any, *, x: Any = "x", method: str = "transform", memory: Size = DEFAULT_MEMORY
+) -> Any:
+    """Return a fitted model's output as a lazy dask array, in view order.
 
     The array keeps a copy of the model as it is now. Sparse output is made dense. A block is at
     most a third of `memory`, and dask holds one or more for each of its threads.
 
+    Parameters
+    ----------
+    data, x, method
+        As in `predict`.
+
     Examples
     --------
-    >>> fst.add_columns(path, {"pca": fst.sklearn.transform(pca, store)})  # doctest: +SKIP
+    >>> pca = fst.sklearn.pca(store, 2)
+    >>> store = fst.add_columns("acts.zarr", {"pca": fst.sklearn.transform(pca, store)})
     """
     budget = parse_size(memory)
     rows = resolve(data, budget, x=x)
-    return apply_lazily(_bound(copy.deepcopy(model), "transform", rows), rows, budget)
+    return apply_lazily(bound(_as_estimator(copy.deepcopy(model)), method, rows), rows, budget)
 
 
+@interruptible
 def score(
     model: Any,
     data: Any,
@@ -96,7 +108,7 @@ def score(
         A scorer or its name, such as `"f1_macro"`; by default the model's own `score`. Several,
         in a list or dict, give a dict.
     """
-    budget = parse_size(memory)
+    budget, model = parse_size(memory), _as_estimator(model)
     supervised = scoring is not None or estimators.kind_of(model) in ("classifier", "regressor")
     if y is None and estimators.kind_of(model) in ("classifier", "regressor"):
         raise ArgumentError(f"Scoring a {type(model).__name__} needs a target, but y is None.")
@@ -104,6 +116,10 @@ def score(
         y = None
     rows = resolve(data, budget, x=x, y=y, sample_weight=sample_weight)
     rows.require_rows("score")
+    if not any(hasattr(model, name) for name in (*_RESPONSES, "score", "transform")):
+        raise ArgumentTypeError(
+            f"The first argument must be a fitted estimator, not a {type(model).__name__}."
+        )
     _check_model(model, rows)
     return make_scorer(model, rows, scoring, budget, progress=progress)()
 
@@ -178,6 +194,7 @@ def _sum_scores(model: Any, data: Data, memory: int, label: str | None, *, mean:
     total = weight = 0.0
     with scan(data, memory, label=label) as batches:
         for batch in batches:
+            del batch[POSITION]
             rows, target = batch.pop("x"), batch.pop("y", None)
             if share := float(batch["sample_weight"].sum()) if batch else len(rows):
                 total += float(model.score(rows, target, **batch)) * (share if mean else 1)
@@ -192,7 +209,10 @@ class _Streamed:
         self._model, self._data, self._x, self._memory, self._label = model, data, x, memory, label
 
     def __sklearn_tags__(self) -> Any:
-        return get_tags(self._model)
+        # A model from another library may have none.
+        return get_tags(
+            self._model if hasattr(self._model, "__sklearn_tags__") else BaseEstimator()
+        )
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._model, name)
@@ -210,18 +230,26 @@ class _Streamed:
         return respond
 
 
+def _as_estimator(model: Any) -> Any:
+    if not estimators.is_booster(model):
+        return model
+    from featurestore.xgboost._estimator import as_estimator
+
+    return as_estimator(model)
+
+
 def _check_model(model: Any, data: Data) -> None:
     steps = list(estimators.steps_of(model))
     for step in steps:
-        own = isinstance(step, BaseEstimator) and type(step).__module__.startswith("sklearn.")
-        if own and not estimators.is_fitted(step):
+        known = type(step).__module__.startswith(("sklearn.", "xgboost."))
+        if isinstance(step, BaseEstimator) and known and not estimators.is_fitted(step):
             raise _NotFittedError(
                 f"This {type(step).__name__} is not fitted yet. Train it with fst.sklearn.fit."
             )
     data.require_features(getattr(model, "n_features_in_", None))
 
 
-def _bound(model: Any, method: str, data: Data) -> Callable[[Array], Array]:
+def bound(model: Any, method: str, data: Data) -> Callable[[Array], Array]:
     if not isinstance(method, str) or not callable(getattr(model, method, None)):
         offered = [name for name in (*_RESPONSES, "transform") if hasattr(model, name)]
         advice = f"It has: {', '.join(offered)}." if offered else "Pass a fitted estimator first."

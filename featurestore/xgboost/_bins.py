@@ -1,7 +1,7 @@
 """Bin edges from a sample of the rows.
 
 xgboost's sketch of all rows takes more memory than anything else in training. Here it sketches a
-sample, a strip of features at a time. The edges are kept as a grid with a column for each feature:
+sample, a few features at a time. The edges are kept as a grid with a column for each feature:
 a tiny data set that xgboost sketches into exactly those edges, and that can be sent to a worker.
 """
 
@@ -20,8 +20,8 @@ from featurestore._plan.budget import bin_sample_bytes, booster_read_memory
 from featurestore._training.batches import sample, scan
 from featurestore._training.data import Data
 
-# The sketch takes about 30 bytes a value, so a strip takes about 30 MB.
-_STRIP_VALUES = 1 << 20
+# The sketch takes about 30 bytes a value, so one call takes about 30 MB.
+_SKETCH_VALUES = 1 << 20
 _LEAST_SAMPLE_BYTES = 64 << 20
 # Beyond any real value. xgboost's outermost edges are twice this, which float32 still holds.
 _FAR = 1e30
@@ -72,10 +72,10 @@ def find_grid(
     kept = {} if model is None else _thresholds(model)
 
     def sketch(features: Indices) -> Array:
-        strip = values.take(features, axis=1)
+        columns = values.take(features, axis=1)
         with defer_interrupts():  # The matrix's destructor would drop it.
-            bounds, cuts = _quantiles(strip, weights, max_bin, threads).get_quantile_cut()
-        lows, highs = np.fmin.reduce(strip), np.fmax.reduce(strip)
+            bounds, cuts = _quantiles(columns, weights, max_bin, threads).get_quantile_cut()
+        lows, highs = np.fmin.reduce(columns), np.fmax.reduce(columns)
         if len(chosen) < len(data):
             # A split that sets missing values apart lies at an outermost edge. A row beyond it
             # would be trained on as present, and then be predicted as missing.
@@ -89,7 +89,7 @@ def find_grid(
         return part
 
     height = min(max_bin, len(values) + max(map(len, kept.values()), default=0)) + 1
-    step = max(_STRIP_VALUES // len(values), 1)
+    step = max(_SKETCH_VALUES // len(values), 1)
     if foresee is not None and width > 4 * step:
         trial = sketch(np.random.default_rng(0).choice(width, step, replace=False))
         foresee(Grid(trial, max_bin, False).bins * width // step)

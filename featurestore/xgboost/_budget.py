@@ -8,10 +8,8 @@ from typing import Any
 
 from featurestore._base.arguments import DEFAULT_MEMORY, format_size, parse_size
 from featurestore._errors import StorageError, TooLargeError
-from featurestore._plan.budget import page_bytes
+from featurestore._plan.budget import equal_share, page_bytes
 from featurestore._read.rows import machine_memory
-from featurestore._training.data import Data
-from featurestore.xgboost._bins import Grid
 
 # A histogram holds two doubles for each bin.
 _BIN_BYTES = 16
@@ -31,9 +29,10 @@ def default_leeway() -> int:
     return int(min(2 << 30, machine_memory() / 4))
 
 
-def page_rows(features: int, memory: int) -> int:
+def page_rows(features: int, memory: int, boosters: int) -> int:
     """Return the rows in a batch, which becomes a page. Small pages inflate the cache."""
-    return max(min(max(page_bytes(memory), _BATCH_BYTES[0]), _BATCH_BYTES[1]) // (4 * features), 1)
+    size = page_bytes(equal_share(memory, boosters))
+    return max(min(max(size, _BATCH_BYTES[0]), _BATCH_BYTES[1]) // (4 * features), 1)
 
 
 @dataclass(frozen=True)
@@ -50,17 +49,8 @@ class Shape:
     leeway: int = 0
     sketches_all: bool = False
     has_missing: bool = False
-
-    @classmethod
-    def of(
-        cls, data: Data, grid: Grid | None, max_bin: int, memory: int, leeway: int = 0
-    ) -> "Shape":
-        """With no `grid`, xgboost sketches every row."""
-        bins = grid.bins if grid else data.width() * min(max_bin, len(data))
-        missing = grid is not None and grid.has_missing
-        return cls(
-            data.where, len(data), data.width(), bins, max_bin, memory, leeway, not grid, missing
-        )
+    # How many boosters train side by side, each with its own histograms and pages.
+    boosters: int = 1
 
     def _page_bytes(self, rows: int) -> int:
         # A page holds each value's bin twice: by row and by column.
@@ -70,15 +60,16 @@ class Shape:
 
     @property
     def _page_rows(self) -> int:
-        return min(page_rows(self.features, self.memory), self.rows)
+        return min(page_rows(self.features, self.memory, self.boosters), self.rows)
 
     @property
     def _limit(self) -> int:
         """A small budget shrinks what is read ahead, but xgboost always gets the default."""
         return max(self.memory, parse_size(DEFAULT_MEMORY))
 
-    def check_disk(self, folder: str, other_rows: int = 0) -> None:
-        pages = (self.rows + other_rows) / self._page_rows
+    def check_disk(self, folder: str, rows: int) -> None:
+        """Refuse a cache of this many rows, over all matrices, if it cannot fit."""
+        pages = rows / self._page_rows
         needed, free = pages * self._page_bytes(self._page_rows), shutil.disk_usage(folder).free
         if needed > free:
             raise StorageError(
@@ -102,12 +93,14 @@ class Shape:
         """Return the `max_cached_hist_node` that fits, or None if no cap is needed."""
         tree = _Tree.of(params, self.rows, threads)
         if (needed := self._least(tree)) > self._limit + self.leeway:
+            folds = f"{self.boosters} folds, " if self.boosters > 1 else ""
             raise TooLargeError(
                 f"{self.where}: xgboost needs about {format_size(needed)} for histograms and "
-                f"pages ({self.features:,} features, max_bin={self.max_bin}, max_depth="
+                f"pages ({folds}{self.features:,} features, max_bin={self.max_bin}, max_depth="
                 f"{tree.depth}), but memory is {format_size(self.memory)}. {self._advice(tree)}"
             )
-        spare = max(self._limit - needed, 0) // (self.bins * _BIN_BYTES * tree.targets)
+        node = self.bins * _BIN_BYTES * tree.targets * self.boosters
+        spare = max(self._limit - needed, 0) // node
         room = tree.widest + spare
         return None if room >= tree.nodes else max(room, 1)
 
@@ -115,7 +108,7 @@ class Shape:
         pages = min(_PAGES_HELD, math.ceil(self.rows / self._page_rows))
         histograms = tree.histograms * tree.targets * self.bins * _BIN_BYTES
         bins = self.bins * _EDGE_BYTES
-        return histograms + bins + pages * self._page_bytes(self._page_rows)
+        return self.boosters * (histograms + bins + pages * self._page_bytes(self._page_rows))
 
     def _advice(self, tree: "_Tree") -> str:
         # More memory means a larger sample, which may find more bins.

@@ -19,7 +19,7 @@ from featurestore._errors import ArgumentError, ArgumentTypeError, FeatureStoreE
 from featurestore._training.cluster import Opaque, split
 from featurestore._training.data import Data
 from featurestore.xgboost._cache import cache_parent
-from featurestore.xgboost._job import EachRound, Job
+from featurestore.xgboost._job import EachRound, Fold, Job
 
 _POLL_SECONDS = 0.2
 # How long workers may take to join, and to give up after another has failed.
@@ -39,8 +39,8 @@ def check_client(client: Any, data: Data) -> None:
         raise ArgumentError("The cluster has no workers yet. Call client.wait_for_workers first.")
 
 
-def run_on_cluster(client: Any, job: Job, threads: int) -> tuple[xgb.Booster, dict[str, Any]]:
-    """Run a share of the job on each worker. With `threads` of 0 each uses all of its own."""
+def run_on_cluster(client: Any, job: Job, threads: int) -> Any:
+    """Run the job on a partition of the rows at each worker. `threads` of 0 means all of its."""
     from distributed import Lock
 
     # Two trainings at once could each hold some workers, and wait for the rest for ever.
@@ -52,12 +52,14 @@ def run_on_cluster(client: Any, job: Job, threads: int) -> tuple[xgb.Booster, di
     ):
         cores = client.nthreads()
         # Every worker needs rows of every matrix.
-        fewest = min(len(data) for data in (job.data, *(d for d, _ in job.evals)) if data)
+        fewest = min(map(len, job.all_data))
         workers = sorted(cores)[:fewest]
-        shares = _shares(job, [threads if threads > 0 else cores[worker] for worker in workers])
+        partitions = _partitions(
+            job, [threads if threads > 0 else cores[worker] for worker in workers]
+        )
         checks = [
-            client.submit(_check, share, workers=[worker], pure=False)
-            for worker, share in zip(workers, shares, strict=True)
+            client.submit(_check, partition, workers=[worker], pure=False)
+            for worker, partition in zip(workers, partitions, strict=True)
         ]
         _watch(client, checks, workers)
         # All must cache the same histograms, or they would exchange different ones.
@@ -67,32 +69,32 @@ def run_on_cluster(client: Any, job: Job, threads: int) -> tuple[xgb.Booster, di
         # The scheduler hosts the tracker: every worker can reach it, but maybe not this process.
         address = client.run_on_scheduler(_start_tracker, name, len(workers))
         futures = [
-            client.submit(_work, share, params, address, rank, name, workers=[worker], pure=False)
-            for rank, (worker, share) in enumerate(zip(workers, shares, strict=True))
+            client.submit(
+                _work, partition, params, address, rank, name, workers=[worker], pure=False
+            )
+            for rank, (worker, partition) in enumerate(zip(workers, partitions, strict=True))
         ]
         try:
             shown = job.settings.progress
             with progress_bar("Boosting", job.rounds, enabled=shown, unit="rounds") as advance:
                 _watch(client, futures, workers, name, advance)
-            result: tuple[xgb.Booster, dict[str, Any]] = futures[0].result()
-            return result
+            return futures[0].result()
         finally:
             _clean_up(client, name, futures, workers, job.cache_dir)
 
 
-def _shares(job: Job, threads: list[int]) -> list[Opaque]:
-    parts = split(job.data, len(threads))
-    evals = [(data and split(data, len(threads)), name) for data, name in job.evals]
+def _partitions(job: Job, threads: list[int]) -> list[Opaque]:
+    def divide(fold: Fold) -> list[Fold]:
+        evals = [(data and split(data, len(threads)), name) for data, name in fold.evals]
+        return [
+            Fold(data, [(each[rank] if each else None, name) for each, name in evals], fold.grid)
+            for rank, data in enumerate(split(fold.data, len(threads)))
+        ]
+
+    settings = replace(job.settings, progress=False)
     return [
-        Opaque(
-            replace(
-                job,
-                data=part,
-                evals=[(each[rank] if each else None, name) for each, name in evals],
-                settings=replace(job.settings, threads=threads[rank], progress=False),
-            )
-        )
-        for rank, part in enumerate(parts)
+        Opaque(replace(job, folds=folds, settings=replace(settings, threads=count)))
+        for count, *folds in zip(threads, *map(divide, job.folds), strict=True)
     ]
 
 
@@ -159,8 +161,8 @@ _trackers: dict[str, RabitTracker] = {}
 _stopped: set[str] = set()
 
 
-def _check(share: Opaque) -> Any:
-    return share.value.check()
+def _check(partition: Opaque) -> Any:
+    return partition.value.check()
 
 
 def _start_tracker(name: str, count: int, dask_scheduler: Any) -> dict[str, Any]:
@@ -188,11 +190,11 @@ def _free_tracker(name: str, dask_scheduler: Any) -> None:
 
 
 def _work(
-    share: Opaque, params: dict[str, Any], address: dict[str, Any], rank: int, name: str
+    partition: Opaque, params: dict[str, Any], address: dict[str, Any], rank: int, name: str
 ) -> Any:
     from distributed import worker_client
 
-    job, done = share.value, 0
+    job, done = partition.value, 0
 
     def advance(count: int) -> None:
         nonlocal done

@@ -1,111 +1,102 @@
-"""One process's part in a training: build its matrices, and boost."""
+"""One process's work in a training: build its matrices, and boost."""
 
-import re
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import xgboost as xgb
 
 from featurestore._base.interrupts import check_interrupt, defer_interrupts, interruptible
 from featurestore._base.progress import progress_bar
-from featurestore._errors import FeatureStoreError
 from featurestore._storage.local import PathLike
 from featurestore._training.data import Data
 from featurestore.xgboost._bins import Grid
-from featurestore.xgboost._budget import Shape
 from featurestore.xgboost._cache import cache_parent
+from featurestore.xgboost._errors import plain_errors
 from featurestore.xgboost._matrix import Settings, build
+
+# Named rows to score after each round. None stands for the training rows.
+Evals: TypeAlias = list[tuple[Data | None, str]]
+
+
+class Fold(NamedTuple):
+    """The rows and bins of one booster."""
+
+    data: Data
+    evals: Evals
+    grid: Grid | None
+
+
+class Matrices(NamedTuple):
+    train: xgb.DMatrix
+    evals: list[tuple[xgb.DMatrix, str]]
 
 
 @dataclass(frozen=True)
 class Job:
-    """An entry of `evals` with no data is the training data. `options` go to `xgboost.train`."""
+    """`boost(params, matrices, rounds, callbacks)` trains a booster for each fold."""
 
     params: dict[str, Any]
-    data: Data
-    evals: list[tuple[Data | None, str]]
+    folds: list[Fold]
     settings: Settings
-    grid: Grid | None
     cache_dir: PathLike | None
     rounds: int
     callbacks: list[xgb.callback.TrainingCallback]
-    options: dict[str, Any]
+    boost: Callable[..., Any]
+    # Printed scores would break up a progress bar, and they show progress themselves.
+    prints_scores: bool
+
+    @property
+    def all_data(self) -> list[Data]:
+        """The rows of every matrix."""
+        held_out = (data for fold in self.folds for data, _ in fold.evals if data is not None)
+        return [*(fold.data for fold in self.folds), *held_out]
 
     def check(self) -> dict[str, Any]:
         """Refuse what this machine has no room for. Return the parameters that make it fit."""
-        shape = Shape.of(
-            self.data, self.grid, self.settings.max_bin, self.settings.memory, self.settings.leeway
-        )
+        settings = self.settings
+        shapes = [settings.shape(fold.data, fold.grid) for fold in self.folds]
+        shape = max(shapes, key=lambda each: each.bins)
         shape.check_sketch()
-        nodes = shape.cached_nodes(self.params, self.settings.threads)
-        held_out = sum(len(data) for data, _ in self.evals if data is not None)
-        shape.check_disk(cache_parent(self.cache_dir), held_out)
+        nodes = shape.cached_nodes(self.params, settings.threads)
+        shape.check_disk(cache_parent(self.cache_dir), sum(map(len, self.all_data)))
         return {} if nodes is None else {"max_cached_hist_node": nodes}
 
-    def run(
-        self, together: AbstractContextManager[Any] | None = None
-    ) -> tuple[xgb.Booster, dict[str, Any]]:
-        """Return the booster and its scores. `together` joins the other workers, if any."""
-        settings = self.settings
-        history: dict[str, Any] = {}
-        params = {"nthread": settings.threads} | self.check() | self.params
-        parent = cache_parent(self.cache_dir)
-        ref = None if self.grid is None else self.grid.reference(settings.threads)
+    def run(self, together: AbstractContextManager[Any] | None = None) -> Any:
+        """Return the result of `boost`. `together` joins the other workers, if any."""
+        params = {"nthread": self.settings.threads} | self.check() | self.params
+        # xgboost would sketch a reference across the workers, once they have joined.
+        threads = self.settings.threads
+        refs = [fold.grid.reference(threads) if fold.grid else None for fold in self.folds]
         with (
             defer_interrupts(),
-            _plain_errors(self.data),
+            plain_errors(self.folds[0].data.where),
             together or nullcontext(),
             ExitStack() as stack,
         ):
-            dtrain = stack.enter_context(build(self.data, settings, ref, parent))
-            del ref
-            evals = [
-                (
-                    stack.enter_context(build(data, settings, dtrain, parent)) if data else dtrain,
-                    name,
-                )
-                for data, name in self.evals
-            ]
-            # Printed scores would break up the bar, and they show progress themselves.
-            shown = settings.progress and not (evals and self.options["verbose_eval"])
+            matrices = [self._build(fold, refs.pop(0), stack) for fold in self.folds]
+            shown = self.settings.progress and not self.prints_scores
             advance = stack.enter_context(
                 progress_bar("Boosting", self.rounds, enabled=shown, unit="rounds")
             )
-            booster = _boost(
-                params,
-                dtrain,
-                self.rounds,
-                evals=evals,
-                evals_result=history,
-                callbacks=[EachRound(advance), *self.callbacks],
-                **self.options,
-            )
-        return booster, history
+            callbacks = [EachRound(advance), *self.callbacks]
+            try:
+                return interruptible(self.boost)(params, matrices, self.rounds, callbacks)
+            except KeyboardInterrupt as error:
+                # A notebook keeps the traceback, whose booster keeps the matrices' threads.
+                traceback.clear_frames(error.__traceback__)
+                raise
 
+    def _build(self, fold: Fold, ref: xgb.DMatrix | None, stack: ExitStack) -> Matrices:
+        def matrix(data: Data, ref: xgb.DMatrix | None) -> xgb.DMatrix:
+            parent = cache_parent(self.cache_dir)
+            return stack.enter_context(build(data, self.settings, ref, parent))
 
-def _boost(*arguments: Any, **options: Any) -> xgb.Booster:
-    try:
-        return interruptible(xgb.train)(*arguments, **options)
-    except KeyboardInterrupt as error:
-        # A notebook keeps the traceback, whose booster would keep the matrices and their threads.
-        traceback.clear_frames(error.__traceback__)
-        raise
-
-
-class TrainingError(FeatureStoreError, xgb.core.XGBoostError):
-    """xgboost refused a parameter or a value, or failed."""
-
-
-@contextmanager
-def _plain_errors(data: Data) -> Iterator[None]:
-    try:
-        yield
-    except xgb.core.XGBoostError as error:
-        reason = re.sub(r"^\[[\d:]+\] \S+ ", "", str(error).partition("Stack trace:")[0]).strip()
-        raise TrainingError(f"{data.where}: xgboost failed: {reason}") from error
+        train = matrix(fold.data, ref)
+        evals = [(matrix(data, train) if data else train, name) for data, name in fold.evals]
+        return Matrices(train, evals)
 
 
 class EachRound(xgb.callback.TrainingCallback):

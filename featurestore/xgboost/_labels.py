@@ -9,7 +9,8 @@ import xgboost as xgb
 
 from featurestore._base.arguments import listing
 from featurestore._base.rows import Array
-from featurestore._errors import SchemaError
+from featurestore._errors import ArgumentError, SchemaError
+from featurestore._training.batches import gather
 from featurestore._training.data import Data
 from featurestore._training.labels import count_labels
 
@@ -24,7 +25,7 @@ def labels_in(parts: Sequence[Data], memory: int, *, progress: bool) -> list[Any
     return sorted(found)
 
 
-def choose_classes(
+def _choose_classes(
     parts: Sequence[Data], count: int | None, memory: int, *, progress: bool
 ) -> list[Any]:
     """Return the label of each code. `count` is the number of classes, where that is fixed.
@@ -77,3 +78,50 @@ def objective_of(booster: xgb.Booster) -> tuple[str, int]:
     """Return a trained model's objective and its `num_class`, which is 0 if it has none."""
     learner = json.loads(booster.save_config())["learner"]
     return learner["objective"]["name"], int(learner["learner_model_param"]["num_class"])
+
+
+def settle(
+    params: dict[str, Any],
+    parts: Sequence[Data],
+    model: xgb.Booster | None,
+    custom: bool,
+    memory: int,
+    progress: bool,
+) -> list[Any] | None:
+    """Return the label of each code, or None if targets pass unchanged. It sets `num_class`."""
+    data, objective = parts[0], str(params.get("objective", ""))
+    text, kind = data.has_text_targets, data.empty("y").dtype.kind
+    if not text:
+        data.require_numbers("y")
+    if objective.startswith("rank:") and not all("qid" in part for part in parts):
+        raise ArgumentError(f"{objective} needs qid=, the column that gives each row's query.")
+    multiclass = objective.startswith("multi:") or int(params.get("num_class", 0)) > 1
+    binary = objective.startswith("binary:")
+    if not (multiclass or binary):
+        if text or not (objective or custom or kind == "f"):
+            raise ArgumentError(
+                f"{data.where}: {data.name('y')} looks like class labels, which xgboost would "
+                "regress. Set params['objective'] to 'multi:softprob' or 'binary:logistic' to "
+                "classify, or to 'reg:squarederror' if they are quantities."
+            )
+        return None
+    if multiclass and data.width("y") > 1:
+        raise SchemaError(
+            f"{data.where}: {data.name('y')} holds {data.width('y')} values in a row, but a "
+            "multiclass objective takes one label. For several yes-or-no targets, use "
+            "'binary:logistic'."
+        )
+    if model is not None and (classes := saved_classes(model)) is not None:
+        return classes
+    if binary and (data.width("y") > 1 or (kind == "f" and _are_probabilities(data, memory))):
+        return None
+    count = int(params.get("num_class", 0)) or None if multiclass else 2
+    classes = _choose_classes(parts, count, memory, progress=progress)
+    if multiclass:
+        params.setdefault("num_class", max(len(classes), 2))
+    return classes
+
+
+def _are_probabilities(data: Data, memory: int) -> bool:
+    targets = gather(data, "y", memory)
+    return not ((targets < 0) | (targets > 1)).any()

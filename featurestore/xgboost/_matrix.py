@@ -58,8 +58,10 @@ def matrix(
 
     Examples
     --------
-    >>> with matrix(train) as dtrain, matrix(val, ref=dtrain) as dval:  # doctest: +SKIP
-    ...     booster = xgboost.train(params, dtrain, evals=[(dval, "val")])
+    >>> import xgboost
+    >>> train, val = store.split([0.8, 0.2])
+    >>> with fst.xgboost.matrix(train) as dtrain, fst.xgboost.matrix(val, ref=dtrain) as dval:
+    ...     booster = xgboost.train({}, dtrain, evals=[(dval, "val")], verbose_eval=False)
     """
     budget = parse_size(memory)
     rows = resolve(data, budget, x=x, y=y, sample_weight=sample_weight, qid=qid)
@@ -80,11 +82,11 @@ def matrix(
     if ref is None and sketch_rows is not None:
         grid = settings.find_grid(rows, sketch_rows)
         ref = grid.reference(settings.threads)
-    shape = Shape.of(rows, grid, max_bin, budget)
+    shape = settings.shape(rows, grid)
     if ref is None:
         shape.check_sketch()
     parent = cache_parent(cache_dir)
-    shape.check_disk(parent)
+    shape.check_disk(parent, len(rows))
     with build(rows, settings, ref, parent) as built:
         yield built
 
@@ -108,6 +110,24 @@ class Settings:
     threads: int
     progress: bool
     leeway: int = 0
+    boosters: int = 1
+
+    def shape(self, data: Data, grid: _bins.Grid | None, bins: int | None = None) -> Shape:
+        """With no `grid`, xgboost sketches every row. `bins` is an estimate of their total."""
+        if bins is None:
+            bins = grid.bins if grid else data.width() * min(self.max_bin, len(data))
+        return Shape(
+            data.where,
+            len(data),
+            data.width(),
+            bins,
+            self.max_bin,
+            self.memory,
+            self.leeway,
+            sketches_all=grid is None,
+            has_missing=grid is not None and grid.has_missing,
+            boosters=self.boosters,
+        )
 
     def find_grid(
         self,
@@ -146,7 +166,7 @@ def build(
     data: Data, settings: Settings, ref: xgb.DMatrix | None, parent: str
 ) -> Iterator[xgb.DMatrix]:
     """Give the matrix of the data, with its pages in a new folder under `parent`."""
-    groups = _query_sizes(data, settings.memory) if "qid" in data else None
+    groups = query_sizes(data, settings.memory) if "qid" in data else None
     built = _Matrix.__new__(_Matrix)
     stack = ExitStack()
     try:
@@ -169,7 +189,7 @@ def build(
             stack.close()
 
 
-def _query_sizes(data: Data, memory: int) -> Array:
+def query_sizes(data: Data, memory: int) -> Array:
     queries = gather(data, "qid", memory)
     starts = np.flatnonzero(np.append(True, queries[1:] != queries[:-1]))
     if len(np.unique(queries[starts])) < len(starts):
@@ -224,7 +244,7 @@ class _Batches(xgb.DataIter):
     def _feed(self, input_data: Callable[..., None]) -> bool:
         data, memory = self._data, self._settings.memory
         if self._batches is None:
-            size = page_rows(data.width(), memory)
+            size = page_rows(data.width(), memory, self._settings.boosters)
             self._batches = self._pass.enter_context(
                 scan(data, booster_read_memory(memory), size=size)
             )

@@ -3,17 +3,20 @@
 import functools
 from typing import Any
 
-import numpy as np
 import xgboost as xgb
 
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size
+from featurestore._base.interrupts import interruptible
 from featurestore._base.rows import Array
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._roles import resolve
-from featurestore._training.apply import apply
+from featurestore._training.apply import Function, apply
 from featurestore.xgboost import _labels
+from featurestore.xgboost._errors import plain_errors
+from featurestore.xgboost._estimator import BoosterClassifier, as_estimator
 
 
+@interruptible
 def predict(
     booster: xgb.Booster,
     data: Any,
@@ -21,6 +24,7 @@ def predict(
     x: Any = "x",
     labels: bool = False,
     output_margin: bool = False,
+    pred_contribs: bool = False,
     iteration_range: tuple[int, int] | None = None,
     memory: Size = DEFAULT_MEMORY,
     progress: bool = True,
@@ -38,6 +42,9 @@ def predict(
         Return each row's most likely class, as it was stored, in place of probabilities.
     output_margin
         Return raw scores, as `Booster.predict` does.
+    pred_contribs
+        Return each feature's SHAP value and then the bias, as `Booster.predict` does. That is
+        `(rows, features + 1)`, or `(rows, classes, features + 1)`: larger than the data itself.
     iteration_range
         The rounds to use. By default it is those up to the best, after early stopping, or else all.
     """
@@ -50,38 +57,14 @@ def predict(
     rows = resolve(data, budget, x=x)
     rows.require_numbers("x")
     rows.require_features(booster.num_features())
-    if iteration_range is None:
-        best = booster.attr("best_iteration")
-        iteration_range = (0, 0 if best is None else int(best) + 1)
-    if labels and output_margin:
-        raise ArgumentError("Ask for labels or for output_margin, not both.")
-    function = functools.partial(_predict, booster, iteration_range, labels or output_margin)
-    if labels:
-        objective, count = _labels.objective_of(booster)
-        classes = _labels.saved_classes(booster)
-        if not (classes or count or objective.startswith("binary:")):
-            raise ArgumentError(
-                f"labels=True needs a classifier, but the objective is {objective}."
-            )
-        known = classes or range(max(count, 2))
-        names = np.array(known, object if isinstance(known[0], str) else None)
-        function = functools.partial(_decode, function, names, bool(count))
-    return apply(function, rows, budget, label="Predicting" if progress else None)
-
-
-def _predict(booster: xgb.Booster, rounds: tuple[int, int], margin: bool, rows: Array) -> Array:
-    return np.asarray(
-        booster.inplace_predict(
-            np.ascontiguousarray(rows, np.float32),
-            iteration_range=rounds,
-            predict_type="margin" if margin else "value",
-            validate_features=False,
-        )
-    )
-
-
-def _decode(margins: Any, names: Array, multiclass: bool, rows: Array) -> Array:
-    found = margins(rows)
-    # num_class may be more than the labels that were seen.
-    codes = found[:, : len(names)].argmax(1) if multiclass else (found > 0).astype(np.intp)
-    return np.asarray(names.take(codes, mode="clip"))
+    if labels + output_margin + pred_contribs > 1:
+        raise ArgumentError("Ask for only one of labels, output_margin and pred_contribs.")
+    model = as_estimator(booster, iteration_range)
+    if labels and not isinstance(model, BoosterClassifier):
+        objective = _labels.objective_of(booster)[0]
+        raise ArgumentError(f"labels=True needs a classifier, but the objective is {objective}.")
+    function: Function = functools.partial(model.output, margin=output_margin)
+    if labels or pred_contribs:
+        function = model.predict if labels else model.contributions
+    with plain_errors(rows.where):
+        return apply(function, rows, budget, label="Predicting" if progress else None)

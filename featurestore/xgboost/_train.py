@@ -1,5 +1,6 @@
 """`train`: check the parameters against the data, find classes and bins, and run the job."""
 
+import functools
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -7,23 +8,18 @@ from typing import Any
 
 import xgboost as xgb
 
-from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size, whole_number
+from featurestore._base.arguments import Size
 from featurestore._base.interrupts import interruptible
-from featurestore._base.threads import thread_count
-from featurestore._errors import ArgumentError, ArgumentTypeError, SchemaError
+from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._roles import resolve, resolve_held_out
 from featurestore._storage.local import PathLike
-from featurestore._training.batches import gather
 from featurestore._training.data import Data
 from featurestore._training.labels import require_same_kind
 from featurestore.xgboost import _labels
-from featurestore.xgboost._budget import Shape, default_leeway
-from featurestore.xgboost._cluster import check_client, run_on_cluster
-from featurestore.xgboost._job import Job
-from featurestore.xgboost._matrix import SKETCH_ROWS, Settings, check_data
-
-# The parameters that are read here too. xgboost takes them as text as well.
-_COUNTS = {"max_bin", "max_depth", "max_leaves", "n_jobs", "nthread", "num_class", "num_target"}
+from featurestore.xgboost._job import Evals, Matrices
+from featurestore.xgboost._matrix import SKETCH_ROWS, check_data
+from featurestore.xgboost._params import checked, inherited
+from featurestore.xgboost._run import Runner
 
 
 @interruptible
@@ -89,64 +85,85 @@ def train(
     Examples
     --------
     >>> params = {"objective": "multi:softprob", "max_depth": 4}
-    >>> booster = fst.xgboost.train(params, train, evals=[(val, "val")])  # doctest: +SKIP
+    >>> train, val = store.split([0.8, 0.2])
+    >>> booster = fst.xgboost.train(params, train, evals=[(val, "val")])
     """
-    budget, params = parse_size(DEFAULT_MEMORY if memory is None else memory), _checked(params)
-    leeway = default_leeway() if memory is None else 0
-    if y is None:
-        raise ArgumentError("xgboost needs a target, but y is None.")
+    runner, params = Runner(memory, client, progress, sketch_rows, cache_dir), checked(params)
     roles = {"x": x, "y": y, "sample_weight": sample_weight, "qid": qid}
-    rows = resolve(data, budget, **roles)
-    check_data(rows)
-    held_out = _held_out(evals, data, rows, roles, budget)
+    rows = training_rows(data, runner.budget, **roles)
+    held_out = _held_out(evals, data, rows, roles, runner.budget)
     if early_stopping_rounds and not held_out:
         raise ArgumentError("early_stopping_rounds needs rows to score: evals=[(val, 'val')].")
-    rounds = whole_number(num_boost_round, "num_boost_round")
-    if client is not None:
-        check_client(client, rows)
     model = _load(xgb_model)
     if model is not None:
         rows.require_features(model.num_features())
-        params = _inherited(model) | params
+        params = inherited(model) | params
+    runner.check(params, rows, num_boost_round)
     parts = [rows, *(part for part, _ in held_out if part is not None)]
-    classes = _settle_classes(params, parts, model, obj is not None, budget, progress)
-    max_bin = whole_number(params.setdefault("max_bin", 256), "max_bin", minimum=2)
-    asked = int(params.get("nthread", params.get("n_jobs", 0)))
-    settings = Settings(
-        classes, max_bin, budget, asked if asked > 0 else thread_count(), progress, leeway
-    )
-    grid = None
-    if sketch_rows is not None:
-
-        def foresee(bins: int) -> None:
-            shape = Shape(rows.where, len(rows), rows.width(), bins, max_bin, budget, leeway)
-            shape.cached_nodes(params, settings.threads if client is None else 1)
-
-        grid = settings.find_grid(rows, sketch_rows, model, foresee)
-    job = Job(
+    booster, history = train_on(
+        runner,
         params,
         rows,
         held_out,
-        settings,
-        grid,
-        cache_dir,
-        rounds,
-        [_KeepClasses(classes), *(callbacks or ())],
-        {
-            "early_stopping_rounds": early_stopping_rounds,
-            "verbose_eval": verbose_eval,
-            "xgb_model": model,
-            "obj": obj,
-            "custom_metric": custom_metric,
-            "maximize": maximize,
-        },
+        num_boost_round,
+        classes=_labels.settle(params, parts, model, obj is not None, runner.budget, progress),
+        callbacks=callbacks,
+        early_stopping_rounds=early_stopping_rounds,
+        verbose_eval=verbose_eval,
+        xgb_model=model,
+        obj=obj,
+        custom_metric=custom_metric,
+        maximize=maximize,
     )
-    booster, history = job.run() if client is None else run_on_cluster(client, job, asked)
-    if "nthread" not in params and "n_jobs" not in params:
-        booster.set_param({"nthread": 0})  # The model may be used on another machine.
     if evals_result is not None:
         evals_result.update(history)
     return booster
+
+
+def training_rows(data: Any, memory: int, **roles: Any) -> Data:
+    if roles["y"] is None:
+        raise ArgumentError("xgboost needs a target, but y is None.")
+    rows = resolve(data, memory, **roles)
+    check_data(rows)
+    return rows
+
+
+def train_on(
+    runner: Runner,
+    params: dict[str, Any],
+    data: Data,
+    evals: Evals,
+    rounds: int,
+    *,
+    classes: list[Any] | None,
+    callbacks: Sequence[xgb.callback.TrainingCallback] | None,
+    **options: Any,
+) -> tuple[xgb.Booster, dict[str, Any]]:
+    """Return the booster and its scores. `options` go to `xgboost.train`."""
+    booster, history = runner.run(
+        functools.partial(_boost, **options),
+        params,
+        [(data, evals)],
+        rounds,
+        classes=classes,
+        callbacks=[_KeepClasses(classes), *(callbacks or ())],
+        prints_scores=bool(evals and options["verbose_eval"]),
+        model=options.get("xgb_model"),
+    )
+    if "nthread" not in params and "n_jobs" not in params:
+        booster.set_param({"nthread": 0})  # The model may be used on another machine.
+    return booster, history
+
+
+def _boost(
+    params: dict[str, Any], matrices: list[Matrices], rounds: int, callbacks: Any, **options: Any
+) -> tuple[xgb.Booster, dict[str, Any]]:
+    ((dtrain, evals),) = matrices
+    history: dict[str, Any] = {}
+    booster = xgb.train(
+        params, dtrain, rounds, evals=evals, evals_result=history, callbacks=callbacks, **options
+    )
+    return booster, history
 
 
 class _KeepClasses(xgb.callback.TrainingCallback):
@@ -161,34 +178,8 @@ class _KeepClasses(xgb.callback.TrainingCallback):
         return model
 
 
-def _checked(params: Any) -> dict[str, Any]:
-    if not isinstance(params, Mapping):
-        raise ArgumentTypeError(
-            f"The first argument must be a dict of xgboost's parameters, not a "
-            f"{type(params).__name__}."
-        )
-    given = {name: value for name, value in params.items() if value is not None}
-    if (
-        given.get("tree_method", "hist") not in ("hist", "auto")
-        or given.get("booster") == "gblinear"
-    ):
-        raise ArgumentError(
-            "External memory trains trees with tree_method='hist' only. Leave tree_method and "
-            "booster out; for a linear model, use fst.sklearn.fit."
-        )
-    for name in given.keys() & _COUNTS:
-        value = given[name]
-        whole = isinstance(value, str | float) and str(value).removesuffix(".0").isdecimal()
-        given[name] = whole_number(int(float(value)) if whole else value, name, minimum=-1)
-    if "n_estimators" in given:
-        raise ArgumentError("xgboost.train ignores n_estimators. Pass num_boost_round= instead.")
-    return given
-
-
-def _held_out(
-    evals: Any, data: Any, rows: Data, roles: dict[str, Any], memory: int
-) -> list[tuple[Data | None, str]]:
-    found: list[tuple[Data | None, str]] = []
+def _held_out(evals: Any, data: Any, rows: Data, roles: dict[str, Any], memory: int) -> Evals:
+    found: Evals = []
     for entry in evals if isinstance(evals, list | tuple) else [] if evals is None else [None]:
         if not (isinstance(entry, list | tuple) and len(entry) == 2 and isinstance(entry[1], str)):
             raise ArgumentTypeError("evals must be a list of (data, name), as in [(val, 'val')].")
@@ -214,59 +205,3 @@ def _load(given: Any) -> xgb.Booster | None:
     # An earlier best round would make `predict` leave out every new tree.
     model.set_attr(best_iteration=None, best_score=None)
     return model
-
-
-def _inherited(model: xgb.Booster) -> dict[str, Any]:
-    """Return the parameters of a model that decide its labels, its bins and its memory."""
-    objective, count = _labels.objective_of(model)
-    booster = json.loads(model.save_config())["learner"]["gradient_booster"]
-    tree = booster.get("gbtree", booster).get("tree_train_param", {})
-    found: dict[str, Any] = {"objective": objective} | ({"num_class": count} if count else {})
-    return found | {name: int(tree[name]) for name in ("max_bin", "max_depth") if name in tree}
-
-
-def _settle_classes(
-    params: dict[str, Any],
-    parts: Sequence[Data],
-    model: xgb.Booster | None,
-    custom: bool,
-    memory: int,
-    progress: bool,
-) -> list[Any] | None:
-    """Return the label of each code, or None if targets pass unchanged. It sets `num_class`."""
-    data, objective = parts[0], str(params.get("objective", ""))
-    text, kind = data.has_text_targets, data.empty("y").dtype.kind
-    if not text:
-        data.require_numbers("y")
-    if objective.startswith("rank:") and not all("qid" in part for part in parts):
-        raise ArgumentError(f"{objective} needs qid=, the column that gives each row's query.")
-    multiclass = objective.startswith("multi:") or int(params.get("num_class", 0)) > 1
-    binary = objective.startswith("binary:")
-    if not (multiclass or binary):
-        if text or not (objective or custom or kind == "f"):
-            raise ArgumentError(
-                f"{data.where}: {data.name('y')} looks like class labels, which xgboost would "
-                "regress. Set params['objective'] to 'multi:softprob' or 'binary:logistic' to "
-                "classify, or to 'reg:squarederror' if they are quantities."
-            )
-        return None
-    if multiclass and data.width("y") > 1:
-        raise SchemaError(
-            f"{data.where}: {data.name('y')} holds {data.width('y')} values in a row, but a "
-            "multiclass objective takes one label. For several yes-or-no targets, use "
-            "'binary:logistic'."
-        )
-    if model is not None and (classes := _labels.saved_classes(model)) is not None:
-        return classes
-    if binary and (data.width("y") > 1 or (kind == "f" and _are_probabilities(data, memory))):
-        return None
-    count = int(params.get("num_class", 0)) or None if multiclass else 2
-    classes = _labels.choose_classes(parts, count, memory, progress=progress)
-    if multiclass:
-        params.setdefault("num_class", max(len(classes), 2))
-    return classes
-
-
-def _are_probabilities(data: Data, memory: int) -> bool:
-    targets = gather(data, "y", memory)
-    return not ((targets < 0) | (targets > 1)).any()

@@ -10,7 +10,9 @@ import pytest
 import xgboost as xgb
 from distributed import Client, LocalCluster
 from oracles import wait_until
+from sklearn.feature_selection import SelectKBest
 from sklearn.linear_model import Ridge, SGDRegressor
+from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
 import featurestore as fst
@@ -130,6 +132,23 @@ def test_early_stopping_with_a_full_sketch_and_a_client_that_is_not_the_default(
             client=client,
         )
     assert booster.best_iteration + 3 == booster.num_boosted_rounds() < 100
+
+
+def test_cv_and_estimators_train_on_the_active_client(cluster, store):
+    def rank(found, data):
+        return "rank", xgb.collective.get_rank()
+
+    def run():
+        model = make_pipeline(SelectKBest(k=5), xgb.XGBClassifier(n_estimators=2, max_bin=32))
+        table = fst.xgboost.cv(PARAMS, store, num_boost_round=2, nfold=2, custom_metric=rank)
+        return fst.sklearn.fit(model, store, y="code").predict_proba(store["x"][:]), table
+
+    here, alone = run()
+    with Client(cluster):
+        there, together = run()
+    np.testing.assert_allclose(there, here, atol=1e-4)
+    np.testing.assert_allclose(together.filter(like="loss"), alone.filter(like="loss"), atol=1e-4)
+    assert (alone["test-rank-mean"][0], together["test-rank-mean"][0]) == (0, 0.5)
 
 
 def test_fewer_rows_than_workers(client, store):

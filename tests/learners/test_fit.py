@@ -17,8 +17,7 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.feature_extraction.text import HashingVectorizer
 from sklearn.frozen import FrozenEstimator
 from sklearn.kernel_approximation import RBFSampler
-from sklearn.linear_model import LogisticRegression, SGDClassifier, SGDRegressor
-from sklearn.model_selection import GridSearchCV
+from sklearn.linear_model import SGDClassifier, SGDRegressor
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.multioutput import MultiOutputClassifier, MultiOutputRegressor
 from sklearn.naive_bayes import GaussianNB, MultinomialNB
@@ -329,11 +328,9 @@ def test_validation_scores_are_sklearns(digits, capsys):
 @pytest.mark.parametrize(
     ("estimator", "options", "message"),
     [
-        (LogisticRegression(), {}, "SGDClassifier.loss='log_loss'"),
         (RandomForestClassifier(), {}, "fst.xgboost.train"),
         (KMeans(), {}, "MiniBatchKMeans"),
         (make_pipeline(PCA(), SGDClassifier()), {}, "PCA has no partial_fit.*fst.sklearn.pca"),
-        (GridSearchCV(SGDClassifier(), {}), {}, "a loop"),
         (MLPClassifier(solver="lbfgs"), {}, "solver='adam'"),
         (SGDClassifier, {}, "not a class"),
         ("sgd", {}, "must be an estimator"),

@@ -1,0 +1,116 @@
+"""`XGBClassifier` and `XGBRegressor`, trained as `fst.xgboost.train` does.
+
+xgboost is imported only once one of its estimators has been passed.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from featurestore._base.arguments import DEFAULT_MEMORY, listing, parse_size, whole_number
+from featurestore._base.rows import Array
+from featurestore._errors import ArgumentError, SchemaError
+from featurestore._read.blocks import active_client
+from featurestore._training.apply import through, transformed
+from featurestore._training.data import Data
+from featurestore._training.labels import count_labels
+from featurestore.sklearn import _estimators as estimators
+from featurestore.sklearn._options import Options
+
+
+def check_boosting(step: Any, options: Options) -> None:
+    """Refuse what external memory cannot honour."""
+    from featurestore.xgboost._params import check_device, checked
+
+    name = type(step).__name__
+    if step.feature_types is not None or step.feature_weights is not None:
+        given = "feature_weights" if step.feature_types is None else "feature_types"
+        raise ArgumentError(f"{name} cannot take {given} in external memory. Leave it out.")
+    if options.scoring is not None:
+        raise ArgumentError(f"{name} scores val by its own eval_metric. Leave scoring out.")
+    if options.held_out is None and (options.patience is not None or step.early_stopping_rounds):
+        raise ArgumentError(
+            "patience and early_stopping_rounds need rows to score on. Pass val=, for example "
+            "from train, val = store.split([0.9, 0.1])."
+        )
+    check_device(checked(step.get_xgb_params()), active_client())
+
+
+def fit_boosting(step: Any, before: Sequence[Any], data: Data, options: Options) -> None:
+    """Do what the estimator's own `fit` does, with external memory in place of its matrices."""
+    import xgboost as xgb
+    from xgboost.sklearn import _objective_decorator
+
+    from featurestore.xgboost._params import checked
+    from featurestore.xgboost._run import Runner
+    from featurestore.xgboost._train import train_on
+
+    parts = [part for part in (data, options.held_out) if part is not None]
+    _, metric, params, _ = step._configure_fit(None, step.get_xgb_params(), None)
+    custom = _objective_decorator(step.objective) if callable(step.objective) else None
+    classifier = estimators.kind_of(step) == "classifier"
+    if custom is not None or params.get("objective") is None:
+        params["objective"] = "binary:logistic" if classifier else "reg:squarederror"
+    count = _class_count(step, parts, options) if classifier else 0
+    if count > 2:
+        params["num_class"] = count
+        if params["objective"] != "multi:softmax":
+            params["objective"] = "multi:softprob"
+    if before or not np.isnan(step.missing):
+        prepare = functools.partial(_dense, before, step.missing)
+        parts = [transformed(prepare, part, options.memory) for part in parts]
+    patience = step.early_stopping_rounds
+    if options.patience is not None:
+        patience = whole_number(options.patience, "patience", minimum=1)
+    default = options.memory == parse_size(DEFAULT_MEMORY)
+    runner = Runner(None if default else options.memory, active_client(), options.progress)
+    params, rounds = checked(params), step.get_num_boosting_rounds()
+    runner.check(params, data, rounds)
+    with xgb.config_context(verbosity=step.verbosity):
+        step._Booster, history = train_on(
+            runner,
+            params,
+            parts[0],
+            [(part, "validation_0") for part in parts[1:]],
+            rounds,
+            classes=None,
+            callbacks=step.callbacks,
+            early_stopping_rounds=patience,
+            verbose_eval=False,
+            obj=custom,
+            custom_metric=metric,
+        )
+    step._set_evaluation_result(history)
+    if classifier:
+        step.n_classes_ = count
+        if custom is None:
+            step.objective = params["objective"]
+
+
+def _class_count(step: Any, parts: Sequence[Data], options: Options) -> int:
+    labels = set(() if options.classes is None else np.asarray(options.classes).tolist())
+    for part in parts:
+        labels.update(*count_labels(part, options.memory, progress=options.progress))
+    if labels != set(range(len(labels))) or len(labels) < 2:
+        raise SchemaError(
+            f"{parts[0].where}: {parts[0].name('y')} holds {listing(sorted(labels))}, but "
+            f"{type(step).__name__} takes only the classes 0, 1, … with none left out. Pass codes "
+            "as y=, from np.unique(labels, return_inverse=True), or name absent ones in classes=. "
+            "fst.xgboost.train takes any labels."
+        )
+    return len(labels)
+
+
+def _dense(before: Sequence[Any], missing: float, rows: Array) -> Array:
+    """Return the steps' output, with NaN for all that the estimator will take as missing."""
+    found = through(before, rows)
+    if sparse.issparse(found):
+        entries = found.tocoo()
+        found = np.full(entries.shape, np.nan, np.float32)
+        found[entries.row, entries.col] = entries.data
+    with np.errstate(over="ignore"):
+        found = np.asarray(found, np.float32)
+    return np.where(found == missing, np.float32("nan"), found)
