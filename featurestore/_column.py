@@ -12,10 +12,12 @@ from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size
 from featurestore._base.rows import Array, Indices, Ragged
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._explore.summary import column_summary
+from featurestore._format.times import TIME_OBJECTS
 from featurestore._plan.plan import Order, Plan
 from featurestore._plan.view import View
 from featurestore._read.blocks import to_dask
 from featurestore._read.indexing import index
+from featurestore._read.keys import comparable_to
 from featurestore._read.pooling import pool
 from featurestore._read.rows import read_lengths
 from featurestore._read.scan import scan, scan_values, unique
@@ -27,7 +29,7 @@ if TYPE_CHECKING:
 class Column:
     """One column of a `Store`. It is indexed like a NumPy array, and reads only what is asked for.
 
-    Every result is a fresh, writable array. Strings come as Python `str` objects. Comparing a
+    Every result is a fresh, writable array. Text and bytes come as Python objects. Comparing a
     column with one value gives a NumPy mask, as in `store.filter(store["y"] == 3)`.
 
     Examples
@@ -107,8 +109,12 @@ class Column:
 
     def _compare(self, compare: Callable[[Any, Any], Array], other: object) -> Array:
         self._refuse_ragged("be compared")
-        if not np.isscalar(other):
-            return compare(self[:], other[:] if isinstance(other, Column) else other)
+        single = np.isscalar(other) or isinstance(other, TIME_OBJECTS)
+        other = comparable_to(
+            self._view, self.name, other[:] if isinstance(other, Column) else other
+        )
+        if not single:
+            return compare(self[:], other)
         mask, done = np.empty(self.shape, bool), 0
         with closing(scan_values(self._view, self.name, parse_size(DEFAULT_MEMORY))) as blocks:
             for block in blocks:

@@ -20,7 +20,7 @@ def assert_same(actual, expected):
         return
     actual, expected = np.asarray(actual), np.asarray(expected)
     assert actual.shape == expected.shape
-    if expected.dtype.kind in "OUT":
+    if expected.dtype.kind in "OUTS":
         assert actual.tolist() == expected.tolist()
     else:
         np.testing.assert_array_equal(actual, expected)

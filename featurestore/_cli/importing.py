@@ -10,6 +10,7 @@ import click
 import featurestore as fst
 from featurestore._base.arguments import DEFAULT_MEMORY
 from featurestore._cli.inspecting import printable
+from featurestore._format.codecs import COMPRESSIONS
 from featurestore._ingest.formats import is_zarr
 from featurestore._ingest.paths import natural_order
 from featurestore._ingest.recipes import TABLE_SUFFIXES
@@ -51,9 +52,9 @@ _OPTIONS = {
     "--precision",
     multiple=True,
     metavar="COLUMN=VALUE",
-    help="float16, bfloat16, or the number of mantissa bits to keep.",
+    help="float16, bfloat16, int8, or the number of mantissa bits to keep.",
 )
-@click.option("--compression", type=click.Choice(["auto", "fast", "small", "none"]), default="auto")
+@click.option("--compression", type=click.Choice(COMPRESSIONS), default="auto")
 @click.option("--chunk-size", default="64KB", show_default=True, metavar="SIZE")
 @click.option("--memory", default=DEFAULT_MEMORY, show_default=True, metavar="SIZE")
 @click.option("--shuffle", is_flag=True, help="Write the rows in a shuffled order.")

@@ -29,7 +29,9 @@ def numeric_spec(view: View, name: str, purpose: str) -> ColumnSpec:
     """Return the spec of a column of real numbers, and refuse any other."""
     spec = view.spec(name)
     if not is_numeric(spec):
-        advice = "Use value_counts." if spec.values.is_text else "Store their parts or magnitudes."
+        advice = (
+            "Store their parts or magnitudes." if spec.dtype.kind == "c" else "Use value_counts."
+        )
         raise ArgumentTypeError(
             f"{view.location}: {purpose} needs real numbers, but column {name!r} holds "
             f"{spec.describe()}. {advice}"

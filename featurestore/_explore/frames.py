@@ -41,11 +41,13 @@ class _Head(pd.DataFrame):  # type: ignore[misc]
 
 def preview(value: Any) -> Any:
     """Return a cell as it is best shown: an array by its shape and first values."""
+    if isinstance(value, bytes):
+        return repr(value) if len(value) <= 32 else f"{value[:8]!r}… ({format_size(len(value))})"
     if not isinstance(value, np.ndarray):
         return printable(value) if isinstance(value, str) else value
-    first = (
-        f"{v:.3g}" if isinstance(v, float) else printable(v, 20) for v in value.flat[:4].tolist()
-    )
+    # As Python objects, times of the finer units are plain integers.
+    items = value.flat[:4].astype(str) if value.dtype.kind in "mM" else value.flat[:4]
+    first = (f"{v:.3g}" if isinstance(v, float) else printable(v, 20) for v in items.tolist())
     return f"{value.shape} [{', '.join(first)}{', …' * (value.size > 4)}]"
 
 

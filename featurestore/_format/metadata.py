@@ -31,6 +31,7 @@ from featurestore._format.schema import (
     ColumnSpec,
     offsets_name,
     refuse_unsafe_names,
+    without_unit,
 )
 from featurestore._format.snapshot import Origin, Snapshot
 from featurestore._format.versions import FORMATS, Format, possible_codecs, version_of
@@ -142,16 +143,18 @@ def _array_document(spec: ArraySpec, axis: str, kind: str, precision: Any) -> Do
 
 
 def _data_type_to_json(data_type: str) -> Any:
-    if data_type in TIME_TYPES:
-        kind, unit = data_type.removesuffix("]").split("[")
-        return {"name": f"numpy.{kind}", "configuration": {"unit": unit, "scale_factor": 1}}
-    return data_type
+    if (kind := without_unit(data_type)) not in TIME_TYPES:
+        return data_type
+    unit, scale = np.datetime_data(data_type)
+    return {"name": f"numpy.{kind}", "configuration": {"unit": unit, "scale_factor": scale}}
 
 
-def _data_type_from_json(value: Any) -> Any:
-    if isinstance(value, dict):
-        return f"{value['name'].removeprefix('numpy.')}[{value['configuration']['unit']}]"
-    return value
+def _data_type_from_json(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    kind, unit = value["name"].removeprefix("numpy."), value["configuration"]["unit"]
+    scale = _within(value["configuration"]["scale_factor"], 1, 2**31 - 1, "a unit's factor")
+    return f"{kind}[{scale if scale > 1 else ''}{unit}]"
 
 
 def _chunk_codecs(data_type: str, codec: Codec) -> list[Document]:
@@ -372,7 +375,7 @@ def _parse_codec(
     known: Format, data_type: str, row_shape: tuple[int, ...], precision: Precision, chain: Any
 ) -> Codec | None:
     for codec in possible_codecs(data_type, row_shape, precision):
-        if known.allows(data_type, codec) and _chunk_codecs(data_type, codec) == chain:
+        if known.has_codec(codec) and _chunk_codecs(data_type, codec) == chain:
             return codec
     return None
 
@@ -382,7 +385,7 @@ def _parse_array(
 ) -> ArraySpec:
     data_type = _data_type_from_json(document["data_type"])
     sharding = document["codecs"][0]["configuration"]
-    if data_type not in known.data_types:
+    if not known.has_type(data_type):
         raise FormatError(f"array {name!r:.80} has the unknown data type {data_type!r:.80}")
     length, *row_shape = document["shape"]
     _within(len(row_shape), 0, limits.MAX_ROW_DIMENSIONS, "the number of dimensions")

@@ -23,12 +23,8 @@ NUMBER_TYPES = (
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
     *("float16", "float32", "float64", "complex64", "complex128"),
 )
-TIME_TYPES = tuple(
-    f"{kind}64[{unit}]"
-    for kind in ("datetime", "timedelta")
-    for unit in ("Y", "M", "W", "D", "h", "m", "s", "ms", "us", "ns", "ps", "fs", "as")
-)
-DATA_TYPES = (*NUMBER_TYPES, TEXT)
+# A unit follows these in brackets, as in NumPy.
+TIME_TYPES = ("datetime64", "timedelta64")
 
 SHARD_BYTES = 64 << 20
 # What a Python string costs beyond its text, with the pointer to it.
@@ -172,6 +168,10 @@ class ColumnSpec:
 
     def describe(self) -> str:
         return f"{self.values.data_type} rows of shape {self.row_shape}"
+
+
+def without_unit(data_type: str) -> str:
+    return data_type.partition("[")[0]
 
 
 def offsets_name(column: str) -> str:

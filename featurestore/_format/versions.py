@@ -10,7 +10,14 @@ from dataclasses import dataclass, replace
 from featurestore._format.codecs import CODECS, RAW, Codec, default_codec
 from featurestore._format.precision import Precision
 from featurestore._format.records import RecordFormat, Values
-from featurestore._format.schema import BYTES, NUMBER_TYPES, TEXT, TIME_TYPES, ArraySpec
+from featurestore._format.schema import (
+    BYTES,
+    NUMBER_TYPES,
+    TEXT,
+    TIME_TYPES,
+    ArraySpec,
+    without_unit,
+)
 
 
 @dataclass(frozen=True)
@@ -20,8 +27,11 @@ class Format:
     # Whether chunks may hold records, which plain Zarr readers need our codecs for.
     records: bool = False
 
-    def allows(self, data_type: str, codec: Codec) -> bool:
-        return data_type in self.data_types and (self.records or codec.records is None)
+    def has_type(self, data_type: str) -> bool:
+        return without_unit(data_type) in self.data_types
+
+    def has_codec(self, codec: Codec) -> bool:
+        return self.records or codec.records is None
 
 
 _FIRST = Format(1, frozenset([*NUMBER_TYPES, TEXT]))
@@ -34,7 +44,7 @@ def version_of(*arrays: ArraySpec) -> int:
     return next(
         version
         for version, known in FORMATS.items()
-        if all(known.allows(array.data_type, array.codec) for array in arrays)
+        if all(known.has_type(array.data_type) and known.has_codec(array.codec) for array in arrays)
     )
 
 

@@ -16,8 +16,9 @@ def derive(*parts: object) -> np.uint64:
     return np.uint64(hash_text("/".join(map(str, parts))))
 
 
-def hash_text(text: str) -> int:
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+def hash_text(text: str | bytes) -> int:
+    data = text.encode() if isinstance(text, str) else text
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
 
 
 def mix(values: Array, key: np.uint64 | Array) -> Array:

@@ -145,9 +145,11 @@ class View:
 def index_array(key: Any) -> Array:
     """Return an index or a mask as an array, whichever library it came from."""
     try:
-        return np.asarray(key.cpu() if is_instance(key, "torch", "Tensor") else key)
+        array = np.asarray(key.cpu() if is_instance(key, "torch", "Tensor") else key)
     except ValueError as error:
         raise RowIndexError(f"{key!r:.80} is not a valid index: {error}") from None
+    # NumPy's own type for bytes drops their trailing zeros.
+    return np.asarray(key, object) if array.dtype.kind == "S" else array
 
 
 def concat(views: Sequence[View]) -> View:

@@ -11,6 +11,7 @@ from featurestore._base.arguments import whole_number
 from featurestore._base.caching import cached_property
 from featurestore._base.rows import Array, Batch, Indices, Ragged, dense
 from featurestore._errors import ArgumentError, warn
+from featurestore._format.schema import ArraySpec
 from featurestore._plan.mixing import REMEDY, SAMPLE_ROWS, is_unmixed
 from featurestore._plan.plan import Order, Plan, balanced_positions
 from featurestore._plan.view import View
@@ -126,7 +127,7 @@ class Padding:
                     f"{view.location}: padding adds {lengths_name(spec.name)!r} to each batch, but "
                     "a column has that name. Leave it out with select."
                 )
-            if not _holds(spec.dtype, self.pad):
+            if not _holds(spec.values, self.pad):
                 raise ArgumentError(
                     f"{view.location}: column {spec.name!r} holds {spec.values.data_type}, which "
                     f"cannot be padded with {self.pad!r}."
@@ -145,9 +146,14 @@ class Padding:
         return out
 
 
-def _holds(dtype: np.dtype[Any], value: Any) -> bool:
-    if dtype.kind == "O" or isinstance(value, str):
-        return dtype.kind == "O" and isinstance(value, str)
+def _holds(spec: ArraySpec, value: Any) -> bool:
+    dtype = spec.dtype
+    if spec.is_text or isinstance(value, str | bytes):
+        return spec.is_text and isinstance(value, type(spec.blank))
+    if dtype.kind in "mM":
+        return isinstance(value, dtype.type) and bool(
+            np.isnat(value) or value.astype(dtype) == value
+        )
     try:
         with np.errstate(all="raise", under="ignore"):
             cast = np.asarray(value).astype(dtype)

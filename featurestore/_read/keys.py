@@ -8,6 +8,8 @@ import numpy as np
 from featurestore._base.arguments import listing
 from featurestore._base.rows import Array, Indices
 from featurestore._errors import MissingKeyError, SchemaError
+from featurestore._format.schema import ArraySpec
+from featurestore._format.times import TimeError, comparable
 from featurestore._plan.view import View
 from featurestore._read.scan import check_labels, scan_values
 
@@ -18,9 +20,11 @@ def locate(view: View, column: str, keys: Array, memory: int, *, where: str) -> 
     if not len(keys):
         return np.empty(0, np.int64)
     spec = view.spec(column)
-    if keys.dtype == object and not all(isinstance(key, str) for key in keys):
+    if spec.dtype.kind in "mM":
+        keys = comparable_to(view, column, keys)
+    elif keys.dtype == object and not all(isinstance(key, str | bytes) for key in keys):
         keys = _as_numbers(keys, column, where)
-    if keys.dtype.kind not in ("OUT" if spec.values.is_text else "biufc"):
+    if not _is_of_kind(keys, spec.values):
         raise MissingKeyError(
             f"{where}: column {column!r} holds {spec.values.data_type}, so it cannot hold a key "
             f"such as {keys[:1].tolist()[0]!r}. Give keys of the same type."
@@ -41,12 +45,35 @@ def locate(view: View, column: str, keys: Array, memory: int, *, where: str) -> 
     absent = (counts[inverse] == 0) | (cast != keys)
     if absent.any():
         raise MissingKeyError(
-            f"{where}: no row has {column!r} equal to {listing(keys[absent].tolist(), 5)}. Check "
+            f"{where}: no row has {column!r} equal to {_listed(keys[absent])}. Check "
             "the keys for case, spaces and leading zeros."
         )
     if (counts > 1).any():
         raise duplicates_error(where, column, wanted[counts > 1])
     return positions[inverse]
+
+
+def comparable_to(view: View, column: str, values: Any) -> Any:
+    """Return a user's values in the form in which NumPy compares them rightly with a column's."""
+    spec = view.spec(column)
+    if spec.values.is_text and isinstance(values, str | bytes):
+        # NumPy's own types for strings drop their trailing zeros.
+        return np.array(values, object)
+    if spec.dtype.kind not in "mM":
+        return values
+    try:
+        return comparable(values, spec.dtype)
+    except TimeError as error:
+        raise MissingKeyError(
+            f"{view.location}: column {column!r} holds {spec.values.data_type}, and cannot be "
+            f"compared with these values: {error}."
+        ) from None
+
+
+def _is_of_kind(keys: Array, spec: ArraySpec) -> bool:
+    if spec.is_text:
+        return all(isinstance(key, type(spec.blank)) for key in keys)
+    return keys.dtype.kind in (spec.dtype.kind if spec.dtype.kind in "mM" else "biufc")
 
 
 def _as_numbers(keys: Array, column: str, where: str) -> Array:
@@ -74,8 +101,12 @@ def check_distinct(keys: Array, column: str, where: str) -> None:
         raise duplicates_error(where, column, repeated)
 
 
+def _listed(keys: Array) -> str:
+    return listing((keys.astype(str) if keys.dtype.kind in "mM" else keys).tolist(), 5)
+
+
 def duplicates_error(where: str, column: str, keys: Array) -> SchemaError:
     return SchemaError(
         f"{where}: column {column!r} has duplicate keys, so a key does not name one row: "
-        f"{listing(keys.tolist(), 5)}. Remove the duplicates, or use a column that has none."
+        f"{_listed(keys)}. Remove the duplicates, or use a column that has none."
     )

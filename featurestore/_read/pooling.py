@@ -22,8 +22,9 @@ def pool(view: View, how: str, memory: int) -> Any:
     where = f"{view.location}: column {spec.name!r}"
     if how not in _WAYS:
         raise ArgumentError(f"pool takes one of {listing(_WAYS)}, not {how!r}.")
-    if spec.values.is_text:
-        raise ArgumentError(f"{where} holds strings, which cannot be pooled.")
+    if spec.dtype.kind not in "biufc":
+        found = "strings" if spec.values.is_text else "times"
+        raise ArgumentError(f"{where} holds {found}, which cannot be pooled.")
     plan, dtype = make_plan(view, Order(memory)), _pooled_dtype(spec.dtype, how)
     assert plan.ragged_bytes is not None
     if how != "sum" and dtype.kind not in "fc" and not plan.ragged_bytes.all():

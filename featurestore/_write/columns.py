@@ -15,6 +15,7 @@ from featurestore._format import limits
 from featurestore._format.codecs import FormatError
 from featurestore._format.precision import Precision, stored_dtype
 from featurestore._format.schema import (
+    BYTES,
     TEXT,
     ArraySpec,
     ColumnSpec,
@@ -24,14 +25,25 @@ from featurestore._format.schema import (
 )
 from featurestore._format.snapshot import Snapshot
 from featurestore._format.versions import first_codec
-from featurestore._plan.budget import appender_memory
+from featurestore._plan.budget import appender_memory, source_batch_bytes
 from featurestore._storage.base import Storage
 from featurestore._write.appender import Appender
 from featurestore._write.options import WriteOptions
-from featurestore._write.values import UnfitError, as_array, as_ragged, convert, data_type_of
+from featurestore._write.values import (
+    SparseRows,
+    UnfitError,
+    as_array,
+    as_ragged,
+    as_sparse,
+    check_kind,
+    convert,
+    data_type_of,
+)
 
 # Decoding strings makes a Python object of each, so one-row reads want few of them in a chunk.
 _MOST_STRINGS = 1024
+# A sparse batch is made dense this much at a time, which stays in the CPU's cache.
+_DENSE_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -129,15 +141,20 @@ class Columns:
         self._check_names(batch)
         name = ""
         try:
-            given: dict[str, Rows] = {}
+            given: dict[str, Rows | SparseRows] = {}
             for name, value in batch.items():
-                given[name] = as_ragged(value) if self._is_ragged(name, value) else as_array(value)
+                if self._is_ragged(name, value):
+                    given[name] = as_ragged(value)
+                else:
+                    given[name] = as_sparse(value) or as_array(value)
             self._check_lengths(given)
             columns = dict(self.columns)
-            for name, rows in given.items():
-                if name not in columns or (len(rows) and not columns[name].values.length):
-                    columns[name] = self._defined(name, rows, len(given))
-                columns[name] = columns[name].extended(rows)
+            size = min(source_batch_bytes(self.options.memory), _DENSE_BYTES)
+            for name, whole in given.items():
+                for rows in whole.dense_batches(size) if isinstance(whole, SparseRows) else [whole]:
+                    if name not in columns or (len(rows) and not columns[name].values.length):
+                        columns[name] = self._defined(name, rows, len(given))
+                    columns[name] = columns[name].extended(rows)
         except UnfitError as error:
             raise SchemaError(
                 f"{self.location}: column {name!r} {error}. Nothing was appended. {error.advice}"
@@ -183,7 +200,7 @@ class Columns:
                     f"{listing(names)}. Nothing was appended. Correct the name."
                 )
 
-    def _check_lengths(self, given: Mapping[str, Rows]) -> None:
+    def _check_lengths(self, given: Mapping[str, Rows | SparseRows]) -> None:
         if len({len(rows) for rows in given.values()}) > 1:
             lengths = ", ".join(f"{name!r} has {len(rows):,}" for name, rows in given.items())
             raise SchemaError(
@@ -195,8 +212,7 @@ class Columns:
         """Return a column for these rows. One that has no values yet may only be a placeholder."""
         items = rows.values if isinstance(rows, Ragged) else rows
         old = self.columns.get(name)
-        # An empty list comes as flat float64, which says nothing about the rows to come.
-        if old and (old.values.spec.data_type != "float64" or old.values.spec.row_shape):
+        if old and not _is_placeholder(old.values.spec, items):
             return old
         precision = old.precision if old else self.options.precision.get(name)
         values = self._new_array(name, items, precision)
@@ -229,7 +245,10 @@ class Columns:
                 f"{format_size(limits.MAX_CHUNK_BYTES)}",
                 "Check that rows lie on the first axis, or cut them into smaller ones.",
             )
-        if data_type == TEXT:
+        if codec.records is not None:
+            # A record's end and scale may take eight times as much as a tiny row.
+            chunk_size = min(chunk_size, limits.MAX_CHUNK_BYTES // 8)
+        if spec.is_text:
             first = items[:_MOST_STRINGS]
             row_bytes += sum(map(len, first.flat)) // max(len(first), 1)
             chunk_size = min(chunk_size, _MOST_STRINGS * row_bytes)
@@ -249,6 +268,13 @@ class Columns:
         )
 
 
+def _is_placeholder(spec: ArraySpec, items: Array) -> bool:
+    """An empty list comes as flat float64, and an empty array of bytes looks like one of text."""
+    if spec.data_type == TEXT:
+        return data_type_of(items) == BYTES
+    return spec.data_type == "float64" and not spec.row_shape
+
+
 def _check_fit(spec: ArraySpec, items: Array, *, ragged: bool) -> None:
     if items.shape[1:] != spec.row_shape:
         ours, theirs = ((None,) * ragged + shape for shape in (spec.row_shape, items.shape[1:]))
@@ -256,19 +282,16 @@ def _check_fit(spec: ArraySpec, items: Array, *, ragged: bool) -> None:
             f"holds rows of shape {ours}, but this batch has rows of shape {theirs}",
             "Reshape the batch, or write it to another column.",
         )
-    if (data_type_of(items) == TEXT) != spec.is_text:
-        raise UnfitError(
-            f"holds {spec.data_type}, but this batch holds {data_type_of(items)}",
-            "Convert the batch, or write it to another column.",
-        )
+    check_kind(spec.data_type, items)
 
 
 def _text_bytes(spec: ArraySpec, items: Array) -> int:
     """Return the size of a batch's strings, and refuse now what could not be encoded later."""
     if not spec.is_text:
         return 0
+    strings = map(str.encode, items.flat) if spec.data_type == TEXT else items.flat
     try:
-        sizes = np.fromiter((len(text.encode()) for text in items.flat), np.int64, items.size)
+        sizes = np.fromiter(map(len, strings), np.int64, items.size)
     except UnicodeEncodeError as error:
         raise UnfitError(
             f"got text that is not valid Unicode: {error.object!a:.60}",

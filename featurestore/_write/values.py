@@ -1,6 +1,8 @@
 """Whatever users pass for a column, as NumPy rows with the same values."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,10 @@ import numpy as np
 from featurestore._base.optional import is_instance
 from featurestore._base.rows import Array, Ragged
 from featurestore._format.precision import NotFiniteError, Precision, finite_float32, round_to
-from featurestore._format.schema import DATA_TYPES, TEXT
+from featurestore._format.schema import BYTES, NUMBER_TYPES, TEXT, without_unit
+from featurestore._format.times import TIME_OBJECTS, TimeError, in_unit, times_of
+
+_KINDS = "numbers, bools, text, bytes, dates or durations"
 
 
 class UnfitError(Exception):
@@ -20,6 +25,31 @@ class UnfitError(Exception):
     def __init__(self, problem: str, advice: str) -> None:
         super().__init__(problem)
         self.advice = advice
+
+
+@dataclass(frozen=True)
+class SparseRows:
+    """A batch that came as a SciPy matrix, and would be too large if it were all made dense."""
+
+    csr: Any
+
+    def __len__(self) -> int:
+        return int(self.csr.shape[0])
+
+    def dense_batches(self, size: int) -> Iterator[Array]:
+        """Yield the rows about `size` bytes at a time."""
+        step = max(size // max(self.csr.shape[1] * self.csr.dtype.itemsize, 1), 1)
+        for start in range(0, len(self), step):
+            yield self.csr[start : start + step].toarray()
+
+
+def as_sparse(value: Any) -> SparseRows | None:
+    """Return a two-dimensional SciPy matrix as rows, and None for anything else."""
+    return SparseRows(value.tocsr()) if _is_scipy(value) and value.ndim == 2 else None
+
+
+def _is_scipy(value: Any) -> bool:
+    return any(is_instance(value, "scipy.sparse", kind) for kind in ("sparray", "spmatrix"))
 
 
 def as_columns(data: Any) -> dict[str, Any] | None:
@@ -46,7 +76,7 @@ def as_ragged(value: Any) -> Ragged:
         return value
     if is_instance(value, "torch", "Tensor") and value.is_nested:
         value = value.unbind()
-    if isinstance(value, str | Mapping) or not np.iterable(value):
+    if isinstance(value, str | bytes | Mapping) or not np.iterable(value):
         raise UnfitError(f"is ragged, but got a {type(value).__name__}", "Pass a list of arrays.")
     given = list(value)
     rows = [_to_numpy(row) for row in given]
@@ -65,16 +95,45 @@ def as_ragged(value: Any) -> Ragged:
 
 def data_type_of(array: Array) -> str:
     """Return the stored type for an array from `as_array`."""
-    name = TEXT if array.dtype.kind in "OUT" else array.dtype.name
-    if name not in DATA_TYPES:
+    dtype = array.dtype
+    if dtype.kind in "OUT":
+        return BYTES if array.size and isinstance(array.flat[0], bytes) else TEXT
+    if dtype.kind in "mM":
+        if np.datetime_data(dtype)[0] != "generic":
+            return dtype.name
+        # NaT alone has no unit. Microseconds are the unit of Python's own dates.
+        if np.isnat(array).all():
+            return f"{dtype.name}[us]"
+    if dtype.name not in NUMBER_TYPES:
         advice = {
-            "S": "Decode the bytes to str.",
-            "M": "Store dates as int64 (with .astype('int64')) or as text.",
-            "m": "Store durations as int64 (with .astype('int64')).",
+            "m": "Give it a unit, as with .astype('timedelta64[s]').",
             "V": "Write each field to a column of its own.",
-        }.get(array.dtype.kind, "Convert it first.")
-        raise UnfitError(f"can hold numbers, bools or text, but not {array.dtype}", advice)
-    return name
+        }.get(dtype.kind, "Convert it first.")
+        raise UnfitError(f"can hold {_KINDS}, but not {dtype}", advice)
+    return dtype.name
+
+
+def kind_of(data_type: str) -> str:
+    """Return what a stored type holds. Values are only ever converted within one kind."""
+    others = {TEXT: "text", BYTES: "bytes", "datetime64": "dates", "timedelta64": "durations"}
+    return others.get(without_unit(data_type), "numbers")
+
+
+def check_kind(data_type: str, batch: Array) -> None:
+    """Refuse a batch that no conversion would fit into a column of this type."""
+    ours, theirs = kind_of(data_type), kind_of(given := data_type_of(batch))
+    # pandas has one NaT for dates and durations alike.
+    if ours == theirs or ((ours, theirs) == ("durations", "dates") and np.isnat(batch).all()):
+        return
+    how = {
+        ("text", "bytes"): "Decode the bytes to str",
+        ("bytes", "text"): "Encode the text",
+        ("numbers", "dates"): "Convert the batch, as with .astype('int64')",
+        ("dates", "text"): f"Convert the batch, as with np.array(texts, {data_type!r})",
+    }.get((ours, theirs), "Convert the batch")
+    raise UnfitError(
+        f"holds {data_type}, but this batch holds {given}", f"{how}, or write it to another column."
+    )
 
 
 def convert(block: Array, dtype: np.dtype[Any], precision: Precision) -> Array:
@@ -104,6 +163,10 @@ def _cast(block: Array, target: Any) -> Array:
     dtype = np.dtype(target)
     if block.dtype == dtype:
         return block
+    if "m" in (block.dtype.kind.lower(), dtype.kind.lower()):
+        check_kind(dtype.name, block)
+        with _explaining_times():
+            return in_unit(block, dtype)
     with np.errstate(all="ignore"):
         real = block.real if dtype.kind != "c" else block
         cast = real.astype(dtype, order="C")
@@ -123,22 +186,22 @@ def _to_numpy(value: Any) -> Array:
         return _from_torch(value)
     if is_instance(value, "pandas", "DataFrame") and value.shape[1]:
         return _stacked([_to_numpy(series) for _, series in value.items()]).T
-    if is_instance(value, "scipy.sparse", "sparray") or is_instance(
-        value, "scipy.sparse", "spmatrix"
-    ):
+    if _is_scipy(value):
         value = value.toarray()
     if np.ma.is_masked(value):
         raise UnfitError("cannot hold masked values", "Fill them first, with .filled(np.nan).")
     if isinstance(value, list | tuple):
         return _from_items(value)
-    array = np.asarray(value, object if isinstance(value, str) else None)
+    array = np.asarray(value, object if isinstance(value, str | bytes) else None)
     if array.dtype.name.startswith(("bfloat", "float8")):
         return array.astype(np.float32)
     if array.dtype.kind == "T" and hasattr(array.dtype, "na_object"):
         array = array.astype(object)
-    if array.dtype != object or all(type(item) is str for item in array.flat):
+    if array.dtype.kind == "S":
+        array = array.astype(object)
+    if array.dtype != object or set(map(type, array.flat)) in ({str}, {bytes}, set()):
         return array
-    if array.ndim == 0:
+    if array.ndim == 0 and not isinstance(value, (str, bytes, *TIME_OBJECTS)):
         raise _not_storable(value)
     items = _from_items(array.ravel().tolist())
     return items.reshape(*array.shape, *items.shape[1:])
@@ -161,6 +224,11 @@ def _from_items(items: Any) -> Array:
     if kinds and all(issubclass(kind, str) for kind in kinds):
         # Object arrays keep trailing NULs, and do not pad every string to the longest.
         return np.array([str.__str__(item) for item in items], object)
+    if kinds and all(issubclass(kind, bytes) for kind in kinds):
+        return np.array([bytes(memoryview(item)) for item in items], object)
+    if kinds and all(issubclass(kind, TIME_OBJECTS) for kind in kinds):
+        with _explaining_times():
+            return times_of(items)
     if (
         kinds <= {bool}
         or kinds == {float}
@@ -186,19 +254,34 @@ def _stacked(rows: list[Array]) -> Array:
 
 def _joined(parts: list[Array]) -> Array:
     """Concatenate arrays into a dtype that loses nothing of any."""
-    if len({data_type_of(part) == TEXT for part in {p.dtype: p for p in parts}.values()}) > 1:
+    # The dtype alone does not tell text from bytes.
+    samples = {type(part.flat[0]) if part.size else part.dtype: part for part in parts}
+    first, *others = sorted({kind_of(data_type_of(p)) for p in samples.values()}, reverse=True)
+    if others:
         raise UnfitError(
-            "got both text and numbers, or text with missing values (NaN)",
-            "Make them all text, and fill the gaps, for example with .fillna('').",
+            f"got both {first} and {others[0]}, or has missing values (NaN)",
+            "Make them all of one kind, and fill the gaps: with '' in text, or NaT in dates.",
         )
-    if data_type_of(parts[0]) == TEXT:
+    if first in ("text", "bytes"):
         return np.concatenate([part.astype(object) for part in parts])
     dtype = np.result_type(*{part.dtype for part in parts})
     return np.concatenate([_cast(part, dtype) for part in parts])
 
 
+@contextmanager
+def _explaining_times() -> Iterator[None]:
+    try:
+        yield
+    except TimeError as error:
+        raise UnfitError(
+            f"cannot take these times, since {error}",
+            "Convert them first: to UTC with .dt.tz_convert(None), or to the column's unit with "
+            ".astype.",
+        ) from None
+
+
 def _not_storable(item: Any) -> UnfitError:
     return UnfitError(
-        f"can hold numbers, bools or text, but got {item!r:.60} ({type(item).__name__})",
-        "Convert such values, and fill missing ones (NaN in a float column, '' in text).",
+        f"can hold {_KINDS}, but got {item!r:.60} ({type(item).__name__})",
+        "Convert such values, and fill missing ones (NaN in floats, '' in text, NaT in dates).",
     )

@@ -23,7 +23,7 @@ Transform: TypeAlias = Callable[[Any], Any]
 
 @dataclass(frozen=True)
 class _Field:
-    """One place in a sample. Without a `dtype` it is text."""
+    """One place in a sample. Without a `dtype` it is text or bytes."""
 
     name: str
     location: str
@@ -36,6 +36,8 @@ class _Field:
             return values.tolist()
         if self.labels is not None:
             values = np.asarray(encode_labels(values, self.labels))
+        elif values.dtype.kind in "mM":
+            values = values.view(np.int64)
         elif values.dtype == np.uint64 and self.dtype == torch.int64 and (values >> 63).any():
             raise ArgumentError(
                 f"{self.location}: column {self.name!r} holds {values.max()}, which is too large "
@@ -91,6 +93,12 @@ class Converter:
         fields = []
         for spec in map(view.spec, names):
             labels = _labels(view, spec, memory) if spec.name in encoded else None
+            if spec.dtype.kind in "mM" and labels is None and spec.name not in dtypes:
+                raise ArgumentError(
+                    f"{view.location}: column {spec.name!r} holds {spec.dtype}, which torch has no "
+                    "dtype for. Leave it out with columns=, or get the counts of its unit with "
+                    f"dtypes={{{spec.name!r}: torch.int64}}."
+                )
             dtype = _default_dtype(spec) if labels is None else torch.int64
             if spec.name in dtypes:
                 if dtype is None:
@@ -118,7 +126,7 @@ class Converter:
             if field.ragged:
                 value = value[: self.padding.max_length]
             items.append(
-                field.convert(np.asarray(value, object if isinstance(value, str) else None))
+                field.convert(np.asarray(value, object if isinstance(value, str | bytes) else None))
             )
         return tuple(items) if self.transform is None else self._transformed(tuple(items))
 
@@ -218,7 +226,7 @@ def _labels(view: View, spec: ColumnSpec, memory: int) -> Array:
 def _default_dtype(spec: ColumnSpec) -> torch.dtype | None:
     if spec.values.is_text:
         return None
-    if spec.dtype.kind in "iu" and not spec.row_shape:
+    if spec.dtype.kind in "mM" or (spec.dtype.kind in "iu" and not spec.row_shape):
         return torch.int64
     return torch.float32 if spec.dtype == np.float16 else _torch_dtype(spec.dtype)
 
@@ -236,7 +244,7 @@ def _torch_dtype(given: Any) -> torch.dtype:
 
 
 def _is_text(item: Any) -> bool:
-    return _is_text(item[0]) if isinstance(item, list) and item else isinstance(item, str)
+    return _is_text(item[0]) if isinstance(item, list) and item else isinstance(item, str | bytes)
 
 
 def _stack(items: Sequence[Any]) -> Any:
@@ -246,7 +254,7 @@ def _stack(items: Sequence[Any]) -> Any:
 def pad_rows(rows: Sequence[Any], fill: Any, length: int) -> tuple[Any, torch.Tensor]:
     rows = [row[:length] for row in rows]
     lengths = torch.tensor([len(row) for row in rows])
-    if isinstance(fill, str):
+    if isinstance(fill, str | bytes):
         return [[*row, *[fill] * (length - len(row))] for row in rows], lengths
     first = torch.as_tensor(rows[0])
     out = first.new_full((len(rows), length, *first.shape[1:]), fill)

@@ -80,3 +80,15 @@ def test_damage_is_named_in_a_sparse_read(path, rng):
     shard.write_bytes(b"\xff" + shard.read_bytes()[1:])
     with pytest.raises(fst.CorruptStoreError, match=r"column 'x'.*rows 0:50"):
         list(store.batches(8, sparse="x"))
+
+
+@pytest.mark.parametrize("kind", [sparse.csr_array, sparse.coo_matrix, sparse.csc_array])
+def test_a_sparse_batch_is_appended_without_being_all_dense(path, rng, kind):
+    x = kind(sparse.random_array((400, 20_000), density=1e-3, dtype="f4", rng=rng))
+    with fst.writer(path, compression="packed", memory="8MB") as writer:
+        writer.append(x=x.tocsr()[:0], y=np.arange(0))
+        assert peak_memory(lambda: writer.append(x=x, y=np.arange(400))) < 8 << 20
+        with pytest.raises(fst.SchemaError, match="exactly"):
+            writer.append(x=sparse.vstack([x, np.full((1, 20_000), 0.1)]), y=np.arange(401))
+    (batch,) = fst.open(path).batches(999, sparse="x")
+    assert (batch["x"] != x).nnz == 0

@@ -42,7 +42,14 @@ def rows(start, stop, version=1):
     sparse = np.where(np.arange(40) % (2 * i[:, None] + 1) == 0, 127 - np.arange(40), 0) / 4
     sparse = (sparse * (i[:, None] != 5)).astype("f4")
     names = ("packed", "packed_half", "packed_bfloat", "packed_int8", "int8", "int8_zstd")
-    return {"raw": grid, "clip": columns["clip"], **dict.fromkeys(names, sparse)}
+    return {
+        "raw": grid,
+        "clip": columns["clip"],
+        **dict.fromkeys(names, sparse),
+        "date": np.where(i % 7 == 3, np.datetime64("NaT"), np.datetime64("2024-02-29", "ms") + i),
+        "duration": i.astype("m8[s]"),
+        "bytes": np.array([bytes([255 - n] + [0] * (n % 3)) for n in i], object),
+    }
 
 
 OPTIONS = {

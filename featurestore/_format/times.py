@@ -1,0 +1,78 @@
+"""Dates and durations, from however Python, pandas and NumPy spell them."""
+
+import datetime
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from featurestore._base.optional import is_instance
+from featurestore._base.rows import Array
+
+TIME_OBJECTS = (datetime.date, datetime.timedelta, np.datetime64, np.timedelta64)
+
+
+class TimeError(ValueError):
+    """Dates or durations cannot be converted. The text is a clause that names the cause."""
+
+
+def times_of(items: Sequence[Any]) -> Array:
+    """Return `TIME_OBJECTS` as one array, in the finest of their units."""
+    scalars = list(map(_scalar, items))
+    known = [scalar for scalar in scalars if not np.isnat(scalar)] or scalars
+    if len({scalar.dtype.kind for scalar in known}) > 1:
+        raise TimeError("dates are mixed with durations")
+    try:
+        dtype = np.result_type(*{scalar.dtype for scalar in known})
+    except (TypeError, OverflowError):
+        raise TimeError("no unit suits all of them") from None
+    times = np.full(len(scalars), "NaT", dtype)
+    for own in {scalar.dtype for scalar in known}:
+        places = [n for n, s in enumerate(scalars) if s.dtype == own and not np.isnat(s)]
+        times[places] = in_unit(np.array([scalars[place] for place in places], own), dtype)
+    return times
+
+
+def _scalar(item: Any) -> Any:
+    if isinstance(item, np.generic):
+        return item
+    if item != item:  # pandas' NaT, which stands for durations too.
+        return np.datetime64("NaT")
+    if getattr(item, "tzinfo", None) is not None:
+        raise TimeError(f"{item} has a time zone, which datetime64 would drop")
+    # Through the standard library's classes, pandas' would lose their nanoseconds.
+    if is_instance(item, "pandas", "Timestamp") or is_instance(item, "pandas", "Timedelta"):
+        return item.to_numpy()
+    return np.datetime64(item) if isinstance(item, datetime.date) else np.timedelta64(item)
+
+
+def in_unit(times: Array, dtype: np.dtype[Any]) -> Array:
+    """Return times in another unit. NumPy alone would round them, or let them wrap around."""
+    known = ~np.isnat(times)
+    if times.dtype == dtype or not known.any():
+        return times if times.dtype == dtype else np.full(times.shape, "NaT", dtype)
+    try:
+        cast = times.astype(dtype, casting="same_kind")
+        lost = known & (cast.astype(times.dtype) != times)
+    except (TypeError, OverflowError):
+        lost = known
+    if lost.any():
+        raise TimeError(f"{dtype} cannot hold {times[lost][0]} exactly")
+    return cast
+
+
+def comparable(values: Any, dtype: np.dtype[Any]) -> Array:
+    """Return values to compare with a column of times. Text is read as ISO 8601 dates."""
+    array = np.asarray(values)
+    if array.dtype.kind == dtype.kind or not array.size:
+        return array if array.size else array.astype(dtype)
+    items = array.ravel().tolist()
+    try:
+        items = [np.datetime64(item) if isinstance(item, str) else item for item in items]
+    except ValueError as error:
+        raise TimeError(f"text must be a date such as '2024-05-17T09:30' ({error})") from None
+    if not all(isinstance(item, TIME_OBJECTS) for item in items) or (
+        (times := times_of(items)).dtype.kind != dtype.kind
+    ):
+        raise TimeError(f"{items[0]!r:.60} is not of that type")
+    return times.reshape(array.shape)
