@@ -38,6 +38,14 @@ def _record_format(view: View, name: str) -> RecordFormat | None:
     return first if first and first.packed and not others else None
 
 
+def values_stored(view: View, name: str) -> int:
+    """Return the values in a row; for records, a bound on their mean that metadata gives."""
+    if (form := _record_format(view, name)) is None:
+        return view.spec(name).values.row_items
+    stored = sum(snapshot.by_name[name].stored_bytes for snapshot in view.snapshots)
+    return min(stored // (max(int(view.bounds[-1]), 1) * form.value_bytes) + 1, form.width)
+
+
 def column_to_csr(view: View, name: str, rows: Array) -> Any:
     """Return rows of a column, given as records or as values, as a CSR matrix."""
     if rows.dtype != object:

@@ -20,7 +20,7 @@ from featurestore._plan.plan import Order, Plan
 from featurestore._plan.rowset import BLOCK
 from featurestore._plan.view import View
 from featurestore._read.blocks import Blocks, is_persisted, positions, to_dask
-from featurestore._read.sparse import column_to_csr, packed_among, to_csr
+from featurestore._read.sparse import column_to_csr, packed_among, to_csr, values_stored
 
 # Rows by role: "x", "y", "sample_weight" and so on. The caller may change them in place.
 Block: TypeAlias = dict[str, Array]
@@ -82,6 +82,10 @@ class Data(ABC):
     def to_csr(self, x: Array) -> Any:
         """Return the `x` of a batch as a CSR matrix."""
         return to_csr(x)
+
+    def stored_width(self) -> int:
+        """Return about how many values a row of `x` has in `packed_blocks`."""
+        return self.width()
 
     @property
     def is_persisted(self) -> bool:
@@ -180,6 +184,9 @@ class ColumnData(Data):
 
     def to_csr(self, x: Array) -> Any:
         return column_to_csr(self.view, self.columns["x"], x)
+
+    def stored_width(self) -> int:
+        return values_stored(self.view, self.columns["x"])
 
     def _blocks(self, order: Order, epochs: int, packed: tuple[str, ...]) -> Iterator[LazyBlock]:
         for epoch in range(epochs):

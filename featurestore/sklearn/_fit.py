@@ -35,6 +35,7 @@ def fit(
     val: Any = None,
     scoring: Any = None,
     patience: int | None = None,
+    sparse: bool = False,
     memory: Size = DEFAULT_MEMORY,
     progress: bool = True,
 ) -> Estimator:
@@ -69,6 +70,9 @@ def fit(
         are shown with the progress bar and kept in `estimator.validation_scores_`.
     patience
         Stop after this many epochs without a better score, and keep the best epoch's model.
+    sparse
+        Give `partial_fit` CSR matrices, which is much quicker where most values are zero. A packed
+        column is then never made dense. Estimators that are fitted in other ways ignore it.
     memory
         The budget for rows that are read ahead and for the batch. The model comes on top.
 
@@ -107,6 +111,7 @@ def fit(
         held_out,
         scoring,
         patience,
+        sparse,
     )
     fit_steps(estimator, train, options)
     return estimator

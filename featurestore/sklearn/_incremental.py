@@ -12,7 +12,7 @@ from sklearn.decomposition import LatentDirichletAllocation
 from featurestore._base.arguments import whole_number
 from featurestore._base.interrupts import check_interrupt
 from featurestore._base.progress import note, progress_bar
-from featurestore._errors import ArgumentError, FeatureStoreError
+from featurestore._errors import ArgumentError, ArgumentTypeError, FeatureStoreError
 from featurestore._plan.budget import validation_memory
 from featurestore._training.apply import first_rows, through, widest_stage
 from featurestore._training.batches import Stream, batch_rows, batches, cut, require_finite
@@ -28,7 +28,8 @@ def fit_incrementally(trainer: "Trainer", options: Options) -> None:
     """Feed a trainer its epochs."""
     data, epochs, scores = trainer.data, trainer.epochs, trainer.scores
     name = type(trainer.step).__name__
-    with closing(Stream(data.blocks(options.order, epochs))) as stream:
+    blocks = data.packed_blocks if options.sparse else data.blocks
+    with closing(Stream(blocks(options.order, epochs))) as stream:
         trainer.check_order(stream.peek())
         # One bar for all epochs, unless a line with the score ends each of them.
         for number, count in enumerate([epochs] if scores is None else [1] * epochs, 1):
@@ -61,7 +62,9 @@ class Trainer:
         iterative = estimators.is_iterative(step)
         self.epochs = options.epochs if last or iterative else 1
         roles = ["y"] * estimators.takes_target(step) + ["sample_weight"] * last
-        self.data = data.only("x", *roles)
+        self.data, self._sparse = data.only("x", *roles), options.sparse
+        if self._sparse:
+            data.require_numbers("x")
         self.size, self.least = self._sizes(options.batch_size)
         self._validation = None
         if last and options.held_out is not None:
@@ -101,11 +104,12 @@ class Trainer:
                 return  # scikit-learn refuses a batch whose weights are all zero.
             options = options | {"sample_weight": batch["sample_weight"]}
         target = [batch["y"]] if "y" in self.data else []
+        x = self.data.to_csr(batch["x"]) if self._sparse else batch["x"]
         try:
             with _changed(self.step, self._settings):
-                self.step.partial_fit(through(self._before, batch["x"]), *target, **options)
-        except ValueError as error:
-            self._explain(batch, error)
+                self.step.partial_fit(through(self._before, x), *target, **options)
+        except (ValueError, TypeError) as error:
+            self._explain(batch | {"x": x.data} if self._sparse else batch, error)
             raise
         self._schedules.end_batch(len(batch["x"]))
         check_interrupt()  # An MLP catches Ctrl-C, and returns.
@@ -119,8 +123,13 @@ class Trainer:
         if self._validation is not None:
             self._validation.finish()
 
-    def _explain(self, batch: Block, error: ValueError) -> None:
-        """If a batch was refused for values that are not finite, say which row holds one."""
+    def _explain(self, batch: Block, error: Exception) -> None:
+        """Say what to do if a batch was refused as sparse, or which row is not finite."""
+        if self._sparse and "sparse" in str(error).lower():
+            raise ArgumentTypeError(
+                f"{self.data.where}: the estimator does not take sparse batches ({error}) Leave "
+                "out sparse=True."
+            ) from error
         if isinstance(error, FeatureStoreError) or not any(w in str(error) for w in ("NaN", "inf")):
             return
         for role, values in batch.items():
@@ -129,7 +138,8 @@ class Trainer:
 
     def _sizes(self, asked: int | None) -> tuple[int, int]:
         step, rows = self.step, len(self.data)
-        width = widest = self.data.width()
+        width = self.data.width()
+        widest = self.data.stored_width() if self._sparse else width
         if self._before:
             first = first_rows(self.data, self._memory)
             width, widest = through(self._before, first).shape[1], widest_stage(self._before, first)

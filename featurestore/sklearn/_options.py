@@ -19,6 +19,7 @@ class Options:
     held_out: Data | None = None
     scoring: Any = None
     patience: int | None = None
+    sparse: bool = False
 
     @property
     def memory(self) -> int:
