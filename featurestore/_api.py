@@ -10,6 +10,7 @@ from featurestore._errors import ArgumentTypeError
 from featurestore._ingest import cluster, ingest
 from featurestore._ingest.base import Source
 from featurestore._ingest.resolve import resolve
+from featurestore._ingest.shuffle import Shuffled
 from featurestore._plan import view as views
 from featurestore._plan.view import View
 from featurestore._read.blocks import active_client, warn_if_out_of_step
@@ -120,8 +121,9 @@ def write(
         Store or a view, or an iterator of dicts. If a `distributed` client is active, its
         workers encode and write the dask arrays of a new store.
     shuffle, seed
-        Write the rows in the order of a shuffled epoch. Data that is not a Store goes through a
-        temporary one: beside `path`, or in the temporary folder for a URL.
+        Write the rows in a uniformly random order, which depends only on the seed and the number
+        of rows. Data that does not fit `memory` goes through a temporary store: beside `path`, or
+        in the temporary folder for a URL.
     **options
         Those of `fst.writer`.
 
@@ -132,7 +134,7 @@ def write(
     checked = WriteOptions.check(options)
     if shuffle:
         seed = None if seed is None else whole_number(seed, "seed")
-        source: Source = ingest.Shuffled(_source(data), seed, path)
+        source: Source = Shuffled(_source(data), seed, path)
     else:
         source = _clustered(data, checked) or _source(data)
     return Store(View.of(ingest.ingest(path, source, checked)))
@@ -173,8 +175,7 @@ def add_columns(
 def drop_columns(path: PathLike, columns: str | Iterable[str], *, lock: bool = True) -> Store:
     """Delete columns from a store in one atomic step, and return the new snapshot."""
     refuse_url(path, "drop_columns")
-    with alter.altering(path, WriteOptions.check({"lock": lock})) as site:
-        return Store(View.of(alter.drop(site, names_of(columns))))
+    return Store(View.of(alter.drop(path, names_of(columns), WriteOptions.check({"lock": lock}))))
 
 
 def concat(stores: Iterable[Store]) -> Store:

@@ -12,9 +12,8 @@ from featurestore._base.progress import progress_bar
 from featurestore._errors import ArgumentError, ArgumentTypeError, SchemaError
 from featurestore._explore.summary import Summary, writer_summary
 from featurestore._storage.local import PathLike
-from featurestore._write.opening import open_session
 from featurestore._write.options import WriteOptions
-from featurestore._write.session import Session
+from featurestore._write.transaction import Transaction
 from featurestore._write.values import as_columns
 
 
@@ -26,12 +25,12 @@ class Writer:
     """
 
     def __init__(self, path: PathLike, options: WriteOptions) -> None:
-        self._shared = shared = _Shared(open_session(path, options), self)
+        self._shared = shared = _Shared(Transaction.begin(path, options), self)
         # A writer that is dropped, or still open at exit, keeps its rows as a file does.
         self._finalizer = weakref.finalize(self, shared.abandon)
         try:
             # Until a clean close, readers can tell that more rows are meant to come.
-            shared.session.commit()
+            shared.transaction.commit()
             bar = progress_bar("Writing", None, enabled=options.progress, initial=self.rows)
             self._advance = shared.cleanup.enter_context(bar)
         except BaseException:
@@ -41,12 +40,12 @@ class Writer:
     @property
     def committed_rows(self) -> int:
         """The rows that would survive a crash. On opening, this is where to resume."""
-        return self._shared.session.committed.rows
+        return self._shared.transaction.committed.rows
 
     @property
     def rows(self) -> int:
         """The rows in the store, with those that are appended but not yet committed."""
-        return self._shared.session.rows
+        return self._shared.transaction.rows
 
     def append(self, batch: Any = None, /, **columns: Any) -> None:
         """Append rows to every column, or to none if anything is wrong.
@@ -72,24 +71,24 @@ class Writer:
         if twice := given.keys() & columns.keys():
             raise SchemaError(f"Column {twice.pop()!r} is given twice. Nothing was appended.")
 
-        def append(session: Session) -> None:
-            before = session.rows
-            session.append(given | columns)
+        def append(transaction: Transaction) -> None:
+            before = transaction.rows
+            transaction.append(given | columns)
             self._shared.start_timer()
-            self._advance(session.rows - before)
-            session.commit_if_due()
+            self._advance(transaction.rows - before)
+            transaction.commit_if_due()
 
         self._shared.run(append)
 
     def commit(self) -> None:
         """Make all rows so far durable and visible. It rewrites each column's last shard."""
-        self._shared.run(Session.commit)
+        self._shared.run(Transaction.commit)
 
     def close(self) -> None:
         """Commit, mark the store complete and release it. Closing again does nothing."""
         self._shared.check_caller()
         try:
-            self._shared.run(lambda session: session.closed or session.close())
+            self._shared.run(lambda transaction: transaction.closed or transaction.close())
         finally:
             self._abandon()
 
@@ -119,9 +118,12 @@ class Writer:
         return self._summary().html()
 
     def _summary(self) -> Summary:
-        session = self._shared.session
+        transaction = self._shared.transaction
         return writer_summary(
-            session.committed, session.site.location, session.rows, closed=session.closed
+            transaction.committed,
+            transaction.target.location,
+            transaction.rows,
+            closed=transaction.closed,
         )
 
     def __reduce__(self) -> Any:
@@ -132,10 +134,10 @@ class Writer:
 
 
 class _Shared:
-    """A session, and what lets the user's threads, the timer and the finalizer take turns at it."""
+    """A transaction, at which the user's threads, the timer and the finalizer take turns."""
 
-    def __init__(self, session: Session, writer: Writer) -> None:
-        self.session = session
+    def __init__(self, transaction: Transaction, writer: Writer) -> None:
+        self.transaction, self.location = transaction, transaction.target.location
         self._writer = weakref.ref(writer)
         # The thread that is inside a call.
         self._caller: int | None = None
@@ -147,45 +149,50 @@ class _Shared:
     def check_caller(self) -> None:
         if os.getpid() != self._pid:
             raise ArgumentError(
-                f"{self.session.site.location}: a writer cannot be used in a forked process. Write "
+                f"{self.location}: a writer cannot be used in a forked process. Write "
                 "one store from each process, and join them with fst.concat."
             )
         if self._caller == threading.get_ident():
             # A commit would publish files that the interrupted call is still writing to.
             raise ArgumentError(
-                f"{self.session.site.location}: a writer cannot be used from inside one of its own "
+                f"{self.location}: a writer cannot be used from inside one of its own "
                 "calls, as by a signal handler. Call sys.exit() there instead: leaving the `with` "
                 "block commits the finished appends."
             )
 
-    def run(self, call: Callable[[Session], object]) -> None:
+    def run(self, call: Callable[[Transaction], object]) -> None:
         self.check_caller()
         with self._lock:
             try:
                 self._caller = threading.get_ident()
-                call(self.session)
+                call(self.transaction)
             finally:
                 self._caller = None
 
     def start_timer(self) -> None:
         """Have the rows committed in time even if no other call follows."""
         if self._timer is None:
-            self._timer = timer = threading.Timer(self.session.seconds_to_commit, self._on_timer)
+            self._timer = timer = threading.Timer(
+                self.transaction.seconds_to_commit, self._on_timer
+            )
             timer.name, timer.daemon = "featurestore-commit", True
             timer.start()
 
     def _on_timer(self) -> None:
-        # Held, so that the garbage collector cannot close the session in the middle of the commit.
+        # Held, so that the garbage collector cannot close the writer in the middle of the commit.
         if (_writer := self._writer()) is None:
             return
-        # The session remembers a failure, and the user's next call reports it.
+        # The transaction remembers a failure, and the user's next call reports it.
         with self._lock, contextlib.suppress(OSError):
             self._timer = None
-            if not self.session.closed and self.session.rows > self.session.committed.rows:
-                if self.session.seconds_to_commit > 0:
+            if (
+                not self.transaction.closed
+                and self.transaction.rows > self.transaction.committed.rows
+            ):
+                if self.transaction.seconds_to_commit > 0:
                     self.start_timer()
                 else:
-                    self.session.commit()
+                    self.transaction.commit()
 
     def abandon(self) -> None:
         """Commit the finished appends and let go of the store, unless that is done already."""
@@ -197,7 +204,7 @@ class _Shared:
                 timer.cancel()
             try:
                 self._caller = threading.get_ident()
-                self.session.suspend()
+                self.transaction.suspend()
             finally:
                 self._caller = None
         if timer is not None and timer.is_alive() and timer is not threading.current_thread():

@@ -49,6 +49,10 @@ class Source(abc.ABC):
         """Return attributes that a store made from this source should have."""
         return {}
 
+    def provenance(self) -> Mapping[str, Mapping[str, Any]]:
+        """Return a record of what made each column. It is asked at every commit."""
+        return {}
+
     @abc.abstractmethod
     def batches(self, start: int, options: WriteOptions) -> Batches:
         """Yield the rows from `start` on, within `options.memory`.

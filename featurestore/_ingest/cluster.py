@@ -7,7 +7,6 @@ coordinator moves one file for each shard into place.
 
 import contextlib
 import itertools
-import os
 import tempfile
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,21 +19,17 @@ from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array
 from featurestore._base.threads import limit_threads
 from featurestore._errors import SchemaError, StorageError
-from featurestore._format.schema import ColumnSpec
-from featurestore._format.snapshot import Snapshot
+from featurestore._format.schema import ArraySpec, ColumnSpec
 from featurestore._ingest.base import Batches, Source, check_equal_counts
 from featurestore._read.blocks import align
-from featurestore._storage import files
 from featurestore._storage.base import explain_failures
-from featurestore._storage.local import DRAFT_PREFIX
+from featurestore._storage.outbox import Outbox
 from featurestore._write.appender import Appender
+from featurestore._write.claim import Claim
 from featurestore._write.columns import Columns
-from featurestore._write.commit import commit
 from featurestore._write.options import WriteOptions
-from featurestore._write.remote import RemoteCreation, Uploader
-from featurestore._write.remote_claim import Claim
-from featurestore._write.remote_drafts import Creation, Drafts, write_columns
-from featurestore._write.site import Site
+from featurestore._write.target import Inbox
+from featurestore._write.transaction import Transaction
 
 # The codecs are chosen from the first rows, which are computed once more for that.
 _SAMPLE_BYTES = 2 << 20
@@ -58,37 +53,6 @@ class Clustered(Source):
         return self.whole().batches(start, options)
 
 
-class SharedDiskCreation:
-    """A new local store. Drafts wait in one folder of it, and removing that fences off workers."""
-
-    def __init__(self, site: Site) -> None:
-        self.location, self.claim = site.location, Claim.new()
-        self._site, self._storage = site, site.snapshot.storage
-        self.drafts = Drafts(f"{self._storage.location}/{DRAFT_PREFIX}{self.claim.author:016x}")
-        with explain_failures(self.location, "open the store for writing"):
-            files.make_folders(self.drafts.location)
-
-    def reserve(self, appenders: Iterable[Appender]) -> None:
-        self.claim = self.claim.covering(appenders)
-
-    def deliver(self, key: str, file: str) -> None:
-        with explain_failures(self.location, f"write {key}"):
-            self._storage.publish(file, key)
-
-    def commit(self, columns: Sequence[ColumnSpec], attrs: Mapping[str, Any]) -> Snapshot:
-        snapshot = Snapshot(self._storage, tuple(columns), True, dict(attrs))
-        self.dismiss_workers()
-        with explain_failures(self.location, "commit"):
-            commit(snapshot, columns)
-            return self._site.finish(snapshot)
-
-    def dismiss_workers(self) -> None:
-        # Renamed first, or a task that is still running could add a file during the removal.
-        with contextlib.suppress(OSError):
-            files.rename(self.drafts.location, gone := f"{self.drafts.location}-gone")
-            files.remove(gone)
-
-
 class _Written(NamedTuple):
     """A shard that a worker has finished. `file` is where it waits, if it has not been put."""
 
@@ -101,45 +65,31 @@ class _Written(NamedTuple):
 
 @dataclass(frozen=True)
 class _Job:
-    """What a worker needs to write shards of one column: into `folder`, or through `uploader`."""
+    """What a worker needs to write shards of one column."""
 
     column: ColumnSpec
-    claim: Claim
+    author: int
     options: WriteOptions
     location: str
-    folder: str
-    uploader: Uploader | None
+    inbox: Inbox
 
     def write(self, rows: Array, number: int) -> _Written:
-        key = self.column.values.shard_key(number)
-        with explain_failures(self.location, f"write {key}"), contextlib.ExitStack() as stack:
-            if self.uploader is None:
-                if not os.path.isdir(self.folder):
-                    raise StorageError(
-                        f"{self.location}: a worker does not see this folder. Write to a disk that "
-                        "every worker has under the same path, or to an object store."
-                    )
-                written, file = self._encode(rows, number, self.folder)
-                files.sync_file(file)
-                return written._replace(file=file)
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="featurestore-"))
-            written, file = self._encode(rows, number, folder)
-            self.uploader.put(key, file)
-            return written
+        with (
+            explain_failures(self.location, f"write {self.column.values.shard_key(number)}"),
+            self.inbox.workspace() as folder,
+        ):
+            outbox = Outbox(folder)
+            spec = self._encode(rows, number, outbox)
+            [(key, file)] = outbox.take()
+            waiting = self.inbox.accept(key, file)
+        return _Written(spec.name, number, spec.stored_bytes, spec.text_bytes, waiting)
 
-    def _encode(self, rows: Array, number: int, folder: str) -> tuple[_Written, str]:
-        drafts, name, spec = Drafts(folder), self.column.name, self.column.values
-        # As if this writer had just finished the shards before this one.
-        spec = replace(spec, length=number * spec.shard_rows, authors=((0, self.claim.author),))
-        before = Snapshot(drafts, (replace(self.column, values=spec),))
-        columns = self.claim.columns(drafts, self.options, self.location).resumed(before, {name: 0})
+    def _encode(self, rows: Array, number: int, outbox: Outbox) -> ArraySpec:
+        fresh = Columns(outbox, self.options, self.location, Claim(self.author), {})
         # dask runs a task on each core.
         with limit_threads(1):
-            after = columns.extended({name: rows}).map(Appender.published).specs[0].values
-        if (after.id, after.codec) != (spec.id, spec.codec):
-            raise SchemaError(f"{self.location}: the blocks of {name!r} differ in dtype or shape.")
-        [(_, file)] = drafts.take()
-        return _Written(name, number, after.stored_bytes, after.text_bytes, None), file
+            columns = fresh.at_shard([self.column], number).extended({self.column.name: rows})
+            return columns.map(Appender.published).specs[0].values
 
 
 def _write_block(rows: Any, job: _Job, block_id: tuple[int, ...]) -> Array:
@@ -160,52 +110,47 @@ def _counted(block: Any, column: str, block_info: Any) -> Any:
     return block
 
 
-def write(
-    creation: Creation,
-    source: Clustered,
-    options: WriteOptions,
-    read: Callable[[Source], Batches],
-) -> Snapshot:
-    """Write and commit all of a source. `read` gives the batches of the columns written here."""
+def write(transaction: Transaction, source: Clustered, read: Callable[[Source], Batches]) -> None:
+    """Write all of a source to a new store. `read` gives the batches of the caller's columns."""
+    target, options, fresh = transaction.target, transaction.options, transaction.columns
     arrays = align({name: _checked(name, array) for name, array in source.arrays.items()})
     count = len(next(iter(arrays.values())))
     others = [name for name in source.names if name not in arrays]
     if source.rest is not None and (length := source.rest.count()) is not None:
         check_equal_counts(dict.fromkeys(arrays, count) | dict.fromkeys(others, length))
-    sampled = _sampled(creation, source.client, arrays, _without(options, others))
-    columns: dict[str, ColumnSpec] = {}
-    if source.rest is None:
-        creation.reserve(sampled.appenders)
-    else:
-        own = _without(options, arrays)
-        fresh = creation.claim.columns(creation.drafts, own, creation.location, arrays)
+    sampled = _sampled(replace(fresh, options=_without(options, others)), source.client, arrays)
+    target.collect(sampled.appenders)
+    if source.rest is not None:
+        transaction.columns = replace(fresh, options=_without(options, arrays), taken=(*arrays,))
         with contextlib.closing(read(source.rest)) as batches:
-            columns = {
-                c.name: c for c in write_columns(creation, fresh, batches, sampled.appenders)
-            }
-        check_equal_counts(dict.fromkeys(arrays, count) | {n: c.rows for n, c in columns.items()})
-    jobs = [_job(creation, column, options) for column in sampled.specs]
-    columns |= {job.column.name: job.column for job in jobs}
-    total = sum(-(-count // job.column.values.shard_rows) for job in jobs)
+            transaction.write(batches)
+        check_equal_counts(dict.fromkeys(arrays, count) | dict.fromkeys(others, transaction.rows))
+    empty = fresh.at_shard(sampled.specs, 0).specs
+    columns = transaction.flush().by_name | {column.name: column for column in empty}
+    total = sum(-(-count // column.values.shard_rows) for column in empty)
+    author, sent = target.claim.author, replace(options, attrs={}, storage_options=None)
     with (
+        target.inbox() as inbox,
         progress_bar("Writing", total, enabled=options.progress, unit="shards") as advance,
-        contextlib.closing(_run(source.client, jobs if count else [], arrays)) as results,
     ):
-        for shard in results:
-            column = columns[shard.column]
-            spec = column.values
-            if shard.file is not None:
-                creation.deliver(spec.shard_key(shard.number), shard.file)
-            spec = replace(
-                spec,
-                length=count,
-                authors=((0, creation.claim.author),),
-                stored_bytes=spec.stored_bytes + shard.stored_bytes,
-                text_bytes=spec.text_bytes + shard.text_bytes,
-            )
-            columns[shard.column] = replace(column, values=spec)
-            advance(1)
-    return creation.commit([columns[name] for name in source.names], options.attrs)
+        jobs = [_Job(column, author, sent, target.location, inbox) for column in empty if count]
+        with contextlib.closing(_run(source.client, jobs, arrays)) as results:
+            for shard in results:
+                column = columns[shard.column]
+                spec = column.values
+                if shard.file is not None:
+                    with transaction.guard("write a shard"):
+                        target.deliver(spec.shard_key(shard.number), shard.file)
+                spec = replace(
+                    spec,
+                    length=count,
+                    authors=((0, author),),
+                    stored_bytes=spec.stored_bytes + shard.stored_bytes,
+                    text_bytes=spec.text_bytes + shard.text_bytes,
+                )
+                columns[shard.column] = replace(column, values=spec)
+                advance(1)
+    transaction.state = replace(transaction.state, columns=tuple(columns[n] for n in source.names))
 
 
 def _checked(name: str, array: Any) -> Any:
@@ -225,9 +170,7 @@ def _without(options: WriteOptions, names: Iterable[str]) -> WriteOptions:
     )
 
 
-def _sampled(
-    creation: Creation, client: Any, arrays: Mapping[str, Any], options: WriteOptions
-) -> Columns:
+def _sampled(fresh: Columns, client: Any, arrays: Mapping[str, Any]) -> Columns:
     """Return columns that have chosen their layouts and codecs from the arrays' first rows."""
     from dask.base import compute
 
@@ -236,27 +179,10 @@ def _sampled(
     rows = min(most, max(_SAMPLE_BYTES * len(widest) // max(widest.nbytes, 1), 1))
     (sample,) = compute({n: array[:rows] for n, array in arrays.items()}, scheduler=client)
     with (
-        explain_failures(creation.location, "choose the codecs"),
+        explain_failures(fresh.location, "choose the codecs"),
         tempfile.TemporaryDirectory(prefix="featurestore-") as folder,
     ):
-        columns = creation.claim.columns(Drafts(folder), options, creation.location)
-        return columns.extended(sample).map(Appender.published)
-
-
-def _job(creation: Creation, column: ColumnSpec, options: WriteOptions) -> _Job:
-    empty = replace(column.values, length=0, authors=(), stored_bytes=0, text_bytes=0)
-    claim = replace(creation.claim, arrays={column.name: creation.claim.arrays[column.name]})
-    own = replace(
-        options,
-        compression=options.compression_of(column.name),
-        precision={column.name: column.precision},
-        ragged=frozenset(),
-        attrs={},
-        storage_options=None,
-    )
-    uploader = creation.uploader if isinstance(creation, RemoteCreation) else None
-    where = creation.location, creation.drafts.location
-    return _Job(replace(column, values=empty), claim, own, *where, uploader)
+        return replace(fresh, storage=Outbox(folder)).extended(sample).map(Appender.published)
 
 
 def _run(
@@ -269,11 +195,11 @@ def _run(
 
     if not jobs:
         return
-    parts = []
+    results = []
     for job in jobs:
         array, spec = arrays[job.column.name], job.column.values
         shards = array.rechunk((spec.shard_rows, *(-1,) * (array.ndim - 1)), method="tasks")
-        parts.append(
+        results.append(
             shards.map_blocks(
                 _write_block,
                 delayed(job, traverse=False),
@@ -283,7 +209,7 @@ def _run(
             )
         )
     # One graph, so that what the columns share is computed once.
-    futures = set(distributed.futures_of(client.persist(da.concatenate(parts))))
+    futures = set(distributed.futures_of(client.persist(da.concatenate(results))))
     try:
         for future in distributed.as_completed(futures, loop=client.loop):
             try:

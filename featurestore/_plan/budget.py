@@ -67,6 +67,11 @@ def appender_memory(memory: int, arrays: int) -> int:
     return memory // (2 * arrays)
 
 
+def sort_memory(memory: int) -> int:
+    """A shuffle reads, holds a window, sorts it into a copy, and writes that: a quarter each."""
+    return max(memory // 4, 1)
+
+
 # ---- One array's appender.
 
 

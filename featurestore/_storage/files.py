@@ -6,7 +6,7 @@ import errno
 import os
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from featurestore._storage.base import Buffer
 
@@ -101,26 +101,45 @@ def exchange(first: str, second: str) -> bool:
     return True
 
 
-def link_tree(source: str, target: str, *, without: set[str]) -> None:
-    """Copy a folder, less the top-level names in `without`, through hard links where possible."""
-    make_folders(target)
-    for name in os.listdir(source):
-        old, new = os.path.join(source, name), os.path.join(target, name)
-        if name in without:
-            continue
+def link_all(pairs: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Give files and whole folders a second path. Return the files that cannot be linked."""
+    pending, unlinked = list(pairs), []
+    # Synced together at the end, which a journalling file system does in one write.
+    changed: set[str] = set()
+
+    def make_folder(path: str) -> None:
+        if not os.path.isdir(path):
+            make_folder(os.path.dirname(path))
+            os.mkdir(path)
+            changed.add(os.path.dirname(path))
+
+    for old, new in pending:
+        make_folder(folder := os.path.dirname(new))
+        changed.add(folder)
         if os.path.islink(old):
             os.symlink(os.readlink(old), new)
         elif os.path.isdir(old):
-            link_tree(old, new, without=set())
+            make_folder(new)
+            pending += [(os.path.join(old, n), os.path.join(new, n)) for n in os.listdir(old)]
         else:
             try:
                 os.link(old, new)
             except OSError as error:
                 if error.errno not in (*_UNSUPPORTED, errno.EMLINK, errno.EXDEV):
                     raise
-                shutil.copyfile(old, new)
-                sync_file(new)
-    sync_folder(target)
+                unlinked.append((old, new))
+    for folder in sorted(changed):
+        sync_folder(folder)
+    return unlinked
+
+
+def copy_all(pairs: Sequence[tuple[str, str]]) -> None:
+    """Copy files into folders that exist, durably."""
+    for old, new in pairs:
+        shutil.copyfile(old, new)
+        sync_file(new)
+    for folder in {os.path.dirname(new) for _, new in pairs}:
+        sync_folder(folder)
 
 
 def copy_permissions(source: str, target: str) -> None:

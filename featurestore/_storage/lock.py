@@ -8,6 +8,7 @@ import errno
 import os
 import weakref
 
+from featurestore._base.interrupts import defer_interrupts
 from featurestore._errors import StorageError, StoreLockedError
 from featurestore._storage import files
 
@@ -31,7 +32,13 @@ class WriteLock:
             preserve_lock_file=True,
         )
         try:
-            self._lock.acquire()
+            # Older releases of filelock stay locked if Ctrl-C comes inside `acquire`.
+            with defer_interrupts():
+                self._lock.acquire()
+                _held[self._key] = self
+        except KeyboardInterrupt:
+            self.release()
+            raise
         except filelock.Timeout:
             raise StoreLockedError(self._held_message(location)) from None
         except (OSError, NotImplementedError) as error:
@@ -45,7 +52,6 @@ class WriteLock:
                 f"{location}: this file system has no locks, so a second writer could not be kept "
                 "out. If you are sure that there is only one, pass lock=False."
             ) from error
-        _held[self._key] = self
 
     def _held_message(self, location: str) -> str:
         if self._key in _held:
@@ -56,7 +62,8 @@ class WriteLock:
             )
         return (
             f"{location} is being written by another process. Wait for it to finish, or stop it: "
-            "the lock ends with the process, so there is no file to delete."
+            "the lock ends with the process, so there is no file to delete. If every rank of a "
+            "distributed job makes this call, write on one rank only, or give each its own path."
         )
 
     def release(self) -> None:

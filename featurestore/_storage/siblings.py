@@ -1,10 +1,11 @@
 """Replacing a whole folder, so that a crash leaves the old or the new.
 
-Three folders can appear beside a store:
+Four folders can appear beside a store:
 
 `.fst-new`   A replacement that is being written. It may hold days of work.
 `.fst-swap`  The store's successor, if the mark is in it. Otherwise it is rubbish.
 `.fst-old`   Rubbish, on its way out.
+`.fst-temp`  Rows on their way into the store, as in a shuffle. Rubbish once the lock is free.
 
 The mark travels with the successor, which tells the two sides of an atomic exchange apart.
 """
@@ -33,6 +34,10 @@ class Siblings:
     @property
     def old(self) -> str:
         return f"{self.store}.fst-old"
+
+    @property
+    def temporary(self) -> str:
+        return f"{self.store}.fst-temp"
 
     def interrupted(self) -> bool:
         """Whether a finished store waits in `swap` to take the old one's place."""

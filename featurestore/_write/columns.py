@@ -2,7 +2,7 @@
 
 import functools
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -28,6 +28,7 @@ from featurestore._format.versions import first_codec
 from featurestore._plan.budget import appender_memory, source_batch_bytes
 from featurestore._storage.base import Storage
 from featurestore._write.appender import Appender
+from featurestore._write.claim import Claim
 from featurestore._write.options import WriteOptions
 from featurestore._write.values import (
     SparseRows,
@@ -62,6 +63,10 @@ class _Column:
     def appenders(self) -> tuple[Appender, ...]:
         return (self.values,) if self.offsets is None else (self.values, self.offsets)
 
+    @property
+    def is_undecided(self) -> bool:
+        return not self.values.length and self.values.compression is not None
+
     def map(self, step: Callable[[Appender], Appender]) -> "_Column":
         return _Column(step(self.values), self.offsets and step(self.offsets), self.precision)
 
@@ -83,18 +88,12 @@ class Columns:
 
     storage: Storage
     options: WriteOptions
-    # What to call the store in a message; `storage` may be a sibling that will take its place.
+    # What to call the store in a message; `storage` may be a folder that will take its place.
     location: str
-    author: int
+    claim: Claim
     columns: Mapping[str, _Column]
     # The names of arrays that share the store but are not written to.
     taken: tuple[str, ...] = ()
-
-    @classmethod
-    def new(
-        cls, storage: Storage, options: WriteOptions, location: str, taken: tuple[str, ...] = ()
-    ) -> Self:
-        return cls(storage, options, location, secrets.randbits(64), {}, taken)
 
     def resumed(self, snapshot: Snapshot, full_bytes: Mapping[str, int]) -> Self:
         """Continue a store's columns. `full_bytes` gives the size of each array's full shards."""
@@ -120,6 +119,21 @@ class Columns:
                 ) from None
         return replace(self, columns=columns)
 
+    def at_shard(self, columns: Sequence[ColumnSpec], number: int) -> Self:
+        """Start writing these columns at a shard, with all of their settings fixed.
+
+        The rows before it count as this author's, and as taking no bytes.
+        """
+
+        def start(fresh: Appender) -> Appender:
+            length = number * fresh.spec.shard_rows
+            authors = ((0, fresh.author),) if length else ()
+            spec = replace(fresh.spec, length=length, authors=authors, stored_bytes=0, text_bytes=0)
+            return Appender.resume(replace(fresh, spec=spec, compression=None), 0)
+
+        started = {c.name: self._start(c, len(columns)).map(start) for c in columns}
+        return replace(self, columns=started)
+
     @property
     def rows(self) -> int:
         return next((column.appenders[-1].length for column in self.columns.values()), 0)
@@ -132,6 +146,16 @@ class Columns:
     @property
     def appenders(self) -> list[Appender]:
         return [appender for column in self.columns.values() for appender in column.appenders]
+
+    def stored_row_bytes(self) -> float:
+        """Return what a row takes on disk, judged by the chunks that are encoded so far."""
+        total = 0.0
+        for appender in self.appenders:
+            shards, spec = (*appender.full, appender.shard), appender.spec
+            size = appender.full_bytes + sum(sum(shard.sizes) for shard in shards)
+            each = size / (appender.length - appender.pending) if size else spec.row_bytes
+            total += each * appender.length / self.rows
+        return total
 
     def map(self, step: Callable[[Appender], Appender]) -> Self:
         return replace(self, columns={n: column.map(step) for n, column in self.columns.items()})
@@ -152,7 +176,7 @@ class Columns:
             size = min(source_batch_bytes(self.options.memory), _DENSE_BYTES)
             for name, whole in given.items():
                 for rows in whole.dense_batches(size) if isinstance(whole, SparseRows) else [whole]:
-                    if name not in columns or (len(rows) and not columns[name].values.length):
+                    if name not in columns or (len(rows) and columns[name].is_undecided):
                         columns[name] = self._defined(name, rows, len(given))
                     columns[name] = columns[name].extended(rows)
         except UnfitError as error:
@@ -253,13 +277,15 @@ class Columns:
             row_bytes += sum(map(len, first.flat)) // max(len(first), 1)
             chunk_size = min(chunk_size, _MOST_STRINGS * row_bytes)
         chunk_rows, shard_chunks = choose_layout(row_bytes, chunk_size)
-        return replace(spec, chunk_rows=chunk_rows, shard_chunks=shard_chunks)
+        spec = replace(spec, chunk_rows=chunk_rows, shard_chunks=shard_chunks)
+        return self.claim.applied_to(spec)
 
     def _start(self, column: ColumnSpec, count: int) -> _Column:
         def start(spec: ArraySpec) -> Appender:
             memory = appender_memory(self.options.memory, count)
-            compression = self.options.compression_of(column.name)
-            return Appender(self.storage, spec, self.author, memory, compression)
+            fixed = self.claim.fixes_codec(spec)
+            compression = None if fixed else self.options.compression_of(column.name)
+            return Appender(self.storage, spec, self.claim.author, memory, compression)
 
         return _Column(
             start(column.values),

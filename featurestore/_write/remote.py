@@ -9,24 +9,23 @@ import collections
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any
 
 from featurestore._base.arguments import listing
 from featurestore._errors import StorageError, StoreExistsError
 from featurestore._format.codecs import FormatError
 from featurestore._format.metadata import ROOT_KEY, read_document
 from featurestore._format.schema import ColumnSpec
-from featurestore._format.snapshot import Origin, Snapshot
+from featurestore._format.snapshot import Snapshot
 from featurestore._storage import files
-from featurestore._storage.base import explain_failures
+from featurestore._storage.outbox import Outbox
 from featurestore._storage.remote import CLAIM_KEY, RemoteStorage
 from featurestore._write.appender import Appender
+from featurestore._write.claim import Claim
 from featurestore._write.commit import commit
-from featurestore._write.remote_claim import Claim
-from featurestore._write.remote_drafts import Drafts
+from featurestore._write.target import Target
 
 # Shards stream from temporary files, so these take disk and not memory.
 _UPLOADS = 4
@@ -37,14 +36,17 @@ _ADVICE = (
 
 
 @dataclass(frozen=True)
-class Uploader:
+class _Uploader:
     """Puts keys of a claimed store, from any process."""
 
     storage: RemoteStorage
     # Whether an earlier run may have put some, which then need not be sent again.
     resuming: bool
 
-    def put(self, key: str, file: str) -> None:
+    def workspace(self) -> contextlib.AbstractContextManager[str]:
+        return tempfile.TemporaryDirectory(prefix="featurestore-")
+
+    def accept(self, key: str, file: str) -> None:
         """Make a key hold a file's bytes, and delete the file."""
         if not self.storage.put_once(key, file, look_first=self.resuming):
             raise _other_write(self.storage, f"its {key} holds other values")
@@ -58,18 +60,27 @@ def _other_write(storage: RemoteStorage, difference: str) -> StoreExistsError:
     )
 
 
-class RemoteCreation:
-    def __init__(
-        self, storage: RemoteStorage, fingerprint: str | None, folder: str, pool: ThreadPoolExecutor
-    ) -> None:
-        self.location, self.drafts = storage.location, Drafts(folder)
-        self._storage, self._pool = storage, pool
-        self._uploads: collections.deque[Future[None]] = collections.deque()
-        self._reserved = False
+class RemoteTarget(Target):
+    """A new store at an empty prefix, or the rest of an unfinished one. It has one commit.
+
+    A rerun starts at the first row, since the shards of narrow columns are put last.
+    """
+
+    storage: Outbox
+
+    def __init__(self, storage: RemoteStorage, fingerprint: str | None) -> None:
+        self.location, self.snapshot, self._storage = storage.location, Snapshot(storage), storage
         earlier = self._earlier_claim(fingerprint)
         self.claim = earlier or Claim.new(fingerprint)
-        self.uploader = Uploader(storage, resuming=earlier is not None)
+        self._uploader = _Uploader(storage, resuming=earlier is not None)
         self._present = storage.sizes(deep=True) if earlier else {}
+        # The arrays that this run has met, which are claimed before the first of them is put.
+        self._met, self._claimed = replace(self.claim, arrays={}), False
+        self._uploads: collections.deque[Future[None]] = collections.deque()
+        self._pool = ThreadPoolExecutor(_UPLOADS, thread_name_prefix="featurestore")
+        self._folder = tempfile.TemporaryDirectory(prefix="featurestore-")
+        self.storage = Outbox(self._folder.name)
+        self.advice = f"Shards pass through {tempfile.gettempdir()}, which TMPDIR chooses."
 
     def _earlier_claim(self, fingerprint: str | None) -> Claim | None:
         names = self._storage.sizes(deep=False)
@@ -90,54 +101,60 @@ class RemoteCreation:
             raise _other_write(self._storage, "it has other inputs or options")
         return claim
 
-    def reserve(self, appenders: Iterable[Appender]) -> None:
-        if self._reserved:
+    def collect(self, appenders: Iterable[Appender]) -> None:
+        self._met = self._met.covering(appenders)
+        for key, file in self.storage.take():
+            self.deliver(key, file)
+
+    @contextlib.contextmanager
+    def inbox(self) -> Iterator[_Uploader]:
+        self._put_claim()
+        yield self._uploader
+
+    def deliver(self, key: str, file: str) -> None:
+        self._put_claim()
+        if key in self._present:
+            # At once, so that other rows are refused before they add to the earlier run's shards.
+            self._uploader.accept(key, file)
             return
-        ours = self.claim.covering(appenders)
-        if self.uploader.resuming:
-            ids = [{n: array.id for n, array in c.arrays.items()} for c in (ours, self.claim)]
+        self._wait(_UPLOADS - 1)
+        self._uploads.append(self._pool.submit(_Uploader(self._storage, False).accept, key, file))
+
+    def _put_claim(self) -> None:
+        if self._claimed:
+            return
+        if self._uploader.resuming:
+            ids = [{n: array.id for n, array in c.arrays.items()} for c in (self._met, self.claim)]
             if ids[0] != ids[1]:
                 raise _other_write(self._storage, "it has other columns")
         else:
-            file = self.drafts.draft(CLAIM_KEY, "")
-            files.write_at(file, 0, [ours.encode()], final=True)
+            file = self.storage.draft(CLAIM_KEY, "")
+            files.write_at(file, 0, [self._met.encode()], final=True)
             if not self._storage.put_once(CLAIM_KEY, file):
                 raise _other_write(self._storage, "it began at the same time as this one")
             # A whole write may have come and gone, with its claim, since the prefix was empty.
             if self._storage.sizes(deep=False).keys() - {CLAIM_KEY}:
                 self._storage.withdraw_claim()
                 raise StoreExistsError(f"{self.location} was written to meanwhile. {_ADVICE}")
-        self.claim, self._reserved = ours, True
-
-    def deliver(self, key: str, file: str) -> None:
-        if key in self._present:
-            # At once, so that other rows are refused before they add to the earlier run's shards.
-            self.uploader.put(key, file)
-            return
-        self._wait(_UPLOADS - 1)
-        self._uploads.append(self._pool.submit(Uploader(self._storage, False).put, key, file))
+        self._claimed = True
 
     def _wait(self, most: int) -> None:
         while len(self._uploads) > most or (self._uploads and self._uploads[0].done()):
             self._uploads.popleft().result()
 
-    def commit(self, columns: Sequence[ColumnSpec], attrs: Mapping[str, Any]) -> Snapshot:
-        fingerprint, names = self.claim.fingerprint, tuple(column.name for column in columns)
-        origin = None if fingerprint is None else Origin(fingerprint, 0, names)
-        snapshot = Snapshot(self._storage, tuple(columns), True, dict(attrs), origin)
+    def commit(self, snapshot: Snapshot, changed: Sequence[ColumnSpec]) -> None:
+        self._put_claim()
         self._wait(0)
         self._check_shards(snapshot)
-        with explain_failures(self.location, f"prepare the metadata in {self.drafts.location}"):
-            commit(replace(snapshot, storage=self.drafts), columns)
-            for key, file in self.drafts.take():
-                if key == ROOT_KEY:
-                    self._wait(0)
-                    self.uploader.put(key, file)
-                else:
-                    self.deliver(key, file)
+        commit(replace(snapshot, storage=self.storage), changed)
+        for key, file in self.storage.take():
+            if key == ROOT_KEY:
+                self._wait(0)
+                self._uploader.accept(key, file)
+            else:
+                self.deliver(key, file)
         # Left behind, it could lend this store's ids to other rows once the store is deleted.
         self._storage.withdraw_claim()
-        return snapshot
 
     def _check_shards(self, snapshot: Snapshot) -> None:
         """See with this process's own eyes that the prefix holds these shards and no others."""
@@ -154,13 +171,6 @@ class RemoteCreation:
         if extra := sorted(found.keys() - {CLAIM_KEY, ROOT_KEY}):
             raise _other_write(self._storage, f"it also has {listing(extra)}")
 
-
-@contextlib.contextmanager
-def creating(storage: RemoteStorage, fingerprint: str | None) -> Iterator[RemoteCreation]:
-    """Start a store at an empty prefix, or continue an unfinished one. Nothing is put yet."""
-    with tempfile.TemporaryDirectory(prefix="featurestore-") as folder:
-        pool = ThreadPoolExecutor(_UPLOADS, thread_name_prefix="featurestore")
-        try:
-            yield RemoteCreation(storage, fingerprint, folder, pool)
-        finally:
-            pool.shutdown(cancel_futures=True)
+    def release(self, *, discard: bool) -> None:
+        self._pool.shutdown(cancel_futures=True)
+        self._folder.cleanup()

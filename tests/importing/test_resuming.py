@@ -18,7 +18,7 @@ from oracles import assert_holds, tree
 import featurestore as fst
 from featurestore._cli import main
 from featurestore._ingest import formats
-from featurestore._write.session import Session
+from featurestore._write.transaction import Transaction
 
 ROWS = 120
 X = np.arange(ROWS * 16, dtype=np.float32).reshape(ROWS, 16)
@@ -31,16 +31,16 @@ import os, signal, sys
 import numpy as np
 import featurestore as fst
 from featurestore._format import schema
-from featurestore._write.session import Session
+from featurestore._write.transaction import Transaction
 
-schema.SHARD_BYTES, append = 1024, Session.append
+schema.SHARD_BYTES, append = 1024, Transaction.append
 
-def append_or_die(session, batch):
-    append(session, batch)
-    if session.rows > session.committed.rows >= {after}:
+def append_or_die(transaction, batch):
+    append(transaction, batch)
+    if transaction.rows > transaction.committed.rows >= {after}:
         os.kill(os.getpid(), signal.SIGKILL)
 
-Session.append = append_or_die
+Transaction.append = append_or_die
 fst.write("store.zarr", {source}, **{options})
 """
 
@@ -178,7 +178,7 @@ def test_a_table_that_was_stopped_after_its_last_row(suffix, files, path, monkey
         del expected["x"]
     source = fst.table(f"acts/t.{suffix}", files=files)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Session, "close", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(Transaction, "close", Mock(side_effect=KeyboardInterrupt))
         fst.write(path, source)
     assert (len(fst.open(path)), fst.open(path).complete) == (ROWS, False)
     assert_holds(fst.write(path, source), expected)

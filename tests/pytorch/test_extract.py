@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 import featurestore as fst
-from featurestore._write.session import Session
+from featurestore._write.transaction import Transaction
 
 ROWS = 51
 
@@ -156,15 +156,15 @@ def test_a_reused_output_buffer_and_autocast(tmp_path, images):
 
 
 def test_writing_overlaps_the_next_forward_pass(path, images, monkeypatch):
-    model, append, threads = Net(), Session.append, set()
+    model, append, threads = Net(), Transaction.append, set()
 
-    def slow_append(session, batch):
+    def slow_append(transaction, batch):
         threads.add(threading.current_thread())
-        wait_until(lambda: model.seen >= min(session.rows + 20, ROWS))
-        assert model.seen <= session.rows + 20
-        append(session, batch)
+        wait_until(lambda: model.seen >= min(transaction.rows + 20, ROWS))
+        assert model.seen <= transaction.rows + 20
+        append(transaction, batch)
 
-    monkeypatch.setattr(Session, "append", slow_append)
+    monkeypatch.setattr(Transaction, "append", slow_append)
     assert len(fst.torch.extract(model, images, path, batch_size=10)) == ROWS
     assert threading.current_thread() not in threads
 

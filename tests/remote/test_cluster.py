@@ -15,6 +15,7 @@ from oracles import assert_holds, assert_same, wait_until
 import featurestore as fst
 from featurestore._format import schema
 from featurestore._ingest import cluster
+from featurestore._write.local import LocalTarget
 
 distributed = pytest.importorskip("distributed")
 
@@ -176,14 +177,14 @@ def test_a_task_that_outlives_its_write_leaves_nothing(client, path, tmp_path, x
 
 
 def test_what_a_killed_caller_leaves_is_cleared_by_a_rerun(client, disk, x, tmp_path, monkeypatch):
-    left, deliver = tmp_path / "left", cluster.SharedDiskCreation.deliver
+    left, deliver = tmp_path / "left", LocalTarget.deliver
 
-    def copy_and_deliver(creation, key, file):
+    def copy_and_deliver(target, key, file):
         if key == "x/c/9/0" and not left.exists():
             shutil.copytree(disk.url, left)
-        deliver(creation, key, file)
+        deliver(target, key, file)
 
-    monkeypatch.setattr(cluster.SharedDiskCreation, "deliver", copy_and_deliver)
+    monkeypatch.setattr(LocalTarget, "deliver", copy_and_deliver)
     disk.write(da.from_array(x, chunks=40), chunk_size=512)
     assert len(fst.open(left)) == 0 and list(left.glob(".fst-draft-*/*"))
     assert_holds(fst.write(left, da.from_array(x[:20], chunks=7), chunk_size=512), {"x": x[:20]})

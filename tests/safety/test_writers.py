@@ -27,7 +27,7 @@ from safety.jobs import (
 )
 
 import featurestore as fst
-from featurestore._write import session
+from featurestore._write import transaction
 
 pytestmark = pytest.mark.usefixtures("small_shards")
 
@@ -67,7 +67,7 @@ def test_the_lock_dies_with_its_process(path):
     pid = faults.start(hold)
     try:
         assert os.WIFSTOPPED(os.waitpid(pid, os.WUNTRACED)[1])
-        assert_locked_out(path, "another process")
+        assert_locked_out(path, "another process.*on one rank")
         assert contents(fst.open(path)) == plain(rows(0, 3))
     finally:
         os.kill(pid, signal.SIGKILL)
@@ -128,7 +128,7 @@ def test_a_file_system_without_locks_needs_lock_false(path, monkeypatch, code):
 
 
 def test_rows_are_committed_on_the_timer_without_another_call(path, monkeypatch):
-    monkeypatch.setattr(session, "COMMIT_SECONDS", 0.2)
+    monkeypatch.setattr(transaction, "COMMIT_SECONDS", 0.2)
     with fst.writer(path, **OPTIONS) as writer:
         for stop in (1, 2):
             writer.commit()
@@ -156,7 +156,7 @@ def test_a_failure_on_the_timer_is_reported_by_the_next_call(path, monkeypatch):
         failed.set()
         raise OSError(errno.EIO, os.strerror(errno.EIO))
 
-    monkeypatch.setattr(session, "COMMIT_SECONDS", 0.2)
+    monkeypatch.setattr(transaction, "COMMIT_SECONDS", 0.2)
     with faults.intercepted(hook):
         writer = fst.writer(path, **OPTIONS)
         while writer.rows == writer.committed_rows:  # A slow append commits by itself.
@@ -276,6 +276,8 @@ class Ordering:
         self.published = []
 
     def __call__(self, name, call, args):
+        if any(".fst-temp" in str(arg) for arg in args[:2]):
+            return call()
         if name in ("writev", "ftruncate"):
             self.files.add(os.fstat(args[0]).st_ino)
         elif name == "fsync":
@@ -311,3 +313,11 @@ def test_everything_is_synced_before_the_rename_that_shows_it(path, job):
         job.run(path, Progress())
     assert ordering.commits
     assert not ordering.folders, "the call returned before its last rename was durable"
+
+
+def test_the_advice_to_a_stopped_loop_says_where_to_continue(path):
+    with pytest.raises(KeyboardInterrupt), fst.writer(path, **OPTIONS) as writer:
+        writer.append(rows(0, 5))
+        raise KeyboardInterrupt
+    with pytest.raises(FileExistsError, match=r'5 rows.*mode="a".*committed_rows.*twice'):
+        fst.writer(path)

@@ -1,4 +1,4 @@
-"""The claim: what every writer of one new store must agree on before any shard is put.
+"""The claim: what every writer of one new store must agree on before any shard is written.
 
 Writers that share a claim turn the same rows into the same bytes. So a shard that is already
 there counts as written exactly when it equals the one in hand.
@@ -10,17 +10,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
-from featurestore._base.rows import Array
 from featurestore._format import limits
 from featurestore._format.codecs import CODECS, RAW, Codec, FormatError
-from featurestore._format.precision import Precision
-from featurestore._format.schema import ArraySpec, ColumnSpec
-from featurestore._storage.base import Storage
+from featurestore._format.schema import ArraySpec
 from featurestore._write.appender import Appender
-from featurestore._write.columns import Columns, _Column
-from featurestore._write.options import WriteOptions
 
-VERSION = 1
+_VERSION = 1
 
 
 class Layout(NamedTuple):
@@ -39,20 +34,38 @@ class Claim:
     author: int
     fingerprint: str | None = None
     arrays: Mapping[str, Layout] = field(default_factory=dict)
+    # Release 0.1.0 wrote `shuffle=True` in another order, which its shards hold a run to.
+    uniform_shuffle: bool = True
 
     @classmethod
     def new(cls, fingerprint: str | None = None) -> Self:
         return cls(secrets.randbits(64), fingerprint)
 
     def covering(self, appenders: Iterable[Appender]) -> Self:
-        """Return the claim for these arrays."""
-        arrays = {}
+        """Return the claim with these arrays added, as they are now."""
+        arrays = dict(self.arrays)
         for appender in appenders:
             spec = appender.spec
             codec = None if appender.compression else RAW.compressed_as(spec.codec)
             shape = spec.data_type, spec.row_shape, spec.chunk_rows, spec.shard_chunks
             arrays[spec.name] = Layout(spec.id, *shape, codec)
         return replace(self, arrays=arrays)
+
+    def applied_to(self, spec: ArraySpec) -> ArraySpec:
+        """Return a new array as claimed. One that does not fit keeps its id, and is found out."""
+        layout = self.arrays.get(spec.name)
+        if (
+            layout is None
+            or (layout.data_type, layout.row_shape) != (spec.data_type, spec.row_shape)
+            or layout.chunk_rows * spec.row_bytes > limits.MAX_CHUNK_BYTES
+        ):
+            return spec
+        codec = spec.codec.compressed_as(layout.codec or spec.codec)
+        return replace(spec, **layout._replace(codec=codec)._asdict())
+
+    def fixes_codec(self, spec: ArraySpec) -> bool:
+        layout = self.arrays.get(spec.name)
+        return layout is not None and layout.id == spec.id and layout.codec is not None
 
     def encode(self) -> bytes:
         arrays = {
@@ -61,10 +74,11 @@ class Claim:
             for name, layout in self.arrays.items()
         }
         document = {
-            "version": VERSION,
+            "version": _VERSION,
             "author": f"{self.author:016x}",
             "fingerprint": self.fingerprint,
             "arrays": arrays,
+            "uniform_shuffle": self.uniform_shuffle,
         }
         return json.dumps(document, indent=1).encode()
 
@@ -83,8 +97,9 @@ class Claim:
                 )
                 for name, array in document["arrays"].items()
             }
-            claim = cls(int(document["author"], 16), document["fingerprint"], arrays)
-            if document["version"] != VERSION or not 0 <= claim.author < 2**64:
+            author, uniform = int(document["author"], 16), "uniform_shuffle" in document
+            claim = cls(author, document["fingerprint"], arrays, uniform)
+            if document["version"] != _VERSION or not 0 <= claim.author < 2**64:
                 raise ValueError("unknown version or author")
             if not all(len(a.id) == 16 and a.chunk_rows > 0 for a in arrays.values()):
                 raise ValueError("impossible layout")
@@ -93,35 +108,3 @@ class Claim:
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise FormatError("its claim is damaged") from error
         return claim
-
-    def columns(
-        self, storage: Storage, options: WriteOptions, location: str, taken: Iterable[str] = ()
-    ) -> Columns:
-        """Return columns to append to, whose arrays are laid out as claimed."""
-        return _Claimed(storage, options, location, self.author, {}, tuple(taken), self.arrays)
-
-
-@dataclass(frozen=True)
-class _Claimed(Columns):
-    layouts: Mapping[str, Layout] = field(default_factory=dict)
-
-    def _new_array(self, name: str, items: Array, precision: Precision) -> ArraySpec:
-        spec = super()._new_array(name, items, precision)
-        layout = self.layouts.get(name)
-        # An array that the claim does not fit keeps an id of its own, by which it is found out.
-        if (
-            layout is None
-            or (layout.data_type, layout.row_shape) != (spec.data_type, spec.row_shape)
-            or layout.chunk_rows * spec.row_bytes > limits.MAX_CHUNK_BYTES
-        ):
-            return spec
-        codec = spec.codec.compressed_as(layout.codec or spec.codec)
-        return replace(spec, **layout._replace(codec=codec)._asdict())
-
-    def _start(self, column: ColumnSpec, count: int) -> _Column:
-        def settled(appender: Appender) -> Appender:
-            layout = self.layouts.get(appender.spec.name)
-            known = layout and layout.codec and layout.id == appender.spec.id
-            return replace(appender, compression=None) if known else appender
-
-        return super()._start(column, count).map(settled)

@@ -1,0 +1,38 @@
+"""A source as a view, so that its rows can be read in any order."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+
+from featurestore._base.progress import progress_bar
+from featurestore._ingest.arrays import Viewed
+from featurestore._ingest.base import Batches, Source, batch_length
+from featurestore._plan.budget import source_memory
+from featurestore._plan.view import View
+from featurestore._storage.local import PathLike
+from featurestore._write.options import WriteOptions
+from featurestore._write.transaction import Transaction
+
+
+def read_source(source: Source, options: WriteOptions, label: str, start: int = 0) -> Batches:
+    """Yield a source's batches within its share of `memory`, and show progress."""
+    batches = source.batches(start, replace(options, memory=source_memory(options.memory)))
+    bar = progress_bar(label, source.count(), enabled=options.progress, initial=start)
+    with contextlib.closing(batches), bar as advance:
+        for batch in batches:
+            yield batch
+            advance(batch_length(batch))
+            del batch
+
+
+@contextlib.contextmanager
+def spooled(source: Source, beside: PathLike, options: WriteOptions) -> Iterator[View]:
+    """Yield a source as a view, through a temporary store unless it is one already."""
+    if isinstance(source, Viewed):
+        yield source.view
+        return
+    # With the precision, which lets files differ in dtype. Rounding again changes nothing.
+    with Transaction.temporary(beside, replace(options, compression="fast")) as temporary:
+        with contextlib.closing(read_source(source, options, "Reading")) as batches:
+            temporary.write(batches)
+        yield View.of(temporary.flush())

@@ -1,0 +1,238 @@
+"""A store in a local folder as a target: the lock, what each mode means, and the final swap."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from featurestore._base.arguments import listing
+from featurestore._errors import StorageError, StoreExistsError, StoreNotFoundError
+from featurestore._format.metadata import ROOT_KEY, load_snapshot
+from featurestore._format.schema import ColumnSpec
+from featurestore._format.snapshot import Snapshot
+from featurestore._storage import files
+from featurestore._storage.base import explain_failures
+from featurestore._storage.local import DRAFT_PREFIX, LocalStorage
+from featurestore._storage.lock import WriteLock
+from featurestore._storage.siblings import Siblings
+from featurestore._write.claim import Claim
+from featurestore._write.commit import commit
+from featurestore._write.links import link, shard_links
+from featurestore._write.options import WriteOptions
+from featurestore._write.recover import is_litter, survey
+from featurestore._write.resume import has_unfinished_job, is_own
+from featurestore._write.target import Target
+
+
+class LocalTarget(Target):
+    """Holds the store's lock, and has recovered from whatever the last writer left."""
+
+    advice = 'Committed rows are safe. Reopen with mode="a" to continue at committed_rows.'
+    storage: LocalStorage
+
+    def __init__(
+        self, home: LocalStorage, options: WriteOptions, fingerprint: str | None = None
+    ) -> None:
+        self.location, self.claim, self.siblings = (
+            home.location,
+            Claim.new(),
+            Siblings(home.location),
+        )
+        self.keeps_progress = options.mode != "w"
+        self._home = self.storage = home
+        # The store whose shards a staged successor shares.
+        self._shared: Snapshot | None = None
+        self._strays: list[str] = []
+        self._created = self._had_folder = self._released = False
+        with explain_failures(self.location, "open the store for writing"):
+            self._lock = WriteLock(self.location) if options.lock else None
+            try:
+                self.snapshot = self._prepare(options, fingerprint)
+            except BaseException:
+                self._unlock()
+                raise
+
+    def _prepare(self, options: WriteOptions, fingerprint: str | None) -> Snapshot:
+        mode = options.mode
+        self._settle()
+        if mode == "a" and os.path.lexists(self.siblings.new):
+            raise StoreExistsError(
+                f"{self.location}: a replacement for this store was started and not finished, so "
+                f'this call would change the old data. Start again with mode="w"; or delete '
+                f"{self.siblings.new} to keep the old data; or, to carry on with the new at its "
+                "committed_rows, move that folder into the store's place."
+            )
+        if self._is_vacant():
+            if mode == "w":
+                self.siblings.discard(self.siblings.new)
+            return self._create(options)
+        existing = self._existing(mode)
+        # With no columns, a store has nothing to lose.
+        restart = not existing.columns and (fingerprint is not None or not existing.complete)
+        if mode == "x" and not restart and not is_own(existing, fingerprint):
+            raise _exists_error(existing, fingerprint)
+        found = survey(self._home, existing)
+        self._strays = found.strays
+        if mode != "w":
+            self.full_bytes = found.full_bytes
+            found.repair()
+            return self._create(options) if mode == "x" and restart else existing
+        self.refuse_strays()
+        self.siblings.check_swappable()
+        self.siblings.discard(self.siblings.new)
+        self.storage = LocalStorage(self.siblings.new)
+        return self._create(options)
+
+    def _settle(self) -> None:
+        self.siblings.settle()
+        files.remove(self.siblings.temporary)
+
+    def _is_vacant(self) -> bool:
+        if not os.path.isdir(self.location):
+            return not os.path.lexists(self.location)
+        names = os.listdir(self.location)
+        return all(is_litter(name) or name.startswith(DRAFT_PREFIX) for name in names)
+
+    def _existing(self, mode: str) -> Snapshot:
+        try:
+            return load_snapshot(self._home)
+        except StoreNotFoundError:
+            raise StoreExistsError(
+                f"{self.location} exists and is not a feature store, so it is left alone, even "
+                'with mode="w". Choose another path, or delete it yourself.'
+            ) from None
+        except OSError as error:
+            if mode != "x":
+                raise
+            raise StoreExistsError(
+                f"{self.location} already holds a store that cannot be read. Choose another path. "
+                f"{error}"
+            ) from None
+
+    def _create(self, options: WriteOptions) -> Snapshot:
+        """Commit a store of no rows. A new folder appears with its root already in it."""
+        snapshot = Snapshot(self.storage, attrs=options.attrs)
+        self._created, self._had_folder = True, os.path.isdir(snapshot.location)
+        if self._had_folder:
+            commit(snapshot)
+        else:
+            commit(replace(snapshot, storage=LocalStorage(self.siblings.swap)))
+            files.rename(self.siblings.swap, snapshot.location)
+        return snapshot
+
+    def refuse_strays(self, arrays: Iterable[str] | None = None) -> None:
+        """Refuse to write over other people's files: in these arrays' folders, or in any."""
+        strays = self._strays
+        if arrays is not None:
+            folders = {name.casefold() for name in arrays}
+            strays = [key for key in strays if key.split("/")[0].casefold() in folders]
+        if strays:
+            raise StoreExistsError(
+                f"{self.location} holds files that are not part of the store, and this would "
+                f"delete or displace them: {listing(strays)}. Move them out first."
+            )
+
+    def stage(self, shared: Snapshot) -> None:
+        """Write to a successor that `finish` swaps in, while the store stays as it is.
+
+        The commit links in each shard of `shared` that the successor needs and lacks.
+        """
+        self.siblings.check_swappable()
+        self.storage, self._shared = LocalStorage(self.siblings.swap), shared
+
+    @contextlib.contextmanager
+    def inbox(self) -> Iterator["_SharedFolder"]:
+        folder = self.storage.path(f"{DRAFT_PREFIX}{self.claim.author:016x}")
+        with explain_failures(self.location, "open the store for writing"):
+            files.make_folders(folder)
+        try:
+            yield _SharedFolder(self.location, folder)
+        finally:
+            # Renamed first, or a task that is still running could add a file during the removal.
+            with contextlib.suppress(OSError):
+                files.rename(folder, gone := f"{folder}-gone")
+                files.remove(gone)
+
+    def commit(self, snapshot: Snapshot, changed: Sequence[ColumnSpec]) -> None:
+        if self._shared is not None:
+            arrays = {array.name for array in self.snapshot.arrays}
+            others = set(os.listdir(self.location)) - arrays - {ROOT_KEY}
+            others |= {key for key in self._strays if key.split("/")[0] in arrays}
+            links = [(self._home.path(key), self.storage.path(key)) for key in sorted(others)]
+            link([*links, *shard_links(self._shared, snapshot)], self.location)
+            changed = snapshot.columns
+        commit(snapshot, changed)
+
+    def finish(self, snapshot: Snapshot) -> Snapshot:
+        if self.storage != self._home:
+            self.siblings.swap_in(self.storage.location)
+            self.storage, self._created = self._home, False
+        return replace(snapshot, storage=self._home)
+
+    def release(self, *, discard: bool) -> None:
+        try:
+            if not self._released:
+                self._released = True
+                # Whatever cannot be cleared now, the next writer clears.
+                with contextlib.suppress(OSError):
+                    self._clear(discard)
+        finally:
+            self._unlock()
+
+    def _clear(self, discard: bool) -> None:
+        self._settle()
+        storage = self.storage if self._shared is None else self._home
+        # The root on disk decides: an interrupted commit may or may not have replaced it.
+        snapshot = load_snapshot(storage)
+        replacing, empty = storage != self._home, not snapshot.rows
+        unwanted = (replacing or empty) if discard else (replacing and empty)
+        if not (self._created and unwanted):
+            survey(storage, snapshot).repair()
+        elif self._had_folder:
+            commit(blank := Snapshot(storage))
+            survey(storage, blank).repair()
+            files.remove(storage.path(ROOT_KEY))
+        else:
+            self.siblings.discard(storage.location)
+
+    def _unlock(self) -> None:
+        if self._lock is not None:
+            self._lock.release()
+
+
+@dataclass(frozen=True)
+class _SharedFolder:
+    """Workers leave their shards in one folder of the store, and removing it fences them off."""
+
+    location: str
+    folder: str
+
+    def workspace(self) -> contextlib.AbstractContextManager[str]:
+        if not os.path.isdir(self.folder):
+            raise StorageError(
+                f"{self.location}: a worker does not see this folder. Write to a disk that every "
+                "worker has under the same path, or to an object store."
+            )
+        return contextlib.nullcontext(self.folder)
+
+    def accept(self, key: str, file: str) -> str:
+        files.sync_file(file)
+        return file
+
+
+def _exists_error(existing: Snapshot, fingerprint: str | None) -> StoreExistsError:
+    what, advice = "a store", 'or mode="a" to append to it, or choose another path.'
+    if fingerprint is not None and existing.origin is not None:
+        what = "a store made from other inputs or options"
+    elif has_unfinished_job(existing):
+        what, advice = "an unfinished import or extraction", "or run that again to finish it."
+    elif not existing.complete:
+        what = "an unfinished store"
+        advice = (
+            'or continue it: open fst.writer with mode="a", and start your loop at the '
+            "writer's committed_rows. Starting at 0 would store the first rows twice."
+        )
+    return StoreExistsError(
+        f'{existing.location} already holds {what}, with {existing.rows:,} rows. Pass mode="w" to '
+        f"replace it {advice}"
+    )
