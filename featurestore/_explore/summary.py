@@ -16,6 +16,8 @@ _HEADER = ("column", "shape", "dtype", "raw", "stored", "ratio", "codec", "preci
 _NUMERIC = ("raw", "stored", "ratio")
 _MOST_COLUMNS = 60
 _MOST_ATTRS = 30
+# What a column's provenance may say after its model.
+_STEPS = ("layer", "forward", "pool", "autocast")
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,8 @@ def store_summary(view: View) -> Summary:
     sizes = [_sizes(view, name) for name in view.columns]
     raw, stored = sum(size[0] for size in sizes), sum(size[1] for size in sizes)
     total, complete = int(view.bounds[-1]), all(part.complete for part in view.snapshots)
-    about, notes = "" if len(view) == total else "about ", []
+    about = "" if len(view) == total else "about "
+    notes = [note for name in view.columns[:_MOST_COLUMNS] for note in _provenance(view, name)]
     if len(view.columns) > _MOST_COLUMNS:
         notes.append(f"… and {counted(len(view.columns) - _MOST_COLUMNS, 'more column')}.")
     if about:
@@ -108,6 +111,17 @@ def _short(location: str) -> str:
 
 def _value(value: Any) -> str:
     return printable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+
+
+def _provenance(view: View, name: str) -> list[str]:
+    """Return a line for each model that made rows of a column."""
+    lines = []
+    for record in (snapshot.provenance(name) or {} for snapshot in view.snapshots):
+        if "model" in record:
+            checkpoint = f" ({record['checkpoint']})" if "checkpoint" in record else ""
+            steps = "".join(f", {key} {record[key]}" for key in _STEPS if key in record)
+            lines.append(printable(f"{name}: {record['model']}{checkpoint}{steps}", 300))
+    return list(dict.fromkeys(lines))
 
 
 def _sizes(view: View, name: str) -> tuple[int, int]:
