@@ -36,6 +36,11 @@ def shard_index_bytes(memory: int) -> int:
     return memory // 32
 
 
+def long_text_bytes(memory: int) -> int:
+    """How far the strings of a window may pass their mean length, before it is read in parts."""
+    return memory // 32
+
+
 def scan_batch_bytes(memory: int) -> int:
     """A batch of a pass in stored order. Several are read ahead of the one in use."""
     return memory // 8

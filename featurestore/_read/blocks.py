@@ -86,7 +86,7 @@ def _block(
     slots = plan.window(block_id[0]).output
     # dask runs a task on each core, so a block takes one thread unless `Blocks` offers more.
     with limit_threads(thread_count(default=1)):
-        return function(slots if column is None else reader.read(plan, slots, [column])[column])
+        return function(slots if column is None else reader.read_column(plan, slots, column))
 
 
 def warn_if_out_of_step(arrays: Mapping[str, Any]) -> None:

@@ -64,7 +64,7 @@ class Epochs:
         reader, rng = reader or WindowReader(plan.order.memory), np.random.default_rng(0)
 
         def counts(positions: Indices) -> Iterable[int]:
-            values = dense(reader.read(plan, np.sort(positions), [labels])[labels])
+            values = dense(reader.read_column(plan, np.sort(positions), labels))
             return Counter(values.ravel().tolist()).values()
 
         first = plan.window(0).positions

@@ -1,6 +1,7 @@
 """Batches from plans, with the next window read in the background."""
 
 import functools
+import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from featurestore._base.rows import Batch, Indices, join_rows, take_rows
 from featurestore._base.threads import run_ahead
 from featurestore._plan.budget import read_ahead_bytes, window_bytes
 from featurestore._plan.plan import Plan, Window
+from featurestore._read.rows import TextLimitError
 from featurestore._read.windows import WindowReader, spare_bytes
 
 # A direct plan is read in small windows of whole batches: about this large, and this many ahead.
@@ -92,23 +94,41 @@ def _jobs(
         plan = slots.plan
         reader = reader or WindowReader(plan.order.memory)
         room = read_ahead_bytes(plan.order.memory) + (0 if plan.is_direct else spare_bytes(plan))
-        for stop, cost, locate in _windows(slots, window_of):
-            last = stop == slots.stop and not slots.continues
-            yield cost / room, functools.partial(_read, reader, slots, locate, last)
+        for start, stop, cost, locate in _windows(slots, window_of):
+            window = _UnreadWindow(reader, slots, locate, start, stop)
+            while window.start < stop:
+                yield cost / room, window.read
 
 
-def _read(
-    reader: WindowReader, slots: SlotRange, locate: Callable[[], Window], last: bool
-) -> _Rows:
-    window = locate()
-    rows = reader.read(slots.plan, window.positions)
-    return _Rows(rows, window.order, len(window.positions), slots.batch_size, last)
+@dataclass
+class _UnreadWindow:
+    """Slots `start` to `stop`. One call reads them all, unless their strings are too long."""
+
+    reader: WindowReader
+    slots: SlotRange
+    locate: Callable[[int, int], Window]
+    start: int
+    stop: int
+    most_rows: int = sys.maxsize
+
+    def read(self) -> _Rows:
+        while True:
+            count = min(self.stop - self.start, self.most_rows)
+            window = self.locate(self.start, self.start + count)
+            try:
+                rows = self.reader.read(self.slots.plan, window.positions)
+                break
+            except TextLimitError:
+                self.most_rows = count // 2
+        self.start, self.most_rows = self.start + count, 2 * count
+        last = self.start == self.slots.stop and not self.slots.continues
+        return _Rows(rows, window.order, count, self.slots.batch_size, last)
 
 
 def _windows(
     slots: SlotRange, window_of: Callable[[Plan, int], Window]
-) -> Iterator[tuple[int, float, Callable[[], Window]]]:
-    """Cut a range into windows: their last slots, their bytes, and how to find their rows."""
+) -> Iterator[tuple[int, int, float, Callable[[int, int], Window]]]:
+    """Cut a range into windows: their slots, their bytes, and how to find the rows of slots."""
     plan = slots.plan
     if slots.start >= slots.stop:
         return
@@ -120,11 +140,12 @@ def _windows(
         for start in range(slots.start, slots.stop, step):
             stop = min(start + step, slots.stop)
             cost = max((stop - start) * plan.row_cost, least)
-            yield stop, cost, functools.partial(plan.slots, start, stop)
+            yield start, stop, cost, plan.slots
         return
 
     def part(number: int, start: int, stop: int) -> Window:
-        return window_of(plan, number).part(start, stop)
+        low = int(plan.bounds[number])
+        return window_of(plan, number).part(start - low, stop - low)
 
     first, last = plan.bounds.searchsorted([slots.start, slots.stop - 1], "right") - 1
     for number in range(first, last + 1):
@@ -134,4 +155,4 @@ def _windows(
         # epochs ahead.
         least = 0.25 if len(plan) == 1 else 0
         cost = window_bytes(plan.order.memory) * max((stop - start) / (high - low), least)
-        yield stop, cost, functools.partial(part, number, start - low, stop - low)
+        yield start, stop, cost, functools.partial(part, number)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from featurestore._base.rows import Batch, Indices, Rows, join_rows, take_rows
-from featurestore._plan.budget import resident_bytes, shard_index_bytes
+from featurestore._plan.budget import long_text_bytes, resident_bytes, shard_index_bytes
 from featurestore._plan.plan import Plan
 from featurestore._plan.rowset import BLOCK
 from featurestore._plan.view import View
@@ -30,13 +30,36 @@ class WindowReader:
     def __reduce__(self) -> tuple[Any, ...]:
         return WindowReader, (self._memory,)
 
-    def read(self, plan: Plan, positions: Indices, columns: Sequence[str] = ()) -> Batch:
-        """Return some of the plan's columns, by default all, at positions of its view."""
-        view, columns = plan.view, columns or plan.view.columns
+    def read(self, plan: Plan, positions: Indices) -> Batch:
+        """Return the plan's columns at positions of its view.
+
+        Plans know only the mean length of strings. If these are far longer, TextLimitError asks
+        for fewer rows.
+        """
+        view, limit = plan.view, None
+        text = [spec for spec in map(view.spec, view.columns) if spec.values.is_text]
+        # Fewer rows would save little, as a chunk is decoded whole for each part of it.
+        if text and len(positions) > max(min(spec.chunk_rows for spec in text) // 8, 1):
+            expected = len(positions) * sum(view.row_bytes(spec.name) for spec in text)
+            limit = expected + long_text_bytes(self._memory)
+        return self._read(plan, positions, view.columns, limit)
+
+    def read_column(self, plan: Plan, positions: Indices, name: str) -> Rows:
+        return self._read(plan, positions, [name], None)[name]
+
+    def _read(
+        self, plan: Plan, positions: Indices, columns: Sequence[str], text_limit: int | None
+    ) -> Batch:
+        view = plan.view
         resident = [name for name in _resident_columns(plan) if name in columns]
-        others = view.select(name for name in columns if name not in resident)
         rows = read(
-            others, positions, recycler=self._recycler, trailers=self._trailers, packed=plan.packed
+            view.select(name for name in columns if name not in resident),
+            positions,
+            recycler=self._recycler,
+            trailers=self._trailers,
+            max_length=plan.max_length,
+            text_limit=text_limit,
+            packed=plan.packed,
         )
         rows |= {name: take_rows(self._resident(view, name), positions) for name in resident}
         return {name: rows[name] for name in columns}

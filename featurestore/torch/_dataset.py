@@ -110,7 +110,11 @@ class Dataset(torch.utils.data.Dataset[Any]):
     def _read(self, indices: Any) -> Batch:
         worker = get_worker_info()
         with share_of_threads(worker.num_workers) if worker else contextlib.nullcontext():
-            return read(self._view, self._view.check_positions(indices), cached=True)
+            positions, most = (
+                self._view.check_positions(indices),
+                self._converter.padding.max_length,
+            )
+            return read(self._view, positions, cached=True, max_length=most)
 
     def _padded(self, sample: Any) -> Any:
         length = self._padded_length
