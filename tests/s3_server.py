@@ -19,6 +19,7 @@ class Seen:
     key: str
     range: str | None
     conditional: bool
+    access_key: str
     size: int = 0
 
     @property
@@ -71,7 +72,8 @@ class S3Server:
     def _serve(self, environ, start_response):
         key = unquote(environ["PATH_INFO"]).lstrip("/").partition("/")[2]
         conditional = environ.get("HTTP_IF_NONE_MATCH") == "*"
-        seen = Seen(environ["REQUEST_METHOD"], key, environ.get("HTTP_RANGE"), conditional)
+        signer = environ.get("HTTP_AUTHORIZATION", "").partition("=")[2].partition("/")[0]
+        seen = Seen(environ["REQUEST_METHOD"], key, environ.get("HTTP_RANGE"), conditional, signer)
         with self._lock:
             self.seen.append(seen)
             self._at_once += 1

@@ -40,6 +40,21 @@ _TRANSIENT_ERRORS = (
     ("botocore.exceptions", "IncompleteReadError"),
     ("botocore.parsers", "ResponseParserError"),
 )
+_S3_PROTOCOLS = ("s3", "s3a")
+_AWS_VARIABLES = (
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "AWS_PROFILE",
+    "AWS_DEFAULT_PROFILE",
+    "AWS_DEFAULT_REGION",
+    "AWS_ENDPOINT_URL",
+    "AWS_ENDPOINT_URL_S3",
+)
+_AWS_FILES = {
+    "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials",
+    "AWS_CONFIG_FILE": "~/.aws/config",
+}
 _HARMLESS_OPTIONS = ("endpoint_url", "region_name")
 # What the file systems call the facts that change when an object does.
 _VERSION_FIELDS = ("etag", "generation", "last-modified", "last_modified", "mtime", "created")
@@ -135,6 +150,13 @@ class S3Client(Client):
         return Part(_exactly(data, stop - start), size, answer["ETag"])
 
     def put_new(self, url: str, file: str) -> None:
+        # s3fs drops an argument that botocore does not know, and two writers could claim one key.
+        model = self.fs.s3.meta.service_model.operation_model("PutObject")
+        if "IfNoneMatch" not in model.input_shape.members:
+            raise MissingDependencyError(
+                "Writing to S3 needs conditional puts, which this old aiobotocore cannot send. "
+                "Upgrade it with: pip install 'aiobotocore>=2.14'"
+            )
         # s3fs's own upload would read the whole file into memory.
         with open(file, "rb") as body:
             try:
@@ -201,6 +223,8 @@ class Access:
         while True:
             try:
                 return attempt(client)
+            except MissingDependencyError:
+                raise
             except Exception as error:
                 transient = _is_transient(error)
                 if not transient and isinstance(error, FileNotFoundError | FileExistsError):
@@ -224,7 +248,8 @@ class Access:
         )
         if denied:
             return StoragePermissionError(
-                f"{failure}: {cause}. Check the credentials in storage_options or the environment."
+                f"{failure}: {cause}. Check the credentials in storage_options or the environment. "
+                "Without the permission to list a bucket, a missing key is denied too."
             )
         return StorageError(f"{failure}: {cause}. Check the URL and storage_options.")
 
@@ -239,10 +264,11 @@ class Access:
         """Return this process's client for the host or bucket of a location."""
         # With sftp:// or abfs://, say, a client is bound to a host, and ignores the one in a URL.
         key = (os.getpid(), self._token, location.split("/")[2])
+        settings = _aws_settings() if self._protocol in _S3_PROTOCOLS else None
         with _locks.setdefault(key[0], threading.Lock()):
-            if key not in _clients:
+            if key not in _clients or _clients[key][1] != settings:
                 try:
-                    _clients[key] = _connect(self._protocol, self._options, location)
+                    _clients[key] = _connect(self._protocol, self._options, location), settings
                 except MissingDependencyError:
                     raise
                 except Exception as error:
@@ -250,20 +276,30 @@ class Access:
                         f"{location}: cannot connect: {self._scrubbed(error)}. Check the URL's "
                         "protocol and storage_options."
                     ) from None
-            return _clients[key]
+            return _clients[key][0]
 
 
 # By process id. A forked child keeps its parent's clients without using them: collecting one would
 # close connections that the parent still has.
-_clients: dict[tuple[int, bytes, str], Client] = {}
+_clients: dict[tuple[int, bytes, str], tuple[Client, object]] = {}
 _locks: dict[int, threading.Lock] = {}
+
+
+def _aws_settings() -> object:
+    """Return a value that changes when keys are renewed. botocore reads fixed keys only once."""
+    settings: list[object] = [(name, os.environ.get(name)) for name in _AWS_VARIABLES]
+    for variable, default in _AWS_FILES.items():
+        with contextlib.suppress(OSError):
+            found = os.stat(os.path.expanduser(os.environ.get(variable, default)))
+            settings.append((variable, found.st_ino, found.st_size, found.st_mtime_ns))
+    return settings
 
 
 def _connect(protocol: str, options: Mapping[str, Any], location: str) -> Client:
     import fsspec
 
     options = {**options, "skip_instance_cache": True}
-    if protocol not in ("s3", "s3a"):
+    if protocol not in _S3_PROTOCOLS:
         if protocol in ("http", "https"):
             require("aiohttp", f"Using {location}")
         try:
