@@ -4,6 +4,7 @@ Python raises KeyboardInterrupt in whatever code is running. A destructor or a c
 drops it, and some learners catch it and return as if they had finished.
 """
 
+import _thread
 import functools
 import signal
 import threading
@@ -92,3 +93,22 @@ def check_interrupt() -> None:
     """Raise a Ctrl-C that was deferred, or that was caught inside an `interruptible` function."""
     if isinstance(handler := _installed(), _Handler):
         handler.deliver()
+
+
+class _InterruptWhenDropped:
+    # A function in C, so that no Python code of ours is left to be interrupted.
+    __del__ = _thread.interrupt_main
+
+
+def run_in_destructor(clean_up: Callable[[], object]) -> object:
+    """Run a clean-up that can be run twice, in a place where Python would drop Ctrl-C.
+
+    The destructor must hold the result to its end, or return it: dropping it presses Ctrl-C again.
+    """
+    try:
+        clean_up()
+    except KeyboardInterrupt as error:
+        error.__traceback__ = None  # It may lie in a cycle, and would keep the result alive.
+        clean_up()
+        return _InterruptWhenDropped()
+    return None

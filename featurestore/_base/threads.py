@@ -121,6 +121,12 @@ class _Threads:
                     thread.join()
 
 
+def check_stopped() -> None:
+    """Raise if the `run_ahead` that this thread works for has been closed."""
+    if any(stop.is_set for stop in _stops.get()):
+        raise CancelledError
+
+
 def run_all(work: Callable[[T], object], items: Sequence[T], threads: int | None = None) -> None:
     """Call `work` on every item, on this thread and helpers. The first error ends the rest."""
     stops = _stops.get()

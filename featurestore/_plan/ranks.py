@@ -3,12 +3,15 @@
 Ranks move in lockstep, so one count of batches says what all of them have seen.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import TypeAlias
+from collections.abc import Iterable, Mapping
+from dataclasses import astuple, dataclass
+from typing import Any, Self, TypeAlias
 
 # Ranges of slots, as (start, stop). They are read as one sequence, end to end.
 Slots: TypeAlias = tuple[tuple[int, int], ...]
+
+# The names of a layout's fields in checkpoints and pickles.
+_STORED_KEYS = ("batch_size", "ranks", "lanes", "equal", "drop_last", "unit")
 
 
 def size_of(slots: Slots) -> int:
@@ -45,25 +48,37 @@ def without(slots: Slots, removed: Iterable[tuple[int, int]]) -> Slots:
 
 @dataclass(frozen=True)
 class Layout:
-    """How slots become batches. A rank takes one batch from each of its `lanes` in turn.
+    """How slots become batches. A rank takes one batch from each of its `workers` in turn.
 
     With `equal`, all ranks get equally many rows. Otherwise every slot is used, and a rank starts
-    at a multiple of `unit`.
+    at a multiple of `alignment`.
     """
 
     batch_size: int
     ranks: int = 1
-    lanes: int = 1
+    workers: int = 1
     equal: bool = False
     drop_last: bool = False
-    unit: int = 1
+    alignment: int = 1
+
+    def to_state(self) -> dict[str, Any]:
+        return dict(zip(_STORED_KEYS, astuple(self), strict=True))
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> Self:
+        return cls(*(state[key] for key in _STORED_KEYS))
+
+    __getstate__ = to_state
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(vars(self.from_state(state)))
 
     def share(self, slots: Slots, rank: int) -> Slots:
         """Return a rank's slots. No rank has more batches than rank 0."""
         count = size_of(slots)
         if not (self.equal or self.drop_last):
-            each, extra = divmod(-(-count // self.unit), self.ranks)
-            start, stop = (self.unit * (r * each + min(r, extra)) for r in (rank, rank + 1))
+            each, extra = divmod(-(-count // self.alignment), self.ranks)
+            start, stop = (self.alignment * (r * each + min(r, extra)) for r in (rank, rank + 1))
             return cut(slots, start, stop)
         # Whole batches first, so that they start where the plan's buckets do.
         whole = count // (self.ranks * self.batch_size) * self.batch_size
@@ -75,17 +90,17 @@ class Layout:
         return -(-size_of(self.share(slots, rank)) // self.batch_size)
 
     def split(self, slots: Slots, rank: int, done: int) -> list[tuple[Slots, Slots]]:
-        """Return what each of a rank's lanes has given after `done` batches, and what it holds."""
+        """Return what each of a rank's workers has given after `done` batches, and has left."""
         share, total, size = self.share(slots, rank), self.batches(slots, rank), self.batch_size
         found, start = {}, 0
-        # The lane whose turn comes last takes the end of the share, where a batch may be short.
-        for lane in ((total + step) % self.lanes for step in range(self.lanes)):
-            middle = start + len(range(lane, min(done, total), self.lanes)) * size
-            stop = start + len(range(lane, total, self.lanes)) * size
-            found[lane], start = (cut(share, start, middle), cut(share, middle, stop)), stop
-        return [found[lane] for lane in range(self.lanes)]
+        # The worker whose turn comes last takes the end of the share, where a batch may be short.
+        for worker in ((total + step) % self.workers for step in range(self.workers)):
+            middle = start + len(range(worker, min(done, total), self.workers)) * size
+            stop = start + len(range(worker, total, self.workers)) * size
+            found[worker], start = (cut(share, start, middle), cut(share, middle, stop)), stop
+        return [found[worker] for worker in range(self.workers)]
 
     def unseen(self, slots: Slots, done: int) -> Slots:
         """Return the slots that no rank has given out after `done` batches."""
-        lanes = (lane for rank in range(self.ranks) for lane in self.split(slots, rank, done))
-        return without(slots, joined(sorted(span for seen, _ in lanes for span in seen)))
+        shares = (share for rank in range(self.ranks) for share in self.split(slots, rank, done))
+        return without(slots, joined(sorted(span for seen, _ in shares for span in seen)))

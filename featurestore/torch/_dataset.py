@@ -2,12 +2,13 @@
 
 import contextlib
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate, get_worker_info
+from torch.utils.data import get_worker_info
 
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, listing, parse_size
 from featurestore._base.rows import Batch
@@ -16,7 +17,14 @@ from featurestore._plan.view import index_array
 from featurestore._read.epochs import Padding
 from featurestore._read.rows import read, read_lengths, read_row
 from featurestore._store import Store, view_of
-from featurestore.torch._tensors import Converter, Names, Transform
+from featurestore.torch._tensors import Converter, Names, Transform, stack_samples
+
+
+@dataclass(frozen=True)
+class LazyBatch:
+    """What a loader's `batch_sampler` gives in place of row numbers."""
+
+    read: Callable[[], Any]
 
 
 class Dataset(torch.utils.data.Dataset[Any]):
@@ -32,7 +40,10 @@ class Dataset(torch.utils.data.Dataset[Any]):
         The columns of a sample, in order. The default is `("x", "y")` if the store has both, and
         otherwise all of its columns.
     transform
-        A function from a sample, the whole tuple, to a new sample.
+        A function from a whole sample to a new sample.
+    as_dict
+        Give dicts by column name in place of tuples, as Hugging Face's `Trainer` wants them. The
+        length of a padded row is under `"<column>_lengths"`.
     dtypes
         Torch dtypes by column. Otherwise dtypes are kept, except that float16 becomes float32 and
         a column of one integer a row becomes int64. Strings come as `str`.
@@ -48,7 +59,10 @@ class Dataset(torch.utils.data.Dataset[Any]):
 
     Examples
     --------
-    >>> batches = DataLoader(fst.torch.Dataset(train), 64, shuffle=True)  # doctest: +SKIP
+    >>> from torch.utils.data import DataLoader
+    >>> x, y = next(iter(DataLoader(fst.torch.Dataset(store), 4, shuffle=True)))
+    >>> list(fst.torch.Dataset(store, as_dict=True)[0])
+    ['x', 'y']
     """
 
     def __init__(
@@ -57,6 +71,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
         *,
         columns: Names | None = None,
         transform: Transform | None = None,
+        as_dict: bool = False,
         dtypes: Mapping[str, Any] | None = None,
         encode: Names | None = None,
         pad: Any = None,
@@ -71,6 +86,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
             encode=encode,
             padding=Padding(pad, max_length),
             transform=transform,
+            as_dict=bool(as_dict),
             memory=parse_size(memory),
         )
         self._view = view.select(self._converter.columns)
@@ -98,29 +114,24 @@ class Dataset(torch.utils.data.Dataset[Any]):
         position = self._view.check_position(operator.index(index))
         return self._padded(self._converter.sample(read_row(self._view, position)))
 
-    def __getitems__(self, indices: Any) -> list[Any]:
+    def __getitems__(self, indices: Any) -> Any:
         """Return a list of samples. Each chunk is decoded once, however many of them it holds."""
+        if isinstance(indices, LazyBatch):
+            return indices.read()
         return list(map(self._padded, self._converter.samples(self._read(indices))))
 
     def _batch(self, indices: Any) -> Any:
         if self._padded_length is None or not np.size(indices):
             return self._converter.batch(self._read(indices))
-        return tuple(default_collate(self.__getitems__(indices)))
+        return stack_samples(self.__getitems__(indices))
 
     def _read(self, indices: Any) -> Batch:
         worker = get_worker_info()
-        with share_of_threads(worker.num_workers) if worker else contextlib.nullcontext():
-            positions, most = (
-                self._view.check_positions(indices),
-                self._converter.padding.max_length,
-            )
+        threads = max(thread_count() // worker.num_workers, 1) if worker else None
+        positions, most = self._view.check_positions(indices), self._converter.padding.max_length
+        with limit_threads(threads) if threads else contextlib.nullcontext():
             return read(self._view, positions, cached=True, max_length=most)
 
     def _padded(self, sample: Any) -> Any:
         length = self._padded_length
         return sample if length is None else self._converter.padded(sample, length)
-
-
-def share_of_threads(processes: int) -> contextlib.AbstractContextManager[None]:
-    """Keep one of several reading processes to its share of the CPUs."""
-    return limit_threads(max(thread_count() // processes, 1))

@@ -1,8 +1,8 @@
 """The ranks of a distributed run, and the little that they need to tell each other."""
 
+import collections
 import datetime
 import functools
-import itertools
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,11 +17,46 @@ T = TypeVar("T")
 
 # A rank that finishes early waits for the slowest, which may take far longer than torch allows.
 _PATIENCE = datetime.timedelta(days=14)
-_meetings = itertools.count()
+_uses: collections.Counter[str] = collections.Counter()
 
 
 def has_group() -> bool:
     return dist.is_available() and dist.is_initialized()
+
+
+def rank_and_size() -> tuple[int, int] | None:
+    """Return those of the process group or, if there is none yet, of torchrun's several ranks."""
+    if has_group():
+        return dist.get_rank(), dist.get_world_size()
+    if "RANK" in os.environ and (size := int(os.environ.get("WORLD_SIZE", "1"))) > 1:
+        return int(os.environ["RANK"]), size
+    return None
+
+
+def can_agree() -> bool:
+    """Whether `from_rank_zero` has a way to reach the other ranks."""
+    return has_group() or (rank_and_size() is not None and "MASTER_ADDR" in os.environ)
+
+
+def from_rank_zero(number: int, topic: str) -> int:
+    """Return rank 0's number. Every rank must call this equally often for a topic.
+
+    It travels through the key-value store at which the ranks met. NCCL would broadcast it through
+    the current GPU, which is the same one on all ranks unless the program has set it.
+    """
+    if not has_group():
+        store, rank, _ = _rendezvous()
+    elif dist.get_backend() != "mpi":
+        store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
+    else:  # MPI's ranks meet without a store.
+        dist.broadcast_object_list(numbers := [number], 0)
+        return numbers[0]
+    key = _new_key(f"{topic}/{has_group()}")
+    store.set(f"{key}/{rank}", str(number))
+    if has_group() and not rank:
+        # Like any collective, so that a call on rank 0 alone is not matched with a later one.
+        store.wait([f"{key}/{other}" for other in range(dist.get_world_size())])
+    return int(store.get(f"{key}/0"))
 
 
 @dataclass
@@ -54,7 +89,7 @@ class Ranks:
 
     def _exchange(self, value: Any) -> list[Any]:
         found: list[Any] = [None] * self.size
-        dist.all_exchange_object(found, value, group=self.group)
+        dist.all_gather_object(found, value, group=self.group)
         return found
 
 
@@ -66,11 +101,9 @@ def all_ranks() -> Iterator[Ranks]:
     """
     if has_group() and dist.get_world_size() > 1:
         group = dist.new_group(backend="gloo", timeout=_PATIENCE)
-    elif not has_group() and "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+    elif not has_group() and rank_and_size() is not None:
         store, rank, size = _rendezvous()
-        restart = os.environ.get("TORCHELASTIC_RESTART_COUNT")
-        prefix = f"featurestore/{restart}/{next(_meetings)}"
-        store = dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
+        store = dist.PrefixStore(_new_key("group"), store)  # type: ignore[attr-defined]
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE)
         group = None
     else:
@@ -80,6 +113,12 @@ def all_ranks() -> Iterator[Ranks]:
         yield Ranks(dist.get_rank(), dist.get_world_size(), group)
     finally:
         dist.destroy_process_group(group)
+
+
+def _new_key(topic: str) -> str:
+    """Return a key that is the same on all ranks. torchrun's store outlives their restarts."""
+    _uses[topic] += 1
+    return f"featurestore/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{topic}/{_uses[topic]}"
 
 
 @functools.cache

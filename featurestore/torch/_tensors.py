@@ -1,4 +1,4 @@
-"""Stored rows as the tuples of tensors that `Dataset` and `loader` hand out."""
+"""Stored rows as the tuples or dicts of tensors that `Dataset` and `loader` hand out."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from featurestore._base.rows import Array, Batch, Ragged, Rows
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._format.schema import ColumnSpec
 from featurestore._plan.view import View
-from featurestore._read.epochs import Padding
+from featurestore._read.epochs import Padding, lengths_name
 from featurestore._read.scan import encode_labels, unique
 
 Names: TypeAlias = str | Iterable[str]
@@ -64,6 +64,8 @@ class Converter:
     fields: tuple[_Field, ...]
     padding: Padding
     transform: Transform | None
+    as_dict: bool = False
+    collate: Transform | None = None
 
     @classmethod
     def check(
@@ -75,6 +77,7 @@ class Converter:
         encode: Names | None,
         padding: Padding,
         transform: Transform | None,
+        as_dict: bool,
         memory: int,
     ) -> Self:
         """Check options as users give them, and read the labels of the columns to encode."""
@@ -108,7 +111,7 @@ class Converter:
                     )
                 dtype = _torch_dtype(dtypes[spec.name])
             fields.append(_Field(spec.name, view.location, dtype, spec.is_ragged, labels))
-        return cls(tuple(fields), padding, transform)
+        return cls(tuple(fields), padding, transform, as_dict)
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -118,90 +121,120 @@ class Converter:
     def ragged(self) -> tuple[str, ...]:
         return tuple(field.name for field in self.fields if field.ragged)
 
+    @property
+    def runs_user_code(self) -> bool:
+        return self.transform is not None or self.collate is not None
+
     def sample(self, row: Mapping[str, Any]) -> Any:
         """Return one row, as `read_row` gives it, transformed and not padded."""
-        items = []
+        values = []
         for field in self.fields:
             value = row[field.name]
             if field.ragged:
                 value = value[: self.padding.max_length]
-            items.append(
+            values.append(
                 field.convert(np.asarray(value, object if isinstance(value, str | bytes) else None))
             )
-        return tuple(items) if self.transform is None else self._transformed(tuple(items))
+        return self._sample(values)
 
     def samples(self, rows: Batch) -> list[Any]:
         """Return each row, transformed and not padded."""
         columns = (field.split(rows[field.name], self.padding.max_length) for field in self.fields)
-        samples = zip(*columns, strict=True)
         # Not `map`, which would take a StopIteration from the transform for the batch's end.
-        return list(samples) if self.transform is None else [self._transformed(s) for s in samples]
+        return [self._sample(values) for values in zip(*columns, strict=True)]
 
-    def _transformed(self, sample: tuple[Any, ...]) -> Any:
-        assert self.transform is not None
+    def _sample(self, values: Sequence[Any]) -> Any:
+        sample: Any = tuple(values)
+        if self.as_dict:
+            sample = {field.name: value for field, value in zip(self.fields, values, strict=True)}
+        if self.transform is None:
+            return sample
         try:
             return self.transform(sample)
         except (TypeError, AttributeError) as error:
+            kind, change = ("tuple", "(change(sample[0]), *sample[1:])")
+            if self.as_dict:
+                kind, change = ("dict", "sample | {'x': change(sample['x'])}")
             error.add_note(
-                "A transform gets the whole sample as one tuple. To change x alone, pass "
-                "lambda sample: (change(sample[0]), *sample[1:])."
+                f"A transform gets the whole sample as one {kind}. To change x alone, pass "
+                f"lambda sample: {change}."
             )
             raise
 
     def batch(self, rows: Batch) -> Any:
-        if self.transform is not None:
-            return self._collate(self.samples(rows))
-        items: list[Any] = []
+        if self.runs_user_code:
+            return (self.collate or self._collate)(self.samples(rows))
+        entries: list[tuple[str, Any]] = []
         pad, max_length = self.padding.pad, self.padding.max_length
         for field in self.fields:
-            values = rows[field.name]
+            name, values = field.name, rows[field.name]
             if not isinstance(values, Ragged):
-                items.append(field.convert(values))
+                entries.append((name, field.convert(values)))
             elif pad is None:
-                items.append(field.split(values, max_length))
+                entries.append((name, field.split(values, max_length)))
             else:
                 padded, lengths = values.padded(pad, max_length)
-                items += [field.convert(padded), torch.from_numpy(lengths)]
-        return tuple(items)
+                entries += _with_lengths(name, field.convert(padded), torch.from_numpy(lengths))
+        return self._packed(entries)
 
-    def padded(self, sample: Any, length: int) -> tuple[Any, ...]:
+    def padded(self, sample: Any, length: int) -> Any:
         """Return a sample with its ragged rows at one length, each followed by its own."""
-        items: list[Any] = []
-        for field, item in zip(self.fields, self._in_place(sample), strict=True):
-            if field.ragged:
-                stacked, lengths = pad_rows([item], self.padding.pad, length)
-                items += [stacked[0], lengths[0]]
+        entries: list[tuple[str, Any]] = []
+        for name, value in self._entries(sample):
+            if name in self.ragged:
+                stacked, lengths = pad_rows([value], self.padding.pad, length)
+                entries += _with_lengths(name, stacked[0], lengths[0])
             else:
-                items.append(item)
-        return tuple(items)
+                entries.append((name, value))
+        return self._packed(entries)
 
     def _collate(self, samples: list[Any]) -> Any:
         if not self.ragged:
-            if not all(type(sample) in (tuple, list) for sample in samples):
-                return default_collate(samples)
-            return tuple(map(_stack, zip(*samples, strict=True)))
-        items: list[Any] = []
-        columns = zip(*map(self._in_place, samples), strict=True)
-        for field, rows in zip(self.fields, columns, strict=True):
-            if not field.ragged:
-                items.append(_stack(rows))
+            return stack_samples(samples)
+        entries: list[tuple[str, Any]] = []
+        first, *_ = map(self._entries, samples)
+        for number, (name, _) in enumerate(first):
+            rows = [sample[name if self.as_dict else number] for sample in samples]
+            if name not in self.ragged:
+                entries.append((name, _stack(rows)))
             elif self.padding.pad is None:
-                items.append(list(rows))
+                entries.append((name, rows))
             else:
                 longest = max(map(len, rows))
-                items += pad_rows(
-                    rows, self.padding.pad, min(longest, self.padding.max_length or longest)
-                )
-        return tuple(items)
+                length = min(longest, self.padding.max_length or longest)
+                entries += _with_lengths(name, *pad_rows(rows, self.padding.pad, length))
+        return self._packed(entries)
 
-    def _in_place(self, sample: Any) -> Sequence[Any]:
-        if not isinstance(sample, tuple | list) or len(sample) != len(self.fields):
-            raise ArgumentError(
-                f"With the ragged column {self.ragged[0]!r}, transform must return a tuple with "
-                f"one item for each of {listing(field.name for field in self.fields)}, so that "
-                f"the ragged one can be found. It returned {sample!r:.80}."
-            )
-        return sample
+    def _entries(self, sample: Any) -> list[tuple[str, Any]]:
+        """Name the values of a transformed sample, so that the ragged ones can be found."""
+        names = [field.name for field in self.fields]
+        if self.as_dict and isinstance(sample, Mapping) and set(self.ragged) <= set(sample):
+            return list(sample.items())
+        if not self.as_dict and isinstance(sample, tuple | list) and len(sample) == len(names):
+            return list(zip(names, sample, strict=True))
+        wanted = f"a tuple with one item for each of {listing(names)}"
+        if self.as_dict:
+            wanted = f"a dict that keeps {listing(self.ragged)}"
+        raise ArgumentError(
+            f"With the ragged column {self.ragged[0]!r}, transform must return {wanted}, so that "
+            f"the ragged one can be found. It returned {sample!r:.80}."
+        )
+
+    def _packed(self, entries: list[tuple[str, Any]]) -> Any:
+        return dict(entries) if self.as_dict else tuple(value for _, value in entries)
+
+
+def _with_lengths(name: str, padded: Any, lengths: torch.Tensor) -> list[tuple[str, Any]]:
+    return [(name, padded), (lengths_name(name), lengths)]
+
+
+def stack_samples(samples: list[Any]) -> Any:
+    """Collate as torch does, but keep a tuple a tuple, and the texts of a row together."""
+    if all(type(sample) in (tuple, list) for sample in samples):
+        return tuple(map(_stack, zip(*samples, strict=True)))
+    if all(type(sample) is dict for sample in samples):
+        return {name: _stack([sample[name] for sample in samples]) for name in samples[0]}
+    return default_collate(samples)
 
 
 def check_callable(value: Any, name: str) -> None:

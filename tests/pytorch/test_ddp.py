@@ -4,6 +4,7 @@ import json
 import numpy as np
 import pytest
 import torch
+import torch._dynamo  # Or else every forked rank takes seconds to import it for its optimizer.
 import torch.distributed as dist
 
 import featurestore as fst
@@ -70,3 +71,36 @@ def test_a_run_stopped_mid_epoch_resumes_on_one_rank_and_on_three(store, on_rank
         seen = [*first, *second, *itertools.chain(*rests)]
         assert len(set(seen)) == len(seen) == ROWS - (ROWS - 60) % ranks
         assert len(set(itertools.chain(*following))) == ROWS - ROWS % ranks
+
+
+def rows_of(loader):
+    return [row for *_, rows in loader for row in rows.tolist()]
+
+
+def test_under_torchrun_ranks_share_the_rows_before_there_is_a_group(store, on_ranks):
+    def work(rank):
+        shuffled = fst.torch.loader(store, 10, **OPTIONS)
+        epochs = [rows_of(shuffled)]
+        assert not dist.is_initialized()
+        stored = rows_of(fst.torch.loader(store, 10, columns="row"))
+        assert rows_of(fst.torch.loader(store, 10, columns="row", world_size=1)) == [*range(ROWS)]
+        if not rank:
+            next(iter(fst.torch.loader(store, 10, **OPTIONS)))  # It must not wait for rank 1.
+        dist.init_process_group("gloo")
+        return [*epochs, rows_of(shuffled), rows_of(fst.torch.loader(store, 10, **OPTIONS))], stored
+
+    (first, head), (second, tail) = on_ranks(2, work, group=False)
+    assert head + tail == list(range(ROWS))
+    for ours, theirs in zip(first, second, strict=True):
+        assert len(ours) == len(theirs) == len(set(ours + theirs)) / 2 == ROWS // 2
+
+
+def test_ranks_agree_on_a_seed_in_a_group_that_cannot_send_from_the_cpu(store, on_ranks):
+    def work(rank):
+        dist.init_process_group("cuda:gloo")  # Like NCCL, it has a backend for GPUs only.
+        with pytest.raises(RuntimeError, match="cpu"):
+            dist.broadcast(torch.zeros(1), 0)
+        return rows_of(fst.torch.loader(store, 10, **OPTIONS))
+
+    first, second = on_ranks(2, work, group=False)
+    assert len(first + second) == len(set(first + second)) == ROWS - 1

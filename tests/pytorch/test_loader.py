@@ -237,12 +237,12 @@ def test_augmentation_leaves_the_callers_generators_alone(store):
 @pytest.mark.parametrize("workers", [0, 2])
 def test_the_next_epoch_is_read_before_it_is_asked_for(tmp_path, monkeypatch, workers):
     store, real = write(tmp_path / "own.zarr", chunk_size=128), WindowReader.read
-    loads = multiprocessing.get_context("fork").Array("i", 3)
+    windows = multiprocessing.get_context("fork").Array("i", 3)
 
-    def counted(self, plan, positions):
-        rows = real(self, plan, positions)
-        with loads.get_lock():
-            loads[min(plan.order.epoch, 2)] += 1
+    def counted(self, plan, positions, labels=()):
+        rows = real(self, plan, positions, labels)
+        with windows.get_lock():
+            windows[min(plan.order.epoch, 2)] += not labels  # A sample of labels is no window.
         return rows
 
     monkeypatch.setattr(WindowReader, "read", counted)
@@ -250,12 +250,12 @@ def test_the_next_epoch_is_read_before_it_is_asked_for(tmp_path, monkeypatch, wo
         batches = iter(loader)
         for _ in range(len(loader) - 1):
             next(batches)
-        wait_until(lambda: loads[1] >= max(workers, 1))
+        wait_until(lambda: windows[1] >= max(workers, 1))
         next(batches)
         del batches
         loader.set_epoch(1)
         assert sorted(flat(rows_of(loader))) == list(range(ROWS))
-        assert loads[1] == loads[0]  # Nothing that was read ahead was read again.
+        assert windows[1] == windows[0]  # Nothing that was read ahead was read again.
 
 
 def test_an_iterator_counts_as_an_epoch_from_its_first_batch(store):

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 from featurestore._plan.ranks import Layout
 
 layouts = st.builds(
-    lambda size, ranks, lanes, equal, drop_last, bucket: Layout(
-        size, ranks, lanes, equal, drop_last, size if bucket else 1
+    lambda size, ranks, workers, equal, drop_last, bucket: Layout(
+        size, ranks, workers, equal, drop_last, size if bucket else 1
     ),
     st.integers(1, 9),
     st.integers(1, 5),
@@ -21,14 +21,14 @@ def listed(slots):
 
 
 def batches_of(layout, slots, rank, done=0):
-    """Take a batch from each lane in turn."""
-    lanes = [listed(left) for _, left in layout.split(slots, rank, done)]
+    """Take a batch from each worker in turn."""
+    shares = [listed(left) for _, left in layout.split(slots, rank, done)]
     batches = []
     for number in range(done, layout.batches(slots, rank)):
-        lane = lanes[number % layout.lanes]
-        batches.append(lane[: layout.batch_size])
-        del lane[: layout.batch_size]
-    assert not any(lanes)
+        share = shares[number % layout.workers]
+        batches.append(share[: layout.batch_size])
+        del share[: layout.batch_size]
+    assert not any(shares)
     return batches
 
 

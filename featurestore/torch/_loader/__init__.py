@@ -1,6 +1,10 @@
-"""The loader: epochs of tensors, shared among ranks and workers, and resumable at any batch."""
+"""The loader: epochs of tensors, shared among ranks and workers, and resumable at any batch.
 
-# Loaders that were pickled by release 0.1 look for these names here.
-from featurestore.torch._loader.loader import Loader, _Progress, _Settings
+What release 0.1 pickled looks here for each of these names.
+"""
 
-__all__ = ["Loader", "_Progress", "_Settings"]
+from featurestore.torch._loader.options import loader
+from featurestore.torch._loader.passes import Loader, _Progress
+from featurestore.torch._loader.passes import Settings as _Settings
+
+__all__ = ["Loader", "_Progress", "_Settings", "loader"]

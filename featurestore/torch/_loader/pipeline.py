@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import os
-import socket
 import threading
 from collections.abc import Callable, Generator
 from typing import Any
@@ -11,59 +10,54 @@ from typing import Any
 import torch
 from torch.utils.data._utils.pin_memory import pin_memory
 
+from featurestore._base.interrupts import defer_interrupts
 from featurestore._base.threads import prefetch
-from featurestore.torch._loader.position import Position
-from featurestore.torch._loader.reader import Parcel, Reader
+from featurestore.torch._loader.cursor import Cursor
+from featurestore.torch._loader.reader import RawBatches, Reader
 from featurestore.torch._loader.workers import WorkerError, Workers
 
 Lists = Generator[list[Any], None, None]
 
 
 class Pipeline:
-    """Gives batches from a position on, through later epochs, to one pass at a time.
+    """Gives batches from a cursor on, through later epochs, to one pass at a time.
 
     Nothing here refers to the loader, so dropping a loader ends its pipelines.
     """
 
-    def __init__(self, reader: Reader, context: Any, pin: bool) -> None:
-        self._reader, self._context, self._pin = reader, context, pin
-        self.process = os.getpid()
+    def __init__(self, reader: Reader, start_method: str | None, pin: bool, timeout: float) -> None:
+        self._reader, self._pin = reader, pin
+        self._process = os.getpid()
         self.busy = False
-        # The position and rank that it has read ahead for, between two passes.
-        self.waits_at: tuple[Position, int] | None = None
+        # The cursor and rank that it has read ahead for, between two passes.
+        self.waits_at: tuple[Cursor, int] | None = None
+        self._start_method, self._timeout = start_method, timeout
         self._workers: Workers | None = None
-        self._channels: list[socket.socket] = []
         self._lists: Lists | None = None
         self._ready: collections.deque[Any] = collections.deque()
         # Transforms draw from global generators. On a thread of their own they would race with
         # the model's dropout, and neither would repeat.
-        self._finishes_late = reader.has_transforms and not reader.workers
+        self._transforms_here = reader.has_transforms and not reader.workers
 
     @property
     def running(self) -> bool:
         return self._lists is not None
 
-    def start(self, position: Position, rank: int) -> None:
+    @property
+    def inherited(self) -> bool:
+        """Whether its threads and workers are those of the process that forked this one."""
+        return self._process != os.getpid()
+
+    def start(self, cursor: Cursor, rank: int) -> None:
         self.stop()
         reader = self._reader
         if reader.workers:
-            if self._workers is not None and not self._workers.alive:
-                self.close()
-            workers = self._workers = self._workers or Workers(reader, self._context)
-            try:
-                for number in range(reader.workers):
-                    self._channels.append(workers.start(number, position, rank))
-            except BaseException:
-                self.close()  # A worker may be left with half a job.
-                raise
-            channels = self._channels
-            lists = _in_turn(reader, position, rank, lambda n: workers.receive(n, channels[n]))
+            lists = _in_turn(reader, cursor, rank, self._assign_workers(cursor, rank).receive)
         else:
-            lists = _from_threads(reader, position, rank)
-        if self._pin and not self._finishes_late:
+            lists = _from_threads(reader, cursor, rank)
+        if self._pin and not self._transforms_here:
             lists = _pinned(lists, torch.accelerator.current_device_index())
-        ahead = reader.handfuls_ahead
-        self._lists = prefetch(_freed_here(lists, ahead), ahead)
+        self._lists = prefetch(_freed_here(lists, reader.lists_ahead), reader.lists_ahead)
 
     def take(self) -> Any:
         if not self._ready:
@@ -73,76 +67,84 @@ class Pipeline:
             except WorkerError:
                 self.close()
                 raise
-        if not self._finishes_late:
+        if not self._transforms_here:
             return self._ready.popleft()
-        batch = self._reader.finish(self._ready.popleft())
+        batch = self._reader.transform(self._ready.popleft())
         return _pin(batch) if self._pin else batch
 
     def stop(self) -> None:
         """Stop reading, and drop what was read ahead. Workers stay, idle."""
-        self._end(None)
+        self._end(keep_workers=True)
 
     def close(self) -> None:
-        workers, self._workers = self._workers, None
-        self._end(workers)
+        self._end(keep_workers=False)
 
-    def _end(self, workers: Workers | None) -> None:
-        if self.process != os.getpid():
-            return  # The threads, sockets and workers are those of the process that forked us.
-        lists, channels = self._lists, self._channels
-        self._lists, self._channels, self.waits_at = None, [], None
-        self._ready.clear()
+    def _assign_workers(self, cursor: Cursor, rank: int) -> Workers:
+        try:
+            if self._workers is None or not self._workers.alive:
+                self.close()
+                self._workers = Workers(self._reader, self._timeout)
+                self._workers.start(self._start_method)
+            self._workers.assign(cursor, rank)
+        except BaseException:
+            self.close()  # A worker may be left with half a job.
+            raise
+        return self._workers
+
+    def _end(self, *, keep_workers: bool) -> None:
+        if self.inherited:
+            return
+        lists, workers = self._lists, self._workers
 
         def end() -> None:
-            for channel in channels:
-                with contextlib.suppress(OSError):
-                    channel.shutdown(socket.SHUT_RDWR)
+            if workers is not None:
+                workers.cancel()
             if lists is not None:
                 lists.close()
-            for channel in channels:
-                channel.close()
             if workers is not None:
-                workers.close()
+                workers.close_channels() if keep_workers else workers.close()
 
-        _off_reading_threads(end)
-
-
-def _off_reading_threads(work: Callable[[], None]) -> None:
-    """The garbage collector may end a pipeline on one of the very threads that must be joined."""
-    if threading.current_thread().name.startswith("featurestore"):
-        threading.Thread(target=work, name="featurestore", daemon=True).start()
-    else:
-        work()
-
-
-def _from_threads(reader: Reader, position: Position, rank: int) -> Lists:
-    with contextlib.closing(reader.parcels(position, rank, 0)) as parcels:
-        yield from _in_turn(reader, position, rank, lambda _: next(parcels))
+        with defer_interrupts():
+            self._lists, self.waits_at = None, None
+            self._ready.clear()
+            # The garbage collector may end a pipeline on one of the threads that must be joined.
+            if threading.current_thread().name.startswith("featurestore"):
+                keep_workers = False
+                threading.Thread(target=end, name="featurestore", daemon=True).start()
+            else:
+                end()
+            self._workers = workers if keep_workers else None
 
 
-def _in_turn(reader: Reader, position: Position, rank: int, fetch: Callable[[int], Any]) -> Lists:
-    """Yield batches in their order, a handful at a time. `fetch` gives a worker's next message."""
+def _from_threads(reader: Reader, cursor: Cursor, rank: int) -> Lists:
+    with contextlib.closing(reader.read(cursor, rank, 0)) as raw:
+        yield from _in_turn(reader, cursor, rank, lambda _: next(raw))
+
+
+def _in_turn(reader: Reader, cursor: Cursor, rank: int, receive: Callable[[int], Any]) -> Lists:
+    """Yield lists of batches in their order. `receive` gives a worker's next message."""
     held: dict[int, collections.deque[Any]] = collections.defaultdict(collections.deque)
-    size = reader.handful
-    while position.done < position.layout.batches(position.slots, rank):
+    size = reader.batches_per_list
+    while cursor.done < cursor.layout.batches(cursor.slots, rank):
         batches: list[Any] = []
-        for number in reader.turns(position, rank):
+        for worker in reader.turns(cursor, rank):
             try:
-                if not held[number]:
-                    message = fetch(number)
-                    held[number] += reader.unpack(message) if type(message) is Parcel else message
+                if not held[worker]:
+                    message = receive(worker)
+                    is_raw = type(message) is RawBatches
+                    held[worker] += reader.convert(message) if is_raw else message
                     del message
             except Exception:
                 if batches:
                     yield batches
                 raise
-            batches.append(held[number].popleft())
+            batches.append(held[worker].popleft())
             if len(batches) == size:
                 yield batches
                 batches = []
         if batches:
             yield batches
-        position = reader.after(position)
+        cursor = reader.next_epoch(cursor)
 
 
 def _freed_here(lists: Lists, ahead: int) -> Lists:

@@ -2,9 +2,13 @@
 
 A job has a socket pair of its own. A full socket holds the worker back, and shutting it down ends
 the job, so no stale batch can ever reach a later one.
+
+These are not DataLoader's workers, whose one queue costs about a third of the speed, whether it
+carries arrays or tensors in shared memory. benchmarks/loader.py compares them.
 """
 
 import contextlib
+import functools
 import itertools
 import multiprocessing
 import os
@@ -15,7 +19,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from multiprocessing import reduction
 from multiprocessing.connection import wait
 from typing import Any
@@ -23,10 +27,11 @@ from typing import Any
 import cloudpickle
 import torch
 
-from featurestore._base.threads import limit_threads, thread_count
+from featurestore._base.interrupts import defer_interrupts
+from featurestore._base.threads import check_stopped, limit_threads, thread_count
 from featurestore._errors import ArgumentTypeError, FeatureStoreError
 from featurestore.torch._loader import wire
-from featurestore.torch._loader.position import Position
+from featurestore.torch._loader.cursor import Cursor
 from featurestore.torch._loader.reader import Reader
 from featurestore.torch._portable import portable
 
@@ -34,22 +39,34 @@ Messages = Generator[list[Any], None, None]
 
 # How long workers get to end by themselves, and how often they look whether their parent lives.
 _GRACE_SECONDS = 1.0
+# How often a thread that waits for a worker looks whether Ctrl-C has ended the loop.
+_POLL_SECONDS = 0.05
 
 
 class WorkerError(FeatureStoreError, RuntimeError):
-    """A worker process ended without being asked to."""
+    """A worker process ended without being asked to, or did not answer in time."""
 
 
 class Workers:
-    def __init__(self, reader: Reader, context: Any) -> None:
-        self._location = reader.epochs.view.location
+    """A `timeout` of 0 is none. Call `close` even if `start` fails."""
+
+    def __init__(self, reader: Reader, timeout: float) -> None:
+        self._reader, self._timeout = reader, timeout
         self._processes: list[Any] = []
         self._controls: list[Any] = []
-        forked = context.get_start_method() == "fork"
+        self._channels: list[socket.socket] = []
+
+    @property
+    def alive(self) -> bool:
+        return all(process.is_alive() for process in self._processes)
+
+    def start(self, start_method: str | None) -> None:
+        context: Any = multiprocessing.get_context(start_method)
+        reader, forked = self._reader, context.get_start_method() == "fork"
         pickled = b"" if forked else _pickled(reader)
         threads = max(thread_count() // reader.workers, 1)
-        try:
-            for number in range(reader.workers):
+        for number in range(reader.workers):
+            with defer_interrupts():
                 ours, theirs = context.Pipe()
                 self._controls.append(ours)
                 arguments = theirs, reader if forked else None, number, threads
@@ -57,41 +74,51 @@ class Workers:
                     process = context.Process(target=_serve, args=arguments, daemon=True)
                     process.start()
                 self._processes.append(process)
-            # Sent only now, so that the workers import torch side by side.
-            for number, control in enumerate(() if forked else self._controls):
-                with self._noticing_death(number):
-                    control.send_bytes(pickled)
-        except BaseException:
-            self.close()
-            raise
+        # Only now, so that the workers import torch side by side.
+        for number, control in enumerate(self._controls):
+            with self._noticing_death(number):
+                control.recv()  # From here on the worker survives Ctrl-C.
+                control.send_bytes(pickled)
 
-    @property
-    def alive(self) -> bool:
-        return all(process.is_alive() for process in self._processes)
+    def assign(self, cursor: Cursor, rank: int) -> None:
+        """Have each worker read its share from a cursor on."""
+        for number, control in enumerate(self._controls):
+            ours, theirs = socket.socketpair()
+            self._channels.append(ours)
+            with theirs, self._noticing_death(number):
+                ours.setblocking(True)
+                control.send((cursor, rank))
+                if sys.platform == "win32":
+                    control.send(theirs)
+                else:
+                    reduction.send_handle(control, theirs.fileno(), self._processes[number].pid)
 
-    def start(self, number: int, position: Position, rank: int) -> socket.socket:
-        """Give a worker a job, and return the socket on which its results come."""
-        ours, theirs = socket.socketpair()
-        with theirs, self._noticing_death(number):
-            ours.setblocking(True)
-            control = self._controls[number]
-            control.send((position, rank))
-            if sys.platform == "win32":
-                control.send(theirs)
-            else:
-                reduction.send_handle(control, theirs.fileno(), self._processes[number].pid)
-        return ours
-
-    def receive(self, number: int, channel: socket.socket) -> Any:
+    def receive(self, number: int) -> Any:
+        channel, asked = self._channels[number], time.monotonic()
+        while not (ready := wait([channel, self._processes[number].sentinel], _POLL_SECONDS)):
+            check_stopped()
+            if 0 < self._timeout < time.monotonic() - asked:
+                raise self._error(number, f"sent no batch within timeout={self._timeout} seconds.")
         with self._noticing_death(number):
-            if channel not in wait([channel, self._processes[number].sentinel]):
+            if channel not in ready:
                 raise EOFError
             message = wire.receive(channel)
         if isinstance(message, BaseException):
             raise message
         return message
 
+    def cancel(self) -> None:
+        """End the jobs, and wake a thread that is in `receive`."""
+        for channel in self._channels:
+            with contextlib.suppress(OSError):
+                channel.shutdown(socket.SHUT_RDWR)
+
+    def close_channels(self) -> None:
+        while self._channels:
+            self._channels.pop().close()
+
     def close(self) -> None:
+        self.close_channels()
         for control in self._controls:
             with contextlib.suppress(OSError), control:
                 control.send(None)
@@ -100,18 +127,24 @@ class Workers:
             process.join(max(deadline - time.monotonic(), 0))
             process.kill()
             process.join()
+        # Their destructors run now, and not later where they could swallow Ctrl-C.
+        self._controls, self._processes = [], []
 
     @contextlib.contextmanager
     def _noticing_death(self, number: int) -> Iterator[None]:
         try:
             yield
         except (EOFError, ConnectionError):
-            raise WorkerError(
-                f"{self._location}: worker {number} (process {self._processes[number].pid}) ended "
-                "unexpectedly. If the system ran out of memory, lower num_workers or memory, "
+            raise self._error(
+                number,
+                "ended unexpectedly. If the system ran out of memory, lower num_workers or memory, "
                 "which counts for each worker. With spawned workers, a script must start its work "
-                'under `if __name__ == "__main__":`.'
+                'under `if __name__ == "__main__":`.',
             ) from None
+
+    def _error(self, number: int, problem: str) -> WorkerError:
+        location, process = self._reader.epochs.view.location, self._processes[number].pid
+        return WorkerError(f"{location}: worker {number} (process {process}) {problem}")
 
 
 def _pickled(reader: Reader) -> bytes:
@@ -124,22 +157,32 @@ def _pickled(reader: Reader) -> bytes:
         ) from error
 
 
-def _serve(control: Any, reader: Reader | None, number: int, threads: int) -> None:
+def _serve(control: Any, inherited: Reader | None, number: int, threads: int) -> None:
     # Ctrl-C reaches the whole process group, and the loader decides what it means.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     # More threads would also hang in the OpenMP pool that a forked worker inherits.
     torch.set_num_threads(1)
     threading.Thread(target=_end_with_parent, daemon=True).start()
+
+    @functools.cache
+    def set_up() -> Reader:
+        """This runs in the first job, which has a socket on which to report an error."""
+        reader = inherited or pickle.loads(pickled)
+        if reader.worker_init is not None:
+            reader.worker_init(number)
+        return reader
+
     with contextlib.suppress(EOFError, ConnectionError), limit_threads(threads):
-        given = reader or control.recv_bytes()
+        control.send("ready")
+        pickled = control.recv_bytes()
         while (job := control.recv()) is not None:
             if sys.platform == "win32":
                 channel = control.recv()
             else:
                 channel = socket.socket(fileno=reduction.recv_handle(control))
-            position, rank = job
-            _send(channel, _messages(given, position, rank, number))
+            cursor, rank = job
+            _send(channel, _messages(set_up, cursor, rank, number))
 
 
 def _send(channel: socket.socket, messages: Messages) -> None:
@@ -151,17 +194,17 @@ def _send(channel: socket.socket, messages: Messages) -> None:
                 channel.sendall(buffer)
 
 
-def _messages(given: Reader | bytes, position: Position, rank: int, number: int) -> Messages:
-    """Yield packed parcels; or with transforms, finished batches in lists of one; or an error."""
+def _messages(set_up: Callable[[], Reader], cursor: Cursor, rank: int, number: int) -> Messages:
+    """Yield `RawBatches`; or with transforms, finished batches in lists of one; or an error."""
     try:
-        reader = given if isinstance(given, Reader) else pickle.loads(given)
-        with contextlib.closing(reader.parcels(position, rank, number)) as parcels:
-            for parcel in parcels:
+        reader = set_up()
+        with contextlib.closing(reader.read(cursor, rank, number)) as rows:
+            for raw in rows:
                 if reader.has_transforms:
-                    for prepared in reader.unpack(parcel):
-                        yield wire.pack([reader.finish(prepared)])
+                    for batch in reader.convert(raw):
+                        yield wire.pack([reader.transform(batch)])
                 else:
-                    yield wire.pack(parcel)
+                    yield wire.pack(raw)
     except (Exception, KeyboardInterrupt, SystemExit) as error:
         copy = portable(error)
         copy.add_note(f"In worker {number}:\n{''.join(traceback.format_tb(error.__traceback__))}")

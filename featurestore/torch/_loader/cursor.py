@@ -14,7 +14,7 @@ _VERSION = 1
 
 
 @dataclass(frozen=True)
-class Position:
+class Cursor:
     """`slots` of the epoch are being dealt by `layout`, and each rank has had `done` batches."""
 
     order: Order
@@ -35,21 +35,21 @@ def order_digest(plan: Plan) -> int:
     return zlib.crc32(first, zlib.crc32(plan.bounds.astype("<i8").tobytes()))
 
 
-def to_state(position: Position, data: str, shuffle: int | None) -> dict[str, Any]:
+def to_state(cursor: Cursor, data: str, shuffle: int | None) -> dict[str, Any]:
     state = {
         "version": _VERSION,
         "data": data,
         "shuffle": shuffle,
-        "order": asdict(position.order),
-        "layout": asdict(position.layout),
-        "slots": [list(span) for span in position.slots],
-        "batches": position.done,
+        "order": asdict(cursor.order),
+        "layout": cursor.layout.to_state(),
+        "slots": [list(span) for span in cursor.slots],
+        "batches": cursor.done,
     }
     return state | {"checksum": _checksum(state)}
 
 
-def from_state(state: Any, data: str, location: str) -> tuple[Position, int | None]:
-    """Return the position and the shuffle's digest. `data` identifies the loader's own rows."""
+def from_state(state: Any, data: str, location: str) -> tuple[Cursor, int | None]:
+    """Return the cursor and the shuffle's digest. `data` identifies the loader's own rows."""
     try:
         body = {key: value for key, value in state.items() if key != "checksum"}
         intact = isinstance(state, Mapping) and state["checksum"] == _checksum(body)
@@ -63,12 +63,12 @@ def from_state(state: Any, data: str, location: str) -> tuple[Position, int | No
     if state["data"] != data:
         raise ArgumentError(
             f"{location}: this state is from a loader over other data: another store, split or "
-            "choice of columns or of balance, or a store that has grown since. Open the same data, "
-            "or start an epoch afresh with loader.set_epoch."
+            "choice of columns, balance or weights, or a store that has grown since. Open the same "
+            "data, or start an epoch afresh with loader.set_epoch."
         )
     slots = tuple((start, stop) for start, stop in state["slots"])
-    position = Position(Order(**state["order"]), Layout(**state["layout"]), slots, state["batches"])
-    return position, state["shuffle"]
+    order, layout = Order(**state["order"]), Layout.from_state(state["layout"])
+    return Cursor(order, layout, slots, state["batches"]), state["shuffle"]
 
 
 def _checksum(body: Mapping[str, Any]) -> int:

@@ -1,0 +1,324 @@
+"""`Loader`: which epoch and batch comes next on this rank, and the passes that hand them out."""
+
+import functools
+import types
+import weakref
+from collections.abc import Generator, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+import torch
+
+from featurestore._base.arguments import listing, resolve_seed, whole_number
+from featurestore._base.interrupts import run_in_destructor
+from featurestore._errors import ArgumentError, ArgumentTypeError
+from featurestore._plan.plan import Order
+from featurestore._plan.ranks import Layout, size_of
+from featurestore.torch._dataset import Dataset, LazyBatch
+from featurestore.torch._loader.cursor import Cursor, from_state, order_digest, to_state
+from featurestore.torch._loader.pipeline import Pipeline
+from featurestore.torch._loader.reader import Reader
+from featurestore.torch._ranks import can_agree, from_rank_zero, has_group, rank_and_size
+
+
+@dataclass(frozen=True)
+class Settings:
+    rank: int | None
+    ranks: int | None
+    drop_last: bool
+    pin_memory: bool
+    start_method: str | None
+    persistent_workers: bool = True
+    timeout: float = 0
+
+
+@dataclass
+class _Progress:
+    """`done` moves on with each batch that is handed out."""
+
+    start: Cursor
+    done: int
+    begun: bool = False
+
+    @property
+    def cursor(self) -> Cursor:
+        return replace(self.start, done=self.done)
+
+
+class Loader:
+    """What `fst.torch.loader` returns. As a context manager, it closes itself."""
+
+    # Whether another run of the program gets the same seed.
+    _seed_repeats = True
+    _mixing_is_checked = False
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        reader: Reader,
+        settings: Settings,
+        seed: int | None,
+        generated: int | None,
+    ) -> None:
+        """`generated` stands in for a missing seed. Unlike a seed, it may differ between ranks."""
+        self.dataset, self.batch_size = dataset, reader.batch_size
+        self._reader, self._settings = reader, settings
+        self._location = reader.epochs.view.location
+        self._seed_is_drawn = seed is None
+        seed = generated if seed is None else seed
+        self._seed_repeats = seed is not None
+        self._digests: dict[Order, int] = {}
+        self._move_to(reader.start_of(resolve_seed(seed), 0, self._layout()[0]))
+        if rank_and_size() is None:  # Under a launcher, a process group may yet be made.
+            self._needs_common_seed()
+        self._own_pipelines()
+
+    def __len__(self) -> int:
+        """The batches that this rank gets in a whole epoch."""
+        layout, rank = self._layout()
+        return layout.batches(((0, len(self.dataset)),), rank)
+
+    def __repr__(self) -> str:
+        columns = listing(self._reader.epochs.columns)
+        return f"<Loader {self._location!r}: {len(self):,} batches of {columns}>"
+
+    def __iter__(self) -> Generator[Any, None, None]:
+        return self._pass()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next pass. A state just loaded for that epoch keeps its place."""
+        progress, epoch = self._progress, whole_number(epoch, "epoch")
+        order = progress.start.order
+        if progress.begun or epoch != order.epoch:
+            self._move_to(self._reader.start_of(order.seed, epoch, progress.start.layout))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the place after the last batch handed out, as a small dict of JSON values.
+
+        Between two batches all ranks have the same place, so rank 0's state serves them all.
+        """
+        cursor = self._progress.cursor
+        return to_state(cursor, self._data(), self._digest(cursor))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Have the next pass give the rest of a saved epoch, with the saved seed from then on.
+
+        With the same ranks, workers and batch size it gives the very batches of an unbroken run.
+        With others, it gives each row that no rank had seen.
+        """
+        cursor, digest = from_state(state, self._data(), self._location)
+        if cursor.order.shuffle != self._progress.start.order.shuffle:
+            raise ArgumentError(
+                f"{self._location}: this state is from a loader with "
+                f"shuffle={cursor.order.shuffle}. Make this one the same way."
+            )
+        if digest != self._digest(cursor):
+            raise ArgumentError(
+                f"{self._location}: this state's epoch was shuffled in another order than it would "
+                "be here, so rows would be repeated and missed. That happens when a store moves to "
+                "or from an object store, or with another release of featurestore or NumPy. Start "
+                f"that epoch again with loader.set_epoch({cursor.order.epoch})."
+            )
+        self._move_to(cursor)
+        self._seed_repeats = True
+
+    def close(self) -> None:
+        """End all threads and workers, and free what was read ahead. A new pass restarts them."""
+        _close_all(self._pipelines)
+
+    def __enter__(self) -> "Loader":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_pipelines": None, "_progress": replace(self._progress)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._own_pipelines()
+
+    # What other libraries look for in a DataLoader. To skip batches, accelerate makes a plain one
+    # from `dataset`, `batch_sampler`, `collate_fn` and `prefetch_factor`.
+
+    prefetch_factor = None
+
+    @property
+    def sampler(self) -> Any:
+        """An object with `set_epoch`, where Lightning and most DDP scripts look for it."""
+        return types.SimpleNamespace(set_epoch=self.set_epoch)
+
+    @property
+    def batch_sampler(self) -> "_LazyBatches":
+        return _LazyBatches(self)
+
+    @staticmethod
+    def collate_fn(batch: Any) -> Any:
+        return batch
+
+    def __getitems__(self, indices: Any) -> NoReturn:
+        raise ArgumentTypeError(
+            f"{self._location}: a loader is no dataset. Give a DataLoader or a Trainer "
+            "fst.torch.Dataset(store), or return this loader from Trainer.get_train_dataloader."
+        )
+
+    def _pass(self, skip: int | None = None) -> Generator[Any, None, None]:
+        # Nothing happens before the first `next`. Lightning makes iterators that it never uses,
+        # and sets the epoch only after it has made the one that it does use.
+        progress, rank = self._begin(skip)
+        start = progress.start
+        count = start.layout.batches(start.slots, rank)
+        if start.done < count:
+            pipeline = self._idle_pipeline()
+            try:
+                pipeline.busy = True
+                if pipeline.waits_at != (start, rank):
+                    pipeline.stop()
+                pipeline.waits_at = None
+                while progress.done < count:
+                    if pipeline.inherited:
+                        pipeline = self._new_pipeline()
+                        pipeline.busy = True
+                    if not pipeline.running:
+                        pipeline.start(progress.cursor, rank)
+                    batch = pipeline.take()
+                    progress.done += 1
+                    if progress.done < count:
+                        yield batch
+                # Done before the last batch goes out, as many loops never ask for one more.
+                pipeline.waits_at = self._reader.next_epoch(start), rank
+                if self._reader.workers and not self._settings.persistent_workers:
+                    pipeline.close()
+            except GeneratorExit:
+                _interrupt = run_in_destructor(pipeline.stop)
+                return
+            except BaseException:
+                pipeline.stop()
+                raise
+            finally:
+                pipeline.busy = False
+            yield batch
+        if self._progress is progress:
+            self._move_to(self._reader.next_epoch(start))
+
+    def _begin(self, skip: int | None) -> tuple[_Progress, int]:
+        (layout, rank), reader = self._layout(), self._reader
+        cursor = self._progress.cursor
+        if self._progress.begun:
+            cursor = reader.next_epoch(cursor)
+        if skip and cursor.order.shuffle and not self._seed_repeats:
+            raise ArgumentError(
+                f"{self._location}: this loader has drawn a new seed, so its first {skip:,} "
+                "batches are not those that an earlier run saw. Give it the seed of that run, or "
+                "load that run's loader.state_dict(). Always pass a seed to a loader for a Trainer."
+            )
+        if self._needs_common_seed():
+            seed = from_rank_zero(cursor.order.seed, self._data())
+            cursor = replace(cursor, order=replace(cursor.order, seed=seed))
+            # Before there is a group, rank 0 may be looking at a batch by itself.
+            self._seed_is_drawn = not has_group()
+        if skip is not None:
+            whole = reader.start_of(cursor.order.seed, cursor.order.epoch, layout)
+            cursor = replace(whole, order=cursor.order, done=skip)
+        if cursor.order.shuffle and not self._mixing_is_checked:
+            reader.epochs.warn_if_unmixed(reader.epochs.plan_for(cursor.order))
+            self._mixing_is_checked = True
+        self._move_to(cursor.under(layout))
+        self._progress.begun = True
+        return self._progress, rank
+
+    def _move_to(self, cursor: Cursor) -> None:
+        self._progress = _Progress(cursor, cursor.done)
+
+    def _own_pipelines(self) -> None:
+        self._pipelines: list[Pipeline] = []
+        weakref.finalize(self, run_in_destructor, functools.partial(_close_all, self._pipelines))
+
+    def _idle_pipeline(self) -> Pipeline:
+        """There is more than one pipeline only if passes overlap, or after a fork."""
+        idle = (found for found in self._pipelines if not (found.busy or found.inherited))
+        return next(idle, None) or self._new_pipeline()
+
+    def _new_pipeline(self) -> Pipeline:
+        settings = self._settings
+        pin = settings.pin_memory and torch.cuda.is_available()
+        self._pipelines.append(Pipeline(self._reader, settings.start_method, pin, settings.timeout))
+        return self._pipelines[-1]
+
+    def _layout(self) -> tuple[Layout, int]:
+        """Look at the process group each time: Lightning makes it after the loader is made."""
+        settings, reader = self._settings, self._reader
+        rank, ranks, launched = settings.rank, settings.ranks, rank_and_size()
+        if ranks is None and (launched or rank is None):
+            ranks = launched[1] if launched else 1
+        if rank is None and (launched or ranks == 1):
+            rank = launched[0] if launched and ranks != 1 else 0
+        if rank is None or ranks is None or rank >= ranks:
+            raise ArgumentError(
+                f"rank is {rank} and world_size is {ranks}, but rank must be below world_size. "
+                "Without a process group, pass both or neither."
+            )
+        order = reader.epochs.order(0, 0)
+        workers = max(reader.workers, 1) if order.shuffle else 1
+        layout = Layout(
+            reader.batch_size, ranks, workers, order.shuffle, settings.drop_last, order.bucket or 1
+        )
+        return layout, rank
+
+    def _needs_common_seed(self) -> bool:
+        """Return whether the ranks have yet to agree on a seed, and raise if they cannot."""
+        layout = self._layout()[0]
+        needed = self._seed_is_drawn and layout.equal and layout.ranks > 1
+        if needed and not can_agree():
+            raise ArgumentError(
+                f"{self._location}: {layout.ranks} ranks must shuffle alike, and with seed=None "
+                "they agree through a process group or torchrun, but there is neither. Pass the "
+                "same seed on every rank, or call torch.distributed.init_process_group first."
+            )
+        return needed
+
+    def _data(self) -> str:
+        view, balance = self._reader.epochs.view, self._reader.epochs.balance
+        labels = "" if balance is None else f"/{view.fingerprint}/{balance}"
+        return self.dataset._view.fingerprint + labels
+
+    def _digest(self, cursor: Cursor) -> int | None:
+        """Identify the order of an epoch that is under way. Any order can start a new one."""
+        order = cursor.order
+        untouched = not cursor.done and size_of(cursor.slots) == len(self.dataset)
+        if untouched or not (order.shuffle or order.bucket):
+            return None
+        if order not in self._digests:
+            self._digests = {order: order_digest(self._reader.epochs.plan_for(order))}
+        return self._digests[order]
+
+
+@dataclass(frozen=True)
+class _LazyBatches:
+    """A loader's next epoch. It starts at the first batch that is read, and skips those before."""
+
+    loader: Loader
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.loader.set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[LazyBatch]:
+        batches: Iterator[Any] | None = None
+
+        def read(number: int) -> Any:
+            nonlocal batches
+            batches = batches or self.loader._pass(skip=number)
+            return next(batches)
+
+        for number in range(len(self)):
+            yield LazyBatch(functools.partial(read, number))
+        next(batches or self.loader._pass(skip=len(self)), None)
+
+
+def _close_all(pipelines: list[Pipeline]) -> None:
+    for pipeline in pipelines:
+        pipeline.close()
