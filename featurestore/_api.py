@@ -69,11 +69,12 @@ def writer(path: PathLike, **options: Unpack[WriterOptions]) -> Writer:
         `"x"` creates. `"a"` appends, or creates. `"w"` replaces a feature store, and keeps the old
         one until the new one closes cleanly.
     compression : default "auto"
-        `"auto"` chooses from the first rows. Otherwise `"fast"` (LZ4), `"small"` (zstd) or
-        `"none"`. One value, or a dict by column.
+        `"auto"` chooses from the first rows. Otherwise `"fast"` (LZ4), `"small"` (zstd),
+        `"packed"` (for rows that are mostly zeros) or `"none"`. One value, or a dict by column.
     precision
-        By column: `"float16"`, `"bfloat16"` or `fst.KeepBits(n)`. Other columns are lossless. A
-        finite value that would overflow is an error.
+        By column: `"float16"`, `"bfloat16"`, `"int8"` (with a scale for each row) or
+        `fst.KeepBits(n)`. Other columns are lossless. A finite value that would overflow is an
+        error. Other tools read packed and int8 columns only where featurestore is installed.
     chunk_size : default "64KB"
         The raw bytes in a chunk, which is the least that a read decodes.
     ragged
