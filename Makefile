@@ -7,9 +7,12 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 .PHONY: setup demo test lint notebook notebooks-full bench
 
+# Installing builds the C kernel in place, so a change to these files installs again.
+PACKAGE := pyproject.toml setup.py $(wildcard featurestore/_format/c/*)
+
 setup: $(VENV)/.ready
 
-$(VENV)/.ready: pyproject.toml requirements-dev.txt constraints.txt
+$(VENV)/.ready: $(PACKAGE) requirements-dev.txt constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --requirement requirements-dev.txt
 	$(PIP) --no-deps fastai
@@ -33,7 +36,7 @@ notebook: setup
 notebooks-full: setup
 	$(BIN)/python notebooks/run.py
 
-.venv-bench/.ready: pyproject.toml benchmarks/requirements.txt
+.venv-bench/.ready: $(PACKAGE) benchmarks/requirements.txt
 	$(BENCH_PYTHON) -m venv .venv-bench
 	.venv-bench/bin/python -m pip install --quiet --editable . --requirement benchmarks/requirements.txt
 	touch $@

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from featurestore._cli.demo import read_fashion_mnist
-from featurestore._format import schema
+from featurestore._format import kernel, schema
 
 pytest.register_assert_rewrite("oracles")
 
@@ -44,6 +44,15 @@ def path(tmp_path):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture(params=["kernel", "numpy"])
+def each_decoder(request, monkeypatch):
+    """Run a test, and the processes that it starts, with the C kernel and again without."""
+    if request.param == "kernel" and not kernel.is_built:
+        pytest.skip("the C kernel is not built")
+    monkeypatch.setattr(kernel, "in_use", request.param == "kernel")
+    monkeypatch.setenv("FEATURESTORE_KERNEL", "" if kernel.in_use else "numpy")
 
 
 @pytest.fixture

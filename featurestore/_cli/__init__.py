@@ -10,6 +10,7 @@ import featurestore
 from featurestore._cli.importing import import_command
 from featurestore._cli.inspecting import DAMAGED, FAILED, info, printable, verify
 from featurestore._errors import CorruptStoreError, FeatureStoreError
+from featurestore._format import kernel
 
 
 class _Commands(click.Group):
@@ -33,7 +34,7 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(featurestore.__version__)
+@click.version_option(f"{featurestore.__version__} ({kernel.describe()})")
 def main() -> None:
     """One compressed Zarr store for features.
 

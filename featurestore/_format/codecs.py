@@ -15,6 +15,7 @@ from numcodecs import VLenBytes, VLenUTF8, blosc
 
 from featurestore._base.caching import cached_property
 from featurestore._base.rows import Array
+from featurestore._format import kernel
 from featurestore._format.limits import MAX_CHUNK_BYTES
 from featurestore._format.precision import quantize
 from featurestore._storage.base import Buffer
@@ -32,6 +33,8 @@ _BLOSC_SIZES = struct.Struct("<4xI4xI")
 # Versions, flags and item size; the raw, block and stored sizes; and where the first block starts.
 _BLOSC_BLOCK = struct.Struct("<4s4I")
 _BLOSC_UNCOMPRESSED = 0x2
+_BLOSC_SHUFFLES = {"shuffle": 0x1, "bitshuffle": 0x4}
+_BLOSC_ANY_SHUFFLE = 0x5
 # Less data than this says more about the compressors' headers than about the data.
 _SMALLEST_SAMPLE = 2048
 
@@ -125,23 +128,32 @@ class Codec:
 
     def encode(self, chunk: Array) -> list[Buffer]:
         """Return the stored form of a C-ordered chunk, in two parts. Raw data is not copied."""
-        if chunk.dtype == object:
-            data, itemsize = np.frombuffer(self._strings.encode(chunk), np.uint8), 1
+        return self.encode_chunks(chunk, 1)[0]
+
+    def encode_chunks(self, rows: Array, count: int) -> list[list[Buffer]]:
+        """Return what `encode` would for each of the `count` chunks that these rows make."""
+        chunks = rows.reshape(count, -1)
+        if rows.dtype == object:
+            plain, itemsize = [np.frombuffer(self._strings.encode(c), np.uint8) for c in chunks], 1
         elif self.records is not None:
-            data, itemsize = self.records.encode(chunk), 1
+            plain, itemsize = self.records.encode_chunks(chunks), 1
         else:
-            data, itemsize = chunk.reshape(-1).view(np.uint8), chunk.itemsize
+            plain, itemsize = list(chunks.view(np.uint8)), rows.itemsize
+        bodies = [self._compress(data, itemsize) for data in plain]
+        if not kernel.in_use:
+            return [[body, checksum(body)] for body in bodies]
+        checksums = kernel.native.checksums(bodies)
+        return [[body, checksums[4 * i : 4 * i + 4]] for i, body in enumerate(bodies)]
+
+    def _compress(self, data: Array, itemsize: int) -> Buffer:
         if self.compressor == "none":
-            return [data, checksum(data)]
-        level = _LEVELS[self.compressor]
+            return data
         if self._is_plain_zstd:
-            packed = _zstd.compressor.compress(data.data)
-        else:
-            # One block a chunk: blosc's own choice would cut zstd's input into 32 KB pieces.
-            block = min(len(data), 1 << 20) if self.compressor == "zstd" else 0
-            shuffle = _SHUFFLES.index(self.shuffle)
-            packed = blosc.compress(data, self.compressor.encode(), level, shuffle, block, itemsize)
-        return [packed, checksum(packed)]
+            return _zstd.compressor.compress(data.data)
+        # One block a chunk: blosc's own choice would cut zstd's input into blocks of 32 KB.
+        block = min(len(data), 1 << 20) if self.compressor == "zstd" else 0
+        level, shuffle = _LEVELS[self.compressor], _SHUFFLES.index(self.shuffle)
+        return blosc.compress(data, self.compressor.encode(), level, shuffle, block, itemsize)
 
     def decode(self, body: memoryview, out: Array) -> None:
         """Decode a chunk, less its checksum, into `out`: flat bytes, or flat objects for text."""
@@ -185,6 +197,19 @@ class Codec:
                     return
         for body, row in zip(bodies, out, strict=True):
             self.decode(body, row)
+
+    def decode_shuffled(
+        self, memory: memoryview, bodies: list[memoryview], out: Array, itemsize: int
+    ) -> bool:
+        """Do as `decode_together`, but leave each chunk shuffled. Return False where it cannot."""
+        with _decoding():
+            flags, shuffled_size = bodies[0][2:4]
+            if (flags & _BLOSC_ANY_SHUFFLE, shuffled_size) != (
+                _BLOSC_SHUFFLES[self.shuffle],
+                itemsize,
+            ):
+                return False
+            return _unzip_blocks(memory, bodies, out, without=_BLOSC_ANY_SHUFFLE)
 
     def _decompress(self, body: memoryview, out: Array) -> None:
         if self.is_raw:
@@ -231,8 +256,13 @@ def _unzip_frames(memory: memoryview, bodies: list[memoryview], out: Array) -> b
     return stream.readinto(out.reshape(-1)) == out.size and not stream.read(1)
 
 
-def _unzip_blocks(memory: memoryview, bodies: list[memoryview], out: Array) -> bool:
-    """Like chunks of one blosc block each become one chunk of many, by a header that lists them."""
+def _unzip_blocks(
+    memory: memoryview, bodies: list[memoryview], out: Array, without: int = 0
+) -> bool:
+    """Like chunks of one blosc block each become one chunk of many, by a header that lists them.
+
+    The header lacks the flags in `without`.
+    """
     (count, size), first = out.shape, headroom(1)
     options, lengths = bytes(bodies[0][:4]), list(map(len, bodies))
     headers = [(options, size, size, length, first) for length in lengths]
@@ -240,6 +270,7 @@ def _unzip_blocks(memory: memoryview, bodies: list[memoryview], out: Array) -> b
         return False
     starts = accumulate(lengths[:-1], initial=headroom(count) + first)
     struct.pack_into(f"<4s{3 + count}I", memory, 0, options, out.size, size, len(memory), *starts)
+    memory[2] &= ~without
     blosc.decompress(memory, out)
     return True
 

@@ -1,18 +1,21 @@
 """The one decoder of chunks: it reads them, checks them, and puts the wanted rows in their places.
 
-Every call that releases the GIL may have to wait for it afterwards, and Python between those calls
-holds up the other threads. So each step here is taken for many chunks at once.
+The kernel does that for a whole task in one call, unless a compressor has to come between. Its twin
+in NumPy takes each step for many chunks at once, as every call that releases the GIL may have to
+wait for it afterwards.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple, Self, TypeAlias, TypeVar, cast
 
 import numpy as np
 
 from featurestore._base.rows import Array, Indices, bounds_of, expand_ranges
+from featurestore._format import kernel
 from featurestore._format.codecs import FormatError, crc32c, headroom
+from featurestore._format.kernel import Encoding, Layout
 from featurestore._format.schema import ArraySpec
 from featurestore._storage.base import Blob, Buffer, Read
 
@@ -73,6 +76,16 @@ class Located(NamedTuple):
             first, stop = first - len(entries), stop - len(entries)
         return Located(shards)
 
+    def table(self) -> Indices | None:
+        """Return the chunks as the kernel takes them, if it can read them."""
+        if not kernel.in_use or self.shards[0][0].descriptor is None:
+            return None
+        table, done = np.empty((sum(len(some) for _, some in self.shards), 4), np.int64), 0
+        for blob, entries in self.shards:
+            rows = table[done : (done := done + len(entries))]
+            rows[:, 0], rows[:, 1:] = blob.descriptor, entries
+        return table
+
 
 class Loaded(NamedTuple):
     """Checked chunks, without their checksums. They lie end to end, after some `headroom`."""
@@ -107,18 +120,43 @@ Chunks: TypeAlias = Located | Loaded
 C = TypeVar("C", bound=Chunks)
 
 
+class Output:
+    """The C-ordered arrays that hold a result's rows in turn. Several need `uses_kernel`."""
+
+    def __init__(self, spec: ArraySpec, *arrays: Array) -> None:
+        self.arrays, self.handle = arrays, None
+        if uses_kernel(spec):
+            # Dates export no buffer.
+            buffers = [rows.view(np.int64) if rows.dtype.kind in "mM" else rows for rows in arrays]
+            self.handle = kernel.native.output(buffers, spec.row_bytes)
+
+
+def uses_kernel(spec: ArraySpec) -> bool:
+    return kernel.in_use and not spec.is_text
+
+
 def new_chunks(spec: ArraySpec, count: int) -> Array:
     return np.empty((count * spec.chunk_rows, *spec.row_shape), spec.dtype)
 
 
-def decode_chunks(spec: ArraySpec, out: Array, chunks: Chunks, selection: Selection) -> None:
+def decode_chunks(spec: ArraySpec, out: Output, chunks: Chunks, selection: Selection) -> None:
     """Put the selected rows into `out`. `chunks` are just those that hold them, and are used up.
 
     Raises FormatError for damage, and OSError if the system cannot read.
     """
+    if out.handle is not None and spec.codec.compressor == "none":
+        if isinstance(chunks, Located) and (table := chunks.table()) is not None:
+            _place(_layout(spec), table, None, selection, out)
+        else:
+            memory, bounds = load(chunks)
+            _place(_layout(spec), bounds, memory, selection, out)
+        return
     step = max(DECODE_BYTES // spec.chunk_bytes, 1)
     for loaded, part in in_steps(spec, load(chunks), selection, step):
-        _decode(spec, out, loaded, part)
+        if out.handle is None:
+            _decode_in_numpy(spec, out.arrays[0], loaded, part)
+        else:
+            _decompress_and_place(spec, out, loaded, part)
 
 
 def in_steps(
@@ -136,6 +174,67 @@ def load(chunks: Chunks) -> Loaded:
         return chunks
     entries = np.concatenate([entries for _, entries in chunks.shards])
     loaded = Loaded.empty(entries[:, 1] - 4)
+    if (table := chunks.table()) is None:
+        _load_in_numpy(chunks, entries, loaded)
+    elif damage := kernel.native.read_chunks(table, loaded.memory[loaded.bounds[0] :]):
+        raise FormatError(damage)
+    return loaded
+
+
+# ---- With the kernel.
+
+
+def _layout(spec: ArraySpec, encoding: Encoding = Encoding.PLAIN) -> Layout:
+    if spec.codec.records is not None:
+        return spec.codec.records.layout(spec.chunk_rows)
+    return Layout(encoding, 0, spec.dtype.itemsize, spec.row_items, spec.chunk_rows)
+
+
+def _place(
+    layout: Layout, table: Indices, memory: Array | None, selection: Selection, out: Output
+) -> None:
+    first = selection.places.start if isinstance(selection.places, slice) else 0
+    rows, places, counts = (
+        np.ascontiguousarray(numbers, np.int64) if isinstance(numbers, np.ndarray) else None
+        for numbers in (selection.rows, selection.places, selection.counts)
+    )
+    if damage := kernel.native.decode(
+        layout, table, memory, rows, places, counts, first, out.handle
+    ):
+        raise FormatError(damage)
+
+
+def _decompress_and_place(spec: ArraySpec, out: Output, loaded: Loaded, wanted: Selection) -> None:
+    codec, records, encoding = spec.codec, spec.codec.records, _shuffle_to_undo(spec)
+    memory, bodies = loaded.memory.data, loaded.bodies()
+    as_stored = records is None and encoding == Encoding.PLAIN and len(out.arrays) == 1
+    if as_stored and isinstance(wanted.places, slice) and _is_whole(spec, loaded, wanted):
+        _decompress(spec, loaded, out.arrays[0][wanted.places])
+        return
+    size = spec.chunk_rows * records.dense_bytes if records else spec.chunk_bytes
+    plain = np.empty((len(bodies), size), np.uint8)
+    if not (encoding and codec.decode_shuffled(memory, bodies, plain, spec.dtype.itemsize)):
+        encoding = Encoding.PLAIN
+        (replace(codec, records=None) if records else codec).decode_together(memory, bodies, plain)
+    _place(_layout(spec, encoding), np.arange(0, plain.size + 1, size), plain, wanted, out)
+
+
+def _shuffle_to_undo(spec: ArraySpec) -> Encoding:
+    """Return the array's shuffle, if the kernel undoes it faster than Blosc would."""
+    codec = spec.codec
+    if codec.records is None and spec.dtype.itemsize in (2, 4) and kernel.native.vectors():
+        if codec.shuffle == "shuffle":
+            return Encoding.BYTE_SHUFFLED
+        # Blosc shuffles bits only where the values come in eights.
+        if codec.shuffle == "bitshuffle" and spec.chunk_rows * spec.row_items % 8 == 0:
+            return Encoding.BIT_SHUFFLED
+    return Encoding.PLAIN
+
+
+# ---- In NumPy.
+
+
+def _load_in_numpy(chunks: Located, entries: Indices, loaded: Loaded) -> None:
     bodies, endings = loaded.bodies(), np.empty(len(entries), "<u4")
     buffers = [*bodies, *bodies]
     buffers[::2], buffers[1::2] = bodies, [end.data for end in endings[:, None].view(np.uint8)]
@@ -153,7 +252,6 @@ def load(chunks: Chunks) -> Loaded:
     # A chunk that ends in another checksum than the listed one may be intact, but is misplaced.
     if not entries[:, 2].tolist() == endings.tolist() == list(map(crc32c, bodies)):
         raise FormatError("a chunk fails its checksum")
-    return loaded
 
 
 def _reads(entries: Indices, buffers: list[memoryview]) -> list[Read]:
@@ -167,10 +265,16 @@ def _reads(entries: Indices, buffers: list[memoryview]) -> list[Read]:
     ]
 
 
-def _decode(spec: ArraySpec, out: Array, loaded: Loaded, selection: Selection) -> None:
+def _is_whole(spec: ArraySpec, loaded: Loaded, selection: Selection) -> bool:
+    """Whether each row of these chunks is selected once, in order."""
+    rows, count = selection.rows, (len(loaded.bounds) - 1) * spec.chunk_rows
+    return selection.counts is None and len(rows) == count and bool((rows[1:] > rows[:-1]).all())
+
+
+def _decode_in_numpy(spec: ArraySpec, out: Array, loaded: Loaded, selection: Selection) -> None:
     rows, places, counts = selection.rows, selection.places, selection.counts
     size, count = spec.chunk_rows, len(loaded.bounds) - 1
-    whole = counts is None and len(rows) == count * size and (rows[1:] != rows[:-1]).all()
+    whole = _is_whole(spec, loaded, selection)
     if whole and isinstance(places, slice):
         _decompress(spec, loaded, out[places])
         return

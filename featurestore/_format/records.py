@@ -6,12 +6,14 @@ turned into a sparse matrix while they are still packed.
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from featurestore._base.caching import cached_property
 from featurestore._base.rows import Array, Indices, Ragged, bounds_of
+from featurestore._format import kernel
 from featurestore._format.codecs import FormatError
 from featurestore._format.precision import quantize
 
@@ -22,6 +24,8 @@ Values: TypeAlias = Literal["same", "bfloat16", "int8"]
 # The fields of a record, in order. It has a mask or positions or neither, never both.
 _SCALE, _MASK, _POSITIONS, _VALUES = _FIELDS = range(4)
 _END = np.dtype("<u4")
+# The kernel stores whole vectors, which may reach this far past the last record.
+_PACK_SLACK = 32
 
 
 class _Entries(NamedTuple):
@@ -70,6 +74,21 @@ class RecordFormat:
     @property
     def _position(self) -> np.dtype[Any]:
         return np.dtype("<u2" if self.width <= 1 << 16 else "<u4")
+
+    def layout(self, chunk_rows: int) -> kernel.Layout:
+        encoding = kernel.Encoding.PACKED_RECORDS if self.packed else kernel.Encoding.DENSE_RECORDS
+        values = kernel.VALUES.index(self.values)
+        return kernel.Layout(encoding, values, self.dtype.itemsize, self.width, chunk_rows)
+
+    def encode_chunks(self, chunks: Array) -> list[Array]:
+        """Return what `encode` would for each row of a C-ordered array of flat chunks."""
+        if not kernel.in_use:
+            return list(map(self.encode, chunks))
+        chunk_rows, ends = chunks.shape[1] // self.width, np.zeros(len(chunks) + 1, np.int64)
+        most = len(chunks) * chunk_rows * (_END.itemsize + self.dense_bytes)
+        out = np.empty(most + _PACK_SLACK, np.uint8)
+        kernel.native.pack(self.layout(chunk_rows), chunks.view(np.uint8), out, ends[1:])
+        return [out[start:stop] for start, stop in pairwise(ends.tolist())]
 
     def encode(self, rows: Array) -> Array:
         """Return the bytes of a chunk that holds these C-ordered rows."""
@@ -140,6 +159,14 @@ class RecordFormat:
 
     def nonzeros(self, records: Ragged) -> tuple[Array, Array, Indices]:
         """Return the `data`, `indices` and `indptr` of these rows as a CSR matrix."""
+        if kernel.in_use:
+            most, indptr = len(records.values) // self.value_bytes, np.zeros_like(records.bounds)
+            data, indices = np.empty(most, self.dtype), np.empty(most, np.int32)
+            matrix = data.view(np.uint8), indices, indptr[1:]
+            stops = records.bounds[1:]
+            if damage := kernel.native.nonzeros(self.layout(1), records.values, stops, *matrix):
+                raise FormatError(damage)
+            return data[: indptr[-1]], indices[: indptr[-1]], indptr
         counts, columns, values = self._entries(records)
         indptr = bounds_of(counts)
         # A dense record holds its zeros too.

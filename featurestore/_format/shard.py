@@ -11,7 +11,7 @@ import numpy as np
 from featurestore._base.rows import Array, Indices
 from featurestore._format import limits
 from featurestore._format.codecs import FormatError, checksum, is_intact
-from featurestore._format.decoder import Located, Selection, decode_chunks, new_chunks
+from featurestore._format.decoder import Located, Output, Selection, decode_chunks, new_chunks
 from featurestore._format.schema import ArraySpec
 from featurestore._storage.base import Blob, Buffer, Storage
 
@@ -238,7 +238,9 @@ class ShardReader:
         first = self._number * spec.shard_chunks + slots.start
         chunks = Located([(self.blob, self.trailer.locate(slots))])
         with missing_is_damage():
-            decode_chunks(spec, out, chunks, Selection.of_chunks(spec, first, len(slots)))
+            decode_chunks(
+                spec, Output(spec, out), chunks, Selection.of_chunks(spec, first, len(slots))
+            )
         return out
 
     def read_span(self, slots: Sequence[int]) -> list[memoryview]:

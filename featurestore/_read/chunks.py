@@ -14,7 +14,14 @@ from featurestore._base.lru import LRUCache
 from featurestore._base.rows import Array, Indices
 from featurestore._base.threads import thread_count
 from featurestore._format.codecs import FormatError
-from featurestore._format.decoder import Chunks, Located, Selection, decode_chunks, new_chunks
+from featurestore._format.decoder import (
+    Chunks,
+    Located,
+    Output,
+    Selection,
+    decode_chunks,
+    new_chunks,
+)
 from featurestore._format.schema import ArraySpec
 from featurestore._format.shard import Trailer, locate_few, missing_is_damage, trailer_bytes
 from featurestore._plan.requests import stored_chunk_bytes
@@ -174,7 +181,7 @@ class ArrayReader:
 def read_chunk(storage: Storage, spec: ArraySpec, chunk: int) -> Array:
     """Return the rows of a chunk, with those that pad the array's last one."""
     rows = new_chunks(spec, 1)
-    decode = functools.partial(decode_chunks, spec, rows)
+    decode = functools.partial(decode_chunks, spec, Output(spec, rows))
     ArrayReader(storage, spec).run(np.array([chunk]), Selection.of_chunks(spec, chunk, 1), decode)
     return rows
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from featurestore._base.rows import Array, Indices, expand_ranges
 from featurestore._base.threads import run_all, thread_count
-from featurestore._format.decoder import Chunks, Selection, decode_chunks, in_steps, load
+from featurestore._format.decoder import Chunks, Output, Selection, decode_chunks, in_steps, load
 from featurestore._read.chunks import ArrayReader, Task, cache
 from featurestore._read.remote import request_threads
 
@@ -46,7 +46,7 @@ def row_tasks(
     def text(chunks: Chunks, wanted: Selection) -> None:
         # One chunk at a time, since some strings may be far longer than the mean.
         for chunk, part in in_steps(spec, chunks, wanted, 1):
-            decode_chunks(spec, out, chunk, part)
+            decode_chunks(spec, Output(spec, out), chunk, part)
             if on_text:
                 on_text(sum(map(len, out[part.output_rows()].flat)))
 
@@ -54,7 +54,8 @@ def row_tasks(
     if cached and not storage.is_remote:
         return [Task(from_cache)]
     return reader.tasks(
-        selection, text if spec.is_text else functools.partial(decode_chunks, spec, out)
+        selection,
+        text if spec.is_text else functools.partial(decode_chunks, spec, Output(spec, out)),
     )
 
 

@@ -25,6 +25,10 @@ _URL = re.compile(r"(?!file://)\s*(\w+::)*[a-zA-Z][\w+.-]+:/")
 class Blob(Protocol):
     """One version of the bytes at a key: every read sees the same version, or fails."""
 
+    @property
+    def descriptor(self) -> int | None:
+        """The open file, if it is one, for the kernel to read."""
+
     def tail(self, length: int) -> tuple[bytes, int]:
         """Return the last `length` bytes (all, if there are fewer) and the blob's size."""
 

@@ -21,6 +21,10 @@ class LocalBlob:
     def __init__(self, path: str) -> None:
         self._descriptor = os.open(path, os.O_RDONLY | files.BINARY)
 
+    @property
+    def descriptor(self) -> int:
+        return self._descriptor
+
     def tail(self, length: int) -> tuple[bytes, int]:
         size = os.fstat(self._descriptor).st_size
         length = min(length, size)

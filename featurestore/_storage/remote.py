@@ -24,6 +24,8 @@ class ObjectChangedError(StorageError):
 class RemoteBlob:
     """An object, pinned to the version that the first read finds. It holds no connection."""
 
+    descriptor = None
+
     def __init__(self, storage: "RemoteStorage", key: str) -> None:
         self._storage, self._key = storage, key
         self._version: str | None = None

@@ -206,7 +206,7 @@ class Appender:
 
         def encode(piece: tuple[Array, Convert]) -> list[list[Buffer]]:
             rows = piece[1](piece[0])
-            return [spec.codec.encode(rows[i : i + size]) for i in range(0, len(rows), size)]
+            return spec.codec.encode_chunks(rows, len(rows) // size)
 
         shard, full = self.shard, self.full
         waiting: list[list[Buffer]] = []

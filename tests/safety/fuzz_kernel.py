@@ -1,0 +1,154 @@
+"""Feed a build of the kernel damaged chunks with right checksums, and wrong arguments.
+
+Run as `fuzz_kernel.py LIBRARY ROUNDS SEED`; `tests/core/test_kernel.py` does so under sanitizers.
+Every buffer is an allocation of its exact size, so that they see any step outside it. The kernel
+must refuse just what its NumPy twin refuses, and otherwise give the same bytes.
+"""
+
+import collections
+import importlib.util
+import sys
+import tempfile
+
+import numpy as np
+
+from featurestore._base.rows import bounds_of
+from featurestore._format import kernel
+from featurestore._format.codecs import FormatError, checksum, crc32c
+from featurestore._format.kernel import Encoding, Layout
+from featurestore._format.records import RecordFormat
+
+KINDS = [
+    *((dtype, "same", True) for dtype in ("uint8", "float16", "float32", "int64", "complex128")),
+    ("float32", "bfloat16", True),
+    ("float32", "int8", True),
+    ("float32", "int8", False),
+]
+WIDTHS = [1, 2, 7, 8, 9, 17, 63, 64, 65, 130, 300, 1031]
+EXTREMES = [-1, 0, 1, 7, 2**31, 2**32 + 1, 2**62, 2**63 - 1, -(2**63)]
+
+
+def random_rows(rng, dtype, count, width):
+    """Rows of every density and of random bits, so with NaNs of many payloads; and with -0.0."""
+    dtype = np.dtype(dtype)
+    raw = rng.integers(0, 2 if dtype.kind == "b" else 256, (count, width, dtype.itemsize), "u1")
+    if dtype.kind != "b":
+        raw[rng.random((count, width)) < 0.1] = [0] * (dtype.itemsize - 1) + [128]
+    density = rng.choice([0, 1 / width, 0.02, 0.06, 0.13, 0.5, 0.9, 1], (count, 1))
+    raw[rng.random((count, width)) >= density] = 0
+    return raw.view(dtype).reshape(count, width)
+
+
+def mutated(rng, body):
+    body, way = body.copy(), rng.integers(6)
+    at = rng.integers(min(len(body), rng.choice([8, 40, len(body)])))
+    if way == 1:
+        body[at] ^= 1 << rng.integers(8)
+    elif way == 2:
+        body[at : at + 4] = rng.choice([0, 255, rng.integers(256)])
+    elif way == 3:
+        body = body[:at].copy()
+    elif way == 4:
+        body = np.insert(body, at, rng.integers(0, 256, rng.integers(1, 9), "u1"))
+    return body
+
+
+def decode_file(native, layout, body, rows, out):
+    with tempfile.TemporaryFile(buffering=0) as file:
+        file.write(body.tobytes() + checksum(body.tobytes()))
+        table = np.array([[file.fileno(), 0, len(body) + 4, crc32c(body.tobytes())]])
+        copy = np.empty_like(body)
+        assert native.read_chunks(table, copy) is None and copy.tobytes() == body.tobytes()
+        output = native.output([out], out[0].nbytes)
+        return native.decode(layout, table, None, rows, None, None, 0, output)
+
+
+def fuzz_records(native, rng):
+    dtype, values, packed = KINDS[rng.integers(len(KINDS))]
+    width = 65_537 if rng.random() < 0.01 else int(rng.choice(WIDTHS))
+    form, count = RecordFormat(dtype, width, values, packed), int(rng.choice([1, 2, 4]))
+    rows, layout = random_rows(rng, dtype, count, width), form.layout(count)
+    room, end = np.empty(count * (4 * packed + form.dense_bytes) + 32, "u1"), np.zeros(1, "i8")
+    native.pack(layout, rows, room, end)  # Even what int8 would have been refused.
+    body = room[: end[0]]
+    if values != "int8" or np.isfinite(rows).all():
+        assert body.tobytes() == form.encode(rows).tobytes()
+    body = mutated(rng, body)
+    if packed and len(body) >= 4 * count and rng.random() < 0.7:
+        # Mend the table's last entry, so that the damage is met further in.
+        body[4 * count - 4 : 4 * count].view("<u4")[0] = len(body) - 4 * count
+
+    expected, found = np.empty_like(rows), np.empty_like(rows)
+    try:
+        records = form.split(body, count)
+    except FormatError:
+        records = None
+    try:
+        is_sound = records is not None and form.expand(records, expected) is None
+    except FormatError:
+        is_sound = False
+    every, output = np.arange(count), native.output([found], found[0].nbytes)
+    damage = native.decode(layout, np.array([0, len(body)]), body, every, every, None, 0, output)
+    assert (damage is None) == is_sound, damage
+    assert not is_sound or found.tobytes() == expected.tobytes()
+    assert decode_file(native, layout, body, every, found) == damage
+    # One row alone, whose neighbours' entries in the table go unchecked.
+    native.decode(layout, np.array([0, len(body)]), body, every[-1:], None, None, 0, output)
+    if records is not None:
+        most = len(records.values) // form.value_bytes
+        data, columns, ends = np.empty(most, dtype), np.empty(most, "i4"), np.empty(count, "i8")
+        stops, stored = records.bounds[1:].copy(), records.values.copy()
+        assert (native.nonzeros(layout, stored, stops, data, columns, ends) is None) == is_sound
+    if is_sound:
+        found.view("u1")[...] = 0
+        found[np.repeat(every, np.diff(ends, prepend=0)), columns[: ends[-1]]] = data[: ends[-1]]
+        assert found.tobytes() == expected.tobytes()
+    return "decoded" if is_sound else "damaged"
+
+
+def fuzz_arguments(native, rng):
+    """Place runs of plain or shuffled rows into several arrays, mostly with one number wrong."""
+    encoding, item = Encoding(rng.integers(3)), int(rng.choice([1, 2, 4, 8]))
+    width, size = int(rng.choice(WIDTHS)), 8
+    x = rng.integers(0, 256, (2, size * width, item), "u1")
+    planes = np.ascontiguousarray(x.transpose(0, 2, 1))
+    bits = np.unpackbits(planes[:, :, None], axis=2, bitorder="little")
+    memory = [x, planes, np.packbits(bits, axis=3, bitorder="little")][encoding].ravel().copy()
+    rows = np.array([1, 5, 8, 14])
+    counts = np.array([rng.integers(1, size - row % size + 1) for row in rows])
+    places, bounds = bounds_of(counts)[:-1].copy(), np.arange(3) * x[0].size
+    layout = np.array([encoding, 0, item, width, size])
+    cuts = np.sort(rng.integers(0, counts.sum() + 1, 3))
+    arrays = [np.empty((n, width * item), "u1") for n in np.diff([0, *cuts, counts.sum()])]
+    wanted = np.concatenate([np.arange(row, row + n) for row, n in zip(rows, counts, strict=True)])
+    if spoiled := rng.random() < 0.7:
+        numbers = [rows, counts, places, bounds, layout][rng.integers(5)]
+        at = rng.integers(len(numbers))
+        numbers[at] = rng.choice([*EXTREMES, numbers[at] + 1, numbers[at] - 1])
+    try:
+        output = native.output(arrays, width * item)
+        arguments = Layout(*layout.tolist()), bounds, memory, rows, places, counts, 0, output
+        damage = native.decode(*arguments)
+    except (ValueError, OverflowError):
+        assert spoiled
+        return "misused"
+    if not spoiled:
+        assert damage is None
+        assert np.concatenate(arrays).tobytes() == x.reshape(2 * size, -1)[wanted].tobytes()
+    return "damaged" if damage else "decoded"
+
+
+def main(library, rounds, seed):
+    native = importlib.util.module_from_spec(
+        importlib.util.spec_from_file_location("_kernel", library)
+    )
+    kernel.choose("numpy")
+    rng, outcomes = np.random.default_rng(int(seed)), collections.Counter()
+    for number in range(int(rounds)):
+        native.allow_vectors(number % 3 > 0)
+        outcomes.update([fuzz_records(native, rng), fuzz_arguments(native, rng)])
+    print(outcomes["decoded"], outcomes["damaged"], outcomes["misused"])
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
