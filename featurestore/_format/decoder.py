@@ -78,10 +78,10 @@ class Located(NamedTuple):
 
     def table(self) -> Indices | None:
         """Return the chunks as the kernel takes them, if it can read them."""
-        if not kernel.in_use or self.shards[0][0].descriptor is None:
-            return None
         table, done = np.empty((sum(len(some) for _, some in self.shards), 4), np.int64), 0
         for blob, entries in self.shards:
+            if not kernel.in_use or blob.descriptor is None:
+                return None
             rows = table[done : (done := done + len(entries))]
             rows[:, 0], rows[:, 1:] = blob.descriptor, entries
         return table

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from featurestore._errors import ArgumentError
 
+__all__ = ["VALUES", "Encoding", "Layout", "choose", "describe", "in_use", "is_built", "native"]
+
 _VARIABLE = "FEATURESTORE_KERNEL"
 
 

@@ -22,7 +22,7 @@ from safety.fuzz_kernel import random_rows
 import featurestore as fst
 from featurestore._format import codecs, kernel
 from featurestore._format.schema import NUMBER_TYPES
-from featurestore._read.chunks import cache
+from featurestore._read.chunks import Trailers, cache
 from featurestore._write import appender
 
 pytestmark = pytest.mark.skipif(not kernel.is_built, reason="the C kernel is not built")
@@ -116,14 +116,12 @@ def test_checksums_of_every_length_and_alignment(rng, way):
 
 
 def test_a_failed_read_is_an_os_error_and_not_damage(path, each_decoder, monkeypatch):
-    from featurestore._read.chunks import Trailers
-
     store, locate = fst.write(path, np.ones((9, 4)), compression="none"), Trailers.locate
 
     def then_spoil_the_descriptor(self, location, spec, number, blob, slots):
-        entries, folder = locate(self, location, spec, number, blob, slots), os.open(path, 0)
-        os.dup2(folder, blob.descriptor)
-        os.close(folder)
+        entries = locate(self, location, spec, number, blob, slots)
+        with open(os.devnull, "wb") as unreadable:
+            os.dup2(unreadable.fileno(), blob.descriptor)
         return entries
 
     with monkeypatch.context() as patch:
@@ -131,7 +129,7 @@ def test_a_failed_read_is_an_os_error_and_not_damage(path, each_decoder, monkeyp
         patch.setattr(Trailers, "locate", then_spoil_the_descriptor)
         with pytest.raises(fst.FeatureStoreError, match="could not read 'x'") as caught:
             store["x"][:]
-    assert caught.value.errno == errno.EISDIR
+    assert caught.value.errno == errno.EBADF
 
 
 def test_an_unknown_kernel_is_refused():
