@@ -11,6 +11,7 @@ import numpy as np
 from featurestore._base.optional import is_instance
 from featurestore._column import Column
 from featurestore._errors import ArgumentError, ArgumentTypeError, SchemaError
+from featurestore._format.schema import BYTES
 from featurestore._plan.budget import array_block_bytes, resident_bytes
 from featurestore._plan.view import View
 from featurestore._read.blocks import align, check_lengths, warn_if_out_of_step
@@ -41,6 +42,8 @@ def resolve(data: Any, memory: int, *, x: Any, **others: Any) -> Data:
     for role in roles.keys() - {"x", "y"}:
         if found.width(role) != 1:
             raise SchemaError(f"{found.where}: {role} needs one value in each row.")
+    if "y" in found and found.empty("y").dtype.kind in "mM":
+        found.require_numbers("y")
     if "sample_weight" in found:
         found.require_numbers("sample_weight")
     return found
@@ -80,6 +83,11 @@ def _from_view(view: View, roles: Mapping[str, Any], memory: int) -> Data:
             if wider.select([value.name]).fingerprint == value._view.fingerprint:
                 view, names[role] = wider, value.name
     for name in names.values():
+        if view.spec(name).values.data_type == BYTES and name == names.get("y"):
+            raise SchemaError(
+                f"{view.location}: column {name!r} holds bytes, but a target is numbers or text. "
+                "Pass y as an array of those."
+            )
         if view.spec(name).is_ragged:
             raise ArgumentError(
                 f"{view.location}: column {name!r} is ragged, and a model needs rows of one "

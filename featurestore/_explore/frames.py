@@ -97,7 +97,14 @@ def _cells(rows: Rows) -> Array:
     if isinstance(rows, Ragged):
         parts = (rows.values[start:stop] for start, stop in pairwise(rows.bounds.tolist()))
         return np.fromiter(parts, object, len(rows))
-    return rows if rows.ndim == 1 else np.fromiter(rows, object, len(rows))
+    return _for_pandas(rows) if rows.ndim == 1 else np.fromiter(rows, object, len(rows))
+
+
+def _for_pandas(values: Array) -> Array:
+    """pandas takes no unit with a factor, such as 15 minutes."""
+    if values.dtype.kind not in "mM":
+        return values
+    return values.astype(f"{values.dtype.kind}8[{np.datetime_data(values.dtype)[0]}]", copy=False)
 
 
 def value_counts(view: View, name: str, memory: int, *, progress: bool) -> pd.Series:
@@ -121,7 +128,7 @@ def value_counts(view: View, name: str, memory: int, *, progress: bool) -> pd.Se
     if values.dtype == np.float16:  # pandas has no such index.
         values = values.astype(np.float32)
     order = np.argsort(-counts, kind="stable")
-    return pd.Series(counts[order], pd.Index(values[order], name=name), name="count")
+    return pd.Series(counts[order], pd.Index(_for_pandas(values[order]), name=name), name="count")
 
 
 def _merge(parts: list[tuple[Array, Array]]) -> tuple[Array, Array]:

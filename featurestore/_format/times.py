@@ -63,16 +63,25 @@ def in_unit(times: Array, dtype: np.dtype[Any]) -> Array:
 
 def comparable(values: Any, dtype: np.dtype[Any]) -> Array:
     """Return values to compare with a column of times. Text is read as ISO 8601 dates."""
-    array = np.asarray(values)
-    if array.dtype.kind == dtype.kind or not array.size:
-        return array if array.size else array.astype(dtype)
-    items = array.ravel().tolist()
+    times = np.asarray(values)
+    if times.size and times.dtype.kind != dtype.kind:
+        times = _parsed(times.ravel().tolist(), dtype).reshape(times.shape)
+    try:
+        return in_unit(times, dtype) if times.size else times.astype(dtype)
+    except TimeError:
+        # NumPy compares in the finer unit, where a value that is out of range would wrap around.
+        if np.can_cast(times.dtype, dtype):
+            raise
+        return times
+
+
+def _parsed(items: list[Any], dtype: np.dtype[Any]) -> Array:
     try:
         items = [np.datetime64(item) if isinstance(item, str) else item for item in items]
     except ValueError as error:
         raise TimeError(f"text must be a date such as '2024-05-17T09:30' ({error})") from None
-    if not all(isinstance(item, TIME_OBJECTS) for item in items) or (
-        (times := times_of(items)).dtype.kind != dtype.kind
-    ):
-        raise TimeError(f"{items[0]!r:.60} is not of that type")
-    return times.reshape(array.shape)
+    if all(isinstance(item, TIME_OBJECTS) for item in items):
+        times = times_of(items)
+        if times.dtype.kind == dtype.kind or np.isnat(times).all():
+            return times
+    raise TimeError(f"{items[0]!r:.60} is not of that type")

@@ -10,7 +10,7 @@ import numpy as np
 
 from featurestore._base.arguments import format_size, listing
 from featurestore._base.rows import Array, Ragged, Rows
-from featurestore._errors import CorruptStoreError, SchemaError
+from featurestore._errors import CorruptStoreError, SchemaError, warn
 from featurestore._format import limits
 from featurestore._format.codecs import FormatError
 from featurestore._format.precision import Precision, stored_dtype
@@ -236,7 +236,7 @@ class Columns:
         """Return a column for these rows. One that has no values yet may only be a placeholder."""
         items = rows.values if isinstance(rows, Ragged) else rows
         old = self.columns.get(name)
-        if old and not _is_placeholder(old.values.spec, items):
+        if old and not _is_placeholder(old.spec, items):
             return old
         precision = old.precision if old else self.options.precision.get(name)
         values = self._new_array(name, items, precision)
@@ -255,6 +255,11 @@ class Columns:
                     "Leave it out for this one.",
                 )
             data_type = stored_dtype(np.dtype(data_type), precision).name
+        if precision == "int8" and len(items) and not row_shape:
+            warn(
+                f"{self.location}: column {name!r} gets a scale for each single value, so int8 "
+                "makes it larger. Choose 'float16' or 'bfloat16' for it."
+            )
         if 0 in row_shape or len(row_shape) > limits.MAX_ROW_DIMENSIONS:
             raise UnfitError(
                 f"cannot hold rows of shape {row_shape}",
@@ -294,11 +299,12 @@ class Columns:
         )
 
 
-def _is_placeholder(spec: ArraySpec, items: Array) -> bool:
+def _is_placeholder(column: ColumnSpec, items: Array) -> bool:
     """An empty list comes as flat float64, and an empty array of bytes looks like one of text."""
-    if spec.data_type == TEXT:
+    if column.values.data_type == TEXT:
         return data_type_of(items) == BYTES
-    return spec.data_type == "float64" and not spec.row_shape
+    flat_dtype = stored_dtype(np.dtype(np.float64), column.precision)
+    return column.dtype == flat_dtype and not column.values.row_shape
 
 
 def _check_fit(spec: ArraySpec, items: Array, *, ragged: bool) -> None:

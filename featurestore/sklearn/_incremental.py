@@ -104,7 +104,7 @@ class Trainer:
                 return  # scikit-learn refuses a batch whose weights are all zero.
             options = options | {"sample_weight": batch["sample_weight"]}
         target = [batch["y"]] if "y" in self.data else []
-        x = self.data.to_csr(batch["x"]) if self._sparse else batch["x"]
+        x: Any = self.data.to_csr(batch["x"]) if self._sparse else batch["x"]
         try:
             with _changed(self.step, self._settings):
                 self.step.partial_fit(through(self._before, x), *target, **options)

@@ -39,6 +39,7 @@ def test_times_keep_their_unit_and_nat(path, dtype):
     assert_same(store["three"][[19, 0, 0], 1], times[[19, 0, 0], 1])
     assert store["one"][1] == times[1, 1]
     assert str(times[0, 0])[:10] in repr(store.select("three").head())
+    assert_same(store.to_pandas()["one"].to_numpy(), times[:, 1])
 
 
 def test_a_store_with_either_is_format_2(tmp_path):
@@ -128,6 +129,8 @@ def test_they_can_be_compared_and_looked_up(store):
         assert (store["when"] < day).tolist() == [True, False, True, False]
         assert store.lookup(day, column="when").indices.tolist() == [3]
     assert store.lookup([pd.Timestamp(WHEN[0])], column="when").indices.tolist() == [0]
+    with pytest.raises(ValueError, match="cannot hold 9999"):
+        store.filter(store["when"] < "9999-12-31")
     for name, key in (("blob", "a"), ("blob", b"a\0"), ("when", 5), ("when", "2024-02-29")):
         with pytest.raises(KeyError, match=name):
             store.lookup([key], column=name)
@@ -156,6 +159,14 @@ def test_frames_and_summaries_show_them(store):
     for name in ("when", "blob"):
         with pytest.raises(fst.FeatureStoreError, match="needs real numbers"):
             store[name].describe()
+
+
+def test_neither_is_a_target(store):
+    from sklearn.linear_model import SGDClassifier
+
+    for name in ("when", "blob"):
+        with pytest.raises(fst.SchemaError, match=f"column '{name}' holds"):
+            fst.sklearn.fit(SGDClassifier(), store, y=name)
 
 
 def test_torch_gets_bytes_as_they_are_and_dates_only_as_counts(store):

@@ -174,6 +174,16 @@ def test_int8_refuses_what_it_cannot_hold_and_appends_nothing(path, value):
     assert_holds(fst.open(path), {"acts": [[0, 127]]})
 
 
+def test_int8_scales_each_item_of_a_ragged_row_and_warns_of_single_values(path):
+    rows = [[], [[127.0, 1.0], [0.25, -31.75]]]
+    with fst.writer(path, ragged="x", precision={"x": "int8"}) as writer:
+        for row in rows:
+            writer.append(x=[row])
+    assert [row.tolist() for row in fst.open(path)["x"][:]] == rows
+    with pytest.warns(UserWarning, match="'score' gets a scale for each single value"):
+        fst.add_columns(path, {"score": [0.5, 2.0]}, precision={"score": "int8"})
+
+
 def test_a_store_is_format_2_only_while_it_needs_to_be(path, rng):
     x = np.maximum(rng.normal(size=(2000, 64)) - 2, 0)
     labels = {"y": np.arange(2000), "name": np.arange(2000).astype(str)}

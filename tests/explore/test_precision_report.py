@@ -15,7 +15,7 @@ def test_projections_match_rewritten_stores(tmp_path, rng):
     report = store.precision_report("x", sample=500, memory="48MB")
     assert report.columns.name == "sample of 500 of 12,000 rows"
     assert "accuracy" not in report
-    for setting in (None, "float16", "bfloat16", fst.KeepBits(3)):
+    for setting in (None, "float16", "bfloat16", "int8", fst.KeepBits(3)):
         row, path = report.loc[str(setting or "lossless")], tmp_path / f"{setting}.zarr"
         rounded = fst.write(path, store, precision={"x": setting})["x"][:]
         size = sum(file.stat().st_size for file in shard_files(path, "x"))
@@ -68,6 +68,7 @@ def test_overflow_nan_float16_and_ragged_rows(path, rng):
     store = fst.write(path, columns, ragged=["clip"])
     report = store.precision_report("big", y="y")
     assert report.loc["float16", "on_disk"] == "overflows"
+    assert "int8" not in report.index
     assert report.drop("float16").notna().all(axis=None)
     assert "float16" not in store.precision_report("half").index
     assert 0 < store.precision_report("clip", y="y").loc["float16", "error"] < 2**-11

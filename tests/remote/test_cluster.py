@@ -239,3 +239,24 @@ def test_an_interrupted_write_to_a_bucket_resumes(client, s3, bucket, x):
         bucket.write(-lazy, chunk_size=512)
     assert_holds(bucket.write(lazy, chunk_size=512), {"x": x})
     assert not [seen for seen in s3.seen if seen.method == "PUT" and seen.is_data]
+
+
+def test_workers_write_the_columns_of_format_2(client, place, x, tmp_path):
+    rectified = np.maximum(x, 0)
+    data = dict.fromkeys(["packed", "int8"], rectified) | {
+        "day": np.arange(150).astype("M8[D]"),
+        "blob": np.array([bytes(n % 4) for n in range(150)], object),
+    }
+    options = {
+        "compression": {"packed": "packed"},
+        "precision": {"int8": "int8"},
+        "chunk_size": 1024,
+    }
+    store = place.write({n: da.from_array(v, chunks=37) for n, v in data.items()}, **options)
+    with dask.config.set(scheduler="sync"):
+        assert_holds(
+            store, data | {"int8": fst.write(tmp_path / "here", data, **options)["int8"][:]}
+        )
+    (batch,) = store.batches(150, sparse="packed")
+    assert_same(batch["packed"].toarray(), rectified)
+    store.verify()
