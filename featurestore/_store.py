@@ -4,7 +4,6 @@ import copy
 import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from fractions import Fraction
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -24,12 +23,14 @@ from featurestore._column import Column
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._explore.plots import Plots
 from featurestore._explore.summary import store_summary
+from featurestore._plan.items import explode
 from featurestore._plan.plan import Order, Plan
 from featurestore._plan.splits import check_shares
 from featurestore._plan.view import View, index_array
 from featurestore._read.blocks import to_dask
-from featurestore._read.epochs import Epochs, Padding
+from featurestore._read.epochs import Epochs, Padding, row_weights
 from featurestore._read.keys import locate
+from featurestore._read.rows import read_lengths
 from featurestore._read.sparse import check_sparse, column_to_csr, packed_among
 from featurestore._read.splits import Splitter
 from featurestore._read.stream import SlotRange, read_batches
@@ -127,6 +128,25 @@ class Store:
             view.take(locate(view, column, wanted, parse_size(memory), where=view.location))
         )
 
+    def explode(self, *columns: str | Iterable[str]) -> "Store":
+        """Return a view with a row for each item of some ragged columns; by default, of all.
+
+        Their rows must be equally long. Fixed columns are repeated for each item, and the other
+        ragged columns are left out. Two columns are added: `row`, the item's row as a position in
+        this view, and `position`, its place in that row. Only the offsets are read, and the view
+        holds about 50 bytes for each row, however many items there are.
+
+        Examples
+        --------
+        >>> docs = fst.write("docs.zarr", {"ids": [[7, 8], [9]], "y": [0, 1]}, ragged="ids")
+        >>> tokens = docs.explode("ids")
+        >>> {name: tokens[name][:].tolist() for name in tokens.columns}
+        {'ids': [7, 8, 9], 'y': [0, 0, 1], 'row': [0, 0, 1], 'position': [0, 1, 0]}
+        >>> train, val = tokens.split([0.5, 0.5], groups="row")
+        """
+        names = tuple(name for given in columns for name in names_of(given))
+        return Store(explode(self._view, names, read_lengths))
+
     def split(
         self,
         fractions: Sequence[float],
@@ -161,8 +181,7 @@ class Store:
         >>> train, val, test = store.split([0.8, 0.1, 0.1], stratify="y")  # doctest: +SKIP
         """
         splitter = Splitter(resolve_seed(seed), parse_size(memory), stratify, groups, key)
-        masks = splitter.masks(self._view, check_shares(fractions, len(self)))
-        return tuple(Store(self._view.filter_packed(mask)) for mask in masks)
+        return tuple(map(Store, splitter.split(self._view, check_shares(fractions, len(self)))))
 
     def folds(
         self,
@@ -179,12 +198,7 @@ class Store:
         if whole_number(k, "k", minimum=2) > len(view):
             raise ArgumentError(f"{view.location}: cannot make {k} folds of {len(view)} rows.")
         splitter = Splitter(resolve_seed(seed), parse_size(memory), stratify, groups, key)
-        pairs = []
-        for mask in splitter.masks(view, [Fraction(1, int(k))] * k):
-            rest = ~mask
-            rest[-1] &= 0xFF >> -len(view) % 8
-            pairs.append((Store(view.filter_packed(rest)), Store(view.filter_packed(mask))))
-        return pairs
+        return [(Store(train), Store(val)) for train, val in splitter.folds(view, int(k))]
 
     def batches(
         self,
@@ -196,6 +210,7 @@ class Store:
         memory: Size = DEFAULT_MEMORY,
         drop_last: bool = False,
         balance: str | None = None,
+        weights: Any = None,
         pad: Any = None,
         max_length: int | None = None,
         bucket: bool = False,
@@ -220,6 +235,9 @@ class Store:
         balance
             A column of labels. The epoch keeps its length, but draws each label equally often,
             with repeats. It implies `shuffle`, and takes about 50 bytes a row beyond `memory`.
+        weights
+            A column, or an array with a number for each row. The epoch keeps its length, and draws
+            rows in proportion, with repeats. It implies `shuffle`, and costs as `balance` does.
         pad, max_length, bucket
             For ragged columns, which otherwise come as lists of arrays. `pad` fills rows out to
             the batch's longest and adds `"<column>_lengths"`; `max_length` cuts rows short;
@@ -241,7 +259,15 @@ class Store:
         check_sparse(view, sparse_names)
         packed = packed_among(view, sparse_names)
         epochs = Epochs(
-            view, view.columns, budget, shuffle, balance, bucket_size, max_length, packed
+            view,
+            view.columns,
+            budget,
+            shuffle,
+            balance,
+            bucket_size,
+            max_length,
+            packed,
+            row_weights(view, weights, budget),
         )
         moment = resolve_seed(seed), whole_number(epoch, "epoch")
         rows = len(view) - len(view) % size if drop_last else len(view)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from featurestore._base.caching import cached_property
+from featurestore._base.rows import Indices
 from featurestore._format.schema import ArraySpec, ColumnSpec
 from featurestore._storage.base import Storage
 
@@ -43,6 +44,13 @@ class Snapshot:
     @cached_property
     def by_name(self) -> dict[str, ColumnSpec]:
         return {column.name: column for column in self.columns}
+
+    def locate(self, name: str, rows: Indices) -> tuple[ArraySpec | None, Indices]:
+        """Return the array that holds sorted rows of a fixed column, and their entries in it.
+
+        A view of items has columns with no array. For those it returns the values themselves.
+        """
+        return self.by_name[name].values, rows
 
     def provenance(self, name: str) -> dict[str, Any] | None:
         """Return the record of what made a column, such as a model and its layer, if it has one.

@@ -49,7 +49,7 @@ class Deal:
 
     def _to_positions(self, places: Indices) -> Indices:
         positions = self._stored_order[1]
-        return places if positions is None else positions[places]
+        return places if positions is None else positions.at(places)
 
     def _runs_between(self, start: int, stop: int) -> tuple[Indices, Indices]:
         first, last = self._window_bounds.searchsorted([start, stop - 1], "right") - 1
@@ -107,11 +107,13 @@ class Deal:
         return np.where(places < count, starts, count)
 
     @cached_property
-    def _stored_order(self) -> tuple[rowset.RowSet, Indices | None]:
+    def _stored_order(self) -> tuple[rowset.RowSet, rowset.RowSet | None]:
         """The view's rows in ascending order, and the positions that they have in the view."""
         view = self._view
         if rowset.ascends(view.rows):
             return view.rows, None
+        if isinstance(view.rows, rowset.Runs):
+            return view.rows.sorted()
         rows = view.rows.at(np.arange(len(view)))
         positions = np.argsort(rows, kind="stable")
         rows = rows[positions]
@@ -119,4 +121,4 @@ class Deal:
         # over the windows like any other rows.
         rows += (np.arange(len(rows)) - rows.searchsorted(rows)) * view.bounds[-1]
         by_copy = np.argsort(rows, kind="stable")
-        return rowset.Listed(rows[by_copy]), positions[by_copy]
+        return rowset.Listed(rows[by_copy]), rowset.Listed(positions[by_copy])

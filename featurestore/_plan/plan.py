@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from featurestore._base.caching import cached_property
-from featurestore._base.rows import Indices, bounds_of
+from featurestore._base.rows import Array, Indices, bounds_of
 from featurestore._format.snapshot import Snapshot
 from featurestore._plan.budget import INDEX_BYTES, window_bytes
 from featurestore._plan.deal import Deal
@@ -228,3 +228,18 @@ def balanced_positions(codes: Indices, order: Order) -> Indices:
         np.repeat(bounds_of(counts)[:-1], quotas) + turns % np.repeat(counts, quotas)
     ]
     return drawn
+
+
+def weighted_positions(weights: Array, order: Order) -> Indices:
+    """Draw `len(weights)` positions, each as often as its share of the weight, rounded at random.
+
+    This is systematic sampling. The rows are permuted first, or weights that repeat along the
+    store would all be rounded the same way.
+    """
+    generator, count = order.generator("weights"), len(weights)
+    if not count:
+        return np.empty(0, np.int64)
+    members = generator.permutation(np.flatnonzero(weights))
+    ends = np.cumsum(weights[members])
+    points = (np.arange(count) + generator.random()) * (ends[-1] / count)
+    return np.sort(members[ends[:-1].searchsorted(points, "right")])

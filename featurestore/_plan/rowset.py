@@ -3,8 +3,9 @@
 A position is a place in the sequence; a row is the number found there.
 """
 
+import functools
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -120,12 +121,101 @@ class Listed:
         return self.rows.searchsorted(rows)
 
 
-RowSet: TypeAlias = Range | Bitmap | Listed
+@dataclass(frozen=True, eq=False)
+class Runs:
+    """Runs of consecutive rows, in any order, of which no two overlap.
+
+    `find` returns their starts and lengths. It is pickled in their place, and called on first use.
+    """
+
+    find: Callable[[], tuple[Indices, Indices]]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Runs, (self.find,)
+
+    @classmethod
+    def of(cls, find: Callable[..., tuple[Indices, Indices]], *arguments: Any) -> "Runs":
+        return cls(functools.partial(find, *arguments))
+
+    @cached_property
+    def extents(self) -> tuple[Indices, Indices]:
+        """The starts and lengths of the runs that are not empty."""
+        starts, lengths = self.find()
+        return starts[lengths > 0], lengths[lengths > 0]
+
+    @cached_property
+    def _merged(self) -> tuple[Indices, Indices]:
+        """The starts and the positions' bounds of as few runs as possible."""
+        starts, lengths = self.extents
+        apart = np.ones(len(starts) + 1, bool)
+        apart[1:-1] = starts[1:] != (starts + lengths)[:-1]
+        return starts[apart[:-1]], bounds_of(lengths)[apart]
+
+    def __len__(self) -> int:
+        return int(self._merged[1][-1])
+
+    def at(self, positions: Indices) -> Indices:
+        starts, bounds = self._merged
+        run = 0 if len(starts) == 1 else bounds[1:].searchsorted(positions, "right")
+        rows: Indices = positions + (starts[run] - bounds[run])
+        return rows
+
+    def row(self, position: int) -> int:
+        return int(self.at(np.array([position]))[0])
+
+    @cached_property
+    def ascends(self) -> bool:
+        return bool((np.diff(self._merged[0]) > 0).all())
+
+    def rank(self, rows: Indices) -> Indices:
+        """Return how many members lie below each row. The runs must ascend."""
+        starts, bounds = self._merged
+        if not len(starts):
+            return np.zeros_like(rows)
+        run = starts[1:].searchsorted(rows, "right")
+        ranks: Indices = np.clip(rows - starts[run] + bounds[run], bounds[run], bounds[run + 1])
+        return ranks
+
+    def sorted(self) -> tuple["Runs", "Runs"]:
+        """Return the rows in ascending order, and the positions that they have here."""
+        order = np.argsort(self.extents[0])
+        return Runs.of(_picked, self, order), Runs.of(_picked_positions, self, order)
+
+    def keep(self, packed: Array) -> "Runs":
+        """Return the runs that are set in a packed mask, with a bit for each of `extents`."""
+        return Runs.of(_kept, self, packed)
+
+
+def _picked(runs: Runs, key: Array) -> tuple[Indices, Indices]:
+    return runs.extents[0][key], runs.extents[1][key]
+
+
+def _picked_positions(runs: Runs, key: Array) -> tuple[Indices, Indices]:
+    return bounds_of(runs.extents[1])[key], runs.extents[1][key]
+
+
+def _kept(runs: Runs, packed: Array) -> tuple[Indices, Indices]:
+    count = len(runs.extents[0])
+    return _picked(runs, np.unpackbits(packed, count=count, bitorder="little").view(bool))
+
+
+def _between(runs: Runs, start: int, stop: int) -> tuple[Indices, Indices]:
+    bounds = bounds_of(runs.extents[1])
+    kept = np.clip(bounds, start, stop)
+    return runs.extents[0] + (kept - bounds)[:-1], np.diff(kept)
+
+
+def _end_to_end(sets: Sequence[Runs], offsets: list[int]) -> tuple[Indices, Indices]:
+    starts = [runs.extents[0] + offset for runs, offset in zip(sets, offsets, strict=False)]
+    return np.concatenate(starts), np.concatenate([runs.extents[1] for runs in sets])
+
+
+RowSet: TypeAlias = Range | Bitmap | Listed | Runs
 
 
 def ascends(rows: RowSet) -> bool:
     """Whether each row is greater than the one before."""
-    return rows.ascends if isinstance(rows, Listed) else True
+    return rows.ascends if isinstance(rows, Listed | Runs) else True
 
 
 def blocks(rows: RowSet) -> Iterator[Indices]:
@@ -182,7 +272,9 @@ def sliced(rows: RowSet, key: slice) -> RowSet:
         return Range(0, 0)
     if positions.step == 1 and isinstance(rows, Range):
         return Range(rows.start + positions.start, rows.start + positions.stop)
-    if positions.step < 0 or isinstance(rows, Listed):
+    if positions.step == 1 and isinstance(rows, Runs):
+        return Runs.of(_between, rows, positions.start, positions.stop)
+    if positions.step < 0 or isinstance(rows, Listed) or not ascends(rows):
         return from_rows(rows.at(np.arange(positions.start, positions.stop, positions.step)))
     parts = (positions[i : i + BLOCK] for i in range(0, len(positions), BLOCK))
     found = (rows.at(np.arange(part.start, part.stop, part.step)) for part in parts)
@@ -203,7 +295,7 @@ def masked(rows: RowSet, packed: Array) -> RowSet:
             part = packed[number * BLOCK // 8 : (number + 1) * BLOCK // 8]
             yield block[np.unpackbits(part, count=len(block), bitorder="little").view(bool)]
 
-    if isinstance(rows, Listed):
+    if isinstance(rows, Listed) or not ascends(rows):
         return from_rows(np.concatenate(list(kept())))
     return _from_blocks(kept(), rows.row(len(rows) - 1) + 1)
 
@@ -213,6 +305,8 @@ def joined(sets: Sequence[RowSet], sizes: Sequence[int]) -> RowSet:
     if all(rows == Range(0, size) for rows, size in zip(sets, sizes, strict=True)):
         return Range(0, sum(sizes))
     offsets = bounds_of(sizes).tolist()
+    if all(isinstance(rows, Runs) for rows in sets):
+        return Runs.of(_end_to_end, tuple(sets), offsets)
     shifted = (
         block + offset
         for rows, offset in zip(sets, offsets, strict=False)

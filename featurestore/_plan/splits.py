@@ -99,9 +99,15 @@ def keyed_parts(keys: Iterable[Array], shares: Shares, seed: int) -> Iterator[Ar
         yield _count_reached(mix(block, key), thresholds)
 
 
-def grouped_parts(codes: Indices, shares: Shares, seed: int) -> Iterator[Array]:
-    """Order the groups by hash, and cut between them as near to each share as they allow."""
-    sizes = _counts(codes)
+def grouped_parts(
+    codes: Indices, shares: Shares, seed: int, repeats: Indices | None = None
+) -> Iterator[Array]:
+    """Order the groups by hash, and cut between them as near to each share as they allow.
+
+    With `repeats`, each code stands for that many rows.
+    """
+    sizes = _counts(codes) if repeats is None else np.bincount(codes, repeats).astype(np.int64)
+    rows = int(sizes.sum())
     order = np.argsort(mix(np.arange(len(sizes)), derive("groups", seed)))
     ends = bounds_of(sizes[order])
     needed = sum(share > 0 for share in shares)
@@ -111,7 +117,7 @@ def grouped_parts(codes: Indices, shares: Shares, seed: int) -> Iterator[Array]:
         )
     part_of = np.empty(len(sizes), np.min_scalar_type(len(shares)))
     done = 0
-    for part, target in enumerate([*_cuts(shares, len(codes)), len(codes)]):
+    for part, target in enumerate([*_cuts(shares, rows), rows]):
         if shares[part]:
             needed -= 1
             nearest = int(np.abs(ends - target).argmin())

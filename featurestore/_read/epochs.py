@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +10,14 @@ import numpy as np
 
 from featurestore._base.arguments import whole_number
 from featurestore._base.caching import cached_property
+from featurestore._base.optional import is_instance
 from featurestore._base.rows import Array, Batch, Indices, Ragged, dense
 from featurestore._errors import ArgumentError, warn
 from featurestore._format.schema import ArraySpec
 from featurestore._plan.mixing import REMEDY, SAMPLE_ROWS, is_unmixed
-from featurestore._plan.plan import Order, Plan, balanced_positions
+from featurestore._plan.plan import Order, Plan, balanced_positions, weighted_positions
 from featurestore._plan.view import View
-from featurestore._read.scan import check_labels, ragged_bytes, read_codes
+from featurestore._read.scan import check_labels, ragged_bytes, read_codes, scan_values
 from featurestore._read.windows import WindowReader
 
 
@@ -34,15 +36,21 @@ class Epochs:
     bucket: int = 0
     max_length: int | None = None
     packed: tuple[str, ...] = ()
+    weights: Array | None = None
 
     def __post_init__(self) -> None:
+        if self.balance is not None and self.weights is not None:
+            raise ArgumentError(
+                f"{self.view.location}: give balance or weights, but not both. To combine them, "
+                "divide each row's weight by the total weight of its class."
+            )
         if self.balance is not None:
             check_labels(self.view, self.balance, "balance")
         if self.bucket and not any(self.view.spec(name).is_ragged for name in self.columns):
             raise ArgumentError(f"{self.view.location}: bucket needs a ragged column to sort by.")
 
     def order(self, seed: int, epoch: int) -> Order:
-        shuffle = self.shuffle or self.balance is not None
+        shuffle = self.shuffle or self.balance is not None or self.weights is not None
         return Order(self.memory, shuffle, seed, epoch, self.bucket)
 
     def plan(self, seed: int, epoch: int) -> Plan:
@@ -51,8 +59,7 @@ class Epochs:
     def plan_for(self, order: Order) -> Plan:
         """Take an order as it is. That of a resumed epoch may have another budget or bucket."""
         view, sizes = self._selected, self._ragged_bytes
-        if self.balance is not None:
-            drawn = balanced_positions(self._codes, order)
+        if (drawn := self._drawn(order)) is not None:
             view, sizes = view.take(drawn), None if sizes is None else sizes[drawn]
         return Plan(view, order, sizes, max_length=self.max_length, packed=self.packed)
 
@@ -78,6 +85,11 @@ class Epochs:
                 f"this shuffle can mix, so a model will learn poorly from these batches. {REMEDY}"
             )
 
+    def _drawn(self, order: Order) -> Indices | None:
+        if self.weights is not None:
+            return weighted_positions(self.weights, order)
+        return None if self.balance is None else balanced_positions(self._codes, order)
+
     @cached_property
     def _selected(self) -> View:
         return self.view.select(self.columns)
@@ -90,6 +102,34 @@ class Epochs:
     def _codes(self) -> Indices:
         assert self.balance is not None
         return read_codes(self.view, self.balance, self.memory, "balance")
+
+
+def row_weights(view: View, given: Any, memory: int) -> Array | None:
+    """Return a checked copy of the weights in a column or an array, scaled to at most 1."""
+    if given is None:
+        return None
+    what = "weights"
+    if isinstance(given, str):
+        check_labels(view, given, "weights")
+        what = f"the weights in column {given!r}"
+        with closing(scan_values(view, given, memory)) as blocks:
+            given = np.concatenate([np.empty(0, view.spec(given).dtype), *map(np.ravel, blocks)])
+    weights = np.asarray(given.detach().cpu() if is_instance(given, "torch", "Tensor") else given)
+    if weights.shape != (len(view),) or weights.dtype.kind not in "biuf":
+        raise ArgumentError(
+            f"{view.location}: {what} must be one number for each of the {len(view):,} rows, not "
+            f"{weights.dtype} of shape {weights.shape}. For a weight by class, index it with the "
+            "labels, as in by_class[store['y'][:]]."
+        )
+    if len(bad := np.flatnonzero(~np.isfinite(weights) | (weights < 0))):
+        raise ArgumentError(
+            f"{view.location}: {what} must be finite and not negative, but row {bad[0]} has "
+            f"{weights[bad[0]]}. To leave a row out, give it the weight 0."
+        )
+    if len(view) and not weights.any():
+        raise ArgumentError(f"{view.location}: {what} are all 0, so there is no row to draw.")
+    scaled: Array = np.divide(weights, weights.max(initial=0), dtype=np.float64)
+    return scaled
 
 
 def _label_column(view: View) -> str | None:

@@ -17,6 +17,7 @@ from featurestore._errors import CorruptStoreError, Damage, TooLargeError
 from featurestore._format.decoder import Selection
 from featurestore._format.schema import ArraySpec
 from featurestore._format.snapshot import Snapshot
+from featurestore._plan.items import ItemSnapshot
 from featurestore._plan.view import View
 from featurestore._read.chunks import CACHE_BYTES, ArrayReader, ChunkError, Task, Trailers, cache
 from featurestore._read.gather import OnText, range_tasks, record_tasks, row_tasks, run_tasks
@@ -62,7 +63,7 @@ def read(
     batch: Batch = {}
     tasks: list[Task] = []
     on_text = None if text_limit is None else _text_counter(text_limit)
-    with _naming_damage():
+    with _naming_damage(view):
         for spec in specs:
             if spec.is_ragged:
                 starts, lengths = _extents(spec.name, parts, count, trailers)
@@ -73,19 +74,20 @@ def read(
                 continue
             if spec.name in packed:
                 out = batch[spec.name] = np.empty(count, object)
-                for snapshot, rows, places in parts:
-                    array = snapshot.by_name[spec.name].values
-                    reader = ArrayReader(snapshot.storage, array, trailers)
-                    tasks += record_tasks(reader, Selection(rows, places), out)
-                continue
-            out = batch[spec.name] = _allocate(view, spec.values, count, recycler)
+            else:
+                out = batch[spec.name] = _allocate(view, spec.values, count, recycler)
             for snapshot, rows, places in parts:
-                array = snapshot.by_name[spec.name].values
-                keep = cached and array.length * array.row_bytes <= CACHE_BYTES // 2
+                array, entries = snapshot.locate(spec.name, rows)
+                if array is None:
+                    out[places] = entries
+                    continue
                 reader = ArrayReader(snapshot.storage, array, trailers)
-                tasks += row_tasks(
-                    reader, Selection(rows, places), out, cached=keep, on_text=on_text
-                )
+                selection = Selection(entries, places)
+                if spec.name in packed:
+                    tasks += record_tasks(reader, selection, out)
+                else:
+                    keep = cached and array.length * array.row_bytes <= CACHE_BYTES // 2
+                    tasks += row_tasks(reader, selection, out, cached=keep, on_text=on_text)
         run_tasks(tasks, sum(rows.nbytes for rows in batch.values()), few=len(specs))
     return batch
 
@@ -100,14 +102,13 @@ def read_row(view: View, position: int) -> dict[str, Any]:
     try:
         for name in view.columns:
             column = snapshot.by_name[name]
-            if column.offsets is None:
+            if column.offsets is None and not isinstance(snapshot, ItemSnapshot):
                 chunk, within = divmod(row, column.values.chunk_rows)
                 value = cache.chunk(snapshot.storage, column.values, chunk)[within]
                 values[name] = value.copy() if column.values.row_shape else value
             else:
-                ragged = read(view.select([name]), np.array([position]), cached=True)[name]
-                assert isinstance(ragged, Ragged)
-                values[name] = ragged.values
+                rows = read(view.select([name]), np.array([position]), cached=True)[name]
+                values[name] = rows.values if isinstance(rows, Ragged) else rows[0]
     except ChunkError as error:
         raise _corrupt(error) from None
     return values
@@ -115,7 +116,7 @@ def read_row(view: View, position: int) -> dict[str, Any]:
 
 def read_lengths(view: View, name: str) -> Indices:
     """Return the length of every row of a ragged column."""
-    with _naming_damage():
+    with _naming_damage(view):
         return _extents(name, _parts(view, np.arange(len(view))), len(view))[1]
 
 
@@ -219,10 +220,16 @@ def machine_memory() -> float:
 
 
 @contextlib.contextmanager
-def _naming_damage() -> Iterator[None]:
+def _naming_damage(view: View) -> Iterator[None]:
     try:
         yield
     except ChunkError as error:
+        for snapshot in view.snapshots:
+            if isinstance(snapshot, ItemSnapshot) and snapshot.storage == error.storage:
+                entries = np.array([error.start, error.stop - 1])
+                first, last = snapshot.stored_rows(error.spec.name, entries).tolist()
+                error.start, error.stop = first, last + 1
+                break
         raise _corrupt(error) from None
 
 

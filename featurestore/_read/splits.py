@@ -1,14 +1,19 @@
 """Splits of a view: reads the column that a split rests on, for the planner to choose by."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fractions import Fraction
 
-from featurestore._base.rows import Array, dense
+import numpy as np
+
+from featurestore._base.rows import Array, bounds_of, dense
 from featurestore._errors import ArgumentError
 from featurestore._plan import splits
+from featurestore._plan.items import is_repeated
 from featurestore._plan.plan import Order, Plan
-from featurestore._plan.rowset import BLOCK
+from featurestore._plan.rowset import BLOCK, Runs
 from featurestore._plan.view import View
 from featurestore._read.scan import check_labels, read_codes
 from featurestore._read.stream import SlotRange, read_batches
@@ -22,13 +27,34 @@ class Splitter:
     groups: str | None = None
     key: str | None = None
 
-    def masks(self, view: View, shares: splits.Shares) -> list[Array]:
-        """Return a packed mask of the view's positions for each share."""
-        return splits.pack_parts(self._parts(view, shares), len(view), len(shares))
+    def split(self, view: View, shares: splits.Shares) -> list[View]:
+        masks, keep = self._masks(view, shares)
+        return list(map(keep, masks))
 
-    def _parts(self, view: View, shares: splits.Shares) -> Iterator[Array]:
+    def folds(self, view: View, count: int) -> list[tuple[View, View]]:
+        """Return each of `count` equal parts, after the rest of the view."""
+        masks, keep = self._masks(view, [Fraction(1, count)] * count)
+        whole = functools.reduce(np.bitwise_or, masks)
+        return [(keep(whole ^ mask), keep(mask)) for mask in masks]
+
+    def _masks(
+        self, view: View, shares: splits.Shares
+    ) -> tuple[list[Array], Callable[[Array], View]]:
+        """Return a packed mask for each share, and the function that makes a view of one."""
         if sum(name is not None for name in (self.stratify, self.groups, self.key)) > 1:
             raise ArgumentError("Give at most one of stratify, groups and key.")
+        runs = view.rows
+        if self.groups is None or not (isinstance(runs, Runs) and is_repeated(view, self.groups)):
+            masks = splits.pack_parts(self._parts(view, shares), len(view), len(shares))
+            return masks, view.filter_packed
+        # Each run is the items of one row, and so in one group. Its first item speaks for it.
+        lengths = runs.extents[1]
+        codes = read_codes(view.take(bounds_of(lengths)[:-1]), self.groups, self.memory, "groups")
+        parts = splits.grouped_parts(codes, shares, self.seed, lengths)
+        masks = splits.pack_parts(parts, len(lengths), len(shares))
+        return masks, lambda mask: replace(view, rows=runs.keep(mask))
+
+    def _parts(self, view: View, shares: splits.Shares) -> Iterator[Array]:
         if self.stratify is not None:
             codes = read_codes(view, self.stratify, self.memory, "stratify")
             return splits.stratified_parts(codes, shares, self.seed)

@@ -18,6 +18,7 @@ from featurestore._format.shard import ShardReader
 from featurestore._format.snapshot import Snapshot
 from featurestore._plan import rowset
 from featurestore._plan.budget import threads_within
+from featurestore._plan.items import rows_behind
 from featurestore._plan.view import View
 from featurestore._read.chunks import ChunkError, read_chunk
 from featurestore._storage.base import Storage, explain_failures
@@ -29,6 +30,7 @@ _MISSING = "its shard is missing"
 
 def verify(view: View, memory: int, *, progress: bool) -> None:
     """Raise CorruptStoreError if any of the view's rows cannot be read."""
+    view = rows_behind(view)
     snapshots = dict.fromkeys(view.snapshots)
     columns = [
         (snapshot, snapshot.by_name[name]) for snapshot in snapshots for name in view.columns

@@ -239,10 +239,10 @@ def test_the_next_epoch_is_read_before_it_is_asked_for(tmp_path, monkeypatch, wo
     store, real = write(tmp_path / "own.zarr", chunk_size=128), WindowReader.read
     windows = multiprocessing.get_context("fork").Array("i", 3)
 
-    def counted(self, plan, positions, labels=()):
-        rows = real(self, plan, positions, labels)
+    def counted(self, plan, positions):
+        rows = real(self, plan, positions)
         with windows.get_lock():
-            windows[min(plan.order.epoch, 2)] += not labels  # A sample of labels is no window.
+            windows[min(plan.order.epoch, 2)] += 1
         return rows
 
     monkeypatch.setattr(WindowReader, "read", counted)

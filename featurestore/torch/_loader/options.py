@@ -10,7 +10,7 @@ import torch
 
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, listing, parse_size, whole_number
 from featurestore._errors import ArgumentError, ArgumentTypeError
-from featurestore._read.epochs import Epochs
+from featurestore._read.epochs import Epochs, row_weights
 from featurestore._store import Store, view_of
 from featurestore.torch._dataset import Dataset
 from featurestore.torch._loader.passes import Loader, Settings
@@ -28,6 +28,7 @@ def loader(
     seed: int | None = None,
     drop_last: bool = False,
     balance: str | None = None,
+    weights: Any = None,
     memory: Size = DEFAULT_MEMORY,
     num_workers: int = 0,
     multiprocessing_context: Any = None,
@@ -63,7 +64,7 @@ def loader(
         The rows in a batch on each rank.
     columns, as_dict, dtypes, encode
         As in `fst.torch.Dataset`.
-    shuffle, seed, drop_last, balance, pad, max_length, bucket
+    shuffle, seed, drop_last, balance, weights, pad, max_length, bucket
         As in `Store.batches`. A padded column is followed in the tuple by its lengths.
     num_workers, multiprocessing_context
         Read in processes, started by `"fork"`, `"spawn"` or `"forkserver"`. They pay off for
@@ -121,9 +122,19 @@ def loader(
         memory=memory,
     )
     converter = replace(dataset._converter, collate=collate_fn)
-    budget, bucket_size = parse_size(memory), size * bool(bucket)
+    budget = parse_size(memory)
+    epochs = Epochs(
+        view,
+        converter.columns,
+        budget,
+        bool(shuffle),
+        balance,
+        size * bool(bucket),
+        max_length,
+        weights=row_weights(view, weights, budget),
+    )
     reader = Reader(
-        Epochs(view, converter.columns, budget, bool(shuffle), balance, bucket_size, max_length),
+        epochs,
         converter,
         batch_transform,
         size,

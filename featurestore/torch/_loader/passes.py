@@ -1,6 +1,7 @@
 """`Loader`: which epoch and batch comes next on this rank, and the passes that hand them out."""
 
 import functools
+import hashlib
 import types
 import weakref
 from collections.abc import Generator, Iterator, Mapping
@@ -10,6 +11,7 @@ from typing import Any, NoReturn
 import torch
 
 from featurestore._base.arguments import listing, resolve_seed, whole_number
+from featurestore._base.caching import cached_property
 from featurestore._base.interrupts import run_in_destructor
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._plan.plan import Order
@@ -98,7 +100,7 @@ class Loader:
         Between two batches all ranks have the same place, so rank 0's state serves them all.
         """
         cursor = self._progress.cursor
-        return to_state(cursor, self._data(), self._digest(cursor))
+        return to_state(cursor, self._data, self._digest(cursor))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next pass give the rest of a saved epoch, with the saved seed from then on.
@@ -106,7 +108,7 @@ class Loader:
         With the same ranks, workers and batch size it gives the very batches of an unbroken run.
         With others, it gives each row that no rank had seen.
         """
-        cursor, digest = from_state(state, self._data(), self._location)
+        cursor, digest = from_state(state, self._data, self._location)
         if cursor.order.shuffle != self._progress.start.order.shuffle:
             raise ArgumentError(
                 f"{self._location}: this state is from a loader with "
@@ -214,7 +216,7 @@ class Loader:
                 "load that run's loader.state_dict(). Always pass a seed to a loader for a Trainer."
             )
         if self._needs_common_seed():
-            seed = from_rank_zero(cursor.order.seed, self._data())
+            seed = from_rank_zero(cursor.order.seed, self._data)
             cursor = replace(cursor, order=replace(cursor.order, seed=seed))
             # Before there is a group, rank 0 may be looking at a batch by itself.
             self._seed_is_drawn = not has_group()
@@ -278,10 +280,15 @@ class Loader:
             )
         return needed
 
+    @cached_property
     def _data(self) -> str:
-        view, balance = self._reader.epochs.view, self._reader.epochs.balance
-        labels = "" if balance is None else f"/{view.fingerprint}/{balance}"
-        return self.dataset._view.fingerprint + labels
+        """Identify the rows and how they are drawn."""
+        epochs, rows = self._reader.epochs, self.dataset._view.fingerprint
+        if epochs.weights is not None:
+            return f"{rows}/{hashlib.sha256(epochs.weights.data).hexdigest()[:32]}"
+        if epochs.balance is not None:
+            return f"{rows}/{epochs.view.fingerprint}/{epochs.balance}"
+        return rows
 
     def _digest(self, cursor: Cursor) -> int | None:
         """Identify the order of an epoch that is under way. Any order can start a new one."""
