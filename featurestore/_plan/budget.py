@@ -145,6 +145,45 @@ def input_memory(memory: int, growth: float) -> int:
     return max(int(memory / max(growth, 1)), 1)
 
 
+def kept_rows_bytes(memory: int) -> int:
+    """Data this small is read once for all of a solver's passes, in the room of one window."""
+    return window_bytes(memory)
+
+
+# ---- The exact solvers. These are costs of the model, so they come on top of `memory`.
+
+
+def scatter_bytes(memory: int) -> int:
+    """A matrix of features by features, beyond the size that is always allowed."""
+    return memory
+
+
+def class_scatter_bytes(memory: int) -> int:
+    """Such a matrix for each class, which halves the passes of logistic regression.
+
+    The floor holds ten classes of 2,048 features.
+    """
+    return max(memory, 192 << 20)
+
+
+def sketch_bytes(memory: int) -> int:
+    """The sample of rows that stands in for those matrices where they would be too large."""
+    return memory
+
+
+def history_bytes(memory: int) -> int:
+    """The steps that L-BFGS remembers, of all the models that are fitted together."""
+    return memory
+
+
+def joint_models_bytes(memory: int) -> int:
+    """Candidates and folds that share passes. Those that would take more get passes of their own.
+
+    The floor lets ten folds of 4,096 features share a pass, however small `memory` is.
+    """
+    return max(memory, 2 << 30)
+
+
 # ---- xgboost: half for reading, and half for the sample that places the bins, or for pages.
 
 

@@ -21,20 +21,21 @@ def split(data: Data, count: int) -> list[Data]:
 def on_parts(
     client: Any, function: Callable[..., Any], data: Data, *arguments: Any, label: str | None
 ) -> Generator[tuple[int, Any], None, None]:
-    """Yield `(number, function(partition, *arguments))` as they end, one for each thread."""
+    """Yield `(number, function(partition, *arguments))` for a partition for each thread.
+
+    They come in order, so that a sum of them is rounded alike on every run.
+    """
     from dask.delayed import delayed
-    from distributed import as_completed
 
     parts = split(data, max(sum(client.nthreads().values()), 1))
     # As a task, and not scattered, it can be sent again when a worker dies.
     shared = delayed(_Job(function, arguments), pure=False, traverse=False)
     futures = client.compute([delayed(_run, pure=False)(shared, Opaque(part)) for part in parts])
-    numbers = {future.key: number for number, future in enumerate(futures)}
     try:
         with progress_bar(label or "", len(data), enabled=bool(label)) as advance:
-            for future in as_completed(futures):
-                yield numbers[future.key], future.result()
-                advance(len(parts[numbers[future.key]]))
+            for number, future in enumerate(futures):
+                yield number, future.result()
+                advance(len(parts[number]))
     finally:
         client.cancel(futures)
 

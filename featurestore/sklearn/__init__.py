@@ -1,11 +1,14 @@
 """scikit-learn on stores and dask arrays that are larger than memory.
 
->>> model = fst.sklearn.fit(SGDClassifier(), train, epochs=3)  # doctest: +SKIP
->>> fst.sklearn.score(model, val)  # doctest: +SKIP
+>>> from sklearn.linear_model import RidgeClassifier
+>>> train, val = store.split([0.8, 0.2])
+>>> model = fst.sklearn.fit(RidgeClassifier(), train)
+>>> accuracy = fst.sklearn.score(model, val)
 """
 
 from featurestore.sklearn._fit import fit
 from featurestore.sklearn._pca import pca
 from featurestore.sklearn._predict import predict, score, transform
+from featurestore.sklearn._validation import cross_val_predict, cross_validate
 
-__all__ = ["fit", "pca", "predict", "score", "transform"]
+__all__ = ["cross_val_predict", "cross_validate", "fit", "pca", "predict", "score", "transform"]

@@ -4,17 +4,29 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
+from sklearn import linear_model
 from sklearn.base import BaseEstimator
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.exceptions import NotFittedError
 from sklearn.feature_selection import SelectFromModel, chi2, f_classif, f_regression, r_regression
 from sklearn.frozen import FrozenEstimator
+from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
 from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
 from featurestore._base.optional import is_instance
 from featurestore._errors import ArgumentTypeError
+
+_LINEAR = (
+    linear_model.LinearRegression,
+    linear_model.LogisticRegression,
+    linear_model.LogisticRegressionCV,
+    linear_model.Ridge,
+    linear_model.RidgeCV,
+    linear_model.RidgeClassifier,
+    linear_model.RidgeClassifierCV,
+)
 
 # The `fit` of these looks only at the number of features, unless a parameter has the value given.
 _SHAPE_ONLY = {
@@ -49,6 +61,31 @@ def kind_of(estimator: Any) -> str | None:
 
 def learns_in_batches(step: Any) -> bool:
     return hasattr(step, "partial_fit") and not isinstance(step, FrozenEstimator)
+
+
+def is_linear(step: Any) -> bool:
+    """Whether a step is a linear model that has an exact solver."""
+    return _fits_as(step, _LINEAR)
+
+
+def is_search(step: Any) -> bool:
+    return _fits_as(step, (GridSearchCV, RandomizedSearchCV))
+
+
+def _fits_as(step: Any, kinds: tuple[Any, ...]) -> bool:
+    """A subclass that replaces `fit` may mean another model."""
+    return any(isinstance(step, kind) and type(step).fit is kind.fit for kind in kinds)
+
+
+def starts_afresh(step: Any) -> bool:
+    """Whether fitting this last step forgets earlier fits, as scikit-learn's own `fit` does."""
+    return is_linear(step) or is_search(step)
+
+
+def forget(step: Any) -> None:
+    """Remove a step's fitted attributes."""
+    for name in [name for name in vars(step) if name.endswith("_")]:
+        delattr(step, name)
 
 
 def is_booster(model: Any) -> bool:

@@ -9,17 +9,24 @@ from featurestore._base.arguments import (
     resolve_seed,
     whole_number,
 )
+from featurestore._base.interrupts import interruptible
 from featurestore._errors import ArgumentError
 from featurestore._plan.plan import Order
 from featurestore._roles import has_column, resolve, resolve_held_out
+from featurestore._training.batches import gather
 from featurestore._training.labels import require_same_kind
 from featurestore.sklearn import _estimators as estimators
+from featurestore.sklearn._checks import check_estimator, check_options, warn_if_rows_differ
+from featurestore.sklearn._fitting import fit_all
+from featurestore.sklearn._jobs import Job, Shared, first_error
 from featurestore.sklearn._options import Options
-from featurestore.sklearn._steps import check_steps, fit_steps
+from featurestore.sklearn._steps import check_steps
+from featurestore.sklearn._trials import is_kept
 
 Estimator = TypeVar("Estimator")
 
 
+@interruptible
 def fit(
     estimator: Estimator,
     data: Any,
@@ -27,6 +34,7 @@ def fit(
     x: Any = "x",
     y: Any = "y",
     sample_weight: Any = None,
+    groups: Any = None,
     epochs: int = 1,
     batch_size: int | None = None,
     shuffle: bool = True,
@@ -39,10 +47,13 @@ def fit(
     memory: Size = DEFAULT_MEMORY,
     progress: bool = True,
 ) -> Estimator:
-    """Train an estimator that has `partial_fit`, or a Pipeline of them, and return it.
+    """Fit an estimator or a Pipeline on data that need not fit in memory, and return it.
 
-    An estimator that is fitted already goes on learning. The result is plain scikit-learn, and
-    unpickles without this package.
+    `LinearRegression`, `Ridge`, `RidgeClassifier`, `LogisticRegression` and their `CV` forms are
+    fitted exactly, and afresh, as their own `fit` would. So are `GridSearchCV` and
+    `RandomizedSearchCV`, whose candidates and folds share passes. An estimator with `partial_fit`
+    is trained through that, and goes on learning if it is fitted already. The result is plain
+    scikit-learn, and unpickles without this package.
 
     Parameters
     ----------
@@ -54,8 +65,10 @@ def fit(
     x, y, sample_weight
         Names of columns, or arrays with as many rows. Rows of `x` are flattened, and float16 is
         widened. `y=None` means no target. The weights go to the last step.
+    groups
+        A column or an array, for the splitter of a search or of a `CV` estimator.
     epochs
-        Passes over the data, each in a new order. Earlier steps of a Pipeline that are exact
+        Passes for `partial_fit`, each in a new order. Earlier steps of a Pipeline that are exact
         after one pass, such as scalers, get one.
     batch_size
         Rows for each call of `partial_fit`; by default as many as suit `memory`. It is raised to
@@ -78,24 +91,71 @@ def fit(
 
     Examples
     --------
-    >>> model = make_pipeline(StandardScaler(), SGDClassifier())  # doctest: +SKIP
-    >>> fst.sklearn.fit(model, train, epochs=20, val=val, patience=3)  # doctest: +SKIP
+    >>> from sklearn.linear_model import LogisticRegression
+    >>> from sklearn.pipeline import make_pipeline
+    >>> from sklearn.preprocessing import StandardScaler
+    >>> model = fst.sklearn.fit(make_pipeline(StandardScaler(), LogisticRegression()), store)
     """
-    budget = parse_size(memory)
+    shared = prepare(
+        estimator,
+        data,
+        {"x": x, "y": y, "sample_weight": sample_weight, "groups": groups},
+        memory,
+        progress,
+        epochs=epochs,
+        batch_size=batch_size,
+        shuffle=shuffle,
+        seed=seed,
+        classes=classes,
+        sparse=sparse,
+        val=val,
+        scoring=scoring,
+        patience=patience,
+    )
     steps = list(estimators.steps_of(estimator))
-    if not steps:
-        raise ArgumentError("The Pipeline has no step to fit.")
-    check_steps(steps, weighted=sample_weight is not None)
-    last = steps[-1]
+    if groups is not None and not any(hasattr(step, "cv") for step in steps):
+        raise ArgumentError(
+            f"groups is for making folds, and {type(steps[-1]).__name__} makes none. Leave it out, "
+            "or use a search or fst.sklearn.cross_validate."
+        )
+    if is_kept(steps[0]) or not estimators.starts_afresh(steps[-1]):
+        shared.data.require_features(getattr(steps[0], "n_features_in_", None))
+    warn_if_rows_differ(steps, shared.data)
+    job = Job(estimator)
+    fit_all([job], shared)
+    first_error([job])
+    return estimator
+
+
+def prepare(
+    estimator: Any,
+    data: Any,
+    roles: dict[str, Any],
+    memory: Size,
+    progress: bool,
+    *,
+    epochs: int,
+    batch_size: int | None,
+    shuffle: bool,
+    seed: int | None,
+    classes: Any,
+    sparse: bool,
+    val: Any = None,
+    scoring: Any = None,
+    patience: int | None = None,
+) -> Shared:
+    """Resolve and check a call's arguments. `roles` has x, y, sample_weight and groups."""
+    budget, x, y, weights = parse_size(memory), roles["x"], roles["y"], roles["sample_weight"]
+    steps = list(estimators.steps_of(estimator))
+    check_steps(steps, weighted=weights is not None)
     supervised = any(map(estimators.needs_target, steps))
     if supervised and y is None:
-        raise ArgumentError(f"{type(last).__name__} needs a target, but y is None.")
+        raise ArgumentError(f"{type(steps[-1]).__name__} needs a target, but y is None.")
     if not supervised and isinstance(y, str) and y == "y" and not has_column(data, y):
         y = None
-    train = resolve(data, budget, x=x, y=y, sample_weight=sample_weight)
+    train = resolve(data, budget, x=x, y=y, sample_weight=weights)
     train.require_rows("fit on")
-    train.require_features(getattr(steps[0], "n_features_in_", None))
-    held_out = None
+    held_out = groups = None
     if val is not None:
         held_out = resolve_held_out(val, "val", budget, x=x, y=y)
         held_out.require_rows("score")
@@ -113,5 +173,8 @@ def fit(
         patience,
         sparse,
     )
-    fit_steps(estimator, train, options)
-    return estimator
+    check_estimator(estimator, train, options)
+    check_options([estimator], options)
+    if roles["groups"] is not None:
+        groups = gather(resolve(data, budget, x=x, groups=roles["groups"]), "groups", budget)
+    return Shared(train, options, groups)

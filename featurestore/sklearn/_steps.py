@@ -1,4 +1,4 @@
-"""The steps of a Pipeline in turn, each by the method that suits it."""
+"""Which steps can be fitted out of core, and how those are that have no exact solver."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,14 +14,6 @@ from featurestore.sklearn._calibration import fit_calibration
 from featurestore.sklearn._incremental import Trainer, fit_incrementally, scorer_for
 from featurestore.sklearn._options import Options
 from featurestore.sklearn._selection import fit_selector
-
-
-def fit_steps(estimator: Any, data: Data, options: Options) -> None:
-    check_fit(estimator, data, options)
-    *earlier, last = estimators.steps_of(estimator)
-    for number, step in enumerate(earlier):
-        fit_step(step, earlier[:number], data, options)
-    fit_step(last, earlier, data, options, estimator)
 
 
 @interruptible
@@ -44,19 +36,19 @@ def fit_step(
 
 def check_steps(steps: Sequence[Any], *, weighted: bool) -> None:
     """Refuse steps that cannot be fitted out of core."""
+    if not steps:
+        raise ArgumentError("The Pipeline has no step to fit.")
     learning = any(map(_learns, steps))
     for step in steps:
-        if not (
-            _learns(step)
-            or estimators.is_stateless(step)
-            or (learning and hasattr(step, "transform") and estimators.is_fitted(step))
-        ):
+        is_kept = learning and hasattr(step, "transform") and estimators.is_fitted(step)
+        if not (can_fit(step) or is_kept):
             raise refusal(step)
     last = steps[-1]
     if weighted and not (
         estimators.accepts(estimators.learner_of(last), "sample_weight")
         or estimators.is_boosting(last)
         or estimators.is_calibration(last)
+        or estimators.starts_afresh(last)
     ):
         raise ArgumentError(
             f"{type(last).__name__} takes no sample_weight when it learns in batches."
@@ -69,7 +61,12 @@ def _learns(step: Any) -> bool:
         or estimators.is_boosting(step)
         or estimators.is_calibration(step)
         or estimators.is_selector(step)
+        or estimators.starts_afresh(step)
     )
+
+
+def can_fit(step: Any) -> bool:
+    return _learns(step) or estimators.is_stateless(step)
 
 
 def check_fit(estimator: Any, data: Data, options: Options) -> None:

@@ -1,0 +1,275 @@
+"""RidgeCV, RidgeClassifierCV and LogisticRegressionCV, whose penalties and folds share passes."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from sklearn.base import is_classifier
+from sklearn.linear_model import (
+    LogisticRegression,
+    LogisticRegressionCV,
+    Ridge,
+    RidgeClassifier,
+)
+from sklearn.linear_model._ridge import _IdentityClassifier, _IdentityRegressor
+from sklearn.metrics import check_scoring
+
+from featurestore._base.rows import Array
+from featurestore._errors import ArgumentError
+from featurestore._training.linear import Problem
+from featurestore._training.ridge import LeftOut, leave_one_out
+from featurestore.sklearn._designs import Designs
+from featurestore.sklearn._jobs import Fold, Job, Shared, first_error, pick
+from featurestore.sklearn._linear import (
+    MINIATURE_ROWS,
+    Fit,
+    adopt,
+    fit_linear,
+    miniature,
+    require_narrow,
+    set_scaling,
+    set_solution,
+)
+from featurestore.sklearn._scoring import SEARCHES_WEIGH_SCORES, Test, score_all
+
+
+def fit_linear_cv(fits: Sequence[Fit], designs: Designs) -> None:
+    by_row = [
+        f
+        for f in fits
+        if not isinstance(f.job.last, LogisticRegressionCV) and f.job.last.cv is None
+    ]
+    _fit_leaving_one_out(by_row, designs)
+    paths = []
+    for fit in fits:
+        if not any(fit is other for other in by_row):
+            kind = _LogisticPath if isinstance(fit.job.last, LogisticRegressionCV) else _RidgePath
+            with fit.job.guard():
+                paths.append(kind(fit, designs))
+    trials = [trial for path in paths for trial in path.trials]
+    fit_linear(trials, designs)
+    first_error([trial.job for trial in trials])
+    scores = iter(score_all([t for path in paths for t in path.tests()], designs.shared))
+    refits = []
+    for path in paths:
+        found = np.array([next(scores) for _ in path.trials])
+        refits += path.choose(found.reshape(len(path.folds), -1))
+    fit_linear(refits, designs)
+    first_error([refit.job for refit in refits])
+    for path in paths:
+        path.finish()
+
+
+def _alphas(step: Any) -> Array:
+    alphas = np.atleast_1d(step.alphas)
+    # With no penalty, a row's leverage can be 1, and its error cannot be told.
+    allowed = alphas > 0 if step.cv is None else alphas >= 0
+    if alphas.ndim > 1 or not len(alphas) or not allowed.all():
+        bound = "above zero" if step.cv is None else "from zero up"
+        raise ArgumentError(f"alphas must be a list of numbers {bound}, not {step.alphas!r:.80}.")
+    return alphas
+
+
+def _ridge(step: Any, alpha: Any = 1.0) -> Any:
+    return (RidgeClassifier if is_classifier(step) else Ridge)(
+        alpha, fit_intercept=step.fit_intercept
+    )
+
+
+def _adopt_ridge(step: Any, ridge: Any, **attributes: Any) -> None:
+    adopt(step, ridge)
+    del step.n_iter_, step.solver_
+    vars(step).update(attributes)
+
+
+class _Path:
+    """A model for each fold and penalty, and then one for all rows with the best penalty."""
+
+    def __init__(self, fit: Fit, designs: Designs, penalties: Array) -> None:
+        self.fit, self.step, self.penalties = fit, fit.job.last, penalties
+        self.folds: list[Fold] = designs.shared.folds(self.step.cv, fit.job.rows, self.step)
+        self.trials = [self._fit(p, fold.train) for fold in self.folds for p in penalties]
+        self.refits: list[Fit] = []
+        self.scoring: Any = self.step.scoring
+        self.score_weights: Array | None = None
+
+    def model(self, penalty: float) -> Any:
+        raise NotImplementedError
+
+    def _fit(self, penalty: float, rows: Any, start: Any = None) -> Fit:
+        outer = self.fit.job
+        job = Job(self.model(penalty), rows, outer.before, scaler=outer.scaler, start=start)
+        return self.fit._replace(job=job)
+
+    def tests(self) -> list[Test]:
+        rows = [fold.test for fold in self.folds for _ in self.penalties]
+        return [
+            Test(trial.job, test, self.scoring, self.score_weights)
+            for trial, test in zip(self.trials, rows, strict=True)
+        ]
+
+    def choose(self, scores: Array) -> list[Fit]:
+        """Take the scores by fold and penalty, and return what is left to fit."""
+        self.scores = scores
+        self.best = int(np.argmax(np.nan_to_num(scores.mean(0), nan=-np.inf)))
+        if getattr(self.step, "refit", True):
+            start = self.trials[self.best].job.last
+            self.refits = [self._fit(self.penalties[self.best], self.fit.job.rows, start)]
+        self.fit.job.before = self.trials[0].job.before
+        return self.refits
+
+    def finish(self) -> None:
+        raise NotImplementedError
+
+
+class _RidgePath(_Path):
+    def __init__(self, fit: Fit, designs: Designs) -> None:
+        for name in ("store_cv_results", "alpha_per_target"):
+            if getattr(fit.job.last, name, False):
+                raise ArgumentError(f"{name}=True needs cv=None, which leaves one row out.")
+        super().__init__(fit, designs, _alphas(fit.job.last))
+        self.score_weights = fit.weights if SEARCHES_WEIGH_SCORES else None
+
+    def model(self, penalty: float) -> Any:
+        return _ridge(self.step, penalty)
+
+    def finish(self) -> None:
+        ridge = self.refits[0].job.last
+        _adopt_ridge(
+            self.step, ridge, alpha_=ridge.alpha, best_score_=self.scores.mean(0)[self.best]
+        )
+
+
+class _LogisticPath(_Path):
+    def __init__(self, fit: Fit, designs: Designs) -> None:
+        step = fit.job.last
+        many = isinstance(step.Cs, numbers.Integral)
+        super().__init__(fit, designs, np.logspace(-4, 4, step.Cs) if many else np.asarray(step.Cs))
+        # "warn" stands for a default that is about to change, and means accuracy.
+        self.scoring = "accuracy" if step.scoring in (None, "warn") else step.scoring
+        self.score_weights = designs.shared.weights
+        assert fit.labels.classes is not None
+        rows = np.arange(MINIATURE_ROWS * len(fit.labels.classes))
+        self._miniature = miniature(
+            step,
+            fit.labels,
+            designs.design(*fit),
+            cv=[(rows, rows)] * len(self.folds),
+            scoring="warn" if step.scoring == "warn" else "accuracy",
+            n_jobs=None,
+        )
+
+    def model(self, penalty: float) -> Any:
+        step = self.step
+        return LogisticRegression(
+            C=penalty, fit_intercept=step.fit_intercept, tol=step.tol, max_iter=step.max_iter
+        )
+
+    def finish(self) -> None:
+        step, shape = self.step, self.scores.shape
+        models = [trial.job.last for trial in self.trials]
+        paths = np.array([_coefficients(model) for model in models], np.float64)
+        paths = paths.reshape(*shape, *paths.shape[1:])
+        if self.refits:
+            chosen, penalty = _coefficients(self.refits[0].job.last), self.penalties[self.best]
+        else:
+            bests = self.scores.argmax(1)
+            chosen, penalty = (
+                paths[np.arange(len(paths)), bests].mean(0),
+                self.penalties[bests].mean(),
+            )
+        adopt(step, self._miniature)
+        width = step.n_features_in_ = models[0].n_features_in_
+        step.coef_ = chosen[:, :width].astype(step.coef_.dtype)
+        if step.fit_intercept:
+            step.intercept_ = chosen[:, width].astype(step.coef_.dtype)
+        step.C_ = np.full(len(step.C_), penalty) if np.ndim(step.C_) else float(penalty)
+        step.n_iter_ = np.reshape([model.n_iter_ for model in models], step.n_iter_.shape)
+        if isinstance(step.scores_, dict):  # The layout that scikit-learn 1.8 began to retire.
+            for number, label in enumerate(step.scores_):
+                each = step.scores_[label].shape
+                step.scores_[label] = self.scores.reshape(each).copy()
+                step.coefs_paths_[label] = paths[:, :, number].reshape(*each, -1)
+        else:
+            step.scores_ = self.scores.reshape(step.scores_.shape)
+            step.coefs_paths_ = paths.reshape(*step.coefs_paths_.shape[:-1], -1)
+
+
+def _coefficients(model: Any) -> Array:
+    """Return a row for each class, with the intercept last if there is one."""
+    return np.column_stack([model.coef_, model.intercept_][: 1 + model.fit_intercept])
+
+
+def _fit_leaving_one_out(fits: Sequence[Fit], designs: Designs) -> None:
+    shared, problems = designs.shared, {}
+    for fit in fits:
+        with fit.job.guard():
+            step, design = fit.job.last, designs.design(*fit)
+            width, memory = design.features.width, shared.options.memory
+            require_narrow(step, "cv=None, which leaves one row out,", "Pass cv=5", width, memory)
+            problems[Problem(design, _alphas(step))] = fit
+    steps = [fit.job.last for fit in problems.values()]
+    if not steps:
+        return
+    keep = any(step.scoring is not None or step.store_cv_results for step in steps)
+    label = type(steps[0]).__name__
+    for problem, found in leave_one_out(shared.passes, [*problems], label, keep_errors=keep):
+        job, labels, _ = fit = problems[problem]
+        with job.guard():
+            attributes = _choose_alpha(fit, problem, found, shared)
+            solution = found.solve(np.asarray(attributes["alpha_"]))
+            ridge = miniature(_ridge(job.last), labels, problem.design)
+            set_solution(ridge, solution, problem.design)
+            if "cv_results_" in attributes:
+                attributes["cv_results_"] = attributes["cv_results_"].astype(ridge.coef_.dtype)
+            _adopt_ridge(job.last, ridge, **attributes)
+            if job.scaler is not None:
+                set_scaling(job.scaler[0], solution.scaling)
+                job.before += (job.scaler[0],)
+
+
+def _choose_alpha(fit: Fit, problem: Problem, found: LeftOut, shared: Shared) -> dict[str, Any]:
+    """Return the attributes that tell of the choice. Arrays go by row, target and penalty."""
+    step, rows, targets = fit.job.last, fit.job.rows, problem.design.targets
+    apart = getattr(step, "alpha_per_target", False) and targets.width > 1
+    weights, errors = pick(fit.weights, rows), pick(found.errors, rows)
+    if step.scoring is None:
+        scores = -found.squares / len(shared.data if rows is None else rows)
+        scores = scores if apart else scores.mean(0)
+        if step.store_cv_results:
+            results = errors**2 * (1 if weights is None else weights[:, None, None])
+    else:
+        y = (
+            pick(shared.y, rows)
+            if targets.codes is None
+            else targets.signs(pick(targets.codes, rows))
+        )
+        y = y.reshape(len(y), -1)
+        results = y[:, :, None] - errors
+        parts = [[n] for n in range(targets.width)] if apart else [slice(None)]
+        scores = np.array(
+            [
+                [_score(step, each[:, p], y[:, p], weights) for each in results.transpose(2, 0, 1)]
+                for p in parts
+            ]
+        )
+        scores = scores if apart else scores[0]
+    alphas = problem.penalty[scores.argmax(-1)]
+    attributes = {"alpha_": alphas if apart else float(alphas), "best_score_": scores.max(-1)}
+    if step.store_cv_results:
+        flat = targets.width == 1 and targets.codes is None
+        attributes["cv_results_"] = results[:, 0] if flat else results
+    return attributes
+
+
+def _score(step: Any, predictions: Array, y: Array, weights: Array | None) -> float:
+    scorer = check_scoring(scoring=step.scoring)
+    options = {} if weights is None else {"sample_weight": weights}
+    if y.shape[1] == 1:
+        predictions, y = predictions[:, 0], y[:, 0]
+    if not is_classifier(step):
+        return float(scorer(_IdentityRegressor(), predictions, y, **options))
+    codes = y.argmax(1) if y.ndim > 1 else (y > 0).astype(int)
+    model = _IdentityClassifier(np.arange(y.shape[1] if y.ndim > 1 else 2))
+    return float(scorer(model, predictions, codes, **options))

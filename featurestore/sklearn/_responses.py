@@ -1,0 +1,102 @@
+"""The outputs of many fitted models, each for its own rows, from one pass."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from featurestore._base.rows import Array, Indices
+from featurestore._errors import ArgumentError
+from featurestore._training.apply import first_rows, widest_stage
+from featurestore._training.passes import Batch, transformed
+from featurestore.sklearn._jobs import Shared
+
+RESPONSES = ("predict", "predict_proba", "predict_log_proba", "decision_function", "score_samples")
+
+
+class Request(NamedTuple):
+    """A method of `model`, on the output of the steps `before` it, for ascending `rows` or all.
+
+    The method "score" gives a row for each batch: its score, and the weight of its rows.
+    """
+
+    model: Any
+    before: tuple[Any, ...]
+    rows: Indices | None
+    method: str
+    weights: Array | None = None
+
+
+def respond(requests: Sequence[Request], shared: Shared, label: str) -> list[Array | Exception]:
+    """Return each request's output, or the error that its model raised."""
+    data, width = shared.data, 1
+    if stages := {tuple(map(id, r.before)): r.before for r in requests if r.before}:
+        first = first_rows(data, shared.options.memory)
+        width = max(widest_stage(before, first.copy()) for before in stages.values())
+    y = "y" in data and any(request.method == "score" for request in requests)
+    found = shared.passes.sum(functools.partial(_respond, requests), label, width=width, y=y)
+    out = []
+    while found:
+        parts = found.pop(0)
+        errors = [part for part in parts if isinstance(part, Exception)]
+        out.append(errors[0] if errors else np.concatenate(parts))
+    return out
+
+
+def _respond(requests: Sequence[Request], batches: Iterator[Batch]) -> list[list[Any]]:
+    out: list[list[Any]] = [[] for _ in requests]
+    groups = defaultdict(list)
+    for request, parts in zip(requests, out, strict=True):
+        groups[(id(request.rows), *map(id, request.before))].append((request, parts))
+    for batch in batches:
+        start, stop = batch.positions.start, batch.positions.stop
+        for group in groups.values():
+            rows, before = group[0][0].rows, group[0][0].before
+            here = np.arange(stop - start)
+            if rows is not None:
+                here = rows[slice(*rows.searchsorted([start, stop]))] - start
+            x = None
+            for request, parts in group:
+                if not len(here) or (parts and isinstance(parts[-1], Exception)):
+                    continue
+                try:
+                    x = (
+                        transformed([s.transform for s in before], batch.x[here])
+                        if x is None
+                        else x
+                    )
+                    if request.method == "score":
+                        parts.append(_score(request, x, batch, here))
+                    else:
+                        # A Pipeline with copy=False would change the rows for the next request.
+                        own = x.copy() if len(group) > 1 and not before else x
+                        parts.append(call(request.model, request.method, own))
+                except Exception as error:
+                    parts.append(error)
+    return out
+
+
+def _score(request: Request, x: Any, batch: Batch, here: Indices) -> Array:
+    options, weight = {}, float(len(here))
+    if request.weights is not None:
+        options["sample_weight"] = request.weights[batch.positions][here]
+        if not (weight := float(options["sample_weight"].sum())):
+            return np.zeros((1, 2))
+    y = None if batch.y is None else batch.y[here]
+    return np.array([[request.model.score(x, y, **options), weight]], np.float64)
+
+
+def call(model: Any, method: str, rows: Array) -> Array:
+    """Return a method's output as one dense array."""
+    out = getattr(model, method)(rows)
+    if isinstance(out, list) and np.ndim(out[0]) == 2:
+        if len({part.shape for part in out}) > 1:
+            raise ArgumentError(
+                f"The targets have different numbers of classes, so {method} is not one array. "
+                "Call it for each of model.estimators_."
+            )
+        return np.stack(out, axis=1)
+    return np.asarray(out.toarray() if sparse.issparse(out) else out)

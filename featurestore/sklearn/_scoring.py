@@ -1,0 +1,219 @@
+"""Scores of fitted models by any of scikit-learn's scorers, with a pass for them all.
+
+A scorer cannot be asked which outputs it needs. So each is first run until it calls a method of its
+model, then one pass finds all those outputs, and the scorers are run again.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.linear_model import LogisticRegressionCV
+from sklearn.metrics import check_scoring
+from sklearn.model_selection import GridSearchCV
+from sklearn.utils import get_tags
+
+from featurestore._base.rows import Array, Indices
+from featurestore._errors import ArgumentError, warn
+from featurestore._plan.budget import joint_models_bytes
+from featurestore._training.batches import features
+from featurestore._training.data import Data
+from featurestore.sklearn import _estimators as estimators
+from featurestore.sklearn._jobs import Job, Shared, pick
+from featurestore.sklearn._responses import RESPONSES, Request, respond
+
+# Early versions of scikit-learn give a search's weights to its fits alone.
+SEARCHES_WEIGH_SCORES = hasattr(GridSearchCV, "_check_scorers_accept_sample_weight")
+
+
+class Test(NamedTuple):
+    """A fitted job to score on some rows, or on all. `weights` is for every row of the data."""
+
+    job: Job
+    rows: Indices | None
+    scoring: Any
+    weights: Array | None = None
+    error_score: Any = "raise"
+
+
+def scorers_of(scoring: Any, model: Any, data: Data) -> dict[str | None, Any]:
+    """Return a scorer for each named metric, or one under None.
+
+    In place of a scorer, "mean" and "sum" say how the model's own scores of batches combine.
+    """
+    if scoring is None:
+        *_, last = estimators.steps_of(model)
+        while _is_chooser(last) and last.scoring is None:
+            *_, last = estimators.steps_of(getattr(last, "best_estimator_", last.estimator))
+        if (scoring := _own_metric(last, data)) is None:
+            return {None: _combination(last)}
+        # A search with several metrics scores by the one that chose its best model.
+        if isinstance(refit := getattr(last, "refit", None), str):
+            found = scorers_of(scoring, model, data)
+            if refit in found:
+                return {None: found[refit]}
+            return {None: lambda *given, **named: _select(found[None](*given, **named), refit)}
+    try:
+        scorer = check_scoring(scoring=scoring)
+    except (ValueError, TypeError) as error:
+        raise ArgumentError(
+            f"scoring={scoring!r:.80} is not a scorer or the name of one. "
+            "sklearn.metrics.get_scorer_names() lists the names."
+        ) from error
+    return dict(getattr(scorer, "_scorers", {None: scorer}))
+
+
+def _is_chooser(step: Any) -> bool:
+    """Whether a step is a search of any kind that is fitted, or one that can be."""
+    return hasattr(step, "best_estimator_") or estimators.is_search(step)
+
+
+def _select(scores: Any, name: str) -> Any:
+    return scores[name] if isinstance(scores, dict) else scores
+
+
+def _own_metric(step: Any, data: Data) -> Any:
+    """Return the `scoring` that equals a fitted step's `score`, or None if none is known to."""
+    if _is_chooser(step):
+        return step.scoring
+    # "warn" stands for a default that is about to change, and means accuracy.
+    if isinstance(step, LogisticRegressionCV) and step.scoring not in (None, "warn"):
+        return step.scoring
+    if getattr(type(step), "score", None) is RegressorMixin.score:
+        return "r2"
+    one_target = "y" in data and data.width("y") == 1
+    return "accuracy" if one_target and _scores_accuracy(step) else None
+
+
+def _scores_accuracy(step: Any) -> bool:
+    """Whether a step is a classifier that has not replaced scikit-learn's `score`."""
+    method = getattr(type(step), "score", ClassifierMixin.score)
+    return estimators.kind_of(step) == "classifier" and method.__module__.startswith("sklearn.")
+
+
+def _combination(step: Any) -> str:
+    if type(step).__name__.endswith(("KMeans", "KernelDensity")):
+        return "sum"
+    is_likelihood = hasattr(step, "score") and hasattr(step, "score_samples")
+    if _scores_accuracy(step) if estimators.kind_of(step) == "classifier" else is_likelihood:
+        return "mean"
+    raise ArgumentError(
+        f"{type(step).__name__} has no score that can be found in batches. Name a metric with "
+        "scoring=."
+    )
+
+
+def score_all(tests: Sequence[Test], shared: Shared) -> list[Any]:
+    """Return a number for each test, or a dict of them for several metrics."""
+    subsets: dict[int, _Subset] = {}
+    for test in tests:
+        if id(test.rows) not in subsets:
+            rows = None if test.rows is None else np.sort(test.rows)
+            x = shared.take(rows).only("x").arrays(shared.options.memory)["x"]
+            subsets[id(test.rows)] = _Subset(rows, x)
+    scores = []
+    for group in _in_groups(tests, shared):
+        models = [_StandIn(test, subsets[id(test.rows)], shared) for test in group]
+        while wanted := [(model, method) for model in models for method in model.attempt()]:
+            requests = [model.request(method) for model, method in wanted]
+            outputs = respond(requests, shared, "Scoring")
+            for (model, method), out in zip(wanted, outputs, strict=True):
+                model.outputs[method] = out
+        scores += [model.scores.get(None, model.scores) for model in models]
+    return scores
+
+
+def _in_groups(tests: Sequence[Test], shared: Shared) -> Iterator[list[Test]]:
+    """Yield as many tests at a time as can hold a number for each of their rows and classes."""
+    group: list[Test] = []
+    held = 0
+    for test in tests:
+        width = max(len(getattr(test.job.last, "classes_", ())), 1)
+        size = 8 * width * len(shared.data if test.rows is None else test.rows)
+        if group and held + size > joint_models_bytes(shared.options.memory):
+            yield group
+            group, held = [], 0
+        group.append(test)
+        held += size
+    yield group
+
+
+class _Subset(NamedTuple):
+    rows: Indices | None
+    x: Any
+
+
+class _Wanted(BaseException):
+    """Ends a scorer that asks for an output which is not there yet. It is no error to catch."""
+
+
+class _StandIn:
+    """Takes the place of a model before its scorers."""
+
+    def __init__(self, test: Test, subset: _Subset, shared: Shared) -> None:
+        self._test, self._subset, self._shared = test, subset, shared
+        self._model = test.job.model
+        self._scorers = scorers_of(test.scoring, self._model, shared.data)
+        self.outputs: dict[str, Array | Exception] = {}
+        self.scores: dict[str | None, Any] = {}
+
+    def request(self, method: str) -> Request:
+        job = self._test.job
+        # Steps that have joined `before` are not applied again by their Pipeline.
+        model = job.last if job.before else job.estimator
+        return Request(model, job.before, self._subset.rows, method, self._test.weights)
+
+    def attempt(self) -> set[str]:
+        """Run the scorers that have no result yet, and return the methods that they wait for."""
+        wanted = set()
+        for name, scorer in self._scorers.items():
+            if name in self.scores:
+                continue
+            try:
+                found = self._run(scorer)
+            except _Wanted as want:
+                wanted.add(want.args[0])
+                continue
+            except Exception as error:
+                if (found := self._test.error_score) == "raise":
+                    raise
+                warn(f"Scoring failed, so the score is set to {found}: {error!r}")
+            self.scores[name] = found if isinstance(found, dict) else float(found)
+        if not wanted:
+            self.scores = {name: self.scores[name] for name in self._scorers}
+        return wanted
+
+    def _run(self, scorer: Any) -> Any:
+        if isinstance(scorer, str):
+            scores, weights = self._output("score").T
+            return scores.sum() if scorer == "sum" else np.average(scores, weights=weights)
+        rows, weights = self._subset.rows, self._test.weights
+        options = {} if weights is None else {"sample_weight": pick(weights, rows)}
+        return scorer(self, self._subset.x, pick(self._shared.y, rows), **options)
+
+    def _output(self, method: str) -> Array:
+        if method not in self.outputs:
+            raise _Wanted(method)
+        if isinstance(out := self.outputs[method], Exception):
+            raise out
+        return out
+
+    def __sklearn_tags__(self) -> Any:
+        model = self._model
+        # A model from another library may have none.
+        return get_tags(model if hasattr(model, "__sklearn_tags__") else BaseEstimator())
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._model, name)
+        if name not in RESPONSES:
+            return found
+
+        def response(x: Any) -> Any:
+            if x is not self._subset.x:
+                return found(features(np.asarray(x)))
+            out = self._output(name)
+            return list(out.swapaxes(0, 1)) if out.ndim == 3 else out
+
+        response.__name__ = name  # Scorers tell probabilities from margins by this.
+        return response

@@ -1,0 +1,196 @@
+"""`cross_validate` and `cross_val_predict`: a clone for each fold, and passes that they share."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+from sklearn.base import is_classifier
+
+from featurestore._base.arguments import DEFAULT_MEMORY, Size
+from featurestore._base.interrupts import interruptible
+from featurestore._base.rows import Array
+from featurestore._errors import ArgumentError, ArgumentTypeError, warn
+from featurestore.sklearn._checks import warn_of_kept_steps
+from featurestore.sklearn._fit import prepare
+from featurestore.sklearn._fitting import fit_all
+from featurestore.sklearn._jobs import Fold, Job, Shared, first_error
+from featurestore.sklearn._responses import RESPONSES, Request, respond
+from featurestore.sklearn._scoring import scorers_of
+from featurestore.sklearn._trials import Trial, fresh, score_trials, settle_failures
+
+
+@interruptible
+def cross_validate(
+    estimator: Any,
+    data: Any,
+    *,
+    x: Any = "x",
+    y: Any = "y",
+    cv: Any = 5,
+    scoring: Any = None,
+    groups: Any = None,
+    sample_weight: Any = None,
+    return_train_score: bool = False,
+    return_estimator: bool = False,
+    return_indices: bool = False,
+    error_score: Any = np.nan,
+    epochs: int = 1,
+    batch_size: int | None = None,
+    shuffle: bool = True,
+    seed: int | None = None,
+    classes: Any = None,
+    sparse: bool = False,
+    memory: Size = DEFAULT_MEMORY,
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Fit a clone of the estimator for each fold, and return scikit-learn's dict of scores.
+
+    Each fold fits its own preprocessing. The folds share their passes over the data, so `fit_time`
+    and `score_time` are equal shares of the whole. All their models are in memory together.
+
+    Parameters
+    ----------
+    estimator
+        Any that `fit` takes. It is not changed.
+    cv
+        A number of folds, a scikit-learn splitter, or pairs of training and test positions. A
+        number gives stratified folds for a classifier, and does not shuffle.
+    scoring
+        As in `score`.
+    groups
+        A column or an array, for a splitter such as `GroupKFold`.
+    sample_weight
+        Weights for the fits. As in scikit-learn, the scores are not weighted.
+    return_train_score, return_estimator, return_indices, error_score
+        As in `sklearn.model_selection.cross_validate`.
+    data, x, y, epochs, batch_size, shuffle, seed, classes, sparse, memory
+        As in `fit`.
+
+    Examples
+    --------
+    >>> from sklearn.linear_model import Ridge
+    >>> fst.sklearn.cross_validate(Ridge(), store, cv=3)["test_score"].shape
+    (3,)
+    """
+    if error_score != "raise" and not isinstance(error_score, numbers.Real):
+        raise ArgumentError(f"error_score must be 'raise' or a number, not {error_score!r:.60}.")
+    roles = {"x": x, "y": y, "sample_weight": sample_weight, "groups": groups}
+    options: dict[str, Any] = {"epochs": epochs, "batch_size": batch_size, "shuffle": shuffle}
+    options |= {"seed": seed, "classes": classes, "sparse": sparse}
+    shared = prepare(estimator, data, roles, memory, progress, **options)
+    scorers_of(scoring, estimator, shared.data)
+    folds = shared.folds(cv, None, estimator)
+    jobs = _fit_folds(estimator, shared, folds)
+    trials = [
+        Trial(job, fold, scoring, None, return_train_score, error_score)
+        for job, fold in zip(jobs, folds, strict=True)
+    ]
+    results = score_trials(trials, shared)
+    settle_failures(trials, results)
+    out: dict[str, Any] = {k: np.array([r[k] for r in results]) for k in ("fit_time", "score_time")}
+    if return_estimator:
+        out["estimator"] = [job.estimator for job in jobs]
+    if return_indices:
+        out["indices"] = dict(zip(Fold._fields, zip(*folds, strict=True), strict=True))
+    first = results[0]["test_scores"]
+    for name in first if isinstance(first, dict) else [None]:
+        for part in ("test", "train")[: 1 + return_train_score]:
+            scores = [result[f"{part}_scores"] for result in results]
+            out[f"{part}_{name or 'score'}"] = np.array([s[name] if name else s for s in scores])
+    return out
+
+
+@interruptible
+def cross_val_predict(
+    estimator: Any,
+    data: Any,
+    *,
+    x: Any = "x",
+    y: Any = "y",
+    cv: Any = 5,
+    method: str = "predict",
+    groups: Any = None,
+    sample_weight: Any = None,
+    epochs: int = 1,
+    batch_size: int | None = None,
+    shuffle: bool = True,
+    seed: int | None = None,
+    classes: Any = None,
+    sparse: bool = False,
+    memory: Size = DEFAULT_MEMORY,
+    progress: bool = True,
+) -> Array:
+    """Return for each row the output of a model that was fitted without it, in view order.
+
+    The result is a NumPy array, held on top of `memory`. Each row must be in exactly one test fold.
+
+    Parameters
+    ----------
+    method
+        As in `predict`. The columns of `"predict_proba"` are all the classes, sorted.
+    estimator, cv, groups, sample_weight
+        As in `cross_validate`.
+    data, x, y, epochs, batch_size, shuffle, seed, classes, sparse, memory
+        As in `fit`.
+
+    Examples
+    --------
+    >>> from sklearn.linear_model import Ridge
+    >>> len(fst.sklearn.cross_val_predict(Ridge(), store, cv=3)) == len(store)
+    True
+    """
+    roles = {"x": x, "y": y, "sample_weight": sample_weight, "groups": groups}
+    options: dict[str, Any] = {"epochs": epochs, "batch_size": batch_size, "shuffle": shuffle}
+    options |= {"seed": seed, "classes": classes, "sparse": sparse}
+    shared = prepare(estimator, data, roles, memory, progress, **options)
+    if method not in (offered := [m for m in (*RESPONSES, "transform") if hasattr(estimator, m)]):
+        raise ArgumentTypeError(
+            f"This {type(estimator).__name__} has no method {method!r}. It has: "
+            f"{', '.join(offered)}."
+        )
+    folds = shared.folds(cv, None, estimator)
+    if (shared.counts(np.concatenate([fold.test for fold in folds])) != 1).any():
+        raise ArgumentError(
+            f"cross_val_predict needs each row in exactly one test fold, which cv={cv!r:.80} does "
+            "not give. Use a number, or a splitter such as KFold."
+        )
+    jobs = _fit_folds(estimator, shared, folds)
+    first_error(jobs)
+    tests = [np.sort(fold.test) for fold in folds]
+    requests = [Request(j.last, j.before, t, method) for j, t in zip(jobs, tests, strict=True)]
+    parts = []
+    for part in respond(requests, shared, "Predicting"):
+        if isinstance(part, Exception):
+            raise part
+        parts.append(part)
+    if is_classifier(estimator) and method != "predict" and shared.data.width("y") == 1:
+        parts = _with_all_classes(parts, [job.last.classes_ for job in jobs], shared, method)
+    out = np.empty((len(shared.data), *parts[0].shape[1:]), np.result_type(*parts))
+    for rows in tests:
+        out[rows] = parts.pop(0)
+    return out
+
+
+def _fit_folds(estimator: Any, shared: Shared, folds: list[Fold]) -> list[Job]:
+    warn_of_kept_steps([estimator])
+    jobs = [Job(fresh(estimator), fold.train) for fold in folds]
+    fit_all(jobs, shared)
+    return jobs
+
+
+def _with_all_classes(
+    parts: list[Array], known: list[Array], shared: Shared, method: str
+) -> list[Array]:
+    """Give a class that a fold's training rows lack the lowest value that there is."""
+    classes = np.unique(np.concatenate([shared.labels[0], *known]))
+    for number, (part, own) in enumerate(zip(parts, known, strict=True)):
+        if len(own) == len(classes):
+            continue
+        lack = f"The training rows of a fold hold {len(own)} of the {len(classes)} classes"
+        if part.ndim == 1:
+            raise ArgumentError(f"{lack}, so {method} has another shape. Use stratified folds.")
+        warn(f"{lack}. Stratified folds would avoid that.", RuntimeWarning)
+        lowest = 0 if method == "predict_proba" else np.finfo(part.dtype).min
+        parts[number] = np.full((len(part), len(classes)), lowest, part.dtype)
+        parts[number][:, classes.searchsorted(own)] = part
+    return parts
