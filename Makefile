@@ -5,24 +5,44 @@ BENCH_PYTHON ?= python3.12
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: setup demo test lint notebook notebooks-full bench
+.PHONY: setup demo test test-oldest test-newest lint notebook notebooks-full bench
 
 # Installing builds the C kernel in place, so a change to these files installs again.
 PACKAGE := pyproject.toml setup.py $(wildcard featurestore/_format/c/*)
 
 setup: $(VENV)/.ready
 
-$(VENV)/.ready: $(PACKAGE) requirements-dev.txt constraints.txt
+$(VENV)/.ready: $(PACKAGE) requirements-demo.txt requirements-dev.txt constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --requirement requirements-dev.txt
 	$(PIP) --no-deps fastai
 	touch $@
 
-demo: setup
+# Python compiles the few modules that the demo imports, and not all that are installed.
+$(VENV)/.demo-ready: $(PACKAGE) requirements-demo.txt constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) --no-compile --requirement requirements-demo.txt
+	touch $@
+
+demo: $(VENV)/.demo-ready
 	$(BIN)/featurestore demo
 
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+# Every lower bound in pyproject.toml, as a pin. Packages that it does not name are the newest to fit.
+test-oldest: PINS = grep -oE '[a-z0-9-]+(\[[a-z]+\])?>=[0-9.]+' pyproject.toml | grep -v setuptools \
+	| sed -E 's/\[.*\]//; s/>=/==/; s/^xgboost=/xgboost-cpu=/'; echo 'fastcore<1.9'
+test-newest: PINS = true
+
+# With uv, as pip takes many minutes to find tools that fit old pins.
+test-oldest test-newest: test-%:
+	$(PYTHON) -m venv --clear .venv-$*
+	($(PINS)) > .venv-$*/pins.txt
+	.venv-$*/bin/python -m pip install --quiet uv
+	.venv-$*/bin/uv pip install --quiet -p .venv-$* -c .venv-$*/pins.txt -r requirements-dev.txt
+	.venv-$*/bin/uv pip install --quiet -p .venv-$* -c .venv-$*/pins.txt --no-deps fastai
+	.venv-$*/bin/pytest --numprocesses 2 --dist worksteal
 
 lint: setup
 	$(BIN)/ruff check .

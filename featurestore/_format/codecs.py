@@ -2,18 +2,18 @@
 
 import struct
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
-import google_crc32c
 import numpy as np
 import zstandard
 from numcodecs import VLenBytes, VLenUTF8, blosc
 
 from featurestore._base.caching import cached_property
+from featurestore._base.checksums import crc32c
 from featurestore._base.rows import Array
 from featurestore._format import kernel
 from featurestore._format.limits import MAX_CHUNK_BYTES
@@ -44,9 +44,6 @@ blosc.use_threads = False
 
 class FormatError(Exception):
     """Bytes do not follow the format. Callers add the path, column and rows."""
-
-
-crc32c: Callable[[Buffer], int] = google_crc32c.value
 
 
 def checksum(data: Buffer) -> bytes:

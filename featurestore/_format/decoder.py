@@ -12,9 +12,10 @@ from typing import NamedTuple, Self, TypeAlias, TypeVar, cast
 
 import numpy as np
 
+from featurestore._base.checksums import crc32c
 from featurestore._base.rows import Array, Indices, bounds_of, expand_ranges
 from featurestore._format import kernel
-from featurestore._format.codecs import FormatError, crc32c, headroom
+from featurestore._format.codecs import FormatError, headroom
 from featurestore._format.kernel import Encoding, Layout
 from featurestore._format.schema import ArraySpec
 from featurestore._storage.base import Blob, Buffer, Read

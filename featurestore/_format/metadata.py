@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 
 from featurestore._base.arguments import format_size
+from featurestore._base.checksums import crc32c
 from featurestore._errors import ArgumentError, CorruptStoreError, SchemaError, StoreNotFoundError
 from featurestore._format import limits
-from featurestore._format.codecs import Codec, FormatError, crc32c
+from featurestore._format.codecs import Codec, FormatError
 from featurestore._format.precision import (
     Precision,
     precision_from_json,

@@ -16,9 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from google_crc32c import extend as extend_crc
-
 from featurestore._base.arguments import Size, parse_size
+from featurestore._base.checksums import crc32c
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._storage.base import Buffer, explain_failures, is_url
 
@@ -140,7 +139,7 @@ def _on_disk(size: int) -> int:
 
 
 def _checksum(key: str, parts: Sequence[Buffer]) -> bytes:
-    value: int = extend_crc(0, ascii(key).encode())
+    value = crc32c(ascii(key).encode())
     for part in parts:
-        value = extend_crc(value, part)
+        value = crc32c(part, value)
     return value.to_bytes(4, "little")

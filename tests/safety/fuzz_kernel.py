@@ -12,9 +12,10 @@ import tempfile
 
 import numpy as np
 
+from featurestore._base.checksums import crc32c
 from featurestore._base.rows import bounds_of
 from featurestore._format import kernel
-from featurestore._format.codecs import FormatError, checksum, crc32c
+from featurestore._format.codecs import FormatError, checksum
 from featurestore._format.kernel import Encoding, Layout
 from featurestore._format.records import RecordFormat
 

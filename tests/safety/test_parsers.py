@@ -14,8 +14,9 @@ from oracles import shard_files
 from safety.jobs import OPTIONS, contents, plain, rows
 
 import featurestore as fst
+from featurestore._base.checksums import crc32c
 from featurestore._format import limits
-from featurestore._format.codecs import checksum, crc32c
+from featurestore._format.codecs import checksum
 from featurestore._read.chunks import cache
 
 pytestmark = pytest.mark.usefixtures("small_shards")
