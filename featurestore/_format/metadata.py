@@ -48,6 +48,8 @@ Document = dict[str, Any]
 
 _LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
 _CRC = {"name": "crc32c"}
+# zarr-python 3.1.0 knows the type only by this name, and not yet as "bytes".
+_ZARR_BYTES = "variable_length_bytes"
 IMPORT_ADVICE = "To use its data, import it into a new store: fst.write(new_path, this_path)."
 
 
@@ -145,14 +147,14 @@ def _array_document(spec: ArraySpec, axis: str, kind: str, precision: Any) -> Do
 
 def _data_type_to_json(data_type: str) -> Any:
     if (kind := without_unit(data_type)) not in TIME_TYPES:
-        return data_type
+        return _ZARR_BYTES if data_type == BYTES else data_type
     unit, scale = np.datetime_data(data_type)
     return {"name": f"numpy.{kind}", "configuration": {"unit": unit, "scale_factor": scale}}
 
 
 def _data_type_from_json(value: Any) -> str:
     if isinstance(value, str):
-        return value
+        return BYTES if value == _ZARR_BYTES else value
     kind, unit = value["name"].removeprefix("numpy."), value["configuration"]["unit"]
     scale = _within(value["configuration"]["scale_factor"], 1, 2**31 - 1, "a unit's factor")
     return f"{kind}[{scale if scale > 1 else ''}{unit}]"
@@ -327,8 +329,9 @@ def _parse_root(storage: Storage, root: Any) -> Snapshot:
             tuple(_parse_column(known, name, documents, ours["arrays"]) for name in names),
             complete=ours["complete"] is True,
             attrs=attrs,
-            origin=source
-            and Origin(
+            origin=None
+            if source is None
+            else Origin(
                 str(source["fingerprint"]),
                 _within(source["first_row"], 0, ours["rows"]),
                 tuple(map(str, source["columns"])),

@@ -1,11 +1,13 @@
 """What a root may hold, and what it takes for a root to be ours."""
 
 import json
+import random
 
 import numpy as np
 import pytest
 import zarr
 from oracles import assert_holds
+from safety.test_parsers import ODD_VALUES, exercise, places, write_root
 
 import featurestore as fst
 from featurestore._format import limits
@@ -71,6 +73,32 @@ def test_provenance_stays_with_its_array_and_out_of_what_version_1_checks(path):
     fst.add_columns(path, {"x": np.zeros(4)}, overwrite=True)
     assert snapshot_of(path).provenance("x") is None
     assert "resnet50" not in (path / "zarr.json").read_text()
+
+
+@pytest.mark.damages_store
+def test_odd_values_in_a_root_of_version_2_give_only_our_errors(path):
+    x = np.eye(7, 20, dtype="f4")
+    data = {"packed": x, "int8": x, "day": np.arange(7).astype("M8[D]"), "blob": [b"a"] * 7}
+    precision = {"packed": "bfloat16", "int8": "int8"}
+    fst.write(path, data, compression={"packed": "packed"}, precision=precision, chunk_size=256)
+    text = encode_root(snapshot_of(path).with_provenance({"int8": MADE}))
+    names = [
+        "int8",
+        "bfloat16",
+        "same",
+        "float64",
+        "variable_length_bytes",
+        "string",
+        "generic",
+        "datetime64[s]",
+    ]
+    chance = random.Random(0)
+    for _ in range(500):
+        root = json.loads(text)
+        node, key = chance.choice(list(places(root)))
+        node[key] = chance.choice(names if node[key] in [*names, "float32", "D"] else ODD_VALUES)
+        write_root(path, root)
+        exercise(path)
 
 
 def nested(levels, width=1):

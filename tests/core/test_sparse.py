@@ -59,7 +59,7 @@ def test_any_columns_of_numbers_can_be_sparse_however_their_stores_hold_them(tmp
 
 
 def test_packed_rows_are_never_made_dense(path, rng):
-    x = sparse.random_array((64, 500_000), density=1e-4, dtype="f4", rng=rng).tocsr()
+    x = sparse.random_array((64, 500_000), density=1e-4, dtype="f4", random_state=rng).tocsr()
     store, found = fst.write(path, {"x": x}, compression="packed", memory="16MB"), []
     list(store.take([0]).batches(1, sparse="x"))
     assert peak_memory(lambda: found.extend(store.batches(32, sparse="x"))) < 1 << 20
@@ -84,7 +84,7 @@ def test_damage_is_named_in_a_sparse_read(path, rng):
 
 @pytest.mark.parametrize("kind", [sparse.csr_array, sparse.coo_matrix, sparse.csc_array])
 def test_a_sparse_batch_is_appended_without_being_all_dense(path, rng, kind):
-    x = kind(sparse.random_array((400, 20_000), density=1e-3, dtype="f4", rng=rng))
+    x = kind(sparse.random_array((400, 20_000), density=1e-3, dtype="f4", random_state=rng))
     with fst.writer(path, compression="packed", memory="8MB") as writer:
         writer.append(x=x.tocsr()[:0], y=np.arange(0))
         assert peak_memory(lambda: writer.append(x=x, y=np.arange(400))) < 8 << 20
@@ -92,3 +92,12 @@ def test_a_sparse_batch_is_appended_without_being_all_dense(path, rng, kind):
             writer.append(x=sparse.vstack([x, np.full((1, 20_000), 0.1)]), y=np.arange(401))
     (batch,) = fst.open(path).batches(999, sparse="x")
     assert (batch["x"] != x).nnz == 0
+
+
+def test_the_items_of_a_packed_ragged_column_can_be_sparse(path, rng):
+    x, own = rectified(rng, 60, 30), rectified(rng, 3, 30)
+    data = {"x": np.split(x, [25, 25]), "own": own}
+    items = fst.write(path, data, ragged="x", compression="packed", chunk_size=999).explode("x")
+    (batch,) = items.batches(60, shuffle=True, sparse=["x", "own"])
+    assert_same(batch["x"].toarray(), x[batch["position"] + 25 * (batch["row"] > 0)])
+    assert_same(batch["own"].toarray(), own[batch["row"]])
