@@ -1,25 +1,31 @@
 """`extract`: run a model over a dataset, and store what comes out."""
 
 import contextlib
-import os
-from collections.abc import Callable, Mapping
-from typing import Any, Unpack
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, Unpack
 
 import torch
 
-from featurestore._errors import ArgumentError, SourceError, StoreExistsError
-from featurestore._ingest.base import Batches
+from featurestore._base.arguments import names_of
+from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._plan.view import View
 from featurestore._storage.base import is_url
 from featurestore._storage.local import PathLike
 from featurestore._store import Store
-from featurestore._write.options import WriteOptions, WriterOptions
-from featurestore.torch._extract.forward import Forward, Layers, Pool
-from featurestore.torch._extract.identity import describe_dataset, describe_model, digest
-from featurestore.torch._extract.parts import Parts, parts_folder
-from featurestore.torch._extract.relay import Computed, ingest_behind
+from featurestore._write import resume
+from featurestore._write.options import ColumnOptions, Mode, WriteOptions
+from featurestore.torch._extract.columns import NewColumns
+from featurestore.torch._extract.extraction import Extraction
+from featurestore.torch._extract.forward import Forward, Layers
+from featurestore.torch._extract.pooling import Pool
+from featurestore.torch._extract.rows import write_rows
 from featurestore.torch._extract.samples import Samples
 from featurestore.torch._ranks import Ranks, all_ranks
+
+
+class _Options(ColumnOptions, total=False):
+    attrs: Mapping[str, Any] | None
+    storage_options: Mapping[str, Any] | None
 
 
 def extract(
@@ -30,20 +36,25 @@ def extract(
     layers: Layers | None = None,
     pool: Pool | Mapping[str, Pool] = None,
     forward: Callable[[Any, Any], Any] | None = None,
+    keep: str | Iterable[str] | None = None,
     device: str | int | torch.device | None = None,
     batch_size: int | None = None,
     num_workers: int | None = None,
     collate_fn: Callable[[Any], Any] | None = None,
     distributed: bool = True,
-    **options: Unpack[WriterOptions],
+    mode: Mode | Literal["columns"] = "x",
+    **options: Unpack[_Options],
 ) -> Store:
     """Store a model's output for each sample as `x`, and the sample's target as `y`.
 
-    The model runs in eval mode without gradients, and is left as it was found. Each batch is
-    written while the next is computed, so two batches of features are held beside `memory`.
+    Each row is what its sample gives by itself, without padding. To make sure, a few rows are also
+    run alone. The model runs in eval mode without gradients, and is left as it was found. Each
+    batch is written while the next is computed, so two batches of features are held beside
+    `memory`.
 
     Running the call again returns a finished store, and resumes an interrupted one after its
-    committed rows. With other weights, data or options it raises `FileExistsError`.
+    committed rows. It first computes a few stored rows again. If they differ, or the weights, data
+    or options do, it raises `FileExistsError`.
 
     Parameters
     ----------
@@ -51,17 +62,21 @@ def extract(
         A torch Dataset, a DataLoader that does not shuffle, a Store, a tensor, an array or a list.
         A sample is an input; or a tuple of inputs followed by the target; or a dict, whose `y`,
         `label(s)` or `target(s)` is the target and whose `id` is stored too. Samples that differ
-        in shape are never padded: each runs at its own.
+        in shape are not padded unless `collate_fn` does so. Then a mask or lengths among the
+        inputs tell the padding from the real steps.
     layers
         Submodules whose outputs to store instead: a dict from column to name or module, one name
-        (stored as `x`) or a list of names. Of a tuple or dict, the first tensor counts.
+        (stored as `x`) or a list of names. The forward pass stops after the deepest.
     pool
-        `"mean"`, `"max"` or `"first"` reduce `(batch, channel, height, width)` over its positions
-        and `(batch, step, feature)` over the steps that an `attention_mask` keeps. Or `"flatten"`,
-        a function of the batch's tensor, or a dict of these by column.
+        `"mean"`, `"max"`, `"first"` or `"last"` reduce `(batch, channel, height, width)` over its
+        positions, and a sequence over its real steps. Or `"flatten"`, a function of the batch's
+        tensor, or a dict of these by column.
     forward
         Called as `forward(model, inputs)` in place of the model, with the inputs on the device.
         If it returns a plain dict, each entry becomes a column.
+    keep
+        Entries of the batches or samples to store as columns, such as `"input_ids"`. A sample that
+        is a string is the entry `"text"`. Those named in `ragged` lose their padding.
     device
         Where to run. The default is where the model is.
     batch_size, num_workers, collate_fn
@@ -69,61 +84,70 @@ def extract(
     distributed
         Under torchrun or in a process group, every rank must make this call. Each then computes a
         range of rows, and rank 0 merges them. False has this process do all the work by itself.
+    mode
+        As for `fst.writer`; or `"columns"`, which adds the features to a store that has a row for
+        each sample, in one commit, and leaves its `y` and `id` alone.
     **options
         Those of `fst.writer`. Name outputs whose length varies in `ragged`.
 
     Examples
     --------
-    >>> fst.torch.extract(resnet, images, "acts.zarr", layers={"x": "layer4"})  # doctest: +SKIP
+    >>> import torch
+    >>> model = torch.nn.Sequential(torch.nn.Conv2d(1, 8, 3), torch.nn.ReLU(), torch.nn.Flatten())
+    >>> images = torch.randn(20, 1, 6, 6)
+    >>> fst.torch.extract(model, images, "conv.zarr")["x"].shape
+    (20, 128)
+    >>> more = {"layers": {"conv": "0"}, "pool": "mean", "mode": "columns"}
+    >>> fst.torch.extract(model, images, "conv.zarr", **more)["conv"].shape
+    (20, 8)
     """
-    checked = WriteOptions.check(options)
-    runner = Forward.check(model, layers, pool, forward, checked.ragged)
-    samples = Samples.check(dataset, batch_size, num_workers, collate_fn)
-    rows, identity = samples.count, None
-    if rows == 0:
-        raise _empty()
+    if mode not in ("x", "a", "w", "columns"):
+        raise ArgumentError(
+            "mode must be 'x' (create), 'a' (append or create), 'w' (replace) or 'columns' (add "
+            f"columns), not {mode!r}."
+        )
+    checked = WriteOptions.check({**options, "mode": "x" if mode == "columns" else mode})
+    kept = _check_keep(keep)
+    call = Forward.check(model, layers, pool, forward, checked.ragged, kept)
+    samples = Samples.check(dataset, batch_size, num_workers, collate_fn, kept, call.parameters)
+    extraction = Extraction(call, samples, device)
     if distributed:
         _share_buffers(model)
-    if rows is not None:
-        recipe = runner.layers, pool, forward, samples.collate_fn
-        identity = digest((describe_model(runner.model), describe_dataset(samples.dataset), recipe))
-
-    def compute(start: int, stop: int | None = rows) -> Batches:
-        feed = None
-        with (
-            runner.prepared(device) as run,
-            contextlib.closing(samples.feeds(start, stop)) as feeds,
-        ):
-            for feed in feeds:
-                yield run(feed)
-        if feed is None and rows is None:
-            raise _empty()
-
-    with all_ranks() if distributed else contextlib.nullcontext(Ranks()) as ranks:
-        local = not is_url(path)
-        if ranks.size > 1 and not (local and rows):
-            raise ArgumentError(
-                "Ranks can share an extraction only from a dataset that has a length and "
-                "an index, and only into a folder that they all see. Otherwise call extract on "
-                "one rank, with distributed=False."
-            )
-        try:
-            if (
-                rows
-                and identity
-                and local
-                and (ranks.size > 1 or os.path.isdir(parts_folder(path)))
-            ):
-                snapshot = Parts(path, rows, identity, compute, checked, ranks).write()
-            else:
-                source = Computed(rows, identity, compute)
-                snapshot = ingest_behind(path, source, checked, "Extracting")
-        except StoreExistsError as error:
-            raise StoreExistsError(
-                f"{error} extract continues its own earlier run only with the same weights "
-                "(seed any that are drawn at random), dataset, layers, pool and forward."
-            ) from None
+    with (
+        all_ranks() if distributed else contextlib.nullcontext(Ranks()) as ranks,
+        contextlib.closing(extraction),
+    ):
+        if ranks.size > 1:
+            _check_ranks(extraction, path, checked, ranks)
+        if mode == "columns":
+            snapshot = NewColumns(extraction, path, checked, ranks).write()
+        else:
+            snapshot = write_rows(extraction, path, checked, ranks)
     return Store(View.of(snapshot))
+
+
+def _check_ranks(
+    extraction: Extraction, path: PathLike, options: WriteOptions, ranks: Ranks
+) -> None:
+    if is_url(path) or extraction.rows is None:
+        raise ArgumentError(
+            "Ranks can share an extraction only from a dataset that has a length and an index, and "
+            "only into a folder that they all see. Otherwise call extract on one rank, with "
+            "distributed=False."
+        )
+    if len(set(ranks.gather(lambda: resume.fingerprint(extraction.identity, options)))) > 1:
+        raise ArgumentError(
+            f"{path}: the ranks differ in their weights, dataset or options, so their rows do not "
+            "belong in one store. Load the same weights on each, and seed any that are drawn at "
+            "random. For a store on each rank, pass distributed=False."
+        )
+
+
+def _check_keep(keep: Any) -> tuple[str, ...]:
+    names = () if keep is None else names_of(keep)
+    if not all(isinstance(name, str) for name in names):
+        raise ArgumentTypeError(f"keep takes names of the samples' entries, not {keep!r:.80}.")
+    return tuple(dict.fromkeys(names))
 
 
 def _share_buffers(model: torch.nn.Module) -> None:
@@ -131,7 +155,3 @@ def _share_buffers(model: torch.nn.Module) -> None:
     if isinstance(model, torch.nn.parallel.DistributedDataParallel) and model.broadcast_buffers:
         for buffer in model.module.buffers():
             torch.distributed.broadcast(buffer, group=model.process_group, group_src=0)
-
-
-def _empty() -> SourceError:
-    return SourceError("The dataset has no samples, so there is nothing to extract.")

@@ -1,26 +1,32 @@
-"""Running a model on a batch, and picking out and pooling what is to be stored."""
+"""One forward pass: calling the model, catching layers' outputs, and stopping after the last."""
 
 import contextlib
-import difflib
 import functools
-import inspect
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, Self, TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from featurestore._base.arguments import listing, names_of
-from featurestore._errors import ArgumentError, ArgumentTypeError, SchemaError
-from featurestore.torch._extract.samples import Feed
+from featurestore._errors import ArgumentError, ArgumentTypeError, FeatureStoreError, warn
+from featurestore.torch._extract import model as models
+from featurestore.torch._extract.compare import rounding_of
+from featurestore.torch._extract.inputs import Inputs
+from featurestore.torch._extract.masks import (
+    STANDARD,
+    Padding,
+    carried_over,
+    find_padding,
+    names_padding,
+)
+from featurestore.torch._extract.nested import map_leaves
+from featurestore.torch._extract.outputs import Given, features_in, given_in
+from featurestore.torch._extract.pooling import OVER_STEPS, POOLS, Pool
 from featurestore.torch._tensors import check_callable
 
 Layers: TypeAlias = str | nn.Module | Iterable[str] | Mapping[str, str | nn.Module]
-Pool: TypeAlias = str | Callable[[Tensor], Tensor] | None
-
-_POOLS = ("mean", "max", "first", "flatten")
 
 
 @dataclass(frozen=True)
@@ -30,243 +36,233 @@ class Forward:
     model: nn.Module
     layers: dict[str, str]
     pool: Pool | Mapping[str, Pool]
-    forward: Callable[[Any, Any], Any] | None
+    function: Callable[[Any, Any], Any] | None
     ragged: frozenset[str]
+    kept: tuple[str, ...]
 
     @classmethod
     def check(
-        cls, model: Any, layers: Layers | None, pool: Any, forward: Any, ragged: frozenset[str]
+        cls,
+        model: Any,
+        layers: Layers | None,
+        pool: Any,
+        function: Any,
+        ragged: frozenset[str],
+        kept: tuple[str, ...],
     ) -> Self:
         if not isinstance(model, nn.Module):
             raise ArgumentTypeError(
                 f"extract needs a torch.nn.Module first, not a {type(model).__name__}."
             )
-        check_callable(forward, "forward")
+        models.check_weights(model)
+        check_callable(function, "forward")
         for how in pool.values() if isinstance(pool, Mapping) else [pool]:
-            if not (how is None or callable(how) or how in _POOLS):
+            if not (how is None or callable(how) or how in POOLS):
                 raise ArgumentError(
-                    f"pool must be one of {listing(_POOLS)}, a function, or a dict of those by "
+                    f"pool must be one of {listing(POOLS)}, a function, or a dict of those by "
                     f"column, not {how!r:.80}."
                 )
         # Ranks run unequal numbers of batches, which would hang DDP's collectives.
         if isinstance(model, nn.parallel.DistributedDataParallel):
             model = model.module
         if layers is None:
-            return cls(model, {}, pool, forward, ragged)
+            return cls(model, {}, pool, function, ragged, kept)
         # Compiled code skips hooks that are added later, and replicas would each call them.
-        model = getattr(model, "_orig_mod", model)
-        model = model.module if isinstance(model, nn.DataParallel) else model
+        model = models.unwrapped(model)
         if isinstance(layers, str | nn.Module):
             layers = {"x": layers}
         elif not isinstance(layers, Mapping):
             layers = {name: name for name in names_of(layers)}
         if not layers:
             raise ArgumentError("layers is empty. Leave it out to store the model's output.")
-        names = {column: _layer_name(model, layer) for column, layer in layers.items()}
-        return cls(model, names, pool, forward, ragged)
+        names = {column: models.layer_name(model, layer) for column, layer in layers.items()}
+        return cls(model, names, pool, function, ragged, kept)
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        """The names of the inputs in a tuple. `function` may pass them on in any order."""
+        return () if self.function else models.parameter_names(self.model)
+
+    def pool_of(self, column: str) -> Pool:
+        return self.pool.get(column) if isinstance(self.pool, Mapping) else self.pool
+
+    def by_step(self, column: str) -> bool:
+        """Whether a column is made of real steps: pooled over them, or ragged."""
+        how = self.pool_of(column)
+        return how in OVER_STEPS or (column in self.ragged and how != "flatten")
 
     @contextlib.contextmanager
-    def prepared(self, device: Any) -> Iterator[Callable[[Feed], dict[str, Any]]]:
-        """Yield a function from a batch to its columns. Afterwards the model is as it was."""
-        model = self.model
-        homes = {tensor.device for tensor in itertools.chain(model.parameters(), model.buffers())}
-        captured: dict[str, Tensor] = {}
-        with contextlib.ExitStack() as stack:
-            stack.callback(_restore_modes, model, {m: m.training for m in model.modules()})
-            model.eval()
-            if device is None:
-                first = next(itertools.chain(model.parameters(), model.buffers()), None)
-                device = "cpu" if first is None else first.device
-            elif len(homes) > 1:
-                raise ArgumentError("The model lies on several devices. Leave device out.")
-            elif homes:
-                stack.callback(model.to, homes.pop())
-                model.to(device)
-            for column, name in self.layers.items():
-                hook = functools.partial(self._capture, captured, column)
-                stack.enter_context(model.get_submodule(name).register_forward_hook(hook))
-            yield functools.partial(self._run, device, captured)
+    def prepared(self, device: Any) -> Iterator["Passes"]:
+        """Afterwards the model is as it was."""
+        with models.evaluating(self.model, device) as place, contextlib.ExitStack() as hooks:
+            yield Passes(self, place, hooks)
 
-    def _capture(self, captured: dict[str, Tensor], column: str, *call: Any) -> None:
-        name = self.layers[column]
-        if column in captured:
+
+class Result(NamedTuple):
+    """Each column's tensor, and the inputs with any padding that only the pass revealed."""
+
+    tensors: dict[str, Tensor]
+    inputs: Inputs
+
+
+class _Done(BaseException):
+    """Every stored layer has run. A model's own `except Exception` must not catch this."""
+
+
+@dataclass
+class _Pass:
+    inputs: Inputs
+    given: list[Given]
+    stops_early: bool
+    captured: dict[str, Tensor] = field(default_factory=dict)
+    entries: dict[str, list[Given]] = field(default_factory=dict)
+
+
+class Passes:
+    """Runs forward passes of a model that is in eval mode."""
+
+    def __init__(self, forward: Forward, device: torch.device, hooks: contextlib.ExitStack) -> None:
+        self.forward, self.device = forward, device
+        # The dtype of the autocast around the model or inside it, once a pass has run.
+        self.autocast: torch.dtype | None = None
+        # Whether `forward` or the model has been seen to make a mask of its own.
+        self.makes_masks = False
+        model = forward.model
+        self._dtypes = {weight.dtype for weight in model.parameters()}
+        self._started = self._ran_in_full = False
+        self._pass: _Pass
+        for column, name in forward.layers.items():
+            layer = model.get_submodule(name)
+            before, after = (functools.partial(f, column) for f in (self._enter, self._capture))
+            hooks.enter_context(layer.register_forward_pre_hook(before, with_kwargs=True))
+            hooks.enter_context(layer.register_forward_hook(after))
+        watched = [*models.outermost(model, lambda m: m is model)] if forward.function else []
+        for module in dict.fromkeys([*watched, *models.outermost(model, _takes_mask)]):
+            see = functools.partial(self._see_mask, models.parameter_names(module))
+            hooks.enter_context(module.register_forward_pre_hook(see, with_kwargs=True))
+        self._first_hooks = hooks.enter_context(contextlib.ExitStack())
+        for module in [*watched, *models.outermost(model, _has_matrix)]:
+            self._first_hooks.enter_context(module.register_forward_pre_hook(self._see_autocast))
+
+    @property
+    def tolerance(self) -> float:
+        """How far rounding alone may move a result from one batch size to another."""
+        return rounding_of([*self._dtypes, self.autocast or torch.float32], self.device)
+
+    def __call__(self, inputs: Inputs) -> Result:
+        forward = self.forward
+        # Copies, as the model may work in place, and the same rows may be run again.
+        values = map_leaves(self._copied, inputs.values)
+        # Only a whole pass shows that a layer runs twice. That waits for a cheap, single row.
+        stops_early = self._ran_in_full or (inputs.rows > 1 and not self._started)
+        self._pass = current = _Pass(inputs, given_in(values), stops_early)
+        self._started = True
+        self._see_autocast()
+        with torch.no_grad():
+            output = self._output(values, current)
+            self._first_hooks.close()
+            found = self._layers(output, current) if forward.layers else self._named(output)
+            if isinstance(forward.pool, Mapping) and (strays := forward.pool.keys() - found):
+                raise ArgumentError(
+                    f"pool names {listing(sorted(strays))}, but the features are {listing(found)}."
+                )
+            for name, tensor in found.items():
+                if callable(how := forward.pool_of(name)):
+                    found[name] = features_in(how(tensor), "pool").clone()
+                self._dtypes |= {tensor.dtype, found[name].dtype}
+        del self._pass
+        return Result(found, current.inputs)
+
+    def _copied(self, _: Any, leaf: Any) -> Any:
+        return leaf.to(self.device, copy=True) if isinstance(leaf, Tensor) else leaf
+
+    def _output(self, values: Any, current: _Pass) -> Any:
+        forward = self.forward
+        try:
+            if forward.function:
+                output = forward.function(forward.model, values)
+            else:
+                output = models.call(forward.model, values, forward.kept)
+        except _Done:
+            return None
+        except Exception as error:
+            # What fails after the deepest stored layer would not have run in any other pass.
+            stored = forward.layers and len(current.captured) == len(forward.layers)
+            if not stored or isinstance(error, FeatureStoreError):
+                raise
+            output = None
+        self._ran_in_full = True
+        return output
+
+    def _layers(self, output: Any, current: _Pass) -> dict[str, Tensor]:
+        layers = self.forward.layers
+        if idle := [name for column, name in layers.items() if column not in current.captured]:
+            raise ArgumentError(
+                f"The layer {listing(idle)} did not run in the forward pass. If it is a list of "
+                "layers, name one of its members."
+            )
+        if self.forward.function and type(output) is dict and output:
+            warn(
+                f"With layers=, only the layers are stored, and not the {listing(output)} that "
+                "forward returns. To store those too, return the layers' outputs from forward, and "
+                "leave layers out."
+            )
+        return {column: current.captured[column] for column in layers}
+
+    def _named(self, output: Any) -> dict[str, Tensor]:
+        who = "forward" if self.forward.function else "The model"
+        is_columns = self.forward.function and type(output) is dict and output
+        given = self._pass.given
+        # Copies, as the model may write to the same memory in its next pass.
+        return {
+            name: features_in(value, who, given, by_step=self.forward.by_step(name)).clone()
+            for name, value in (output if is_columns else {"x": output}).items()
+        }
+
+    def _enter(self, column: str, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        """Note the entries of the dicts that a layer gets, since it may add its result to them."""
+        dicts = [value for value in (*args, *kwargs.values()) if isinstance(value, Mapping)]
+        self._pass.entries[column] = given_in(dicts)
+
+    def _capture(self, column: str, _: nn.Module, args: Any, output: Any) -> None:
+        current, name = self._pass, self.forward.layers[column]
+        if column in current.captured:
             raise ArgumentError(
                 f"The layer {name!r} runs more than once in a forward pass, so it has no one "
                 "output. Name the block around it, or compute the features in forward=."
             )
+        given, by_step = current.given + current.entries[column], self.forward.by_step(column)
         # A copy, as the next layer may work in place.
-        captured[column] = _first_tensor(call[-1], f"The layer {name!r}").clone()
+        tensor = features_in(output, f"The layer {name!r}", given, by_step=by_step)
+        current.captured[column] = tensor.clone()
+        if current.stops_early and len(current.captured) == len(self.forward.layers):
+            raise _Done
 
-    def _run(self, device: Any, captured: dict[str, Tensor], feed: Feed) -> dict[str, Any]:
-        with torch.no_grad():
-            passes = [
-                self._pass(_moved(inputs, device), rows, captured) for inputs, rows in feed.runs
-            ]
-        if clashes := [name for name in feed.columns if name in passes[0]]:
-            raise SchemaError(
-                f"The dataset already gives the column {listing(clashes)}. Store the features "
-                "under another name."
-            )
-        features = {name: self._joined(name, [p[name] for p in passes]) for name in passes[0]}
-        return features | feed.columns
+    def _see_mask(self, names: tuple[str, ...], _: nn.Module, args: Any, kwargs: Any) -> None:
+        """Catch a mask that is not among the inputs, as when `forward` tokenizes text."""
+        inputs = self._pass.inputs
+        if inputs.paddings:
+            return
+        arguments = dict(zip(names, args, strict=False)) | kwargs
+        found: list[Padding] = find_padding(arguments, inputs.rows)
+        named = [p for p in found if any(names_padding(str(at[-1])) for at in _sources(p))]
+        if named:
+            paddings = [carried_over(each, inputs.values, inputs.rows) for each in named]
+            self._pass.inputs, self.makes_masks = replace(inputs, paddings=paddings), True
 
-    def _pass(self, inputs: Any, rows: int, captured: dict[str, Tensor]) -> dict[str, Any]:
-        captured.clear()
-        output = (self.forward or _call)(self.model, inputs)
-        if self.layers:
-            if idle := [name for column, name in self.layers.items() if column not in captured]:
-                raise ArgumentError(
-                    f"The layer {listing(idle)} did not run in the forward pass. If it is a list "
-                    "of layers, name one of its members."
-                )
-            found = {column: captured.pop(column) for column in self.layers}
-        elif self.forward is not None and type(output) is dict and output:
-            found = {name: _first_tensor(value, "forward") for name, value in output.items()}
-        else:
-            found = {"x": _first_tensor(output, "forward" if self.forward else "The model")}
-        pools = self.pool if isinstance(self.pool, Mapping) else dict.fromkeys(found, self.pool)
-        if strays := [name for name in pools if name not in found]:
-            raise ArgumentError(
-                f"pool names {listing(strays)}, but the features are {listing(found)}."
-            )
-        mask = inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
-        return {
-            name: self._reduced(name, tensor, pools.get(name), rows, mask)
-            for name, tensor in found.items()
-        }
-
-    def _reduced(self, name: str, tensor: Tensor, how: Pool, rows: int, mask: Any) -> Any:
-        """Return a column's rows on the CPU, in memory that the model will not write to again."""
-        if callable(how):
-            tensor, how, mask = _first_tensor(how(tensor), "pool"), None, None
-        if len(tensor) != rows:
-            raise SchemaError(
-                f"Column {name!r} got an output of shape {tuple(tensor.shape)} for {rows} samples, "
-                "but rows must lie on the first axis. Rearrange it with a function as pool=."
-            )
-        ragged = name in self.ragged
-        real = None
-        if how in ("mean", "max", "first") or (ragged and how is None):
-            real = _real_steps(name, tensor, mask)
-        if how is not None:
-            tensor, real = _pooled(tensor, how, real), None
-        tensor = tensor.to("cpu", copy=True)
-        if real is not None:
-            return [row[keep] for row, keep in zip(tensor, real.cpu(), strict=True)]
-        return list(tensor) if ragged else tensor
-
-    def _joined(self, name: str, parts: list[Any]) -> Any:
-        if name in self.ragged:
-            return [row for part in parts for row in part]
-        if len(shapes := {tuple(part.shape[1:]) for part in parts}) > 1:
-            raise SchemaError(
-                f"Column {name!r} got rows of different shapes, such as "
-                f"{' and '.join(map(str, sorted(shapes)[:2]))}. Pass ragged=[{name!r}] to keep "
-                'them whole, or pool="mean" for one vector each.'
-            )
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+    def _see_autocast(self, *_: Any) -> None:
+        kind = self.device.type
+        if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+            self.autocast = torch.get_autocast_dtype(kind)
 
 
-def _layer_name(model: nn.Module, layer: Any) -> str:
-    modules = dict(model.named_modules(remove_duplicate=False))
-    name = next((name for name, module in modules.items() if module is layer), layer)
-    if not isinstance(name, str) or name not in modules:
-        close = difflib.get_close_matches(str(name), modules, n=3)
-        raise ArgumentError(
-            f"The model has no layer {name!r:.80}. Try {listing(close or list(modules)[1:])}; "
-            "model.named_modules() lists them all."
-        )
-    if isinstance(modules[name], torch.jit.ScriptModule):
-        raise ArgumentError("A TorchScript model's layers cannot be watched. Use the original.")
-    return name
+def _sources(padding: Padding) -> list[Any]:
+    return [padding.lengths] if padding.lengths else list(padding.axes)
 
 
-def _restore_modes(model: nn.Module, modes: dict[nn.Module, bool]) -> None:
-    model.train(modes[model])
-    for module, training in modes.items():
-        module.training = training
+def _takes_mask(module: nn.Module) -> bool:
+    return any(map(STANDARD.fullmatch, models.parameter_names(module)))
 
 
-def _moved(item: Any, device: Any) -> Any:
-    if isinstance(item, Tensor):
-        return item.to(device)
-    if isinstance(item, Mapping):
-        return {key: _moved(value, device) for key, value in item.items()}
-    if isinstance(item, tuple | list) and not all(isinstance(part, str) for part in item):
-        return tuple(_moved(part, device) for part in item)
-    return item
-
-
-def _call(model: nn.Module, inputs: Any) -> Any:
-    """Call a model as its signature asks."""
-    if not isinstance(inputs, tuple | dict):
-        return model(inputs)
-    inner = getattr(model, "_orig_mod", model)
-    inner = inner.module if isinstance(inner, nn.DataParallel) else inner
-    if isinstance(inner, torch.jit.ScriptModule):
-        return model(*inputs) if isinstance(inputs, tuple) else model(**inputs)
-    signature = inspect.signature(inner.forward)
-    parameters = signature.parameters.values()
-    if isinstance(inputs, tuple):
-        if all(isinstance(part, str) for part in inputs):
-            return model(list(inputs))
-        try:
-            signature.bind(*inputs)
-        except TypeError:
-            raise ArgumentError(
-                f"The last item of a sample is its target, which leaves {len(inputs)} inputs, but "
-                f"the model takes {listing(signature.parameters)}. Return (input, target) from "
-                "the dataset, or pass forward=lambda model, inputs: ... to choose among them."
-            ) from None
-        return model(*inputs)
-    named = {key: value for key, value in inputs.items() if key in signature.parameters}
-    tensors = {key: value for key, value in inputs.items() if isinstance(value, Tensor)}
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-    if named:
-        return model(**(tensors | named if takes_any else named))
-    if takes_any and len(parameters) == 1:
-        return model(**tensors)
-    return model(*tensors.values()) if len(tensors) == 1 else model(inputs)
-
-
-def _first_tensor(output: Any, who: str) -> Tensor:
-    """Return the first tensor that has an axis, which leaves out a loss."""
-    pending = [output]
-    while pending:
-        item = pending.pop()
-        if isinstance(item, Tensor) and item.ndim:
-            return item
-        if isinstance(item, Mapping | tuple | list):
-            pending += reversed(list(item.values() if isinstance(item, Mapping) else item))
-    raise SchemaError(f"{who} must return a tensor of rows, but returned {output!r:.80}.")
-
-
-def _real_steps(name: str, tensor: Tensor, mask: Any) -> Tensor | None:
-    """Return which steps of a `(batch, step, feature)` output are real, if any is padding."""
-    if tensor.ndim != 3 or not isinstance(mask, Tensor) or mask.all():
-        return None
-    if mask.shape != tensor.shape[:2]:
-        raise SchemaError(
-            f"Column {name!r} has {tensor.shape[1]} steps and the attention_mask has shape "
-            f"{tuple(mask.shape)}, so its padding cannot be told from its real steps. Leave the "
-            "samples unpadded, and extract will run each at its own length."
-        )
-    return mask.to(tensor.device).bool()
-
-
-def _pooled(tensor: Tensor, how: str, real: Tensor | None) -> Tensor:
-    if how == "flatten":
-        return tensor.reshape(len(tensor), -1)
-    if tensor.ndim < 3:
-        return tensor
-    if real is not None:
-        rows = (_pooled(row[keep][None], how, None) for row, keep in zip(tensor, real, strict=True))
-        return torch.cat(list(rows))
-    if tensor.ndim > 3:
-        tensor = tensor.flatten(2)
-        return tensor[..., 0] if how == "first" else _reduce(tensor, how, 2)
-    return tensor[:, 0] if how == "first" else _reduce(tensor, how, 1)
-
-
-def _reduce(tensor: Tensor, how: str, axis: int) -> Tensor:
-    return tensor.mean(axis) if how == "mean" else tensor.amax(axis)
+def _has_matrix(module: nn.Module) -> bool:
+    return any(weight.ndim > 1 for weight in module.parameters(recurse=False))

@@ -1,30 +1,36 @@
-"""An extraction over several ranks: each writes ranges of rows to parts, and rank 0 merges them.
+"""Rows that ranks write to parts of their own, for rank 0 to merge.
 
-A part is a store in `<path>.fst-parts`, named by its first row. Whatever parts a stopped run left,
-the rows that they lack can be shared out among any number of ranks.
+A part is a store in a folder beside the path, named by its first row. Whatever parts a stopped run
+left, the rows that they lack can be shared out among any number of ranks.
 """
 
 import contextlib
 import os
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
+from typing import Any
 
-from featurestore._errors import ArgumentError, StorageError, StoreExistsError
+from featurestore._errors import FeatureStoreError, StorageError, StoreExistsError
 from featurestore._format.snapshot import Snapshot
 from featurestore._ingest.arrays import Viewed
 from featurestore._ingest.base import Batches
-from featurestore._ingest.ingest import ingest
 from featurestore._plan.budget import source_memory
 from featurestore._plan.view import View
 from featurestore._read.opening import open_snapshot
 from featurestore._storage.local import LocalStorage, PathLike
+from featurestore._write import resume
 from featurestore._write.options import WriteOptions
-from featurestore.torch._extract.relay import Computed, ingest_behind
+from featurestore.torch._extract.background import Computed, ingest_in_background
+from featurestore.torch._extract.extraction import Provenance, provenance_in
+from featurestore.torch._extract.recheck import Stored
 from featurestore.torch._ranks import Ranks
 
 Ranges = list[tuple[int, int]]
+
+# How the names of the subfolders begin that hold the parts of new columns.
+FOR_COLUMNS = "columns-"
 
 
 def parts_folder(path: PathLike) -> str:
@@ -33,51 +39,70 @@ def parts_folder(path: PathLike) -> str:
 
 @dataclass(frozen=True)
 class Parts:
-    """`compute` yields the batches from one row up to another."""
+    """`compute` yields the batches of a range of rows, and then `made_by` says what made them."""
 
-    path: PathLike
+    folder: str
     rows: int
     identity: str
-    compute: Callable[[int, int], Batches]
+    compute: Callable[[range], Batches]
+    made_by: Callable[[], Provenance]
     options: WriteOptions
     ranks: Ranks
+    _provenance: dict[str, Any] = field(default_factory=dict)
 
-    def write(self) -> Snapshot:
-        """Call this on every rank."""
-        if len(set(self.ranks.gather(lambda: (self.identity, self._layout)))) > 1:
-            raise ArgumentError(
-                f"{self.path}: the ranks differ in their weights, dataset or options, so their "
-                "rows do not belong in one store. Load the same weights on each, and seed any "
-                "that are drawn at random. For a store on each rank, pass distributed=False."
-            )
+    @property
+    def begun(self) -> bool:
+        return bool(self._firsts())
+
+    def stored(self) -> list[Stored]:
+        """Return the rows that earlier runs of this extraction left in parts."""
+        found = []
+        for first in self._firsts():
+            # A part that cannot be opened is reported, or removed, when the rows are shared out.
+            with contextlib.suppress(FeatureStoreError):
+                if self._is_own(first, part := open_snapshot(self._location(first))):
+                    found.append(Stored(part, range(first, first + part.rows)))
+        return found
+
+    def write(self, path: PathLike, merge: Callable[[Computed], Snapshot]) -> Snapshot:
+        """Call this on every rank. On rank 0, `merge` writes all the rows to `path`."""
         if self.ranks.rank:
             while self._round(lambda: None):
                 pass
-            return open_snapshot(self.path)
+            return open_snapshot(path)
         try:
             # The ranks start only once the store is locked and known to lack rows.
-            source = Computed(self.rows, self.identity, self._merged)
-            snapshot = ingest(self.path, source, self.options, label="Merging")
-            if os.path.isdir(self._folder):
-                shutil.rmtree(self._folder)
+            snapshot = merge(
+                Computed(self.rows, self.identity, self._merged, self._provenance.copy)
+            )
+            self._remove()
         except Exception as error:
             if not self.ranks.failed:
                 self.ranks.gather(lambda error=error: _raise(error))  # type: ignore[misc]
             raise
+        finally:
+            for folder in (self.folder, parts_folder(path)):
+                # It stays if it holds parts, for other columns too.
+                with contextlib.suppress(OSError):
+                    os.rmdir(folder)
         self._round(lambda: None)
         return snapshot
 
-    @property
-    def _folder(self) -> str:
-        return parts_folder(self.path)
+    def _location(self, first: int) -> str:
+        return os.path.join(self.folder, str(first))
 
-    @property
-    def _layout(self) -> str:
-        return self.options.describe_layout()
+    def _firsts(self) -> list[int]:
+        names = os.listdir(self.folder) if os.path.isdir(self.folder) else []
+        return sorted(map(int, filter(str.isdecimal, names)))
 
-    @property
-    def _stamp(self) -> dict[str, str]:
-        return {"extraction": self.identity, "layout": self._layout}
+    def _is_own(self, first: int, part: Snapshot) -> bool:
+        return resume.is_own(part, resume.fingerprint(f"{self.identity}/{first}", self.options))
+
+    def _remove(self) -> None:
+        """Remove the parts, and their writers' locks."""
+        for entry in os.scandir(self.folder) if os.path.isdir(self.folder) else []:
+            if not entry.name.startswith(FOR_COLUMNS):
+                shutil.rmtree(entry) if entry.is_dir() else os.remove(entry)
 
     def _round(self, plan: Callable[[], list[Ranges] | None]) -> bool:
         """Have each rank write the ranges that rank 0 plans for it, if there is a plan."""
@@ -92,21 +117,27 @@ class Parts:
 
     def _write(self, first: int, stop: int) -> None:
         def compute(start: int) -> Batches:
-            return self.compute(first + start, stop)
+            return self.compute(range(first + start, stop))
 
-        source = Computed(stop - first, f"{self.identity}/{first}", compute)
+        source = Computed(stop - first, f"{self.identity}/{first}", compute, self.made_by)
         progress = self.options.progress and not self.ranks.rank
-        options = replace(self.options, mode="x", attrs=self._stamp, progress=progress)
-        ingest_behind(os.path.join(self._folder, str(first)), source, options, "Extracting")
+        options = replace(self.options, mode="x", attrs={}, progress=progress)
+        ingest_in_background(self._location(first), source, options)
 
     def _merged(self, start: int) -> Batches:
-        self._round(lambda: self._plan(start))
+        try:
+            self._round(lambda: self._plan(start))
+        finally:
+            if not self.begun:
+                self._remove()
         parts = self._found()
         if gaps := _gaps(parts, start, self.rows):
             raise StorageError(
-                f"{self._folder} lacks rows {gaps[0][0]}:{gaps[0][1]}, which another rank has "
+                f"{self.folder} lacks rows {gaps[0][0]}:{gaps[0][1]}, which another rank has "
                 "written. All ranks must see the same folder, so use a shared file system."
             )
+        for part in parts.values():
+            self._provenance.update(provenance_in(part))
         reading = replace(self.options, memory=source_memory(self.options.memory))
         for first, part in parts.items():
             if first + part.rows > start:
@@ -115,9 +146,9 @@ class Parts:
 
     def _plan(self, start: int) -> list[Ranges]:
         """Share out the rows that no part holds, in equal runs."""
-        if self.options.mode == "w" and os.path.isdir(self._folder):
-            shutil.rmtree(self._folder)
-        os.makedirs(self._folder, exist_ok=True)
+        if self.options.mode == "w":
+            self._remove()
+        os.makedirs(self.folder, exist_ok=True)
         gaps, size = _gaps(self._found(), start, self.rows), self.ranks.size
         missing = sum(stop - first for first, stop in gaps)
         shares: list[Ranges] = []
@@ -133,16 +164,16 @@ class Parts:
     def _found(self) -> dict[int, Snapshot]:
         """Return the parts that hold rows, by their first row, in order."""
         parts = {}
-        for first in sorted(map(int, filter(str.isdecimal, os.listdir(self._folder)))):
-            part = open_snapshot(location := os.path.join(self._folder, str(first)))
+        for first in self._firsts():
+            part = open_snapshot(self._location(first))
             if not part.rows:
                 with contextlib.suppress(FileNotFoundError):
-                    shutil.rmtree(location)
-            elif part.attrs == self._stamp:
+                    shutil.rmtree(self._location(first))
+            elif self._is_own(first, part):
                 parts[first] = part
             else:
                 raise StoreExistsError(
-                    f"{self._folder} holds an unfinished run with other inputs or options. Finish "
+                    f"{self.folder} holds an unfinished run with other inputs or options. Finish "
                     'that run, or pass mode="w" to start again.'
                 )
         return parts

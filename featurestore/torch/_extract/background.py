@@ -5,10 +5,11 @@ The model stays on the caller's thread, because autocast, the CUDA device and Ct
 
 import contextvars
 import queue
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from featurestore._format.snapshot import Snapshot
 from featurestore._ingest.base import Batches, Source, SourceBatch
@@ -26,6 +27,7 @@ class Computed(Source):
     rows: int | None
     identity: str | None
     compute: Callable[[int], Batches]
+    made_by: Callable[[], Mapping[str, Any]]
 
     def count(self) -> int | None:
         return self.rows
@@ -33,11 +35,14 @@ class Computed(Source):
     def fingerprint(self) -> str | None:
         return self.identity
 
+    def provenance(self) -> Mapping[str, Any]:
+        return self.made_by()
+
     def batches(self, start: int, options: WriteOptions) -> Batches:
         return self.compute(start)
 
 
-def ingest_behind(path: PathLike, source: Computed, options: WriteOptions, label: str) -> Snapshot:
+def ingest_in_background(path: PathLike, source: Computed, options: WriteOptions) -> Snapshot:
     """Like `ingest`, but each batch is written while the next is computed."""
     # From the writer: the first row that it lacks, again whenever it takes a batch; then None.
     requests: queue.SimpleQueue[int | None] = queue.SimpleQueue()
@@ -52,11 +57,13 @@ def ingest_behind(path: PathLike, source: Computed, options: WriteOptions, label
         if batch == _STOP:
             raise CancelledError
 
-    relayed = Computed(source.rows, source.identity, receive)
+    queued = replace(source, compute=receive)
     with ThreadPoolExecutor(1, thread_name_prefix="featurestore") as pool:
         try:
             context = contextvars.copy_context()
-            written = pool.submit(context.run, lambda: ingest(path, relayed, options, label=label))
+            written = pool.submit(
+                context.run, lambda: ingest(path, queued, options, label="Extracting")
+            )
             written.add_done_callback(lambda _: requests.put(None))
             if (start := requests.get()) is not None:
                 with closing(source.compute(start)) as batches:

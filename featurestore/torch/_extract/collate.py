@@ -1,0 +1,307 @@
+"""From a list of samples to a model's inputs, and the columns to store beside its output."""
+
+import copy
+import itertools
+import os
+from collections import UserDict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from featurestore._base.arguments import listing
+from featurestore._errors import ArgumentError, FeatureStoreError, SchemaError, SourceError
+from featurestore.torch._extract.compare import agree
+from featurestore.torch._extract.inputs import Inputs
+from featurestore.torch._extract.masks import find_padding, names_padding
+from featurestore.torch._extract.nested import is_flat, is_opaque, leaves, map_leaves, row_axis
+
+_TARGET_KEYS = ("y", "label", "labels", "target", "targets")
+# The first samples are all collated by themselves too. Of each later batch, two are.
+_COMPARED = 64
+# A collate_fn that normalises may sum in another order when it pads.
+_TOLERANCE = 1e-5
+
+
+class Group(NamedTuple):
+    """Samples that can share a forward pass. Each column has an entry for each."""
+
+    inputs: Inputs
+    columns: dict[str, Any]
+
+
+class Feed(NamedTuple):
+    """One batch of samples, and why they were collated one at a time, if they were."""
+
+    groups: list[Group]
+    why_apart: str | None = None
+
+
+@dataclass
+class Collate:
+    """`parameters` are the model's names for the inputs in a tuple."""
+
+    given: Callable[[Any], Any] | None
+    kept: tuple[str, ...]
+    parameters: tuple[str, ...]
+    _seen: int = 0
+    _apart: bool = False
+
+    def __call__(self, samples: list[Any]) -> Feed:
+        if self.given is None:
+            return Feed(self._stacked(samples))
+        if not self._apart:
+            batch = self._collated(samples)
+            if checked := batch if len(samples) == 1 else self._checked(batch, samples):
+                return Feed([checked])
+            self._apart = True
+        return Feed(
+            [self._collated([sample]) for sample in samples],
+            "collate_fn gives a sample other values in a batch than by itself: it may pad with no "
+            "mask or lengths, sort the batch, or draw random numbers.",
+        )
+
+    def _stacked(self, samples: list[Any]) -> list[Group]:
+        """Padding would change a model's output, so only neighbours of equal shape go together."""
+        split = [self._separated(sample, []) for sample in samples]
+        pairs = [(_as_tensors(inputs), columns) for inputs, columns in split]
+        groups = []
+        for _, run in itertools.groupby(pairs, lambda pair: _shapes(pair[0])):
+            inputs, extras = zip(*run, strict=True)
+            values = map_leaves(lambda _, leaf: leaf, default_collate(list(inputs)))
+            columns = {name: [_plain(extra[name]) for extra in extras] for name in extras[0]}
+            groups.append(self._group(values, len(extras), columns))
+        return groups
+
+    def _collated(self, samples: list[Any]) -> Group:
+        assert self.given is not None
+        rows = len(samples)
+        # A collate_fn may pop labels or pad in place, and may see a sample more than once.
+        values, columns = self._separated(self.given(_copied(samples)), samples)
+        for name, column in columns.items():
+            if isinstance(column, Tensor) and row_axis(column, rows):
+                columns[name] = column.transpose(0, 1)
+            elif not hasattr(column, "__len__") or not getattr(column, "ndim", 1):
+                columns[name] = [column]
+            if len(columns[name]) != rows:
+                raise SchemaError(
+                    f"collate_fn gave {len(columns[name])} entries of {name!r} for {rows} samples, "
+                    "but each sample is stored as one row. Filter or split the samples in the "
+                    "dataset, and not in collate_fn."
+                )
+        return self._group(values, rows, columns)
+
+    def _group(self, values: Any, rows: int, columns: dict[str, Any]) -> Group:
+        paddings = find_padding(values, rows, self.parameters)
+        if not paddings and "y" in columns and not isinstance(values, Mapping):
+            self._refuse_mask_as_target(values, rows, columns["y"])
+        return Group(Inputs(values, rows, paddings), columns)
+
+    def _refuse_mask_as_target(self, values: Any, rows: int, targets: Any) -> None:
+        given = values if isinstance(values, tuple) else (values,)
+        name = "".join(self.parameters[len(given) : len(given) + 1])
+        if not names_padding(name) or not all(map(_can_stack, targets)):
+            return
+        if isinstance(targets[0], str) or len(set(map(np.shape, targets))) > 1:
+            return
+        last = torch.stack([torch.as_tensor(target) for target in targets])
+        if ("mask" in name) == (last.ndim > 1) and any(
+            padding.pads for padding in find_padding((*given, last), rows)
+        ):
+            raise ArgumentError(
+                f"The last item of a sample is its target, but it looks like the model's {name!r}, "
+                "and without that the padding would be stored. Give samples as dicts, such as "
+                f"{{{self.parameters[0]!r}: ..., {name!r}: ...}}, or end each with a target."
+            )
+
+    def _checked(self, batch: Group, samples: list[Any]) -> Group | None:
+        """Return the batch, if its rows are what their samples give by themselves."""
+        inputs, rows = batch.inputs, len(samples)
+        opaque = any(is_opaque(leaf) for _, leaf in leaves(inputs.values))
+        smallest = min(range(rows), key=lambda row: _size(samples[row]))
+        few = {smallest, (self._seen // rows) % rows}
+        compared = range(rows) if opaque or self._seen < _COMPARED else sorted(few)
+        self._seen += rows
+        try:
+            singles = {row: self._collated([samples[row]]) for row in compared}
+        except FeatureStoreError:
+            raise
+        except Exception:
+            # It needs several samples, so there is nothing to compare with.
+            return batch
+        prepadded = True
+        for row, single in singles.items():
+            columns = {name: [column[row]] for name, column in batch.columns.items()}
+            sliced = Group(inputs.row(row), columns)
+            if not all(padding.real.any() for padding in sliced.inputs.paddings):
+                continue
+            if not _same(sliced, single, only_columns=opaque):
+                return None
+            steps = [[p.steps for p in each.inputs.paddings] for each in (sliced, single)]
+            prepadded &= not sliced.inputs.kind.pads or steps[0] == steps[1]
+        own = [single.inputs for single in singles.values()] if opaque else []
+        return Group(replace(inputs, prepadded=prepadded, singles=own), batch.columns)
+
+    def _separated(self, item: Any, samples: list[Any]) -> tuple[Any, dict[str, Any]]:
+        """Split a sample, or the batch of these `samples`, into inputs and columns."""
+        inputs, columns = _separate(item)
+        entries = self._entries(item) if self.kept else {}
+        for name in self.kept:
+            if name in entries:
+                columns[name] = entries[name]
+            elif samples and name in self._entries(samples[0]):
+                columns[name] = [_plain(self._entries(sample)[name]) for sample in samples]
+            else:
+                known = dict.fromkeys([*entries, *(self._entries(samples[0]) if samples else [])])
+                raise ArgumentError(
+                    f"keep names {name!r}, but the entries of the samples are {listing(known)}. "
+                    "Have the dataset or collate_fn return dicts."
+                )
+        if self.kept and isinstance(inputs, Mapping):
+            unused = [n for n in self.kept if n not in self.parameters and n != "x" and n in inputs]
+            if [key for key in inputs if key not in unused] == ["x"]:
+                return inputs["x"], columns
+            # Words, paths and the like need not be batched in order to be stored.
+            unused = [n for n in unused if not samples and not _can_stack(inputs[n])]
+            inputs = {key: value for key, value in inputs.items() if key not in unused}
+        return inputs, columns
+
+    def _entries(self, item: Any) -> dict[str, Any]:
+        """Return what `keep` can name in a sample or a batch."""
+        if isinstance(item, str):
+            return {"text": item}
+        if isinstance(item, Mapping):
+            return dict(item)
+        inputs, _ = _separate(item)
+        if isinstance(inputs, str | Mapping):
+            return self._entries(inputs)
+        parts = inputs if isinstance(inputs, tuple) and not is_flat(inputs) else (inputs,)
+        return dict(zip(self.parameters, parts, strict=False))
+
+
+def unpadded_columns(
+    columns: dict[str, Any], inputs: Inputs, ragged: Collection[str]
+) -> dict[str, Any]:
+    """Cut the padding off those ragged columns that have an entry for each step of the inputs."""
+
+    def cut(name: str, row: int, value: Any) -> Any:
+        steps = len(value) if isinstance(value, list | tuple) or np.ndim(value) else None
+        fitting = [padding for padding in inputs.paddings if padding.steps == steps]
+        # Of several masks with as many steps, the one that covers an input of this name.
+        fitting.sort(key=lambda padding: not any(path[-1:] == (name,) for path in padding.axes))
+        if not fitting:
+            return value
+        real = fitting[0].real[row].numpy()
+        if isinstance(value, Tensor | np.ndarray):
+            return value[real]
+        return list(itertools.compress(value, real))
+
+    return {
+        name: [cut(name, row, value) for row, value in enumerate(column)]
+        if name in ragged and inputs.paddings
+        else column
+        for name, column in columns.items()
+    }
+
+
+def joined_columns(groups: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    if len(groups) == 1:
+        return groups[0]
+    return {name: [_plain(value) for own in groups for value in own[name]] for name in groups[0]}
+
+
+def _separate(item: Any) -> tuple[Any, dict[str, Any]]:
+    """Split a sample or a batch into the model's inputs, and its target and id."""
+    if isinstance(item, Mapping):
+        keys = {"y": next((key for key in _TARGET_KEYS if key in item), None), "id": "id"}
+        keys = {column: key for column, key in keys.items() if key in item}
+        inputs = {key: value for key, value in item.items() if key not in keys.values()}
+        columns = {column: item[key] for column, key in keys.items()}
+        return inputs["x"] if list(inputs) == ["x"] else inputs, columns
+    if not isinstance(item, tuple | list) or _is_numbers(item):
+        return item, {}
+    if len(item) == 1:
+        return item[0], {}
+    return item[0] if len(item) == 2 else tuple(item[:-1]), {"y": item[-1]}
+
+
+def _same(a: Group, b: Group, *, only_columns: bool) -> bool:
+    """Whether two batches of one hold the same values, but for their padding."""
+
+    def contents(group: Group) -> dict[Any, Any]:
+        columns = unpadded_columns(group.columns, group.inputs, group.columns)
+        values = None if only_columns else group.inputs.stripped().values
+        return {path: leaf for path, leaf in leaves((values, columns)) if not is_opaque(leaf)}
+
+    ours, theirs = contents(a), contents(b)
+    return ours.keys() == theirs.keys() and all(
+        agree([leaf], [theirs[path]], _TOLERANCE) for path, leaf in ours.items()
+    )
+
+
+def _copied(item: Any) -> Any:
+    if isinstance(item, Tensor):
+        return item.clone()
+    if type(item) is dict:
+        return {key: _copied(value) for key, value in item.items()}
+    if type(item) in (list, tuple) and item and not isinstance(item[0], int | float):
+        return type(item)(map(_copied, item))
+    return copy.copy(item) if isinstance(item, np.ndarray | list | UserDict) else item
+
+
+def _size(item: Any) -> int:
+    """The smallest sample is the likeliest to be padded."""
+    if isinstance(item, Mapping):
+        return sum(map(_size, item.values()))
+    if isinstance(item, list | tuple) and item and not isinstance(item[0], int | float):
+        return sum(map(_size, item))
+    if isinstance(item, Tensor | np.ndarray):
+        return int(np.prod(item.shape))
+    return len(item) if isinstance(item, str | list | tuple) else 0
+
+
+def _is_numbers(item: Any) -> bool:
+    """Whether this is a list of numbers, such as token ids, and not a list of a sample's parts."""
+    while isinstance(item, list) and item and all(isinstance(part, list) for part in item):
+        item = item[0]
+    return isinstance(item, list) and all(isinstance(part, int | float) for part in item)
+
+
+def _can_stack(item: Any) -> bool:
+    if isinstance(item, np.ndarray):
+        return item.dtype.kind in "biufc"
+    return isinstance(item, Tensor | str | int | float) or _is_numbers(item)
+
+
+def _as_tensors(item: Any) -> Any:
+    if isinstance(item, Tensor | str | int | float | np.generic):
+        return item
+    if isinstance(item, np.ndarray):
+        return torch.from_numpy(np.array(item, item.dtype.newbyteorder("="), order="C"))
+    if _is_numbers(item):
+        return torch.tensor(item)
+    if isinstance(item, Mapping):
+        return {key: _as_tensors(value) for key, value in item.items()}
+    if isinstance(item, tuple | list):
+        return tuple(map(_as_tensors, item))
+    raise SourceError(
+        f"The dataset's samples hold a {type(item).__name__}, which cannot be batched. Have the "
+        "dataset return tensors, or pass a collate_fn that turns a list of samples into a batch."
+    )
+
+
+def _shapes(item: Any) -> Any:
+    if isinstance(item, Mapping):
+        return {key: _shapes(value) for key, value in item.items()}
+    return list(map(_shapes, item)) if isinstance(item, tuple) else getattr(item, "shape", None)
+
+
+def _plain(value: Any) -> Any:
+    """A worker would send each small tensor through a shared file of its own."""
+    if isinstance(value, Tensor) and value.dtype != torch.bfloat16:
+        return value.numpy(force=True).copy()
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -1,0 +1,60 @@
+"""Whether two results are the same but for rounding."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from featurestore._base.rows import Array
+
+# How far kernels that sum in another order move a deep network's output, relative to its size.
+# Accelerators multiply float32 with the mantissa of float16, and add in float32.
+_CPU, _ACCELERATOR = 1e-4, 2e-3
+_NARROW = {torch.float16: 5e-3, torch.bfloat16: 4e-2}
+# Single values stray further than their mean does.
+_OUTLIER = 10
+# A result that should be zero, such as the mean of normalised values, is all rounding.
+_FLOOR = 1e-7
+
+
+def rounding_of(dtypes: Iterable[torch.dtype], device: torch.device) -> float:
+    """Return the tolerance for a model that computes with these dtypes."""
+    least = _CPU if device.type == "cpu" else _ACCELERATOR
+    return max([least, *(_NARROW.get(dtype, 0) for dtype in dtypes)])
+
+
+def to_array(value: Any) -> Array:
+    if not isinstance(value, torch.Tensor):
+        return np.asarray(value)
+    value = value.dequantize() if value.is_quantized else value.to_dense()
+    narrow = value.is_floating_point() and value.itemsize < 4
+    array: Array = (value.float() if narrow else value).numpy(force=True)
+    return array
+
+
+def agree(
+    ours: Iterable[Any], theirs: Iterable[Any], tolerance: float, slack: Iterable[Any] = ()
+) -> bool:
+    """Compare rows. Each value may also be off by its `slack`, which is an array for each row."""
+    pairs = [(to_array(a), to_array(b)) for a, b in zip(ours, theirs, strict=True)]
+    if any(a.shape != b.shape for a, b in pairs):
+        return False
+    a, b = (np.concatenate([pair[side].ravel() for pair in pairs]) for side in (0, 1))
+    if not a.size:
+        return True
+    if not {a.dtype.kind, b.dtype.kind} & set("fc") or {a.dtype.kind, b.dtype.kind} & set("OSUTM"):
+        # Rounding can flip the odd argmax.
+        return bool(np.mean(a != b) <= tolerance)
+    finite = np.isfinite(a) & np.isfinite(b)
+    if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
+        return False
+    wide = np.result_type(a, b, np.float64)
+    allowed = np.concatenate([np.ravel(part) for part in slack] or [np.zeros(a.size)])[finite]
+    a, b = a[finite].astype(wide), b[finite].astype(wide)
+    error, size = np.maximum(abs(a - b) - allowed - _FLOOR, 0), abs(b)
+    typical = np.sqrt(np.sum(size**2) / max(size.size, 1))
+    return bool(
+        error.sum() <= tolerance * size.sum()
+        and np.all(error <= _OUTLIER * tolerance * (size + typical))
+    )

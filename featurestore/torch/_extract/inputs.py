@@ -1,0 +1,119 @@
+"""The inputs of one forward pass, and the other forms in which their rows can be run."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from featurestore.torch._extract.masks import Padding, extents
+from featurestore.torch._extract.nested import Path, is_flat, leaves, map_leaves, row_axis, take_row
+
+
+class Kind(NamedTuple):
+    """How a batch is padded. A model may be right with one kind and wrong with another."""
+
+    masked: bool
+    left: bool
+    right: bool
+    between: bool
+
+    @property
+    def pads(self) -> bool:
+        return self.left or self.right or self.between
+
+
+@dataclass(frozen=True)
+class Inputs:
+    values: Any
+    rows: int
+    paddings: Sequence[Padding] = ()
+    # Whether a sample has its padding by itself, and does not get it from its batch.
+    prepadded: bool = True
+    # Each row's own inputs, where they cannot be sliced out of `values`.
+    singles: Sequence[Self] = ()
+
+    @property
+    def kind(self) -> Kind:
+        left = right = between = False
+        for padding in self.paddings:
+            starts, stops = extents(padding.real)
+            left |= any(starts)
+            right |= min(stops) < padding.steps
+            between |= sum(stops) - sum(starts) > int(padding.real.sum())
+        return Kind(bool(self.paddings), left, right, between)
+
+    @property
+    def has_tensors(self) -> bool:
+        return any(isinstance(leaf, Tensor) for _, leaf in leaves(self.values))
+
+    def shortfalls(self) -> list[int]:
+        """Return how much padding each row has, or how many characters less than the longest."""
+        if self.paddings:
+            return torch.stack([(~each.real).sum(1) for each in self.paddings]).sum(0).tolist()
+        for _, leaf in leaves(self.values):
+            if is_flat(leaf) and len(leaf) == self.rows and isinstance(leaf[0], str):
+                longest = max(map(len, leaf))
+                return [longest - len(text) for text in leaf]
+        return [0] * self.rows
+
+    def row(self, row: int) -> Self:
+        if self.singles:
+            return self.singles[row]
+        # A mask that the model made from text says nothing of the text by itself.
+        paddings = [replace(p, real=p.real[row : row + 1]) for p in self.paddings if p.axes]
+        return replace(
+            self, values=take_row(self.values, row, self.rows), rows=1, paddings=paddings
+        )
+
+    def stripped(self) -> Self:
+        """Return a batch of one without the padding at its ends."""
+        return self._narrowed(lambda start, stop: stop)
+
+    def halved(self) -> Self:
+        """Return a batch of one with the first half of its real steps."""
+        return self._narrowed(lambda start, stop: (start + stop + 1) // 2)
+
+    def padded_on_the_right(self) -> Self:
+        """Return the batch with each row's real steps first, where their positions count from 0."""
+        (padding,) = self.paddings
+        starts, _ = extents(padding.real)
+
+        def rolled(tensor: Tensor, axes: tuple[int, ...]) -> Tensor:
+            axis = row_axis(tensor, self.rows) or 0
+            rows = zip(tensor.split(1, axis), starts, strict=True)
+            return torch.cat([row.roll([-start] * len(axes), axes) for row, start in rows], axis)
+
+        values = map_leaves(
+            lambda path, leaf: rolled(leaf, padding.axes[path]) if path in padding.axes else leaf,
+            self.values,
+        )
+        return replace(
+            self, values=values, paddings=[replace(padding, real=rolled(padding.real, (1,)))]
+        )
+
+    def _narrowed(self, end: Callable[[int, int], int]) -> Self:
+        values, paddings = self.values, []
+        for padding in self.paddings:
+            (start,), (stop,) = extents(padding.real)
+            if stop == 0 or not padding.axes:
+                paddings.append(padding)
+            else:
+                stop = end(start, stop)
+                values = _narrow(values, padding, start, stop)
+                paddings.append(replace(padding, real=padding.real[:, start:stop]))
+        return replace(self, values=values, paddings=paddings)
+
+
+def _narrow(values: Any, padding: Padding, start: int, stop: int) -> Any:
+    def narrow(path: Path, leaf: Any) -> Any:
+        if path != padding.lengths:
+            for axis in padding.axes.get(path, ()):
+                leaf = leaf.narrow(axis, start, stop - start)
+            return leaf
+        if not isinstance(leaf, Tensor):
+            return [stop - start]
+        return torch.full_like(leaf, 1 if leaf.is_floating_point() and leaf <= 1 else stop - start)
+
+    return map_leaves(narrow, values)

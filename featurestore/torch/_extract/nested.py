@@ -1,0 +1,63 @@
+"""A model's inputs, which are tensors nested in dicts, tuples and lists."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+from torch import Tensor
+
+# The keys and indices that lead to a leaf.
+Path: TypeAlias = tuple[Any, ...]
+
+_SCALARS = (str, int, float, np.generic)
+
+
+def is_flat(item: Any) -> bool:
+    """Whether this is a list of strings or numbers, which counts as one leaf."""
+    return isinstance(item, tuple | list) and all(isinstance(part, _SCALARS) for part in item)
+
+
+def leaves(item: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    if isinstance(item, Mapping):
+        for key, value in item.items():
+            yield from leaves(value, (*path, key))
+    elif isinstance(item, tuple | list) and not is_flat(item):
+        for index, value in enumerate(item):
+            yield from leaves(value, (*path, index))
+    else:
+        yield path, item
+
+
+def map_leaves(function: Callable[[Path, Any], Any], item: Any, path: Path = ()) -> Any:
+    """Return new dicts and tuples around the function's results."""
+    if isinstance(item, Mapping):
+        return {key: map_leaves(function, value, (*path, key)) for key, value in item.items()}
+    if isinstance(item, tuple | list) and not is_flat(item):
+        return tuple(map_leaves(function, part, (*path, at)) for at, part in enumerate(item))
+    return function(path, item)
+
+
+def is_opaque(leaf: Any) -> bool:
+    """Whether this is an object whose rows cannot be told apart, such as a batch of graphs."""
+    return not (leaf is None or isinstance(leaf, (Tensor, np.ndarray, *_SCALARS)) or is_flat(leaf))
+
+
+def row_axis(array: Any, rows: int) -> int | None:
+    """Rows lie on the first axis or, as `pad_sequence` leaves them, on the second."""
+    return next((axis for axis, size in enumerate(array.shape[:2]) if size == rows), None)
+
+
+def take_row(item: Any, row: int, rows: int) -> Any:
+    """Return one row as a batch of one. What has no rows is the same for all, and stays."""
+    if isinstance(item, Tensor | np.ndarray):
+        axis = row_axis(item, rows)
+        return item if axis is None else item[(*[slice(None)] * axis, slice(row, row + 1))]
+    if isinstance(item, Mapping):
+        return {key: take_row(value, row, rows) for key, value in item.items()}
+    if isinstance(item, list) or is_flat(item):
+        return item[row : row + 1] if len(item) == rows else _row_of_each(item, row, rows)
+    return _row_of_each(item, row, rows) if isinstance(item, tuple) else item
+
+
+def _row_of_each(item: Any, row: int, rows: int) -> Any:
+    return item if is_flat(item) else tuple(take_row(part, row, rows) for part in item)
