@@ -29,7 +29,7 @@ from featurestore._plan.splits import check_shares
 from featurestore._plan.view import View, index_array
 from featurestore._read.blocks import to_dask
 from featurestore._read.epochs import Epochs, Padding, row_weights
-from featurestore._read.keys import locate
+from featurestore._read.keys import key_array, locate
 from featurestore._read.rows import read_lengths
 from featurestore._read.sparse import check_sparse, column_to_csr, packed_among
 from featurestore._read.splits import Splitter
@@ -123,7 +123,7 @@ class Store:
         It reads the key column once, so ask for many keys at a time. A key that no row holds is a
         KeyError, and one that several rows hold a SchemaError.
         """
-        view, wanted = self._view, np.atleast_1d(index_array(keys)).ravel()
+        view, wanted = self._view, key_array(keys)
         return Store(
             view.take(locate(view, column, wanted, parse_size(memory), where=view.location))
         )

@@ -12,18 +12,19 @@ from featurestore._base.arguments import DEFAULT_MEMORY
 from featurestore._cli.inspecting import printable
 from featurestore._format.codecs import COMPRESSIONS
 from featurestore._ingest.formats import is_zarr
-from featurestore._ingest.paths import natural_order
-from featurestore._ingest.recipes import TABLE_SUFFIXES
+from featurestore._ingest.paths import natural_order, parquet_dataset
 from featurestore._ingest.records import key_column
+from featurestore._ingest.specs import TABLE_SUFFIXES
 
 _OPTIONS = {
-    "files": {"key", "stack", "label", "concat", "counted", "trust"},
+    "files": {"key", "stack", "label", "concat", "counted", "entries", "keep_types", "trust"},
     "folders": {"key", "pattern", "trust"},
     "table": {
-        *("files", "root", "columns", "text", "optional", "key"),
-        *("separator", "decimal", "encoding", "trust"),
+        *("files", "root", "columns", "gather", "text", "optional", "key"),
+        *("separator", "decimal", "quoting", "header", "encoding", "keep_types", "trust"),
     },
 }
+_FOR_TABLES = {"files", "columns", "gather", "text", "optional", "quoting", "header"}
 
 
 @click.command("import", short_help="Import files, a table or folders into a store.")
@@ -34,14 +35,26 @@ _OPTIONS = {
 @click.option("--label", type=click.Choice(["stem", "parent"]), help="Take y from files' names.")
 @click.option("--concat", is_flag=True, default=None, help="A list in a file holds batches.")
 @click.option("--counted/--no-counted", default=None, help="Whether pickles start with a count.")
+@click.option(
+    "--entries", type=click.Choice(["columns", "rows"]), help="What a file's named arrays are."
+)
+@click.option("--keep-types", is_flag=True, default=None, help="Do not make dates and bytes text.")
 @click.option("--trust", is_flag=True, default=None, help="Let pickles run any code.")
 @click.option("--files", multiple=True, metavar="COLUMN=NAME", help="A table's column of paths.")
 @click.option("--root", metavar="DIR", help="Where those paths start. [default: by the table]")
 @click.option("--columns", multiple=True, metavar="[COLUMN=]NAME", help="A table's column to keep.")
+@click.option(
+    "--gather",
+    multiple=True,
+    metavar="[COLUMN=]PATTERN",
+    help="A table's columns to make one of. Repeat it for one column to give a list of names.",
+)
 @click.option("--text", multiple=True, metavar="NAME", help="A table's column to keep as text.")
 @click.option("--optional", multiple=True, metavar="NAME", help="A table's column with gaps.")
 @click.option("--separator", metavar="CHARACTER", help="A CSV file's separator.")
 @click.option("--decimal", type=click.Choice([".", ","]), help="A CSV file's decimal mark.")
+@click.option("--quoting/--no-quoting", default=None, help="Whether quotes enclose a CSV's cells.")
+@click.option("--header/--no-header", default=None, help="Whether a line of numbers is a header.")
 @click.option("--encoding", help="A CSV file's encoding. [default: UTF-8]")
 @click.option("--pattern", metavar="GLOB", help="Which files to take from class folders.")
 @click.option(
@@ -71,6 +84,8 @@ def import_command(store: str, sources: Sequence[str], **given: Any) -> None:
     featurestore import all.zarr 'x=tensor_*.pt' 'y=target_*.pt'
     featurestore import all.zarr old.h5 --key x=images --key y=labels
     featurestore import all.zarr labels.csv --files x=path --columns y=label
+    featurestore import all.zarr wide.csv --gather 'x=f*'
+    featurestore import all.zarr proteins.h5 --entries rows
     featurestore import all.zarr acts/ --pattern '*.pt'
     """
     reading = {name: given.pop(name) for name in sorted(set.union(*_OPTIONS.values()))}
@@ -100,6 +115,15 @@ def _by_column(items: Sequence[str], option: str, default: str | None) -> dict[s
     return found
 
 
+def _gathered(items: Sequence[str]) -> dict[str, str | list[str]]:
+    """Parse COLUMN=PATTERN. Several for one column are a list of names."""
+    found: dict[str, list[str]] = {}
+    for item in items:
+        ((name, value),) = _by_column([item], "--gather", "x").items()
+        found.setdefault(name, []).append(value)
+    return {name: own[0] if len(own) == 1 else own for name, own in found.items()}
+
+
 def _key(text: str) -> str | int:
     return int(text) if re.fullmatch(r"0|[1-9][0-9]*", text) else text
 
@@ -108,15 +132,21 @@ def _data(sources: Sequence[str], options: dict[str, Any]) -> Any:
     for name, default in (("files", "x"), ("columns", None)):
         if name in options:
             options[name] = _by_column(options[name], f"--{name}", default)
+    if "gather" in options:
+        options["gather"] = _gathered(options["gather"])
     keys = options.pop("key", ())
     named = [s for s in sources if re.match(r"[^=/\\]+=", s) and not os.path.lexists(s)]
     if named:
         return _columns(sources, named, keys, options)
     # A shell sorts the matches of a glob as plain text, with 10 before 2.
     first, *others = paths = sorted(sources, key=natural_order)
-    if not others and os.path.isdir(first) and not is_zarr(first):
+    folder = not others and os.path.isdir(first) and not is_zarr(first)
+    # Several files of text can only be vectors, as tables are imported one at a time.
+    several = bool(others) or not os.path.lexists(first)
+    vectors = first.lower().endswith((".txt", ".vec")) and (several or "stack" in options)
+    if folder and ("pattern" in options or not parquet_dataset(first)):
         kind = "folders"
-    elif first.lower().endswith(TABLE_SUFFIXES) or options.keys() & {"files", "columns"}:
+    elif (first.lower().endswith(TABLE_SUFFIXES) and not vectors) or options.keys() & _FOR_TABLES:
         kind = "table"
     else:
         kind = "files"
@@ -149,4 +179,4 @@ def _columns(
 def _check_options(kind: str, options: dict[str, Any]) -> None:
     if unfit := sorted(options.keys() - _OPTIONS[kind]):
         what = {"files": "files of arrays", "folders": "class folders", "table": "a table"}[kind]
-        raise click.UsageError(f"--{unfit[0]} does not apply to {what}.")
+        raise click.UsageError(f"--{unfit[0].replace('_', '-')} does not apply to {what}.")

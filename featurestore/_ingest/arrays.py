@@ -17,8 +17,9 @@ from featurestore._plan.view import View
 from featurestore._read.blocks import Blocks, align
 from featurestore._read.rows import read
 from featurestore._read.scan import make_plan, read_blocks
+from featurestore._write.features import NamedFeatures
 from featurestore._write.options import WriteOptions
-from featurestore._write.values import UnfitError, as_array, as_columns, as_ragged
+from featurestore._write.values import UnfitError, as_array, as_columns, as_ragged, labels_of
 
 _DIGEST_BYTES = 4 << 20
 
@@ -80,6 +81,8 @@ def _sliceable(value: Any) -> Any:
         return as_array(value)
     if is_instance(value, "pandas", "Series") and value.dtype == object:
         value = value.tolist()
+    if labels := labels_of(value):
+        return NamedFeatures(as_array(value), labels)
     if hasattr(value, "tocsr"):
         return value.tocsr()
     if isinstance(value, list | tuple):
@@ -87,7 +90,7 @@ def _sliceable(value: Any) -> Any:
         rows_are_arrays = value and (isinstance(value[0], list | tuple) or np.ndim(value[0]))
         return value if rows_are_arrays else as_array(value)
     lazy = getattr(value, "shape", ()) and not type(value).__module__.startswith(
-        ("pandas", "pyarrow")
+        ("pandas", "pyarrow", "polars")
     )
     return value if lazy else as_array(value)
 

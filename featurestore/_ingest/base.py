@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+from collections import Counter
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -27,6 +28,10 @@ class Source(abc.ABC):
 
     def count(self) -> int | None:
         """Return the number of rows, if that is cheap to know."""
+        return None
+
+    def input_bytes(self) -> int | None:
+        """Return the size of the files that the rows come from, if they do."""
         return None
 
     def fingerprint(self) -> str | None:
@@ -80,6 +85,9 @@ class Named(Source):
     def count(self) -> int | None:
         return self._source.count()
 
+    def input_bytes(self) -> int | None:
+        return self._source.input_bytes()
+
     def fingerprint(self) -> str | None:
         inner = self._source.fingerprint()
         return inner and repr((self._name, inner))
@@ -114,6 +122,12 @@ class Zipped(Source):
         digests = [source.digest() for source in self._sources]
         return repr((digests, list(self._names))) if all(digests) else None
 
+    def input_bytes(self) -> int | None:
+        return sum(source.input_bytes() or 0 for source in self._sources) or None
+
+    def attrs(self) -> Mapping[str, Any]:
+        return {name: value for source in self._sources for name, value in source.attrs().items()}
+
     def batches(self, start: int, options: WriteOptions) -> Batches:
         share = replace(options, memory=equal_share(options.memory, len(self._sources)))
         with contextlib.ExitStack() as stack:
@@ -140,7 +154,7 @@ class Zipped(Source):
 
     def _ordered(self, first: Sequence[SourceBatch | None]) -> list[str]:
         found = [name for batch in first for name in batch or ()]
-        if twice := {name for name in found if found.count(name) > 1}:
+        if twice := [name for name, count in Counter(found).items() if count > 1]:
             raise SchemaError(f"Two sources give the column {listing(twice)}. Rename one.")
         return list(dict.fromkeys([*self._names, *found]))
 
@@ -168,10 +182,13 @@ class Zipped(Source):
         return batches
 
 
-def check_equal_counts(counts: Mapping[str, int]) -> None:
+def check_equal_counts(counts: Mapping[str, int], advice: str | None = None) -> None:
     if len(set(counts.values())) > 1:
         lengths = ", ".join(f"{name!r} has {count:,}" for name, count in counts.items())
+        advice = advice or (
+            "Rows lie on the first axis; where each file is one row, use "
+            "fst.files(..., stack=True)."
+        )
         raise SchemaError(
-            f"The columns need equally many rows, but {lengths}. Nothing was written. Rows lie on "
-            "the first axis; where each file is one row, use fst.files(..., stack=True)."
+            f"The columns need equally many rows, but {lengths}. Nothing was written. {advice}"
         )

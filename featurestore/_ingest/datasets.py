@@ -6,7 +6,7 @@ from typing import Any
 from featurestore._base.optional import is_instance
 from featurestore._base.rows import Batch
 from featurestore._errors import SourceError
-from featurestore._ingest import pieces
+from featurestore._ingest import batching
 from featurestore._ingest.base import Batches, Source
 from featurestore._ingest.problems import FileProblemError, blaming
 from featurestore._ingest.records import Selection, place_name
@@ -16,6 +16,10 @@ from featurestore._write.values import as_array
 
 def _is_torch(data: Any, name: str) -> bool:
     return is_instance(data, "torch.utils.data", name)
+
+
+def _is_iterable_dataset(data: Any) -> bool:
+    return _is_torch(data, "IterableDataset") or is_instance(data, "datasets", "IterableDataset")
 
 
 def _collates_by_default(data: Any) -> bool:
@@ -43,7 +47,11 @@ class Samples(Source):
 
     @staticmethod
     def takes(data: Any) -> bool:
-        if _is_torch(data, "Dataset") or _is_torch(data, "DataLoader"):
+        if (
+            _is_torch(data, "Dataset")
+            or _is_torch(data, "DataLoader")
+            or _is_iterable_dataset(data)
+        ):
             return True
         own_class = type(data).__module__ != "builtins" and not hasattr(data, "shape")
         return own_class and isinstance(data, Sized) and hasattr(data, "__getitem__")
@@ -57,11 +65,11 @@ class Samples(Source):
 
     @property
     def _is_stream(self) -> bool:
-        return _is_torch(self._data, "IterableDataset") or _is_torch(self._data, "DataLoader")
+        return _is_torch(self._data, "DataLoader") or _is_iterable_dataset(self._data)
 
     def batches(self, start: int, options: WriteOptions) -> Batches:
         # On the caller's thread: datasets hold open files and random generators.
-        yield from pieces.joined(self._pieces(options), pieces.piece_bytes(options))
+        yield from batching.joined(self._batches(options), batching.read_bytes(options))
 
     def _items(self) -> Iterator[Any]:
         count = self.count()
@@ -83,19 +91,19 @@ class Samples(Source):
             )
         return {k: _rows_first(leaf) for k, leaf in columns.items()} if self._collated else columns
 
-    def _pieces(self, options: WriteOptions) -> Generator[Batch, None, None]:
-        layout, number = pieces.Layout(options), -1
+    def _batches(self, options: WriteOptions) -> Generator[Batch, None, None]:
+        first, batcher, number = batching.FirstRows(options), batching.Batcher(options.ragged), -1
         kind = type(self._data).__name__
         for number, item in enumerate(self._items()):
             name = f"{'Batch' if self._batched else 'Sample'} {number:,} of the {kind}"
             with blaming(name):
                 columns = self._columns(item)
                 if self._batched:
-                    found = list(pieces.cut(columns, 0, 1 << 62, options.ragged))
+                    found = next(batcher.cut(columns, 0, 1 << 62))
                 else:
-                    found = [pieces.one_row(columns, options.ragged)]
+                    found = batcher.one_row(columns)
                 # A dataset may hand out one buffer again and again.
-                batch = {k: v.copy() for k, v in layout.fit(found[0], name).items()}
+                batch = {k: v.copy() for k, v in first.fit(found, name).items()}
             yield batch
         if number < 0:
             raise SourceError(f"The {kind} has no samples, so its columns cannot be known.")

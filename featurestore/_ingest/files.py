@@ -10,31 +10,39 @@ import numpy as np
 
 from featurestore._base.caching import cached_property
 from featurestore._base.progress import progress_bar
-from featurestore._base.rows import Batch
+from featurestore._base.rows import Batch, dense
 from featurestore._base.threads import ordered_map, prefetch, thread_count
 from featurestore._errors import ArgumentError
-from featurestore._ingest import formats, pieces
+from featurestore._ingest import batching, formats
 from featurestore._ingest.base import Batches, Source, batch_length
-from featurestore._ingest.formats.zarr import attributes
+from featurestore._ingest.doubts import Doubts
+from featurestore._ingest.metadata import MOST_SURVEYED, Metadata
+from featurestore._ingest.partitions import Partitions
 from featurestore._ingest.paths import Listing
 from featurestore._ingest.problems import FileProblemError, blaming
-from featurestore._ingest.reading import Reading
+from featurestore._ingest.reading import File, Reading
 from featurestore._plan.budget import file_prefetch
 from featurestore._write.options import WriteOptions
 
-# Past this, opening every file to count its rows would hold up the start for too long.
-_MOST_SURVEYED = 2000
-_FILES_A_JOB = 32
+_FILES_A_TASK = 32
 
-# A batch, with the number of the file that it is from.
-Piece = tuple[int, Batch]
+# Batches, each with the number of the file that it is from.
+Numbered = Generator[tuple[int, Batch], None, None]
 
 
 class Files(Source):
     """`globbed` says that the order comes from the files' names, and not from the user."""
 
-    def __init__(self, listing: Listing, reading: Reading, *, globbed: bool = False) -> None:
+    def __init__(
+        self,
+        listing: Listing,
+        reading: Reading,
+        *,
+        globbed: bool = False,
+        partitions: Partitions | None = None,
+    ) -> None:
         self.listing, self.reading, self.globbed = listing, reading, globbed
+        self._partitions = partitions
         self._counts: dict[int, int] = {}
 
     def as_column(self, name: str) -> Source:
@@ -44,23 +52,32 @@ class Files(Source):
                 "it to fst.write by itself, not in a dict."
             )
         reading = replace(self.reading, selection=replace(self.reading.selection, only=name))
-        return Files(self.listing, reading, globbed=self.globbed)
+        return Files(self.listing, reading, globbed=self.globbed, partitions=self._partitions)
 
     def fingerprint(self) -> str:
-        return repr((self.listing.digest, replace(self.reading, trust=False)))
+        later = self.reading.later_options() | dict.fromkeys(self._metadata.corrected, "corrected")
+        return repr((self.listing.digest, replace(self.reading, trust=False), *later.items()))
+
+    def input_bytes(self) -> int:
+        return sum(self.listing.sizes)
 
     def attrs(self) -> Mapping[str, Any]:
-        first, *others = self.listing.paths
-        if others or self.reading.selection.only or not formats.is_zarr(first):
-            return {}
-        with blaming(first):
-            return attributes(first)
+        return self._metadata.attrs
+
+    @cached_property
+    def _metadata(self) -> Metadata:
+        return Metadata.of(self.listing, self._file, self.reading)
+
+    def _file(self, index: int) -> File:
+        paths, partitions = self.listing.paths, self._partitions
+        partition = partitions.of(paths[index]) if partitions else None
+        return File(paths[index], self.listing.sizes[index], len(paths) == 1, partition)
 
     def count(self) -> int | None:
         count = len(self.listing.paths)
         if self._one_row_each:
             return count
-        if count > _MOST_SURVEYED or not all(map(self._counts_cheaply, range(count))):
+        if count > MOST_SURVEYED or not all(map(self._counts_cheaply, range(count))):
             return None
         return sum(map(self._rows_in, range(count)))
 
@@ -74,13 +91,26 @@ class Files(Source):
         return found
 
     def batches(self, start: int, options: WriteOptions) -> Batches:
-        with closing(self._fitted(start, options)) as fitted:
-            yield from prefetch(pieces.joined(fitted, pieces.piece_bytes(options)))
+        self._metadata.warn()
+        doubts = Doubts(self.listing.name(0), self.reading, options.ragged)
+        with closing(self._fitted(start, options, doubts)) as fitted:
+            batches = prefetch(batching.joined(fitted, batching.read_bytes(options)))
+            with closing(batches):
+                for batch in batches:
+                    doubts.warn(finished=False)
+                    yield batch
+                    del batch
+        doubts.warn(finished=True)
 
     @cached_property
     def _one_row_each(self) -> bool:
         paths = self.listing.paths
-        if self.reading.single or not self.reading.stack or self.reading.concat:
+        if (
+            self.reading.single
+            or not self.reading.stack
+            or self.reading.concat
+            or self.reading.entries
+        ):
             return self.reading.single
         # Judged by the first file. Any other that turns out to hold more is refused.
         with blaming(self.listing.name(0)):
@@ -95,15 +125,17 @@ class Files(Source):
         if self._one_row_each:
             return 1
         if index not in self._counts:
-            with blaming(self.listing.name(index)), closing(self._records(index)) as records:
-                self._counts[index] = sum(rows for _, rows in records)
+            with blaming(self.listing.name(index)):
+                self._counts[index] = self.reading.count(self._file(index))
         return self._counts[index]
 
-    def _fitted(self, start: int, options: WriteOptions) -> Generator[Batch, None, None]:
-        layout, empty, found = pieces.Layout(options), None, False
+    def _fitted(
+        self, start: int, options: WriteOptions, doubts: Doubts
+    ) -> Generator[Batch, None, None]:
+        layout, empty, found = batching.FirstRows(options), None, False
         # The store took its dtypes from the first rows of all, so a resumed run looks at those.
-        first = self._pieces(range(len(self.listing.paths)), 0, 1, options)
-        with closing(first), closing(self._pieces_from(start, options)) as rest:
+        first = self._read(range(len(self.listing.paths)), 0, 1, options, None)
+        with closing(first), closing(self._read_from(start, options, doubts)) as rest:
             for index, batch in first if start else ():
                 if batch_length(batch):
                     layout.fit(batch, self.listing.name(index))
@@ -113,7 +145,10 @@ class Files(Source):
                 if not batch_length(batch):
                     empty = empty or batch
                     continue
-                with blaming(name := self.listing.name(index)):
+                name = self.listing.name(index)
+                if self.reading.entries and "id" in batch:
+                    name = f"Entry {dense(batch['id'])[0]!s:.80} of {name}"
+                with blaming(name):
                     held = [layout.fit(batch, name)]
                 del batch
                 found = True
@@ -121,7 +156,7 @@ class Files(Source):
         if empty and not found and not start:
             yield empty
 
-    def _pieces_from(self, start: int, options: WriteOptions) -> Generator[Piece, None, None]:
+    def _read_from(self, start: int, options: WriteOptions, doubts: Doubts) -> Numbered:
         """Small files are read ahead on threads. Large ones are streamed, one at a time."""
         count = len(self.listing.paths)
         first, skip = (start, 0) if self._one_row_each else (0, start)
@@ -130,22 +165,22 @@ class Files(Source):
         # Most of the wait is for the disk or the network, so more threads than cores pay.
         threads = min(4 * thread_count(), 16)
         share, ahead = file_prefetch(options.memory, max(self.listing.sizes) + 1024, threads)
-        size = pieces.piece_bytes(options)
+        size = batching.read_bytes(options)
 
-        def begin(group: range) -> tuple[list[Piece], Generator[Piece, None, None]]:
+        def begin(group: range) -> tuple[list[tuple[int, Batch]], Numbered]:
             own_skip = skip if group[0] == first else 0
             if self.listing.sizes[group[0]] > share:
-                return [], self._pieces(group, own_skip, size, options)
+                return [], self._read(group, own_skip, size, options, doubts)
             # A small file may inflate to any size, so what is past the share is left for later.
-            rest, taken, total = self._pieces(group, own_skip, share, options), [], 0
-            while total <= share and (piece := next(rest, None)) is not None:
-                taken.append(piece)
-                total += pieces.nbytes(piece[1])
+            rest, taken, total = self._read(group, own_skip, share, options, doubts), [], 0
+            while total <= share and (found := next(rest, None)) is not None:
+                taken.append(found)
+                total += batching.nbytes(found[1])
             return taken, rest
 
-        jobs = ordered_map(begin, self._groups(first, share), min(threads, ahead), ahead=ahead)
-        with closing(jobs):
-            for taken, rest in jobs:
+        tasks = ordered_map(begin, self._groups(first, share), min(threads, ahead), ahead=ahead)
+        with closing(tasks):
+            for taken, rest in tasks:
                 with closing(rest):
                     yield from taken
                     taken.clear()
@@ -154,23 +189,30 @@ class Files(Source):
     def _groups(self, first: int, share: int) -> Iterator[range]:
         sizes, total = self.listing.sizes, 0
         for index in range(first, len(sizes)):
-            if index > first and (total + sizes[index] > share or index - first == _FILES_A_JOB):
+            if index > first and (total + sizes[index] > share or index - first == _FILES_A_TASK):
                 yield range(first, index)
                 first, total = index, 0
             total += sizes[index]
         if first < len(sizes):
             yield range(first, len(sizes))
 
-    def _pieces(
-        self, group: Sequence[int], skip: int, size: int, options: WriteOptions
-    ) -> Generator[Piece, None, None]:
+    def _read(
+        self,
+        group: Sequence[int],
+        skip: int,
+        size: int,
+        options: WriteOptions,
+        doubts: Doubts | None,
+    ) -> Numbered:
+        batcher = batching.Batcher(options.ragged, self.reading.keep_types)
         for index in group:
-            with blaming(self.listing.name(index)), closing(self._records(index)) as records:
+            records = self.reading.records(self._file(index))
+            with blaming(self.listing.name(index)), closing(records):
                 for columns, rows in records:
                     if skip and skip >= rows:
                         skip -= rows
-                    elif self.reading.stack:
-                        held = [pieces.one_row(columns, options.ragged)]
+                    elif self.reading.stack or self.reading.entries:
+                        held = [batcher.one_row(columns)]
                         # Before the row is handed over, as a resumed run would skip its file.
                         if self._one_row_each and next(records, None) is not None:
                             raise FileProblemError(
@@ -179,7 +221,9 @@ class Files(Source):
                             )
                         yield index, self._labelled(held.pop(), index)
                     else:
-                        for batch in pieces.cut(columns, skip, size, options.ragged):
+                        if doubts is not None:
+                            doubts.see(columns)
+                        for batch in batcher.cut(columns, skip, size):
                             self._refuse_labelled_vector(batch)
                             yield index, self._labelled(batch, index)
                         skip = 0
@@ -206,7 +250,3 @@ class Files(Source):
         folder, name = os.path.split(os.path.normpath(self.listing.paths[index]))
         labels = {"stem": os.path.splitext(name)[0], "parent": os.path.basename(folder)}
         return batch | {"y": np.full(batch_length(batch), labels[self.reading.label], object)}
-
-    def _records(self, index: int) -> Generator[tuple[dict[str, Any], int], None, None]:
-        path, size = self.listing.paths[index], self.listing.sizes[index]
-        return self.reading.records(path, size, only_file=len(self.listing.paths) == 1)

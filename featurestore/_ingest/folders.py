@@ -9,7 +9,7 @@ import numpy as np
 from featurestore._ingest.arrays import Arrays
 from featurestore._ingest.base import Source, Zipped
 from featurestore._ingest.files import Files
-from featurestore._ingest.formats import SUFFIXES
+from featurestore._ingest.formats import RARER_SUFFIXES, SUFFIXES, foreign
 from featurestore._ingest.paths import Listing, absolute, files_under, natural_order
 from featurestore._ingest.problems import MissingFileError
 from featurestore._ingest.reading import Reading
@@ -20,16 +20,26 @@ def source(root: Any, pattern: str | None, reading: Reading) -> Source:
     if not os.path.isdir(root):
         raise MissingFileError(f"{root} is not a folder. Name the one that holds the classes.")
 
-    def wanted(path: str) -> bool:
-        if pattern is None:
-            return path.lower().endswith(SUFFIXES)
-        return PurePath(path.lower()).match(pattern.lower().removeprefix("**/"))
+    every = [path for path in files_under(root, hidden=False) if os.sep in path]
 
-    found = [path for path in files_under(root, hidden=False) if os.sep in path and wanted(path)]
+    def ending(suffixes: tuple[str, ...]) -> list[str]:
+        return [path for path in every if path.lower().endswith(suffixes)]
+
+    if pattern is None:
+        found = ending(SUFFIXES) or ending(RARER_SUFFIXES)
+    else:
+        wanted = pattern.lower().removeprefix("**/")
+        found = [path for path in every if PurePath(path.lower()).match(wanted)]
     if not found:
+        advice = (
+            f"They hold images, and images {foreign.THROUGH_A_DATASET}"
+            if ending(foreign.IMAGE_SUFFIXES)
+            else "Each class needs a folder of its own. For files that lie in one folder, use "
+            "fst.files"
+        )
         raise MissingFileError(
-            f"No folder in {root} has a file that matches {pattern or ', '.join(SUFFIXES)}. Each "
-            "class needs a folder of its own. For files that lie in one folder, use fst.files."
+            f"No folder in {root} has a file that matches {pattern or ', '.join(SUFFIXES)}. "
+            f"{advice}."
         )
     found.sort(key=natural_order)
     labels = {

@@ -1,6 +1,6 @@
 """Finding files, putting them in order, and noticing when they change."""
 
-import glob
+import fnmatch
 import hashlib
 import os
 import re
@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from stat import S_ISDIR, S_ISREG
 from typing import Any
 
-from featurestore._errors import ArgumentTypeError, SourceError
+from featurestore._errors import ArgumentTypeError, SourceError, warn
 from featurestore._ingest.formats import is_zarr
-from featurestore._ingest.problems import MissingFileError, blaming
+from featurestore._ingest.problems import ForbiddenFileError, MissingFileError, blaming
 
 _NUMBER = re.compile(r"([0-9]+)")
+_WILDCARD = re.compile(r"[*?[]")
+_PARQUET_SUFFIXES = (".parquet", ".pq", ".parq")
 
 
 def is_path(value: Any) -> bool:
@@ -35,25 +37,99 @@ def absolute(path: Any) -> str:
 
 def natural_order(path: str) -> tuple[list[list[Any]], str]:
     """A sort key that puts `tensor_2.pt` before `tensor_10.pt`."""
-    pieces = [_NUMBER.split(name) for name in path.split(os.sep)]
-    return [[int(p) if i % 2 else p for i, p in enumerate(name)] for name in pieces], path
+    names = [_NUMBER.split(name) for name in path.split(os.sep)]
+    return [[int(p) if i % 2 else p for i, p in enumerate(name)] for name in names], path
 
 
 def expand(pattern: Any) -> list[str]:
-    """Return the file that a path names, or the files that a glob matches, in natural order."""
+    """Return the file that a path names, or those of a glob or of a Parquet dataset's folder.
+
+    They are in natural order.
+    """
     path = absolute(pattern)
     if os.path.lexists(path):
-        return [path]
-    # The working directory is no part of the pattern, whatever brackets its name has.
-    relative = os.path.expanduser(os.fsdecode(pattern).removeprefix("file://"))
-    found = [absolute(match) for match in glob.iglob(relative, recursive=True)]
-    found = [match for match in found if not os.path.isdir(match) or is_zarr(match)]
+        return parquet_dataset(path) or [path]
+    matches = _matches(*_split_glob(pattern), ())
+    found = [match for match in matches if not os.path.isdir(match) or is_zarr(match)]
     if not found:
         raise MissingFileError(
             f"No file matches {path}. Check the path or pattern. (Text that stands for data is "
             "taken as a path. A column of text is a list.)"
         )
     return sorted(set(found), key=natural_order)
+
+
+def folder_of(pattern: Any) -> str:
+    """Return the deepest folder that a path or a glob names, and does not just match."""
+    if not os.path.lexists(path := absolute(pattern)):
+        return _split_glob(pattern)[0]
+    return path if os.path.isdir(path) else os.path.dirname(path)
+
+
+def _split_glob(pattern: Any) -> tuple[str, list[str]]:
+    """Return the folder before a glob's first wildcard, and the names from there on."""
+    # The working directory is no part of the pattern, whatever brackets its name has.
+    folder = os.path.expanduser(os.fsdecode(pattern).removeprefix("file://"))
+    names: list[str] = []
+    while _WILDCARD.search(folder) and (split := os.path.split(folder))[0] != folder:
+        folder, names = split[0], [split[1], *names]
+    return os.path.join(os.getcwd(), folder), names
+
+
+def _matches(folder: str, names: Sequence[str], above: tuple[str, ...]) -> Iterator[str]:
+    """Yield what `glob.iglob` would, which takes a folder that it cannot list for an empty one."""
+    if not names:
+        yield from [folder] * os.path.lexists(folder)
+        return
+    name, *rest = names
+    if not _WILDCARD.search(name):
+        yield from _matches(os.path.join(folder, name), rest, above)
+        return
+    if name == "**" and (real := os.path.realpath(folder)) in above:
+        return
+    try:
+        entries = _listed(folder) if os.path.isdir(folder) else []
+    except ForbiddenFileError as error:
+        warn(f"{error} Any files in it that match the pattern are left out.")
+        return
+    if name == "**":
+        yield from _matches(folder, rest, above)
+    for own, is_folder in entries:
+        path = os.path.join(folder, own)
+        if (own.startswith(".") and not name.startswith(".")) or (rest and not is_folder):
+            continue
+        if name == "**" and is_folder:
+            yield from _matches(path, names, (*above, real))
+        elif fnmatch.fnmatch(own, name):
+            yield from _matches(path, rest, above) if rest else [path]
+
+
+def _listed(folder: str) -> list[tuple[str, bool]]:
+    """Return the names in a folder, and whether each is a folder."""
+    with blaming(folder), os.scandir(folder) as scan:
+        return [(entry.name, entry.is_dir()) for entry in scan]
+
+
+def parquet_dataset(folder: str) -> list[str]:
+    """Return a folder's files if they are all Parquet, in it or in partitions such as `y=0`."""
+
+    def under(parent: str) -> Iterator[str | None]:
+        for name, is_folder in _listed(parent):
+            path = os.path.join(parent, name)
+            # Spark and dask leave such files as _SUCCESS and _metadata.
+            if name.startswith((".", "_")) and "=" not in name:
+                continue
+            if is_folder and "=" in name:
+                yield from under(path)
+            else:
+                yield path if not is_folder and name.lower().endswith(_PARQUET_SUFFIXES) else None
+
+    found = []
+    for path in under(folder) if os.path.isdir(folder) else ():
+        if path is None:
+            return []
+        found.append(path)
+    return sorted(found, key=natural_order)
 
 
 @dataclass(frozen=True)
@@ -104,9 +180,7 @@ def files_under(folder: str, *, hidden: bool, above: Iterable[str] = ()) -> Iter
     """Yield paths relative to a folder, through links but not around their loops."""
     if (real := os.path.realpath(folder)) in above:
         return
-    with blaming(folder), os.scandir(folder) as scan:
-        entries = [(entry.name, entry.is_dir()) for entry in scan]
-    for name, is_folder in entries:
+    for name, is_folder in _listed(folder):
         if not hidden and (name.startswith(".") or name == "__MACOSX"):
             continue
         if is_folder:

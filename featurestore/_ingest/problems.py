@@ -1,14 +1,35 @@
-"""Errors that name the file at fault."""
+"""Errors that name the file at fault, and that do not blame it for a fault of the machine."""
 
 import contextlib
+import errno
+import os
 from collections.abc import Iterator
 
-from featurestore._errors import FeatureStoreError, SchemaError, SourceError
+from featurestore._errors import (
+    FeatureStoreError,
+    SchemaError,
+    SourceError,
+    StorageError,
+    TooLargeError,
+)
 from featurestore._write.values import UnfitError
+
+# A damaged offset makes a seek fail with one of these.
+_BAD_OFFSET = (errno.EINVAL, errno.EOVERFLOW, errno.EFBIG)
+_OUT_OF_DESCRIPTORS = "Close other files or raise the limit (ulimit -n), and run the import again."
+_REMEDIES = {
+    errno.EMFILE: _OUT_OF_DESCRIPTORS,
+    errno.ENFILE: _OUT_OF_DESCRIPTORS,
+    errno.ENOSPC: "Make room in the temporary folder, or choose another with TMPDIR.",
+}
 
 
 class MissingFileError(SourceError, FileNotFoundError):
     """A file to import does not exist."""
+
+
+class ForbiddenFileError(SourceError, PermissionError):
+    """This user may not read a file to import."""
 
 
 class MismatchError(SourceError, SchemaError):
@@ -50,19 +71,39 @@ def blaming(name: str) -> Iterator[None]:
     """Turn whatever goes wrong while reading a file into an error that names it."""
     try:
         yield
-    except FeatureStoreError:
+    except (FeatureStoreError, ImportError, Warning):
         raise
     except UnevenError as error:
         raise MismatchError(f"{name} {error}.") from None
     except FileProblemError as error:
-        raise SourceError(f"{name} {error}.") from error.__cause__
+        raise _machine_fault(name, error) or SourceError(f"{name} {error}.") from error.__cause__
     except UnfitError as error:
         raise SourceError(f"{name} cannot be stored: a column {error}. {error.advice}") from None
+    except (FileNotFoundError, NotADirectoryError):
+        raise MissingFileError(f"{name} does not exist. Check the path.") from None
+    except (PermissionError, IsADirectoryError) as error:
+        kind = ForbiddenFileError if isinstance(error, PermissionError) else SourceError
+        raise kind(f"{name} cannot be read: {error.strerror}.") from error
     except Exception as error:
-        if isinstance(error, FileNotFoundError):
-            raise MissingFileError(f"{name} does not exist. Check the path.") from None
-        if isinstance(error, PermissionError | IsADirectoryError):
-            raise SourceError(f"{name} cannot be read: {error.strerror}.") from error
-        # Parsers meet damage with every kind of exception, down to MemoryError and KeyError.
+        # Parsers meet damage with every kind of exception, down to KeyError.
         detail = f"{type(error).__name__}: {error}"[:300]
-        raise SourceError(f"{name} {damaged(detail)}.") from error
+        raise _machine_fault(name, error) or SourceError(f"{name} {damaged(detail)}.") from error
+
+
+def _machine_fault(name: str, error: BaseException) -> FeatureStoreError | None:
+    """Return an error for a lack of descriptors, memory or threads, or for a failing disk."""
+    text = str(error)
+    if isinstance(error, MemoryError) or "memory allocation failed" in text:
+        return TooLargeError(
+            f"Memory ran out while reading {name}. Free some, or pass a smaller memory=."
+        )
+    if isinstance(error, RuntimeError) and "can't start new thread" in text:
+        code = errno.EAGAIN
+    elif not isinstance(error, OSError) or error.errno in (None, 0, *_BAD_OFFSET):
+        return None if error.__cause__ is None else _machine_fault(name, error.__cause__)
+    else:
+        code = error.errno or 0
+    remedy = _REMEDIES.get(code, "Run the import again once that is mended.")
+    fault = StorageError(f"The system could not read {name}: {os.strerror(code)}. {remedy}")
+    fault.errno = code
+    return fault

@@ -1,22 +1,35 @@
-"""The records of one file as columns, checked against any count at the file's head."""
+"""The records of one file as columns, checked against any counts among them."""
 
 import itertools
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from featurestore._ingest import formats
-from featurestore._ingest.pieces import count_rows
+from featurestore._ingest.batching import count_rows
 from featurestore._ingest.problems import FileProblemError
 from featurestore._ingest.records import Selection
 
 
+class File(NamedTuple):
+    path: str
+    size: int
+    # Whether the import has no other files.
+    alone: bool
+    # The columns that the folders above a Parquet file stand for.
+    partition: Mapping[str, Any] | None
+
+
 @dataclass(frozen=True)
 class Reading:
-    """How to take rows from a file. `fst.files` explains the fields."""
+    """How to take rows from a file. `fst.files` explains the fields.
+
+    Stores keep a hash of this class's `repr`, and of `Selection`'s, to recognise their imports. So
+    a new field stays out of it, and goes into `later_options`.
+    """
 
     selection: Selection
     stack: bool = False
@@ -26,43 +39,74 @@ class Reading:
     trust: bool = False
     # Whether each file must be exactly one row, as other columns rely on it.
     single: bool = False
+    entries: bool = field(default=False, repr=False)
+    keep_types: bool = field(default=False, repr=False)
 
-    def records(
-        self, path: str, size: int, *, only_file: bool
-    ) -> Generator[tuple[dict[str, Any], int], None, None]:
+    def later_options(self) -> dict[str, Any]:
+        """Return those of the fields outside the `repr` that are set."""
+        return {name: True for name in ("entries", "keep_types") if getattr(self, name)}
+
+    def opened(self, file: File) -> closing[formats.Records]:
+        found = formats.records(file.path, file.size, self.trust, file.partition, self.keep_types)
+        return closing(found)
+
+    def count(self, file: File) -> int:
+        if not self.entries:
+            return sum(rows for _, rows in self.records(file))
+        with self.opened(file) as found:
+            data = (record for record in found if not _is_integer(record))
+            return sum(len(self.selection.entries(record)[0]) for record in data)
+
+    def records(self, file: File) -> Generator[tuple[dict[str, Any], int], None, None]:
         """Yield the columns of each record, and its number of rows."""
         records = rows = 0
-        with closing(formats.records(path, size, self.trust)) as found:
-            head, rest = self._split_head(found, path, size, only_file)
+        with self.opened(file) as found:
+            head, rest = self._split_head(found, file)
+            # Whether an integer at this point could be a row, as it could among other scalars.
+            scalars = self.stack and head != 0
             for record in rest:
+                # Each run that appended to the file began with a count of its own.
+                due = not scalars or (self.counted and head == records)
+                if head is not None and due and _is_integer(record):
+                    self._check_count(head, records, rows)
+                    head, records, rows = int(record), 0, 0
+                    scalars = self.stack and head != 0
+                    continue
                 records += 1
+                scalars = self.stack and isinstance(record, int | float | np.number)
                 for columns in self._columns(record):
-                    own = 1 if self.stack else count_rows(columns)
+                    own = 1 if self.stack or self.entries else count_rows(columns)
                     rows += own
                     yield columns, own
                     del columns
                 del record
-        if head is not None and self.counted is not False and head not in (records, rows):
+        if head is not None:
+            self._check_count(head, records, rows)
+
+    def _check_count(self, head: int, records: int, rows: int) -> None:
+        if self.counted is not False and head not in (records, rows):
             raise FileProblemError(
-                f"starts with a count of {head:,}, but holds {records:,} records with {rows:,} "
-                "rows, so it may be cut short. If the count is merely out of date, pass "
-                "counted=False to fst.files"
+                f"starts with a count of {head:,}, or has one further on, but then holds "
+                f"{records:,} records with {rows:,} rows, so it may be cut short. If the count is "
+                "merely out of date, pass counted=False to fst.files"
             )
 
-    def _columns(self, record: Any) -> list[dict[str, Any]]:
-        if not self.concat:
-            return [self.selection.columns(record)]
-        if isinstance(record, list):
-            return [self.selection.columns(item) for item in record]
-        columns = self.selection.columns(record)
-        if not all(isinstance(leaf, list) for leaf in columns.values()):
-            raise FileProblemError("does not hold lists of batches. Leave out concat=True")
-        return [{k: leaf[i] for k, leaf in columns.items()} for i in range(count_rows(columns))]
+    def _columns(self, record: Any) -> Iterator[dict[str, Any]]:
+        if self.entries:
+            yield from self.selection.rows(record)
+        elif not self.concat:
+            yield self.selection.columns(record)
+        elif isinstance(record, list):
+            yield from [self.selection.columns(item) for item in record]
+        else:
+            columns = self.selection.columns(record)
+            if not all(isinstance(leaf, list) for leaf in columns.values()):
+                raise FileProblemError("does not hold lists of batches. Leave out concat=True")
+            for number in range(count_rows(columns)):
+                yield {name: leaf[number] for name, leaf in columns.items()}
 
-    def _split_head(
-        self, records: Iterator[Any], path: str, size: int, only_file: bool
-    ) -> tuple[int | None, Iterator[Any]]:
-        """Return the count at the head of a file, if it has one, and the records that are data."""
+    def _split_head(self, records: Iterator[Any], file: File) -> tuple[int | None, Iterator[Any]]:
+        """Return the count at the head of a file, if it has one, and the records after it."""
         held = [next(records)]
 
         def rest() -> Iterator[Any]:
@@ -78,17 +122,21 @@ class Reading:
         head = int(held[0])
         if self.stack and not self.counted and all(map(_is_integer, held)):
             # One integer is a row if other files have more. Otherwise it may be all that is left.
-            label = len(held) == 1 and not only_file
-            if self.counted is False or label or not self._counts_integers(head, path, size):
+            label = len(held) == 1 and not file.alone
+            if self.counted is False or label or not self._counts_integers(head, file):
                 return None, rest()
         del held[0]
         return head, rest()
 
-    def _counts_integers(self, head: int, path: str, size: int) -> bool:
-        """In a file of integer labels, tell whether the first is a count or one of them."""
+    def _counts_integers(self, head: int, file: File) -> bool:
+        """In a file that starts with two integers, tell whether the first is a count or a label."""
         count = largest = 0
-        for record in itertools.islice(formats.records(path, size, self.trust), 1, None):
-            count, largest = count + 1, max(largest, record if _is_integer(record) else 0)
+        with self.opened(file) as found:
+            for record in itertools.islice(found, 1, None):
+                # No labels, then: the first run had nothing to append.
+                if head == 0 and not isinstance(record, int | float | np.number):
+                    return True
+                count, largest = count + 1, max(largest, record if _is_integer(record) else 0)
         if head > max(count, largest):
             raise FileProblemError(
                 f"holds {head:,} and then {count:,} smaller integers, so it may be cut short after "

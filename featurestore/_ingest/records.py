@@ -1,7 +1,7 @@
 """Finding the columns in a record: an array, or dicts, tuples and lists of arrays."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,7 +9,10 @@ import numpy as np
 from featurestore._base.arguments import listing
 from featurestore._base.optional import is_instance
 from featurestore._errors import ArgumentError, ArgumentTypeError
-from featurestore._ingest.formats.lazy import Field, Lazy, Unreadable
+from featurestore._format.limits import MAX_COLUMNS
+from featurestore._ingest.batching import is_written_as_text
+from featurestore._ingest.formats.arrow import index_name
+from featurestore._ingest.formats.lazy import Field, Held, Lazy, Unreadable
 from featurestore._ingest.formats.pt import TensorDataset
 from featurestore._ingest.problems import FileProblemError, UnevenError
 
@@ -60,6 +63,8 @@ class Selection:
                 leaves = _leaves(_entry(record, key), name if len(self.keys) > 1 else "")
                 _add(found, {name: leaves.popitem()[1]} if len(leaves) == 1 else leaves)
         if self.only is not None:
+            if self.only not in found:
+                found = {k: v for k, v in found.items() if not (isinstance(v, Lazy) and v.implied)}
             if len(found) != 1 and self.only not in found:
                 raise FileProblemError(
                     f"holds {listing(found)}, but column {self.only!r} needs one array. Choose it "
@@ -73,6 +78,52 @@ class Selection:
                 raise leaf.error
         return found
 
+    def entries(self, record: Any) -> tuple[Mapping[Any, Any], "Selection"]:
+        """Return the container whose entries are rows, and the selection to make from each.
+
+        A single key names that container if the record has one there.
+        """
+        if not isinstance(record, Mapping):
+            raise FileProblemError('has no named entries to be rows. Leave out entries="rows"')
+        if self.keys is not None and len(self.keys) == 1:
+            (key,) = self.keys.values()
+            if key in record or str(key).strip("/").partition("/")[0] in record:
+                inner = _entry(record, key)
+                return Selection(only=self.only).entries(inner)
+        return record, self
+
+    def rows(self, record: Any) -> Iterator[dict[str, Any]]:
+        """Yield the columns of each entry, with its name as `id`."""
+        container, selection = self.entries(record)
+        for name, entry in container.items():
+            try:
+                if entry is None:
+                    raise FileProblemError("holds no array. Remove it")
+                columns = {} if self.only == "id" else selection.columns(entry)
+                if "id" in columns:
+                    raise FileProblemError("has an 'id' of its own. Choose the others with key=")
+            except FileProblemError as error:
+                error.args = (f"has an entry {name!r:.80} that {error}",)
+                raise
+            yield columns | {"id": name} if self.only in (None, "id") else columns
+
+
+def index_columns(frame: Any) -> dict[Any, Any]:
+    """Return the levels of pandas' index that are data. Unnamed integers only number rows."""
+    found: dict[Any, Any] = {}
+    taken = set(getattr(frame, "columns", ()))
+    for level, name in enumerate(frame.index.names):
+        values = frame.index.get_level_values(level)
+        if name is None and values.inferred_type not in ("integer", "empty"):
+            found[index_name(taken | found.keys())] = values.to_series()
+        elif name is not None and name not in taken:
+            found[name] = values.to_series()
+    return found
+
+
+class _Index(Held):
+    implied = corrected = True
+
 
 def place_name(place: int) -> str:
     return "xy"[place] if 0 <= place < 2 else f"column_{place}"
@@ -85,7 +136,7 @@ def key_column(key: str | int) -> str:
 
 def _entry(record: Any, key: str | int) -> Any:
     """Return the entry at a key, or at a path such as "train/images"."""
-    parts = _parts(record)
+    parts: Mapping[Any, Any] | None = _parts(record)
     if parts is None and isinstance(record, list | tuple):
         parts = dict(enumerate(record))
     parts = parts or {}
@@ -98,9 +149,9 @@ def _entry(record: Any, key: str | int) -> Any:
     ):
         return list(parts.values())[key]
     first, _, rest = str(key).strip("/").partition("/")
-    for name, part in parts.items():
+    for name in [first] if first in parts else parts:
         if first == str(name) or (isinstance(name, int) and first == place_name(name)):
-            return _entry(part, rest) if rest else part
+            return _entry(parts[name], rest) if rest else parts[name]
     advice = f"Its keys are {listing(parts)}" if parts else "It is a single array: leave key= out"
     raise FileProblemError(f"has no entry {key!r:.80}. {advice}")
 
@@ -108,6 +159,7 @@ def _entry(record: Any, key: str | int) -> Any:
 def _leaves(node: Any, name: str) -> dict[str, Any]:
     if (parts := _parts(node)) is None:
         return {name or "x": node}
+    _check_count(len(parts), node)
     found: dict[str, Any] = {}
     by_place = not name and not isinstance(node, Mapping)
     for key, part in parts.items():
@@ -115,11 +167,24 @@ def _leaves(node: Any, name: str) -> dict[str, Any]:
         # A Hugging Face output has None for whatever was not asked for.
         if part is not None:
             _add(found, _leaves(part, f"{name}_{own}" if name else own))
+            _check_count(len(found), node)
     return found
 
 
+def _check_count(count: int, node: Any) -> None:
+    if count <= MAX_COLUMNS:
+        return
+    advice = 'If each entry is one row, pass entries="rows" to fst.files'
+    if is_instance(node, "pandas", "DataFrame") or getattr(node, "is_table", False):
+        advice = "Make one column of the features, as in fst.table(..., gather={'x': 'f*'})"
+    raise UnevenError(
+        f"holds {count:,} arrays or more, and a store has at most {MAX_COLUMNS:,} columns. "
+        f"{advice}; or choose some with key="
+    )
+
+
 def _add(found: dict[str, Any], leaves: dict[str, Any]) -> None:
-    if twice := found.keys() & leaves.keys():
+    if twice := [name for name in leaves if name in found]:
         raise FileProblemError(
             f"has two entries that would both be column {twice.pop()!r}. Name them with a dict "
             "for key="
@@ -127,19 +192,29 @@ def _add(found: dict[str, Any], leaves: dict[str, Any]) -> None:
     found |= leaves
 
 
-def _parts(node: Any) -> dict[Any, Any] | None:
+def _parts(node: Any) -> Mapping[Any, Any] | None:
     """Return a container's entries, or None if the node is the values of one column."""
     if isinstance(node, Lazy):
         return {name: Field(node, name) for name in node.fields} or None
     if isinstance(node, np.ndarray):
         return {name: node[name] for name in node.dtype.names or ()} or None
-    if isinstance(node, Mapping) or is_instance(node, "pandas", "DataFrame"):
-        return dict(node.items())
+    if isinstance(node, Mapping):
+        return node
+    if is_instance(node, "pandas", "DataFrame"):
+        if not node.columns.is_unique:
+            raise FileProblemError("holds a DataFrame with two columns of one name. Rename one")
+        index = {name: _Index(own.to_numpy()) for name, own in index_columns(node).items()}
+        return dict(node.items()) | index
     if isinstance(node, tuple) and hasattr(node, "_asdict"):
         return dict(node._asdict())
     if isinstance(node, list | tuple):
         return _parts_of_sequence(node)
-    if node is None or isinstance(node, _SCALARS) or hasattr(node, "shape"):
+    if (
+        node is None
+        or isinstance(node, _SCALARS)
+        or is_written_as_text(node)
+        or hasattr(node, "shape")
+    ):
         return None
     if isinstance(node, TensorDataset) or is_instance(node, "torch.utils.data", "TensorDataset"):
         return dict(enumerate(node.tensors))
@@ -166,14 +241,17 @@ def _parts_of_sequence(items: Sequence[Any]) -> dict[Any, Any] | None:
     # A list of samples becomes a list for each of their parts.
     columns: dict[Any, list[Any]] = {name: [] for name in first}
     for number, item in enumerate(items):
-        if (parts := _parts(item) or {}).keys() != first.keys():
+        if (parts := (_parts(item) or {}) if number else first).keys() != first.keys():
             raise UnevenError(
                 f"holds a list whose first item has {listing(first)}, but item {number:,} has "
                 f"{listing(parts)}. Give every item the same parts"
             )
         for name, part in parts.items():
             columns[name].append(part)
-    return {name: _Rows(values) for name, values in columns.items()}
+    # The indices of DataFrames in a list say nothing of the list's own rows.
+    return {
+        name: _Rows(values) for name, values in columns.items() if not isinstance(values[0], _Index)
+    }
 
 
 class _Rows(list[Any]):

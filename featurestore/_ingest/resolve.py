@@ -1,16 +1,26 @@
 """The source for whatever users pass as data. Stores and Columns arrive here as views."""
 
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
+import numpy as np
+
+from featurestore._base.arguments import listing
 from featurestore._base.optional import is_instance
-from featurestore._errors import ArgumentTypeError, SchemaError
+from featurestore._errors import ArgumentTypeError, SchemaError, warn
+from featurestore._format.limits import MAX_COLUMNS
+from featurestore._ingest import streams
 from featurestore._ingest.arrays import Arrays, DaskArrays, Iterated, Viewed
-from featurestore._ingest.base import Source
+from featurestore._ingest.base import Source, check_equal_counts
 from featurestore._ingest.datasets import Samples
+from featurestore._ingest.formats import RARER_SUFFIXES, SUFFIXES
 from featurestore._ingest.paired import Paired
 from featurestore._ingest.paths import is_path
-from featurestore._ingest.recipes import Recipe, files, shorthand
+from featurestore._ingest.records import index_columns
+from featurestore._ingest.specs import SourceSpec, files, shorthand
+from featurestore._ingest.tables.arrow import StreamedTable
+from featurestore._ingest.tables.base import TableOptions, too_many_columns
 from featurestore._plan.view import View
 from featurestore._write.values import as_columns
 
@@ -20,35 +30,92 @@ def resolve(data: Any) -> Source:
         data = shorthand(data)
     elif isinstance(data, list | tuple) and data and all(map(is_path, data)):
         data = files(data)
-    if isinstance(data, Recipe):
+    if isinstance(data, SourceSpec):
         return data._source()
     if isinstance(data, Source):
         return data
     if isinstance(data, View):
         return Viewed(data)
+    if streams.is_table(data):
+        return StreamedTable(data, TableOptions(keep_types=True), strict=False)
+    if is_instance(data, "pandas", "DataFrame"):
+        _check_frame(data)
     if (columns := as_columns(data)) is not None:
         return _side_by_side(columns)
     if isinstance(data, Iterator):
         return Iterated(data)
-    if Samples.takes(data):
+    if Samples.takes(data) or streams.needs_decoding(data):
         return Samples(data)
     if hasattr(data, "shape") and not is_instance(data, "pandas", "DataFrame"):
         return _side_by_side({"x": data})
     raise ArgumentTypeError(
         f"Cannot write a {type(data).__name__}. Pass a dict of columns such as {{'x': x, 'y': y}}, "
-        "a DataFrame with distinct column names, a Store, a path, fst.files(...), a torch Dataset, "
-        "or an iterator of dicts."
+        "a DataFrame with distinct column names, an Arrow stream, a Store, a path, fst.files(...), "
+        "a torch Dataset, or an iterator of dicts."
     )
+
+
+def _check_frame(frame: Any) -> None:
+    if len(frame.columns) > MAX_COLUMNS:
+        raise SchemaError(
+            f"The DataFrame {too_many_columns(frame.columns)}, or {{'x': frame.to_numpy()}}."
+        )
+    if index := index_columns(frame):
+        warn(
+            f"The DataFrame's index ({listing(index)}) is not stored. Call reset_index() to keep "
+            "it as a column, or reset_index(drop=True) to say that it is not wanted."
+        )
+
+
+def _check_file_names(columns: Mapping[str, Any]) -> None:
+    """A list of names is stored as text, which is seldom meant where it stands for features."""
+    named = [name for name, value in columns.items() if _names_array_files(value)]
+    if "x" not in named and len(named) < len(columns):
+        return
+    name = "x" if "x" in named else named[0]
+    first = next(iter(columns[name]))
+    found = f"Column {name!r} holds the names of files, such as {os.fspath(first)!r}"
+    advice = (
+        f"To read the files, pass {{{name!r}: fst.files(names)}}, with stack=True if each is one "
+        "row."
+    )
+    if not isinstance(first, str):
+        raise SchemaError(f"{found}. {advice} To store the names, convert them to str.")
+    lengths = {n: len(own) for n, own in columns.items() if _is_listed(own) or _has_rows(own)}
+    check_equal_counts(lengths, f"{found}. {advice}")
+    warn(f"{found}, and only the names are stored. {advice}")
+
+
+def _is_listed(value: Any) -> bool:
+    return isinstance(value, list | tuple) or is_instance(value, "pandas", "Series")
+
+
+def _has_rows(value: Any) -> bool:
+    return isinstance(value, Sized) and bool(getattr(value, "ndim", 0))
+
+
+def _names_array_files(value: Any) -> bool:
+    if not _is_listed(value) and not (isinstance(value, np.ndarray) and value.ndim == 1):
+        return False
+    first = next(iter(value), None)
+    suffixes = (*SUFFIXES, *RARER_SUFFIXES)
+    return is_path(first) and str(first).lower().endswith(suffixes) and os.path.isfile(str(first))
 
 
 def _side_by_side(columns: Mapping[str, Any]) -> Source:
     if not columns:
         raise SchemaError("There are no columns to write. Pass at least one, as in {'x': x}.")
+    _check_file_names(columns)
     sources: list[Source] = []
     lazy, arrays = {}, {}
     for name, value in columns.items():
-        if isinstance(value, Source | View | Recipe) or is_path(value):
+        if isinstance(value, Source | View | SourceSpec) or is_path(value):
             sources.append(resolve(value).as_column(name))
+        elif is_instance(value, "datasets", "Dataset"):
+            raise ArgumentTypeError(
+                f"{name!r} is a whole Hugging Face dataset. Pass it to fst.write by itself, as in "
+                f"fst.write(path, data[{name!r}]), or pass one of its columns."
+            )
         elif is_instance(value, "torch.utils.data", "Dataset"):
             sources.append(Samples(value).as_column(name))
         elif is_instance(value, "dask.array", "Array"):

@@ -10,8 +10,19 @@ from featurestore._base.rows import Array, Indices
 from featurestore._errors import MissingKeyError, SchemaError
 from featurestore._format.schema import ArraySpec
 from featurestore._format.times import TimeError, comparable
-from featurestore._plan.view import View
+from featurestore._plan.view import View, index_array
 from featurestore._read.scan import check_labels, scan_values
+
+
+def key_array(keys: Any) -> Array:
+    """Return a user's keys as a flat array, with each exactly as it was given."""
+    # NumPy would find one dtype for a list, which rounds integers and spells numbers among text.
+    if isinstance(keys, str | bytes | list | tuple):
+        found = np.array(keys, object).ravel()
+        plain = (isinstance(key, str | bytes | int | float | np.number) for key in found)
+        if all(plain) and not any(isinstance(key, np.timedelta64) for key in found):
+            return found
+    return np.atleast_1d(index_array(keys)).ravel()
 
 
 def locate(view: View, column: str, keys: Array, memory: int, *, where: str) -> Indices:
@@ -29,8 +40,7 @@ def locate(view: View, column: str, keys: Array, memory: int, *, where: str) -> 
             f"{where}: column {column!r} holds {spec.values.data_type}, so it cannot hold a key "
             f"such as {keys[:1].tolist()[0]!r}. Give keys of the same type."
         )
-    with np.errstate(all="ignore"):
-        cast = keys.astype(spec.dtype)
+    cast, exact = cast_exactly(keys, spec.dtype)
     wanted, inverse = np.unique(cast, return_inverse=True)
     numbers = {key: i for i, key in enumerate(wanted)} if spec.values.is_text else {}
     positions, counts = np.zeros(len(wanted), np.int64), np.zeros(len(wanted), np.int64)
@@ -42,7 +52,7 @@ def locate(view: View, column: str, keys: Array, memory: int, *, where: str) -> 
             positions[found[hits]] = hits + done
             np.add.at(counts, found[hits], 1)
             done += len(block)
-    absent = (counts[inverse] == 0) | (cast != keys)
+    absent = (counts[inverse] == 0) | ~exact
     if absent.any():
         raise MissingKeyError(
             f"{where}: no row has {column!r} equal to {_listed(keys[absent])}. Check "
@@ -73,18 +83,45 @@ def comparable_to(view: View, column: str, values: Any) -> Any:
 def _is_of_kind(keys: Array, spec: ArraySpec) -> bool:
     if spec.is_text:
         return all(isinstance(key, type(spec.blank)) for key in keys)
+    if keys.dtype == object:
+        return spec.dtype.kind not in "mM" and not isinstance(keys[0], str | bytes)
     return keys.dtype.kind in (spec.dtype.kind if spec.dtype.kind in "mM" else "biufc")
 
 
+def cast_exactly(keys: Array, dtype: np.dtype[Any]) -> tuple[Array, Array]:
+    """Return keys in a column's dtype, and a mask of those that it holds with no change."""
+    with np.errstate(all="ignore"):
+        if keys.dtype == dtype or dtype.kind in "OmM":
+            cast = keys.astype(dtype)
+            return cast, cast == keys
+        # Python compares an integer with a float exactly, where NumPy makes both floats.
+        given = keys.astype(object)
+        low, high = -np.inf, np.inf
+        if dtype.kind in "iu":
+            low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+        fitting = [
+            key if isinstance(key, complex) and dtype.kind == "c" else _within(key.real, low, high)
+            for key in given
+        ]
+        cast = np.array(fitting, dtype)
+        return cast, cast.astype(object) == given
+
+
+def _within(number: float, low: float, high: float) -> float:
+    """Return a number, or zero in place of one that converting would fail on."""
+    too_long = isinstance(number, int) and number.bit_length() > 1023
+    return number if low <= number <= high and not too_long else 0
+
+
 def _as_numbers(keys: Array, column: str, where: str) -> Array:
-    """Return keys that came as Python objects, as pandas often holds them, in a numeric dtype."""
+    """Return keys that came as objects, from a list or from pandas, as Python's own numbers."""
     if not all(isinstance(key, int | float | np.number) for key in keys):
         kinds = sorted({type(key).__name__ for key in keys})
         raise MissingKeyError(
             f"{where}: the keys for column {column!r} must be a list of text or a list of numbers, "
             f"but they are of type {listing(kinds)}. Leave out missing values."
         )
-    return np.array(keys.tolist())
+    return np.array([key.item() if isinstance(key, np.number) else key for key in keys], object)
 
 
 def _numbers_of(values: Array, wanted: Array, numbers: dict[Any, int]) -> Indices:

@@ -29,6 +29,7 @@ from featurestore._plan.budget import appender_memory, source_batch_bytes
 from featurestore._storage.base import Storage
 from featurestore._write.appender import Appender
 from featurestore._write.claim import Claim
+from featurestore._write.features import aligned
 from featurestore._write.options import WriteOptions
 from featurestore._write.values import (
     SparseRows,
@@ -70,8 +71,12 @@ class _Column:
     def map(self, step: Callable[[Appender], Appender]) -> "_Column":
         return _Column(step(self.values), self.offsets and step(self.offsets), self.precision)
 
-    def extended(self, rows: Rows) -> "_Column":
+    def extended(self, rows: Rows, given: Any = None) -> "_Column":
+        """`given` is what the rows were made from, which may name their features."""
         spec, values, offsets = self.values.spec, self.values, self.offsets
+        if isinstance(rows, np.ndarray) and rows is not given and len(rows):
+            spec, rows = aligned(spec, given, rows)
+            values = values if spec is values.spec else replace(values, spec=spec)
         items = rows.values if isinstance(rows, Ragged) else rows
         if len(items):
             _check_fit(spec, items, ragged=offsets is not None)
@@ -178,7 +183,7 @@ class Columns:
                 for rows in whole.dense_batches(size) if isinstance(whole, SparseRows) else [whole]:
                     if name not in columns or (len(rows) and columns[name].is_undecided):
                         columns[name] = self._defined(name, rows, len(given))
-                    columns[name] = columns[name].extended(rows)
+                    columns[name] = columns[name].extended(rows, batch[name])
         except UnfitError as error:
             raise SchemaError(
                 f"{self.location}: column {name!r} {error}. Nothing was appended. {error.advice}"

@@ -1,5 +1,6 @@
 """Whatever users pass for a column, as NumPy rows with the same values."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from featurestore._format.schema import BYTES, NUMBER_TYPES, TEXT, without_unit
 from featurestore._format.times import TIME_OBJECTS, TimeError, in_unit, times_of
 
 _KINDS = "numbers, bools, text, bytes, dates or durations"
+_TO_LIST = ("to_pylist", "as_py", "tolist", "to_list")
 
 
 class UnfitError(Exception):
@@ -53,10 +55,27 @@ def _is_scipy(value: Any) -> bool:
 
 
 def as_columns(data: Any) -> dict[str, Any] | None:
-    """Return the columns of a dict or a DataFrame, and None for anything else."""
-    if is_instance(data, "pandas", "DataFrame") and data.columns.is_unique:
-        return dict(data.items())
+    """Return the columns of a dict or a table, and None for anything else."""
+    if (labels := labels_of(data)) is not None and len(set(labels)) == len(labels):
+        return dict(zip(labels, _series_of(data), strict=True))
     return dict(data) if isinstance(data, Mapping) else None
+
+
+def labels_of(value: Any) -> list[Any] | None:
+    """Return the names of the columns of a table from pandas, Polars or pyarrow, or else None."""
+    if not hasattr(type(value), "columns"):
+        return None
+    if any(is_instance(value, library, "DataFrame") for library in ("pandas", "polars")):
+        return list(value.columns)
+    if any(is_instance(value, "pyarrow", kind) for kind in ("Table", "RecordBatch")):
+        return list(value.column_names)
+    return None
+
+
+def _series_of(table: Any) -> list[Any]:
+    if is_instance(table, "pandas", "DataFrame"):
+        return [series for _, series in table.items()]
+    return list(table.get_columns() if is_instance(table, "polars", "DataFrame") else table.columns)
 
 
 def as_array(value: Any) -> Array:
@@ -78,7 +97,7 @@ def as_ragged(value: Any) -> Ragged:
         value = value.unbind()
     if isinstance(value, str | bytes | Mapping) or not np.iterable(value):
         raise UnfitError(f"is ragged, but got a {type(value).__name__}", "Pass a list of arrays.")
-    given = list(value)
+    given = list(_exactly(value, np.asarray(value)) if _marks_gaps(value) else value)
     rows = [_to_numpy(row) for row in given]
     if any(row.ndim == 0 for row in rows):
         raise UnfitError("is ragged, but got a row that is one value", "Pass a list of arrays.")
@@ -184,15 +203,15 @@ def _cast(block: Array, target: Any) -> Array:
 def _to_numpy(value: Any) -> Array:
     if is_instance(value, "torch", "Tensor"):
         return _from_torch(value)
-    if is_instance(value, "pandas", "DataFrame") and value.shape[1]:
-        return _stacked([_to_numpy(series) for _, series in value.items()]).T
+    if labels_of(value):
+        return _stacked([_to_numpy(series) for series in _series_of(value)]).T
     if _is_scipy(value):
         value = value.toarray()
     if np.ma.is_masked(value):
         raise UnfitError("cannot hold masked values", "Fill them first, with .filled(np.nan).")
     if isinstance(value, list | tuple):
         return _from_items(value)
-    array = np.asarray(value, object if isinstance(value, str | bytes) else None)
+    array = _exactly(value, np.asarray(value, object if isinstance(value, str | bytes) else None))
     if array.dtype.name.startswith(("bfloat", "float8")):
         return array.astype(np.float32)
     if array.dtype.kind == "T" and hasattr(array.dtype, "na_object"):
@@ -205,6 +224,33 @@ def _to_numpy(value: Any) -> Array:
         raise _not_storable(value)
     items = _from_items(array.ravel().tolist())
     return items.reshape(*array.shape, *items.shape[1:])
+
+
+def _marks_gaps(value: Any) -> bool:
+    """Whether a value is of a library that gives NumPy floats for integers with gaps among them."""
+    library = type(value).__module__.partition(".")[0]
+    return library in ("pandas", "pyarrow", "polars") and labels_of(value) is None
+
+
+def _exactly(value: Any, array: Array) -> Array:
+    """Return what NumPy made of a value, unless an integer was rounded to make room for NaN."""
+    if array is not value and _marks_gaps(value) and _has_large_floats(array):
+        items = [next(getattr(value, name)() for name in _TO_LIST if hasattr(value, name))]
+        while items:
+            if isinstance(item := items.pop(), list):
+                items += item
+            elif isinstance(item, int | np.integer) and float(item) != int(item):
+                raise UnfitError(
+                    f"has missing values among integers, and as a float {item} would be rounded",
+                    "Fill the gaps, or convert the column to text.",
+                )
+    return array
+
+
+def _has_large_floats(array: Array) -> bool:
+    if array.dtype == object:
+        return any(_has_large_floats(row) for row in array.flat if isinstance(row, np.ndarray))
+    return array.dtype == np.float64 and bool((abs(array) >= 2**53).any())
 
 
 def _from_torch(tensor: Any) -> Array:
@@ -281,6 +327,12 @@ def _explaining_times() -> Iterator[None]:
 
 
 def _not_storable(item: Any) -> UnfitError:
+    if isinstance(item, os.PathLike):
+        return UnfitError(
+            f"got a path, {os.fspath(item)!r:.80}",
+            "To read such files, pass fst.files(paths) to fst.write. To store their names, convert "
+            "them to str.",
+        )
     return UnfitError(
         f"can hold {_KINDS}, but got {item!r:.60} ({type(item).__name__})",
         "Convert such values, and fill missing ones (NaN in floats, '' in text, NaT in dates).",

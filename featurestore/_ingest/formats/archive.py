@@ -1,4 +1,7 @@
-"""Members of a zip file as spans, with their checksums verified as they are read."""
+"""Members of a zip file as spans, with their checksums verified as they are read.
+
+The index is parsed here and not by `zipfile`, which holds about 500 bytes for every member.
+"""
 
 import contextlib
 import shutil
@@ -6,59 +9,121 @@ import struct
 import tempfile
 import zipfile
 import zlib
-from typing import IO, BinaryIO
+from collections.abc import Iterator
+from typing import IO, Any, BinaryIO, NamedTuple
 
-from featurestore._ingest.formats.lazy import Span, fill
+from featurestore._ingest.formats.lazy import Span, fill, whole_file
 from featurestore._ingest.problems import FileProblemError, damaged
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+_INDEX_ENTRY = struct.Struct("<4s4xHH4xIIIHHH8xI")
+_END = struct.Struct("<4s8xII2x")
+# The end record of a large archive, and the locator that follows it.
+_END_64 = struct.Struct("<4s36xQQ4s16x")
+_LARGE = 0xFFFFFFFF
+_MAX_COMMENT_BYTES = 0xFFFF
 _STEP_BYTES = 1 << 20
+
+
+class Member(NamedTuple):
+    name: str
+    flags: int
+    method: int
+    crc: int
+    size: int
+    compressed_size: int
+    offset: int
 
 
 class Archive:
     def __init__(self, file: BinaryIO) -> None:
-        self.file = file
-        try:
-            self.zip = zipfile.ZipFile(file)
-        except zipfile.BadZipFile as error:
-            raise damaged("the index at the end of the zip is missing or wrong") from error
-        self.members = {info.filename: info for info in self.zip.infolist() if not info.is_dir()}
+        self.file, self.whole = file, whole_file(file)
         self.resources = contextlib.ExitStack()
-        # zipfile would read the last of several archives, and pass over the others in silence.
-        if min((info.header_offset for info in self.zip.infolist()), default=0):
+        start = max(self.whole.size - _END_64.size - _END.size - _MAX_COMMENT_BYTES, 0)
+        tail = self.whole.read(start, self.whole.size - start)
+        if (end := tail.rfind(b"PK\x05\x06", 0, max(len(tail) - _END.size + 4, 0))) < 0:
+            raise damaged("the index at the end of the zip is missing")
+        _, size, offset = _END.unpack_from(tail, end)
+        if end >= _END_64.size:
+            magic, large_size, large_offset, locator = _END_64.unpack_from(tail, end - _END_64.size)
+            if (magic, locator) == (b"PK\x06\x06", b"PK\x06\x07"):
+                size, offset, end = large_size, large_offset, end - _END_64.size
+        if offset + size != start + end:
             raise FileProblemError(
                 "is damaged, or holds several zip archives end to end. Save each to a file of its "
                 "own"
             )
+        self._index = Span(file, offset, size)
 
-    def span(self, name: str) -> Span:
-        if (info := self.members.get(name)) is None:
-            raise damaged(f"its member {name!r:.80} is missing")
-        if info.flag_bits & 1:
+    def __iter__(self) -> Iterator[Member]:
+        place = 0
+        while place < self._index.size:
+            data = self._index.read(place, min(_STEP_BYTES, self._index.size - place))
+            # An entry has three fields of up to 64 KB, so one that starts before this is whole.
+            stop = len(data) if place + len(data) == self._index.size else len(data) - (1 << 18)
+            at = 0
+            while at < stop:
+                member, at = _parse_entry(data, at)
+                if not member.name.endswith("/"):
+                    yield member
+            place += at
+
+    def span(self, member: Member) -> Span:
+        if member.flags & 1:
             raise FileProblemError("is encrypted. Unpack it first")
-        if info.compress_type == zipfile.ZIP_STORED:
-            return _Stored(self.file, info)
-        return _Compressed(self, info)
+        magic, name, extra = _LOCAL_HEADER.unpack(
+            self.whole.read(member.offset, _LOCAL_HEADER.size)
+        )
+        start = member.offset + _LOCAL_HEADER.size
+        own_name = _decode(self.whole.read(start, name), member.flags)
+        start += name + extra
+        stored = member.method == zipfile.ZIP_STORED
+        # Deflate shrinks data 1,032 times at most.
+        most = member.compressed_size * {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1040}.get(
+            member.method, member.size
+        )
+        fits = start + member.compressed_size <= self.whole.size and member.size <= most
+        if magic != b"PK\x03\x04" or own_name != member.name or not fits:
+            raise damaged(f"the header of {member.name!r:.80} is wrong")
+        return _Stored(self.file, start, member) if stored else _Compressed(self, start, member)
 
-    def read(self, name: str) -> bytearray:
-        span = self.span(name)
+    def read(self, member: Member) -> bytearray:
+        span = self.span(member)
         data = span.read(0, span.size)
         span.verify()
         return data
 
     def close(self) -> None:
         self.resources.close()
-        self.zip.close()
+
+
+def _parse_entry(data: bytearray, at: int) -> tuple[Member, int]:
+    """Return the member whose entry in the index starts here, and where the next starts."""
+    magic, flags, method, crc, packed, size, name, extra, comment, offset = (
+        _INDEX_ENTRY.unpack_from(data, at)
+    )
+    at += _INDEX_ENTRY.size + name
+    if magic != b"PK\x01\x02" or at + extra + comment > len(data):
+        raise damaged("the index at the end of the zip is wrong")
+    numbers, field = [size, packed, offset], at
+    while _LARGE in numbers and field + 4 <= at + extra:
+        kind, length = struct.unpack_from("<HH", data, field)
+        if kind == 1:
+            large = iter(struct.unpack_from(f"<{numbers.count(_LARGE)}Q", data, field + 4))
+            numbers = [next(large) if n == _LARGE else n for n in numbers]
+        field += 4 + length
+    member = Member(_decode(data[at - name : at], flags), flags, method, crc, *numbers)
+    return member, at + extra + comment
+
+
+def _decode(name: bytearray, flags: int) -> str:
+    return name.decode("utf-8" if flags & 0x800 else "cp437")
 
 
 class _Stored(Span):
-    def __init__(self, file: BinaryIO, info: zipfile.ZipInfo) -> None:
-        file.seek(info.header_offset)
-        magic, name, extra = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
-        if magic != b"PK\x03\x04" or file.read(name).decode(_charset(info)) != info.orig_filename:
-            raise damaged(f"the header of {info.filename!r:.80} is wrong")
-        super().__init__(file, file.tell() + extra, info.file_size)
-        self._info = info
+    def __init__(self, file: BinaryIO, start: int, member: Member) -> None:
+        super().__init__(file, start, member.size)
+        self._member = member
         # The checksum of the first `_summed` bytes.
         self._crc = self._summed = 0
 
@@ -75,37 +140,53 @@ class _Stored(Span):
 
     def verify(self) -> None:
         # torch writes zero when it is told not to compute checksums.
-        if self._info.CRC:
+        if self._member.crc:
             self._sum_up_to(self.size)
-            if self._crc != self._info.CRC:
-                raise damaged(f"{self._info.filename!r:.80} fails its checksum")
+            if self._crc != self._member.crc:
+                raise damaged(f"{self._member.name!r:.80} fails its checksum")
 
 
-def _charset(info: zipfile.ZipInfo) -> str:
-    return "utf-8" if info.flag_bits & 0x800 else "cp437"
+class _Cursor:
+    """A place of its own in a file that several members are read from."""
+
+    def __init__(self, file: BinaryIO, place: int) -> None:
+        self._file, self._place = file, place
+
+    def read(self, size: int) -> bytes:
+        self._file.seek(self._place)
+        self._place += len(data := self._file.read(size))
+        return data
 
 
 class _Compressed(Span):
     """Inflated as it is read. zipfile verifies the checksum when it comes to the end."""
 
-    def __init__(self, archive: Archive, info: zipfile.ZipInfo) -> None:
-        self._archive, self._info, self.size = archive, info, info.file_size
+    def __init__(self, archive: Archive, start: int, member: Member) -> None:
+        self._archive, self._start, self._member, self.size = archive, start, member, member.size
         self._stream: IO[bytes] | None = None
         self._copy: IO[bytes] | None = None
         self._place = 0
+
+    def _inflated(self) -> Any:
+        member = self._member
+        info = zipfile.ZipInfo(member.name)
+        info.compress_type, info.CRC = member.method, member.crc
+        info.file_size, info.compress_size = member.size, member.compressed_size
+        cursor: Any = _Cursor(self._archive.file, self._start)
+        return zipfile.ZipExtFile(cursor, "r", info)
 
     def read_into(self, offset: int, out: memoryview) -> None:
         # Going back means inflating from the start, so a large member is then unpacked, once.
         if offset < self._place and self._copy is None and self.size > _STEP_BYTES:
             self._copy = self._archive.resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-            with self._archive.zip.open(self._info) as stream:
+            with self._inflated() as stream:
                 shutil.copyfileobj(stream, self._copy)
         if self._copy is not None:
             self._copy.seek(offset)
             fill(self._copy, out)
             return
         if self._stream is None or offset < self._place:
-            self._stream, self._place = self._archive.zip.open(self._info), 0
+            self._stream, self._place = self._inflated(), 0
         while self._place < offset:
             self.read(self._place, min(offset - self._place, _STEP_BYTES))
         for first in range(0, len(out), _STEP_BYTES):

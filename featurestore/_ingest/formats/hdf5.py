@@ -1,60 +1,250 @@
-"""HDF5, through h5py."""
+"""HDF5, through h5py. netCDF 4 and AnnData are conventions within it."""
 
 import contextlib
+import functools
+import math
 import os
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from featurestore._base.optional import require
-from featurestore._ingest.formats.lazy import Chunked, Lazy, Unreadable
+from featurestore._ingest.formats import limits, netcdf
+from featurestore._ingest.formats.lazy import Chunked, Entries, Held, Lazy, Unreadable
+from featurestore._ingest.formats.sparse import Sparse
 from featurestore._ingest.problems import FileProblemError
+
+# HDF5 counts its cache in the file's bytes, and an object takes some twenty times that in memory.
+_OBJECT_CACHE_BYTES = 1 << 18
 
 
 def records(path: str, trust: bool) -> Generator[Any, None, None]:
-    h5py = require("h5py", "Importing HDF5")
+    with opened(path) as file:
+        marked = any(name in file.attrs for name in ("_NCProperties", "_nc3_strict", "Conventions"))
+        yield _Group(file["/"], (), is_netcdf=marked or path.lower().endswith((".nc", ".nc4")))
+
+
+def opened(path: str) -> Any:
+    h5py = require("h5py", "Importing HDF5, netCDF 4 or MATLAB 7.3")
     try:
-        file = h5py.File(path, "r")
+        return h5py.File(path, "r")
     except OSError as error:
-        if "lock" in str(error) or "already open" in str(error):
-            raise FileProblemError("is open for writing. Close it first") from error
+        if "unable to lock" in str(error).lower() or "already open" in str(error):
+            raise FileProblemError(
+                "is open for writing, or its file system has no locks. Close it first, or set "
+                "HDF5_USE_FILE_LOCKING=FALSE"
+            ) from None
         raise
-    with file:
-        yield _tree(h5py, file, ())
 
 
-def _tree(h5py: Any, group: Any, above: tuple[Any, ...]) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
-    for name, node in group.items():
-        if node is None:
-            tree[name] = Unreadable(FileProblemError(f"has a broken link, {name!r}. Restore it"))
-        elif isinstance(node, h5py.Dataset):
-            tree[name] = _array(h5py, node)
-        elif isinstance(node, h5py.Group) and node not in (*above, group):
-            tree[name] = _tree(h5py, node, (*above, group))
-    return tree
+class _Group(Entries):
+    def __init__(self, group: Any, above: tuple[Any, ...], *, is_netcdf: bool) -> None:
+        if len(above) > limits.MAX_NESTING:
+            raise limits.too_deep()
+        super().__init__(len(group), self._links)
+        self._group, self._above, self._is_netcdf = group, above, is_netcdf
+
+    def attributes(self) -> Mapping[str, Any]:
+        return _attributes(self._group)
+
+    def __contains__(self, name: object) -> bool:
+        plain = isinstance(name, str) and name not in ("", ".") and "/" not in name
+        return plain and bool(self._group.id.links.exists(str(name).encode()))
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self:
+            raise KeyError(name)
+        return self._open(name)
+
+    def items(self) -> Any:
+        if not self._is_netcdf:
+            return super().items()
+        found = {name: self._open(name) for name in self if not _is_axis(self._group.get(name))}
+        for entry in found.values() if len(found) < len(self) else ():
+            if isinstance(entry, Lazy):
+                entry.corrected = True
+        return found.items()
+
+    def _links(self) -> Iterator[tuple[str, Callable[[], Any]]]:
+        """h5py's own iterator starts from the first link for each next one."""
+        from h5py import h5
+
+        names, group = bytearray(), self._group.id
+        tracked = group.get_create_plist().get_link_creation_order()
+        group.links.iterate(
+            lambda name: names.extend(name + b"\0"),
+            idx_type=h5.INDEX_CRT_ORDER if tracked else h5.INDEX_NAME,
+        )
+        if len(self) > 1000:
+            self._limit_cache()
+        start = 0
+        while (stop := names.find(0, start)) >= 0:
+            name, start = names[start:stop].decode(), stop + 1
+            yield name, functools.partial(self._open, name)
+
+    def _limit_cache(self) -> None:
+        import h5py
+
+        # The group's names are one entry of the cache, which every lookup needs.
+        size = _OBJECT_CACHE_BYTES + h5py.h5o.get_info(self._group.id).meta_size.obj.heap_size
+        file = self._group.file.id
+        config = file.get_mdc_config()
+        config.set_initial_size = True
+        config.initial_size = config.min_size = config.max_size = min(size, 128 << 20)
+        file.set_mdc_config(config)
+
+    def _open(self, name: str) -> Any:
+        import h5py
+
+        if (node := self._group.get(name)) is None:
+            _check_linked_file(self._group, name)
+            return Unreadable(FileProblemError(f"has a broken link, {name!r}. Restore it"))
+        if isinstance(node, h5py.Dataset):
+            return self._array(node)
+        if not isinstance(node, h5py.Group) or node in (*self._above, self._group):
+            return None
+        group = _Group(node, (*self._above, self._group), is_netcdf=self._is_netcdf)
+        return _encoded(node, group) if len(node.attrs) else group
+
+    def _array(self, dataset: Any) -> Lazy | None:
+        if dataset.shape is None:
+            return None
+        try:
+            check_readable(dataset)
+        except FileProblemError as error:
+            return Unreadable(error)
+        if self._is_netcdf:
+            return netcdf.variable(dataset.name, dataset, _attributes(dataset))
+        return Chunked(dataset, functools.partial(self._attributes_of, dataset))
+
+    def _attributes_of(self, dataset: Any) -> Mapping[str, Any]:
+        """Return a dataset's attributes, over those of the groups between it and the root."""
+        import h5py
+
+        found: dict[str, Any] = {}
+        for node in (*self._above, self._group, dataset)[1:]:
+            found |= _attributes(node)
+        if names := h5py.check_enum_dtype(dataset.dtype):
+            found.setdefault("names", names)
+        return found
 
 
-def _array(h5py: Any, dataset: Any) -> Lazy | None:
-    if dataset.shape is None:
-        return None
-    # HDF5 reads a virtual dataset's missing parts as its fill value, with no error.
-    for source in dataset.virtual_sources() if dataset.is_virtual else ():
-        if not _has_part(h5py, dataset.file, source.file_name, source.dset_name):
-            problem = (
-                f"takes {dataset.name!r} from {source.dset_name!r} in {source.file_name}, which is "
-                "missing or cannot be read. Restore it"
+def _attributes(node: Any) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name in netcdf.described(dict.fromkeys(node.attrs)):
+        try:
+            found[name] = node.attrs[name]
+        except (OSError, TypeError) as error:
+            # h5py has no type for it. No store can keep this either, so it is reported as dropped.
+            found[name] = error
+    return found
+
+
+def _is_axis(node: Any) -> bool:
+    """Whether a dataset of netCDF only stands for an axis, or labels one that is not the rows'."""
+    if not getattr(node, "is_scale", False):
+        return False
+    uses = node.attrs.get("REFERENCE_LIST", ())
+    return "not a netCDF variable" in str(node.attrs.get("NAME")) or any(use[1] for use in uses)
+
+
+def _encoded(node: Any, group: _Group) -> Any:
+    """Return the column that a group of AnnData stands for, or else the group."""
+    if "pandas_type" in node.attrs:
+        problem = FileProblemError(
+            f"has a DataFrame at {node.name!r}, in a layout of pandas' own. Pass "
+            "pandas.read_hdf(path) to fst.write"
+        )
+        return Entries.of({**group, "DataFrame": Unreadable(problem)}, {})
+    kind = node.attrs.get("encoding-type")
+    if kind in ("csr_matrix", "csc_matrix"):
+        return Sparse(kind[:3], node.attrs["shape"], dict(group.items()))
+    if kind == "categorical":
+        if ((codes := group["codes"].load()) < 0).any():
+            return Unreadable(FileProblemError(f"has gaps in {node.name!r}. Fill them in"))
+        column = Held(group["categories"].load()[codes])
+        column.corrected = True
+        return column
+    return group
+
+
+def check_readable(dataset: Any) -> None:
+    """Refuse a dataset that HDF5 would read as zeros with no error, or could not decode."""
+    import h5py
+
+    layout, size = dataset.id.get_create_plist(), dataset.dtype.itemsize
+    for code, _, _, name in map(layout.get_filter, range(layout.get_nfilters())):
+        if not h5py.h5z.filter_avail(code):
+            raise FileProblemError(
+                f"has {dataset.name!r} compressed with filter {code} ({name.decode():.40}), which "
+                "h5py lacks. Install hdf5plugin, and import it first"
             )
-            return Unreadable(FileProblemError(problem))
-    return Chunked(dataset)
+    if layout.get_layout() == h5py.h5d.VIRTUAL:
+        for source in dataset.virtual_sources():
+            _check_virtual_source(dataset, source)
+    elif layout.get_external_count():
+        _check_external_files(dataset)
+    elif (total := limits.array_bytes(dataset.shape, size)) > limits.FREE_BYTES:
+        stored = dataset.id.get_storage_size()
+        if dataset.chunks:
+            stored = dataset.id.get_num_chunks() * math.prod(dataset.chunks) * size
+        limits.check_expansion(total, stored, f"values of {dataset.name!r} that were never written")
 
 
-def _has_part(h5py: Any, whole: Any, file_name: str, name: str) -> bool:
-    # A name with % is a pattern, which stands for as many parts as there are.
-    if "%" in file_name + name:
-        return True
-    if file_name == ".":
-        return name in whole
-    for path in (os.path.join(os.path.dirname(whole.filename), file_name), file_name):
-        with contextlib.suppress(OSError), h5py.File(path, "r") as file:
-            return name in file
-    return False
+def _check_external_files(dataset: Any) -> None:
+    prefix = os.fsdecode(dataset.id.get_access_plist().get_efile_prefix())
+    left = dataset.size * dataset.id.get_type().get_size()
+    for name, offset, size in dataset.external:
+        path, needed = os.path.join(prefix, name), min(size, left)
+        left -= needed
+        if needed and not os.path.exists(path):
+            raise FileProblemError(
+                f"keeps {dataset.name!r} in {name}, which is missing. HDF5 looks for it from the "
+                "working directory, or from HDF5_EXTFILE_PREFIX"
+            )
+        if needed and (found := os.path.getsize(path)) < offset + needed:
+            raise FileProblemError(
+                f"keeps {dataset.name!r} in {name}, which is cut short: it has {found:,} bytes of "
+                f"{offset + needed:,}. Copy or save it again"
+            )
+
+
+def _check_virtual_source(dataset: Any, source: Any) -> None:
+    import h5py
+
+    # A name with % is a pattern, which stands for as many sources as there are.
+    if "%" in source.file_name + source.dset_name:
+        return
+    with contextlib.ExitStack() as stack:
+        file = dataset.file
+        if source.file_name != ".":
+            path = _beside(dataset, source.file_name)
+            file = path and stack.enter_context(opened(path))
+        found = file.get(source.dset_name) if file else None
+        shape = found.shape if isinstance(found, h5py.Dataset) else None
+    taken = f"takes {dataset.name!r} from {source.dset_name!r} in {source.file_name}, which is"
+    if shape is None:
+        raise FileProblemError(f"{taken} missing or cannot be read. Restore it")
+    # A mapping with no end follows its source's length.
+    if None in dataset.maxshape:
+        return
+    if source.src_space.get_select_type() == h5py.h5s.SEL_ALL:
+        short = math.prod(shape) < source.vspace.get_select_npoints()
+    else:
+        short = np.greater_equal(source.src_space.get_select_bounds()[1], shape).any()
+    if short:
+        raise FileProblemError(f"{taken} too short, with the shape {shape}. Restore it")
+
+
+def _check_linked_file(group: Any, name: str) -> None:
+    """h5py calls a link broken even if only the system failed to open its file. Raise that."""
+    target = getattr(group.get(name, getlink=True), "filename", None)
+    if target and (path := _beside(group, target)):
+        opened(path).close()
+
+
+def _beside(node: Any, name: str) -> str | None:
+    """Return the path of a file that an HDF5 file refers to, if it exists."""
+    paths = (os.path.join(os.path.dirname(node.file.filename), name), name)
+    return next(filter(os.path.isfile, paths), None)

@@ -1,18 +1,26 @@
-"""Arrays that stay in their files until rows are asked for."""
+"""Arrays, and containers of them, that stay in their files until they are asked for."""
 
 import abc
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, BinaryIO
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 
+from featurestore._base.caching import cached_property
 from featurestore._base.rows import Array, Ragged
+from featurestore._format.limits import MAX_COLUMNS
+from featurestore._ingest.formats.limits import array_bytes, check_expansion
 from featurestore._ingest.problems import damaged
 
 # Gaps between wanted values are read along with them, up to this much at a time.
 _SCRATCH_BYTES = 1 << 20
 _ALWAYS_WORTH_READING = 32 << 10
+# A mean size misleads where long strings follow short ones, so few are read at once.
+MOST_UNEVEN_ROWS = 1024
+# What a string takes beyond its text, as a Python object and while it is decoded.
+STRING_BYTES = 128
 
 
 class Lazy(abc.ABC):
@@ -25,6 +33,15 @@ class Lazy(abc.ABC):
     fields: Sequence[str] = ()
     # Whether `Ragged` rows are a fixed-shape column, unless the user names it as ragged.
     lists_may_be_regular = False
+    # Whether rows differ in size, so that `row_bytes` is only an estimate.
+    uneven = False
+    # Whether the file implies the column without holding it, as it does an index.
+    implied = False
+    # Whether the first release gave other rows for it. That enters an import's fingerprint.
+    corrected = False
+
+    def attributes(self) -> Mapping[str, Any]:
+        return {}
 
     @property
     def row_bytes(self) -> int:
@@ -52,6 +69,20 @@ class Field(Lazy):
         return self._whole.load()[self._name]
 
 
+class Held(Lazy):
+    """An array that is in memory already."""
+
+    def __init__(self, array: Array) -> None:
+        self._array, self.dtype = array, array.dtype
+        self.shape, self.itemsize = array.shape, array.itemsize
+
+    def read(self, start: int, stop: int) -> Array:
+        return self._array[start:stop]
+
+    def load(self) -> Array:
+        return self._array
+
+
 class Unreadable(Lazy):
     """An entry that is an error to choose, and that does not keep the others from being read."""
 
@@ -62,8 +93,71 @@ class Unreadable(Lazy):
         raise self.error
 
 
+# Yields each entry's name, and a function that opens it.
+Scan: TypeAlias = Callable[[], Iterator[tuple[str, Callable[[], Any]]]]
+
+
+class Entries(Mapping[str, Any]):
+    """A container whose entries are opened one at a time, as there may be millions."""
+
+    # Whether the entries are a table's columns, and so cannot be its rows.
+    is_table = False
+
+    def __init__(self, count: int, scan: Scan, attributes: Mapping[str, Any] | None = None) -> None:
+        self._count, self._scan, self._attributes = count, scan, attributes or {}
+
+    @classmethod
+    def of(cls, entries: Mapping[str, Any], attributes: Mapping[str, Any]) -> "Entries":
+        return _HeldEntries(entries, attributes)
+
+    def attributes(self) -> Mapping[str, Any]:
+        return self._attributes
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name, _ in self._scan())
+
+    def __contains__(self, name: object) -> bool:
+        return any(name == own for own in self)
+
+    def __getitem__(self, name: str) -> Any:
+        for own, open_entry in self._scan():
+            if own == name:
+                return open_entry()
+        raise KeyError(name)
+
+    def items(self) -> Any:
+        return ((name, open_entry()) for name, open_entry in self._scan())
+
+    def held_if_few(self, *, by_name: bool = False) -> "Entries":
+        """Open every entry now, which finds damage early, unless they are too many for columns."""
+        if len(self) > MAX_COLUMNS:
+            return self
+        held = dict(self.items())
+        return Entries.of(dict(sorted(held.items())) if by_name else held, self._attributes)
+
+
+class _HeldEntries(Entries):
+    def __init__(self, entries: Mapping[str, Any], attributes: Mapping[str, Any]) -> None:
+        self._entries, self._count, self._attributes = entries, len(entries), attributes
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
+    def __getitem__(self, name: str) -> Any:
+        return self._entries[name]
+
+    def items(self) -> Any:
+        return self._entries.items()
+
+
 class Span:
-    """A stretch of a file's bytes."""
+    """A range of a file's bytes."""
 
     def __init__(self, file: BinaryIO, offset: int, size: int) -> None:
         self._file, self._offset, self.size = file, offset, size
@@ -125,6 +219,7 @@ class Strided(Lazy):
         self.itemsize = dtype.itemsize if convert is None else dtype.itemsize + 4
         if math.prod(shape) and offset + self._extent(shape) > span.size:
             raise damaged(f"an array of shape {self.shape} runs past the end of its data")
+        check_expansion(array_bytes(shape, dtype.itemsize), span.size, "repeating values")
 
     def read(self, start: int, stop: int) -> Array:
         shape = (stop - start, *self.shape[1:])
@@ -165,27 +260,27 @@ class Strided(Lazy):
 
 
 class Streamed(Lazy):
-    """An array that is decoded in pieces of its own size, each of them once."""
+    """An array that is decoded in runs of rows of its own length, each of them once."""
 
     _stream: Iterator[Any] | None = None
     _held: Any = ()
     _place = 0
 
     @abc.abstractmethod
-    def pieces(self, start: int, rows: int) -> Iterator[Any]:
-        """Yield the rows from `start` on, about `rows` at a time, and at least one piece."""
+    def runs(self, start: int, rows: int) -> Iterator[Any]:
+        """Yield the rows from `start` on, about `rows` at a time, and at least one run."""
 
     def read(self, start: int, stop: int) -> Any:
         if self._stream is None or start != self._place or start == stop:
-            self._stream = self.pieces(start, max(stop - start, 1))
+            self._stream = self.runs(start, max(stop - start, 1))
             self._held = next(self._stream)
         parts, wanted = [], stop - start
         while len(self._held) < wanted:
             parts += [self._held] * bool(len(self._held))
             wanted -= len(self._held)
-            if (piece := next(self._stream, None)) is None:
+            if (run := next(self._stream, None)) is None:
                 raise damaged("it has fewer rows than it says")
-            self._held = piece
+            self._held = run
         parts.append(self._held[:wanted])
         self._held, self._place = self._held[wanted:], stop
         return parts[0] if len(parts) == 1 else _join(parts)
@@ -203,15 +298,27 @@ def _join(parts: list[Any]) -> Any:
 class Chunked(Streamed):
     """An array of h5py or zarr, read up to the ends of its chunks where memory allows."""
 
-    def __init__(self, array: Any) -> None:
-        self._array, self.shape = array, tuple(array.shape)
-        self.itemsize = 128 if array.dtype.kind in "OTS" else array.dtype.itemsize
-        self.fields = array.dtype.names or ()
+    def __init__(self, array: Any, attributes: Callable[[], Mapping[str, Any]] = dict) -> None:
+        self._array, self.shape, self._attributes = array, tuple(array.shape), attributes
+        dtype = array.dtype
+        self.itemsize = dtype.itemsize + STRING_BYTES * (dtype.kind in "OTSMm")
+        self.fields, self.uneven = dtype.names or (), dtype.kind in "OT"
+
+    def attributes(self) -> Mapping[str, Any]:
+        return self._attributes()
+
+    @cached_property
+    def row_bytes(self) -> int:
+        size = math.prod(self.shape[1:]) * self.itemsize
+        if not self.uneven or not self.shape or not math.prod(self.shape):
+            return size
+        first = self._array[: min(self.shape[0], 16)]
+        return size + sum(map(sys.getsizeof, first.flat)) // len(first)
 
     def load(self) -> Any:
-        return super().load() if self.shape else np.asarray(self._array[()])
+        return self._array[:] if self.shape else np.asarray(self._array[()])
 
-    def pieces(self, start: int, rows: int) -> Iterator[Any]:
+    def runs(self, start: int, rows: int) -> Iterator[Any]:
         chunk = self._array.chunks or (1, *self.shape[1:])
         # One chunk is decoded whole in any case. A band of narrow chunks can be far larger.
         fits = max(2 * rows, 2 * math.prod(chunk) // max(math.prod(self.shape[1:]), 1))

@@ -1,5 +1,6 @@
 """NumPy's `.npy`, also with several arrays saved to one handle."""
 
+import functools
 import io
 import math
 import threading
@@ -29,19 +30,11 @@ def array_at(span: Span, place: int, trust: bool) -> tuple[Any, int]:
     magic = span.read(place, 8)
     if not magic.startswith(b"\x93NUMPY"):
         raise damaged(f"no array starts at byte {place:,}")
-    old = magic[6] == 1
-    length = span.read(place + 8, 2 if old else 4)
+    length = span.read(place + 8, 2 if magic[6] == 1 else 4)
     place += 8 + len(length)
     if (size := int.from_bytes(length, "little")) > _MAX_HEADER_BYTES:
         raise damaged("its header is too long")
-    parse = npy_format.read_array_header_1_0 if old else npy_format.read_array_header_2_0
-    text = bytes(span.read(place, size))
-    # Version 3 is version 2 in UTF-8, and NumPy has no public parser for it.
-    if magic[6] == 3:
-        text = text.decode().encode("ascii", "backslashreplace")
-    header = io.BytesIO(len(text).to_bytes(len(length), "little") + text)
-    with _PARSING:
-        shape, fortran, dtype = parse(header, _MAX_HEADER_BYTES)
+    shape, fortran, dtype = _parse_header(magic[6], bytes(span.read(place, size)))
     place += size
     if dtype.hasobject:
         if not trust:
@@ -54,3 +47,16 @@ def array_at(span: Span, place: int, trust: bool) -> tuple[Any, int]:
         return array if array.ndim else array.item(), place + rest.tell()
     strides = row_major(shape[::-1])[::-1] if fortran else row_major(shape)
     return Strided(span, place, dtype, shape, strides), place + math.prod(shape) * dtype.itemsize
+
+
+# Parsing takes longer than reading a small array, and a row for each file repeats one header.
+@functools.lru_cache(4)
+def _parse_header(version: int, text: bytes) -> tuple[tuple[int, ...], bool, Any]:
+    old = version == 1
+    parse = npy_format.read_array_header_1_0 if old else npy_format.read_array_header_2_0
+    # Version 3 is version 2 in UTF-8, and NumPy has no public parser for it.
+    if version == 3:
+        text = text.decode().encode("ascii", "backslashreplace")
+    header = io.BytesIO(len(text).to_bytes(2 if old else 4, "little") + text)
+    with _PARSING:
+        return parse(header, _MAX_HEADER_BYTES)

@@ -1,138 +1,131 @@
-"""Parquet, through pyarrow. A list column gives vectors, and lists of lists give matrices."""
+"""Parquet, through pyarrow."""
 
-from collections.abc import Generator, Iterator
+import collections
+import contextlib
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from featurestore._base.optional import require
-from featurestore._base.rows import Array, Ragged
-from featurestore._ingest.formats.lazy import Streamed
-from featurestore._ingest.problems import FileProblemError, too_long_for_gaps
+from featurestore._ingest.formats.arrow import ArrowColumn, ArrowTable
+from featurestore._ingest.formats.lazy import MOST_UNEVEN_ROWS, STRING_BYTES, Entries
+from featurestore._ingest.problems import damaged
 
 _BUFFER_BYTES = 1 << 20
+# pyarrow holds a page of each column in any case, and each batch costs time for each column.
+_WIDE_COLUMNS, _LEAST_WIDE_ROWS = 1000, 128
 
 
-def records(path: str, trust: bool) -> Generator[Any, None, None]:
-    with open_file(path) as file:
-        yield {name: ParquetColumn(file, name) for name in column_names(file)}
+def records(
+    path: str, trust: bool, partition: Mapping[str, Any] | None = None, keep_types: bool = False
+) -> Generator[Any, None, None]:
+    with opened(path, partition or {}) as table:
+        columns = {name: ArrowColumn(table, name, keep_types=keep_types) for name in table.names}
+        record = Entries.of(columns, table.attributes())
+        record.is_table = True
+        yield record
 
 
-def open_file(path: str) -> Any:
+@contextlib.contextmanager
+def opened(path: str, partition: Mapping[str, Any]) -> Iterator["ParquetTable"]:
+    with _open(path) as file:
+        yield ParquetTable(path, file, partition)
+
+
+def _open(path: str, **options: Any) -> Any:
     parquet = require("pyarrow.parquet", "Importing Parquet")
     # With a buffer, pyarrow reads a page at a time and not a row group.
     return parquet.ParquetFile(
-        path, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+        path,
+        buffer_size=_BUFFER_BYTES,
+        pre_buffer=False,
+        page_checksum_verification=True,
+        **options,
     )
 
 
-def column_names(file: Any) -> list[str]:
-    # pandas saves an index that has no name under this one.
-    names = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
-    if len(set(names)) < len(names):
-        raise FileProblemError("has two columns of one name. Rename one")
-    return names
+class ParquetTable(ArrowTable):
+    def __init__(self, path: str, file: Any, partition: Mapping[str, Any]) -> None:
+        self._path, self._file, metadata = path, file, file.metadata
+        self._groups = [metadata.row_group(n) for n in range(metadata.num_row_groups)]
+        if (rows := sum(group.num_rows for group in self._groups)) != metadata.num_rows:
+            raise damaged(f"its footer counts {metadata.num_rows:,} rows, and its groups {rows:,}")
+        super().__init__(file.schema_arrow, rows, partition)
+        # Parquet stores each leaf of a nested column as a column of its own.
+        self._leaves = collections.defaultdict(list)
+        self._kinds = list(metadata.schema)
+        for leaf, names in enumerate(file.reader.column_paths):
+            self._leaves[names[0]].append(leaf)
+        self._sizes: dict[tuple[str, ...], int] = {}
 
+    def is_uneven(self, names: Sequence[str]) -> bool:
+        kinds = (self._kinds[leaf] for name in names for leaf in self._leaves[name])
+        return any(own.physical_type == "BYTE_ARRAY" or own.max_repetition_level for own in kinds)
 
-def _batches(file: Any, name: str, start: int, rows: int) -> Iterator[Any]:
-    """Yield one column from a row on, as Arrow arrays, and at least one."""
-    import pyarrow
-
-    first, skip = 0, start
-    while first < file.num_row_groups and skip >= (size := file.metadata.row_group(first).num_rows):
-        first, skip = first + 1, skip - size
-    if first == file.num_row_groups:
-        yield pyarrow.array([], file.schema_arrow.field(name).type)
-    for group in range(first, file.num_row_groups):
-        for batch in file.iter_batches(rows, [group], [name], use_threads=False):
-            if skip < len(batch):
-                yield batch.column(name)[skip:]
-            skip = max(skip - len(batch), 0)
-
-
-class ParquetColumn(Streamed):
-    """With `gaps`, missing numbers become NaN and missing text ''. `text` makes numbers text."""
-
-    # Nothing in the schema says whether the lists are all of one length.
-    lists_may_be_regular = True
-
-    def __init__(self, file: Any, name: str, *, gaps: bool = False, text: bool = False) -> None:
-        self._file, self._name, self._gaps, self._text = file, name, gaps, text
-        metadata = file.metadata
-        self.shape = (metadata.num_rows,)
-        leaves = [
-            leaf
-            for leaf in range(metadata.num_columns)
-            if f"{metadata.schema.column(leaf).path}.".startswith(f"{name}.")
-        ]
-        parts = [
-            metadata.row_group(group).column(leaf)
-            for group in range(metadata.num_row_groups)
-            for leaf in leaves
-        ]
-        # While it decodes, pyarrow holds each value twice, with the levels of the lists around it.
-        size = sum(
-            part.total_uncompressed_size
-            + part.num_values * (24 + 104 * ("BYTE" in part.physical_type))
-            for part in parts
-        )
-        self.itemsize = size // max(metadata.num_rows, 1)
-
-    def pieces(self, start: int, rows: int) -> Iterator[Any]:
-        for values in _batches(self._file, self._name, start, rows):
-            yield self._convert(values, np.arange(start, start + len(values)), outer=True)
-            start += len(values)
-
-    def _convert(self, values: Any, rows: Array, *, outer: bool = False) -> Any:
-        """`rows` has the row that each value is in, for messages."""
-        import pyarrow
-        from pyarrow import compute, types
-
-        kind = values.type
-        if isinstance(kind, pyarrow.FixedShapeTensorType):
-            flat = self._convert(values.storage, rows)
-            axes = kind.permutation or range(len(kind.shape))
-            return flat.reshape(len(flat), *kind.shape).transpose(0, *(a + 1 for a in axes))
-        if isinstance(kind, pyarrow.BaseExtensionType):
-            return self._convert(values.storage, rows, outer=outer)
-        if types.is_dictionary(kind):
-            return self._convert(values.dictionary_decode(), rows, outer=outer)
-        if types.is_temporal(kind) or types.is_decimal(kind):
-            return self._convert(values.cast("string"), rows)
-        is_text = types.is_string(kind) or types.is_large_string(kind) or kind == "string_view"
-        is_whole = types.is_integer(kind) or types.is_boolean(kind)
-        if self._text and outer and (is_whole or types.is_floating(kind)):
-            cells = [None if n is None or n != n else str(n) for n in values.to_pylist()]
-            return self._convert(pyarrow.array(cells, "string"), rows)
-        if self._gaps and is_text:
-            values = values.fill_null("")
-        elif self._gaps and is_whole:
-            try:
-                values = values.cast("float64")
-            except pyarrow.ArrowInvalid:
-                raise too_long_for_gaps(self._name) from None
-        elif values.null_count and not types.is_floating(kind):
-            row = rows[values.is_null().to_numpy(zero_copy_only=False).argmax()]
-            raise FileProblemError(
-                f"has no value in column {self._name!r} at row {row:,}. Fill it in, leave the "
-                f"column out, or read the file with fst.table(..., optional=[{self._name!r}])"
+    def row_bytes(self, names: Sequence[str]) -> int:
+        """Return what a row takes while it is decoded, in the row group where that is most."""
+        if (key := tuple(names)) not in self._sizes:
+            leaves = [leaf for name in names for leaf in self._leaves[name]]
+            sizes = (
+                sum(self._decoded_bytes(number, leaf) for leaf in leaves) // group.num_rows
+                for number, group in enumerate(self._groups)
+                if group.num_rows
             )
-        if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
-            lengths = compute.list_value_length(values).to_numpy()
-            items = self._convert(values.flatten(), np.repeat(rows, lengths))
-            if outer:
-                return Ragged.from_lengths(items, lengths)
-            if len(lengths) and (odd := lengths != lengths[0]).any():
-                raise FileProblemError(
-                    f"has inner lists of different lengths in column {self._name!r} at row "
-                    f"{rows[odd.argmax()]:,}. Only the outer lists may differ: pad the others"
-                )
-            return items.reshape(
-                len(lengths), *lengths[:1] if len(lengths) else (0,), *items.shape[1:]
-            )
-        if types.is_nested(kind):
-            raise FileProblemError(
-                f"holds {kind} in column {self._name!r}, which a store cannot. Leave it out, by "
-                "choosing the other columns"
-            )
-        return values.to_numpy(zero_copy_only=False)
+            # A column that is not stored may be text.
+            self._sizes[key] = max(sizes, default=0) or STRING_BYTES
+        return self._sizes[key]
+
+    def _decoded_bytes(self, number: int, leaf: int) -> int:
+        group, kind = self._groups[number], self._kinds[leaf]
+        chunk = group.column(leaf)
+        if chunk.num_values != group.num_rows and not kind.max_repetition_level:
+            raise damaged(f"a group counts {group.num_rows:,} rows, and has {chunk.num_values:,}")
+        # pyarrow holds each value twice, with the levels of the lists around it.
+        each = 24
+        if "BYTE" in kind.physical_type:
+            each = STRING_BYTES + 2 * max(kind.length or 0, 0)
+        if kind.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page:
+            each += 2 * self._longest_in_dictionary(number, leaf)
+        return int(chunk.total_uncompressed_size + chunk.num_values * each)
+
+    def _longest_in_dictionary(self, number: int, leaf: int) -> int:
+        """A dictionary holds a string once, so the stored size says nothing of the decoded one."""
+        from pyarrow import compute
+
+        if (size := self._groups[number].column(leaf).total_uncompressed_size) < 1024:
+            return int(size)
+        with _open(self._path, metadata=self._file.metadata, read_dictionary=[leaf]) as file:
+            batches = file.reader.iter_batches(1, [number], [leaf], use_threads=False)
+            values = next(batches).column(0)
+        while not hasattr(values, "dictionary"):
+            if hasattr(values, "storage"):
+                values = values.storage
+            elif hasattr(values, "values"):
+                values = values.values
+            elif hasattr(values, "field"):
+                values = values.field(0)
+            else:
+                return 0
+        # The dictionary comes with the first value that is not null.
+        if not len(values.dictionary):
+            return min(int(size), 1 << 14)
+        return int(compute.max(compute.binary_length(values.dictionary)).as_py())
+
+    def stored_batches(self, names: Sequence[str], start: int, size: int) -> Iterator[Any]:
+        rows = max(size // self.row_bytes(names), 1)
+        if self.is_uneven(names):
+            rows = min(rows, MOST_UNEVEN_ROWS)
+        elif len(names) > _WIDE_COLUMNS:
+            rows = max(rows, _LEAST_WIDE_ROWS)
+        leaves = [leaf for name in names for leaf in self._leaves[name]]
+        for number, group in enumerate(self._groups):
+            if start >= group.num_rows:
+                start -= group.num_rows
+                continue
+            found = 0
+            for batch in self._file.reader.iter_batches(rows, [number], leaves, use_threads=False):
+                found += len(batch)
+                if start < len(batch):
+                    yield batch[start:] if start else batch
+                start = max(start - len(batch), 0)
+            if found != group.num_rows:
+                raise damaged(f"a group counts {group.num_rows:,} rows, and has {found:,}")

@@ -1,4 +1,4 @@
-"""A file of one pickle, or of many that were appended to it."""
+"""A file of one pickle, or of many that were appended to it, or of what joblib made of one."""
 
 import io
 import pickle
@@ -15,6 +15,8 @@ class _Trusting(pickle.Unpickler):
         # torch's own function would put a tensor back on the GPU that saved it.
         if (module, name) == ("torch.storage", "_load_from_bytes"):
             return lambda data: pt.load_with_torch(io.BytesIO(data))
+        if module.startswith("joblib.numpy_pickle"):
+            raise unpickle.JoblibError
         try:
             return super().find_class(module, name)
         except (ImportError, AttributeError) as error:
@@ -28,8 +30,28 @@ def load(file: BinaryIO, trust: bool) -> Any:
     except UntrustedError:
         if not trust:
             raise
-    file.seek(start)
-    return _Trusting(file, encoding="latin-1").load()
+    try:
+        file.seek(start)
+        return _Trusting(file, encoding="latin-1").load()
+    except unpickle.JoblibError:
+        file.seek(start)
+        return _load_with_joblib(file)
+
+
+def _load_with_joblib(file: BinaryIO) -> Any:
+    import joblib
+
+    try:
+        return joblib.load(file)
+    except (ImportError, AttributeError) as error:
+        raise pt.missing_class(error) from error
+
+
+def joblib_records(file: BinaryIO, trust: bool) -> Generator[Any, None, None]:
+    """Yield the one record of a file that joblib compressed."""
+    if not trust:
+        raise unpickle.JoblibError
+    yield _load_with_joblib(file)
 
 
 def records(file: BinaryIO, trust: bool) -> Generator[Any, None, None]:

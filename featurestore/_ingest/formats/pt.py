@@ -9,7 +9,7 @@ import io
 import operator
 import pickle
 from collections.abc import Callable, Generator, Mapping
-from typing import IO, Any, BinaryIO, Literal
+from typing import Any, BinaryIO, Literal
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from featurestore._base.rows import Array
 from featurestore._ingest.formats import unpickle
 from featurestore._ingest.formats.archive import Archive
 from featurestore._ingest.formats.lazy import Lazy, Span, Strided, whole_file
+from featurestore._ingest.formats.limits import checked_shape
 from featurestore._ingest.formats.narrow import ELEMENTS, Element
 from featurestore._ingest.formats.unpickle import Call, Sealed
 from featurestore._ingest.problems import FileProblemError, UntrustedError, damaged
@@ -68,7 +69,7 @@ class _Tensor(Sealed, Lazy):
     ) -> None:
         self._storage, self._offset, self._strides = storage, offset, strides
         self._element, self._flags = _element(kind), dict(flags or {})
-        self.shape = tuple(shape)
+        self.shape = checked_shape(shape)
         self.dtype = self._element.stored if self._element.widen is None else np.dtype(np.float32)
         self.itemsize = self._element.stored.itemsize + 4 * (self._element.widen is not None)
 
@@ -150,8 +151,8 @@ _TRUSTED_NAMES = {**NAMES, "torch.utils.data.dataset.TensorDataset": TensorDatas
 
 
 class _Unpickler(unpickle.Unpickler):
-    def __init__(self, file: IO[bytes], names: Mapping[str, Any]) -> None:
-        super().__init__(file, names)
+    def __init__(self, file: BinaryIO, names: Mapping[str, Any], stored: int = 0) -> None:
+        super().__init__(file, names, stored)
         self.storages: dict[str, _Storage] = {}
 
     def persistent_load(self, reference: Any) -> _Storage:
@@ -187,30 +188,34 @@ def missing_class(error: Exception) -> FileProblemError:
 
 
 def is_zip(archive: Archive) -> bool:
-    return any(name.endswith("data.pkl") for name in archive.members)
+    return any(member.name.endswith("data.pkl") for member in archive)
 
 
 def zip_record(archive: Archive, trust: bool) -> Any:
-    index = min((name for name in archive.members if name.endswith("data.pkl")), key=len)
+    members = {member.name: member for member in archive}
+    index = min((name for name in members if name.endswith("data.pkl")), key=len)
     folder = index.removesuffix("data.pkl")
-    if f"{folder}constants.pkl" in archive.members:
+    if f"{folder}constants.pkl" in members:
         raise FileProblemError(
             "is a TorchScript model, not data. Save its outputs, and import those"
         )
 
+    stored = sum(member.size for member in members.values())
+
     def lazily(names: Mapping[str, Any]) -> Any:
-        unpickler = _Unpickler(io.BytesIO(archive.read(index)), names)
+        unpickler = _Unpickler(io.BytesIO(archive.read(members[index])), names, stored)
         try:
             record = unpickler.load()
         except UntrustedError:
-            for name in archive.members if trust else ():
-                archive.span(name).verify()
+            for member in archive if trust else ():
+                archive.span(member).verify()
             raise
-        big = (
-            f"{folder}byteorder" in archive.members and archive.read(f"{folder}byteorder") == b"big"
-        )
+        order = members.get(f"{folder}byteorder")
+        big = order is not None and archive.read(order) == b"big"
         for key, storage in unpickler.storages.items():
-            storage.span = archive.span(f"{folder}data/{key}")
+            if (data := members.get(f"{folder}data/{key}")) is None:
+                raise damaged("a tensor's data is missing")
+            storage.span = archive.span(data)
             storage.byte_order = ">" if big else "<"
             if storage.span.size < storage.size:
                 raise damaged("a tensor's data is too short")

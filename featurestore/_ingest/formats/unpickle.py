@@ -3,19 +3,35 @@
 A pickle reaches code only through the names that it imports. Here each allowed name is a stand-in
 of ours, and any other is refused. NumPy's own constructors are not allowed, since they will make
 object pointers out of a file's bytes.
+
+The instructions are run by Python's own unpickler and not by its twin in C, which has no place for
+a check: it crashes on a deeply nested key, and allocates whatever an index or a length asks for.
 """
 
 import collections
+import itertools
 import math
 import pickle
-from collections.abc import Callable, Mapping
-from typing import IO, Any
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, BinaryIO, ClassVar
 
 import numpy as np
 
-from featurestore._base.rows import Array
-from featurestore._ingest.formats.lazy import Lazy
+from featurestore._ingest.formats import limits
+from featurestore._ingest.formats.lazy import Held, Lazy, fill, whole_file
 from featurestore._ingest.problems import FileProblemError, UntrustedError, damaged
+
+# What each object counts for, towards the limit on expansion.
+_OBJECT_BYTES = 64
+_NUMBERS = {int, float, bool, type(None)}
+_FLOAT = np.dtype([("instruction", "S1"), ("value", ">f8")])
+_FLOATS = re.compile(rb"(?:G.{8})++", re.DOTALL)
+
+
+class JoblibError(UntrustedError):
+    def __init__(self) -> None:
+        super().__init__("arrays in joblib's own format, which only joblib.load reads")
 
 
 class Sealed:
@@ -45,30 +61,20 @@ class _Dtype:
         self.dtype = self.dtype.newbyteorder(state[1])
 
 
-class PickledArray(Lazy):
+class PickledArray(Held):
     """What a pickled NumPy array becomes. Its values come after it is made."""
 
     def __init__(self, *placeholders: Any) -> None:
-        self._keep(np.empty(0))
+        super().__init__(np.empty(0))
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         shape, kind, fortran, data = state[-4:]
         if not _numpy_dtype(kind).hasobject:
-            self._keep(_from_buffer(data, kind, shape, "F" if fortran else "C").load())
-        elif type(data) is list and len(data) == math.prod(shape):
-            self._keep(np.fromiter(data, object, len(data)).reshape(shape))
+            super().__init__(_from_buffer(data, kind, shape, "F" if fortran else "C").load())
+        elif type(data) is list and len(data) == math.prod(limits.checked_shape(shape)):
+            super().__init__(np.fromiter(data, object, len(data)).reshape(shape))
         else:
             raise damaged("an array has the wrong number of values")
-
-    def _keep(self, array: Array) -> None:
-        self._array, self.dtype = array, array.dtype
-        self.shape, self.itemsize = array.shape, array.itemsize
-
-    def read(self, start: int, stop: int) -> Array:
-        return self._array[start:stop]
-
-    def load(self) -> Array:
-        return self._array
 
 
 def _numpy_dtype(kind: Any) -> np.dtype[Any]:
@@ -77,16 +83,17 @@ def _numpy_dtype(kind: Any) -> np.dtype[Any]:
     return kind.dtype
 
 
-def _from_buffer(data: Any, kind: Any, shape: Any, order: Any, axes: Any = None) -> PickledArray:
+def _from_buffer(data: Any, kind: Any, shape: Any, order: Any, axes: Any = None) -> Held:
     # Python 2 wrote bytes as str.
     data = data.encode("latin-1") if isinstance(data, str) else data
-    dtype, result = _numpy_dtype(kind), PickledArray()
+    dtype = _numpy_dtype(kind)
+    limits.check_expansion(
+        limits.array_bytes(limits.checked_shape(shape), dtype.itemsize), len(data), "empty values"
+    )
     flat = np.frombuffer(data, dtype) if dtype.itemsize else np.zeros(math.prod(shape), dtype)
-    array = (
+    return Held(
         flat.reshape(shape, order=order) if axes is None else flat.reshape(shape).transpose(axes)
     )
-    result._keep(array)
-    return result
 
 
 def _bytes(text: str | bytes = b"", encoding: str = "latin1") -> bytes:
@@ -113,20 +120,146 @@ NAMES: Mapping[str, Any] = {
 }
 
 
-class Unpickler(pickle.Unpickler):
-    """Loads one record. A second would be given objects of the first, through the memo."""
+def _measure(node: Any, depth: int, seen: dict[int, tuple[int, int]]) -> tuple[int, int]:
+    """Return an object's size with every repeated part spelled out, and its levels of nesting."""
+    children: Iterable[Any]
+    if isinstance(node, str | bytes | bytearray):
+        return _OBJECT_BYTES + len(node), 0
+    if isinstance(node, list | tuple | set | frozenset):
+        children = node
+    elif isinstance(node, dict):
+        children = itertools.chain(dict.keys(node), dict.values(node))
+    elif isinstance(node, Held) and node.dtype.hasobject:
+        children = node.load().flat
+    elif isinstance(node, Lazy):
+        return _OBJECT_BYTES + limits.array_bytes(node.shape, node.itemsize), 0
+    else:
+        return _OBJECT_BYTES, 0
+    if (found := seen.get(id(node))) is None:
+        if depth > limits.MAX_NESTING:
+            raise limits.too_deep()
+        size, height = _OBJECT_BYTES, 0
+        if isinstance(node, list | tuple) and _NUMBERS.issuperset(map(type, node)):
+            size += _OBJECT_BYTES * len(node)
+        else:
+            for child in children:
+                own, levels = _measure(child, depth + 1, seen)
+                size, height = size + own, max(height, levels)
+        found = seen[id(node)] = size, height + 1
+    if found[1] > limits.MAX_NESTING:
+        raise limits.too_deep()
+    return found
 
-    def __init__(self, file: IO[bytes], names: Mapping[str, Any]) -> None:
+
+_Base: Any = pickle._Unpickler
+_Instruction = Callable[[Any], None]
+
+
+def _measuring(code: bytes, operands: slice) -> dict[int, _Instruction]:
+    """Return an instruction that first measures the items of the stack that it hashes or passes."""
+    run = _Base.dispatch[code[0]]
+
+    def instruction(self: "Unpickler") -> None:
+        for operand in self.stack[operands]:
+            self.count(operand)
+        run(self)
+
+    return {code[0]: instruction}
+
+
+class Unpickler(_Base):  # type: ignore[misc]
+    """Loads one record. A second would be given objects of the first, through the memo.
+
+    `stored` is the size of all that the record may refer to, if that is more than the file.
+    """
+
+    def __init__(self, file: BinaryIO, names: Mapping[str, Any], stored: int = 0) -> None:
         super().__init__(file, encoding="latin-1")
-        self._names = names
+        self._file, self._names, self._size = file, names, whole_file(file).size
+        self._stored, self._expanded = max(stored, self._size), 0
+        self.stack: list[Any] = []
+        self.metastack: list[Any] = []
+        self.readline, self.append, self.proto = file.readline, self.stack.append, 0
+
+    def load(self) -> Any:
+        read, dispatch = self._file.read, self.dispatch
+        while (code := read(1)) != pickle.STOP:
+            if not code:
+                raise EOFError("it ends too early")
+            if (instruction := dispatch.get(code[0])) is None:
+                raise pickle.UnpicklingError(f"{code!r} is no instruction")
+            instruction(self)
+        self.count(record := self.stack.pop())
+        return record
+
+    def read(self, size: int) -> bytes:
+        if size > 255:
+            self._check_left(size)
+        if len(data := self._file.read(size)) != size:
+            raise EOFError("it ends too early")
+        return data
+
+    def _check_left(self, size: int) -> None:
+        if size > self._size - self._file.tell():
+            raise EOFError("it ends too early")
+
+    def count(self, node: Any) -> None:
+        """Count an object towards the limits."""
+        self._expanded += _measure(node, 0, {})[0]
+        limits.check_expansion(self._expanded, self._stored, "repeating values")
 
     def find_class(self, module: str, name: str) -> Any:
         module = module.replace("numpy.core.", "numpy._core.").replace("__builtin__", "builtins")
         if (found := self._names.get(f"{module}.{name}")) is not None:
             return found
         if module.startswith("joblib.numpy_pickle"):
-            raise FileProblemError(
-                "was saved by joblib, in a format of its own. Load it with joblib.load, and pass "
-                "the arrays to fst.write"
-            )
+            raise JoblibError
         raise UntrustedError(f"a pickled {f'{module}.{name}'!r:.120}")
+
+    def get_extension(self, code: int) -> None:
+        raise UntrustedError("an object from the extension registry")
+
+    def _frame(self) -> None:
+        # A frame only says how much may be read ahead, and the file is buffered already.
+        self._check_left(int.from_bytes(self.read(8), "little"))
+
+    def _bytearray(self) -> None:
+        self._check_left(size := int.from_bytes(self.read(8), "little"))
+        fill(self._file, memoryview(data := bytearray(size)))
+        self.append(data)
+
+    def _floats(self) -> None:
+        """Take a whole run of floats at once, which keeps lists of numbers fast."""
+        start = self._file.seek(-1, 1)
+        data = self._file.read(1 << 13)
+        if (run := _FLOATS.match(data)) is None:
+            raise EOFError("it ends too early")
+        self.stack += np.frombuffer(run[0], _FLOAT)["value"].tolist()
+        self._file.seek(start + run.end())
+
+    def _put(self, index: int) -> None:
+        if not 0 <= index <= self._size:
+            raise FileProblemError(
+                f"is damaged: it numbers an object {index:,}, and the limit is the pickle's size, "
+                f"{self._size:,} bytes. Copy or save it again"
+            )
+        self.memo[index] = self.stack[-1]
+
+    dispatch: ClassVar[dict[int, _Instruction]] = {
+        **_Base.dispatch,
+        pickle.FRAME[0]: _frame,
+        pickle.BYTEARRAY8[0]: _bytearray,
+        pickle.BINFLOAT[0]: _floats,
+        pickle.PUT[0]: lambda self: self._put(int(self.readline())),
+        pickle.LONG_BINPUT[0]: lambda self: self._put(int.from_bytes(self.read(4), "little")),
+        **_measuring(pickle.SETITEM, slice(-2, -1)),
+        **_measuring(pickle.SETITEMS, slice(0, None, 2)),
+        **_measuring(pickle.DICT, slice(0, None, 2)),
+        **_measuring(pickle.ADDITEMS, slice(None)),
+        **_measuring(pickle.FROZENSET, slice(None)),
+        **_measuring(pickle.INST, slice(None)),
+        **_measuring(pickle.OBJ, slice(None)),
+        **_measuring(pickle.REDUCE, slice(-1, None)),
+        **_measuring(pickle.BUILD, slice(-1, None)),
+        **_measuring(pickle.BINPERSID, slice(-1, None)),
+    }

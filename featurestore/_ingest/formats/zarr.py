@@ -1,7 +1,8 @@
 """Zarr arrays and groups, of version 2 or 3. An intact feature store is read by our own reader."""
 
-import contextlib
+import base64
 import json
+import math
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -9,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from featurestore._base.rows import Ragged
-from featurestore._errors import ArgumentError, CorruptStoreError, StoreNotFoundError
-from featurestore._format.metadata import OURS, ROOT_KEY, check_attrs
+from featurestore._errors import CorruptStoreError, StoreNotFoundError
+from featurestore._format.metadata import OURS, ROOT_KEY
 from featurestore._format.schema import offsets_name
-from featurestore._ingest.formats.lazy import Chunked, Lazy, Unreadable
+from featurestore._ingest.formats import limits, netcdf
+from featurestore._ingest.formats.lazy import Chunked, Entries, Lazy, Unreadable
 from featurestore._ingest.problems import FileProblemError, UntrustedError, damaged
 from featurestore._plan.view import View
 from featurestore._read.opening import open_snapshot
@@ -36,7 +38,8 @@ def intact_store(path: str) -> View | None:
 
 def record(path: str, trust: bool) -> Any:
     if (view := intact_store(path)) is not None:
-        return {name: _Column(view.select([name])) for name in view.columns}
+        columns = {name: _Column(view.select([name])) for name in view.columns}
+        return Entries.of(columns, view.snapshots[0].attrs)
     import zarr
 
     try:
@@ -58,34 +61,26 @@ def _is_array(path: str) -> bool:
         return bool(json.load(file)["node_type"] == "array")
 
 
-def attributes(path: str) -> dict[str, Any]:
-    """Return those of a node's attributes that a store can keep."""
-    import zarr
-
-    kept: dict[str, Any] = {}
-    for name, value in zarr.open(path, mode="r").attrs.items():
-        with contextlib.suppress(ArgumentError):
-            kept |= check_attrs({name: value})
-    return kept
+def _attributes(node: Any) -> dict[str, Any]:
+    return {name: value for name, value in netcdf.described(node.attrs).items() if name != OURS}
 
 
-def _tree(group: Any, trust: bool) -> dict[str, Any]:
+def _tree(group: Any, trust: bool) -> Entries:
     import zarr
 
     nodes = dict(sorted(group.members()))
     arrays = {name: node for name, node in nodes.items() if isinstance(node, zarr.Array)}
-    # xarray keeps the labels along each axis as an array of the axis's name. Those are not rows.
-    inner_axes = {axis for array in arrays.values() for axis in _axes(array)[1:]}
+    axes = {name: own for name, array in arrays.items() if (own := _axes(array))}
     tree: dict[str, Any] = {
         name: _array(node, trust) if name in arrays else _tree(node, trust)
         for name, node in nodes.items()
-        if not (name in inner_axes and name in arrays and _axes(node) == (name,))
+        if not netcdf.labels_an_inner_axis(name, axes)
     }
     for name, array in arrays.items():
         ours = array.attrs.get(OURS)
         if isinstance(ours, dict) and ours.get("kind") == "ragged" and offsets_name(name) in tree:
             tree[name] = _RaggedArray(tree[name], tree.pop(offsets_name(name)))
-    return tree
+    return Entries.of(tree, _attributes(group))
 
 
 def _axes(array: Any) -> tuple[str, ...]:
@@ -104,7 +99,29 @@ def _array(array: Any, trust: bool) -> Lazy:
         )
     if not trust and any("pickle" in name for name in _codec_names(array.metadata.to_dict())):
         return Unreadable(UntrustedError("an array whose chunks are pickles"))
-    return Chunked(array)
+    if (size := limits.array_bytes(array.shape, array.dtype.itemsize)) > limits.FREE_BYTES:
+        # A chunk that was never written takes no room, so each file counts for what it can hold.
+        files = sum(len(names) for *_, names in os.walk(os.path.join(array.store.root, array.path)))
+        stored = (files - 1) * math.prod(array.shards or array.chunks) * array.dtype.itemsize
+        try:
+            limits.check_expansion(size, stored, "chunks that were never written")
+        except FileProblemError as error:
+            return Unreadable(error)
+    if OURS in array.attrs or not _axes(array):
+        return Chunked(array, lambda: _attributes(array))
+    return netcdf.variable(array.path, array, _attributes(array) | _fill_value(array))
+
+
+def _fill_value(array: Any) -> dict[str, Any]:
+    """Return the value that marks a gap, from where xarray keeps it in each version of Zarr."""
+    if array.metadata.zarr_format == 3:
+        if isinstance(fill := array.attrs.get("_FillValue"), str) and array.dtype.kind == "f":
+            return {"_FillValue": np.frombuffer(base64.b64decode(fill), "<f8")[0]}
+        return {}
+    # Zero is also what zarr chooses by itself, and then it is a value like any other.
+    fill = array.fill_value
+    scaled = any(key in array.attrs for key in netcdf.SCALING)
+    return {"_FillValue": fill} if fill is not None and (fill or scaled) else {}
 
 
 def _missing_shard(array: Any) -> int | None:

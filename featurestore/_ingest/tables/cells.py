@@ -44,6 +44,16 @@ _TO_PLAIN = {
     ",": str.maketrans(",", ".", f".{_SPACES}"),
 }
 
+# Cells on lines of their own, which are all short integers, or all numbers with this decimal mark.
+_ALL_SHORT = re.compile(r"(?:[-+]?+(?:0|[1-9][0-9]{0,14}+)\n)*+")
+_ALL_PLAIN = {
+    mark: re.compile(
+        rf"(?:[-+]?+(?:(?:0|[1-9][0-9]{{0,14}}+)(?:[{mark}][0-9]*+)?+|[{mark}][0-9]++)"
+        r"(?:[eE][-+]?+[0-9]{1,2}+)?+\n)*+"
+    )
+    for mark in _STYLES
+}
+
 Convert = Callable[[Sequence[str]], Array]
 
 
@@ -110,17 +120,15 @@ class Evidence:
         if not self._fractions and ("missing" in kinds or not kinds & {"whole", "long"}):
             return as_text
         mark = self._decimal_mark(separator, decimal)
-        table = _TO_PLAIN[mark]
-        whole = mark not in self._fractional and not kinds & {"empty", "missing", "infinite"}
+        table, whole = _TO_PLAIN[mark], self._is_whole(mark)
         if "long" in kinds and not whole:
             return as_text
+        dtype = np.int64 if whole else np.float64
+        return lambda cells: np.array([_number(cell, table, whole) for cell in cells], dtype)
 
-        def number(cell: str) -> float:
-            if _WORDS.get((cell := _in_ascii(cell)).lower()) in ("empty", "missing"):
-                return np.nan
-            return (int if whole else float)(cell.translate(table))
-
-        return lambda cells: np.array(list(map(number, cells)), np.int64 if whole else np.float64)
+    def _is_whole(self, mark: str) -> bool:
+        gaps = self._first.keys() & {"empty", "missing", "infinite"}
+        return mark not in self._fractional and not gaps
 
     def _decimal_mark(self, separator: str, decimal: str | None) -> str:
         kinds, marks = self._first.keys(), self._marks
@@ -146,3 +154,65 @@ class Evidence:
             f"has {cell!r:.60} in column {self._name!r} on line {line:,}, {problem}; or keep the "
             f"column as it is written, with text=[{self._name!r}]"
         )
+
+
+class Features(Evidence):
+    """The same for cells that are gathered into one column, and so must all be numbers."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name, text=False)
+        # Whether NumPy can convert every cell as it is, but for the decimal mark.
+        self._plain = True
+
+    def see_plain(self, cells: Sequence[str], line: int) -> bool:
+        """See a whole row at once if it is plainly numbers, and return whether it was."""
+        joined = "\n".join(cells) + "\n"
+        if _ALL_SHORT.fullmatch(joined):
+            self.see(cells[0], line)
+            return True
+        for mark in sorted(self._marks):
+            if _ALL_PLAIN[mark].fullmatch(joined):
+                # Once a cell allows just this mark, the others have nothing to add.
+                for cell in cells:
+                    self.see(cell, line)
+                    if self._marks == self._fractional & self._marks == {mark}:
+                        break
+                return True
+        return False
+
+    def see_number(self, cell: str, line: int) -> bool:
+        """See one cell, and return whether it is a number, a bool or a gap."""
+        self.see(cell, line)
+        self._plain = False
+        return "word" not in self._first
+
+    def converter(self, separator: str, decimal: str | None) -> Convert:
+        kinds = set(self._first)
+        if kinds == {"bool"}:
+            return super().converter(separator, decimal)
+        mark = self._decimal_mark(separator, decimal)
+        whole = bool(kinds) and self._is_whole(mark)
+        if "long" in kinds and not whole:
+            raise self._doubt("long", "which would be rounded among floats. Leave it out")
+        dtype, table = np.int64 if whole else np.float64, _TO_PLAIN[mark]
+
+        def convert(cells: Sequence[str]) -> Array:
+            if self._plain:
+                return np.array("\n".join(cells).translate(table).split(), dtype)
+            return np.array([_number(cell, table, whole) for cell in cells], dtype)
+
+        return convert
+
+    def _doubt(self, kind: str, problem: str) -> FileProblemError:
+        cell, line = self._first[kind]
+        return FileProblemError(
+            f"has {cell!r:.60} on line {line:,}, among the columns gathered as {self._name!r}, "
+            + problem
+        )
+
+
+def _number(cell: str, table: dict[int, int | None], whole: bool) -> float:
+    word = (cell := _in_ascii(cell)).lower()
+    if (kind := _WORDS.get(word)) in ("empty", "missing"):
+        return np.nan
+    return word == "true" if kind == "bool" else (int if whole else float)(cell.translate(table))

@@ -1,0 +1,54 @@
+"""The lines of a text file."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator
+
+from featurestore._ingest.formats.limits import MAX_LINE_CHARACTERS
+from featurestore._ingest.problems import FileProblemError
+
+DEFAULT_ENCODING = "utf-8-sig"
+# A file's layout is found from this many lines, or from fewer if they are long.
+_HEAD_LINES, _LEAST_HEAD_LINES, _HEAD_CHARACTERS = 200, 8, 1 << 20
+
+
+@contextlib.contextmanager
+def lines(path: str, encoding: str) -> Iterator[Iterator[str]]:
+    """Yield a file's lines, with their ends as they are."""
+    try:
+        with open(path, encoding=encoding, newline="") as file:
+            yield map(_checked, iter(functools.partial(file.readline, MAX_LINE_CHARACTERS), ""))
+    except UnicodeError:
+        raise _not_text(encoding) from None
+
+
+def _checked(line: str) -> str:
+    if len(line) == MAX_LINE_CHARACTERS:
+        raise FileProblemError(
+            f"has a line that passes the limit of {MAX_LINE_CHARACTERS:,} characters. Check that "
+            "it is a table, with a row on each line"
+        )
+    return line
+
+
+def head(path: str, encoding: str) -> list[str]:
+    """Return the first lines of a file."""
+    found, size, long = [], 0, 0
+    with lines(path, encoding) as every:
+        for line in itertools.islice(every, _HEAD_LINES):
+            if "\0" in line:
+                raise _not_text(encoding)
+            found.append(line)
+            size, long = size + len(line), long + (len(line) > 1000)
+            if size > _HEAD_CHARACTERS and long >= _LEAST_HEAD_LINES:
+                break
+    return found
+
+
+def _not_text(encoding: str) -> FileProblemError:
+    return FileProblemError(
+        f"is not text in the encoding {encoding.removesuffix('-sig')}. Save it as CSV UTF-8, or "
+        "name its encoding to fst.table: encoding='cp1252' for Excel's plain CSV in western "
+        "languages, or encoding='utf-16' for its Unicode Text"
+    )

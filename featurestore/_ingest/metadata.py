@@ -1,0 +1,155 @@
+"""What files say of their arrays, found without reading the rows."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from featurestore._base.arguments import listing
+from featurestore._errors import ArgumentError, warn
+from featurestore._format.metadata import check_attrs
+from featurestore._ingest import formats
+from featurestore._ingest.formats.lazy import Entries, Lazy
+from featurestore._ingest.formats.netcdf import SCALING
+from featurestore._ingest.paths import Listing
+from featurestore._ingest.problems import blaming
+from featurestore._ingest.reading import File, Reading
+
+# Past this many files, opening each before the import would hold up its start for too long.
+MOST_SURVEYED = 2000
+# An attribute is kept up to this size, so that a few large ones do not fill a store's `attrs`.
+_MOST_VALUES = 100_000
+
+
+@dataclass
+class Metadata:
+    origin: str
+    # The attributes that all the files agree on. A column's own are a dict under its name.
+    attrs: dict[str, Any] = field(default_factory=dict)
+    dropped: set[str] = field(default_factory=set)
+    # The columns for which the first release gave other rows, or none.
+    corrected: list[str] = field(default_factory=list)
+    # The columns that have a scale or an offset, in a file that does not say how to apply it.
+    scaled: set[str] = field(default_factory=set)
+
+    @classmethod
+    def of(cls, files: Listing, file: Callable[[int], File], reading: Reading) -> Self:
+        self, corrected = cls(files.name(0)), set[str]()
+        # The first file of each suffix stands for the others, so that plain arrays cost nothing.
+        telling: dict[str, bool] = {}
+        for index, path in enumerate(itertools.islice(files.paths, MOST_SURVEYED)):
+            found: dict[str, Any] = {}
+            with blaming(files.name(index)):
+                if (suffix := os.path.splitext(path)[1]) not in telling:
+                    telling[suffix] = formats.has_metadata(path) or _has_frame(path, reading)
+                    # Only under such a name did the first release read it, with its axes reversed.
+                    corrected.update([""] * (suffix != ".mat" and formats.is_matlab(path)))
+                if telling[suffix]:
+                    with reading.opened(file(index)) as records:
+                        found = self._survey(next(records), reading, corrected)
+            self._agree(found, first=not index)
+        if len(files.paths) > MOST_SURVEYED:
+            self._agree({}, first=False)
+        self.corrected = sorted(corrected)
+        return self
+
+    def _survey(self, record: Any, reading: Reading, corrected: set[str]) -> dict[str, Any]:
+        found = self._storable(record)
+        if isinstance(record, int | np.integer):
+            return found
+        if reading.entries:
+            for columns in itertools.islice(reading.selection.rows(record), 1):
+                self.dropped.update(name for leaf in columns.values() for name in _of(leaf))
+            return found
+        listed = reading.concat and isinstance(record, list) and record
+        columns = reading.selection.columns(record[0] if listed else record)
+        corrected.update(
+            n for n, leaf in columns.items() if isinstance(leaf, Lazy) and leaf.corrected
+        )
+        if (only := reading.selection.only) is not None:
+            found |= self._storable(columns[only])
+            self._note_scale(only, found)
+            return {only: found} if found else {}
+        for name, leaf in columns.items():
+            if own := self._storable(leaf):
+                self._note_scale(name, own)
+                if leaf is not record:
+                    self.dropped.update([name] * (name in found))
+                    found[name] = own
+        return found
+
+    def _note_scale(self, column: str, attributes: Mapping[str, Any]) -> None:
+        if any(name in attributes for name in SCALING):
+            self.scaled.add(column)
+
+    def _storable(self, node: Any) -> dict[str, Any]:
+        kept, given = {}, _of(node)
+        for name, value in given.items():
+            with contextlib.suppress(ArgumentError, UnicodeDecodeError):
+                if getattr(value, "size", 1) <= _MOST_VALUES:
+                    kept.update(check_attrs({name: _decoded(value)}))
+        self.dropped |= given.keys() - kept.keys()
+        return kept
+
+    def _agree(self, found: dict[str, Any], *, first: bool) -> None:
+        """Keep only the attributes that one more file has too."""
+        agreed = found if first else _common(self.attrs, found)
+        self.dropped.update(_missing(self.attrs, agreed), _missing(found, agreed))
+        self.attrs = agreed
+
+    def warn(self) -> None:
+        if self.dropped:
+            warn(
+                f"The attributes {listing(sorted(self.dropped), 6)} of {self.origin} are not "
+                "stored. Only those are kept that are small, fit JSON, and are the same for every "
+                "file and entry. Pass any others in attrs=, or as a column."
+            )
+        if self.scaled:
+            warn(
+                f"{self.origin} has a scale_factor or an add_offset for "
+                f"{listing(sorted(self.scaled))}, which is not applied, as the file is not from "
+                "netCDF or xarray. The raw values are stored, with the attributes in attrs."
+            )
+
+
+def _has_frame(path: str, reading: Reading) -> bool:
+    """Whether a pickle seems to hold a DataFrame, whose index the first release left out."""
+    if not reading.trust:
+        return False
+    with open(path, "rb") as file:
+        return b"DataFrame" in file.read(1 << 16)
+
+
+def _of(node: Any) -> Mapping[str, Any]:
+    return node.attributes() if isinstance(node, Entries | Lazy) else {}
+
+
+def _decoded(value: Any) -> Any:
+    """HDF5 gives text of a fixed length as bytes."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "SO":
+        value = value.tolist()
+    if isinstance(value, list):
+        return list(map(_decoded, value))
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def _common(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
+    found = {}
+    for name in ours.keys() & theirs.keys():
+        if ours[name] == theirs[name]:
+            found[name] = ours[name]
+        elif all(isinstance(own[name], dict) for own in (ours, theirs)):
+            found |= {name: inner} if (inner := _common(ours[name], theirs[name])) else {}
+    return {name: found[name] for name in ours if name in found}
+
+
+def _missing(attributes: dict[str, Any], kept: dict[str, Any]) -> Iterator[str]:
+    for name, value in attributes.items():
+        if isinstance(value, dict):
+            yield from _missing(value, kept.get(name, {}))
+        elif name not in kept:
+            yield name

@@ -1,0 +1,72 @@
+"""A table of labels or features, in which some columns may name a file for each row."""
+
+import os
+from typing import Any
+
+from featurestore._base.optional import is_instance
+from featurestore._ingest import streams
+from featurestore._ingest.base import Source, Zipped
+from featurestore._ingest.files import Files
+from featurestore._ingest.formats import foreign, text, vectors
+from featurestore._ingest.partitions import Partitions
+from featurestore._ingest.paths import Listing, absolute, expand, folder_of
+from featurestore._ingest.problems import FileProblemError, blaming
+from featurestore._ingest.reading import Reading
+from featurestore._ingest.tables.arrow import ParquetFiles, StreamedTable
+from featurestore._ingest.tables.base import Table, TableOptions
+from featurestore._ingest.tables.frame import Frame
+from featurestore._ingest.tables.textfiles import TextTable, VectorTable
+
+
+def source(table: Any, root: Any, options: TableOptions, reading: Reading) -> Source:
+    own: Table
+    if is_instance(table, "pandas", "DataFrame"):
+        own, folder = Frame(table, options), os.getcwd()
+    elif streams.is_table(table):
+        own, folder = StreamedTable(table, options), os.getcwd()
+    else:
+        own, folder = _from_path(table, options), folder_of(table)
+    folder = folder if root is None else absolute(root)
+    samples = [
+        Files(own.listing(column, folder), reading).as_column(name)
+        for name, column in options.files.items()
+    ]
+    return Zipped([*samples, own] if own.kept or own.gathered else samples) if samples else own
+
+
+def _from_path(table: Any, options: TableOptions) -> Table:
+    path, *others = paths = expand(table)
+    with blaming(path):
+        with open(path, "rb") as file:
+            start = file.read(128)
+        if start.startswith(b"PAR1"):
+            return ParquetFiles(Listing.of(paths), Partitions.find([table], paths), options)
+        if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+            raise FileProblemError(
+                "is a workbook or a zip file. Save it as CSV, or pass pandas.read_excel(path)"
+            )
+        if others:
+            raise FileProblemError(
+                f"is one of {len(paths):,} files that match, and tables of text are imported one "
+                'at a time. Add the others with mode="a". For files of vectors, use fst.files'
+            )
+        try:
+            head = text.head(path, options.encoding)
+        except FileProblemError:
+            if advice := foreign.advice(start):
+                raise FileProblemError(advice) from None
+            raise
+        if start.startswith((b"version https://git-lfs", b'{"', b'[{"')):
+            raise FileProblemError(foreign.advice(start))
+        # Options that name columns say that there is a header, unless vectors have those columns.
+        header = options.header
+        if header is None and (options.gather or set(options.wanted()) - {"x", "word"}):
+            header = True
+        if (form := vectors.find_form(path, head, header, options.separator)) is not None:
+            return VectorTable(path, form, options)
+        if header is False:
+            raise FileProblemError(
+                "does not have a vector of numbers on each line, which header=False is for. Add a "
+                "line that names the columns"
+            )
+    return TextTable(path, head, options)

@@ -1,0 +1,221 @@
+"""The rows of a CSV or TSV file, as people and spreadsheets save them."""
+
+import collections
+import contextlib
+import csv
+import itertools
+import re
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from featurestore._base.arguments import listing
+from featurestore._ingest.formats import text
+from featurestore._ingest.formats.limits import MAX_LINE_CHARACTERS
+from featurestore._ingest.problems import FileProblemError
+from featurestore._ingest.tables.base import TableOptions, fold
+
+_SEPARATORS = ",\t;|"
+_EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?[0-9.,]*[0-9](?:e[-+]?[0-9]+)?", re.IGNORECASE)
+
+# The number of the line on which a row starts, and its cells.
+Row = tuple[int, list[str]]
+
+
+@dataclass(frozen=True)
+class Delimited:
+    path: str
+    encoding: str
+    separator: str
+    # Whether quotes enclose cells. If that is None they do, unless the file makes it doubtful.
+    quoting: bool | None
+    header_line: int
+    # The header's cells, in which a column that has no name is "".
+    header: list[str]
+
+    @classmethod
+    def open(cls, path: str, lines: list[str], options: TableOptions) -> Self:
+        """`lines` are the file's first."""
+        separator, wanted, quoting = options.separator, options.wanted(), options.quoting
+        if lines and (hint := _EXCEL_HINT.fullmatch(lines[0])):
+            separator, lines = separator or hint[1], ["\n", *lines[1:]]
+
+        def head(separator: str) -> list[Row]:
+            rows: list[Row] = []
+            with contextlib.suppress(FileProblemError):
+                rows.extend(_parse(lines, separator, quoting is not False))
+            return rows
+
+        separator = max(separator or _SEPARATORS, key=lambda own: _fitness(head(own), wanted))
+        if not (rows := head(separator)):
+            raise FileProblemError("is empty. A table needs a header that names its columns")
+        line, header = _find_header(rows, wanted, options)
+        return cls(path, options.encoding, separator, quoting, line, header)
+
+    def rows(self) -> Generator[Row, None, None]:
+        """Yield the rows under the header, each as wide as it."""
+        width = len(self.header)
+        check = _QuoteCheck(self) if self.quoting is None else None
+        with text.lines(self.path, self.encoding) as every:
+            lines = itertools.islice(every, self.header_line - 1, None)
+            rows = _parse(lines, self.separator, self.quoting is not False, self.header_line, check)
+            for line, cells in itertools.islice(rows, 1, None):
+                # Tables that were joined with cat repeat the header.
+                if width > 1 and cells == self.header:
+                    continue
+                if any(cells[width:]):
+                    quote = f"Put quotes around a cell that holds {self.separator!r}"
+                    raise FileProblemError(
+                        f"has {_filled(cells)} cells on line {line:,}, but its header on line "
+                        f"{self.header_line} has {width}. "
+                        f"{'Leave out quoting=False' if self.quoting is False else quote}, or name "
+                        "the separator with separator="
+                    )
+                yield line, cells if len(cells) == width else (cells + [""] * width)[:width]
+
+    def check_quotes(self) -> None:
+        """Refuse now a file whose quotes may be text."""
+        if self.quoting is None:
+            with text.lines(self.path, self.encoding) as lines:
+                if any('"' in line for line in lines):
+                    collections.deque(self.rows(), 0)
+
+
+_QUOTES_AS_TEXT = "If quotes are part of the text in this file, pass quoting=False to fst.table"
+
+
+class _QuoteCheck:
+    """Refuses rows whose quotes seem to be part of their text, as in sentences saved unquoted."""
+
+    def __init__(self, file: Delimited) -> None:
+        self._file, mark = file, re.escape(file.separator)
+        cell = rf' *+(?:"(?:[^"]|"")*+"[^\S{mark}]*+|[^"{mark}][^{mark}]*+|)'
+        self._sound = re.compile(rf"{cell}(?:{mark}{cell})*+")
+        # Text has commas and semicolons, so files that those separate can hardly do without quotes.
+        self._needs_quotes = file.separator in ",;" and file.path.lower().endswith(
+            ".csv" if len(file.header) == 1 else ""
+        )
+        # The first line with a quote inside a bare cell, and the first with needless quotes.
+        self._bare = self._needless = 0
+
+    def __call__(self, line: int, lines: list[str]) -> None:
+        """Check the lines of one row that has a quote."""
+        separator, width = self._file.separator, len(self._file.header)
+        if not self._sound.fullmatch("".join(lines)):
+            raise self._doubt(f"text after a closing quote on line {line:,}")
+        split = [own.split(separator) for own in lines if own.strip()]
+        if all(len(cells) == width for cells in split) and len(split) > 1:
+            # In prose, a space follows a comma.
+            prose = width == 1 or any(own[:1] == " " for cells in split[1:] for own in cells[1:])
+            if not (self._needs_quotes and prose):
+                raise self._doubt(
+                    f"a quote on line {line:,} that closes on line {line + len(lines) - 1:,}, "
+                    "although each of those lines would be a whole row"
+                )
+        elif not self._needs_quotes and len(split) == 1 and len(split[0]) == width:
+            for cell in (cell.strip() for cell in split[0] if '"' in cell):
+                if not cell.startswith(('"', '="')):
+                    self._bare = self._bare or line
+                elif cell.startswith('"') and cell != '""':
+                    self._needless = self._needless or line
+            if self._bare and self._needless:
+                raise self._doubt(
+                    f"a cell in quotes on line {self._needless:,}, and a quote as plain text on "
+                    f"line {self._bare:,}"
+                )
+
+    def _doubt(self, found: str) -> FileProblemError:
+        return FileProblemError(
+            f"has {found}. {_QUOTES_AS_TEXT}; if they enclose cells, pass quoting=True"
+        )
+
+
+def _parse(
+    lines: Iterable[str],
+    separator: str,
+    quoting: bool,
+    first: int = 1,
+    check: Callable[[int, list[str]], None] | None = None,
+) -> Iterator[Row]:
+    """Yield the rows that are not empty. `check` is given the lines of each that has a quote."""
+    ended, held = False, list[str]()
+
+    def watched() -> Iterator[str]:
+        nonlocal ended
+        for own in lines:
+            held.append(own)
+            yield own
+        ended = True
+
+    # The limit is the process's, and by default too low for a document in a cell.
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
+    style: Any = csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE
+    reader = csv.reader(watched(), delimiter=separator, skipinitialspace=True, quoting=style)
+    line = first
+    try:
+        for cells in reader:
+            # A row that took the end of the file to finish was inside quotes.
+            if ended:
+                raise csv.Error("a quote is never closed")
+            if check is not None and '"' in held[0]:
+                check(line, held)
+            stripped = [cell.strip() for cell in cells]
+            # A table of one column has quotes in an empty cell, to tell it from an empty line.
+            if any(stripped) or held[-1].strip() == '""':
+                yield line, stripped
+            line = first + reader.line_num
+            held.clear()
+    except csv.Error as error:
+        raise FileProblemError(
+            f"cannot be read from line {line:,} on: {error}. It may be cut short; otherwise look "
+            f"for a stray quote there. {_QUOTES_AS_TEXT}"
+        ) from None
+
+
+def _filled(cells: Sequence[str]) -> int:
+    """Return the number of cells, without the empty ones at the end."""
+    return next((n for n in range(len(cells), 0, -1) if cells[n - 1]), 0)
+
+
+def _names_all(cells: Sequence[str], wanted: Sequence[str]) -> bool:
+    return bool(wanted) and set(map(fold, wanted)) <= set(map(fold, cells))
+
+
+def _fitness(rows: Sequence[Row], wanted: Sequence[str]) -> tuple[bool, int, int]:
+    """The right separator finds the wanted names, and cuts the most rows alike."""
+    widths = collections.Counter(len(cells) for _, cells in rows if len(cells) > 1)
+    width, alike = widths.most_common(1)[0] if widths else (1, 0)
+    return any(_names_all(cells, wanted) for _, cells in rows), alike, width
+
+
+def _find_header(rows: Sequence[Row], wanted: Sequence[str], options: TableOptions) -> Row:
+    """The header is the first row that is as wide as the table. Any above it are titles."""
+    for line, cells in rows:
+        if _names_all(cells, wanted):
+            return line, cells
+    width = collections.Counter(_filled(cells) for _, cells in rows).most_common(1)[0][0]
+    place = next(i for i, (_, cells) in enumerate(rows) if _filled(cells) >= width)
+    line, cells = rows[place]
+    # A row of several cells right above may be the header, with too few names.
+    above_line, above = rows[max(place - 1, 0)]
+    adjacent = above_line == line - 1 and _filled(above) > 1 and not above[0].startswith("#")
+    if adjacent and any(map(_NUMBER.fullmatch, cells)):
+        return above_line, above
+    if options.header:
+        return line, cells
+    numbers = [cell for cell in cells if _NUMBER.fullmatch(cell)]
+    # pandas names columns 0, 1, 2 and so on.
+    numeric = numbers and numbers != [str(n) for n in range(max(len(numbers), 2))]
+    below = [own for _, own in rows[place + 1 :] if own != cells or len(cells) == 1]
+    # Features that are named by their numbers may well have those numbers as values.
+    names = ["" if options.gather and _NUMBER.fullmatch(cell) else cell for cell in cells]
+    recurs = any(a and a == b for own in below for a, b in zip(names, own, strict=False))
+    if numeric or recurs:
+        raise FileProblemError(
+            f"seems to have no header: line {line} has {listing(cells, 4)}. Add a line that names "
+            "the columns; or, if those are the names, pass header=True to fst.table"
+            + "; or header=False for a matrix"
+            * (len(numbers) == _filled(cells))
+        )
+    return line, cells

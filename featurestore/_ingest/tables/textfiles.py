@@ -1,0 +1,162 @@
+"""CSV, TSV and files of vectors as tables."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from operator import itemgetter
+
+from featurestore._base.caching import cached_property
+from featurestore._ingest import batching
+from featurestore._ingest.base import Batches
+from featurestore._ingest.formats import vectors
+from featurestore._ingest.paths import Listing
+from featurestore._ingest.problems import FileProblemError, blaming
+from featurestore._ingest.tables import cells
+from featurestore._ingest.tables.base import Table, TableOptions
+from featurestore._ingest.tables.delimited import Delimited
+from featurestore._write.options import WriteOptions
+
+# What a cell takes beyond its text as a Python string, with its place in a row and in a column.
+_CELL_BYTES = 100
+
+
+class TextTable(Table):
+    """Read twice: once to check it and find each column's type, and once for the values."""
+
+    noun = "line"
+
+    def __init__(self, path: str, head: list[str], options: TableOptions) -> None:
+        self._stamp = Listing.of([path]).digest
+        implied = []
+        with blaming(path):
+            self._file = Delimited.open(path, head, options)
+            names = list(self._file.header)
+            # pandas and R save the index without a name.
+            if not names[0] and "index" not in names:
+                with closing(self._file.rows()) as rows:
+                    if any(row[0] for _, row in itertools.islice(rows, 99)):
+                        names[0], implied = "index", ["index"]
+        super().__init__(path, names, options, implied)
+
+    def fingerprint(self) -> str:
+        # The first release misread such files, and a store that it made is not to be recognised.
+        with blaming(self.where):
+            self._file.check_quotes()
+        return self.options.fingerprint(self._stamp)
+
+    def count(self) -> int:
+        return self._survey[0]
+
+    def named_files(self, place: int) -> tuple[Sequence[str], Sequence[int]]:
+        names, lines = [], []
+        for line, row in self._file.rows():
+            if not row[place]:
+                raise self.empty_cell(place, f"on line {line:,}")
+            names.append(row[place])
+            lines.append(line)
+        return cells.as_text(names).tolist(), lines
+
+    @cached_property
+    def _survey(self) -> tuple[int, dict[int, cells.Convert], dict[str, cells.Convert]]:
+        """The number of rows, and the converters of the kept and of the gathered columns."""
+        evidence = {
+            place: cells.Evidence(self.names[place], text=place in self.text)
+            for place in self.kept.values()
+        }
+        features = {name: cells.Features(name) for name in self.gathered}
+        pickers = {name: _picker(places) for name, places in self.gathered.items()}
+        unnamed = [i for i, name in enumerate(self.names) if not name and not self.options.columns]
+        count = 0
+        with blaming(self.where):
+            for line, row in self._file.rows():
+                count += 1
+                for place, column in evidence.items():
+                    if not row[place] and place not in self.optional:
+                        raise self.empty_cell(place, f"on line {line:,}")
+                    column.see(row[place], line)
+                for name, own in features.items():
+                    if not own.see_plain(pickers[name](row), line):
+                        self._see_each(own, self.gathered[name], row, line)
+                for place in filter(row.__getitem__, unnamed):
+                    raise FileProblemError(
+                        f"has {row[place]!r:.40} on line {line:,}, in a column with no name. Name "
+                        "it in the header, or choose the others with columns="
+                    )
+            marks = self._file.separator, self.options.decimal
+            kept = {
+                place: column.converter(*marks) if count else cells.as_text
+                for place, column in evidence.items()
+            }
+            return count, kept, {name: own.converter(*marks) for name, own in features.items()}
+
+    def _see_each(
+        self, features: cells.Features, places: Sequence[int], row: Sequence[str], line: int
+    ) -> None:
+        for place in places:
+            if not row[place] and place not in self.optional:
+                raise self.empty_cell(place, f"on line {line:,}")
+            if not features.see_number(row[place], line):
+                raise self.not_a_number(place, f" on line {line:,} ({row[place]!r:.40})")
+
+    def batches(self, start: int, options: WriteOptions) -> Batches:
+        count, kept, gathered = self._survey
+        size = batching.read_bytes(options)
+        with blaming(self.where), closing(self._file.rows()) as everything:
+            rows = (row for _, row in itertools.islice(everything, start, count))
+            for run in _runs(rows, size) if count else [[]]:
+                batch = {}
+                for name, places in self.gathered.items():
+                    flat = list(itertools.chain.from_iterable(map(_picker(places), run)))
+                    batch[name] = gathered[name](flat).reshape(len(run), len(places))
+                for name, place in self.kept.items():
+                    batch[name] = kept[place]([row[place] for row in run])
+                start += len(run)
+                yield self.named(batch)
+            if start != count:
+                raise FileProblemError("changed while it was read. Import it again")
+
+
+def _picker(places: Sequence[int]) -> Callable[[list[str]], Sequence[str]]:
+    """Return a function that takes a row's cells at these places, which are in order."""
+    if places[-1] - places[0] == len(places) - 1:
+        return itemgetter(slice(places[0], places[-1] + 1))
+    return itemgetter(*places)
+
+
+def _runs(rows: Iterator[list[str]], size: int) -> Iterator[list[list[str]]]:
+    run, total = [], 0
+    for row in rows:
+        run.append(row)
+        if (total := total + _CELL_BYTES * len(row) + sum(map(len, row))) >= size:
+            yield run
+            run, total = [], 0
+    yield from [run] * bool(run)
+
+
+class VectorTable(Table):
+    def __init__(self, path: str, form: vectors.Form, options: TableOptions) -> None:
+        self._stamp = Listing.of([path]).digest
+        self._columns = vectors.columns(path, options.encoding, form)
+        super().__init__(path, list(self._columns), options)
+        if options.files or options.gather:
+            raise FileProblemError(
+                "has no header, so there is nothing for files= or gather= to name"
+            )
+
+    def fingerprint(self) -> str:
+        return self.options.fingerprint(self._stamp, self.kept)
+
+    def count(self) -> int:
+        return self._columns["x"].shape[0]
+
+    def named_files(self, place: int) -> tuple[Sequence[str], Sequence[int]]:
+        return (), ()
+
+    def batches(self, start: int, options: WriteOptions) -> Batches:
+        if start and start == self.count():
+            return
+        columns = {name: self._columns[self.names[place]] for name, place in self.kept.items()}
+        with blaming(self.where):
+            yield from batching.Batcher(options.ragged).cut(
+                columns, start, batching.read_bytes(options)
+            )

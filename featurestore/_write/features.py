@@ -1,0 +1,73 @@
+"""The names of a column's features, which keep a table's columns in one order across appends."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from featurestore._base.arguments import listing
+from featurestore._base.rows import Array
+from featurestore._errors import warn
+from featurestore._format.schema import ArraySpec
+from featurestore._write.values import UnfitError, labels_of
+
+# The key in an array's provenance. It has the names, or only their count if they are 0, 1, 2, ...
+_KEY = "features"
+
+
+@dataclass(frozen=True)
+class NamedFeatures:
+    """A matrix that keeps the names of its columns when its rows are sliced."""
+
+    values: Array
+    names: Sequence[Any]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self.values.dtype
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, rows: Any) -> Any:
+        found = self.values[rows]
+        return replace(self, values=found) if isinstance(rows, slice) else found
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return self.values if dtype is None else self.values.astype(dtype)
+
+
+def aligned(spec: ArraySpec, value: Any, rows: Array) -> tuple[ArraySpec, Array]:
+    """Return a table's rows with their features in the array's order, which the first table sets.
+
+    `rows` are the values of `value`. Anything without names goes by position.
+    """
+    labels = value.names if isinstance(value, NamedFeatures) else labels_of(value)
+    names = list(map(str, labels or ()))
+    if not names or len(set(names)) < len(names) or rows.shape[1:] != spec.row_shape:
+        return spec, rows
+    record = json.loads(spec.provenance or "{}")
+    numbers = list(map(str, range(len(names))))
+    if _KEY not in record:
+        record[_KEY] = len(names) if names == numbers else names
+        return replace(spec, provenance=json.dumps(record)), rows
+    if (stored := numbers if record[_KEY] == len(names) else record[_KEY]) == names:
+        return spec, rows
+    places = {name: place for place, name in enumerate(names)}
+    if not (missing := [name for name in stored if name not in places]):
+        return spec, rows[:, [places[name] for name in stored]]
+    problem = f"has the features {listing(missing, 3)}, which this batch lacks"
+    if any(places.get(name, place) != place for place, name in enumerate(stored)):
+        raise UnfitError(
+            f"{problem}, and the others are in another order",
+            "Give each batch the same features, or pass .to_numpy() to go by position.",
+        )
+    warn(
+        f"Column {spec.name!r} {problem}, so its features are matched by position. Pass "
+        ".to_numpy() if that is meant."
+    )
+    return spec, rows
