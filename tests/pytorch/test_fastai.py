@@ -10,6 +10,8 @@ import featurestore as fst
 pytest.importorskip("fastai")
 
 import fastai.callback.schedule  # noqa: F401  It adds fit_one_cycle.
+from fastai.data.transforms import Transform
+from fastai.interpret import ClassificationInterpretation, Interpretation
 from fastai.learner import Learner, load_learner
 from fastai.metrics import accuracy
 
@@ -108,3 +110,82 @@ def test_no_validation_set_and_no_target(path, rng):
     assert learn.predict([0.0, 1.0])[0] in (0, 1)
     (x,) = fst.fastai.dataloaders(store, y=None, bs=4).one_batch()
     assert x.shape == (4, 2)
+
+
+@pytest.fixture
+def relabelled(path):
+    """A learner whose model is right by construction, and whose rows 3 and 25 have wrong labels."""
+    codes = np.arange(30) // 10
+    x = np.eye(3, dtype="f4")[codes] * np.arange(2, 32, dtype="f4")[:, None] / 8
+    codes[[3, 25]] = 1
+    ids = [f"file <{number}>.pt" for number in range(30)]
+    store = fst.write(path, {"x": x, "y": np.array(NAMES)[codes], "id": ids})
+    model = torch.nn.Linear(3, 3, bias=False)
+    torch.nn.init.eye_(model.weight)
+    val = store.take(slice(1, None, 2))
+    return store, Learner(fst.fastai.dataloaders(store, val, bs=4), model)
+
+
+def printed(capsys):
+    """Return the lines without fastai's progress bars."""
+    lines = capsys.readouterr().out.splitlines()
+    return [line for line in lines if line.strip(" █") and "|" not in line]
+
+
+def test_an_interpretation_names_the_misclassified_files(relabelled, capsys):
+    _, learn = relabelled
+    assert learn.dls.valid_ds.items["id"].tolist() == [f"file <{n}>.pt" for n in range(1, 30, 2)]
+    found = ClassificationInterpretation.from_learner(learn)
+    _, positions, items = found.top_losses(2, items=True)
+    assert positions.tolist() == [12, 1]
+    assert items["id"].tolist() == ["file <25>.pt", "file <3>.pt"]
+    assert sorted(found.most_confused()) == [("cat", "NA", 1), ("cat", "dog", 1)]
+    for k, rows in ((2, 2), (range(1, 2), 1), (100, 15)):
+        capsys.readouterr()
+        found.plot_top_losses(k)
+        header, *lines = printed(capsys)
+        assert header.split() == ["y", "id", "predicted", "probability", "loss"]
+        assert len(lines) == rows
+        assert lines[rows > 1].split()[:5] == ["1", "cat", "file", "<3>.pt", "NA"]
+    found.show_results([12])
+    assert printed(capsys)[-1].split()[-2:] == ["cat", "dog"]
+    learn.dls.show_batch(max_n=3)
+    learn.show_results(max_n=2)
+    assert len(printed(capsys)) == 4 + 3
+
+
+def test_a_frame_is_predicted_with_its_own_labels(relabelled):
+    store, learn = relabelled
+    expected = torch.from_numpy(store["x"][:]).softmax(1)
+    for frame in (store.to_pandas(), learn.dls.train_ds.items):
+        chosen = frame.iloc[[25, 3, 4]].reset_index().assign(y=["dog", "NA", "NA"])
+        scores, codes = learn.get_preds(dl=learn.dls.test_dl(chosen, with_labels=True))
+        torch.testing.assert_close(scores, expected[[25, 3, 4]])
+        assert codes.tolist() == [2, 0, 0]
+        assert learn.predict(frame.iloc[25])[0] == "dog"
+    with pytest.raises(fst.FeatureStoreError, match=r"no column 'x'.*store\.lookup"):
+        learn.dls.test_dl(frame[["id", "y"]])
+
+
+def test_tta_mixes_in_the_training_transforms(relabelled):
+    class Negate(Transform):
+        split_idx = 0
+
+        def encodes(self, values):
+            return -values if values.is_floating_point() else values
+
+    store, learn = relabelled
+    learn.dls = fst.fastai.dataloaders(store, store, bs=8, after_batch=Negate())
+    x = torch.from_numpy(store["x"][:])
+    (augmented, plain), _ = learn.tta(n=2, beta=None)
+    torch.testing.assert_close((augmented, plain), ((-x).softmax(1), x.softmax(1)))
+
+
+def test_the_worst_rows_of_a_regression_on_ragged_rows(path, capsys):
+    clips = [np.ones((1 + row % 4, 2), "f4") for row in range(8)]
+    y = np.zeros((8, 2))
+    y[5] = 100
+    store = fst.write(path, {"x": clips, "y": y}, ragged="x")
+    learn = Learner(fst.fastai.dataloaders(store, store, bs=4, pad=0.0), Pooling(2, 2))
+    Interpretation.from_learner(learn).plot_top_losses(1)
+    assert printed(capsys)[1].split()[0] == "5"

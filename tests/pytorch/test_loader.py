@@ -295,6 +295,39 @@ def test_ranks_share_an_epoch(store, ranks):
     assert len(set(rows)) == len(rows) == ROWS - ROWS % ranks
 
 
+def test_ranks_share_a_weighted_epoch_and_resume_it_on_another_layout(store):
+    weights, options = np.arange(ROWS) % 3, {"seed": 1, "memory": "12KB"}
+    drawn = np.concatenate([batch["y"] for batch in store.batches(9, weights=weights, seed=1)])
+    seen = []
+    for rank in range(2):
+        given = torch.tensor(weights, dtype=torch.float32, requires_grad=True)
+        loader = fst.torch.loader(store, 10, weights=given, rank=rank, world_size=2, **options)
+        seen += flat(rows_of(itertools.islice(loader, 4)))
+    resumed = fst.torch.loader(store, 7, weights=weights)
+    resumed.load_state_dict(saved(loader))
+    assert sorted(seen + flat(rows_of(resumed))) == sorted(drawn)
+    with pytest.raises(ValueError, match="other data"):
+        fst.torch.loader(store, 7, weights=weights + 1).load_state_dict(saved(loader))
+
+
+def test_items_are_shared_out_and_resumed_like_rows(clips):
+    def items(batches):
+        for x, y, row, position in batches:
+            assert torch.equal(x[:, 0].long(), y) and torch.equal(y, row)
+            yield from zip(row.tolist(), position.tolist(), strict=True)
+
+    frames, seen = clips.explode("x"), []
+    options = SMALL | {"columns": frames.columns}
+    for rank in range(2):
+        with fst.torch.loader(frames, 16, rank=rank, world_size=2, num_workers=2, **options) as own:
+            seen += items(itertools.islice(own, 5))
+    resumed = pickle.loads(pickle.dumps(fst.torch.loader(frames, 50, **options)))
+    resumed.load_state_dict(saved(own))
+    expected = [(row, position) for row in range(ROWS) for position in range(row % 11)]
+    assert sorted([*seen, *items(resumed)]) == expected
+    assert [value.tolist() for value in resumed.dataset[4]] == [[3, 3], 3, 3, 1]
+
+
 class TestResume:
     @pytest.mark.parametrize(
         "options",
@@ -303,6 +336,7 @@ class TestResume:
             {"num_workers": 2, "rank": 1, "world_size": 2, "transform": noise},
             {"num_workers": 2, "shuffle": False},
             {"balance": "name", "drop_last": True},
+            {"weights": "y", "num_workers": 2, "rank": 1, "world_size": 2},
         ],
     )
     def test_the_same_layout_gives_the_very_batches(self, store, options):
@@ -390,6 +424,7 @@ class TestResume:
             (twin, {}, "other data"),
             (train, {"columns": "x"}, "other data"),
             (train, {"balance": "name"}, "other data"),
+            (train, {"weights": "y"}, "other data"),
             (train, {"shuffle": False}, "shuffle=True"),
         ):
             with pytest.raises(fst.FeatureStoreError, match=message):
