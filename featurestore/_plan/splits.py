@@ -23,6 +23,8 @@ Shares = Sequence[Fraction]
 _BUCKET_SHIFT = np.uint64(48)
 # A stratified split counts rows in about this many buckets, over all classes.
 _BUCKETS = 1 << 20
+# Stands for 1 in fixed-point arithmetic, which gives the same result on every machine.
+_ONE = 1 << 64
 
 
 def check_shares(values: Any, rows: int) -> Shares:
@@ -110,11 +112,7 @@ def grouped_parts(
     rows = int(sizes.sum())
     order = np.argsort(mix(np.arange(len(sizes)), derive("groups", seed)))
     ends = bounds_of(sizes[order])
-    needed = sum(share > 0 for share in shares)
-    if 0 < len(sizes) < needed:
-        raise ArgumentError(
-            f"There are only {len(sizes)} groups, too few for {needed} parts. Ask for fewer parts."
-        )
+    needed = _parts_to_fill(len(sizes), shares)
     part_of = np.empty(len(sizes), np.min_scalar_type(len(shares)))
     done = 0
     for part, target in enumerate([*_cuts(shares, rows), rows]):
@@ -126,6 +124,77 @@ def grouped_parts(
             part_of[order[done:stop]] = part
             done = stop
     return (part_of[block] for block in _in_blocks(codes))
+
+
+def _parts_to_fill(groups: int, shares: Shares) -> int:
+    needed = sum(share > 0 for share in shares)
+    if 0 < groups < needed:
+        raise ArgumentError(
+            f"There are only {groups} groups, too few for {needed} parts. Ask for fewer parts."
+        )
+    return needed
+
+
+def stratified_group_parts(
+    classes: Indices, groups: Indices, shares: Shares, seed: int
+) -> Iterator[Array]:
+    """Give each group in turn to the part where it adds least to a chi-squared distance.
+
+    That is the distance of the parts' counts from their shares: of each class, and of all rows.
+    Large groups go first, so that small ones can even out what they leave.
+    """
+    sizes, totals = _counts(groups), _counts(classes).tolist()
+    _parts_to_fill(len(sizes), shares)
+    if not len(sizes):
+        return iter(())
+    owners, labels, counts = _cells(groups, classes, len(totals))
+    bounds = owners.searchsorted(np.arange(len(sizes) + 1))
+    commonest = labels[np.lexsort((counts, owners))[bounds[1:] - 1]]
+    # Sizes within a factor of 1.4 count as equal, which leaves the seed a say. Among those, one
+    # class follows another, so that evening out the rows also evens out each class.
+    order = np.lexsort(
+        (
+            mix(np.arange(len(sizes)), derive("groups", seed)),
+            mix(commonest, derive("classes", seed)),
+            -np.frexp(sizes**2)[1],
+        )
+    )
+    # A class of few groups leans toward the largest part, and many such would overfill it. So the
+    # count of all rows, which comes last, weighs more the fewer groups each class has.
+    squares = np.zeros(len(totals), np.int64)
+    np.add.at(squares, labels, counts**2)
+    leaning = sum(_ONE * int(square) // n**2 for square, n in zip(squares, totals, strict=True))
+    weights = [_ONE // total for total in totals] + [(_ONE // 10 + leaning // 2) // len(groups)]
+    scales = {part: int(_ONE / share) for part, share in enumerate(shares) if share}
+    held = {part: [0] * len(weights) for part in scales}
+    part_of, empty = np.empty(len(sizes), np.min_scalar_type(len(shares))), list(scales)
+    for done, group in enumerate(map(int, order)):
+        own = slice(bounds[group], bounds[group + 1])
+        cells = [*zip(labels[own].tolist(), counts[own].tolist(), strict=True)]
+        cells.append((-1, int(sizes[group])))
+        # Every part that has a share gets a group, however large the others are.
+        _, part = min(
+            (scales[p] * sum([weights[c] * n * (2 * held[p][c] + n) for c, n in cells]), p)
+            for p in (empty if len(empty) == len(sizes) - done else scales)
+        )
+        for label, count in cells:
+            held[part][label] += count
+        part_of[group] = part
+        if part in empty:
+            empty.remove(part)
+    return (part_of[block] for block in _in_blocks(groups))
+
+
+def _cells(groups: Indices, classes: Indices, width: int) -> tuple[Indices, Indices, Indices]:
+    """Return the group, the class and the rows of each pair that occurs, in order of group."""
+    found = [
+        np.unique(some.astype(np.int64) * width + labels, return_counts=True)
+        for some, labels in zip(_in_blocks(groups), _in_blocks(classes), strict=True)
+    ]
+    keys, inverse = np.unique(np.concatenate([keys for keys, _ in found]), return_inverse=True)
+    counts = np.zeros(len(keys), np.int64)
+    np.add.at(counts, inverse, np.concatenate([counts for _, counts in found]))
+    return keys // width, keys % width, counts
 
 
 def stratified_parts(codes: Indices, shares: Shares, seed: int) -> Iterator[Array]:

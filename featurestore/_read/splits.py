@@ -41,10 +41,17 @@ class Splitter:
         self, view: View, shares: splits.Shares
     ) -> tuple[list[Array], Callable[[Array], View]]:
         """Return a packed mask for each share, and the function that makes a view of one."""
-        if sum(name is not None for name in (self.stratify, self.groups, self.key)) > 1:
-            raise ArgumentError("Give at most one of stratify, groups and key.")
+        if self.key is not None and (self.stratify, self.groups) != (None, None):
+            raise ArgumentError(
+                "Give at most one of key and stratify, or of key and groups: a key's part cannot "
+                "depend on other rows. A key that rows share keeps them together, as groups does."
+            )
         runs = view.rows
-        if self.groups is None or not (isinstance(runs, Runs) and is_repeated(view, self.groups)):
+        if (
+            self.groups is None
+            or self.stratify is not None
+            or not (isinstance(runs, Runs) and is_repeated(view, self.groups))
+        ):
             masks = splits.pack_parts(self._parts(view, shares), len(view), len(shares))
             return masks, view.filter_packed
         # Each run is the items of one row, and so in one group. Its first item speaks for it.
@@ -57,6 +64,9 @@ class Splitter:
     def _parts(self, view: View, shares: splits.Shares) -> Iterator[Array]:
         if self.stratify is not None:
             codes = read_codes(view, self.stratify, self.memory, "stratify")
+            if self.groups is not None:
+                groups = read_codes(view, self.groups, self.memory, "groups")
+                return splits.stratified_group_parts(codes, groups, shares, self.seed)
             return splits.stratified_parts(codes, shares, self.seed)
         if self.groups is not None:
             codes = read_codes(view, self.groups, self.memory, "groups")

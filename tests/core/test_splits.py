@@ -1,5 +1,6 @@
 import hashlib
 import itertools
+import warnings
 from fractions import Fraction
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracles import assert_same
+from sklearn.model_selection import StratifiedGroupKFold
 
 import featurestore as fst
 from featurestore._plan import splits
@@ -68,7 +70,10 @@ def store(tmp_path_factory):
 WAYS = [{}, {"stratify": "y"}, {"groups": "speaker"}, {"key": "id"}, {"key": "name"}]
 
 
-@pytest.mark.parametrize("way", WAYS, ids=str)
+BOTH = {"stratify": "y", "groups": "speaker"}
+
+
+@pytest.mark.parametrize("way", [*WAYS, BOTH], ids=str)
 def test_parts_cover_the_view_once_and_keep_its_order(store, rng, way):
     ids = rng.permutation(1000)[:900]
     view, place = store.take(ids), dict(zip(ids, itertools.count()))
@@ -81,7 +86,7 @@ def test_parts_cover_the_view_once_and_keep_its_order(store, rng, way):
     assert set(view.split([0.6, 0.3, 0.1], seed=1, **way)[1].indices) != set(parts[1].indices)
 
 
-@pytest.mark.parametrize("way", WAYS, ids=str)
+@pytest.mark.parametrize("way", [*WAYS, BOTH], ids=str)
 @pytest.mark.parametrize("rows", [1000, 997])
 def test_folds(store, way, rows):
     pairs = store.take(range(rows)).folds(5, **way)
@@ -116,6 +121,43 @@ def test_a_group_stays_on_one_side(store, path):
         lopsided.folds(4, groups="g")
 
 
+def test_stratified_groups_never_change(store):
+    parts = [*store.split([0.8, 0.1, 0.1], **BOTH), *(val for _, val in store.folds(3, **BOTH))]
+    text = repr([part.indices.tolist() for part in parts])
+    assert hashlib.sha256(text.encode()).hexdigest()[:12] == "b8eca6a65f11"
+
+
+@pytest.mark.parametrize("purity", [0, 0.8, 1])
+@pytest.mark.parametrize(("groups", "classes"), [(30, 2), (200, 10), (1000, 200)])
+def test_stratified_groups_are_as_even_as_sklearns(path, rng, purity, groups, classes):
+    speaker = np.repeat(np.arange(groups), rng.geometric(0.05, groups))
+    y = (rng.random((2, len(speaker))) ** 2 * classes).astype(int)
+    y = np.where(rng.random(len(speaker)) < purity, y[0][speaker], y[1])
+    y = np.unique(y, return_inverse=True)[1]
+    store = fst.write(path, {"y": y, "speaker": speaker})
+
+    def unevenness(parts):
+        counts = np.array([np.bincount(y[part], minlength=y.max() + 1) for part in parts])
+        return (counts / np.bincount(y)).std(0).mean()
+
+    ours = [val.indices for _, val in store.folds(5, **BOTH)]
+    assert sum(len(set(speaker[part])) for part in ours) == groups
+    with warnings.catch_warnings(action="ignore"):
+        theirs = [val for _, val in StratifiedGroupKFold(5).split(y, y, speaker)]
+    assert unevenness(ours) < 1.25 * unevenness(theirs) + 0.1 / groups
+    sizes = [len(part) / len(y) for part in store.split([0.8, 0, 0.2], **BOTH)]
+    np.testing.assert_allclose(sizes, [0.8, 0, 0.2], atol=0.02)
+
+
+def test_every_part_gets_a_group_and_rare_classes_do_not_overfill_one(path):
+    store = fst.write(path, {"y": np.arange(300) // 3, "speaker": np.arange(300) // 3})
+    assert [len(part) for part in store.take(range(9)).split([0.9, 0.05, 0.05], **BOTH)] == [3] * 3
+    assert len(store.split([0.8, 0.2], **BOTH)[1]) == pytest.approx(60, abs=3)
+    assert [len(part) for part in store.take([]).split([0.5, 0.5], **BOTH)] == [0, 0]
+    with pytest.raises(ValueError, match="only 3 groups"):
+        store.take(range(9)).folds(4, **BOTH)
+
+
 @pytest.mark.parametrize("key", ["id", "name"])
 def test_appending_moves_no_row_of_a_keyed_split(store, key):
     before = store.take(slice(599, None, -1)).split([0.7, 0.3], key=key)
@@ -144,7 +186,7 @@ def test_bad_splits_are_refused(store):
         with pytest.raises(ValueError, match="sum to 1"):
             store.split(fractions)
     for options, message in [
-        ({"stratify": "y", "groups": "speaker"}, "at most one"),
+        ({"stratify": "y", "key": "id"}, "at most one"),
         ({"stratify": "x"}, "one value in each row"),
         ({"stratify": "label"}, "no column 'label'"),
     ]:
