@@ -1,5 +1,6 @@
 """The functions that open, write and alter stores."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
 
@@ -7,6 +8,8 @@ from featurestore._base.arguments import Size, names_of, whole_number
 from featurestore._base.optional import is_instance
 from featurestore._column import Column
 from featurestore._errors import ArgumentTypeError
+from featurestore._export.files import warn_if_named_like_a_file
+from featurestore._format.snapshot import Snapshot
 from featurestore._ingest import cluster, ingest
 from featurestore._ingest.base import Source
 from featurestore._ingest.resolve import resolve
@@ -15,6 +18,7 @@ from featurestore._plan import view as views
 from featurestore._plan.view import View
 from featurestore._read.blocks import active_client, warn_if_out_of_step
 from featurestore._read.opening import open_snapshot
+from featurestore._read.parts import open_view
 from featurestore._storage.base import is_url, refuse_url
 from featurestore._storage.cache import DiskCache
 from featurestore._storage.local import PathLike
@@ -25,7 +29,7 @@ from featurestore._writer import Writer
 
 
 def open(
-    path: PathLike,
+    path: PathLike | Iterable[PathLike],
     *,
     storage_options: Mapping[str, Any] | None = None,
     cache_dir: PathLike | None = None,
@@ -40,6 +44,9 @@ def open(
     path
         A local folder, or an fsspec URL such as `"s3://bucket/acts.zarr"`. The options below
         matter only for a URL. Reading from one takes up to 32 MB a process for indices and labels.
+        A glob opens its matches as one Store, in natural order, unless a path of that very name
+        exists. So does a list, in its own order. Unfinished parts and conflicting attrs get a
+        warning.
     storage_options
         Keywords for the fsspec file system, such as credentials. They travel with a pickled Store,
         so that workers can read, and appear nowhere else.
@@ -53,8 +60,12 @@ def open(
     --------
     >>> store = fst.open("s3://bucket/acts.zarr", cache_dir="/scratch/cache")  # doctest: +SKIP
     """
-    cache = DiskCache.at(cache_dir, cache_size) if is_url(path) else None
-    return Store(View.of(open_snapshot(path, storage_options, cache)))
+    cache = functools.cache(lambda: DiskCache.at(cache_dir, cache_size))
+
+    def opener(one: PathLike) -> Snapshot:
+        return open_snapshot(one, storage_options, cache() if is_url(one) else None)
+
+    return Store(open_view(path, opener, storage_options))
 
 
 def writer(path: PathLike, **options: Unpack[WriterOptions]) -> Writer:
@@ -97,6 +108,7 @@ def writer(path: PathLike, **options: Unpack[WriterOptions]) -> Writer:
     ...         w.append(x=model(images[start : start + 256]), y=labels[start : start + 256])
     """
     refuse_url(path, "fst.writer")
+    warn_if_named_like_a_file(path)
     return Writer(path, WriteOptions.check(options))
 
 
@@ -133,6 +145,7 @@ def write(
     >>> fst.write("acts.zarr", {"x": x, "y": y}, precision={"x": "float16"})  # doctest: +SKIP
     """
     checked = WriteOptions.check(options)
+    warn_if_named_like_a_file(path)
     if shuffle:
         seed = None if seed is None else whole_number(seed, "seed")
         source: Source = Shuffled(_source(data), seed, path)

@@ -1,7 +1,7 @@
 """`Column`: one array of a store."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
@@ -12,15 +12,17 @@ from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size
 from featurestore._base.rows import Array, Indices, Ragged
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._explore.summary import column_summary
+from featurestore._export.files import export
 from featurestore._format.times import TIME_OBJECTS
 from featurestore._plan.plan import Order, Plan
-from featurestore._plan.view import View
+from featurestore._plan.view import View, index_array
 from featurestore._read.blocks import to_dask
 from featurestore._read.indexing import index
-from featurestore._read.keys import comparable_to
+from featurestore._read.keys import comparable_to, isin
 from featurestore._read.pooling import pool
 from featurestore._read.rows import read_lengths
 from featurestore._read.scan import scan, scan_values, unique
+from featurestore._storage.local import PathLike
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -122,6 +124,20 @@ class Column:
                 done += len(block)
         return mask
 
+    def isin(self, values: Any, *, memory: Size = DEFAULT_MEMORY) -> Array:
+        """Return a NumPy mask of the values that are `==` any of these, from one pass.
+
+        Examples
+        --------
+        >>> chosen = store.filter(store["y"].isin([0, 2]))
+        """
+        self._refuse_ragged("be compared")
+        if not hasattr(values, "__array__") or np.isscalar(values):
+            several = isinstance(values, Iterable) and not isinstance(values, str | bytes)
+            # As objects, text keeps its trailing zeros, and numbers among it stay numbers.
+            values = np.array(list(values) if several else [values], object)
+        return isin(self._view, self.name, index_array(values).ravel(), parse_size(memory))
+
     def _refuse_ragged(self, action: str) -> None:
         if self._spec.is_ragged:
             raise ArgumentTypeError(
@@ -187,6 +203,20 @@ class Column:
 
         budget = parse_size(memory)
         return nearest(self._view, self.name, query, k, metric, budget, progress=progress)
+
+    def export(
+        self, path: PathLike, *, memory: Size = DEFAULT_MEMORY, progress: bool = True
+    ) -> None:
+        """Write the column to a `.npy` or `.parquet` file, as `Store.export` does.
+
+        In `.npy`, text is as wide as the longest, and ragged rows and bytes are refused.
+
+        Examples
+        --------
+        >>> store["x"].export("x.npy")
+        >>> x = np.load("x.npy", mmap_mode="r")
+        """
+        export(self._view, path, parse_size(memory), progress=progress)
 
     def to_dask(self, *, memory: Size = DEFAULT_MEMORY) -> Any:
         """Return the column as a lazy dask array. `Store.to_dask` aligns and shuffles several."""

@@ -23,6 +23,8 @@ from featurestore._column import Column
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._explore.plots import Plots
 from featurestore._explore.summary import store_summary
+from featurestore._export import arrow
+from featurestore._export.files import export
 from featurestore._plan.items import explode
 from featurestore._plan.plan import Order, Plan
 from featurestore._plan.splits import check_shares
@@ -36,6 +38,7 @@ from featurestore._read.splits import Splitter
 from featurestore._read.stream import SlotRange, read_batches
 from featurestore._read.verify import verify
 from featurestore._read.windows import WindowReader
+from featurestore._storage.local import PathLike
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -93,7 +96,7 @@ class Store:
     @property
     def complete(self) -> bool:
         """Whether the last writer closed cleanly. If not, more rows were probably meant to come."""
-        return all(snapshot.complete for snapshot in self._view.snapshots)
+        return self._view.complete
 
     @property
     def indices(self) -> Indices:
@@ -171,10 +174,11 @@ class Store:
         stratify
             A column of labels. Each part gets its share of each label, to within a row.
         groups
-            A column such as a speaker's id. All rows with one value go to the same part.
+            A column such as a speaker's id. All rows with one value go to the same part. With
+            `stratify` too, each part gets as near its share of each label as the groups allow.
         key
             A column of integers or strings. A row's part depends only on a hash of its key, so
-            appending moves no row. Sizes follow the fractions on average.
+            appending or deleting moves no other row. Sizes follow the fractions on average.
 
         Examples
         --------
@@ -337,6 +341,28 @@ class Store:
 
         limit = None if memory is None else parse_size(memory)
         return to_pandas(self._view, limit, progress=progress)
+
+    def export(
+        self, path: PathLike, *, memory: Size = DEFAULT_MEMORY, progress: bool = True
+    ) -> None:
+        """Write the view's rows, in order and within `memory`, to a `.parquet` file.
+
+        The file appears whole or not at all, and replaces one of that name. Each axis of a row
+        becomes a list: of a fixed size, unless it is ragged. One column can also go to `.npy`.
+
+        Examples
+        --------
+        >>> store.select("id", "x").export("out.parquet")
+        """
+        export(self._view, path, parse_size(memory), progress=progress)
+
+    def __arrow_c_schema__(self) -> object:
+        return arrow.schema(self._view, halves=False).__arrow_c_schema__()
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        """Stream the rows to pyarrow, DuckDB or Polars. Each call starts a new pass."""
+        reader = arrow.stream(self._view, parse_size(DEFAULT_MEMORY))
+        return reader.__arrow_c_stream__(requested_schema)
 
     def precision_report(
         self,

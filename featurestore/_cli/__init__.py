@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 import featurestore
+from featurestore._cli.exporting import export_command
 from featurestore._cli.importing import import_command
 from featurestore._cli.inspecting import DAMAGED, FAILED, info, printable, verify
 from featurestore._errors import CorruptStoreError, FeatureStoreError
@@ -58,6 +59,7 @@ def demo(fashion_mnist: Path | None, keep: str | None) -> None:
     run(fashion_mnist, keep, click.echo)
 
 
+main.add_command(export_command)
 main.add_command(import_command)
 main.add_command(info)
 main.add_command(verify)

@@ -50,7 +50,7 @@ class Summary:
 def store_summary(view: View) -> Summary:
     sizes = [_sizes(view, name) for name in view.columns]
     raw, stored = sum(size[0] for size in sizes), sum(size[1] for size in sizes)
-    total, complete = int(view.bounds[-1]), all(part.complete for part in view.snapshots)
+    total, complete = int(view.bounds[-1]), view.complete
     about = "" if len(view) == total else "about "
     notes = [note for name in view.columns[:_MOST_COLUMNS] for note in _provenance(view, name)]
     if len(view.columns) > _MOST_COLUMNS:

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from stat import S_ISDIR, S_ISREG
 from typing import Any
 
+from featurestore._base.ordering import natural_order
 from featurestore._errors import ArgumentTypeError, SourceError, warn
 from featurestore._ingest.formats import is_zarr
 from featurestore._ingest.problems import ForbiddenFileError, MissingFileError, blaming
 
-_NUMBER = re.compile(r"([0-9]+)")
 _WILDCARD = re.compile(r"[*?[]")
 _PARQUET_SUFFIXES = (".parquet", ".pq", ".parq")
 
@@ -33,12 +33,6 @@ def absolute(path: Any) -> str:
         )
     # Not abspath, which takes "link/.." for the folder that holds the link.
     return os.path.join(os.getcwd(), os.path.expanduser(text))
-
-
-def natural_order(path: str) -> tuple[list[list[Any]], str]:
-    """A sort key that puts `tensor_2.pt` before `tensor_10.pt`."""
-    names = [_NUMBER.split(name) for name in path.split(os.sep)]
-    return [[int(p) if i % 2 else p for i, p in enumerate(name)] for name in names], path
 
 
 def expand(pattern: Any) -> list[str]:

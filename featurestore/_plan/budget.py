@@ -200,6 +200,24 @@ def page_bytes(memory: int) -> int:
     return memory // 8
 
 
+# ---- Nearest neighbours of many rows: half for those rows, and half for the pass that they share.
+
+
+def neighbor_query_bytes(memory: int) -> int:
+    return memory // 2
+
+
+def neighbor_read_memory(memory: int) -> int:
+    return max(memory // 2, 1)
+
+
+# ---- Exporting: half for reading, and half for encoding, which makes several copies of a batch.
+
+
+def export_read_memory(memory: int) -> int:
+    return max(memory // 2, 1)
+
+
 # ---- Exploring: half for a sample, and a quarter for the pass that collects it.
 
 

@@ -47,7 +47,7 @@ def explode(view: View, names: tuple[str, ...], read_lengths: ReadLengths) -> Vi
     parts = [items.snapshot(part) for part in range(len(view.snapshots))]
     copies = range(int(items.copies().max(initial=0)) + 1)
     snapshots = tuple(replace(part, copy=copy) for copy in copies for part in parts)
-    return View(snapshots, rowset.Runs(items.extents), (*kept, ROW, POSITION))
+    return View(snapshots, rowset.Runs(items.extents), (*kept, ROW, POSITION), view.lacks_parts)
 
 
 @dataclass(frozen=True, eq=False)

@@ -32,6 +32,8 @@ class View:
     snapshots: tuple[Snapshot, ...]
     rows: RowSet
     columns: tuple[str, ...]
+    # Whether `concat` left out a store whose writer has yet to give it columns.
+    lacks_parts: bool = False
 
     @classmethod
     def of(cls, snapshot: Snapshot) -> Self:
@@ -44,6 +46,10 @@ class View:
     def bounds(self) -> Indices:
         """Where each snapshot's rows start, followed by their total."""
         return bounds_of([snapshot.rows for snapshot in self.snapshots])
+
+    @property
+    def complete(self) -> bool:
+        return not self.lacks_parts and all(snapshot.complete for snapshot in self.snapshots)
 
     @property
     def location(self) -> str:
@@ -155,6 +161,7 @@ def index_array(key: Any) -> Array:
 def concat(views: Sequence[View]) -> View:
     if not views:
         raise ArgumentError("concat needs at least one store.")
+    lacking = any(view.lacks_parts or not (view.columns or view.complete) for view in views)
     # A store that nothing was ever appended to has no columns to agree on.
     views = [view for view in views if view.columns] or views[:1]
     first = views[0]
@@ -172,4 +179,4 @@ def concat(views: Sequence[View]) -> View:
                     f"{theirs} in {view.location}. Leave it out with select, or rewrite it."
                 )
     rows = rowset.joined([view.rows for view in views], [int(view.bounds[-1]) for view in views])
-    return View(tuple(s for view in views for s in view.snapshots), rows, first.columns)
+    return View(tuple(s for view in views for s in view.snapshots), rows, first.columns, lacking)

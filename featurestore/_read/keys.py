@@ -31,15 +31,7 @@ def locate(view: View, column: str, keys: Array, memory: int, *, where: str) -> 
     if not len(keys):
         return np.empty(0, np.int64)
     spec = view.spec(column)
-    if spec.dtype.kind in "mM":
-        keys = comparable_to(view, column, keys)
-    elif keys.dtype == object and not all(isinstance(key, str | bytes) for key in keys):
-        keys = _as_numbers(keys, column, where)
-    if not _is_of_kind(keys, spec.values):
-        raise MissingKeyError(
-            f"{where}: column {column!r} holds {spec.values.data_type}, so it cannot hold a key "
-            f"such as {keys[:1].tolist()[0]!r}. Give keys of the same type."
-        )
+    keys = _of_its_kind(view, column, keys, where)
     cast, exact = cast_exactly(keys, spec.dtype)
     wanted, inverse = np.unique(cast, return_inverse=True)
     numbers = {key: i for i, key in enumerate(wanted)} if spec.values.is_text else {}
@@ -61,6 +53,42 @@ def locate(view: View, column: str, keys: Array, memory: int, *, where: str) -> 
     if (counts > 1).any():
         raise duplicates_error(where, column, wanted[counts > 1])
     return positions[inverse]
+
+
+def isin(view: View, column: str, values: Array, memory: int) -> Array:
+    """Return a mask, in the column's shape, of the values that equal any of these."""
+    spec = view.spec(column)
+    mask = np.zeros((len(view), *spec.values.row_shape), bool)
+    if not len(values):
+        return mask
+    cast, exact = cast_exactly(_of_its_kind(view, column, values, view.location), spec.dtype)
+    if spec.dtype.kind == "f":
+        # Floats are rounded to the column's precision, as they are by `==`.
+        exact |= np.isfinite(cast) & (cast != 0)
+    if not len(wanted := np.unique(cast[exact])):
+        return mask
+    numbers, done = dict.fromkeys(wanted, 0) if spec.values.is_text else {}, 0
+    with closing(scan_values(view, column, memory)) as blocks:
+        for block in blocks:
+            found = _numbers_of(block.ravel(), wanted, numbers) >= 0
+            mask[done : done + len(block)] = found.reshape(block.shape)
+            done += len(block)
+    return mask
+
+
+def _of_its_kind(view: View, column: str, keys: Array, where: str) -> Array:
+    """Return a user's keys as they compare with a column's values, or refuse their type."""
+    spec = view.spec(column)
+    if spec.dtype.kind in "mM":
+        keys = comparable_to(view, column, keys)
+    elif keys.dtype == object and not all(isinstance(key, str | bytes) for key in keys):
+        keys = _as_numbers(keys, column, where)
+    if not _is_of_kind(keys, spec.values):
+        raise MissingKeyError(
+            f"{where}: column {column!r} holds {spec.values.data_type}, so it cannot hold a key "
+            f"such as {keys[:1].tolist()[0]!r}. Give keys of the same type."
+        )
+    return keys
 
 
 def comparable_to(view: View, column: str, values: Any) -> Any:
@@ -115,7 +143,7 @@ def _within(number: float, low: float, high: float) -> float:
 
 def _as_numbers(keys: Array, column: str, where: str) -> Array:
     """Return keys that came as objects, from a list or from pandas, as Python's own numbers."""
-    if not all(isinstance(key, int | float | np.number) for key in keys):
+    if not all(isinstance(key, int | float | np.number | np.bool_) for key in keys):
         kinds = sorted({type(key).__name__ for key in keys})
         raise MissingKeyError(
             f"{where}: the keys for column {column!r} must be a list of text or a list of numbers, "

@@ -8,11 +8,23 @@ from typing import Any
 from featurestore._errors import StoreNotFoundError
 from featurestore._format.metadata import load_snapshot
 from featurestore._format.snapshot import Snapshot
-from featurestore._storage.base import is_url
+from featurestore._storage.base import Storage, is_url
 from featurestore._storage.cache import DiskCache
 from featurestore._storage.local import LocalStorage, PathLike
 from featurestore._storage.remote import CLAIM_KEY, RemoteStorage
 from featurestore._storage.siblings import Siblings
+
+
+class UnstartedError(StoreNotFoundError):
+    """A job has taken a store's place, and has committed nothing there yet."""
+
+    storage: Storage
+
+    @classmethod
+    def at(cls, storage: Storage, message: str) -> "UnstartedError":
+        error = cls(message)
+        error.storage = storage
+        return error
 
 
 def open_snapshot(
@@ -29,6 +41,12 @@ def open_snapshot(
         # Unless a live writer finishes the swap first.
         with contextlib.suppress(StoreNotFoundError):
             return load_snapshot(LocalStorage(siblings.swap))
+    if _is_unstarted(storage.location):
+        raise UnstartedError.at(
+            storage,
+            f"There is no feature store at {storage.location} yet: it has no zarr.json. Check the "
+            "path, or create a store with fst.write.",
+        )
     if not os.path.exists(storage.location):
         raise StoreNotFoundError(
             f"{storage.location} does not exist. Check the path, or create a store there with "
@@ -42,6 +60,15 @@ def open_snapshot(
     return load_snapshot(storage)
 
 
+def _is_unstarted(location: str) -> bool:
+    """Whether a folder holds only temporary files, or a writer is about to put it in place."""
+    try:
+        with os.scandir(location) as entries:
+            return all(entry.name.startswith((".fst-", ".DS_Store")) for entry in entries)
+    except OSError:
+        return not os.path.lexists(location) and os.path.isdir(Siblings(location).swap)
+
+
 def _open_remote(storage: RemoteStorage) -> Snapshot:
     try:
         return load_snapshot(storage)
@@ -51,7 +78,8 @@ def _open_remote(storage: RemoteStorage) -> Snapshot:
             claimed = storage.open(CLAIM_KEY).tail(1)[1] > 0
         if not claimed:
             raise
-    raise StoreNotFoundError(
+    raise UnstartedError.at(
+        storage,
         f"There is no feature store at {storage.location} yet: a write there has started and not "
-        "finished. Wait for it, or run it again."
+        "finished. Wait for it, or run it again.",
     )

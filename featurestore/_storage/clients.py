@@ -109,6 +109,13 @@ class Client:
         """Whether the object is known to equal a file, without a download."""
         return False
 
+    def folders(self, pattern: str) -> list[str]:
+        """Return the URLs of the prefixes that a glob matches."""
+        self.fs.invalidate_cache()
+        start = pattern.removesuffix(self.fs._strip_protocol(pattern).lstrip("/"))
+        found = self.fs.glob(pattern, detail=True).items()
+        return [start + name.strip("/") for name, info in found if info["type"] == "directory"]
+
     def sizes(self, url: str, *, deep: bool) -> dict[str, int]:
         """Return the size of each key under a prefix; or else of each name at its top."""
         self.fs.invalidate_cache()

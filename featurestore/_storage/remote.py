@@ -129,6 +129,10 @@ class RemoteStorage:
             self.location, "list its keys", lambda client: client.sizes(self.location, deep=deep)
         )
 
+    def matching_folders(self) -> list[str]:
+        """Return the URLs of the prefixes that the location matches as a glob."""
+        return self.access.call(self.location, "list its keys", lambda c: c.folders(self.location))
+
     def put_once(self, key: str, file: str, *, look_first: bool = False) -> bool:
         """Put a file at a key unless that is taken. Return whether the key holds the file's bytes.
 

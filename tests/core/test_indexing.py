@@ -99,3 +99,28 @@ def test_unique(path, rng):
     for name, values in data.items():
         assert_same(store[name].unique(memory="8KB"), np.unique(values))
         assert_same(store.take([7, 2])[name].unique(), np.unique(values[[7, 2]]))
+
+
+def test_isin(path):
+    days = np.array(["2024-01-01", "NaT", "2024-01-03"], "M8[D]")
+    columns = {"name": ["cat", "owl", "cat\0"], "n": np.array([0, 44, 255], "u1"), "day": days}
+    columns |= {"f": np.array([[0.1, np.nan], [np.inf, 1], [2, 3]], "f4"), "b": [b"a", b"a\0", b""]}
+    store = fst.write(path, columns)
+    for name, values, expected in [
+        ("name", ["cat", "dog"], [1, 0, 0]),
+        ("name", "owl", [0, 1, 0]),
+        ("name", {"owl", "cat\0"}, [0, 1, 1]),
+        ("name", store.take([0])["name"], [1, 0, 0]),
+        ("name", [], [0, 0, 0]),
+        ("n", [300, -1, 0.5], [0, 0, 0]),
+        ("n", range(1, 256), [0, 1, 1]),
+        ("n", np.array(44.0), [0, 1, 0]),
+        ("f", (0.1, np.nan, 1e300, 3), [[1, 0], [0, 0], [0, 1]]),
+        ("day", ["2024-01-03", "2024-01-01T12", "NaT"], [0, 0, 1]),
+        ("b", [b"a\0"], [0, 1, 0]),
+    ]:
+        mask = store[name].isin(values, memory=64)
+        assert (mask.dtype, mask.tolist()) == (bool, expected), (name, values)
+    for name, values in [("n", ["44"]), ("name", [1]), ("name", ["cat", None])]:
+        with pytest.raises(fst.FeatureStoreError, match=f"column '{name}'"):
+            store[name].isin(values)

@@ -115,3 +115,13 @@ def test_the_demo_names_a_missing_file(tmp_path):
     done = run("demo", "--fashion-mnist", tmp_path)
     assert done.returncode == 2
     assert "train-images-idx3-ubyte.gz" in done.stderr
+
+
+def test_export(tmp_path):
+    for number in (1, 2):
+        fst.write(tmp_path / f"p{number}.zarr", {"x": [number], "y": ["a"]})
+    done = run("export", tmp_path / "p*.zarr", tmp_path / "x.npy", "--columns", "x")
+    assert (done.returncode, done.stdout) == (0, f"{tmp_path / 'x.npy'}: wrote 2 rows.\n")
+    assert np.load(tmp_path / "x.npy").tolist() == [1, 2]
+    done = run("export", tmp_path / "p1.zarr", tmp_path / "x.csv")
+    assert (done.returncode, ".parquet or .npy" in done.stderr) == (2, True)

@@ -1,0 +1,26 @@
+"""Globs and lists of URLs."""
+
+import numpy as np
+import pytest
+
+import featurestore as fst
+
+
+@pytest.mark.parametrize("kind", ["bucket", "memory"])
+def test_a_glob_of_urls(kind, request):
+    place = request.getfixturevalue(kind)
+    options = {"storage_options": place.options}
+    for number in (10, 2, 1):
+        fst.write(f"{place.url}/p{number}.zarr", {"id": np.array([number])}, **options)
+    place.set("p0.zarr.log", b"done")
+    assert fst.open(f"{place.url}/p*", **options)["id"][:].tolist() == [1, 2, 10]
+    listed = [f"{place.url}/p2.zarr", f"{place.url}/p1*.zarr"]
+    assert fst.open(listed, **options)["id"][:].tolist() == [2, 1, 10]
+    with pytest.raises(FileNotFoundError, match="no store matches"):
+        fst.open(f"{place.url}/q*", **options)
+
+    place.set("p3.zarr/.fst-claim", b"{}")
+    with pytest.warns(UserWarning, match="1 of the 4 parts.*p3.zarr"):
+        assert not fst.open(f"{place.url}/*.zarr", **options).complete
+    fst.write(f"{place.url}/p[12].zarr", {"id": np.array([7])}, **options)
+    assert fst.open(f"{place.url}/p[12].zarr", **options)["id"][:].tolist() == [7]
