@@ -9,6 +9,16 @@
 from featurestore.sklearn._fit import fit
 from featurestore.sklearn._pca import pca
 from featurestore.sklearn._predict import predict, score, transform
+from featurestore.sklearn._probe import probe
 from featurestore.sklearn._validation import cross_val_predict, cross_validate
 
-__all__ = ["cross_val_predict", "cross_validate", "fit", "pca", "predict", "score", "transform"]
+__all__ = [
+    "cross_val_predict",
+    "cross_validate",
+    "fit",
+    "pca",
+    "predict",
+    "probe",
+    "score",
+    "transform",
+]

@@ -2,7 +2,8 @@
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from sklearn.base import BaseEstimator
@@ -15,7 +16,7 @@ from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._plan.plan import Order
 from featurestore._roles import has_column, resolve
 from featurestore._training.apply import apply, apply_lazily
-from featurestore._training.batches import gather
+from featurestore._training.batches import gather, require_finite
 from featurestore._training.data import Data
 from featurestore.sklearn import _estimators as estimators
 from featurestore.sklearn._jobs import Job, Shared
@@ -55,7 +56,8 @@ def predict(
     budget = parse_size(memory)
     rows = resolve(data, budget, x=x)
     function = bound(_as_estimator(model), method, rows)
-    return apply(function, rows, budget, label="Predicting" if progress else None)
+    with _naming_bad_rows(rows, budget):
+        return apply(function, rows, budget, label="Predicting" if progress else None)
 
 
 def transform(
@@ -119,7 +121,19 @@ def score(
             f"The first argument must be a fitted estimator, not a {type(model).__name__}."
         )
     _check_model(model, rows)
-    return make_scorer(model, rows, scoring, budget, progress=progress)()
+    with _naming_bad_rows(rows, budget):
+        return make_scorer(model, rows, scoring, budget, progress=progress)()
+
+
+@contextmanager
+def _naming_bad_rows(data: Data, memory: int) -> Iterator[None]:
+    """If a model refuses features that are not finite, say which row holds one."""
+    try:
+        yield
+    except ValueError as error:
+        if str(error).startswith("Input X contains") and data.empty("x").dtype.kind == "f":
+            require_finite(data, "x", memory)
+        raise
 
 
 def make_scorer(

@@ -151,6 +151,13 @@ def test_cv_and_estimators_train_on_the_active_client(cluster, store):
     assert (alone["test-rank-mean"][0], together["test-rank-mean"][0]) == (0, 0.5)
 
 
+def test_a_probe_of_neighbours_on_the_workers_equals_one_here(cluster, store):
+    parts = store.split([0.8, 0.2])
+    here = fst.sklearn.probe(*parts, model="knn")
+    with Client(cluster):
+        assert fst.sklearn.probe(*parts, model="knn").equals(here)
+
+
 def test_fewer_rows_than_workers(client, store):
     evals = [(store.take([0]), "one")]
     booster = fst.xgboost.train(PARAMS, store, evals=evals, num_boost_round=1, client=client)
