@@ -12,13 +12,13 @@ from featurestore._export.files import warn_if_named_like_a_file
 from featurestore._format.snapshot import Snapshot
 from featurestore._ingest import cluster, ingest
 from featurestore._ingest.base import Source
+from featurestore._ingest.parts import open_view
 from featurestore._ingest.resolve import resolve
 from featurestore._ingest.shuffle import Shuffled
 from featurestore._plan import view as views
 from featurestore._plan.view import View
 from featurestore._read.blocks import active_client, warn_if_out_of_step
 from featurestore._read.opening import open_snapshot
-from featurestore._read.parts import open_view
 from featurestore._storage.base import is_url, refuse_url
 from featurestore._storage.cache import DiskCache
 from featurestore._storage.local import PathLike

@@ -15,10 +15,10 @@ from featurestore._explore.summary import column_summary
 from featurestore._export.files import export
 from featurestore._format.times import TIME_OBJECTS
 from featurestore._plan.plan import Order, Plan
-from featurestore._plan.view import View, index_array
+from featurestore._plan.view import View
 from featurestore._read.blocks import to_dask
 from featurestore._read.indexing import index
-from featurestore._read.keys import comparable_to, isin
+from featurestore._read.keys import comparable_to, isin, key_array
 from featurestore._read.pooling import pool
 from featurestore._read.rows import read_lengths
 from featurestore._read.scan import scan, scan_values, unique
@@ -132,11 +132,9 @@ class Column:
         >>> chosen = store.filter(store["y"].isin([0, 2]))
         """
         self._refuse_ragged("be compared")
-        if not hasattr(values, "__array__") or np.isscalar(values):
-            several = isinstance(values, Iterable) and not isinstance(values, str | bytes)
-            # As objects, text keeps its trailing zeros, and numbers among it stay numbers.
-            values = np.array(list(values) if several else [values], object)
-        return isin(self._view, self.name, index_array(values).ravel(), parse_size(memory))
+        if isinstance(values, Iterable) and not isinstance(values, str | bytes):
+            values = values if hasattr(values, "__array__") else list(values)
+        return isin(self._view, self.name, key_array(values), parse_size(memory))
 
     def _refuse_ragged(self, action: str) -> None:
         if self._spec.is_ragged:

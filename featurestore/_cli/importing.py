@@ -9,11 +9,10 @@ import click
 
 import featurestore as fst
 from featurestore._base.arguments import DEFAULT_MEMORY
-from featurestore._base.ordering import natural_order
 from featurestore._cli.inspecting import printable
 from featurestore._format.codecs import COMPRESSIONS
 from featurestore._ingest.formats import is_zarr
-from featurestore._ingest.paths import parquet_dataset
+from featurestore._ingest.paths import natural_order, parquet_dataset
 from featurestore._ingest.records import key_column
 from featurestore._ingest.specs import TABLE_SUFFIXES
 

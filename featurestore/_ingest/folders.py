@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from featurestore._base.ordering import natural_order
 from featurestore._ingest.arrays import Arrays
 from featurestore._ingest.base import Source, Zipped
 from featurestore._ingest.files import Files
 from featurestore._ingest.formats import RARER_SUFFIXES, SUFFIXES, foreign
-from featurestore._ingest.paths import Listing, absolute, files_under
+from featurestore._ingest.paths import Listing, absolute, files_under, natural_order
 from featurestore._ingest.problems import MissingFileError
 from featurestore._ingest.reading import Reading
 

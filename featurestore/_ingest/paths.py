@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from stat import S_ISDIR, S_ISREG
 from typing import Any
 
-from featurestore._base.ordering import natural_order
 from featurestore._errors import ArgumentTypeError, SourceError, warn
 from featurestore._ingest.formats import is_zarr
 from featurestore._ingest.problems import ForbiddenFileError, MissingFileError, blaming
 
+_NUMBER = re.compile(r"([0-9]+)")
 _WILDCARD = re.compile(r"[*?[]")
 _PARQUET_SUFFIXES = (".parquet", ".pq", ".parq")
 
@@ -35,6 +35,12 @@ def absolute(path: Any) -> str:
     return os.path.join(os.getcwd(), os.path.expanduser(text))
 
 
+def natural_order(path: str) -> tuple[list[list[Any]], str]:
+    """A sort key that puts `tensor_2.pt` before `tensor_10.pt`."""
+    names = [_NUMBER.split(name) for name in path.split(os.sep)]
+    return [[int(p) if i % 2 else p for i, p in enumerate(name)] for name in names], path
+
+
 def expand(pattern: Any) -> list[str]:
     """Return the file that a path names, or those of a glob or of a Parquet dataset's folder.
 
@@ -43,14 +49,22 @@ def expand(pattern: Any) -> list[str]:
     path = absolute(pattern)
     if os.path.lexists(path):
         return parquet_dataset(path) or [path]
-    matches = _matches(*_split_glob(pattern), ())
-    found = [match for match in matches if not os.path.isdir(match) or is_zarr(match)]
+    found = [match for match in glob(pattern) if not os.path.isdir(match) or is_zarr(match)]
     if not found:
         raise MissingFileError(
             f"No file matches {path}. Check the path or pattern. (Text that stands for data is "
             "taken as a path. A column of text is a list.)"
         )
     return sorted(set(found), key=natural_order)
+
+
+def is_glob(text: str) -> bool:
+    return _WILDCARD.search(text) is not None
+
+
+def glob(pattern: Any) -> Iterator[str]:
+    """Yield the absolute paths of the files and folders that match."""
+    return _matches(*_split_glob(pattern), ())
 
 
 def folder_of(pattern: Any) -> str:

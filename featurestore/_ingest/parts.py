@@ -1,6 +1,5 @@
 """Several stores as one, from a glob or a list: the parts that separate jobs wrote."""
 
-import glob
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -8,10 +7,10 @@ from pathlib import PurePath
 from typing import Any, TypeAlias
 
 from featurestore._base.arguments import listing
-from featurestore._base.ordering import natural_order
 from featurestore._base.threads import ordered_map
 from featurestore._errors import ArgumentError, StoreNotFoundError, warn
 from featurestore._format.snapshot import Snapshot
+from featurestore._ingest.paths import glob, is_glob, natural_order
 from featurestore._plan.view import View, concat
 from featurestore._read.opening import UnstartedError
 from featurestore._storage.base import is_url
@@ -21,7 +20,6 @@ from featurestore._storage.siblings import Siblings
 
 Opener: TypeAlias = Callable[[Any], Snapshot]
 
-_WILDCARD = re.compile(r"[*?[]")
 # The folders that a writer keeps beside a store.
 _SIBLING = re.compile(r"\.fst-[a-z]+$")
 # Opening a remote part mostly waits.
@@ -61,7 +59,7 @@ def open_view(
 def _matches(path: Any, opener: Opener, options: Mapping[str, Any] | None) -> list[Any] | None:
     """Return the stores that a glob matches, in natural order, or None if it is no glob."""
     text = os.fsdecode(path) if isinstance(path, str | os.PathLike) else ""
-    if not _WILDCARD.search(text):
+    if not is_glob(text):
         return None
     found = _remote_folders(text, opener, options) if is_url(text) else _local_folders(text)
     if found is None:
@@ -92,12 +90,12 @@ def _local_folders(text: str) -> list[str] | None:
     location = LocalStorage.at(text).location
     if os.path.lexists(location) or Siblings(location).interrupted():
         return None
-    pattern = os.path.expanduser(text.removeprefix("file://")).rstrip("/" + os.sep)
+    pattern = text.rstrip("/" + os.sep)
     # While a store is being swapped in, only its sibling may be there.
     found = [
         _SIBLING.sub("", match)
         for each in (pattern, Siblings(pattern).swap)
-        for match in glob.iglob(each, recursive=True)
+        for match in glob(each)
         if os.path.isdir(match) and (each != pattern or not _SIBLING.search(match))
     ]
     # A link such as "latest" must not give a part's rows twice.
