@@ -30,8 +30,11 @@ from featurestore._storage.base import Blob, Storage, explain_failures
 from featurestore._storage.remote import RemoteStorage
 
 CACHE_BYTES = 32 << 20
-# A task decodes about this much, which spreads the cost of opening a shard and keeps a disk busy.
-_TASK_BYTES = 2 << 20
+# A task reads at most the first and decodes at most the second. That spreads the cost of Python
+# and of opening a shard, and keeps a disk busy. Less than the third is not worth a thread.
+_TASK_STORED_BYTES = 4 << 20
+_TASK_BYTES = 8 << 20
+_LEAST_TASK_BYTES = 1 << 20
 # Each thread has at most this many shards open, and all of them this share of the process's limit.
 _MOST_OPEN_SHARDS = 16
 _OPEN_FILES_SHARE = 8
@@ -103,8 +106,16 @@ class LocalChunks:
     trailers: Trailers
 
     def cut(self, chunks: Indices) -> list[tuple[int, int, int]]:
-        step, bounds = max(_TASK_BYTES // self.spec.chunk_bytes, 1), [0]
-        shards, most = chunks // self.spec.shard_chunks, _most_open_shards()
+        spec, threads, bounds = self.spec, thread_count(), [0]
+        size = max(
+            min(_TASK_BYTES // spec.chunk_bytes, _TASK_STORED_BYTES // stored_chunk_bytes(spec)), 1
+        )
+        # Equal tasks, and as many for each thread, so that the threads end together.
+        rounds = -(-len(chunks) // (size * threads))
+        step = max(
+            -(-len(chunks) // (rounds * threads)), min(_LEAST_TASK_BYTES // spec.chunk_bytes, size)
+        )
+        shards, most = chunks // spec.shard_chunks, _most_open_shards(threads)
         # How many other shards come before each chunk's.
         passed = np.append(0, np.cumsum(shards[1:] != shards[:-1]))
         while (first := bounds[-1]) < len(chunks):
@@ -133,9 +144,9 @@ class LocalChunks:
                     blob.close()
 
 
-def _most_open_shards() -> int:
+def _most_open_shards(threads: int) -> int:
     limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else 512
-    return max(min(limit // _OPEN_FILES_SHARE // thread_count(), _MOST_OPEN_SHARDS), 1)
+    return max(min(limit // _OPEN_FILES_SHARE // threads, _MOST_OPEN_SHARDS), 1)
 
 
 class ArrayReader:

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import TypeAlias
 
@@ -53,10 +53,13 @@ def row_tasks(
     # On an object store the cache would make a request for each chunk.
     if cached and not storage.is_remote:
         return [Task(from_cache)]
-    return reader.tasks(
-        selection,
-        text if spec.is_text else functools.partial(decode_chunks, spec, Output(spec, out)),
-    )
+    return reader.tasks(selection, text) if spec.is_text else number_tasks(reader, selection, [out])
+
+
+def number_tasks(reader: ArrayReader, selection: Selection, out: Sequence[Array]) -> list[Task]:
+    """Return tasks that put the selected rows into arrays that hold the output in turn."""
+    spec = reader.spec
+    return reader.tasks(selection, functools.partial(decode_chunks, spec, Output(spec, *out)))
 
 
 def record_tasks(reader: ArrayReader, selection: Selection, out: Array) -> list[Task]:

@@ -6,7 +6,8 @@ The system clears every page of a fresh allocation, which costs about as much as
 import collections
 import math
 import weakref
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -15,6 +16,14 @@ from featurestore._base.rows import Array
 # malloc reuses smaller blocks by itself.
 _LEAST_BYTES = 4 << 20
 _MOST_BUFFERS = 12
+# Batches are carved from allocations of this size, which NumPy asks to have huge pages for.
+_SLAB_BYTES = 16 << 20
+# The kernel writes fastest to whole lines of the cache.
+_LINE_BYTES = 64
+
+# A buffer, and the array that it was last lent as.
+_Loan: TypeAlias = tuple["weakref.ref[Array]", Array]
+_GONE = weakref.ref(np.empty(0))
 
 
 class Recycler:
@@ -25,22 +34,50 @@ class Recycler:
     """
 
     def __init__(self) -> None:
-        self._lent: collections.deque[tuple[weakref.ref[Array], Array]]
-        self._lent = collections.deque(maxlen=_MOST_BUFFERS)
+        self._lent: collections.deque[_Loan] = collections.deque(maxlen=_MOST_BUFFERS)
+        # By the size of a batch.
+        self._batches: dict[int, list[_Loan]] = {}
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         size = math.prod(shape) * dtype.itemsize
         if size < _LEAST_BYTES or dtype.hasobject:
             return np.empty(shape, dtype)
-        buffer = self._take(size)
-        # Through a memoryview, or NumPy would make `buffer` the base of every view, and not this.
-        owner = np.frombuffer(buffer.data[:size], np.uint8)
-        self._lent.append((weakref.ref(owner), buffer))
-        return owner.view(dtype).reshape(shape)
+        return _lend(self._take(size), shape, dtype, self._lent.append)
+
+    def batches(
+        self,
+        lengths: Sequence[int],
+        batch_size: int,
+        row_shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+    ) -> list[Array]:
+        """Return arrays of these lengths. Each full batch is reused by itself, once it is gone."""
+        size = batch_size * math.prod(row_shape) * dtype.itemsize
+        size += -size % _LINE_BYTES
+        held: list[_Loan] = []
+        free: list[Array] = []
+        for loan in self._batches.pop(size, []):
+            if loan[0]() is None:
+                free.append(loan[1])
+            else:
+                held.append(loan)
+        while (missing := lengths.count(batch_size) - len(free)) > 0:
+            count = min(missing, -(-_SLAB_BYTES // size))
+            free += list(_aligned(count * size).reshape(count, size))
+        arrays = [
+            _lend(free.pop(), (length, *row_shape), dtype, held.append)
+            if length == batch_size
+            else np.empty((length, *row_shape), dtype)
+            for length in lengths
+        ]
+        # A caller may keep any number of batches, or let them all go. Few are worth remembering.
+        most = 4 * len(lengths) + 64
+        self._batches[size] = held[-most:] + [(_GONE, buffer) for buffer in free[:most]]
+        return arrays
 
     def _take(self, size: int) -> Array:
         """Return a free buffer that fits. If there is none, free the others before making one."""
-        free: list[tuple[weakref.ref[Array], Array]] = []
+        free: list[_Loan] = []
         for _ in range(len(self._lent)):
             try:
                 entry = self._lent.popleft()
@@ -56,4 +93,19 @@ class Recycler:
             del entry
         free.clear()
         # A little more, since the next window may be a row longer.
-        return np.empty(size + size // 64, np.uint8)
+        return _aligned(size + size // 64)
+
+
+def _aligned(size: int) -> Array:
+    memory = np.empty(size + _LINE_BYTES, np.uint8)
+    start = -memory.ctypes.data % _LINE_BYTES
+    return memory[start : start + size]
+
+
+def _lend(
+    buffer: Array, shape: tuple[int, ...], dtype: np.dtype[Any], note: Callable[[_Loan], None]
+) -> Array:
+    # Through a memoryview, or NumPy would make `buffer` the base of every view, and not this.
+    owner = np.frombuffer(buffer.data, dtype, math.prod(shape))
+    note((weakref.ref(owner), buffer))
+    return owner.reshape(shape)

@@ -6,7 +6,7 @@ import functools
 import math
 import os
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,14 @@ from featurestore._format.snapshot import Snapshot
 from featurestore._plan.items import ItemSnapshot
 from featurestore._plan.view import View
 from featurestore._read.chunks import CACHE_BYTES, ArrayReader, ChunkError, Task, Trailers, cache
-from featurestore._read.gather import OnText, range_tasks, record_tasks, row_tasks, run_tasks
+from featurestore._read.gather import (
+    OnText,
+    number_tasks,
+    range_tasks,
+    record_tasks,
+    row_tasks,
+    run_tasks,
+)
 from featurestore._read.recycling import Recycler
 
 
@@ -46,6 +53,8 @@ def read(
     max_length: int | None = None,
     text_limit: int | None = None,
     packed: Collection[str] = (),
+    order: Indices | None = None,
+    into: Mapping[str, Sequence[Array]] | None = None,
 ) -> Batch:
     """Return the view's columns at `positions`, which must be in range. None means all rows.
 
@@ -53,13 +62,16 @@ def read(
     `recycler` and `trailers` are for callers that make many large ones. Only the first
     `max_length` items of a ragged row are read. TextLimitError is raised as soon as the strings
     pass `text_limit` characters. The `packed` columns come as records (see `sparse.py`).
+
+    `order`, a permutation, gives the rows at `positions[order]` with no need to sort those again.
+    The columns in `into` are left out of the result: their rows fill the given arrays in turn.
     """
     count = len(view) if positions is None else len(positions)
     specs = [view.spec(name) for name in view.columns]
     if positions is None:
         check_fits(view, count * view.row_bytes())
         positions = np.arange(count)
-    parts = _parts(view, positions)
+    parts, into = _parts(view, positions, order), into or {}
     batch: Batch = {}
     tasks: list[Task] = []
     on_text = None if text_limit is None else _text_counter(text_limit)
@@ -72,23 +84,27 @@ def read(
                 ragged = batch[spec.name] = Ragged(items, bounds)
                 tasks += _ragged_tasks(spec.name, parts, starts, ragged, trailers, on_text)
                 continue
-            if spec.name in packed:
-                out = batch[spec.name] = np.empty(count, object)
-            else:
-                out = batch[spec.name] = _allocate(view, spec.values, count, recycler)
+            name = spec.name
+            if name in packed:
+                out = batch[name] = np.empty(count, object)
+            elif name not in into:
+                out = batch[name] = _allocate(view, spec.values, count, recycler)
             for snapshot, rows, places in parts:
-                array, entries = snapshot.locate(spec.name, rows)
+                array, entries = snapshot.locate(name, rows)
                 if array is None:
                     out[places] = entries
                     continue
                 reader = ArrayReader(snapshot.storage, array, trailers)
                 selection = Selection(entries, places)
-                if spec.name in packed:
+                if name in packed:
                     tasks += record_tasks(reader, selection, out)
+                elif name in into:
+                    tasks += number_tasks(reader, selection, into[name])
                 else:
                     keep = cached and array.length * array.row_bytes <= CACHE_BYTES // 2
                     tasks += row_tasks(reader, selection, out, cached=keep, on_text=on_text)
-        run_tasks(tasks, sum(rows.nbytes for rows in batch.values()), few=len(specs))
+        size = sum(rows.nbytes for rows in batch.values()) + count * sum(map(view.row_bytes, into))
+        run_tasks(tasks, size, few=len(specs))
     return batch
 
 
@@ -120,17 +136,20 @@ def read_lengths(view: View, name: str) -> Indices:
         return _extents(name, _parts(view, np.arange(len(view))), len(view))[1]
 
 
-def _parts(view: View, positions: Indices) -> list[_Part]:
-    rows, order = view.rows.at(positions), None
+def _parts(view: View, positions: Indices, order: Indices | None = None) -> list[_Part]:
+    rows, places = view.rows.at(positions), None
+    if order is not None:
+        places = np.empty_like(order)
+        places[order] = np.arange(len(order))
     if (rows[1:] < rows[:-1]).any():
-        order = np.argsort(rows)
-        rows = rows[order]
+        ascending = np.argsort(rows)
+        rows, places = rows[ascending], ascending if places is None else places[ascending]
     cuts = rows.searchsorted(view.bounds)
     parts = []
     for number in np.flatnonzero(np.diff(cuts)).tolist():
         span, offset = slice(*cuts[number : number + 2].tolist()), view.bounds[number]
         local = rows[span] - offset if offset else rows[span]
-        parts.append(_Part(view.snapshots[number], local, span if order is None else order[span]))
+        parts.append(_Part(view.snapshots[number], local, span if places is None else places[span]))
     return parts
 
 

@@ -5,13 +5,14 @@ import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import pairwise
 
-from featurestore._base.rows import Batch, Indices, join_rows, take_rows
+from featurestore._base.rows import Batch, join_rows, take_rows
 from featurestore._base.threads import run_ahead
 from featurestore._plan.budget import read_ahead_bytes, window_bytes
 from featurestore._plan.plan import Plan, Window
 from featurestore._read.rows import TextLimitError
-from featurestore._read.windows import WindowReader, spare_bytes
+from featurestore._read.windows import WindowReader, WindowRows, spare_bytes
 
 # A direct plan is read in small windows of whole batches: about this large, and this many ahead.
 _DIRECT_BYTES = 8 << 20
@@ -33,23 +34,38 @@ class SlotRange:
 
 
 @dataclass(frozen=True)
-class _Rows:
-    """A window in memory. Its rows come out in `order`, or else as they lie."""
+class _Batches:
+    """A window's rows, cut at `bounds`. Its first and last batches may lie partly in others."""
 
-    columns: Batch
-    order: Indices | None
-    count: int
-    batch_size: int
+    names: tuple[str, ...]
+    rows: WindowRows
+    bounds: list[int]
     ends_batch: bool
 
-    def cut(self, start: int, stop: int) -> Batch:
-        """Return a range of the output, in memory of its own."""
-        if self.order is not None:
-            wanted = self.order[start:stop]
-            return {name: take_rows(rows, wanted) for name, rows in self.columns.items()}
-        if stop - start == self.count:
-            return self.columns
-        return {name: rows[start:stop].copy() for name, rows in self.columns.items()}
+    def cut(self, number: int) -> Batch:
+        """Return the next batch, in memory of its own."""
+        columns, order, placed = self.rows
+        start, stop = self.bounds[number : number + 2]
+        if order is not None:
+            columns = {name: take_rows(rows, order[start:stop]) for name, rows in columns.items()}
+        elif len(self.bounds) > 2:
+            columns = {name: rows[start:stop].copy() for name, rows in columns.items()}
+        return {n: placed[n].pop(0) if n in placed else columns[n] for n in self.names}
+
+
+@dataclass
+class _Cutter:
+    """Where batches end, from one window to the next."""
+
+    # The rows that the batch under way still lacks.
+    missing: int = 0
+
+    def bounds(self, count: int, batch_size: int) -> list[int]:
+        return [0, *range(self.missing or batch_size, count, batch_size), count]
+
+    def advance(self, count: int, batch_size: int) -> None:
+        first = self.missing or batch_size
+        self.missing = first - count if first > count else (first - count) % batch_size
 
 
 def read_batches(
@@ -61,19 +77,14 @@ def read_batches(
     one range into the next, so there is no pause between them.
     """
     held: list[Batch] = []
-    missing = 0
     with closing(run_ahead(_jobs(ranges, reader), 1)) as windows:
-        for rows in windows:
-            done = 0
-            while done < rows.count:
-                missing = missing or rows.batch_size
-                stop = min(done + missing, rows.count)
-                held.append(rows.cut(done, stop))
-                missing, done = missing - (stop - done), stop
-                if not missing or (rows.ends_batch and done == rows.count):
-                    missing = 0
+        for window in windows:
+            last = len(window.bounds) - 2
+            for number in range(last + 1):
+                held.append(window.cut(number))
+                if number < last or window.ends_batch:
                     yield _drain(held)
-            del rows
+            del window
 
 
 def _drain(parts: list[Batch]) -> Batch:
@@ -86,16 +97,16 @@ def _drain(parts: list[Batch]) -> Batch:
 
 def _jobs(
     ranges: Iterable[SlotRange], reader: WindowReader | None
-) -> Iterator[tuple[float, Callable[[], _Rows]]]:
+) -> Iterator[tuple[float, Callable[[], _Batches]]]:
     """Yield each window's fraction of the room for reading ahead, and the function to read it."""
     # Several ranges in a row may lie in one window.
-    window_of = functools.lru_cache(1)(Plan.window)
+    window_of, cutter = functools.lru_cache(1)(Plan.window), _Cutter()
     for slots in ranges:
         plan = slots.plan
         reader = reader or WindowReader(plan.order.memory)
         room = read_ahead_bytes(plan.order.memory) + (0 if plan.is_direct else spare_bytes(plan))
         for start, stop, cost, locate in _windows(slots, window_of):
-            window = _UnreadWindow(reader, slots, locate, start, stop)
+            window = _UnreadWindow(reader, cutter, slots, locate, start, stop)
             while window.start < stop:
                 yield cost / room, window.read
 
@@ -105,24 +116,28 @@ class _UnreadWindow:
     """Slots `start` to `stop`. One call reads them all, unless their strings are too long."""
 
     reader: WindowReader
+    cutter: _Cutter
     slots: SlotRange
     locate: Callable[[int, int], Window]
     start: int
     stop: int
     most_rows: int = sys.maxsize
 
-    def read(self) -> _Rows:
+    def read(self) -> _Batches:
+        plan, size, cutter = self.slots.plan, self.slots.batch_size, self.cutter
         while True:
             count = min(self.stop - self.start, self.most_rows)
-            window = self.locate(self.start, self.start + count)
+            window, bounds = self.locate(self.start, self.start + count), cutter.bounds(count, size)
             try:
-                rows = self.reader.read(self.slots.plan, window.positions)
+                rows = self.reader.read(plan, window, [b - a for a, b in pairwise(bounds)], size)
                 break
             except TextLimitError:
                 self.most_rows = count // 2
         self.start, self.most_rows = self.start + count, 2 * count
-        last = self.start == self.slots.stop and not self.slots.continues
-        return _Rows(rows, window.order, count, self.slots.batch_size, last)
+        cutter.advance(count, size)
+        if self.start == self.slots.stop and not self.slots.continues:
+            cutter.missing = 0
+        return _Batches(plan.view.columns, rows, bounds, not cutter.missing)
 
 
 def _windows(

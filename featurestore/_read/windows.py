@@ -1,18 +1,35 @@
 """The rows of a plan's windows. `batches`, the torch loader and dask blocks all get them here."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from featurestore._base.rows import Batch, Indices, Rows, join_rows, take_rows
+from featurestore._base.rows import Array, Batch, Indices, Rows, join_rows, take_rows
+from featurestore._format.decoder import uses_kernel
+from featurestore._format.schema import ArraySpec
 from featurestore._plan.budget import long_text_bytes, resident_bytes, shard_index_bytes
-from featurestore._plan.plan import Plan
+from featurestore._plan.plan import Plan, Window
 from featurestore._plan.rowset import BLOCK
 from featurestore._plan.view import View
 from featurestore._read.chunks import Trailers
 from featurestore._read.recycling import Recycler
 from featurestore._read.rows import read
+
+# The threads that read rows also put them in their batches, if both are at least this large.
+# Smaller ones are gathered faster than they are scattered.
+_PLACED_ROW_BYTES = 128
+_PLACED_BATCH_BYTES = 64 << 10
+
+
+class WindowRows(NamedTuple):
+    """A window in memory, to be cut into batches."""
+
+    # The rows of these come out in `order`, or else as they lie.
+    columns: Batch
+    order: Indices | None
+    # The other columns, as an array for each batch.
+    placed: dict[str, list[Array]]
 
 
 class WindowReader:
@@ -30,25 +47,39 @@ class WindowReader:
     def __reduce__(self) -> tuple[Any, ...]:
         return WindowReader, (self._memory,)
 
-    def read(self, plan: Plan, positions: Indices) -> Batch:
-        """Return the plan's columns at positions of its view.
+    def read(self, plan: Plan, window: Window, lengths: list[int], batch_size: int) -> WindowRows:
+        """Return the plan's columns for a window that will be cut into batches of these lengths.
 
         Plans know only the mean length of strings. If these are far longer, TextLimitError asks
         for fewer rows.
         """
-        view, limit = plan.view, None
+        view, positions, limit = plan.view, window.positions, None
         text = [spec for spec in map(view.spec, view.columns) if spec.values.is_text]
         # Fewer rows would save little, as a chunk is decoded whole for each part of it.
         if text and len(positions) > max(min(spec.chunk_rows for spec in text) // 8, 1):
             expected = len(positions) * sum(view.row_bytes(spec.name) for spec in text)
             limit = expected + long_text_bytes(self._memory)
-        return self._read(plan, positions, view.columns, limit)
+        placed = {
+            spec.name: self._recycler.batches(lengths, batch_size, spec.row_shape, spec.dtype)
+            for spec in _placed_arrays(plan, batch_size)
+            if len(lengths) > 1 or window.order is not None
+        }
+        if not placed:
+            return WindowRows(self._read(plan, positions, view.columns, limit), window.order, {})
+        columns = self._read(plan, positions, view.columns, limit, window.order, placed)
+        return WindowRows(columns, None, placed)
 
     def read_column(self, plan: Plan, positions: Indices, name: str) -> Rows:
-        return self._read(plan, positions, [name], None)[name]
+        return self._read(plan, positions, [name])[name]
 
     def _read(
-        self, plan: Plan, positions: Indices, columns: Sequence[str], text_limit: int | None
+        self,
+        plan: Plan,
+        positions: Indices,
+        columns: Sequence[str],
+        text_limit: int | None = None,
+        order: Indices | None = None,
+        into: Mapping[str, list[Array]] | None = None,
     ) -> Batch:
         view = plan.view
         resident = [name for name in _resident_columns(plan) if name in columns]
@@ -60,9 +91,12 @@ class WindowReader:
             max_length=plan.max_length,
             text_limit=text_limit,
             packed=plan.packed,
+            order=order,
+            into=into,
         )
-        rows |= {name: take_rows(self._resident(view, name), positions) for name in resident}
-        return {name: rows[name] for name in columns}
+        output = positions if order is None or not resident else positions[order]
+        rows |= {name: take_rows(self._resident(view, name), output) for name in resident}
+        return rows
 
     def _resident(self, view: View, name: str) -> Rows:
         owner, columns = self._residents
@@ -80,6 +114,15 @@ def spare_bytes(plan: Plan) -> float:
     """Return the bytes of their share that the resident columns do not need."""
     used = len(plan.view) * sum(map(plan.view.row_bytes, _resident_columns(plan)))
     return resident_bytes(plan.order.memory) - used
+
+
+def _placed_arrays(plan: Plan, batch_size: int) -> Iterator[ArraySpec]:
+    others = {*plan.packed, *_resident_columns(plan)}
+    for column in map(plan.view.spec, plan.view.columns):
+        spec = column.values
+        is_large = spec.row_bytes >= max(_PLACED_ROW_BYTES, _PLACED_BATCH_BYTES / batch_size)
+        if is_large and uses_kernel(spec) and not column.is_ragged and spec.name not in others:
+            yield spec
 
 
 def _resident_columns(plan: Plan) -> Iterator[str]:

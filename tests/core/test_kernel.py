@@ -23,6 +23,7 @@ import featurestore as fst
 from featurestore._format import codecs, kernel
 from featurestore._format.schema import NUMBER_TYPES
 from featurestore._read.chunks import Trailers, cache
+from featurestore._read.recycling import Recycler
 from featurestore._write import appender
 
 pytestmark = pytest.mark.skipif(not kernel.is_built, reason="the C kernel is not built")
@@ -104,6 +105,38 @@ def test_every_compressor_and_shuffle_is_undone(folder, rng, monkeypatch, codec,
             folder, x, rng.permutation(21), chunk_size=chunk_rows * x[0].nbytes
         )
         assert found.tobytes() == x.tobytes()
+
+
+@pytest.mark.parametrize("compression", ["none", "packed", "fast"])
+def test_large_batches_are_those_of_the_twin_and_stay_intact(folder, rng, compression):
+    """Windows of 17 MB, whose rows the kernel streams straight into batches of reused memory."""
+    x = np.tile(random_rows(rng, "f4", 500, 1024), (26, 1))
+    x[:, 0] = np.arange(len(x))
+    data = {"x": x, "y": np.arange(len(x)), "s": [str(n) for n in range(len(x))]}
+    store = fst.write(folder / "large", data, compression=compression, mode="w")
+    orders = set()
+    for way in ("", "numpy"):
+        kept, order = [], []
+        with using(way):
+            for number, batch in enumerate(store.batches(300, shuffle=True, seed=0, memory="54MB")):
+                assert list(batch) == list(data) and batch["x"].tobytes() == x[batch["y"]].tobytes()
+                assert batch["s"].tolist() == list(map(str, batch["y"]))
+                kept += [(batch["x"][1:], batch["y"][1:])] * (number % 5 == 0)
+                order.append(tuple(batch["y"]))
+        assert all(rows.tobytes() == x[numbers].tobytes() for rows, numbers in kept)
+        orders.add(tuple(order))
+    assert len(orders) == 1 and list(map(len, order)) == [300] * 43 + [100]
+
+
+def test_a_batch_that_is_kept_holds_on_to_no_others():
+    recycler, kept, addresses = Recycler(), [], set()
+    for _ in range(20):
+        batches = recycler.batches([16] * 10 + [3], 16, (1024,), np.dtype("f4"))
+        addresses |= {batch.ctypes.data for batch in batches[:10]}
+        assert not any(np.shares_memory(old, new) for old in kept for new in batches)
+        kept.append(batches[4])
+        del batches
+    assert len(addresses) == 10 + 19
 
 
 @pytest.mark.parametrize("way", WAYS[:2])
