@@ -15,7 +15,7 @@ import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from featurestore._base.arguments import whole_number
 from featurestore._base.interrupts import defer_interrupts
@@ -125,6 +125,32 @@ def check_stopped() -> None:
     """Raise if the `run_ahead` that this thread works for has been closed."""
     if any(stop.is_set for stop in _stops.get()):
         raise CancelledError
+
+
+class Background(Generic[R]):
+    """One call at a time on a thread of its own. The owner has to `join` it in a `finally`."""
+
+    def __init__(self) -> None:
+        self._threads = _Threads()
+        self._outcomes: list[list[R] | BaseException] = []
+
+    def start(self, work: Callable[[], R]) -> None:
+        def run() -> None:
+            try:
+                self._outcomes.append([work()])
+            except BaseException as error:
+                self._outcomes.append(error)
+
+        self._threads = _Threads()
+        self._threads.start(run)
+
+    def join(self) -> None:
+        self._threads.join()
+
+    def take(self) -> R | None:
+        """Wait, and then return the call's result or raise its error, once. Otherwise give None."""
+        self.join()
+        return _unpack(self._outcomes.pop()) if self._outcomes else None
 
 
 def run_all(work: Callable[[T], object], items: Sequence[T], threads: int | None = None) -> None:

@@ -18,6 +18,8 @@ _LEAST_BYTES = 4 << 20
 _MOST_BUFFERS = 12
 # Batches are carved from allocations of this size, which NumPy asks to have huge pages for.
 _SLAB_BYTES = 16 << 20
+# A batch that outlives its loop keeps a whole slab alive, which a smaller one is not worth.
+_LEAST_CARVED_BYTES = 256 << 10
 # The kernel writes fastest to whole lines of the cache.
 _LINE_BYTES = 64
 
@@ -53,6 +55,8 @@ class Recycler:
     ) -> list[Array]:
         """Return arrays of these lengths. Each full batch is reused by itself, once it is gone."""
         size = batch_size * math.prod(row_shape) * dtype.itemsize
+        if size < _LEAST_CARVED_BYTES:
+            return [np.empty((length, *row_shape), dtype) for length in lengths]
         size += -size % _LINE_BYTES
         held: list[_Loan] = []
         free: list[Array] = []

@@ -13,6 +13,7 @@ from typing import Self
 
 from featurestore._base.rows import Array
 from featurestore._base.threads import run_in_order, thread_count
+from featurestore._format import kernel
 from featurestore._format.codecs import FormatError, choose_codec
 from featurestore._format.decoder import new_chunks
 from featurestore._format.schema import ArraySpec
@@ -27,9 +28,11 @@ from featurestore._storage import files
 from featurestore._storage.base import Buffer, Storage
 
 Convert = Callable[[Array], Array]
+# The sizes of shards, by their array's name and their number.
+Published = dict[tuple[str, int], int]
 
-# Rows are converted and encoded in pieces of about this size.
-_PIECE_BYTES = 1 << 20
+# A task converts and encodes about this much.
+_TASK_BYTES = 1 << 20
 _BUFFER_BYTES = 4 << 20
 # Encoded chunks are written about this much at a time.
 _WRITE_BYTES = 2 << 20
@@ -131,13 +134,17 @@ class Appender:
             pending=pending + len(rest),
         )
 
-    def with_full_published(self, *, keep: int = 0) -> Self:
-        """Publish full shards, but for the newest `keep`, which are still on their way to disk."""
-        ready = self.full[: max(len(self.full) - keep, 0)]
-        if not ready:
-            return self
-        size = sum(self._publish(shard, self.spec.shard_rows, []) for shard in ready)
-        return replace(self, full=self.full[len(ready) :], full_bytes=self.full_bytes + size)
+    def publish_full(self) -> Published:
+        """Publish the full shards. Another thread may do so while this one's successors append."""
+        spec = self.spec
+        return {(spec.name, s.number): self._publish(s, spec.shard_rows, []) for s in self.full}
+
+    def without(self, published: Published) -> Self:
+        """Return the appender less the full shards that have been published."""
+        name = self.spec.name
+        size = sum(published.get((name, shard.number), 0) for shard in self.full)
+        full = tuple(shard for shard in self.full if (name, shard.number) not in published)
+        return replace(self, full=full, full_bytes=self.full_bytes + size)
 
     def published(self) -> Self:
         """Put every row into a durable shard. The result's `spec` is ready to be committed."""
@@ -150,7 +157,7 @@ class Appender:
         state = self._with_codec([(self.buffer[: self.pending], _as_is)])
         # On this thread alone, since a writer may be closed while the interpreter exits.
         state = state._with_chunks([(self.buffer[:whole], _as_is)], spec.row_bytes, 1)
-        state = state.with_full_published()
+        state = state.without(state.publish_full())
         buffer = self._new_buffer()
         buffer[:rest] = self.buffer[whole : self.pending]
         buffer[rest : spec.chunk_rows] = spec.blank
@@ -195,17 +202,15 @@ class Appender:
     ) -> Self:
         """Encode whole chunks and add them to the drafts."""
         spec, size = self.spec, self.spec.chunk_rows
-        step = size * max(
-            min(_PIECE_BYTES, encode_task_bytes(self.memory)) // (size * row_bytes), 1
-        )
-        pieces = [
+        step = size * max(min(_TASK_BYTES, encode_task_bytes(self.memory)) // (size * row_bytes), 1)
+        tasks = [
             (rows[start : start + step], convert)
             for rows, convert in parts
             for start in range(0, len(rows), step)
         ]
 
-        def encode(piece: tuple[Array, Convert]) -> list[list[Buffer]]:
-            rows = piece[1](piece[0])
+        def encode(task: tuple[Array, Convert]) -> list[list[Buffer]]:
+            rows = task[1](task[0])
             return spec.codec.encode_chunks(rows, len(rows) // size)
 
         shard, full = self.shard, self.full
@@ -232,11 +237,11 @@ class Appender:
 
         # Encoding may run ahead of a slow disk, but only to the end of a round.
         count = max(encode_ahead_bytes(self.memory) // (step * row_bytes), 1)
-        # Rows that are stored as they come need only checksums, which hold the GIL.
+        # Rows that are stored as they come need only checksums, and the twin's hold the GIL.
         as_given = spec.codec.is_raw and all(rows.dtype == spec.dtype for rows, _ in parts)
-        threads = 1 if as_given else min(threads, max(count // 4, 1))
-        for first in range(0, len(pieces), count):
-            run_in_order(encode, collect, pieces[first : first + count], threads)
+        threads = 1 if as_given and not kernel.in_use else min(threads, max(count // 4, 1))
+        for first in range(0, len(tasks), count):
+            run_in_order(encode, collect, tasks[first : first + count], threads)
         flush()
         return replace(self, shard=shard, full=full)
 

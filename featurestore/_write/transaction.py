@@ -2,12 +2,13 @@
 
 import contextlib
 import json
-import operator
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
+from featurestore._base.interrupts import defer_interrupts
+from featurestore._base.threads import Background
 from featurestore._errors import (
     ArgumentError,
     CorruptStoreError,
@@ -21,7 +22,7 @@ from featurestore._read.opening import open_snapshot
 from featurestore._storage.base import is_url, storage_error
 from featurestore._storage.local import LocalStorage, PathLike
 from featurestore._storage.remote import RemoteStorage
-from featurestore._write.appender import Appender
+from featurestore._write.appender import Appender, Published
 from featurestore._write.columns import Columns
 from featurestore._write.local import LocalTarget
 from featurestore._write.options import WriteOptions
@@ -31,6 +32,8 @@ from featurestore._write.target import Target, TemporaryTarget
 
 # A commit rewrites each array's last shard, so timed ones are kept this far apart.
 COMMIT_SECONDS = 60.0
+# Full shards of less than this are not worth a thread.
+BACKGROUND_BYTES = 1 << 20
 
 
 class Transaction:
@@ -54,6 +57,9 @@ class Transaction:
         self.closed = self._finishing = self._released = self._in_doubt = False
         self._failure: OSError | None = None
         self._last_commit = time.monotonic()
+        # It runs only during `write`, and a commit waits for it.
+        self._publishing: Background[Published] = Background()
+        self._publishing_shards: set[tuple[str, int]] = set()
 
     @classmethod
     def begin(
@@ -116,13 +122,19 @@ class Transaction:
         return Columns(target.storage, self.options, target.location, target.claim, {}, (*taken,))
 
     def write(self, batches: Iterable[Mapping[str, Any]]) -> None:
-        for batch in batches:
-            self.append(batch)
-            del batch
-            if self.resumes:
-                self.commit_if_due()
+        """Append each batch. A full shard is published while the next one is being filled."""
+        try:
+            for batch in batches:
+                self.append(batch, overlap=True)
+                del batch
+                if self.resumes:
+                    self.commit_if_due()
+        finally:
+            # An abort would let go of the lock while a shard may still be renamed into the store.
+            with defer_interrupts():
+                self._publishing.join()
 
-    def append(self, batch: Mapping[str, Any]) -> None:
+    def append(self, batch: Mapping[str, Any], *, overlap: bool = False) -> None:
         run = self.run
         if run and not run.origin and self.rows == run.base.rows and has_unfinished_job(run.base):
             warn(
@@ -132,15 +144,38 @@ class Transaction:
         with self.guard("append"):
             # This one assignment is what makes an append all or nothing.
             self.columns = self.columns.extended(batch)
-            # The newest full shard is still on its way to the disk, so its fsync would wait.
-            if any(len(appender.full) > 1 for appender in self.columns.appenders):
-                publish = operator.methodcaller("with_full_published", keep=1)
-                self.columns = self.columns.map(publish)
-                self.target.collect(self.columns.appenders)
+            if self._full_shards() - self._publishing_shards:
+                self._publish_full(overlap)
+
+    def _full_shards(self) -> set[tuple[str, int]]:
+        return {(a.spec.name, shard.number) for a in self.columns.appenders for shard in a.full}
+
+    def _publish_full(self, overlap: bool) -> None:
+        """Publish the full shards, after any earlier ones. That mostly waits for the disk."""
+        self._note_published(self._publishing.take())
+        appenders = self.columns.appenders
+
+        def publish() -> Published:
+            return {key: size for a in appenders for key, size in a.publish_full().items()}
+
+        size = sum(sum(shard.sizes) for a in appenders for shard in a.full)
+        if not overlap or size < BACKGROUND_BYTES:
+            self._note_published(publish())
+        else:
+            self._publishing.start(publish)
+            self._publishing_shards = self._full_shards()
+
+    def _note_published(self, published: Published | None) -> None:
+        """Should Ctrl-C lose the note, the shards are published again, with the same bytes."""
+        self._publishing_shards = set()
+        if published:
+            self.columns = self.columns.map(lambda appender: appender.without(published))
+            self.target.collect(self.columns.appenders)
 
     def flush(self) -> Snapshot:
         """Put every appended row into a shard, and return the state that a commit would show."""
         with self.guard("write a shard"):
+            self._note_published(self._publishing.take())
             self.columns = self.columns.map(Appender.published)
             self.target.collect(self.columns.appenders)
         columns = self.state.by_name | {column.name: column for column in self.columns.specs}

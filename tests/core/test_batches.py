@@ -144,7 +144,7 @@ def test_leaving_a_loop_leaves_no_thread_or_file(by_class, tmp_path_factory, shu
         gc.enable()
 
 
-def test_an_unfinished_loop_does_not_hold_up_exit_or_a_forked_child(path):
+def test_an_unfinished_loop_does_not_hold_up_exit_or_a_forked_child(path, each_decoder):
     fst.write(path, np.arange(100_000))
     script = f"""
 import os, featurestore as fst

@@ -12,7 +12,7 @@ def run(script, path):
     subprocess.run([sys.executable, "-c", script, str(path)], check=True, timeout=200)
 
 
-def test_ctrl_c_at_any_moment_raises_and_leaves_no_thread(path):
+def test_ctrl_c_at_any_moment_raises_and_leaves_no_thread(path, each_decoder):
     fst.write(path, {"x": np.ones((3000, 2048), "f4"), "y": np.arange(3000)}, compression="fast")
     script = """
 import os, random, signal, sys, threading, time
@@ -45,7 +45,7 @@ for trial in range(160):
     run(script, path)
 
 
-def test_a_forked_child_that_goes_on_with_a_loop_gets_an_error(path):
+def test_a_forked_child_that_goes_on_with_a_loop_gets_an_error(path, each_decoder):
     fst.write(path, np.arange(100_000))
     script = """
 import os, sys, featurestore as fst

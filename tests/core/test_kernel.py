@@ -131,7 +131,7 @@ def test_large_batches_are_those_of_the_twin_and_stay_intact(folder, rng, compre
 def test_a_batch_that_is_kept_holds_on_to_no_others():
     recycler, kept, addresses = Recycler(), [], set()
     for _ in range(20):
-        batches = recycler.batches([16] * 10 + [3], 16, (1024,), np.dtype("f4"))
+        batches = recycler.batches([64] * 10 + [3], 64, (1024,), np.dtype("f4"))
         addresses |= {batch.ctypes.data for batch in batches[:10]}
         assert not any(np.shares_memory(old, new) for old in kept for new in batches)
         kept.append(batches[4])

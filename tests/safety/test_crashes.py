@@ -15,11 +15,14 @@ import signal
 import time
 
 import pytest
+from oracles import our_threads
 from safety import faults
 from safety.jobs import (
     JOBS,
+    LAYOUT,
     Append,
     Progress,
+    Write,
     assert_tidy,
     contents,
     listing,
@@ -30,6 +33,7 @@ from safety.jobs import (
 )
 
 import featurestore as fst
+from featurestore._write import transaction
 
 pytestmark = pytest.mark.usefixtures("small_shards")
 each_job = pytest.mark.parametrize("job", JOBS, ids=name_of)
@@ -172,6 +176,32 @@ def test_ctrl_c_at_arbitrary_lines(trials):
         except BlockingIOError:
             gc.collect()  # It came between taking the lock and entering the `with` block.
         trials.examine(f"line {line}", least=trials.progress.appended)
+
+
+class PackedWrite(Write):
+    after = {"x": rows(0, 27)["x"]}  # noqa: RUF012
+
+    def run(self, path, progress):
+        fst.write(path, self.after, compression="packed", **LAYOUT)
+
+
+@pytest.mark.parametrize("job", [PackedWrite()], ids=name_of)
+def test_faults_while_shards_are_published_in_the_background(trials, each_decoder, monkeypatch):
+    """The two threads' calls come in any order, so the steps take turns at the faults."""
+    monkeypatch.setattr(transaction, "BACKGROUND_BYTES", 0)
+    for step in trials.steps():
+        if step % 3 == 0:
+            hook = faults.AtCall(step, faults.kill)
+            assert faults.was_killed(faults.start(lambda hook=hook: trials.run(hook)))
+        elif step % 3 == 1:
+            with pytest.raises(KeyboardInterrupt):
+                trials.run(faults.AtCall(step, faults.ctrl_c))
+        else:
+            with contextlib.suppress(fst.FeatureStoreError):
+                trials.run(faults.AtCall(step, faults.fail(errno.EIO)))
+        assert not our_threads()
+        trials.assert_unlocked()
+        trials.examine(f"call {step}")
 
 
 class LongAppend(Append):

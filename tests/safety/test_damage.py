@@ -70,7 +70,7 @@ READERS = [read_slice, read_scattered, read_batches, read_shuffled, read_copy, r
 
 @each_damage
 @pytest.mark.parametrize("name", ARRAYS)
-def test_every_read_path_refuses_damage_and_reads_the_rest(path, name, kind):
+def test_every_read_path_refuses_damage_and_reads_the_rest(path, name, kind, each_decoder):
     damage(path, name, kind)
     store, column = fst.open(path), name.removesuffix("_offsets")
     bad = ~undamaged_rows(store)
@@ -91,10 +91,10 @@ def test_every_read_path_refuses_damage_and_reads_the_rest(path, name, kind):
     store.select([other for other in store.columns if other != column]).verify()
 
 
-def test_no_flipped_bit_reads_as_other_data(scratch):
+def test_no_flipped_bit_reads_as_other_data(scratch, each_decoder):
     """Every byte of a shard, raw and under each compressor."""
     x = np.arange(24, dtype=np.float32).reshape(6, 4)
-    for compression in ("none", "fast", "small"):
+    for compression in ("none", "fast", "small", "packed"):
         store = fst.write(scratch / compression, {"x": x}, compression=compression, chunk_size=128)
         (file,) = shard_files(scratch / compression, "x")
         for position in range(file.stat().st_size):
@@ -121,7 +121,7 @@ def test_rows_that_a_killed_run_never_committed_are_refused(scratch):
 
 
 @pytest.mark.parametrize("compression", ["none", "fast"])
-def test_an_intact_chunk_in_the_place_of_another_is_refused(scratch, compression):
+def test_an_intact_chunk_in_the_place_of_another_is_refused(scratch, compression, each_decoder):
     x = np.arange(12, dtype=np.float32).reshape(3, 4)
     store = fst.write(scratch / "store", {"x": x}, compression=compression, chunk_size=16)
     (file,), size = shard_files(scratch / "store", "x"), {"none": 20, "fast": 36}[compression]
@@ -147,7 +147,7 @@ def test_a_shard_can_have_many_authors(scratch):
         assert store["y"][:].tolist() == list(range(count))
 
 
-def test_verify_names_each_range_exactly(scratch):
+def test_verify_names_each_range_exactly(scratch, each_decoder):
     path = scratch / "store"
     store = fst.write(path, rows(0, 45), compression="none", **OPTIONS)
     x = shard_files(path, "x")  # Shards of 8 rows, in chunks of 4 rows and 516 bytes.

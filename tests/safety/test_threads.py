@@ -1,5 +1,7 @@
 """Appends that encode on several threads."""
 
+import errno
+import os
 import signal
 import threading
 import time
@@ -10,6 +12,7 @@ import pytest
 from oracles import assert_same, our_threads, wait_until
 
 import featurestore as fst
+from featurestore._format import schema
 from featurestore._format.codecs import Codec
 from featurestore._storage import files
 
@@ -21,10 +24,10 @@ def on_main_thread():
 def test_a_helper_that_outlasts_ctrl_c_leaves_the_committed_rows_alone(path, rng, monkeypatch):
     monkeypatch.setenv("FEATURESTORE_THREADS", "2")
     x = rng.integers(0, 2**62, (4096, 64))
-    encode, write = Codec.encode, files._write
+    encode, write = Codec.encode_chunks, files._write
     helping, writers = threading.Event(), set()
 
-    def lagging(codec, chunk):
+    def lagging(*arguments):
         """Interrupt the main thread once it has run out of work, and then go on."""
         if on_main_thread():
             assert helping.wait(30)
@@ -33,7 +36,7 @@ def test_a_helper_that_outlasts_ctrl_c_leaves_the_committed_rows_alone(path, rng
             time.sleep(0.3)
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
             time.sleep(0.3)
-        return encode(codec, chunk)
+        return encode(*arguments)
 
     def noting(descriptor, buffers):
         writers.add(threading.current_thread())
@@ -44,7 +47,7 @@ def test_a_helper_that_outlasts_ctrl_c_leaves_the_committed_rows_alone(path, rng
             writer.append(x=x[:100])
             writer.commit()
             writer.append(x=x[100:110])
-            monkeypatch.setattr(Codec, "encode", lagging)
+            monkeypatch.setattr(Codec, "encode_chunks", lagging)
             monkeypatch.setattr(files, "_write", noting)
             writer.append(x=np.tile(x, (3, 1)))
 
@@ -53,6 +56,32 @@ def test_a_helper_that_outlasts_ctrl_c_leaves_the_committed_rows_alone(path, rng
     wait_until(lambda: not our_threads())
     assert_same(fst.open(path)["x"][:], x[:110])
     assert writers == {threading.main_thread()}
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_shard_is_published_while_the_next_is_filled(path, rng, monkeypatch, fails):
+    monkeypatch.setattr(schema, "SHARD_BYTES", 1 << 20)
+    x, sync, went_on = rng.random((6144, 64)), files.sync_file, threading.Event()
+
+    def batches():
+        return ({"x": rows} for rows in np.split(x, 12))
+
+    def slow_sync(file):
+        if not on_main_thread() and not went_on.is_set():
+            wait_until(lambda: len(list(path.glob("x/.fst-*"))) > 1)
+            went_on.set()
+            if fails:
+                raise OSError(errno.EIO, os.strerror(errno.EIO))
+        sync(file)
+
+    monkeypatch.setattr(files, "sync_file", slow_sync)
+    if fails:
+        with pytest.raises(fst.FeatureStoreError, match="Input/output error"):
+            fst.write(path, batches(), compression="none", memory="4MB")
+        assert not path.exists()
+    else:
+        assert_same(fst.write(path, batches(), compression="none", memory="4MB")["x"][:], x)
+    assert went_on.is_set() and not our_threads()
 
 
 @pytest.mark.parametrize(
