@@ -9,7 +9,18 @@
 import importlib as _importlib
 import typing as _typing
 
-from featurestore._api import add_columns, concat, drop_columns, open, write, writer
+from featurestore._api import concat, open, write, writer
+from featurestore._changes import (
+    add_columns,
+    delete,
+    drop_columns,
+    rename_columns,
+    restore,
+    tag,
+    untag,
+    update,
+    update_attrs,
+)
 from featurestore._column import Column
 from featurestore._errors import (
     CorruptStoreError,
@@ -37,11 +48,18 @@ __all__ = [
     "Writer",
     "add_columns",
     "concat",
+    "delete",
     "drop_columns",
     "files",
     "folders",
     "open",
+    "rename_columns",
+    "restore",
     "table",
+    "tag",
+    "untag",
+    "update",
+    "update_attrs",
     "write",
     "writer",
 ]

@@ -1,10 +1,10 @@
-"""The functions that open, write and alter stores."""
+"""The functions that open and write stores."""
 
 import functools
 from collections.abc import Iterable, Mapping
 from typing import Any, Unpack
 
-from featurestore._base.arguments import Size, names_of, whole_number
+from featurestore._base.arguments import Size, whole_number
 from featurestore._base.optional import is_instance
 from featurestore._column import Column
 from featurestore._errors import ArgumentTypeError
@@ -19,18 +19,19 @@ from featurestore._plan import view as views
 from featurestore._plan.view import View
 from featurestore._read.blocks import active_client, warn_if_out_of_step
 from featurestore._read.opening import open_snapshot
+from featurestore._read.tags import open_tag
 from featurestore._storage.base import is_url, refuse_url
 from featurestore._storage.cache import DiskCache
 from featurestore._storage.local import PathLike
 from featurestore._store import Store, view_of
-from featurestore._write import alter
-from featurestore._write.options import ColumnOptions, WriteOptions, WriterOptions
+from featurestore._write.options import WriteOptions, WriterOptions
 from featurestore._writer import Writer
 
 
 def open(
     path: PathLike | Iterable[PathLike],
     *,
+    tag: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
     cache_dir: PathLike | None = None,
     cache_size: Size | None = None,
@@ -42,11 +43,13 @@ def open(
     Parameters
     ----------
     path
-        A local folder, or an fsspec URL such as `"s3://bucket/acts.zarr"`. The options below
+        A local folder, or an fsspec URL such as `"s3://bucket/acts.zarr"`. The last three options
         matter only for a URL. Reading from one takes up to 32 MB a process for indices and labels.
         A glob opens its matches as one Store, in natural order, unless a path of that very name
         exists. So does a list, in its own order. Unfinished parts and conflicting attrs get a
         warning.
+    tag
+        Open the store as it was when `fst.tag` gave it this name.
     storage_options
         Keywords for the fsspec file system, such as credentials. They travel with a pickled Store,
         so that workers can read, and appear nowhere else.
@@ -63,7 +66,8 @@ def open(
     cache = functools.cache(lambda: DiskCache.at(cache_dir, cache_size))
 
     def opener(one: PathLike) -> Snapshot:
-        return open_snapshot(one, storage_options, cache() if is_url(one) else None)
+        access = storage_options, cache() if is_url(one) else None
+        return open_snapshot(one, *access) if tag is None else open_tag(one, tag, *access)
 
     return Store(open_view(path, opener, storage_options))
 
@@ -148,48 +152,10 @@ def write(
     warn_if_named_like_a_file(path)
     if shuffle:
         seed = None if seed is None else whole_number(seed, "seed")
-        source: Source = Shuffled(_source(data), seed, path)
+        source: Source = Shuffled(as_source(data), seed, path)
     else:
-        source = _clustered(data, checked) or _source(data)
+        source = _clustered(data, checked) or as_source(data)
     return Store(View.of(ingest.ingest(path, source, checked)))
-
-
-def add_columns(
-    path: PathLike,
-    data: Any,
-    *,
-    on: str | None = None,
-    overwrite: bool = False,
-    **options: Unpack[ColumnOptions],
-) -> Store:
-    """Add columns to a store in one atomic step, and return the new snapshot.
-
-    The values are streamed, and the other columns' shards are not touched.
-
-    Parameters
-    ----------
-    data
-        Anything that `fst.write` takes, with one row for each stored row.
-    on
-        A key column that both the store and `data` have. Rows are then matched by key and not by
-        position. A stored key that `data` lacks is an error, as is a key that either side holds
-        twice. Rows of `data` with other keys are left out. The keys are held in memory.
-    overwrite
-        Replace columns of the same name. The values may be computed lazily from the old column.
-    **options
-        `compression`, `precision`, `chunk_size`, `ragged`, `memory`, `lock` and `progress`, as in
-        `fst.writer`.
-    """
-    refuse_url(path, "add_columns")
-    checked = WriteOptions.check(options, ColumnOptions)
-    snapshot = ingest.add_columns(path, _source(data), checked, on=on, overwrite=overwrite)
-    return Store(View.of(snapshot))
-
-
-def drop_columns(path: PathLike, columns: str | Iterable[str], *, lock: bool = True) -> Store:
-    """Delete columns from a store in one atomic step, and return the new snapshot."""
-    refuse_url(path, "drop_columns")
-    return Store(View.of(alter.drop(path, names_of(columns), WriteOptions.check({"lock": lock}))))
 
 
 def concat(stores: Iterable[Store]) -> Store:
@@ -210,11 +176,11 @@ def _clustered(data: Any, options: WriteOptions) -> Source | None:
     if not lazy or lazy & options.ragged or (client := active_client()) is None:
         return None
     return cluster.Clustered(
-        client, lambda: _source(data), columns, _source(rest) if rest else None
+        client, lambda: as_source(data), columns, as_source(rest) if rest else None
     )
 
 
-def _source(data: Any) -> Source:
+def as_source(data: Any) -> Source:
     def unwrap(value: Any) -> Any:
         return value._view if isinstance(value, Store | Column) else value
 

@@ -79,6 +79,10 @@ class StoreNotFoundError(FeatureStoreError, FileNotFoundError, ValueError):
     """There is no feature store at a path."""
 
 
+class UnknownTagError(StoreNotFoundError, KeyError):
+    """A store has no tag of that name."""
+
+
 class StoreExistsError(FeatureStoreError, FileExistsError):
     """Something is at a path already, and writing there would harm it."""
 

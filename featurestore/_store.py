@@ -1,6 +1,5 @@
 """`Store`: what users hold. It checks arguments and hands the work to the layers below."""
 
-import copy
 import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -16,6 +15,7 @@ from featurestore._base.arguments import (
     resolve_seed,
     whole_number,
 )
+from featurestore._base.copies import warning_copy
 from featurestore._base.optional import require
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Indices
@@ -36,6 +36,7 @@ from featurestore._read.rows import read_lengths
 from featurestore._read.sparse import check_sparse, column_to_csr, packed_among
 from featurestore._read.splits import Splitter
 from featurestore._read.stream import SlotRange, read_batches
+from featurestore._read.tags import tag_order
 from featurestore._read.verify import verify
 from featurestore._read.windows import WindowReader
 from featurestore._storage.local import PathLike
@@ -90,8 +91,15 @@ class Store:
 
     @property
     def attrs(self) -> dict[str, Any]:
-        """A copy of the attributes given to the writer; after `concat`, the first store's."""
-        return copy.deepcopy(self._view.snapshots[0].attrs)
+        """A copy of the attributes; after `concat`, the first store's. See `fst.update_attrs`."""
+        attrs: dict[str, Any] = warning_copy(self._view.snapshots[0].attrs)
+        return attrs
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        """The names of the local store's tags now, oldest first. After `concat`, those of all."""
+        first, *others = (tag_order(snapshot.storage) for snapshot in self._view.snapshots)
+        return tuple(name for name in first if all(name in other for other in others))
 
     @property
     def complete(self) -> bool:
@@ -322,7 +330,8 @@ class Store:
         ------
         CorruptStoreError
             If any of the view's rows is damaged. The message and the error's `damage` list every
-            damaged range, in stored row numbers. All other rows stay readable.
+            damaged range, in stored row numbers. All other rows stay readable. Also if the store
+            has been changed since this Store was opened, which the message then says.
         """
         verify(self._view, parse_size(memory), progress=progress)
 

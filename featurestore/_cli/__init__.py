@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 import featurestore
+from featurestore._cli.changing import COMMANDS
 from featurestore._cli.exporting import export_command
 from featurestore._cli.importing import import_command
 from featurestore._cli.inspecting import DAMAGED, FAILED, info, printable, verify
@@ -63,3 +64,5 @@ main.add_command(export_command)
 main.add_command(import_command)
 main.add_command(info)
 main.add_command(verify)
+for command in COMMANDS:
+    main.add_command(command)

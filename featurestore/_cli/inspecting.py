@@ -16,6 +16,7 @@ from featurestore._store import Store, view_of
 DAMAGED, FAILED = 1, 2
 
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+_tag_option = click.option("--tag", metavar="NAME", help="Take the store as it was at this tag.")
 
 
 def printable(text: str) -> str:
@@ -56,24 +57,27 @@ def _facts(store: Store) -> dict[str, Any]:
         "complete": store.complete,
         "columns": columns,
         "attrs": store.attrs,
+        "tags": store.tags,
     }
 
 
 @click.command()
 @click.argument("path")
 @_json_option
-def info(path: str, as_json: bool) -> None:
+@_tag_option
+def info(path: str, as_json: bool, tag: str | None) -> None:
     """Show a store's rows, columns and sizes. Only its metadata is read."""
     if as_json:
-        _print_json(path, lambda: _facts(_api.open(path)))
+        _print_json(path, lambda: _facts(_api.open(path, tag=tag)))
     else:
-        click.echo(repr(_api.open(path)))
+        click.echo(repr(_api.open(path, tag=tag)))
 
 
 @click.command()
 @click.argument("path")
 @_json_option
-def verify(path: str, as_json: bool) -> None:
+@_tag_option
+def verify(path: str, as_json: bool, tag: str | None) -> None:
     """Read and check every chunk, and list the damaged rows.
 
     The exit code is 0 if all committed rows are intact, 1 if the store is damaged, and 2 if it
@@ -81,7 +85,7 @@ def verify(path: str, as_json: bool) -> None:
     """
 
     def check() -> dict[str, Any]:
-        store = _api.open(path)
+        store = _api.open(path, tag=tag)
         store.verify()
         return {"rows": len(store), "complete": store.complete, "damage": []}
 

@@ -1,4 +1,4 @@
-"""What a store, a column or a writer holds, as text or HTML, from metadata alone."""
+"""What a store, a column or a writer holds, as text or HTML, without reading a row."""
 
 import json
 import os
@@ -11,11 +11,13 @@ from featurestore._base.arguments import format_size
 from featurestore._explore.markup import counted, printable, render
 from featurestore._format.snapshot import Snapshot
 from featurestore._plan.view import View
+from featurestore._read.tags import held_bytes
 
 _HEADER = ("column", "shape", "dtype", "raw", "stored", "ratio", "codec", "precision")
 _NUMERIC = ("raw", "stored", "ratio")
 _MOST_COLUMNS = 60
 _MOST_ATTRS = 30
+_MOST_TAGS = 20
 # What a column's provenance may say after its model.
 _STEPS = ("layer", "forward", "pool", "autocast")
 
@@ -48,6 +50,17 @@ class Summary:
 
 
 def store_summary(view: View) -> Summary:
+    summary = _summary(view)
+    each, together = held_bytes(view.snapshots[0]) if len(view.snapshots) == 1 else ({}, 0)
+    if not each:
+        return summary
+    shown = [f"{printable(name)} ({format_size(size)})" for name, size in each.items()]
+    shown[:-_MOST_TAGS] = ["…"] * (len(shown) > _MOST_TAGS)
+    note = f"Tags: {', '.join(shown)}. Beyond the store, they hold {format_size(together)} on disk."
+    return replace(summary, notes=(*summary.notes, note))
+
+
+def _summary(view: View) -> Summary:
     sizes = [_sizes(view, name) for name in view.columns]
     raw, stored = sum(size[0] for size in sizes), sum(size[1] for size in sizes)
     total, complete = int(view.bounds[-1]), view.complete
@@ -81,7 +94,7 @@ def store_summary(view: View) -> Summary:
 
 
 def column_summary(view: View) -> Summary:
-    whole = store_summary(view)
+    whole = _summary(view)
     return replace(
         whole,
         kind="Column",
@@ -93,7 +106,7 @@ def column_summary(view: View) -> Summary:
 
 def writer_summary(committed: Snapshot, location: str, rows: int, *, closed: bool) -> Summary:
     """Summarise a writer that has `rows` rows, of which those in `committed` are durable."""
-    whole = store_summary(View.of(committed))
+    whole = _summary(View.of(committed))
     facts = ["closed" if closed else "open", f"{counted(committed.rows, 'row')} committed"]
     if rows > committed.rows:
         facts.append(f"{rows - committed.rows:,} not committed")

@@ -4,22 +4,21 @@ import contextlib
 import functools
 import json
 import shutil
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
-from featurestore._base.arguments import format_size, listing
-from featurestore._base.rows import dense
-from featurestore._errors import FeatureStoreError, SchemaError, warn
+from featurestore._base.arguments import format_size
+from featurestore._errors import FeatureStoreError, warn
 from featurestore._format.snapshot import Snapshot
 from featurestore._ingest import cluster
 from featurestore._ingest.arrays import Viewed
 from featurestore._ingest.base import Batches, Source
+from featurestore._ingest.joins import joined
 from featurestore._ingest.shuffle import Shuffled
-from featurestore._ingest.spooling import read_source, spooled
+from featurestore._ingest.spooling import read_source
 from featurestore._plan.view import View
-from featurestore._read.keys import check_distinct, locate
 from featurestore._read.opening import open_snapshot
-from featurestore._read.rows import read
-from featurestore._read.scan import check_labels
 from featurestore._storage.base import is_url, refuse_url
 from featurestore._storage.local import PathLike
 from featurestore._write import alter, resume
@@ -78,52 +77,45 @@ def _with_attrs(finished: Snapshot, options: WriteOptions) -> Snapshot:
 def _minding_the_disk(batches: Batches, source: Source, transaction: Transaction) -> Batches:
     """Warn once the first rows show that the rest is unlikely to fit on the disk."""
     assert transaction.run is not None
-    base, location = transaction.run.base, transaction.target.location
+    base = transaction.run.base
     for batch in batches:
         yield batch
-        del batch
-        if transaction.rows > base.rows:
+        if (rows := transaction.rows - base.rows) and not base.storage.is_remote:
+            if (count := source.count()) is None:
+                # As if the files held their rows uncompressed, as those of arrays and pickles do.
+                size = sum(getattr(value, "nbytes", 0) for value in batch.values())
+                count = size and (source.input_bytes() or 0) * rows // size
+            left = count - transaction.run.first_missing - rows
+            needed = left * transaction.columns.stored_row_bytes()
+            if needed > (free := shutil.disk_usage(base.location).free):
+                warn(
+                    f"{transaction.target.location}: the rows still to come need about "
+                    f"{format_size(needed)}, judged by the first, and the disk has "
+                    f"{format_size(free)} free. Make room, write to another disk, or store less "
+                    "with precision=."
+                )
+            del batch
             break
-    else:
-        return
-    if not is_url(location) and (count := source.count()) is not None:
-        left = count - transaction.run.first_missing - (transaction.rows - base.rows)
-        needed = left * transaction.columns.stored_row_bytes()
-        if needed > (free := shutil.disk_usage(transaction.state.location).free):
-            warn(
-                f"{location}: the {left:,} rows still to come need about {format_size(needed)}, "
-                f"judged by the first, and the disk has {format_size(free)} free. Make room, write "
-                "to another disk, or store less with precision=."
-            )
+        del batch
     yield from batches
 
 
 def add_columns(
-    path: PathLike, source: Source, options: WriteOptions, *, on: str | None, overwrite: bool
+    path: PathLike,
+    source: Source,
+    options: WriteOptions,
+    *,
+    on: str | None,
+    overwrite: bool,
+    fill: Mapping[str, Any] | None = None,
 ) -> Snapshot:
     with Change(path, options) as change, contextlib.ExitStack() as stack:
         stored, change.provenance = change.state, source.provenance
         if on is not None:
-            View.of(stored).spec(on)
-            values = stack.enter_context(spooled(source, path, options))
-            source = Viewed(_joined(View.of(stored), values, on, options.memory))
+            source = Viewed(
+                stack.enter_context(joined(View.of(stored), source, on, fill or {}, options))
+            )
         if (count := source.count()) not in (None, stored.rows):
             raise alter.length_error(stored, f"{count:,}")
         batches = stack.enter_context(contextlib.closing(read_source(source, options, "Adding")))
         return alter.add(change, batches, overwrite=overwrite)
-
-
-def _joined(stored: View, values: View, on: str, memory: int) -> View:
-    """Return the new values, in the order of the stored rows that have the same keys."""
-    where = f"The new values for {stored.location}"
-    if on not in values.columns or len(values.columns) < 2:
-        raise SchemaError(
-            f"{where} need the key column {on!r} and at least one other, but have "
-            f"{listing(values.columns)}. If the key is a DataFrame's index, call reset_index()."
-        )
-    for view, name in ((values, where), (stored, stored.location)):
-        check_labels(view, on, "on")
-        keys = dense(read(view.select([on]))[on]).ravel()
-        check_distinct(keys, on, name)
-    positions = locate(values, on, keys, memory, where=where)
-    return values.take(positions).select(name for name in values.columns if name != on)

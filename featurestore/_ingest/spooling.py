@@ -1,6 +1,7 @@
 """A source as a view, so that its rows can be read in any order."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -35,4 +36,20 @@ def spooled(source: Source, beside: PathLike, options: WriteOptions) -> Iterator
     with Transaction.temporary(beside, replace(options, compression="fast")) as temporary:
         with contextlib.closing(read_source(source, options, "Reading")) as batches:
             temporary.write(batches)
+        yield View.of(temporary.flush())
+
+
+@contextlib.contextmanager
+def conformed(
+    source: Source, like: View, beside: PathLike, options: WriteOptions
+) -> Iterator[View]:
+    """Yield a source as a view of some columns of `like`, with values as they would hold them."""
+    ragged = frozenset(name for name in like.columns if like.spec(name).is_ragged)
+    with Transaction.temporary(beside, options) as temporary:
+        reading = read_source(source, replace(options, ragged=ragged), "Reading")
+        with contextlib.closing(reading) as batches:
+            first = list(itertools.islice(batches, 1))
+            columns = [like.spec(name) for batch in first for name in batch]
+            temporary.columns = replace(temporary.columns, verb="changed").at_shard(columns, 0)
+            temporary.write(itertools.chain(first, batches))
         yield View.of(temporary.flush())

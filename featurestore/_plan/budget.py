@@ -77,6 +77,11 @@ def sort_memory(memory: int) -> int:
     return max(memory // 4, 1)
 
 
+def rewrite_rows(memory: int) -> int:
+    """The rows of an update or delete that are numbered at a time, beside reading and writing."""
+    return max(memory // (8 * INDEX_BYTES), 1024)
+
+
 # ---- One array's appender.
 
 

@@ -27,6 +27,14 @@ def key_array(keys: Any) -> Array:
 
 def locate(view: View, column: str, keys: Array, memory: int, *, where: str) -> Indices:
     """Return the position of the one row that holds each key. Messages start with `where`."""
+    positions = find(view, column, keys, memory, where=where)
+    if (absent := positions < 0).any():
+        raise absent_error(where, column, keys[absent])
+    return positions
+
+
+def find(view: View, column: str, keys: Array, memory: int, *, where: str) -> Indices:
+    """Like `locate`, but a key that no row holds gives -1."""
     check_labels(view, column, "a key")
     if not len(keys):
         return np.empty(0, np.int64)
@@ -45,14 +53,16 @@ def locate(view: View, column: str, keys: Array, memory: int, *, where: str) -> 
             np.add.at(counts, found[hits], 1)
             done += len(block)
     absent = (counts[inverse] == 0) | ~exact
-    if absent.any():
-        raise MissingKeyError(
-            f"{where}: no row has {column!r} equal to {_listed(keys[absent])}. Check "
-            "the keys for case, spaces and leading zeros."
-        )
-    if (counts > 1).any():
-        raise duplicates_error(where, column, wanted[counts > 1])
-    return positions[inverse]
+    if (repeated := (counts[inverse] > 1) & ~absent).any():
+        raise duplicates_error(where, column, np.unique(cast[repeated]))
+    return np.where(absent, -1, positions[inverse])
+
+
+def absent_error(where: str, column: str, keys: Array, advice: str = "") -> MissingKeyError:
+    return MissingKeyError(
+        f"{where}: no row has {column!r} equal to {_listed(keys)}. Check the keys for case, spaces "
+        f"and leading zeros. {advice}".rstrip()
+    )
 
 
 def isin(view: View, column: str, values: Array, memory: int) -> Array:

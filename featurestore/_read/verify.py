@@ -2,7 +2,7 @@
 
 import errno
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import pairwise
 
 import numpy as np
@@ -12,7 +12,13 @@ from featurestore._base.threads import ordered_map, thread_count
 from featurestore._errors import CorruptStoreError, Damage
 from featurestore._format.codecs import FormatError
 from featurestore._format.decoder import DECODE_BYTES
-from featurestore._format.metadata import ROOT_KEY, array_documents, describes, read_document
+from featurestore._format.metadata import (
+    ROOT_KEY,
+    array_documents,
+    describes,
+    load_snapshot,
+    read_document,
+)
 from featurestore._format.schema import ArraySpec, ColumnSpec
 from featurestore._format.shard import ShardReader
 from featurestore._format.snapshot import Snapshot
@@ -46,9 +52,42 @@ def verify(view: View, memory: int, *, progress: bool) -> None:
             found += _metadata_faults(snapshot.storage, column)
             damage += [Damage(snapshot.location, column.name, *fault) for fault in found]
     if damage:
-        error = CorruptStoreError(_report(damage))
+        blamed = {(found.path, found.column) for found in damage}
+        changed = [s for s, c in columns if (s.location, c.name) in blamed and _has_changed(s, c)]
+        error = CorruptStoreError(_out_of_date(changed[0]) if changed else _report(damage))
         error.damage = damage
         raise error
+
+
+def _has_changed(snapshot: Snapshot, column: ColumnSpec) -> bool:
+    """Whether a writer has replaced some of a column since the snapshot. Appends do not count."""
+    try:
+        now = load_snapshot(snapshot.storage).by_name.get(column.name)
+    except OSError:
+        return False
+    if now is None or now.values.id != column.values.id:
+        return True
+
+    def opens(spec: ArraySpec, number: int) -> bool:
+        with suppress(FormatError, OSError), ShardReader(snapshot.storage, spec, number):
+            return True
+        return False
+
+    return any(
+        new.length < old.length
+        or any(
+            old.author_of(n) != new.author_of(n) and opens(new, n) and not opens(old, n)
+            for n in (range(old.shard_count) if old.authors != new.authors else ())
+        )
+        for old, new in zip(column.arrays, now.arrays, strict=True)
+    )
+
+
+def _out_of_date(snapshot: Snapshot) -> str:
+    return (
+        f"{snapshot.location}: this Store is out of date, since the store has been changed or "
+        "replaced after it was opened. To verify what is there now, reopen it with fst.open."
+    )
 
 
 def _report(damage: list[Damage]) -> str:

@@ -79,8 +79,8 @@ def refuse_url(path: Any, action: str) -> None:
         raise ArgumentError(
             f"{shown_url(os.fsdecode(path))}: {action} needs a local store. One on an object store "
             "is created once and never changed, since no lock could keep a second writer out. "
-            "Work on a local store and copy it to a new prefix with fst.write(url, store); "
-            "fst.concat reads several stores as one."
+            "Copy it down with fst.write(path, fst.open(url)), change that, and copy it to a new "
+            "prefix with fst.write(new_url, fst.open(path)). fst.concat reads several as one."
         )
 
 

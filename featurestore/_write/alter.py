@@ -7,11 +7,12 @@ from typing import Any
 
 from featurestore._base.arguments import listing
 from featurestore._errors import SchemaError
-from featurestore._format.schema import offsets_name
+from featurestore._format.schema import ColumnSpec, check_names, offsets_name, refuse_unsafe_names
 from featurestore._format.snapshot import Snapshot
 from featurestore._plan.view import View
 from featurestore._storage.local import PathLike
 from featurestore._write.options import WriteOptions
+from featurestore._write.resume import refuse_unfinished_job
 from featurestore._write.transaction import Change
 
 
@@ -67,6 +68,29 @@ def drop(path: PathLike, names: Sequence[str], options: WriteOptions) -> Snapsho
         change.touch(names, "dropping its columns")
         change.state = replace(change.state, columns=kept)
         return change.close()
+
+
+def rename(path: PathLike, names: Mapping[str, str], options: WriteOptions) -> Snapshot:
+    """Link the same shards under other names. They hold their array's id, and not its name."""
+    with Change(path, options) as change:
+        old = change.state
+        View.of(old).select(names)
+        if moved := {name: new for name, new in names.items() if name != new}:
+            check_names(list(moved.values()), old.location)
+            columns = tuple(_named(c, moved.get(c.name, c.name)) for c in old.columns)
+            new = replace(old, columns=columns)
+            refuse_unsafe_names([array.name for array in new.arrays], old.location)
+            refuse_unfinished_job(old, "renaming its columns")
+            change.touch(moved, "renaming its columns")
+            change.make_room(new)
+            change.stage()
+            change.state = replace(change.state, columns=columns)
+        return change.close()
+
+
+def _named(column: ColumnSpec, name: str) -> ColumnSpec:
+    offsets = column.offsets and replace(column.offsets, name=offsets_name(name))
+    return replace(column, values=replace(column.values, name=name), offsets=offsets)
 
 
 def update_attrs(path: PathLike, options: WriteOptions) -> Snapshot:

@@ -81,7 +81,7 @@ class _Column:
         if len(items):
             _check_fit(spec, items, ragged=offsets is not None)
             to_stored = functools.partial(convert, dtype=spec.dtype, precision=self.precision)
-            values = values.extended(items, to_stored, _text_bytes(spec, items))
+            values = values.extended(items, to_stored, text_bytes(spec, items))
         if isinstance(rows, Ragged) and offsets is not None:
             offsets = offsets.extended(rows.bounds[1:] + self.values.length, np.ascontiguousarray)
         return _Column(values, offsets, self.precision)
@@ -99,6 +99,8 @@ class Columns:
     columns: Mapping[str, _Column]
     # The names of arrays that share the store but are not written to.
     taken: tuple[str, ...] = ()
+    # For messages, which say what a refused batch was not.
+    verb: str = "appended"
 
     def resumed(self, snapshot: Snapshot, full_bytes: Mapping[str, int]) -> Self:
         """Continue a store's columns. `full_bytes` gives the size of each array's full shards."""
@@ -186,7 +188,7 @@ class Columns:
                     columns[name] = columns[name].extended(rows, batch[name])
         except UnfitError as error:
             raise SchemaError(
-                f"{self.location}: column {name!r} {error}. Nothing was appended. {error.advice}"
+                f"{self.location}: column {name!r} {error}. Nothing was {self.verb}. {error.advice}"
             ) from None
         return replace(self, columns=columns)
 
@@ -217,8 +219,8 @@ class Columns:
             problems += [f"also has {listing(extra)}"] * bool(extra)
             raise SchemaError(
                 f"{self.location}: the columns are {listing(self.columns)}, but this batch "
-                f"{' and '.join(problems)}. Nothing was appended. Give every column in each batch; "
-                "fst.add_columns adds new ones."
+                f"{' and '.join(problems)}. Nothing was {self.verb}. Give every column in each "
+                "batch; fst.add_columns adds new ones."
             )
 
     def _check_options(self, names: list[str]) -> None:
@@ -226,7 +228,7 @@ class Columns:
             if unknown := [name for name in named if name not in names]:
                 raise SchemaError(
                     f"{self.location}: {option} names {listing(unknown)}, but the columns are "
-                    f"{listing(names)}. Nothing was appended. Correct the name."
+                    f"{listing(names)}. Nothing was {self.verb}. Correct the name."
                 )
 
     def _check_lengths(self, given: Mapping[str, Rows | SparseRows]) -> None:
@@ -234,7 +236,7 @@ class Columns:
             lengths = ", ".join(f"{name!r} has {len(rows):,}" for name, rows in given.items())
             raise SchemaError(
                 f"{self.location}: the columns of a batch need equally many rows, but {lengths}. "
-                "Nothing was appended. Rows lie on the first axis."
+                f"Nothing was {self.verb}. Rows lie on the first axis."
             )
 
     def _defined(self, name: str, rows: Rows, count: int) -> _Column:
@@ -322,7 +324,7 @@ def _check_fit(spec: ArraySpec, items: Array, *, ragged: bool) -> None:
     check_kind(spec.data_type, items)
 
 
-def _text_bytes(spec: ArraySpec, items: Array) -> int:
+def text_bytes(spec: ArraySpec, items: Array) -> int:
     """Return the size of a batch's strings, and refuse now what could not be encoded later."""
     if not spec.is_text:
         return 0

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from featurestore._base.arguments import listing
-from featurestore._errors import StorageError, StoreExistsError, StoreNotFoundError
+from featurestore._errors import ArgumentError, StorageError, StoreExistsError, StoreNotFoundError
 from featurestore._format.metadata import ROOT_KEY, load_snapshot
 from featurestore._format.schema import ColumnSpec
 from featurestore._format.snapshot import Snapshot
+from featurestore._read.tags import TAGS
 from featurestore._storage import files
 from featurestore._storage.base import explain_failures
 from featurestore._storage.local import DRAFT_PREFIX, LocalStorage
@@ -38,6 +39,11 @@ class LocalTarget(Target):
             Claim.new(),
             Siblings(home.location),
         )
+        if TAGS in self.location.split(os.sep):
+            raise ArgumentError(
+                f"{self.location} is in a store's tags, which are never changed. Put the tag back "
+                "with fst.restore, or copy it with fst.write(new_path, fst.open(path, tag=name))."
+            )
         self.keeps_progress = options.mode != "w"
         self._home = self.storage = home
         # The store whose shards a staged successor shares.
@@ -116,7 +122,11 @@ class LocalTarget(Target):
         if self._had_folder:
             commit(snapshot)
         else:
-            commit(replace(snapshot, storage=LocalStorage(self.siblings.swap)))
+            first = LocalStorage(self.siblings.swap)
+            # A replacement has the tags from its start, so they last whatever becomes of it.
+            if os.path.lexists(tags := self._home.path(TAGS)):
+                link([(tags, first.path(TAGS))], self.location)
+            commit(replace(snapshot, storage=first))
             files.rename(self.siblings.swap, snapshot.location)
         return snapshot
 

@@ -23,16 +23,26 @@ CompressionOption: TypeAlias = str | Mapping[str, str]
 PrecisionOption: TypeAlias = Mapping[str, str | KeepBits | None] | None
 
 
-class ColumnOptions(TypedDict, total=False):
-    """The keywords of calls that write columns. `fst.writer` explains them."""
+class LockOption(TypedDict, total=False):
+    """The keyword of every call that writes. `fst.writer` explains all of these."""
+
+    lock: bool
+
+
+class RowOptions(LockOption, total=False):
+    """The keywords of calls that write rows."""
+
+    memory: Size
+    progress: bool
+
+
+class ColumnOptions(RowOptions, total=False):
+    """The keywords of calls that write columns."""
 
     compression: CompressionOption
     precision: PrecisionOption
     chunk_size: Size
     ragged: str | Iterable[str] | None
-    memory: Size
-    lock: bool
-    progress: bool
 
 
 class WriterOptions(ColumnOptions, total=False):

@@ -6,7 +6,7 @@ Looking comes first and changes nothing, so a store that another tool wrote to i
 import os
 import re
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,13 +22,16 @@ from featurestore._format.metadata import (
 from featurestore._format.schema import ArraySpec, ColumnSpec
 from featurestore._format.shard import ShardReader, Stamp, identify
 from featurestore._format.snapshot import Snapshot
+from featurestore._read.tags import ORDER_KEY, TAGS
 from featurestore._storage import files
 from featurestore._storage.local import DRAFT_PREFIX, LocalStorage
 from featurestore._write.commit import write_array_metadata
 
 # File managers drop these into any folder that they show, and NFS where an open file is replaced.
-# A store that was copied from an object store brings its claim along.
-_LITTER = re.compile(r"\.fst-claim|\.DS_Store|\._.+|Thumbs\.db|desktop\.ini|\.nfs[0-9a-f]+")
+# A store that was copied from an object store brings its claim along, and a tag its number.
+_LITTER = re.compile(
+    r"\.fst-claim|\.DS_Store|\._.+|\.fst-tag|Thumbs\.db|desktop\.ini|\.nfs[0-9a-f]+"
+)
 _SHARD_KEY = re.compile(r"[^/]+/c/([0-9]+)(/[0-9]+)*")
 _ZARR_DOCUMENTS = {ROOT_KEY, ".zarray", ".zgroup"}
 
@@ -69,11 +72,29 @@ def survey(storage: LocalStorage, snapshot: Snapshot) -> Survey:
     for name in sorted(set(os.listdir(storage.location)) - known):
         if name.startswith(DRAFT_PREFIX):
             found.leftovers.append(name)
+        elif name == TAGS:
+            _survey_tags(found)
         elif os.path.isdir(storage.path(name)) and not os.path.islink(storage.path(name)):
             _survey_unknown_folder(found, name, ids)
         elif not is_litter(name):
             found.strays.append(name)
     return found
+
+
+def _survey_tags(found: Survey) -> None:
+    """A tag's folder with no root was never finished, or is being removed."""
+    storage = found.storage
+    keys = [f"{TAGS}/{name}" for name in storage.list_folder(TAGS)]
+    for key in keys:
+        folder = storage.path(key)
+        is_folder = os.path.isdir(folder) and not os.path.islink(folder)
+        if is_folder and not os.path.lexists(f"{folder}/{ROOT_KEY}"):
+            with suppress(CorruptStoreError):
+                inner = survey(own := LocalStorage(folder), Snapshot(own))
+                found.leftovers += [f"{key}/{name}" for name in inner.leftovers]
+                found.leftovers.append(f"{key}/{ORDER_KEY}" if inner.strays else key)
+    if set(keys) <= set(found.leftovers):
+        found.leftovers.append(TAGS)
 
 
 def _foreign(storage: LocalStorage, key: str) -> CorruptStoreError:

@@ -108,6 +108,22 @@ def test_a_finished_import_is_recognised(s3, bucket, data):
         bucket.write(Fingerprinted(data, "two"), chunk_size=256)
 
 
+def test_other_attrs_for_a_finished_import_are_not_dropped_silently(bucket, data):
+    bucket.write(Fingerprinted(data, "one"), attrs={"a": 1})
+    with pytest.warns(UserWarning, match="other attrs"):
+        assert bucket.write(Fingerprinted(data, "one"), attrs={"a": 2}).attrs == {"a": 1}
+
+
+def test_a_tag_that_was_copied_up_opens_by_name(bucket, data, path):
+    fst.write(path, data)
+    fst.tag(path, "v1")
+    fst.delete(path, [0])
+    bucket.upload(path)
+    assert_holds(bucket.open(tag="v1"), data)
+    with pytest.raises(KeyError, match="no tag 'v2'"):
+        bucket.open(tag="v2")
+
+
 @pytest.mark.parametrize("claim", [b"", b"{}", b'{"arrays": {"x": 1}}'])
 def test_a_damaged_claim_is_refused(bucket, data, claim):
     bucket.set(".fst-claim", claim)
@@ -179,8 +195,13 @@ def test_changes_are_refused_before_any_request(s3, bucket, data, tmp_path, monk
             lambda url: fst.writer(url, storage_options=s3.options),
             lambda url: fst.add_columns(url, {"z": data["y"]}),
             lambda url: fst.drop_columns(url, "y"),
+            lambda url: fst.update(url, {"y": [0]}, rows=[0], storage_options=s3.options),
+            lambda url: fst.delete(url, [0]),
+            lambda url: fst.rename_columns(url, {"y": "z"}),
+            lambda url: fst.update_attrs(url, {"a": 1}),
+            *(lambda url, verb=verb: verb(url, "v1") for verb in (fst.tag, fst.untag, fst.restore)),
         ):
-            with pytest.raises(ValueError, match="needs a local store"):
+            with pytest.raises(ValueError, match=r"needs a local store.*fst\.write"):
                 change(url)
     assert not s3.seen and not os.listdir()
 

@@ -15,6 +15,7 @@ from featurestore._ingest.base import Source
 # With `small_shards`, x and s have shards of 8 rows, and appends write chunks as they go.
 LAYOUT = {"chunk_size": 512, "memory": 4096}
 OPTIONS = {**LAYOUT, "ragged": ["r"]}
+MEMORY = {"memory": LAYOUT["memory"]}
 
 
 @functools.cache
@@ -35,7 +36,9 @@ def rows(start, stop, version=0):
 def plain(columns):
     """Return columns in a form that `==` compares."""
     return {
-        name: [row.tolist() for row in values] if isinstance(values, list) else values.tolist()
+        name: [np.asarray(row).tolist() for row in values]
+        if isinstance(values, list)
+        else values.tolist()
         for name, values in columns.items()
     }
 
@@ -68,6 +71,7 @@ class Job:
     exchange = True
     before = rows(0, 10)
     after = None
+    least_steps = 11
 
     def prepare(self, path):
         if self.before is not None:
@@ -83,6 +87,9 @@ class Job:
     def check(self, found, least):
         allowed = [None, {}] if self.before is None else [plain(self.before)]
         assert found in [*allowed, plain(self.after)]
+
+    def check_rest(self, path):
+        """Check what a crash has left besides the rows."""
 
     def resume(self, path):
         if not os.path.exists(path) or contents(fst.open(path)) != plain(self.after):
@@ -229,11 +236,145 @@ class Drop(Job):
         fst.drop_columns(path, ["r", "s"])
 
 
+def changed(columns, positions, new):
+    """Return the columns with the rows of `new` at these positions, which may be past the end."""
+    result = plain(columns)
+    for name, values in plain(new).items():
+        for position, value in zip(positions, values, strict=True):
+            result[name][position : position + 1] = [value]
+    return result
+
+
+class Tagged(Job):
+    """The store has a tag, which must last. `tags` are the lists of them that a crash may leave."""
+
+    first = {name: rows(0, 3, version=2)[name] for name in "xr"}  # noqa: RUF012
+    before = {name: rows(0, 9)[name] for name in "xr"}  # noqa: RUF012
+    tags = (("v1",),)
+
+    def prepare(self, path):
+        fst.write(path, self.first, **OPTIONS)
+        fst.tag(path, "v1")
+        fst.write(path, self.before, mode="w", **OPTIONS)
+
+    def check_rest(self, path):
+        tags = fst.open(path).tags
+        assert tags in self.tags
+        for name in tags:
+            expected = self.first if name == "v1" else self.before
+            assert contents(fst.open(path, tag=name)) == plain(expected)
+
+
+class Update(Tagged):
+    new = {"r": rows(3, 4, version=1)["r"]}  # noqa: RUF012
+    after = changed(Tagged.before, [5], new)
+
+    def run(self, path, progress):
+        fst.update(path, self.new, rows=[5], **MEMORY)
+
+
+class Upsert(Job):
+    before = {name: rows(0, 8)[name] for name in "xs"}  # noqa: RUF012
+    new = {"x": rows(0, 2, version=1)["x"], "s": rows(7, 9)["s"]}  # noqa: RUF012
+    after = changed(before, [7, 8], new)
+
+    def prepare(self, path):
+        fst.write(path, self.before, **LAYOUT)
+
+    def run(self, path, progress):
+        fst.update(path, self.new, on="s", insert=True, **MEMORY)
+
+
+class Delete(Job):
+    before = Tagged.before
+    after = {name: values[:4] + values[5:] for name, values in plain(before).items()}  # noqa: RUF012
+
+    def run(self, path, progress):
+        fst.delete(path, [4], **MEMORY)
+
+
+class Rename(Job):
+    before = Tagged.before
+    after = {"r": before["x"], "x": before["r"]}  # noqa: RUF012
+
+    def run(self, path, progress):
+        fst.rename_columns(path, {"x": "r", "r": "x"})
+
+
+class Fill(Job):
+    before = {"s": rows(0, 3)["s"]}  # noqa: RUF012
+    after = before | {"z": [-1, 7, -1]}
+
+    def prepare(self, path):
+        fst.write(path, self.before, **LAYOUT)
+
+    def run(self, path, progress):
+        new = {"s": self.before["s"][1:2], "z": [7]}
+        fst.add_columns(path, new, on="s", fill={"z": -1}, **LAYOUT)
+
+
+class UpdateAttrs(Job):
+    before = after = rows(0, 2)
+    least_steps = 5
+
+    def run(self, path, progress):
+        fst.update_attrs(path, {"a": 1, "b": 2})
+
+    def check_rest(self, path):
+        assert fst.open(path).attrs in ({}, {"a": 1, "b": 2})
+
+    def resume(self, path):
+        self.run(path, Progress())
+
+
+class Tag(Tagged):
+    after, tags = Tagged.before, (("v1",), ("v1", "a later one"))
+
+    def run(self, path, progress):
+        fst.tag(path, "a later one")
+
+    def resume(self, path):
+        if fst.open(path).tags != self.tags[-1]:
+            self.run(path, Progress())
+
+
+class Untag(Tag):
+    tags = (("v1",), ())
+
+    def run(self, path, progress):
+        fst.untag(path, "v1")
+
+
+class Restore(Tagged):
+    after = Tagged.first
+
+    def run(self, path, progress):
+        fst.restore(path, "v1")
+
+
+class RestoreByRenames(ByRenames, Restore):
+    pass
+
+
+class ReplaceTagged(Tagged):
+    """The tags are linked into the replacement before its first row."""
+
+    after = {"x": rows(0, 1, version=1)["x"]}  # noqa: RUF012
+
+    def run(self, path, progress):
+        fst.write(path, self.after, mode="w", **LAYOUT)
+
+    def own_steps(self, targets):
+        return range([".fst-new" in target for target in targets].index(True))
+
+
 JOBS = [
     kind()
     for kind in (
         *(Create, Append, Recover, Write, Import, WriteMore),
         *(Replace, ReplaceByRenames, Restart, Add, Overwrite, OverwriteByRenames, Drop),
+        *(Update, Upsert, Delete, Rename, Fill, UpdateAttrs),
+        *(Tag, Untag, Restore, RestoreByRenames, ReplaceTagged),
     )
 ]
 
@@ -245,10 +386,18 @@ def name_of(job):
 def assert_tidy(path):
     """Nothing is left beside or in the store but the lock file and what the root lists."""
     assert {entry.name for entry in path.parent.iterdir()} <= {path.name, f".{path.name}.lock"}
-    arrays = fst.open(path)._view.snapshots[0].arrays
-    keys = {"zarr.json", *(f"{array.name}/zarr.json" for array in arrays)}
-    keys |= {array.shard_key(n) for array in arrays for n in range(array.shard_count)}
+    keys = _own_keys(store := fst.open(path))
+    for name in store.tags:
+        keys |= {
+            f".fst-tags/{name}/{k}" for k in {".fst-tag", *_own_keys(fst.open(path, tag=name))}
+        }
     assert set(listing(path)) == keys
+
+
+def _own_keys(store):
+    arrays = store._view.snapshots[0].arrays
+    keys = {"zarr.json", *(f"{array.name}/zarr.json" for array in arrays)}
+    return keys | {array.shard_key(n) for array in arrays for n in range(array.shard_count)}
 
 
 def listing(folder):

@@ -1,8 +1,11 @@
-"""add_columns, drop_columns and lookup."""
+"""Adding, dropping and renaming columns, attrs, and lookup."""
 
+import copy
 import errno
 import os
+import pickle
 import tracemalloc
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -110,7 +113,8 @@ def test_overwrite_copies_where_there_are_no_hard_links(path, store, monkeypatch
         raise OSError(errno.EPERM, os.strerror(errno.EPERM))
 
     monkeypatch.setattr(os, "link", link)
-    new = fst.add_columns(path, {"x": NEW["x"]}, overwrite=True)
+    with pytest.warns(UserWarning, match="no hard links"):
+        new = fst.add_columns(path, {"x": NEW["x"]}, overwrite=True)
     assert contents(new) == plain(OLD | {"x": NEW["x"]})
 
 
@@ -145,6 +149,96 @@ def test_join_ragged_values_by_integer_keys_of_another_dtype(path, rng):
 def test_a_join_that_is_not_one_to_one_is_refused(path, stored, given, error, message):
     fst.write(path, {"id": stored})
     assert_refused(path, lambda: fst.add_columns(path, given, on="id"), error, message)
+
+
+def test_fill_stands_in_for_the_keys_that_a_join_lacks(path):
+    fst.write(path, {"id": ["a", "b", "c"]})
+    given = {
+        "p": np.array([0.5], "f4"),
+        "wide": [[1, 2]],
+        "pair": [[1, 2]],
+        "name": ["bee"],
+        "clip": [np.ones((2, 3))],
+        "day": np.array(["2020-01-01"], "M8[D]"),
+    }
+    fill = {"p": 0.1, "wide": -1, "pair": [3, 4], "name": "", "clip": [], "day": pd.NaT}
+    new = fst.add_columns(path, {"id": ["b"]} | given, on="id", fill=fill, ragged="clip")
+    assert np.isnat(new["day"][:]).tolist() == [True, False, True]
+    assert contents(new.select("p", "wide", "pair", "name", "clip")) == {
+        "p": np.array([0.1, 0.5, 0.1], "f4").tolist(),
+        "wide": [[-1, -1], [1, 2], [-1, -1]],
+        "pair": [[3, 4], [1, 2], [3, 4]],
+        "name": ["", "bee", ""],
+        "clip": [[], [[1] * 3] * 2, []],
+    }
+    assert_tidy(path)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"fill": {"y": 0}}, KeyError, "equal to 2.*'z'.*fill="),
+        ({"fill": {"y": np.nan, "z": 0}}, fst.SchemaError, "'y' holds int64.*nan"),
+        ({"fill": {"y": [0, 0], "z": 0}}, fst.SchemaError, "shape"),
+        ({"fill": {"q": 0}}, fst.SchemaError, "fill names 'q'"),
+        ({"fill": 0}, ValueError, "by column"),
+        ({"fill": {"y": 0}, "on": None}, ValueError, "on="),
+    ],
+)
+def test_a_fill_that_does_not_fit_adds_nothing(path, options, error, message):
+    fst.write(path, {"id": [1, 2]})
+    given, options = {"id": [1], "y": [5], "z": [6]}, {"on": "id"} | options
+    assert_refused(path, lambda: fst.add_columns(path, given, **options), error, message)
+
+
+def test_rename_writes_no_shard_and_the_columns_go_on(path, store):
+    before = identities(path, "x", "r", "r_offsets", "s")
+    new = fst.rename_columns(path, {"x": "X", "r": "s", "s": "r_offsets"})
+    assert new.columns == ("X", "s", "r_offsets") and new.attrs == {"model": "m"}
+    assert identities(path, "X", "s", "s_offsets", "r_offsets") == before
+    assert_tidy(path)
+
+    def renamed(start, stop):
+        return dict(zip(new.columns, rows(start, stop).values(), strict=True))
+
+    assert contents(fst.write(path, renamed(ROWS, 30), mode="a")) == plain(renamed(0, 30))
+
+
+@pytest.mark.parametrize(
+    ("names", "error", "message"),
+    [
+        ({"q": "z"}, KeyError, "no column 'q'"),
+        ({"r_offsets": "z"}, KeyError, "no column"),
+        ({"x": "s"}, fst.SchemaError, "share a folder"),
+        ({"x": "z", "s": "z"}, fst.SchemaError, "share a folder"),
+        ({"r": "z", "s": "z_offsets"}, fst.SchemaError, "share a folder"),
+        ({"x": "../z"}, fst.SchemaError, "cannot name"),
+        ({"x": None}, fst.SchemaError, "cannot name"),
+        (["x", "z"], TypeError, "dict"),
+    ],
+)
+def test_a_rename_that_cannot_be_done_renames_nothing(path, store, names, error, message):
+    assert_refused(path, lambda: fst.rename_columns(path, names), error, message)
+
+
+def test_update_attrs_keeps_the_others(path, store):
+    assert fst.update_attrs(path, {"n": np.int64(3)}).attrs == {"model": "m", "n": 3}
+    assert (fst.open(path).attrs, store.attrs) == ({"model": "m", "n": 3}, {"model": "m"})
+    for attrs in ({"featurestore": 1}, {"a": np.nan}, None):
+        assert_refused(path, lambda a=attrs: fst.update_attrs(path, a), ValueError, "attrs")
+
+
+@pytest.mark.parametrize(
+    "edit", ["a['note'] = 1", "a.update(b=1)", "del a['c']", "a['c']['layers'].append(2)"]
+)
+def test_changing_the_copy_of_the_attrs_warns(path, edit):
+    store = fst.write(path, {"y": [0]}, attrs=(attrs := {"c": {"layers": [1]}}))
+    with pytest.warns(UserWarning, match="update_attrs"):
+        exec(edit, {"a": (edited := store.attrs)})
+    assert edited != store.attrs == attrs
+    with warnings.catch_warnings(action="error"):
+        for own in (copy.deepcopy(store.attrs), pickle.loads(pickle.dumps(store.attrs))):
+            exec(edit, {"a": own})
 
 
 def test_drop_deletes_only_those_columns(path, store):

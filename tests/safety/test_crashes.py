@@ -68,7 +68,7 @@ class Trials:
         self.reset()
         self.run(lambda name, call, args: (calls.append((name, str(args[0]))), call())[1])
         steps = self.job.own_steps([target for _, target in calls])
-        assert len(steps) > 10
+        assert len(steps) >= self.job.least_steps
         for step in steps:
             if calls[step][0] != skip:
                 self.reset()
@@ -86,6 +86,7 @@ class Trials:
         with contextlib.suppress(FileNotFoundError):
             found = contents(fst.open(path))
         job.check(found, least)
+        job.check_rest(path)
 
         state = frozenset(listing(path.parent).items())
         ours = f"{path.name}/"
@@ -103,6 +104,7 @@ class Trials:
             assert store.complete
             assert contents(store) == plain(job.after)
             store.verify()
+            job.check_rest(path)
             assert_tidy(path)
             _resumed.add((name_of(job), hash(state)))
 

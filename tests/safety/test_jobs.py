@@ -56,6 +56,8 @@ HARMLESS = [
     lambda path: fst.writer(path, mode="a").close(),
     lambda path: fst.writer(path, mode="a", attrs={"note": 1}).close(),
     lambda path: (fst.add_columns(path, {"z": fst.open(path)["y"]}), fst.drop_columns(path, "z")),
+    lambda path: fst.update_attrs(path, {"note": 1}),
+    lambda path: (fst.tag(path, "v1"), fst.restore(path, "v1")),
     refused_batch,
 ]
 
@@ -78,6 +80,9 @@ def test_a_finished_job_stays_finished(path, visit):
 
 
 EDITS = [
+    lambda path: fst.update(path, {"y": [0]}, rows=[3]),
+    lambda path: fst.delete(path, [3]),
+    lambda path: fst.rename_columns(path, {"y": "label"}),
     lambda path: fst.drop_columns(path, "y"),
     lambda path: fst.add_columns(path, {"y": fst.open(path)["y"]}, overwrite=True),
 ]
@@ -116,10 +121,14 @@ def test_a_rerun_stores_its_attrs_and_reads_nothing(path, unfinished):
     assert not source.starts
 
 
+@pytest.mark.parametrize("counted", [True, False])
 @pytest.mark.parametrize(("free", "count"), [(1000, 1), (10_000, 0)])
-def test_an_import_that_will_not_fit_warns_at_its_start(path, monkeypatch, free, count):
+def test_an_import_that_will_not_fit_warns_at_its_start(path, monkeypatch, free, count, counted):
+    if not counted:
+        monkeypatch.setattr(Files, "count", lambda _: None)
+        monkeypatch.setattr(Files, "input_bytes", lambda _: X.nbytes + 8 * len(X))
     monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=free))
     with warnings.catch_warnings(record=True, action="always") as caught:
         fst.write(path, Files(), compression="none", **LAYOUT)
-    expected = "32 rows still to come need about 4."
+    expected = "rows still to come need about 4."
     assert [expected in str(warning.message) for warning in caught] == [True] * count

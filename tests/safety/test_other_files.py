@@ -74,6 +74,7 @@ def test_a_store_that_another_tool_wrote_to_is_refused_whole(path, tool):
         lambda: fst.writer(path, mode="w"),
         lambda: fst.add_columns(path, {"y": np.arange(12)}),
         lambda: fst.drop_columns(path, "x"),
+        lambda: fst.delete(path, [0]),
     ):
         with pytest.raises(fst.CorruptStoreError, match=r"another tool.*fst\.write\("):
             change()
@@ -158,6 +159,12 @@ def test_what_users_keep_inside_a_store_survives(path, keepsake):
     theirs = {key: data for key, data in listing(path).items() if key not in ours}
     fst.write(path, rows(8, 12), mode="a")
     fst.add_columns(path, {"s": np.arange(12)}, overwrite=True)
+    fst.tag(path, "v1")
+    fst.update(path, {"x": MORE[:1]}, rows=[0])
+    fst.delete(path, [1])
+    fst.rename_columns(path, {"x": "z"})
+    fst.restore(path, "v1")
+    fst.untag(path, "v1")
     fst.drop_columns(path, "r")
     with pytest.raises(FileExistsError, match="Move them out"):
         fst.writer(path, mode="w")
@@ -179,6 +186,8 @@ def test_a_new_column_does_not_move_into_a_users_folder(path):
     keep_text(path, "Plots/loss.txt")
     with pytest.raises(FileExistsError, match="Plots/loss"):
         fst.add_columns(path, {"plots": np.arange(12)})
+    with pytest.raises(FileExistsError, match="Plots/loss"):
+        fst.rename_columns(path, {"x": "plots"})
 
 
 def test_the_litter_of_file_managers_is_ignored(path):
@@ -251,6 +260,7 @@ def test_a_folder_made_between_the_two_renames_loses_nothing(path):
 SWAPS = [
     lambda path: fst.write(path, {"x": MORE}, mode="w"),
     lambda path: fst.add_columns(path, {"x": X + 1}, overwrite=True),
+    lambda path: fst.delete(path, [0]),
 ]
 
 

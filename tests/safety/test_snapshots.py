@@ -94,7 +94,27 @@ def drop_and_add(path):
     fst.add_columns(path, rows(0, 20, version=1), **OPTIONS)
 
 
-@pytest.mark.parametrize("change", [replace, recreate, overwrite, drop_and_add])
+def update(path):
+    fst.update(path, rows(0, 20, version=1), rows=np.ones(20, bool))
+
+
+def delete(path):
+    fst.write(path, rows(0, 20, version=1), mode="a")
+    fst.delete(path, range(20))
+
+
+def restore(path):
+    fst.tag(path, "first")
+    update(path)
+    fst.tag(path, "second")
+    fst.restore(path, "first")
+    fst.restore(path, "second")
+
+
+CHANGES = [replace, recreate, overwrite, drop_and_add, update, delete, restore]
+
+
+@pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("name", ["x", "r", "s"])
 def test_an_old_store_gives_its_own_rows_or_says_to_reopen(path, change, name):
     old = fst.write(path, rows(0, 20), **OPTIONS)
@@ -113,6 +133,55 @@ def test_an_old_store_gives_its_own_rows_or_says_to_reopen(path, change, name):
     for read in (old.verify, lazy.compute):
         with pytest.raises(fst.CorruptStoreError, match="reopen"):
             read()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        *CHANGES,
+        lambda path: fst.rename_columns(path, {"x": "z"}),
+        lambda path: fst.delete(path, range(16, 20)),
+        lambda path: fst.update(path, {"x": rows(0, 1)["x"]}, rows=[19]),
+    ],
+)
+def test_verify_says_that_an_old_store_is_out_of_date(path, change):
+    old = fst.write(path, rows(0, 20), **OPTIONS)
+    change(path)
+    with pytest.raises(fst.CorruptStoreError, match="Store is out of date") as caught:
+        old.verify()
+    assert "Found damage" not in str(caught.value)
+
+
+@pytest.mark.damages_store
+def test_verify_still_finds_damage_in_a_store_that_has_grown(path):
+    old = fst.write(path, rows(0, 20), **OPTIONS)
+    fst.write(path, rows(20, 22), mode="a")
+    (path / "x/c/2/0").write_bytes(b"")
+    with pytest.raises(fst.CorruptStoreError, match="Found damage"):
+        old.verify()
+
+
+@pytest.mark.parametrize("row", [1, 19])
+def test_no_cache_mixes_the_rows_from_before_and_after_an_update(path, row):
+    """Row 1 is in a full shard, and an update of it leaves the last shard's author alone."""
+    old = fst.write(path, {"x": (x := rows(0, 20)["x"])}, **LAYOUT)
+    assert old["x"][row].tolist() == x[row].tolist()
+    assert fst.update(path, {"x": -x[:1]}, rows=[row])["x"][row].tolist() == (-x[0]).tolist()
+    assert old["x"][row].tolist() == x[row].tolist()
+    cache.reset()
+    assert old["x"][8:16].tolist() == x[8:16].tolist()
+    with pytest.raises(fst.CorruptStoreError, match="reopen"):
+        old["x"][row]
+
+
+def test_a_pass_that_an_update_overtakes_gives_no_new_row(path):
+    x = rows(0, 400)["x"]
+    batches = fst.write(path, {"x": x}, **LAYOUT).batches(4, shuffle=True, memory="16KB")
+    next(batches)
+    fst.update(path, {"x": -1 - x}, rows=range(400))
+    with pytest.raises(fst.CorruptStoreError, match="reopen"):
+        for batch in batches:
+            assert (batch["x"] >= 0).all()
 
 
 def test_an_old_store_still_reads_the_columns_that_were_not_overwritten(path):

@@ -39,6 +39,8 @@ def assert_locked_out(path, message):
         lambda: fst.write(path, rows(0, 1), mode="a"),
         lambda: fst.add_columns(path, {"z": np.arange(3)}),
         lambda: fst.drop_columns(path, "x"),
+        lambda: fst.delete(path, []),
+        lambda: fst.tag(path, "v1"),
     ):
         with pytest.raises(fst.StoreLockedError, match=message):
             change()
@@ -296,7 +298,8 @@ class Ordering:
     def _renaming(self, source, target):
         assert os.stat(source).st_ino not in self.files, f"{target} is renamed before its fsync"
         folder, name = os.path.split(target)
-        is_root = name == "zarr.json" and os.path.dirname(folder) == os.path.dirname(self.path)
+        homes = os.path.dirname(self.path), f"{self.path}/.fst-tags"
+        is_root = name == "zarr.json" and os.path.dirname(folder) in homes
         if is_root or os.path.isdir(source):
             assert not self.folders, f"{target} could reach the disk before what it refers to"
             self.published.clear()
@@ -311,7 +314,7 @@ def test_everything_is_synced_before_the_rename_that_shows_it(path, job):
     job.prepare(path)
     with faults.intercepted(ordering := Ordering(path), exchange=job.exchange):
         job.run(path, Progress())
-    assert ordering.commits
+    assert ordering.commits or name_of(job) == "Untag"
     assert not ordering.folders, "the call returned before its last rename was durable"
 
 

@@ -1,0 +1,202 @@
+"""The functions that change a store. Each is all or nothing, and returns a new Store."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any, Unpack
+
+from featurestore._api import as_source
+from featurestore._base.arguments import names_of
+from featurestore._errors import ArgumentError, ArgumentTypeError
+from featurestore._format.metadata import check_attrs
+from featurestore._ingest import ingest, joins
+from featurestore._plan.view import View
+from featurestore._storage.base import refuse_url
+from featurestore._storage.local import PathLike
+from featurestore._store import Store
+from featurestore._write import alter, rewrite, tags
+from featurestore._write.options import ColumnOptions, LockOption, RowOptions, WriteOptions
+from featurestore._write.transaction import Change
+
+
+def update(
+    path: PathLike,
+    data: Any,
+    *,
+    rows: Any = None,
+    on: str | None = None,
+    insert: bool = False,
+    **options: Unpack[RowOptions],
+) -> Store:
+    """Give stored rows new values in some of their columns.
+
+    Only the shards that hold those values are written anew, with the columns' own precision and
+    compression. A ragged row whose length changes moves the column's later rows, as `delete` does.
+
+    Parameters
+    ----------
+    data
+        Anything that `fst.write` takes. Each value must fit its column, as in an append.
+    rows
+        A stored row number for each row of `data`, or a mask over all stored rows.
+    on
+        A key column that both the store and `data` have, in place of `rows`. An unknown or
+        repeated key is an error. The keys of `data` are held in memory.
+    insert
+        With `on`, append the rows whose keys are new. They need every column.
+    **options
+        `memory`, `lock` and `progress`, as in `fst.writer`.
+
+    Examples
+    --------
+    >>> fst.update("acts.zarr", {"y": [1, 0]}, rows=[3, 9])["y"][[3, 9]].tolist()
+    [1, 0]
+    """
+    checked = _checked(path, "update", options, RowOptions)
+    if (rows is None) == (on is None):
+        raise ArgumentError(
+            "update needs either rows= (row numbers or a mask) or on= (a key column), not both. To "
+            "replace a whole column, call fst.add_columns with overwrite=True."
+        )
+    if on is not None:
+        return Store(View.of(joins.update_keys(path, as_source(data), on, checked, insert=insert)))
+    if insert:
+        raise ArgumentError("insert=True appends the rows whose keys are new, so it needs on=.")
+    return Store(View.of(joins.update_rows(path, as_source(data), rows, checked)))
+
+
+def delete(path: PathLike, rows: Any, **options: Unpack[RowOptions]) -> Store:
+    """Remove rows. Later ones move up, so each column is written anew from the first one's shard.
+
+    Row numbers change, and with them every seeded split and shuffle: rows that were held out move
+    into training. Only `split(key=)` is immune.
+
+    Parameters
+    ----------
+    rows
+        Stored row numbers, such as a view's `indices`, or a mask over all stored rows.
+    **options
+        `memory`, `lock` and `progress`, as in `fst.writer`.
+
+    Examples
+    --------
+    >>> len(store) - len(fst.delete("acts.zarr", [3, 9]))
+    2
+    """
+    with Change(path, _checked(path, "delete", options, RowOptions)) as change:
+        chosen = joins.chosen_rows(View.of(change.state), rows)
+        return Store(View.of(rewrite.delete(change, chosen)))
+
+
+def add_columns(
+    path: PathLike,
+    data: Any,
+    *,
+    on: str | None = None,
+    fill: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
+    **options: Unpack[ColumnOptions],
+) -> Store:
+    """Add columns. The values are streamed, and the other columns' shards are not touched.
+
+    Parameters
+    ----------
+    data
+        Anything that `fst.write` takes, with one row for each stored row.
+    on
+        A key column that both the store and `data` have. Rows are then matched by key and not by
+        position. A key that either side holds twice is an error. Rows of `data` with other keys
+        are left out. The keys are held in memory.
+    fill
+        With `on`, each new column's value for the stored keys that `data` lacks. Without it, such
+        a key is an error.
+    overwrite
+        Replace columns of the same name. The values may be computed lazily from the old column.
+    **options
+        `compression`, `precision`, `chunk_size`, `ragged`, `memory`, `lock` and `progress`, as in
+        `fst.writer`.
+
+    Examples
+    --------
+    >>> scores = {"id": store["id"][:2], "p": [0.5, 0.25]}
+    >>> fst.add_columns("acts.zarr", scores, on="id", fill={"p": np.nan})["p"][:3].tolist()
+    [0.5, 0.25, nan]
+    """
+    checked = _checked(path, "add_columns", options, ColumnOptions)
+    if fill is not None and (on is None or not isinstance(fill, Mapping)):
+        raise ArgumentError(
+            "fill gives a value by column for the keys that a join lacks, as in "
+            "on='id', fill={'p': np.nan}."
+        )
+    source = as_source(data)
+    snapshot = ingest.add_columns(path, source, checked, on=on, overwrite=overwrite, fill=fill)
+    return Store(View.of(snapshot))
+
+
+def drop_columns(
+    path: PathLike, columns: str | Iterable[str], **options: Unpack[LockOption]
+) -> Store:
+    """Delete columns. Tags keep theirs."""
+    checked = _checked(path, "drop_columns", options)
+    return Store(View.of(alter.drop(path, names_of(columns), checked)))
+
+
+def rename_columns(
+    path: PathLike, names: Mapping[str, str], **options: Unpack[LockOption]
+) -> Store:
+    """Rename columns, from each key of `names` to its value. No shard is written.
+
+    Examples
+    --------
+    >>> fst.rename_columns("acts.zarr", {"x": "layer4"}).columns
+    ('layer4', 'y', 'id')
+    """
+    checked = _checked(path, "rename_columns", options)
+    if not isinstance(names, Mapping):
+        raise ArgumentTypeError("rename_columns takes a dict of new names, as in {'x': 'layer4'}.")
+    return Store(View.of(alter.rename(path, names, checked)))
+
+
+def update_attrs(path: PathLike, attrs: Mapping[str, Any], **options: Unpack[LockOption]) -> Store:
+    """Store these attributes, which are JSON values. Those of other names stay.
+
+    Examples
+    --------
+    >>> fst.update_attrs("acts.zarr", {"note": "relabelled"}).attrs["note"]
+    'relabelled'
+    """
+    checked = _checked(path, "update_attrs", options)
+    return Store(View.of(alter.update_attrs(path, replace(checked, attrs=check_attrs(attrs)))))
+
+
+def tag(path: PathLike, name: str, **options: Unpack[LockOption]) -> Store:
+    """Keep the store as it is now under a name, for `fst.open(path, tag=name)` and `restore`.
+
+    A tag shares the store's shards by hard links, so it takes room only for what later changes.
+    Where there are no hard links, a warning gives the size before they are copied.
+
+    Examples
+    --------
+    >>> fst.tag("acts.zarr", "v1").tags
+    ('v1',)
+    """
+    return Store(View.of(tags.tag(path, name, _checked(path, "tag", options))))
+
+
+def untag(path: PathLike, name: str, **options: Unpack[LockOption]) -> Store:
+    """Remove a tag, and free the room that only it took."""
+    return Store(View.of(tags.untag(path, name, _checked(path, "untag", options))))
+
+
+def restore(path: PathLike, name: str, **options: Unpack[LockOption]) -> Store:
+    """Put back a tag's rows, columns and attrs. All tags stay, and so do your own files.
+
+    The state that it replaces is gone, unless that has a tag too.
+    """
+    return Store(View.of(tags.restore(path, name, _checked(path, "restore", options))))
+
+
+def _checked(
+    path: PathLike, action: str, options: Mapping[str, Any], allowed: type = LockOption
+) -> WriteOptions:
+    refuse_url(path, action)
+    return WriteOptions.check(options, allowed)

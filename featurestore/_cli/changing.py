@@ -1,0 +1,132 @@
+"""The commands that change a store, and those for its tags."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import click
+import numpy as np
+
+import featurestore as fst
+from featurestore._base.arguments import DEFAULT_MEMORY
+from featurestore._cli.inspecting import printable
+from featurestore._storage.base import refuse_url
+
+_store = click.argument("store")
+_memory = click.option("--memory", default=DEFAULT_MEMORY, show_default=True, metavar="SIZE")
+
+
+def _report(path: str, store: fst.Store) -> None:
+    tags = f"; tags {', '.join(store.tags)}" if store.tags else ""
+    click.echo(printable(f"{path}: {len(store):,} rows of {', '.join(store.columns)}{tags}"))
+
+
+def _pairs(items: Sequence[str], form: str) -> dict[str, str]:
+    parts = [item.partition("=") for item in items]
+    pairs = {name: value for name, sign, value in parts if sign}
+    if len(pairs) < len(items):
+        raise click.UsageError(f"Give each as {form}, and no name twice.")
+    return pairs
+
+
+@click.command()
+@_store
+@click.argument("table")
+@click.option("--on", required=True, metavar="COLUMN", help="The key column of both.")
+@click.option("--insert", is_flag=True, help="Append the rows whose keys are new.")
+@click.option("--text", multiple=True, metavar="NAME", help="A table's column to keep as text.")
+@_memory
+def update(store: str, table: str, on: str, insert: bool, text: Sequence[str], memory: str) -> None:
+    """Change rows to the values in a CSV or Parquet TABLE, by key."""
+    refuse_url(store, "update")
+    # A key such as 007 must not be read as a number.
+    as_text = [*text, on] if fst.open(store)[on].dtype == object else text
+    source = fst.table(table, text=as_text)
+    _report(store, fst.update(store, source, on=on, insert=insert, memory=memory))
+
+
+@click.command(short_help="Remove rows, by number or by key.")
+@_store
+@click.argument("rows", nargs=-1, required=True, metavar="ROW|START:STOP|KEY...")
+@click.option("--on", metavar="COLUMN", help="Take keys of this column, and not row numbers.")
+@_memory
+def delete(store: str, rows: Sequence[str], on: str | None, memory: str) -> None:
+    """Remove rows. Later ones move up, which changes every seeded split but one by key."""
+    refuse_url(store, "delete")
+    current = fst.open(store)
+    try:
+        if on is None:
+            ranges = [[int(number) for number in row.split(":", 1)] for row in rows]
+            if any(not 0 <= r[0] <= r[-1] <= len(current) for r in ranges):
+                raise ValueError(f"the store has {len(current):,} rows, numbered from 0")
+            chosen = np.concatenate([np.arange(*r) if r[1:] else r for r in ranges])
+        else:
+            keys = np.array(rows, object).astype(current[on].dtype)
+            chosen = current.lookup(keys, column=on, memory=memory).indices
+    except fst.FeatureStoreError:
+        raise
+    except (ValueError, OverflowError) as error:
+        raise click.UsageError(f"Cannot read these rows: {error}.") from None
+    _report(store, fst.delete(store, chosen, memory=memory))
+
+
+@click.command()
+@_store
+@click.argument("names", nargs=-1, required=True, metavar="OLD=NEW...")
+def rename(store: str, names: Sequence[str]) -> None:
+    """Rename columns."""
+    _report(store, fst.rename_columns(store, _pairs(names, "OLD=NEW")))
+
+
+@click.command()
+@_store
+@click.argument("columns", nargs=-1, required=True)
+def drop(store: str, columns: Sequence[str]) -> None:
+    """Delete columns."""
+    _report(store, fst.drop_columns(store, columns))
+
+
+@click.command(short_help="Show attributes, or store some.")
+@_store
+@click.argument("items", nargs=-1, metavar="[NAME=VALUE]...")
+@click.option("--json", "as_json", is_flag=True, help="Read each value as JSON, and not as text.")
+def attrs(store: str, items: Sequence[str], as_json: bool) -> None:
+    """Store these attributes, if any are given, and print all of them as JSON."""
+    given: dict[str, Any] = _pairs(items, "NAME=VALUE")
+    try:
+        given = {name: json.loads(value) for name, value in given.items()} if as_json else given
+    except json.JSONDecodeError as error:
+        raise click.UsageError(f"{error.doc!r} is not JSON: {error}.") from None
+    current = fst.update_attrs(store, given) if given else fst.open(store)
+    click.echo(json.dumps(current.attrs, indent=2))
+
+
+@click.command(short_help="List the tags, or make one.")
+@_store
+@click.argument("name", required=False)
+def tag(store: str, name: str | None) -> None:
+    """Keep the store as it is now under NAME. With no name, list the tags, oldest first."""
+    if name is not None:
+        _report(store, fst.tag(store, name))
+        return
+    for known in fst.open(store).tags:
+        click.echo(printable(known))
+
+
+@click.command()
+@_store
+@click.argument("name")
+def untag(store: str, name: str) -> None:
+    """Remove a tag."""
+    _report(store, fst.untag(store, name))
+
+
+@click.command()
+@_store
+@click.argument("name")
+def restore(store: str, name: str) -> None:
+    """Put back a tag's rows, columns and attributes."""
+    _report(store, fst.restore(store, name))
+
+
+COMMANDS = (update, delete, rename, drop, attrs, tag, untag, restore)

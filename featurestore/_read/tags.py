@@ -1,0 +1,101 @@
+"""Finding a store's tags. Each is a whole store in `.fst-tags/<name>`, made of hard links.
+
+A tag exists for as long as its root does.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from featurestore._base.arguments import listing
+from featurestore._errors import ArgumentError, SchemaError, StoreNotFoundError, UnknownTagError
+from featurestore._format.codecs import FormatError
+from featurestore._format.metadata import ROOT_KEY, read_document
+from featurestore._format.schema import refuse_unsafe_names
+from featurestore._format.snapshot import Snapshot
+from featurestore._read.opening import open_snapshot
+from featurestore._storage.base import Storage, explain_failures, is_url
+from featurestore._storage.cache import DiskCache
+from featurestore._storage.local import LocalStorage, PathLike
+from featurestore._storage.siblings import Siblings
+
+TAGS = ".fst-tags"
+# In a tag's folder: a number that is larger for each later tag. A copy would not keep file times.
+ORDER_KEY = ".fst-tag"
+
+
+def check_tag(name: Any) -> None:
+    try:
+        refuse_unsafe_names([name], "")
+    except SchemaError:
+        raise ArgumentError(
+            f"{name!r:.80} cannot name a tag, as it becomes a folder's name. Use text such as "
+            '"v1", without any of / \\ : * ? " < > |, and with no "." at its start or end.'
+        ) from None
+
+
+def tag_order(storage: Storage) -> dict[str, int]:
+    """Return a store's tags, oldest first, with their numbers. An object store lists none."""
+    if os.path.basename(folder := os.path.dirname(storage.location)) == TAGS:
+        storage = storage if storage.is_remote else LocalStorage(os.path.dirname(folder))
+    order = {}
+    with explain_failures(storage.location, "list the tags"):
+        for name in sorted(storage.list_folder(TAGS) or ()):
+            if ROOT_KEY in (storage.list_folder(f"{TAGS}/{name}") or ()):
+                try:
+                    order[name] = int(read_document(storage, f"{TAGS}/{name}/{ORDER_KEY}"))
+                except (FileNotFoundError, FormatError, TypeError, ValueError):
+                    order[name] = 0
+    return dict(sorted(order.items(), key=lambda item: item[1]))
+
+
+def open_tag(
+    path: PathLike,
+    name: str,
+    storage_options: Mapping[str, Any] | None = None,
+    cache: DiskCache | None = None,
+) -> Snapshot:
+    """Return a tag's state. The store's own root is not needed, and may be damaged."""
+    check_tag(name)
+    if is_url(path):
+        folders = [os.fsdecode(path).strip().rstrip("/")]
+    else:
+        # A crash may have come between the two renames of a swap.
+        siblings = Siblings(LocalStorage.at(path).location)
+        folders = [siblings.store, *[siblings.swap] * siblings.interrupted()]
+    for folder in folders:
+        with contextlib.suppress(StoreNotFoundError):
+            return open_snapshot(f"{folder}/{TAGS}/{name}", storage_options, cache)
+    raise unknown_tag_error(open_snapshot(path, storage_options, cache), name)
+
+
+def unknown_tag_error(snapshot: Snapshot, name: str) -> UnknownTagError:
+    known = f" Its tags are: {listing(tag_order(snapshot.storage))}."
+    return UnknownTagError(
+        f"{snapshot.location} has no tag {name!r}.{'' if snapshot.storage.is_remote else known}"
+    )
+
+
+def held_bytes(snapshot: Snapshot) -> tuple[dict[str, int], int]:
+    """Return the bytes of each tag that the store does not share, and those of all together."""
+    names = tag_order(snapshot.storage)
+    if not names or not os.path.isdir(tags := f"{snapshot.location}/{TAGS}"):
+        return {}, 0
+    shared = dict(item for a in snapshot.arrays for item in _files(f"{snapshot.location}/{a.name}"))
+    each: dict[str, int] = {}
+    together: dict[int, int] = {}
+    for name in names:
+        own = {inode: size for inode, size in _files(f"{tags}/{name}") if inode not in shared}
+        each[name] = sum(own.values())
+        together |= own
+    return each, sum(together.values())
+
+
+def _files(folder: str) -> Iterator[tuple[int, int]]:
+    """Yield the inode and size of each file under a folder, which a writer may be changing."""
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                status = os.stat(f"{parent}/{name}")
+                yield status.st_ino, status.st_size

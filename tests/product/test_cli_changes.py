@@ -1,0 +1,65 @@
+"""The commands that change a store."""
+
+import json
+
+import pytest
+from click.testing import CliRunner
+from oracles import assert_holds, tree
+
+import featurestore as fst
+from featurestore._cli import main
+
+DATA = {"id": [f"{n:03}" for n in range(8)], "y": list(range(8))}
+
+
+@pytest.fixture
+def run(path):
+    fst.write(path, DATA)
+
+    def run(command, *arguments, code=0):
+        result = CliRunner().invoke(main, [command, str(path), *map(str, arguments)])
+        assert result.exit_code == code, result.output
+        return result.output
+
+    return run
+
+
+def test_change_a_store_and_go_back(run, path, tmp_path):
+    assert run("tag", "v1") == f"{path}: 8 rows of id, y; tags v1\n"
+    (fixes := tmp_path / "fixes.csv").write_text("\ufeffy,id\r\n70,007\r\n80,008\r\n")
+    assert "insert=True" in run("update", fixes, "--on", "id", code=2)
+    run("update", fixes, "--on", "id", "--insert")
+    run("delete", 0, "2:5")
+    run("delete", "--on", "id", "005")
+    run("delete", "--on", "y", 6)
+    run("rename", "y=label")
+    assert_holds(fst.open(path), {"id": ["001", "007", "008"], "label": [1, 70, 80]})
+    assert run("drop", "id").startswith(f"{path}: 3 rows of label;")
+    run("attrs", "note=a=1", "n=2")
+    assert json.loads(run("attrs", "--json", "m=[2]")) == {"note": "a=1", "n": "2", "m": [2]}
+    run("tag", "fixed")
+    assert run("tag") == "v1\nfixed\n"
+    facts = json.loads(run("info", "--json", "--tag", "v1"))
+    assert (facts["rows"], facts["tags"]) == (8, ["v1", "fixed"])
+    assert "all 8 rows" in run("verify", "--tag", "v1")
+    run("restore", "v1")
+    assert run("untag", "v1").endswith("tags fixed\n")
+    assert_holds(fst.open(path), DATA)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["delete", "first"], "Cannot read these rows"),
+        (["delete", "8"], "out of range"),
+        (["delete", "5:999999999999"], "has 8 rows"),
+        (["delete", "--on", "id", "7"], "no row has 'id'"),
+        (["rename", "y"], "OLD=NEW"),
+        (["attrs", "--json", "a=text"], "not JSON"),
+        (["restore", "v1"], "no tag 'v1'"),
+    ],
+)
+def test_a_mistake_changes_nothing(run, path, arguments, message):
+    before = tree(path)
+    assert message in run(*arguments, code=2)
+    assert tree(path) == before
