@@ -1,6 +1,6 @@
 """The torch loader: time spent waiting for data, rows a second, memory, and one-row reads.
 
-    python benchmarks/loader.py [--quick]
+    python benchmarks/loader.py [--quick] [--only {time,memory}]
 
 The data is made up: float32 rows of which 60% are zeros, like a network's pooled activations, and
 a label. Every epoch is shuffled, the page cache is warm, and each figure comes from a new process.
@@ -14,7 +14,8 @@ sample, with the same steps. The files hold only the first rows, as they are slo
 stall decides the loader's figure, so it is the median of five runs, and the range is given too.
 
 Speed. Whole epochs with no step, from making the loader to its last batch. The loader and `batches`
-take turns, and the best of three runs counts.
+take turns, and the best of three runs counts. So do two of DataLoader's workers that read exactly as
+the loader's do, and send either NumPy arrays through their queue or tensors through /dev/shm.
 
 Memory. The proportional set size of the process and its workers after each epoch, less that before
 the first. Growth compares the highest of the last five epochs with the highest of epochs 2 to 6.
@@ -29,9 +30,10 @@ import numpy as np
 import psutil
 import torch
 from harness import MB, in_fresh_process, machine, print_table
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, get_worker_info
 
 import featurestore as fst
+from featurestore._base.threads import limit_threads, thread_count
 
 STEP_FACTOR = 1.5
 
@@ -56,6 +58,29 @@ class Files(torch.utils.data.Dataset):
 
     def __getitem__(self, row):
         return torch.load(self.paths[row], weights_only=True)
+
+
+class Shares(IterableDataset):
+    """What the loader's workers read, for DataLoader's workers to read instead."""
+
+    def __init__(self, loader, *, tensors):
+        self.reader, self.start, self.tensors = loader._reader, loader._progress.cursor, tensors
+
+    def __iter__(self):
+        worker = get_worker_info()
+        with limit_threads(max(thread_count() // worker.num_workers, 1)):
+            for raw in self.reader.read(self.start, 0, worker.id):
+                yield self.reader.convert(raw) if self.tensors else raw
+
+
+def through_torchs_workers(loader, rows, *, tensors):
+    shares = Shares(loader, tensors=tensors)
+    options = {"num_workers": 2, "multiprocessing_context": "fork", "prefetch_factor": 4}
+    for message in DataLoader(shares, None, collate_fn=lambda message: message, **options):
+        rows -= sum(len(y) for _, y in (message if tensors else shares.reader.convert(message)))
+        if rows <= 0:
+            return time.perf_counter()
+    raise AssertionError("The workers ended early.")
 
 
 def ours(path, size, workers):
@@ -95,7 +120,7 @@ def wait_share(kind, path, size, workers, step, epochs):
 
 
 def rows_a_second(path, size, epochs):
-    """Return the rates of `batches`, the loader on threads, and the loader with two workers."""
+    """Return the rates of `batches`, the loader with 0 and 2 workers, and DataLoader's workers."""
     store = fst.open(path)
 
     def run(workers):
@@ -107,7 +132,12 @@ def rows_a_second(path, size, epochs):
                     pass
             return epochs * len(store) / (time.perf_counter() - start)
 
-    return np.max([[run(workers) for workers in (None, 0, 2)] for _ in range(3)], axis=0)
+    def run_torchs(tensors):
+        start, rows = time.perf_counter(), epochs * len(store)
+        return rows / (through_torchs_workers(ours(path, size, 2), rows, tensors=tensors) - start)
+
+    runs = [[*map(run, (None, 0, 2)), *map(run_torchs, (False, True))] for _ in range(3)]
+    return np.max(runs, axis=0)
 
 
 def memory_by_epoch(path, size, workers):
@@ -138,12 +168,12 @@ def report_speed(stores, epochs):
     """Print the speeds, and return the loader's seconds for a batch, by store and workers."""
     table, seconds = [], {}
     for path, (width, size) in stores.items():
-        plain, threads, workers = in_fresh_process(rows_a_second, path, size, epochs)
+        plain, threads, workers, *torchs = in_fresh_process(rows_a_second, path, size, epochs)
         seconds[path] = {0: size / threads, 2: size / workers}
-        rates = [f"{rate:,.0f} ({rate / plain:.2f}x)" for rate in (threads, workers)]
+        rates = [f"{rate:,.0f} ({rate / plain:.2f}x)" for rate in (threads, workers, *torchs)]
         table.append([f"{width:,}", size, f"{plain:,.0f}", *rates, "0.9x on threads"])
-    header = ["Values a row", "Batch", "`batches`, rows/s", "Loader", "Loader, 2 workers", "Target"]
-    print_table(header, table)
+    header = ["Values a row", "Batch", "`batches`, rows/s", "Loader", "Loader, 2 workers"]
+    print_table([*header, "torch's workers, arrays", "torch's workers, tensors", "Target"], table)
     return seconds
 
 
@@ -199,7 +229,9 @@ def report_memory(path, size):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to check the script")
-    quick = parser.parse_args().quick
+    parser.add_argument("--only", choices=["time", "memory"], help="leave out the other tables")
+    arguments = parser.parse_args()
+    quick = arguments.quick
     values, file_count, epochs = (4 << 20, 300, 2) if quick else (128 << 20, 5000, 5)
     print(f"{machine()}. Each store holds {4 * values // MB} MB raw.\n")
     with tempfile.TemporaryDirectory() as temporary:
@@ -213,9 +245,12 @@ def main():
         for row, sample in enumerate(fst.torch.Dataset(fst.open(pooled).take(slice(file_count)))):
             torch.save(sample, files / f"{row}.pt")
 
+        if arguments.only != "time":
+            report_memory(pooled, 256)
+        if arguments.only == "memory":
+            return
         seconds = report_speed(stores, min(epochs, 3))
         report_waits(pooled, files, 256, seconds[pooled], epochs, repeats=1 if quick else 5)
-        report_memory(pooled, 256)
         reads = [
             [name, f"{in_fresh_process(microseconds_a_row, kind, path, file_count):.0f} µs"]
             for name, kind, path in (
