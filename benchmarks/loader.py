@@ -14,7 +14,7 @@ sample, with the same steps. The files hold only the first rows, as they are slo
 stall decides the loader's figure, so it is the median of five runs, and the range is given too.
 
 Speed. Whole epochs with no step, from making the loader to its last batch. The loader and `batches`
-take turns, and the best of three runs counts. So do two of DataLoader's workers that read exactly as
+take turns, and the best of three runs counts. So do two of DataLoader's workers that read just as
 the loader's do, and send either NumPy arrays through their queue or tensors through /dev/shm.
 
 Memory. The proportional set size of the process and its workers after each epoch, less that before

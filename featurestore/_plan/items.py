@@ -176,12 +176,13 @@ class ItemSnapshot(Snapshot):
         array = None if name in (ROW, POSITION) else self.stored.by_name[name].values
         if own is bounds:
             return array, rows
-        holders = _holders(bounds, rows)
+        holders, counts = _counted_holders(bounds, rows)
         if name == ROW:
             offset = self.items.parent.bounds[self.part]
-            return None, self.items.positions(holders + offset, self.copy)
+            return None, self.items.positions(holders + offset, self.copy).repeat(counts)
         if name == POSITION:
-            return None, rows - bounds[holders]
+            return None, rows - bounds[holders].repeat(counts)
+        holders = holders.repeat(counts)
         if own is None:
             return array, holders
         # This column's lengths differ from the first's, though only in rows that the parent lacks.
@@ -204,6 +205,14 @@ class ItemSnapshot(Snapshot):
 
 def _holders(bounds: Indices, items: Indices) -> Indices:
     return bounds[1:].searchsorted(items, "right")
+
+
+def _counted_holders(bounds: Indices, items: Indices) -> tuple[Indices, Indices | int]:
+    """Return rows, and how many of the sorted items each holds. It searches for the fewer."""
+    first, last = _holders(bounds, items[[0, -1]]).tolist()
+    if last - first > len(items):
+        return _holders(bounds, items), 1
+    return np.arange(first, last + 1), np.diff(items.searchsorted(bounds[first : last + 2]))
 
 
 def is_repeated(view: View, name: str) -> bool:
