@@ -1,9 +1,12 @@
 """One compressed Zarr store for features: explore it, and train sklearn, xgboost and torch on it.
 
 >>> import featurestore as fst
->>> store = fst.write("acts.zarr", {"x": x, "y": y})  # doctest: +SKIP
->>> train, val = store.split([0.8, 0.2], stratify="y")  # doctest: +SKIP
->>> model = fst.sklearn.fit(SGDClassifier(), train)  # doctest: +SKIP
+>>> from sklearn.datasets import load_iris
+>>> from sklearn.linear_model import RidgeClassifier
+>>> x, y = load_iris(return_X_y=True)
+>>> store = fst.write("iris.zarr", {"x": x, "y": y})
+>>> train, val = store.split([0.8, 0.2], stratify="y")
+>>> model = fst.sklearn.fit(RidgeClassifier(), train)
 """
 
 import importlib as _importlib

@@ -61,7 +61,7 @@ def open(
 
     Examples
     --------
-    >>> store = fst.open("s3://bucket/acts.zarr", cache_dir="/scratch/cache")  # doctest: +SKIP
+    >>> store = fst.open("acts.zarr")
     """
     cache = functools.cache(lambda: DiskCache.at(cache_dir, cache_size))
 
@@ -107,9 +107,10 @@ def writer(path: PathLike, **options: Unpack[WriterOptions]) -> Writer:
 
     Examples
     --------
-    >>> with fst.writer("acts.zarr", mode="a") as w:  # doctest: +SKIP
+    >>> images, model = np.ones((1000, 64)), np.tanh
+    >>> with fst.writer("new.zarr", mode="a") as w:
     ...     for start in range(w.committed_rows, len(images), 256):
-    ...         w.append(x=model(images[start : start + 256]), y=labels[start : start + 256])
+    ...         w.append(x=model(images[start : start + 256]))
     """
     refuse_url(path, "fst.writer")
     warn_if_named_like_a_file(path)
@@ -146,7 +147,9 @@ def write(
 
     Examples
     --------
-    >>> fst.write("acts.zarr", {"x": x, "y": y}, precision={"x": "float16"})  # doctest: +SKIP
+    >>> data = {"x": np.ones((100, 64)), "y": np.arange(100)}
+    >>> fst.write("half.zarr", data, precision={"x": "float16"})["x"].dtype
+    dtype('float16')
     """
     checked = WriteOptions.check(options)
     warn_if_named_like_a_file(path)

@@ -36,8 +36,8 @@ class Column:
 
     Examples
     --------
-    >>> store["x"][[5, 3, 5]]  # doctest: +SKIP
-    >>> store["x"][:, 0]  # doctest: +SKIP
+    >>> rows = store["x"][[5, 3, 5]]
+    >>> first_feature = store["x"][:, 0]
     """
 
     def __init__(self, view: View, name: str) -> None:
@@ -163,8 +163,8 @@ class Column:
 
         Examples
         --------
-        >>> stats = store["x"].describe()  # doctest: +SKIP
-        >>> stats.query("std == 0 or missing > 0")  # doctest: +SKIP
+        >>> stats = store["x"].describe()
+        >>> useless = stats.query("std == 0 or missing > 0")
         """
         from featurestore._explore.describe import describe
 

@@ -190,7 +190,7 @@ class Store:
 
         Examples
         --------
-        >>> train, val, test = store.split([0.8, 0.1, 0.1], stratify="y")  # doctest: +SKIP
+        >>> train, val, test = store.split([0.8, 0.1, 0.1], stratify="y")
         """
         splitter = Splitter(resolve_seed(seed), parse_size(memory), stratify, groups, key)
         return tuple(map(Store, splitter.split(self._view, check_shares(fractions, len(self)))))
@@ -260,8 +260,8 @@ class Store:
 
         Examples
         --------
-        >>> for batch in train.batches(256, shuffle=True, seed=0, epoch=3):  # doctest: +SKIP
-        ...     step(batch["x"], batch["y"])
+        >>> for batch in store.batches(256, shuffle=True, seed=0, epoch=3):
+        ...     x, y = batch["x"], batch["y"]
         """
         view, size = self._view, whole_number(batch_size, "batch_size", minimum=1)
         padding = Padding(pad, max_length)

@@ -1,1 +1,1 @@
-"""Pieces that know nothing of stores: arguments, threads, progress bars, ragged arrays."""
+"""What knows nothing of stores: arguments, threads, progress bars, ragged arrays."""

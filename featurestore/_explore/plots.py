@@ -62,7 +62,7 @@ class Plots:
 
         Examples
         --------
-        >>> store.plot.embedding("x", color="y")  # doctest: +SKIP
+        >>> ax = store.plot.embedding("x", color="y")
         """
         view = self._checked(column, ax)
         if color is not None:
