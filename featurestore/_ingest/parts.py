@@ -16,12 +16,12 @@ from featurestore._read.opening import UnstartedError
 from featurestore._storage.base import is_url
 from featurestore._storage.local import LocalStorage, PathLike
 from featurestore._storage.remote import RemoteStorage
-from featurestore._storage.siblings import Siblings
+from featurestore._storage.swap import Swap
 
 Opener: TypeAlias = Callable[[Any], Snapshot]
 
 # The folders that a writer keeps beside a store.
-_SIBLING = re.compile(r"\.fst-[a-z]+$")
+_SWAP_SUFFIX = re.compile(r"\.fst-[a-z]+$")
 # Opening a remote part mostly waits.
 _REMOTE_THREADS = 16
 
@@ -88,15 +88,15 @@ def _remote_folders(
 
 def _local_folders(text: str) -> list[str] | None:
     location = LocalStorage.at(text).location
-    if os.path.lexists(location) or Siblings(location).interrupted():
+    if os.path.lexists(location) or Swap(location).interrupted():
         return None
     pattern = text.rstrip("/" + os.sep)
-    # While a store is being swapped in, only its sibling may be there.
+    # While a store is being swapped in, only its successor may be there.
     found = [
-        _SIBLING.sub("", match)
-        for each in (pattern, Siblings(pattern).swap)
+        _SWAP_SUFFIX.sub("", match)
+        for each in (pattern, Swap(pattern).successor)
         for match in glob(each)
-        if os.path.isdir(match) and (each != pattern or not _SIBLING.search(match))
+        if os.path.isdir(match) and (each != pattern or not _SWAP_SUFFIX.search(match))
     ]
     # A link such as "latest" must not give a part's rows twice.
     found.sort(key=lambda match: (not os.path.islink(match), match))

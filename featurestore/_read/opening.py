@@ -12,7 +12,7 @@ from featurestore._storage.base import Storage, is_url
 from featurestore._storage.cache import DiskCache
 from featurestore._storage.local import LocalStorage, PathLike
 from featurestore._storage.remote import CLAIM_KEY, RemoteStorage
-from featurestore._storage.siblings import Siblings
+from featurestore._storage.swap import Swap
 
 
 class UnstartedError(StoreNotFoundError):
@@ -36,11 +36,11 @@ def open_snapshot(
     if is_url(path):
         return _open_remote(RemoteStorage.at(path, storage_options, cache))
     storage = LocalStorage.at(path)
-    siblings = Siblings(storage.location)
-    if siblings.interrupted():
+    swap = Swap(storage.location)
+    if swap.interrupted():
         # Unless a live writer finishes the swap first.
         with contextlib.suppress(StoreNotFoundError):
-            return load_snapshot(LocalStorage(siblings.swap))
+            return load_snapshot(LocalStorage(swap.successor))
     if _is_unstarted(storage.location):
         raise UnstartedError.at(
             storage,
@@ -66,7 +66,7 @@ def _is_unstarted(location: str) -> bool:
         with os.scandir(location) as entries:
             return all(entry.name.startswith((".fst-", ".DS_Store")) for entry in entries)
     except OSError:
-        return not os.path.lexists(location) and os.path.isdir(Siblings(location).swap)
+        return not os.path.lexists(location) and os.path.isdir(Swap(location).successor)
 
 
 def _open_remote(storage: RemoteStorage) -> Snapshot:

@@ -18,7 +18,7 @@ from featurestore._read.opening import open_snapshot
 from featurestore._storage.base import Storage, explain_failures, is_url
 from featurestore._storage.cache import DiskCache
 from featurestore._storage.local import LocalStorage, PathLike
-from featurestore._storage.siblings import Siblings
+from featurestore._storage.swap import Swap
 
 TAGS = ".fst-tags"
 # In a tag's folder: a number that is larger for each later tag. A copy would not keep file times.
@@ -62,8 +62,8 @@ def open_tag(
         folders = [os.fsdecode(path).strip().rstrip("/")]
     else:
         # A crash may have come between the two renames of a swap.
-        siblings = Siblings(LocalStorage.at(path).location)
-        folders = [siblings.store, *[siblings.swap] * siblings.interrupted()]
+        swap = Swap(LocalStorage.at(path).location)
+        folders = [swap.store, *[swap.successor] * swap.interrupted()]
     for folder in folders:
         with contextlib.suppress(StoreNotFoundError):
             return open_snapshot(f"{folder}/{TAGS}/{name}", storage_options, cache)

@@ -61,11 +61,11 @@ class Storage(Protocol):
     def list_folder(self, key: str) -> list[str] | None:
         """Return the names in a folder, or None where a reader may have no right to list them."""
 
-    def draft(self, key: str, tag: str) -> str:
-        """Return the path of a local file in which to prepare the bytes for `key`."""
+    def temporary_file(self, key: str, mark: str) -> str:
+        """Return the path of a local file in which to prepare `key`. `mark` sets it apart."""
 
-    def publish(self, draft: str, key: str) -> None:
-        """Put a draft at `key`, durably and all at once. The draft is gone afterwards."""
+    def publish(self, file: str, key: str) -> None:
+        """Put a temporary file at `key`, durably and all at once. The file is gone afterwards."""
 
 
 def is_url(path: object) -> bool:

@@ -8,7 +8,7 @@ from featurestore._errors import ArgumentTypeError
 from featurestore._storage import files
 from featurestore._storage.base import Buffer, Read, refuse_url
 
-DRAFT_PREFIX = ".fst-draft-"
+TEMPORARY_PREFIX = ".fst-draft-"
 
 PathLike = str | os.PathLike[str]
 
@@ -104,14 +104,14 @@ class LocalStorage:
         except (FileNotFoundError, NotADirectoryError):
             return []
 
-    def draft(self, key: str, tag: str) -> str:
-        # In the key's top folder: a draft that is given up must leave no folder in a shard's way.
+    def temporary_file(self, key: str, mark: str) -> str:
+        # In the key's top folder, so that giving it up leaves no folder in a shard's way.
         top, *rest = key.split("/")
         folder = self.path(top) if rest else self.location
         files.make_folders(folder)
-        return os.path.join(folder, f"{DRAFT_PREFIX}{tag}-{'.'.join(rest) or top}")
+        return os.path.join(folder, f"{TEMPORARY_PREFIX}{mark}-{'.'.join(rest) or top}")
 
-    def publish(self, draft: str, key: str) -> None:
+    def publish(self, file: str, key: str) -> None:
         files.make_folders(os.path.dirname(self.path(key)))
-        files.sync_file(draft)
-        files.rename(draft, self.path(key))
+        files.sync_file(file)
+        files.rename(file, self.path(key))

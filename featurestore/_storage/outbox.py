@@ -25,12 +25,12 @@ class Outbox:
     def list_folder(self, key: str) -> None:
         return None
 
-    def draft(self, key: str, tag: str) -> str:
+    def temporary_file(self, key: str, mark: str) -> str:
         name = hashlib.sha256(key.encode()).hexdigest()[:32]
         return os.path.join(self.location, f"{self._attempt}-{name}")
 
-    def publish(self, draft: str, key: str) -> None:
-        self._finished.append((key, draft))
+    def publish(self, file: str, key: str) -> None:
+        self._finished.append((key, file))
 
     def take(self) -> Iterator[tuple[str, str]]:
         """Hand over each finished file with its key, oldest first."""

@@ -117,10 +117,10 @@ class RemoteStorage:
     def list_folder(self, key: str) -> None:
         return None
 
-    def draft(self, key: str, tag: str) -> str:
+    def temporary_file(self, key: str, mark: str) -> str:
         raise StorageError(f"{self.location}: a store on an object store cannot be changed.")
 
-    def publish(self, draft: str, key: str) -> None:
+    def publish(self, file: str, key: str) -> None:
         raise StorageError(f"{self.location}: a store on an object store cannot be changed.")
 
     def sizes(self, *, deep: bool) -> dict[str, int]:
@@ -169,7 +169,7 @@ class RemoteStorage:
         if blob.tail(1)[1] != os.path.getsize(file):
             return False
         with open(file, "rb") as ours:
-            while piece := ours.read(_COMPARE_BYTES):
-                if blob.read(ours.tell() - len(piece), len(piece)) != piece:
+            while data := ours.read(_COMPARE_BYTES):
+                if blob.read(ours.tell() - len(data), len(data)) != data:
                     return False
         return True

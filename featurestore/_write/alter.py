@@ -82,7 +82,7 @@ def rename(path: PathLike, names: Mapping[str, str], options: WriteOptions) -> S
             refuse_unsafe_names([array.name for array in new.arrays], old.location)
             refuse_unfinished_job(old, "renaming its columns")
             change.touch(moved, "renaming its columns")
-            change.make_room(new)
+            change.target.refuse_collisions(new)
             change.stage()
             change.state = replace(change.state, columns=columns)
         return change.close()

@@ -2,7 +2,7 @@
 
 An `Appender` is immutable: each step returns a new one, and writes only past the bytes that the old
 one relies on. So an append that fails, or that Ctrl-C cuts short, is undone by dropping its result.
-Encoded chunks go straight to a draft file, and no shard is ever held in memory.
+Encoded chunks go straight to a temporary file, and no shard is ever held in memory.
 """
 
 import itertools
@@ -72,7 +72,7 @@ class Appender:
     buffer: Array | None = None
     pending: int = 0
     shard: _Shard = _Shard(0)
-    # Full shards whose drafts are not yet published, and the bytes of those that are.
+    # Full shards whose temporary files are not yet published, and the bytes of those that are.
     full: tuple[_Shard, ...] = ()
     full_bytes: int = 0
 
@@ -200,7 +200,7 @@ class Appender:
     def _with_chunks(
         self, parts: list[tuple[Array, Convert]], row_bytes: int, threads: int
     ) -> Self:
-        """Encode whole chunks and add them to the drafts."""
+        """Encode whole chunks and add them to the temporary files."""
         spec, size = self.spec, self.spec.chunk_rows
         step = size * max(min(_TASK_BYTES, encode_task_bytes(self.memory)) // (size * row_bytes), 1)
         tasks = [
@@ -247,7 +247,7 @@ class Appender:
 
     def _write(self, shard: _Shard, chunks: list[list[Buffer]]) -> _Shard:
         buffers = [buffer for chunk in chunks for buffer in chunk]
-        files.write_at(self._draft(shard), sum(shard.sizes), buffers)
+        files.write_at(self._temporary_file(shard), sum(shard.sizes), buffers)
         return shard.extended(chunks)
 
     def _publish(self, shard: _Shard, rows: int, last_chunk: list[Buffer]) -> int:
@@ -260,20 +260,20 @@ class Appender:
             whole.checksums,
             (*shard.earlier, (self.author, rows)),
         )
-        draft = self._draft(shard)
-        files.write_at(draft, sum(shard.sizes), [*last_chunk, trailer], final=True)
-        self.storage.publish(draft, self.spec.shard_key(shard.number))
+        file = self._temporary_file(shard)
+        files.write_at(file, sum(shard.sizes), [*last_chunk, trailer], final=True)
+        self.storage.publish(file, self.spec.shard_key(shard.number))
         return sum(whole.sizes) + len(trailer)
 
-    def _draft(self, shard: _Shard) -> str:
-        """Return the path of a draft that starts with the shard's whole chunks.
+    def _temporary_file(self, shard: _Shard) -> str:
+        """Return the path of a temporary file that starts with the shard's whole chunks.
 
-        Publishing uses a draft up, so a tail that grows again starts as a copy of its own chunks.
+        Publishing uses the file up, so a tail that grows again starts as a copy of its own chunks.
         """
         spec = self.spec
-        draft = self.storage.draft(spec.shard_key(shard.number), f"{self.author:016x}")
-        if (os.path.getsize(draft) if os.path.exists(draft) else 0) >= sum(shard.sizes):
-            return draft
+        file = self.storage.temporary_file(spec.shard_key(shard.number), f"{self.author:016x}")
+        if (os.path.getsize(file) if os.path.exists(file) else 0) >= sum(shard.sizes):
+            return file
         rows = len(shard.sizes) * spec.chunk_rows
         author = next((author for author, end in shard.earlier if end >= rows), self.author)
         wanted = replace(spec, length=shard.number * spec.shard_rows + rows, authors=((0, author),))
@@ -282,9 +282,9 @@ class Appender:
                 raise FormatError("its last shard has been changed")
             offset = 0
             for group in _groups(reader, spec, len(shard.sizes)):
-                files.write_at(draft, offset, group)
+                files.write_at(file, offset, group)
                 offset += sum(map(len, group))
-        return draft
+        return file
 
 
 def _groups(reader: ShardReader, spec: ArraySpec, count: int) -> Iterator[list[memoryview]]:

@@ -24,6 +24,6 @@ def write_array_metadata(storage: Storage, columns: Iterable[ColumnSpec]) -> Non
 
 
 def put(storage: Storage, key: str, data: bytes) -> None:
-    draft = storage.draft(key, secrets.token_hex(8))
-    files.write_at(draft, 0, [data], final=True)
-    storage.publish(draft, key)
+    file = storage.temporary_file(key, secrets.token_hex(8))
+    files.write_at(file, 0, [data], final=True)
+    storage.publish(file, key)

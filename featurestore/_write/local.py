@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -13,9 +14,9 @@ from featurestore._format.snapshot import Snapshot
 from featurestore._read.tags import TAGS
 from featurestore._storage import files
 from featurestore._storage.base import explain_failures
-from featurestore._storage.local import DRAFT_PREFIX, LocalStorage
+from featurestore._storage.local import TEMPORARY_PREFIX, LocalStorage
 from featurestore._storage.lock import WriteLock
-from featurestore._storage.siblings import Siblings
+from featurestore._storage.swap import Swap
 from featurestore._write.claim import Claim
 from featurestore._write.commit import commit
 from featurestore._write.links import link, shard_links
@@ -23,6 +24,9 @@ from featurestore._write.options import WriteOptions
 from featurestore._write.recover import is_litter, survey
 from featurestore._write.resume import has_unfinished_job, is_own
 from featurestore._write.target import Target
+
+# The names that an array takes, from its folder down.
+_ARRAY_KEY = re.compile(r"|zarr\.json|c(/[0-9]+)*")
 
 
 class LocalTarget(Target):
@@ -34,11 +38,8 @@ class LocalTarget(Target):
     def __init__(
         self, home: LocalStorage, options: WriteOptions, fingerprint: str | None = None
     ) -> None:
-        self.location, self.claim, self.siblings = (
-            home.location,
-            Claim.new(),
-            Siblings(home.location),
-        )
+        self.location, self.swap = home.location, Swap(home.location)
+        self.claim = Claim.new()
         if TAGS in self.location.split(os.sep):
             raise ArgumentError(
                 f"{self.location} is in a store's tags, which are never changed. Put the tag back "
@@ -61,16 +62,16 @@ class LocalTarget(Target):
     def _prepare(self, options: WriteOptions, fingerprint: str | None) -> Snapshot:
         mode = options.mode
         self._settle()
-        if mode == "a" and os.path.lexists(self.siblings.new):
+        if mode == "a" and os.path.lexists(self.swap.new):
             raise StoreExistsError(
                 f"{self.location}: a replacement for this store was started and not finished, so "
                 f'this call would change the old data. Start again with mode="w"; or delete '
-                f"{self.siblings.new} to keep the old data; or, to carry on with the new at its "
+                f"{self.swap.new} to keep the old data; or, to carry on with the new at its "
                 "committed_rows, move that folder into the store's place."
             )
         if self._is_vacant():
             if mode == "w":
-                self.siblings.discard(self.siblings.new)
+                self.swap.discard(self.swap.new)
             return self._create(options)
         existing = self._existing(mode)
         # With no columns, a store has nothing to lose.
@@ -83,21 +84,21 @@ class LocalTarget(Target):
             self.full_bytes = found.full_bytes
             found.repair()
             return self._create(options) if mode == "x" and restart else existing
-        self.refuse_strays()
-        self.siblings.check_swappable()
-        self.siblings.discard(self.siblings.new)
-        self.storage = LocalStorage(self.siblings.new)
+        self._refuse(self._strays)
+        self.swap.check_swappable()
+        self.swap.discard(self.swap.new)
+        self.storage = LocalStorage(self.swap.new)
         return self._create(options)
 
     def _settle(self) -> None:
-        self.siblings.settle()
-        files.remove(self.siblings.temporary)
+        self.swap.settle()
+        files.remove(self.swap.temporary)
 
     def _is_vacant(self) -> bool:
         if not os.path.isdir(self.location):
             return not os.path.lexists(self.location)
         names = os.listdir(self.location)
-        return all(is_litter(name) or name.startswith(DRAFT_PREFIX) for name in names)
+        return all(is_litter(name) or name.startswith(TEMPORARY_PREFIX) for name in names)
 
     def _existing(self, mode: str) -> Snapshot:
         try:
@@ -122,20 +123,32 @@ class LocalTarget(Target):
         if self._had_folder:
             commit(snapshot)
         else:
-            first = LocalStorage(self.siblings.swap)
+            first = LocalStorage(self.swap.successor)
             # A replacement has the tags from its start, so they last whatever becomes of it.
             if os.path.lexists(tags := self._home.path(TAGS)):
                 link([(tags, first.path(TAGS))], self.location)
             commit(replace(snapshot, storage=first))
-            files.rename(self.siblings.swap, snapshot.location)
+            files.rename(self.swap.successor, snapshot.location)
         return snapshot
 
-    def refuse_strays(self, arrays: Iterable[str] | None = None) -> None:
-        """Refuse to write over other people's files: in these arrays' folders, or in any."""
-        strays = self._strays
-        if arrays is not None:
-            folders = {name.casefold() for name in arrays}
-            strays = [key for key in strays if key.split("/")[0].casefold() in folders]
+    def refuse_strays(self, arrays: Iterable[str]) -> None:
+        """Refuse to write these arrays into folders that hold other people's files."""
+        folders = {name.casefold() for name in arrays}
+        self._refuse([key for key in self._strays if key.split("/")[0].casefold() in folders])
+
+    def refuse_collisions(self, new: Snapshot) -> None:
+        """Refuse to link these arrays in where other people's files have their names."""
+        arrays = {array.name for array in new.arrays}
+        folders = {name.casefold() for name in arrays}
+
+        def collides(folder: str, _: str, rest: str) -> bool:
+            if folder in arrays:
+                return _ARRAY_KEY.fullmatch(rest) is not None
+            return folder.casefold() in folders
+
+        self._refuse([key for key in self._strays if collides(*key.partition("/"))])
+
+    def _refuse(self, strays: list[str]) -> None:
         if strays:
             raise StoreExistsError(
                 f"{self.location} holds files that are not part of the store, and this would "
@@ -147,12 +160,12 @@ class LocalTarget(Target):
 
         The commit links in each shard of `shared` that the successor needs and lacks.
         """
-        self.siblings.check_swappable()
-        self.storage, self._shared = LocalStorage(self.siblings.swap), shared
+        self.swap.check_swappable()
+        self.storage, self._shared = LocalStorage(self.swap.successor), shared
 
     @contextlib.contextmanager
     def inbox(self) -> Iterator["_SharedFolder"]:
-        folder = self.storage.path(f"{DRAFT_PREFIX}{self.claim.author:016x}")
+        folder = self.storage.path(f"{TEMPORARY_PREFIX}{self.claim.author:016x}")
         with explain_failures(self.location, "open the store for writing"):
             files.make_folders(folder)
         try:
@@ -175,7 +188,7 @@ class LocalTarget(Target):
 
     def finish(self, snapshot: Snapshot) -> Snapshot:
         if self.storage != self._home:
-            self.siblings.swap_in(self.storage.location)
+            self.swap.put_in(self.storage.location)
             self.storage, self._created = self._home, False
         return replace(snapshot, storage=self._home)
 
@@ -203,7 +216,7 @@ class LocalTarget(Target):
             survey(storage, blank).repair()
             files.remove(storage.path(ROOT_KEY))
         else:
-            self.siblings.discard(storage.location)
+            self.swap.discard(storage.location)
 
     def _unlock(self) -> None:
         if self._lock is not None:

@@ -24,7 +24,7 @@ from featurestore._format.shard import ShardReader, Stamp, identify
 from featurestore._format.snapshot import Snapshot
 from featurestore._read.tags import ORDER_KEY, TAGS
 from featurestore._storage import files
-from featurestore._storage.local import DRAFT_PREFIX, LocalStorage
+from featurestore._storage.local import TEMPORARY_PREFIX, LocalStorage
 from featurestore._write.commit import write_array_metadata
 
 # File managers drop these into any folder that they show, and NFS where an open file is replaced.
@@ -43,7 +43,7 @@ def is_litter(name: str) -> bool:
 @dataclass
 class Survey:
     storage: LocalStorage
-    # Keys of drafts, and of shards and arrays that were never committed or have been dropped.
+    # Keys of temporary files, and of shards, arrays and tags that were never committed or are gone.
     leftovers: list[str] = field(default_factory=list)
     # Keys of files that are neither ours nor Zarr's, such as a README.
     strays: list[str] = field(default_factory=list)
@@ -70,7 +70,7 @@ def survey(storage: LocalStorage, snapshot: Snapshot) -> Survey:
     known = {ROOT_KEY, *(spec.name for spec in snapshot.arrays)}
     ids = {spec.id.hex() for spec in snapshot.arrays}
     for name in sorted(set(os.listdir(storage.location)) - known):
-        if name.startswith(DRAFT_PREFIX):
+        if name.startswith(TEMPORARY_PREFIX):
             found.leftovers.append(name)
         elif name == TAGS:
             _survey_tags(found)
@@ -110,8 +110,8 @@ def _keys(storage: LocalStorage, folder: str) -> Iterator[str]:
         yield from (f"{prefix}/{name}" for name in names if not is_litter(name))
 
 
-def _is_draft(key: str) -> bool:
-    return key.rpartition("/")[2].startswith(DRAFT_PREFIX)
+def _is_temporary(key: str) -> bool:
+    return key.rpartition("/")[2].startswith(TEMPORARY_PREFIX)
 
 
 def _document(storage: LocalStorage, key: str) -> Any:
@@ -140,7 +140,7 @@ def _check_metadata(storage: LocalStorage, name: str, expected: dict[str, Any]) 
 def _survey_array(found: Survey, spec: ArraySpec) -> None:
     storage, found.full_bytes[spec.name] = found.storage, 0
     for key in _keys(storage, spec.name):
-        if _is_draft(key):
+        if _is_temporary(key):
             found.leftovers.append(key)
         elif not (shard := _SHARD_KEY.fullmatch(key)):
             if key != f"{spec.name}/{ROOT_KEY}":
@@ -186,7 +186,7 @@ def _survey_unknown_folder(found: Survey, name: str, live_ids: set[str]) -> None
             # A column may have been dropped because its shards are damaged.
             (strays if stamp is None and ours is None else written).append(key)
         elif key != own_document:
-            (written if _is_draft(key) else strays).append(key)
+            (written if _is_temporary(key) else strays).append(key)
     found.strays += strays
     # The shards go first, while the metadata still says whose they are.
     if not strays:

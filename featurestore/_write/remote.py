@@ -128,7 +128,7 @@ class RemoteTarget(Target):
             if ids[0] != ids[1]:
                 raise _other_write(self._storage, "it has other columns")
         else:
-            file = self.storage.draft(CLAIM_KEY, "")
+            file = self.storage.temporary_file(CLAIM_KEY, "")
             files.write_at(file, 0, [self._met.encode()], final=True)
             if not self._storage.put_once(CLAIM_KEY, file):
                 raise _other_write(self._storage, "it began at the same time as this one")

@@ -67,7 +67,7 @@ def restore(path: PathLike, name: str, options: WriteOptions) -> Snapshot:
         tagged = open_tag(path, name)
         with change.guard("read the tag"):
             _check_shards(tagged)
-        change.make_room(tagged)
+        change.target.refuse_collisions(tagged)
         change.stage(tagged)
         change.state = replace(tagged, storage=change.state.storage)
         return change.close()

@@ -12,7 +12,7 @@ from featurestore._format.snapshot import Snapshot
 from featurestore._storage import files
 from featurestore._storage.base import Storage, explain_failures, is_url
 from featurestore._storage.local import LocalStorage, PathLike
-from featurestore._storage.siblings import Siblings
+from featurestore._storage.swap import Swap
 from featurestore._write.appender import Appender
 from featurestore._write.claim import Claim
 
@@ -83,7 +83,7 @@ class TemporaryTarget(Target):
             location, parent = os.fsdecode(path), tempfile.gettempdir()
         else:
             location = LocalStorage.at(path).location
-            parent = Siblings(location).temporary
+            parent = Swap(location).temporary
         with explain_failures(location, f"make a folder in {parent}"):
             os.makedirs(parent, exist_ok=True)
             folder = tempfile.mkdtemp(prefix="featurestore-", dir=parent)

@@ -280,11 +280,6 @@ class Change(Transaction):
         self.target.stage(shared or self.committed)
         self.state = replace(self.state, storage=self.target.storage)
 
-    def make_room(self, new: Snapshot) -> None:
-        """Refuse if an array of `new` would move into a folder of the user's own."""
-        current = {array.name for array in self.committed.arrays}
-        self.target.refuse_strays(array.name for array in new.arrays if array.name not in current)
-
     def touch(self, columns: Iterable[str], action: str) -> None:
         """Note that values will change or go. A job counts only while its columns are intact."""
         origin = self.state.origin

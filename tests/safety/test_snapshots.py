@@ -31,9 +31,9 @@ def test_readers_keep_their_snapshots_while_another_process_appends(scratch):
     asked, ask = os.pipe()
 
     def append():
-        for session in range(3, 63, 20):
+        for start in range(3, 63, 20):
             with fst.writer(path, mode="a") as writer:
-                for row in range(session, session + 20):
+                for row in range(start, start + 20):
                     if row % 4 == 0:
                         os.read(asked, 1)  # So that the reader sees many states, however slow.
                     writer.append(rows(row, row + 1))

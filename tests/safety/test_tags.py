@@ -101,12 +101,12 @@ def test_a_tag_holds_no_file_of_the_users_and_restore_keeps_the_current_ones(pat
     (path / "README").write_text("new")
     fst.drop_columns(path, "x")
     (path / "x").mkdir()
-    (path / "x/notes").write_text("mine")
-    with pytest.raises(FileExistsError, match="x/notes"):
+    (path / "x/c").write_text("mine")
+    with pytest.raises(FileExistsError, match="x/c"):
         fst.restore(path, "v1")
-    (path / "x").rename(path / "plots")
+    (path / "x/c").rename(path / "x/notes")
     fst.restore(path, "v1")
-    assert [(path / key).read_text() for key in ("README", "plots/notes")] == ["new", "mine"]
+    assert [(path / key).read_text() for key in ("README", "x/notes")] == ["new", "mine"]
     assert not (path / ".fst-tags/v1/README").exists()
 
 

@@ -20,7 +20,7 @@ _MARK = ".fst-finished"
 
 
 @dataclass(frozen=True)
-class Siblings:
+class Swap:
     store: str
 
     @property
@@ -28,7 +28,7 @@ class Siblings:
         return f"{self.store}.fst-new"
 
     @property
-    def swap(self) -> str:
+    def successor(self) -> str:
         return f"{self.store}.fst-swap"
 
     @property
@@ -40,8 +40,8 @@ class Siblings:
         return f"{self.store}.fst-temp"
 
     def interrupted(self) -> bool:
-        """Whether a finished store waits in `swap` to take the old one's place."""
-        return os.path.lexists(os.path.join(self.swap, _MARK))
+        """Whether a finished store waits in `successor` to take the old one's place."""
+        return os.path.lexists(os.path.join(self.successor, _MARK))
 
     def check_swappable(self) -> None:
         """Refuse now what would otherwise fail once the successor has been written."""
@@ -56,13 +56,13 @@ class Siblings:
                 "permissions, or choose another path."
             )
 
-    def swap_in(self, folder: str) -> None:
-        """Put the finished store in `folder`, which is `new` or `swap`, in the old one's place."""
+    def put_in(self, folder: str) -> None:
+        """Put the finished store in `folder` (`new` or `successor`) in the old one's place."""
         files.copy_permissions(self.store, folder)
         files.write_at(os.path.join(folder, _MARK), 0, [], final=True)
         files.sync_folder(folder)
-        if folder != self.swap:
-            files.rename(folder, self.swap)
+        if folder != self.successor:
+            files.rename(folder, self.successor)
         self.settle()
 
     def settle(self) -> None:
@@ -70,16 +70,16 @@ class Siblings:
         if self.interrupted():
             if not os.path.isfile(os.path.join(self.store, "zarr.json")):
                 # This fails, and so deletes nothing, if someone has put other files there.
-                files.rename(self.swap, self.store)
-            elif not files.exchange(self.swap, self.store):
+                files.rename(self.successor, self.store)
+            elif not files.exchange(self.successor, self.store):
                 files.rename(self.store, self.old)
-                files.rename(self.swap, self.store)
+                files.rename(self.successor, self.store)
         if os.path.lexists(mark := os.path.join(self.store, _MARK)):
             # If it came back after a power cut, a later swap would be undone.
             files.remove(mark)
             files.sync_folder(self.store)
         files.remove(self.old)
-        files.remove(self.swap)
+        files.remove(self.successor)
 
     def discard(self, folder: str) -> None:
         """Delete a folder, without a moment at which half of it is left under its own name."""
