@@ -89,10 +89,12 @@ def _sliceable(value: Any) -> Any:
         # Numbers are converted at once, so that the dtype does not depend on where a batch ends.
         rows_are_arrays = value and (isinstance(value[0], list | tuple) or np.ndim(value[0]))
         return value if rows_are_arrays else as_array(value)
-    lazy = getattr(value, "shape", ()) and not type(value).__module__.startswith(
-        ("pandas", "pyarrow", "polars")
-    )
-    return value if lazy else as_array(value)
+    if not type(value).__module__.startswith(("pandas", "pyarrow", "polars")):
+        return value if getattr(value, "shape", ()) else as_array(value)
+    # A column of lists, which may be ragged.
+    first = np.asarray(value[:1]) if np.iterable(value) else np.empty(0)
+    nested = first.dtype == object and any(isinstance(row, np.ndarray) for row in first)
+    return as_ragged(value).tolist() if nested and first.ndim == 1 else as_array(value)
 
 
 def _length(value: Any) -> int:

@@ -33,7 +33,10 @@ class Partitions:
                 return None
             with parquet.opened(paths[0], {}) as table:
                 pandas = table.schema.pandas_metadata or {}
-        saved = {own["name"]: own["pandas_type"] for own in pandas.get("columns", ())}
+        saved = {
+            own["name"]: "unicode" if own["numpy_type"].startswith("str") else own["pandas_type"]
+            for own in pandas.get("columns", ())
+        }
         root = os.path.commonpath([os.path.normpath(folder_of(own)) for own in patterns])
         texts = {folder: _keys(folder, root) for folder in set(map(os.path.dirname, paths))}
         scalars = {}

@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 import tracemalloc
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -241,6 +242,51 @@ def test_pickles_cut_between_records(path, x):
             fst.write(path, "a.pkl")
     assert not path.exists() or not fst.open(path).complete
     assert_holds(fst.write(path, fst.files("a.pkl", counted=False), mode="w"), {"x": x})
+
+
+@pytest.mark.parametrize("stack", [False, True])
+def test_pickles_that_several_runs_appended_to(stack, path, clips):
+    records = clips if stack else [clip[None] for clip in clips]
+    source = fst.files("a.pkl", stack=stack)
+    with warnings.catch_warnings(action="error"):
+        dump("a.pkl", 0, 4, *records[:4], 0, 6, *records[4:])
+        assert_holds(fst.write(path, source, ragged="x"), {"x": clips})
+    dump("a.pkl", 5, *records[:4], 6, *records[4:])
+    with pytest.raises(fst.SourceError, match=r"count of 5.*4 records.*counted=False"):
+        fst.write(path, source, ragged="x", mode="w")
+    unchecked = fst.files("a.pkl", stack=stack, counted=False)
+    assert_holds(fst.write(path, unchecked, ragged="x", mode="w"), {"x": clips})
+
+
+def test_labels_that_several_runs_appended(path):
+    dump("a.pkl", 2, 7, 1, 3, 0, 2, 2)
+    store = fst.write(path, fst.files("a.pkl", stack=True, counted=True))
+    assert store["x"][:].tolist() == [7, 1, 0, 2, 2]
+
+
+@pytest.mark.parametrize("count", [3, 10])
+def test_frames_that_become_rows_are_warned_of(count, path, clips):
+    dump("a.pkl", count, *clips[:count])
+    with pytest.warns(UserWarning, match=r"all have length 4.*stack=True") as caught:
+        fst.write(path, "a.pkl", ragged="x")
+    assert [warning.filename for warning in caught] == [__file__]
+    dump("b.pkl", *(clip.T for clip in clips[2:]))
+    with warnings.catch_warnings(action="error"):
+        fst.write(path, "b.pkl", ragged="x", mode="w")
+
+
+def test_lists_of_file_names_point_to_files(path, x, y):
+    save_parts("tensor_{}.pt", x, [10])
+    save_parts("target_{}.pt", y, [10])
+    names = {"x": ["tensor_0.pt", "tensor_1.pt"], "y": ["target_0.pt", "target_1.pt"]}
+    with pytest.warns(UserWarning, match=r"only the names are stored.*fst\.files"):
+        assert_holds(fst.write(path, names), names)
+    for columns in ({"x": list(map(Path, names["x"]))}, {"x": [Path("no.pt")]}, names | {"y": y}):
+        with pytest.raises(fst.SchemaError, match=r"fst\.files\((names|paths)\)"):
+            fst.write("b.zarr", columns)
+    with warnings.catch_warnings(action="error"):
+        fst.write("b.zarr", {"x": x[:2], "path": names["x"]})
+        fst.write("c.zarr", {"x": ["absent.pt"]})
 
 
 def test_each_record_has_a_memo_of_its_own(path):
