@@ -1,12 +1,10 @@
-"""Snapshots to `zarr.json` documents and back.
+"""Snapshots to root `zarr.json` documents and back.
 
 The documents are built here and not by zarr, so that a new release of zarr cannot change the
 format. Parsing takes the fields that vary, builds the document again, and requires it to match.
-It accepts only what the store's own version allows (see `versions.py`).
 """
 
 import json
-import math
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
@@ -17,39 +15,27 @@ from featurestore._base.arguments import format_size
 from featurestore._base.checksums import crc32c
 from featurestore._errors import ArgumentError, CorruptStoreError, SchemaError, StoreNotFoundError
 from featurestore._format import limits
-from featurestore._format.codecs import Codec, FormatError
-from featurestore._format.precision import (
-    Precision,
-    precision_from_json,
-    precision_to_json,
-    stored_dtype,
+from featurestore._format.arrays import (
+    OURS,
+    Document,
+    array_documents,
+    is_marked,
+    parse_column,
+    within,
 )
+from featurestore._format.codecs import FormatError
 from featurestore._format.schema import (
-    BYTES,
-    TEXT,
-    TIME_TYPES,
-    ArraySpec,
-    ColumnSpec,
-    offsets_name,
     refuse_unsafe_names,
-    without_unit,
 )
 from featurestore._format.snapshot import Origin, Snapshot
-from featurestore._format.versions import FORMATS, Format, possible_codecs, version_of
+from featurestore._format.versions import FORMATS, version_of
 from featurestore._storage.base import Storage, explain_failures
 
 # The newest version. A store is written in the oldest that can hold it.
 VERSION = max(FORMATS)
 ROOT_KEY = "zarr.json"
-OURS = "featurestore"
 _PROVENANCE = "featurestore_provenance"
 
-Document = dict[str, Any]
-
-_LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
-_CRC = {"name": "crc32c"}
-# zarr-python 3.1.0 knows the type only by this name, and not yet as "bytes".
-_ZARR_BYTES = "variable_length_bytes"
 IMPORT_ADVICE = "To use its data, import it into a new store: fst.write(new_path, this_path)."
 
 
@@ -106,78 +92,6 @@ def _refuse_runaway(attrs: Mapping[str, Any]) -> None:
                 visit(item, depth + 1)
 
     visit(dict(attrs), 0)
-
-
-def array_documents(column: ColumnSpec) -> dict[str, Document]:
-    """Return the `zarr.json` of each of a column's arrays, by name."""
-    name, precision = column.name, precision_to_json(column.precision)
-    if column.offsets is None:
-        return {name: _array_document(column.values, "row", "fixed", precision)}
-    return {
-        name: _array_document(column.values, f"{name}_item", "ragged", precision),
-        column.offsets.name: _array_document(column.offsets, "row", "offsets", None),
-    }
-
-
-def _array_document(spec: ArraySpec, axis: str, kind: str, precision: Any) -> Document:
-    fill = {"O": "", "b": False, "f": 0.0, "c": [0.0, 0.0]}.get(spec.dtype.kind, 0)
-    sharding = {
-        "chunk_shape": [spec.chunk_rows, *spec.row_shape],
-        "codecs": _chunk_codecs(spec.data_type, spec.codec),
-        "index_codecs": [_LITTLE_ENDIAN, _CRC],
-        "index_location": "end",
-    }
-    ours = {"version": version_of(spec), "id": spec.id.hex(), "kind": kind, "precision": precision}
-    return {
-        "zarr_format": 3,
-        "node_type": "array",
-        "shape": [spec.length, *spec.row_shape],
-        "data_type": _data_type_to_json(spec.data_type),
-        "chunk_grid": {
-            "name": "regular",
-            "configuration": {"chunk_shape": [spec.shard_rows, *spec.row_shape]},
-        },
-        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
-        "fill_value": fill,
-        "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
-        "dimension_names": [axis, *(f"{spec.name}_{i + 1}" for i in range(len(spec.row_shape)))],
-        "attributes": {OURS: ours},
-    }
-
-
-def _data_type_to_json(data_type: str) -> Any:
-    if (kind := without_unit(data_type)) not in TIME_TYPES:
-        return _ZARR_BYTES if data_type == BYTES else data_type
-    unit, scale = np.datetime_data(data_type)
-    return {"name": f"numpy.{kind}", "configuration": {"unit": unit, "scale_factor": scale}}
-
-
-def _data_type_from_json(value: Any) -> str:
-    if isinstance(value, str):
-        return BYTES if value == _ZARR_BYTES else value
-    kind, unit = value["name"].removeprefix("numpy."), value["configuration"]["unit"]
-    scale = _within(value["configuration"]["scale_factor"], 1, 2**31 - 1, "a unit's factor")
-    return f"{kind}[{scale if scale > 1 else ''}{unit}]"
-
-
-def _chunk_codecs(data_type: str, codec: Codec) -> list[Document]:
-    if codec.records is not None:
-        return [codec.records.to_json(), *codec.to_json(1), _CRC]
-    if data_type in (TEXT, BYTES):
-        name = "vlen-utf8" if data_type == TEXT else "vlen-bytes"
-        return [{"name": name, "configuration": {}}, *codec.to_json(1), _CRC]
-    itemsize = np.dtype(data_type).itemsize
-    return [_LITTLE_ENDIAN if itemsize > 1 else {"name": "bytes"}, *codec.to_json(itemsize), _CRC]
-
-
-def describes(found: Any, expected: Document) -> bool:
-    """Whether an array's own `zarr.json` is the expected one. A writer may have it further on."""
-    try:
-        rows, *row_shape = found["shape"]
-        same = all(found[key] == value for key, value in expected.items() if key != "shape")
-        return bool(same and rows >= expected["shape"][0] and row_shape == expected["shape"][1:])
-    except (LookupError, TypeError, ValueError):
-        return False
 
 
 def _all_documents(snapshot: Snapshot) -> dict[str, Document]:
@@ -278,16 +192,6 @@ def load_snapshot(storage: Storage) -> Snapshot:
         raise CorruptStoreError(f"{location}: cannot use {ROOT_KEY}: {error}.") from error
 
 
-def our_marks(document: Any) -> Document | None:
-    """Return what we put in a root's or an array's attributes, but not a user's namesake."""
-    try:
-        marks = document["attributes"][OURS]
-        ours = {"version", "checksum"} <= marks.keys() or {"version", "id", "kind"} <= marks.keys()
-    except (LookupError, TypeError, AttributeError):
-        return None
-    return dict(marks) if ours else None
-
-
 def _was_ours(root: Document) -> bool:
     """Whether we wrote a document. Where damage has hit a root's marks, its arrays' still tell."""
     try:
@@ -299,7 +203,7 @@ def _was_ours(root: Document) -> bool:
         ]
     except (LookupError, TypeError, AttributeError):
         arrays = []
-    return any(map(our_marks, [root, *arrays]))
+    return any(is_marked(document.get("attributes")) for document in [root, *arrays])
 
 
 def _parse_root(storage: Storage, root: Any) -> Snapshot:
@@ -322,18 +226,18 @@ def _parse_root(storage: Storage, root: Any) -> Snapshot:
             )
         known = FORMATS[ours["version"]]
         names, source = ours["columns"], ours["source"]
-        _within(len(names), 0, limits.MAX_COLUMNS, "the number of columns")
+        within(len(names), 0, limits.MAX_COLUMNS, "the number of columns")
         documents = root["consolidated_metadata"]["metadata"]
         snapshot = Snapshot(
             storage,
-            tuple(_parse_column(known, name, documents, ours["arrays"]) for name in names),
+            tuple(parse_column(known, name, documents, ours["arrays"]) for name in names),
             complete=ours["complete"] is True,
             attrs=attrs,
             origin=None
             if source is None
             else Origin(
                 str(source["fingerprint"]),
-                _within(source["first_row"], 0, ours["rows"]),
+                within(source["first_row"], 0, ours["rows"]),
                 tuple(map(str, source["columns"])),
             ),
         )
@@ -359,76 +263,3 @@ def _parse_root(storage: Storage, root: Any) -> Snapshot:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise FormatError(remedy) from error
-
-
-def _parse_column(known: Format, name: str, documents: Document, records: Document) -> ColumnSpec:
-    ours = documents[name]["attributes"][OURS]
-    precision = precision_from_json(ours["precision"])
-    values, offsets = _parse_array(known, name, documents[name], records[name], precision), None
-    if values.codec.records and values.dtype != stored_dtype(values.dtype, precision):
-        raise ValueError("records are widened to the dtype of their precision")
-    if ours["kind"] == "ragged":
-        other = offsets_name(name)
-        offsets = _parse_array(known, other, documents[other], records[other], None)
-        if offsets.data_type != "int64" or offsets.row_shape:
-            raise ValueError("offsets are one int64 a row")
-    return ColumnSpec(values, offsets, precision)
-
-
-def _parse_codec(
-    known: Format, data_type: str, row_shape: tuple[int, ...], precision: Precision, chain: Any
-) -> Codec | None:
-    for codec in possible_codecs(data_type, row_shape, precision):
-        if known.has_codec(codec) and _chunk_codecs(data_type, codec) == chain:
-            return codec
-    return None
-
-
-def _parse_array(
-    known: Format, name: str, document: Document, record: Document, precision: Precision
-) -> ArraySpec:
-    data_type = _data_type_from_json(document["data_type"])
-    sharding = document["codecs"][0]["configuration"]
-    if not known.has_type(data_type):
-        raise FormatError(f"array {name!r:.80} has the unknown data type {data_type!r:.80}")
-    length, *row_shape = document["shape"]
-    _within(len(row_shape), 0, limits.MAX_ROW_DIMENSIONS, "the number of dimensions")
-    chunk_shape = [sharding["chunk_shape"][0], *row_shape]
-    items = math.prod(_within(size, 1, limits.MAX_CHUNK_BYTES, "an axis") for size in chunk_shape)
-    itemsize = 64 if data_type in (TEXT, BYTES) else np.dtype(data_type).itemsize
-    _within(items * itemsize, 1, limits.MAX_CHUNK_BYTES, "the size of a chunk")
-    codec = _parse_codec(known, data_type, tuple(row_shape), precision, sharding["codecs"])
-    if codec is None:
-        raise FormatError(
-            f"array {name!r:.80} has an unknown codec chain, {sharding['codecs']!r:.300}. If a "
-            "newer release wrote the store, upgrade featurestore"
-        )
-    shard_chunks = document["chunk_grid"]["configuration"]["chunk_shape"][0] // chunk_shape[0]
-    authors = tuple(
-        (_within(shard, 0, limits.MAX_ROWS), int(author, 16)) for shard, author in record["authors"]
-    )
-    spec = ArraySpec(
-        name,
-        bytes.fromhex(document["attributes"][OURS]["id"]),
-        data_type,
-        tuple(row_shape),
-        chunk_shape[0],
-        _within(shard_chunks, 1, limits.MAX_SHARD_CHUNKS, "the number of chunks in a shard"),
-        codec,
-        _within(length, 0, limits.MAX_ROWS, "the number of rows"),
-        authors,
-        _within(record["stored_bytes"], 0, 2**63),
-        _within(record["text_bytes"], 0, 2**63),
-    )
-    if length and (not authors or authors[0][0] != 0):
-        raise ValueError("every shard has an author")
-    # Each shard ends in an index, so the rows that a store claims are bounded by its size.
-    if spec.shard_count * spec.index_bytes > spec.stored_bytes:
-        raise FormatError(f"array {name!r:.80} claims more rows than its size on disk could hold")
-    return spec
-
-
-def _within(value: Any, low: int, high: int, what: str = "a count") -> int:
-    if type(value) is not int or not low <= value <= high:
-        raise FormatError(f"{what} is {value!r:.40}, outside the limits of {low} to {high:,}")
-    return value

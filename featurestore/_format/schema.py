@@ -189,9 +189,9 @@ def _power_of_two_in(count: int) -> int:
     return 1 << (max(count, 1).bit_length() - 1)
 
 
-def check_names(names: Sequence[Any], location: str) -> None:
-    """Check the array names of a store that is being written."""
-    refuse_unsafe_names(names, location)
+def check_names(names: Sequence[Any], location: str, taken: Sequence[str] = ()) -> None:
+    """Check the names of new arrays, which join those that are `taken`."""
+    refuse_unsafe_names([*taken, *names], location)
     # Not refused, since released stores have such names, and they work on other systems.
     if reserved := list(filter(_WINDOWS_DEVICE.fullmatch, names)):
         warn(

@@ -10,15 +10,10 @@ import numpy as np
 from featurestore._base.progress import progress_bar
 from featurestore._base.threads import ordered_map, thread_count
 from featurestore._errors import CorruptStoreError, Damage
+from featurestore._format.arrays import array_documents, describes
 from featurestore._format.codecs import FormatError
 from featurestore._format.decoder import DECODE_BYTES
-from featurestore._format.metadata import (
-    ROOT_KEY,
-    array_documents,
-    describes,
-    load_snapshot,
-    read_document,
-)
+from featurestore._format.metadata import ROOT_KEY, load_snapshot, read_document
 from featurestore._format.schema import ArraySpec, ColumnSpec
 from featurestore._format.shard import ShardReader
 from featurestore._format.snapshot import Snapshot

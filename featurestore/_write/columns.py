@@ -210,7 +210,7 @@ class Columns:
                     "features into one column, as in {'x': frame.to_numpy()}."
                 )
             offsets = [offsets_name(n) for n, value in batch.items() if self._is_ragged(n, value)]
-            check_names([*self.taken, *batch, *offsets], self.location)
+            check_names([*batch, *offsets], self.location, self.taken)
             self._check_options(list(batch))
         elif batch.keys() != self.columns.keys():
             missing = [name for name in self.columns if name not in batch]

@@ -3,7 +3,8 @@
 import secrets
 from collections.abc import Iterable
 
-from featurestore._format.metadata import ROOT_KEY, array_documents, encode_document, encode_root
+from featurestore._format.arrays import array_documents
+from featurestore._format.metadata import ROOT_KEY, encode_document, encode_root
 from featurestore._format.schema import ColumnSpec
 from featurestore._format.snapshot import Snapshot
 from featurestore._storage import files

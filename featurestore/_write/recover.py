@@ -11,14 +11,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from featurestore._errors import CorruptStoreError
+from featurestore._format.arrays import OURS, array_documents
 from featurestore._format.codecs import FormatError
-from featurestore._format.metadata import (
-    IMPORT_ADVICE,
-    OURS,
-    ROOT_KEY,
-    array_documents,
-    read_document,
-)
+from featurestore._format.metadata import IMPORT_ADVICE, ROOT_KEY, read_document
 from featurestore._format.schema import ArraySpec, ColumnSpec
 from featurestore._format.shard import ShardReader, Stamp, identify
 from featurestore._format.snapshot import Snapshot

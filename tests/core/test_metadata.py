@@ -34,7 +34,11 @@ def snapshot_of(path):
 def test_plain_zarr_that_mentions_us_is_not_a_damaged_store(tmp_path, attrs, zarr_format):
     plain = tmp_path / "plain.zarr"
     group = zarr.create_group(plain, attributes=attrs, zarr_format=zarr_format)
-    group.create_array("featurestore", data=np.arange(3), attributes=attrs)
+    # zarr leaves out the first shard, which holds only a zero.
+    shards = (1,) if zarr_format == 3 else None
+    group.create_array(
+        "featurestore", data=np.arange(3), attributes=attrs, chunks=(1,), shards=shards
+    )
     for node in (plain, plain / "featurestore"):
         with pytest.raises(FileNotFoundError):
             fst.open(node)
@@ -132,4 +136,5 @@ def test_names_that_windows_reserves_are_warned_of_only_when_written(tmp_path):
             fst.write(path := tmp_path / f"{name}_.zarr", {name: np.arange(3)})
         assert [warning.filename for warning in caught] == [__file__]
         assert_holds(fst.open(path), {name: np.arange(3)})
+    fst.add_columns(path, {"y": np.arange(3)})
     fst.write(tmp_path / "fine.zarr", dict.fromkeys(["aux_loss", "com", "com10", "x.aux"], (1, 2)))

@@ -11,7 +11,8 @@ import numpy as np
 
 from featurestore._base.rows import Ragged
 from featurestore._errors import CorruptStoreError, StoreNotFoundError
-from featurestore._format.metadata import OURS, ROOT_KEY
+from featurestore._format.arrays import OURS, is_marked
+from featurestore._format.metadata import ROOT_KEY
 from featurestore._format.schema import offsets_name
 from featurestore._ingest.formats import limits, netcdf
 from featurestore._ingest.formats.lazy import Chunked, Entries, Lazy, Unreadable
@@ -90,7 +91,7 @@ def _axes(array: Any) -> tuple[str, ...]:
 
 def _array(array: Any, trust: bool) -> Lazy:
     # We write every shard, so that plain zarr's fill value can only stand for lost rows.
-    if OURS in array.attrs and array.shards and (number := _missing_shard(array)) is not None:
+    if is_marked(array.attrs) and array.shards and (number := _missing_shard(array)) is not None:
         return Unreadable(
             FileProblemError(
                 f"is missing shard {number} of {array.path!r}. Restore it; or, if its rows really "
@@ -107,7 +108,7 @@ def _array(array: Any, trust: bool) -> Lazy:
             limits.check_expansion(size, stored, "chunks that were never written")
         except FileProblemError as error:
             return Unreadable(error)
-    if OURS in array.attrs or not _axes(array):
+    if is_marked(array.attrs) or not _axes(array):
         return Chunked(array, lambda: _attributes(array))
     return netcdf.variable(array.path, array, _attributes(array) | _fill_value(array))
 
