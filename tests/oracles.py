@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -92,6 +93,16 @@ def tree(path):
         for file in Path(path).rglob("*")
         if file.is_file()
     }
+
+
+def peak_of(work):
+    """Return the most bytes that a call has allocated at once."""
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
 def our_threads():

@@ -1,27 +1,17 @@
 """`memory` holds, and one module divides it. Allocations are counted, and nothing is timed."""
 
 import ast
-import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pytest
-from oracles import assert_same
+from oracles import assert_same, peak_of
 
 import featurestore as fst
 from featurestore._plan import splits
 from featurestore._plan.hashing import derive, mix
 
 MB = 1 << 20
-
-
-def peak_of(work):
-    tracemalloc.start()
-    try:
-        work()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 def test_only_the_budget_takes_fractions_of_memory():

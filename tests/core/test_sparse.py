@@ -1,10 +1,8 @@
 """Sparse batches, against the dense ones."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
-from oracles import assert_same, shard_files
+from oracles import assert_same, peak_of, shard_files
 from scipy import sparse
 
 import featurestore as fst
@@ -14,15 +12,6 @@ def rectified(rng, rows, *shape):
     """Rows that run from no zeros to nothing else."""
     shift = np.linspace(-4, 4, rows).reshape(-1, *[1] * len(shape))
     return np.maximum(rng.normal(size=(rows, *shape)) - shift, 0).astype("f4")
-
-
-def peak_memory(work):
-    tracemalloc.start()
-    try:
-        work()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("compression", ["packed", "auto"])
@@ -62,7 +51,7 @@ def test_packed_rows_are_never_made_dense(path, rng):
     x = sparse.random_array((64, 500_000), density=1e-4, dtype="f4", random_state=rng).tocsr()
     store, found = fst.write(path, {"x": x}, compression="packed", memory="16MB"), []
     list(store.take([0]).batches(1, sparse="x"))
-    assert peak_memory(lambda: found.extend(store.batches(32, sparse="x"))) < 1 << 20
+    assert peak_of(lambda: found.extend(store.batches(32, sparse="x"))) < 1 << 20
     assert (sparse.vstack([batch["x"] for batch in found]) != x).nnz == 0
 
 
@@ -87,7 +76,7 @@ def test_a_sparse_batch_is_appended_without_being_all_dense(path, rng, kind):
     x = kind(sparse.random_array((400, 20_000), density=1e-3, dtype="f4", random_state=rng))
     with fst.writer(path, compression="packed", memory="8MB") as writer:
         writer.append(x=x.tocsr()[:0], y=np.arange(0))
-        assert peak_memory(lambda: writer.append(x=x, y=np.arange(400))) < 8 << 20
+        assert peak_of(lambda: writer.append(x=x, y=np.arange(400))) < 8 << 20
         with pytest.raises(fst.SchemaError, match="exactly"):
             writer.append(x=sparse.vstack([x, np.full((1, 20_000), 0.1)]), y=np.arange(401))
     (batch,) = fst.open(path).batches(999, sparse="x")
