@@ -249,7 +249,7 @@ def main():
             report_memory(pooled, 256)
         if arguments.only == "memory":
             return
-        seconds = report_speed(stores, min(epochs, 3))
+        seconds = report_speed(stores, 2)
         report_waits(pooled, files, 256, seconds[pooled], epochs, repeats=1 if quick else 5)
         reads = [
             [name, f"{in_fresh_process(microseconds_a_row, kind, path, file_count):.0f} µs"]

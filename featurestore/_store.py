@@ -145,7 +145,7 @@ class Store:
         Their rows must be equally long. Fixed columns are repeated for each item, and the other
         ragged columns are left out. Two columns are added: `row`, the item's row as a position in
         this view, and `position`, its place in that row. Only the offsets are read, and the view
-        holds about 50 bytes for each row, however many items there are.
+        holds about 30 bytes for each row, however many items there are.
 
         Examples
         --------

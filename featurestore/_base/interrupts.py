@@ -23,7 +23,7 @@ class _Handler:
         self.original = original
         self.deferring = True
         self._pending = False
-        self._raised: BaseException | None = None
+        self.raised: BaseException | None = None
 
     def __call__(self, *_: object) -> None:
         self._pending = True
@@ -36,10 +36,10 @@ class _Handler:
             try:
                 self.original(signal.SIGINT, None)
             except BaseException as error:
-                self._raised = error
+                self.raised = error
                 raise
-        if self._raised is not None:
-            raise self._raised
+        if self.raised is not None:
+            raise self.raised
 
 
 def _installed() -> Any:
@@ -65,7 +65,10 @@ def defer_interrupts() -> Iterator[None]:
         if handler is not found:
             if signal.getsignal(signal.SIGINT) is handler:
                 signal.signal(signal.SIGINT, found)
-            handler.deliver()
+            try:
+                handler.deliver()
+            finally:
+                handler.raised = None  # Its traceback would keep every caller's objects in a cycle.
         elif not before:
             handler.deferring = False
             handler.deliver()
@@ -108,7 +111,7 @@ def run_in_destructor(clean_up: Callable[[], object]) -> object:
     try:
         clean_up()
     except KeyboardInterrupt as error:
-        error.__traceback__ = None  # It may lie in a cycle, and would keep the result alive.
+        error.__traceback__ = None  # An outer handler may keep it, and so the result, alive.
         clean_up()
         return _InterruptWhenDropped()
     return None

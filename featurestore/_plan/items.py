@@ -118,12 +118,14 @@ class Items:
             values = spec.values
             # Whichever column is the widest, a shuffle should follow the items' chunks.
             chunk_rows = values.chunk_rows if spec.is_ragged else first.chunk_rows
-            # Planning goes by the mean size of a row, which repeating it must not change.
-            text, size = (
-                n * count // max(values.length, 1) for n in (values.text_bytes, values.stored_bytes)
-            )
+            # Repeating a row must not change the mean size of its text or its packed record.
+            growth = count / max(values.length, 1)
             values = replace(
-                values, length=count, chunk_rows=chunk_rows, text_bytes=text, stored_bytes=size
+                values,
+                length=count,
+                chunk_rows=chunk_rows,
+                text_bytes=round(values.text_bytes * growth),
+                stored_bytes=round(values.stored_bytes * (growth if values.codec.records else 1)),
             )
             return replace(spec, values=values, offsets=None)
 

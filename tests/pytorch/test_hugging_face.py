@@ -139,3 +139,10 @@ def test_skipping_keeps_the_transforms_random_numbers_and_needs_a_seed(store):
         assert values(itertools.chain(rest, batches)) == expected[skipped:]
     with pytest.raises(fst.FeatureStoreError, match="drawn a new seed"):
         list(accelerate.skip_first_batches(loader(None), 3))
+
+
+def test_a_second_sharding_is_refused(store):
+    rest = accelerate.skip_first_batches(fst.torch.loader(store, 5, **OPTIONS), 1)
+    options = {"num_processes": 2, "process_index": 0, "even_batches": False}
+    with pytest.raises(fst.FeatureStoreError, match="would drop rows"):
+        list(accelerate.data_loader.prepare_data_loader(rest, **options))

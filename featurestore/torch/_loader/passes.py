@@ -315,10 +315,16 @@ class _LazyBatches:
 
     def __iter__(self) -> Iterator[LazyBatch]:
         batches: Iterator[Any] | None = None
+        following = 0
 
         def read(number: int) -> Any:
-            nonlocal batches
-            batches = batches or self.loader._pass(skip=number)
+            nonlocal batches, following
+            if batches is not None and number != following:
+                raise ArgumentError(
+                    f"{self.loader._location}: these batches are one rank's already, so sharing "
+                    "them out again would drop rows. Call skip_first_batches after prepare."
+                )
+            batches, following = batches or self.loader._pass(skip=number), number + 1
             return next(batches)
 
         for number in range(len(self)):
