@@ -1,6 +1,6 @@
-"""Importing large `.pt` files, and many small ones from a table.
+"""Importing large `.pt` files, many small ones from a table, and files of awkward shapes.
 
-    python benchmarks/imports.py [--quick]
+    python benchmarks/imports.py [--quick] [JOB ...]
 
 Large files: three zip-format files of 2 GB, of float32 rows like pooled activations (2,048 values,
 half of them zero). The baseline writes the same three arrays from memory, with `fst.writer`, and so
@@ -11,9 +11,14 @@ the level after the imports, and the highest of the runs.
 Small files: 50,000 files of one sample (512 values), named by a CSV file. The baseline is a loop of
 `torch.load` over the same files, which stores nothing. The cold runs first ask the kernel to drop
 the files from the page cache. Every store is compared with the arrays that were saved.
+
+Awkward files, each imported with `memory="64MB"`: 500,000 entries of 16 values in each format that
+has entries; a CSV file of 200 rows with 30,000 columns of features; and a Parquet column of 30,000
+strings of 10 KB in a dictionary, saved without its Arrow schema.
 """
 
 import argparse
+import functools
 import io
 import os
 import shutil
@@ -154,15 +159,90 @@ def small_files(folder, count):
     )
 
 
+def entries(count):
+    values = np.random.default_rng(0).standard_normal((count, 16), np.float32)
+    return {f"P{number:07}": row for number, row in enumerate(values)}
+
+
+def save_awkward(path, count):
+    if path.suffix == ".h5":
+        import h5py
+
+        with h5py.File(path, "w") as file:
+            file.update(entries(count))
+    elif path.suffix == ".npz":
+        np.savez(path, **entries(count))
+    elif path.suffix == ".safetensors":
+        import safetensors.numpy
+
+        safetensors.numpy.save_file(entries(count), path)
+    elif path.suffix == ".pt":
+        import torch
+
+        torch.save({name: torch.tensor(row) for name, row in entries(count).items()}, path)
+    elif path.suffix == ".csv":
+        header = ",".join(f"f{number}" for number in range(count))
+        np.savetxt(path, wide(count), "%.3f", ",", header=header, comments="")
+    else:
+        import pyarrow.parquet
+
+        texts = pyarrow.DictionaryArray.from_arrays(
+            np.arange(count) % 2, ["a" * 10_000, "b" * 10_000]
+        )
+        pyarrow.parquet.write_table(pyarrow.table({"text": texts}), path, store_schema=False)
+
+
+def wide(count):
+    return np.random.default_rng(0).standard_normal((200, count)).round(3)
+
+
+def import_awkward(path, count):
+    import h5py  # noqa: F401
+    import pandas  # noqa: F401
+    import pyarrow.parquet  # noqa: F401
+
+    source = {".csv": fst.table(path, gather={"x": "f*"}), ".parquet": path}.get(path.suffix)
+    source = source or fst.files(path, entries="rows")
+    with measure() as result:
+        store = fst.write(path.with_suffix(".zarr"), source, memory="64MB", progress=False)
+    if path.suffix == ".csv":
+        assert np.array_equal(store["x"][:], wide(count))
+    elif path.suffix == ".parquet":
+        assert (len(store), store["text"][count - 1]) == (count, "b" * 10_000)
+    else:
+        expected = entries(count)
+        assert store["id"][:].tolist() == list(expected)
+        assert np.array_equal(store["x"][:], list(expected.values()))
+    return result
+
+
+def awkward_file(suffix, folder, count):
+    path = folder / f"awkward.{suffix}"
+    in_fresh_process(save_awkward, path, count)
+    run = in_fresh_process(import_awkward, path, count)
+    print(f"{suffix}, {count:,}: {run.seconds:.1f} s, {run.added_mb:.0f} MB above the imports\n")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--quick", action="store_true", help="use tiny sizes")
-    quick = parser.parse_args().quick
+    parser.add_argument("jobs", nargs="*", help="large, small, or the suffix of an awkward file")
+    given = parser.parse_args()
+    quick = given.quick
+    counts = dict.fromkeys(("h5", "npz", "safetensors", "pt"), 500_000)
+    counts |= {"csv": 30_000, "parquet": 30_000}
+    jobs = {
+        "large": lambda folder: large_files(
+            folder, (16 if quick else 2048) * MB, 1 if quick else 2
+        ),
+        "small": lambda folder: small_files(folder, 500 if quick else 50_000),
+    }
+    for suffix, count in counts.items():
+        jobs[suffix] = functools.partial(awkward_file, suffix, count=count // (100 if quick else 1))
     print(f"{machine()}\n")
-    with tempfile.TemporaryDirectory() as folder:
-        large_files(Path(folder), 16 * MB if quick else 2048 * MB, 1 if quick else 2)
-    with tempfile.TemporaryDirectory() as folder:
-        small_files(Path(folder), 500 if quick else 50_000)
+    for name in given.jobs or jobs:
+        with tempfile.TemporaryDirectory() as folder:
+            jobs[name](Path(folder))
 
 
 if __name__ == "__main__":

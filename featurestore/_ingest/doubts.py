@@ -7,12 +7,14 @@ from featurestore._base.arguments import listing
 from featurestore._base.optional import is_instance
 from featurestore._errors import warn
 from featurestore._ingest.formats.arrow import ArrowColumn
+from featurestore._ingest.formats.lazy import Field
 from featurestore._ingest.reading import Reading
 
 # This many records settle a doubt, so that a long import is warned early.
 _ENOUGH_RECORDS = 8
 # More arrays of one shape than this are likelier samples than columns. Matrices may be layers.
 _MOST_VECTORS, _MOST_MATRICES = 4, 100
+_OF_TABLES = (ArrowColumn, Field)
 
 
 class Doubts:
@@ -30,7 +32,7 @@ class Doubts:
                 name: tuple(leaf.shape)
                 for name, leaf in columns.items()
                 if hasattr(leaf, "shape")
-                and not (isinstance(leaf, ArrowColumn) or is_instance(leaf, "pandas", "Series"))
+                and not (isinstance(leaf, _OF_TABLES) or is_instance(leaf, "pandas", "Series"))
             }
         for name, shapes in self._shapes.items():
             if len(shapes) < _ENOUGH_RECORDS:

@@ -58,7 +58,7 @@ class Metadata:
         return self
 
     def _survey(self, record: Any, reading: Reading, corrected: set[str]) -> dict[str, Any]:
-        found = self._storable(record)
+        found = self.storable(_of(record))
         if isinstance(record, int | np.integer):
             return found
         if reading.entries:
@@ -71,11 +71,11 @@ class Metadata:
             n for n, leaf in columns.items() if isinstance(leaf, Lazy) and leaf.corrected
         )
         if (only := reading.selection.only) is not None:
-            found |= self._storable(columns[only])
+            found |= self.storable(_of(columns[only]))
             self._note_scale(only, found)
             return {only: found} if found else {}
         for name, leaf in columns.items():
-            if own := self._storable(leaf):
+            if own := self.storable(_of(leaf)):
                 self._note_scale(name, own)
                 if leaf is not record:
                     self.dropped.update([name] * (name in found))
@@ -86,8 +86,9 @@ class Metadata:
         if any(name in attributes for name in SCALING):
             self.scaled.add(column)
 
-    def _storable(self, node: Any) -> dict[str, Any]:
-        kept, given = {}, _of(node)
+    def storable(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the attributes that a store can keep, and note the others as dropped."""
+        kept = {}
         for name, value in given.items():
             with contextlib.suppress(ArgumentError, UnicodeDecodeError):
                 if getattr(value, "size", 1) <= _MOST_VALUES:

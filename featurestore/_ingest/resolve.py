@@ -70,7 +70,8 @@ def _check_frame(frame: Any) -> None:
 def _check_file_names(columns: Mapping[str, Any]) -> None:
     """A list of names is stored as text, which is seldom meant where it stands for features."""
     named = [name for name, value in columns.items() if _names_array_files(value)]
-    if "x" not in named and len(named) < len(columns):
+    # One other column of names is likely meant as such, to say where each row came from.
+    if "x" not in named and not len(named) == len(columns) > 1:
         return
     name = "x" if "x" in named else named[0]
     first = next(iter(columns[name]))

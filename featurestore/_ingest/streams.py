@@ -6,6 +6,7 @@ from typing import Any
 from featurestore._base.optional import is_instance, require
 from featurestore._ingest.formats.arrow import ArrowTable
 from featurestore._ingest.formats.lazy import MOST_UNEVEN_ROWS, STRING_BYTES
+from featurestore._write.values import labels_of
 
 
 def is_table(data: Any) -> bool:
@@ -17,7 +18,7 @@ def is_table(data: Any) -> bool:
     # By the class, as some objects answer for any attribute, and DuckDB runs a query for its shape.
     kind = type(data)
     one_column = kind.__name__ in ("Series", "ChunkedArray")
-    pandas = is_instance(data, "pandas", "DataFrame")
+    pandas = any(is_instance(data, "pandas", own) for own in ("DataFrame", "Series"))
     return hasattr(kind, "__arrow_c_stream__") and not one_column and not pandas
 
 
@@ -49,7 +50,7 @@ class Stream(ArrowTable):
             if is_instance(data, "polars", "LazyFrame"):
                 data = data.collect_batches()
             if not isinstance(data, pyarrow.RecordBatchReader):
-                rows = len(data) if type(data).__name__ in ("Table", "DataFrame") else None
+                rows = None if labels_of(data) is None else len(data)
                 data = pyarrow.RecordBatchReader.from_stream(data)
             schema, self._batches = data.schema, data
         super().__init__(schema, rows, {})

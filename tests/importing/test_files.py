@@ -286,7 +286,8 @@ def test_lists_of_file_names_point_to_files(path, x, y):
             fst.write("b.zarr", columns)
     with warnings.catch_warnings(action="error"):
         fst.write("b.zarr", {"x": x[:2], "path": names["x"]})
-        fst.write("c.zarr", {"x": ["absent.pt"]})
+        fst.write("c.zarr", {"x": ["absent.pt"] * 2})
+        fst.add_columns("c.zarr", {"path": names["x"]})
 
 
 def test_each_record_has_a_memo_of_its_own(path):

@@ -19,7 +19,7 @@ import zarr
 from oracles import assert_holds, assert_same
 
 import featurestore as fst
-from featurestore._ingest.formats import archive, lazy
+from featurestore._ingest.formats import archive, lazy, pt
 from featurestore._ingest.formats import safetensors as our_safetensors
 from featurestore._ingest.resolve import resolve
 from featurestore._write.options import WriteOptions
@@ -57,6 +57,8 @@ def test_an_entry_for_each_row(name, path, x, clips, monkeypatch):
         assert len(rows_of(name)) == 40
     # As for a file whose index is too large to hold.
     monkeypatch.setattr(lazy, "MAX_COLUMNS", 4)
+    monkeypatch.setattr(pt, "MAX_COLUMNS", 4)
+    monkeypatch.setattr(archive, "_MOST_HELD", 4)
     monkeypatch.setattr(our_safetensors, "_STEP_BYTES", 7)
     assert rows_of(source, 33)["id"].tolist() == ids[33:]
     assert_same(rows_of({"z": source})["z"], x[:, 0])
@@ -76,6 +78,21 @@ def test_entries_in_a_group_or_with_several_arrays(x):
     assert_same(rows_of(fst.files("a.pt", entries="rows", key="emb"))["x"], x[:2])
     save_h5("a.h5", {"train/b": x[0], "train/a": x[1], "note": 1})
     assert_same(rows_of(fst.files("a.h5", entries="rows", key="train"))["x"], x[[1, 0]])
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_a_large_dict_of_tensors_is_not_held(protocol, monkeypatch):
+    monkeypatch.setattr(pt, "MAX_COLUMNS", 100)
+    x = torch.arange(2500.0 * 4).reshape(2500, 4)
+    # Long names, for a pickle that is streamed; views; and a late object that is used again.
+    entries = {f"{n:0500}": row if n % 2 else row.clone() for n, row in enumerate(x)}
+    entries["again"] = entries[f"{1200:0500}"]
+    torch.save(entries, "a.pt", pickle_protocol=protocol)
+    found = rows_of(fst.files("a.pt", entries="rows"), 2400)
+    assert found["id"].tolist() == list(entries)[2400:]
+    assert_same(found["x"], x[[*range(2400, 2500), 1200]])
+    torch.save((dict(list(entries.items())[:200]), 1), "b.pt")
+    assert_same(rows_of(fst.files("b.pt", key=f"0/{7:0500}"))["x"], x[7])
 
 
 def test_more_entries_than_a_store_has_columns(monkeypatch):

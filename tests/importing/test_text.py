@@ -121,6 +121,27 @@ def test_integers_labels_and_several_files_from_savetxt(path, x, y):
     assert read("m.txt", "3 2\n4 5\n") == {"x": [[3, 2], [4, 5]]}
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        '"0.5","-1.25","0"\n"2","NA","0"\n',
+        "sep=;\n0,5;-1,25;0\n2;nan;0\n",
+        "Features,\n\n,\n0.5,\u22121.25,0\n\uff12,n/a,0\n",
+        "```csv\n0.5,-1.25,0\n2,nan,0\n```\n",
+    ],
+)
+def test_a_matrix_as_people_save_it(text):
+    assert_same(np.array(read("m.csv", text)["x"]), [[0.5, -1.25, 0], [2, np.nan, 0]])
+
+
+def test_what_may_surround_a_table():
+    assert read("t.csv", "```csv\na,b\nu,1\n```\n") == {"a": ["u"], "b": [1]}
+    with pytest.warns(UserWarning, match="row of totals, on line 4"):
+        assert read("t.csv", "a,b\nu,1\nv,2\nTotal,3\n")["b"] == [1, 2, 3]
+    with pytest.raises(fst.SourceError, match="NUL character on line 2"):
+        read("t.csv", "a,b\nsome long\0 text,1\n")
+
+
 def test_numbers_that_may_be_a_header():
     text = "2019,2020\n1,2\n"
     with pytest.raises(fst.SourceError, match=r"header=True.*header=False"):
@@ -132,7 +153,12 @@ def test_numbers_that_may_be_a_header():
 
 @pytest.mark.parametrize(
     "text",
-    ["room\nRoom 101\nRoom 102\n", "box\n0.5 0.25\n1.5 2\n", "id,box\na,0.5 1.5 2\nb,1 2 3\n"],
+    [
+        "room\nRoom 101\nRoom 102\n",
+        'tags\n"3,7,1"\n"2,9,4"\n',
+        "box\n0.5 0.25\n1.5 2\n",
+        "id,box\na,0.5 1.5 2\nb,1 2 3\n",
+    ],
 )
 def test_tables_whose_cells_look_like_vectors(text):
     assert read("t.csv", text) == pd.read_csv("t.csv").to_dict("list")

@@ -138,7 +138,8 @@ def _reader(path: str, file: BinaryIO) -> Reader:
         return pickles.records
     if _is_compressed_by_joblib(head, file):
         return pickles.joblib_records
-    if advice := foreign.advice(head):
+    may_have_block = suffix in (".h5", ".hdf5") and not head.startswith(b"version https://git-lfs")
+    if not may_have_block and (advice := foreign.advice(head)):
         raise FileProblemError(advice)
     # These formats need not start with a mark. HDF5 may start with a block of the user's own.
     by_suffix: dict[str, Reader] = {

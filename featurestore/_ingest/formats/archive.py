@@ -3,7 +3,10 @@
 The index is parsed here and not by `zipfile`, which holds about 500 bytes for every member.
 """
 
+import array
 import contextlib
+import io
+import itertools
 import shutil
 import struct
 import tempfile
@@ -12,6 +15,10 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, Any, BinaryIO, NamedTuple
 
+import numpy as np
+
+from featurestore._base.caching import cached_property
+from featurestore._base.rows import Array
 from featurestore._ingest.formats.lazy import Span, fill, whole_file
 from featurestore._ingest.problems import FileProblemError, damaged
 
@@ -23,6 +30,8 @@ _END_64 = struct.Struct("<4s36xQQ4s16x")
 _LARGE = 0xFFFFFFFF
 _MAX_COMMENT_BYTES = 0xFFFF
 _STEP_BYTES = 1 << 20
+# Past this many, a member is looked up in the file.
+_MOST_HELD = 1000
 
 
 class Member(NamedTuple):
@@ -56,6 +65,10 @@ class Archive:
         self._index = Span(file, offset, size)
 
     def __iter__(self) -> Iterator[Member]:
+        return (member for _, member in self._entries())
+
+    def _entries(self) -> Iterator[tuple[int, Member]]:
+        """Yield each member, with the place of its entry in the index."""
         place = 0
         while place < self._index.size:
             data = self._index.read(place, min(_STEP_BYTES, self._index.size - place))
@@ -63,10 +76,33 @@ class Archive:
             stop = len(data) if place + len(data) == self._index.size else len(data) - (1 << 18)
             at = 0
             while at < stop:
-                member, at = _parse_entry(data, at)
+                member, end = _parse_entry(data, at)
                 if not member.name.endswith("/"):
-                    yield member
+                    yield place + at, member
+                at = end
             place += at
+
+    def find(self, name: str) -> Member | None:
+        held, hashes, places = self._lookup
+        at = int(hashes.searchsorted(hash(name))) if len(hashes) else 0
+        while at < len(hashes) and hashes[at] == hash(name):
+            fixed = self._index.read(place := int(places[at]), _INDEX_ENTRY.size)
+            size = _INDEX_ENTRY.size + sum(_INDEX_ENTRY.unpack(fixed)[6:9])
+            if (member := _parse_entry(self._index.read(place, size), 0)[0]).name == name:
+                return member
+            at += 1
+        return held.get(name)
+
+    @cached_property
+    def _lookup(self) -> tuple[dict[str, Member], Array, Array]:
+        """The first members by name, and the others' places in the order of their hashes."""
+        entries, others = self._entries(), array.array("q")
+        held = {member.name: member for _, member in itertools.islice(entries, _MOST_HELD)}
+        for place, member in entries:
+            others.extend((hash(member.name), place))
+        hashes, places = np.frombuffer(others, np.int64).reshape(-1, 2).T
+        order = hashes.argsort()
+        return held, hashes[order], places[order]
 
     def span(self, member: Member) -> Span:
         if member.flags & 1:
@@ -92,6 +128,13 @@ class Archive:
         data = span.read(0, span.size)
         span.verify()
         return data
+
+    def open(self, member: Member) -> BinaryIO:
+        """Return a member as a file, with its checksum verified."""
+        if member.size <= _STEP_BYTES:
+            return io.BytesIO(self.read(member))
+        self.span(member).verify()
+        return io.BufferedReader(_SpanFile(self.span(member)), 1 << 16)
 
     def close(self) -> None:
         self.resources.close()
@@ -144,6 +187,27 @@ class _Stored(Span):
             self._sum_up_to(self.size)
             if self._crc != self._member.crc:
                 raise damaged(f"{self._member.name!r:.80} fails its checksum")
+
+
+class _SpanFile(io.RawIOBase):
+    def __init__(self, span: Span) -> None:
+        self._span, self._place = span, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._place = offset + (0, self._place, self._span.size)[whence]
+        return self._place
+
+    def readinto(self, buffer: Any) -> int:
+        out = memoryview(buffer)[: max(self._span.size - self._place, 0)]
+        self._span.read_into(self._place, out)
+        self._place += len(out)
+        return len(out)
 
 
 class _Cursor:

@@ -22,6 +22,7 @@ _OBJECT_CACHE_BYTES = 1 << 18
 def records(path: str, trust: bool) -> Generator[Any, None, None]:
     with opened(path) as file:
         marked = any(name in file.attrs for name in ("_NCProperties", "_nc3_strict", "Conventions"))
+        _limit_cache(file, 8 * _OBJECT_CACHE_BYTES)
         yield _Group(file["/"], (), is_netcdf=marked or path.lower().endswith((".nc", ".nc4")))
 
 
@@ -36,6 +37,14 @@ def opened(path: str) -> Any:
                 "HDF5_USE_FILE_LOCKING=FALSE"
             ) from None
         raise
+
+
+def _limit_cache(file: Any, size: int) -> None:
+    config = file.id.get_mdc_config()
+    config.set_initial_size = True
+    # HDF5 allows no more than this.
+    config.initial_size = config.min_size = config.max_size = min(size, 128 << 20)
+    file.id.set_mdc_config(config)
 
 
 class _Group(Entries):
@@ -68,41 +77,37 @@ class _Group(Entries):
 
     def _links(self) -> Iterator[tuple[str, Callable[[], Any]]]:
         """h5py's own iterator starts from the first link for each next one."""
-        from h5py import h5
+        from h5py import h5, h5o
 
         names, group = bytearray(), self._group.id
+        if len(self) > 1000:
+            heap = h5o.get_info(group).meta_size.obj.heap_size
+            # The group's names are one entry of the cache, which every lookup needs.
+            _limit_cache(self._group.file, _OBJECT_CACHE_BYTES + heap)
         tracked = group.get_create_plist().get_link_creation_order()
         group.links.iterate(
             lambda name: names.extend(name + b"\0"),
             idx_type=h5.INDEX_CRT_ORDER if tracked else h5.INDEX_NAME,
         )
-        if len(self) > 1000:
-            self._limit_cache()
         start = 0
         while (stop := names.find(0, start)) >= 0:
             name, start = names[start:stop].decode(), stop + 1
             yield name, functools.partial(self._open, name)
 
-    def _limit_cache(self) -> None:
-        import h5py
-
-        # The group's names are one entry of the cache, which every lookup needs.
-        size = _OBJECT_CACHE_BYTES + h5py.h5o.get_info(self._group.id).meta_size.obj.heap_size
-        file = self._group.file.id
-        config = file.get_mdc_config()
-        config.set_initial_size = True
-        config.initial_size = config.min_size = config.max_size = min(size, 128 << 20)
-        file.set_mdc_config(config)
-
     def _open(self, name: str) -> Any:
         import h5py
 
-        if (node := self._group.get(name)) is None:
+        # Not through h5py's Group, which takes longer to open a small dataset than to read it.
+        try:
+            found = h5py.h5o.open(self._group.id, name.encode())
+        except KeyError:
             _check_linked_file(self._group, name)
             return Unreadable(FileProblemError(f"has a broken link, {name!r}. Restore it"))
-        if isinstance(node, h5py.Dataset):
-            return self._array(node)
-        if not isinstance(node, h5py.Group) or node in (*self._above, self._group):
+        if isinstance(found, h5py.h5d.DatasetID):
+            return self._array(h5py.Dataset(found, readonly=True))
+        if not isinstance(found, h5py.h5g.GroupID):
+            return None
+        if (node := h5py.Group(found)) in (*self._above, self._group):
             return None
         group = _Group(node, (*self._above, self._group), is_netcdf=self._is_netcdf)
         return _encoded(node, group) if len(node.attrs) else group

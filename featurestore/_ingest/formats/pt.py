@@ -5,19 +5,21 @@ the device that saved a tensor does not matter, and any of its rows can be read 
 maps only one of the formats, misreads it if it is compressed, and verifies no checksum.
 """
 
+import functools
 import io
 import operator
 import pickle
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, BinaryIO, Literal
 
 import numpy as np
 
 from featurestore._base.optional import require
 from featurestore._base.rows import Array
+from featurestore._format.limits import MAX_COLUMNS
 from featurestore._ingest.formats import unpickle
 from featurestore._ingest.formats.archive import Archive
-from featurestore._ingest.formats.lazy import Lazy, Span, Strided, whole_file
+from featurestore._ingest.formats.lazy import Entries, Lazy, Span, Strided, whole_file
 from featurestore._ingest.formats.limits import checked_shape
 from featurestore._ingest.formats.narrow import ELEMENTS, Element
 from featurestore._ingest.formats.unpickle import Call, Sealed
@@ -48,7 +50,7 @@ class _Kind(Sealed):
 
 
 class _Storage(Sealed):
-    # Set once the whole pickle is read, since only then is it known where the bytes are.
+    # In the legacy format it is known only once the whole pickle is read.
     span: Span
     byte_order: Literal["<", ">"] = "<"
 
@@ -159,7 +161,29 @@ class _Unpickler(unpickle.Unpickler):
         tag, kind, key, _device, count, *view = reference
         if tag != "storage" or any(view):
             raise UntrustedError("objects that only torch.load can read")
-        return self.storages.setdefault(key, _Storage(kind, count))
+        return self.placed(key, _Storage(kind, count))
+
+    def placed(self, key: str, storage: _Storage) -> _Storage:
+        return self.storages.setdefault(key, storage)
+
+
+class _ZipUnpickler(_Unpickler):
+    def __init__(
+        self,
+        file: BinaryIO,
+        names: Mapping[str, Any],
+        stored: int,
+        span: Callable[[str], Span],
+        big_endian: bool,
+    ) -> None:
+        super().__init__(file, names, stored)
+        self._span, self._big_endian = span, big_endian
+
+    def placed(self, key: str, storage: _Storage) -> _Storage:
+        storage.span, storage.byte_order = self._span(key), ">" if self._big_endian else "<"
+        if storage.span.size < storage.size:
+            raise damaged("a tensor's data is too short")
+        return storage
 
 
 def _load(file: BinaryIO, trust: bool, lazily: Callable[[Mapping[str, Any]], Any]) -> Any:
@@ -192,37 +216,63 @@ def is_zip(archive: Archive) -> bool:
 
 
 def zip_record(archive: Archive, trust: bool) -> Any:
-    members = {member.name: member for member in archive}
-    index = min((name for name in members if name.endswith("data.pkl")), key=len)
-    folder = index.removesuffix("data.pkl")
-    if f"{folder}constants.pkl" in members:
+    indices, stored = [], 0
+    for member in archive:
+        indices += [member] * member.name.endswith("data.pkl")
+        # Deflate shrinks data about a thousand times at most, whatever the index claims.
+        stored += min(member.size, 1040 * min(member.compressed_size, archive.whole.size))
+    index = min(indices, key=lambda member: len(member.name))
+    folder = index.name.removesuffix("data.pkl")
+    if archive.find(f"{folder}constants.pkl"):
         raise FileProblemError(
             "is a TorchScript model, not data. Save its outputs, and import those"
         )
+    order = archive.find(f"{folder}byteorder")
+    big = order is not None and archive.read(order) == b"big"
 
-    stored = sum(member.size for member in members.values())
+    # Tensors that are views of one storage share its span, which is then verified once.
+    @functools.lru_cache(MAX_COLUMNS)
+    def span(key: str) -> Span:
+        if (data := archive.find(f"{folder}data/{key}")) is None:
+            raise damaged("a tensor's data is missing")
+        return archive.span(data)
 
     def lazily(names: Mapping[str, Any]) -> Any:
-        unpickler = _Unpickler(io.BytesIO(archive.read(members[index])), names, stored)
+        def start() -> _Unpickler:
+            unpickler = _ZipUnpickler(archive.open(index), names, stored, span, big)
+            unpickler.forget_unused()
+            return unpickler
+
         try:
-            record = unpickler.load()
+            return _record_or_entries(start)
         except UntrustedError:
             for member in archive if trust else ():
                 archive.span(member).verify()
             raise
-        order = members.get(f"{folder}byteorder")
-        big = order is not None and archive.read(order) == b"big"
-        for key, storage in unpickler.storages.items():
-            if (data := members.get(f"{folder}data/{key}")) is None:
-                raise damaged("a tensor's data is missing")
-            storage.span = archive.span(data)
-            storage.byte_order = ">" if big else "<"
-            if storage.span.size < storage.size:
-                raise damaged("a tensor's data is too short")
-        return record
 
     archive.file.seek(0)
     return _load(archive.file, trust, lazily)
+
+
+def _record_or_entries(start: Callable[[], _Unpickler]) -> Any:
+    """Return a pickle's record. A dict with too many entries for columns is not held, but rerun."""
+    unpickler, count, many = start(), 0, None
+    for entries in unpickler.run():
+        if count or len(entries) > MAX_COLUMNS:
+            unpickler.count(entries)
+            count, many = count + len(entries), entries
+            entries.clear()
+    if not count:
+        return unpickler.stack[-1]
+    if unpickler.stack[-1] is not many:
+        return start().load()
+
+    def scan() -> Iterator[tuple[str, Callable[[], Any]]]:
+        for entries in start().run():
+            yield from ((name, functools.partial(entries.get, name)) for name in entries)
+            entries.clear()
+
+    return Entries(count, scan)
 
 
 def is_legacy(head: bytes) -> bool:

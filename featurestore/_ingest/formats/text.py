@@ -1,8 +1,9 @@
-"""The lines of a text file."""
+"""The lines of a text file, and the ways in which people spell what is on them."""
 
 import contextlib
 import functools
 import itertools
+import re
 from collections.abc import Iterator
 
 from featurestore._ingest.formats.limits import MAX_LINE_CHARACTERS
@@ -11,6 +12,17 @@ from featurestore._ingest.problems import FileProblemError
 DEFAULT_ENCODING = "utf-8-sig"
 # A file's layout is found from this many lines, or from fewer if they are long.
 _HEAD_LINES, _LEAST_HEAD_LINES, _HEAD_CHARACTERS = 200, 8, 1 << 20
+MISSING = ("na", "n/a", "#n/a", "nan", "null", "none")
+# What surrounds a table that was copied from Markdown.
+FENCE = re.compile(r"```\w*\s*")
+# Full-width forms, the minus sign, and the marks that typesetting puts between thousands.
+_TYPOGRAPHY = {code + 0xFEE0: code for code in range(0x21, 0x7F)} | str.maketrans(
+    "\u2212\u2019\u00a0\u202f", "-'''"
+)
+
+
+def in_ascii(cell: str) -> str:
+    return cell if cell.isascii() else cell.translate(_TYPOGRAPHY)
 
 
 @contextlib.contextmanager
@@ -38,7 +50,13 @@ def head(path: str, encoding: str) -> list[str]:
     with lines(path, encoding) as every:
         for line in itertools.islice(every, _HEAD_LINES):
             if "\0" in line:
-                raise _not_text(encoding)
+                # In UTF-16 about every other byte is one.
+                if line.count("\0") * 8 > len(line):
+                    raise _not_text(encoding)
+                raise FileProblemError(
+                    f"has a NUL character on line {len(found) + 1:,}, so it is not text, or is "
+                    "damaged there. Remove it, or save the file again as CSV UTF-8"
+                )
             found.append(line)
             size, long = size + len(line), long + (len(line) > 1000)
             if size > _HEAD_CHARACTERS and long >= _LEAST_HEAD_LINES:

@@ -13,7 +13,7 @@ import itertools
 import math
 import pickle
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, BinaryIO, ClassVar
 
 import numpy as np
@@ -24,9 +24,12 @@ from featurestore._ingest.problems import FileProblemError, UntrustedError, dama
 
 # What each object counts for, towards the limit on expansion.
 _OBJECT_BYTES = 64
+_SETTING = (pickle.SETITEM, pickle.SETITEMS)
 _NUMBERS = {int, float, bool, type(None)}
 _FLOAT = np.dtype([("instruction", "S1"), ("value", ">f8")])
 _FLOATS = re.compile(rb"(?:G.{8})++", re.DOTALL)
+# The instruction that gets an object by a long index, or any bytes that look like it.
+_REFERENCE = re.compile(rb"j(?=(.{4}))", re.DOTALL)
 
 
 class JoblibError(UntrustedError):
@@ -177,11 +180,22 @@ class Unpickler(_Base):  # type: ignore[misc]
         super().__init__(file, encoding="latin-1")
         self._file, self._names, self._size = file, names, whole_file(file).size
         self._stored, self._expanded = max(stored, self._size), 0
+        self._used: set[int] | None = None
+        self._puts = 0
         self.stack: list[Any] = []
         self.metastack: list[Any] = []
         self.readline, self.append, self.proto = file.readline, self.stack.append, 0
 
     def load(self) -> Any:
+        collections.deque(self.run(), 0)
+        return self.stack.pop()
+
+    def run(self) -> Iterator[dict[Any, Any]]:
+        """Run the pickle, which leaves its record on the stack.
+
+        Yield the dict at the bottom of the stack whenever it gains entries. Any that the caller
+        removes are forgotten, if `forget_unused` was called.
+        """
         read, dispatch = self._file.read, self.dispatch
         while (code := read(1)) != pickle.STOP:
             if not code:
@@ -189,8 +203,21 @@ class Unpickler(_Base):  # type: ignore[misc]
             if (instruction := dispatch.get(code[0])) is None:
                 raise pickle.UnpicklingError(f"{code!r} is no instruction")
             instruction(self)
-        self.count(record := self.stack.pop())
-        return record
+            if code in _SETTING and not self.metastack and len(self.stack) == 1:
+                yield self.stack[0]
+        self.count(self.stack[-1])
+
+    def forget_unused(self) -> None:
+        """Keep only objects that are referred to again. A pickle asks for all to be kept."""
+        start, data = self._file.tell(), b""
+        # Older protocols refer to them in text.
+        if self._file.read(1) == pickle.PROTO:
+            self._used = set(range(256))
+            while more := self._file.read(1 << 20):
+                data = data[-4:] + more
+                found = (int.from_bytes(index, "little") for index in _REFERENCE.findall(data))
+                self._used.update(index for index in found if index <= self._size)
+        self._file.seek(start)
 
     def read(self, size: int) -> bytes:
         if size > 255:
@@ -238,18 +265,22 @@ class Unpickler(_Base):  # type: ignore[misc]
         self._file.seek(start + run.end())
 
     def _put(self, index: int) -> None:
-        if not 0 <= index <= self._size:
+        if not 0 <= index <= max(self._size, 255):
             raise FileProblemError(
                 f"is damaged: it numbers an object {index:,}, and the limit is the pickle's size, "
                 f"{self._size:,} bytes. Copy or save it again"
             )
-        self.memo[index] = self.stack[-1]
+        self._puts += 1
+        if self._used is None or index in self._used:
+            self.memo[index] = self.stack[-1]
 
     dispatch: ClassVar[dict[int, _Instruction]] = {
         **_Base.dispatch,
         pickle.FRAME[0]: _frame,
         pickle.BYTEARRAY8[0]: _bytearray,
         pickle.BINFLOAT[0]: _floats,
+        pickle.MEMOIZE[0]: lambda self: self._put(self._puts),
+        pickle.BINPUT[0]: lambda self: self._put(self.read(1)[0]),
         pickle.PUT[0]: lambda self: self._put(int(self.readline())),
         pickle.LONG_BINPUT[0]: lambda self: self._put(int.from_bytes(self.read(4), "little")),
         **_measuring(pickle.SETITEM, slice(-2, -1)),

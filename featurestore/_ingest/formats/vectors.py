@@ -4,7 +4,7 @@ import collections
 import itertools
 import re
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ _LONG = re.compile(r"^[-+]?[0-9]{16,}$", re.MULTILINE)
 _COUNTS = re.compile(r"\s*([0-9]+)[ \t]+([0-9]+)\s*")
 # Words may hold any other kind of space.
 _FIELD = re.compile(r"[^ \t\r\n]+")
+_QUOTED = re.compile(r'^"(.*)"$')
 _SPACES = " "
 # Files of these names are tables unless they prove otherwise.
 _TABLES = (".csv", ".tsv", ".tab")
@@ -39,6 +40,8 @@ class Form:
     width: int
     # The rows that the first line promises.
     count: int | None = None
+    # The lines above the first row that are not empty: that count, or titles.
+    above: int = 0
 
 
 def records(path: str, trust: bool) -> Generator[Any, None, None]:
@@ -53,7 +56,14 @@ def records(path: str, trust: bool) -> Generator[Any, None, None]:
 def _fields(line: str, separator: str) -> list[str]:
     if separator == _SPACES:
         return line.split() if line.isascii() else _FIELD.findall(line)
-    return [field.strip() for field in line.strip(f"{separator} \r\n").split(separator)]
+    fields = [field.strip() for field in line.strip(f"{separator} \r\n").split(separator)]
+    if separator == "\t" or _all_numbers(fields):
+        return fields
+    # As a spreadsheet saves a matrix. It separates with semicolons where decimals have commas.
+    fields = [text.in_ascii(_QUOTED.sub(r"\1", field)) for field in fields]
+    if separator == ";" and "." not in line:
+        fields = [field.replace(",", ".") for field in fields]
+    return ["nan" if field.lower() in text.MISSING else field for field in fields]
 
 
 def _all_numbers(fields: Sequence[str]) -> bool:
@@ -78,37 +88,50 @@ def find_form(
         count, width = map(int, counts.groups())
         below = [_fields(line, _SPACES) for line in lines[1:2]]
         if not below and path.lower().endswith(".vec"):
-            return Form(_SPACES, True, width, count)
+            return Form(_SPACES, True, width, count, above=1)
         # Two integers might also be the first row of a matrix.
         if below and _is_vector(below[0]) and (len(below[0]) > 2 or not _all_numbers(below[0])):
-            return Form(_SPACES, True, width, count)
-    data = [line for line in lines if not line.lstrip().startswith("#")]
-    for separator in given or (",", ";", "\t", _SPACES):
+            return Form(_SPACES, True, width, count, above=1)
+    data = [line for line in lines if not _is_remark(line) and line.strip(",;\t \r\n")]
+    for separator in given or (";", ",", "\t", _SPACES):
         rows = [_fields(line, separator) for line in data]
         vectors = [fields for fields in rows if _is_vector(fields)]
-        if not vectors or 2 * len(vectors) < len(rows):
+        # Titles have one cell.
+        titles = 0 if separator == _SPACES else sum(1 for _ in itertools.takewhile(_is_one, rows))
+        if not vectors or 2 * len(vectors) < len(rows) - titles or titles == len(rows):
             continue
         size = collections.Counter(map(len, vectors)).most_common(1)[0][0]
-        if size == 1 and separator != _SPACES:
+        # Under a title, 1,234.5 is likelier one number of a table with one column.
+        if (size == 1 and separator != _SPACES) or (size == 2 and titles):
             continue
         # A word may look like a number, but a column of measurements has no words.
         named = [fields for fields in vectors if not _NUMBER.fullmatch(fields[0])]
         words = 2 * len(named) >= len(vectors)
-        form = Form(separator, words, size - words)
+        above = lines[: lines.index(data[titles])]
+        form, first = Form(separator, words, size - words, above=len(above)), rows[titles]
+        if separator == _SPACES:
+            # "#" may be the first word.
+            form = replace(form, above=0)
         if header is False:
             return form
         if separator == _SPACES:
-            named_columns = given and not _is_vector(rows[0])
-            return None if named_columns else _spaced(form, path, rows[0], vectors)
-        above = lines[: lines.index(data[0])][-1:]
+            return None if given and not _is_vector(first) else _spaced(form, path, first, vectors)
         # numpy.savetxt puts "# " before a header.
-        if any(len(_fields(line, separator)) == size for line in above):
+        if any(len(_fields(line, separator)) == size for line in above[-1:]):
             return None
-        has_values = _is_vector(rows[0]) and not _may_be_names(rows[0][words:], vectors)
-        if words:
-            has_values &= separator == "\t" and size > 2 and _has_fractions(vectors[:1])
-        return form if has_values and (words or _all_numbers(rows[0])) else None
+        if words and not (separator == "\t" and size > 2 and _has_fractions([first])):
+            return None
+        has_values = _all_numbers(first[words:]) and not _may_be_names(first[words:], vectors)
+        return form if has_values else None
     return None
+
+
+def _is_remark(line: str) -> bool:
+    return line.lstrip().startswith("#") or text.FENCE.fullmatch(line) is not None
+
+
+def _is_one(fields: Sequence[str]) -> bool:
+    return len(fields) == 1 and not _NUMBER.fullmatch(fields[0])
 
 
 def _has_fractions(rows: Sequence[Sequence[str]]) -> bool:
@@ -178,13 +201,14 @@ def columns(path: str, encoding: str, form: Form) -> dict[str, Lazy]:
 def _rows(path: str, encoding: str, form: Form) -> Iterator[tuple[int, str, list[str]]]:
     """Yield each row's line, word and numbers."""
     with text.lines(path, encoding) as lines:
-        filled = ((n, _fields(line, form.separator)) for n, line in enumerate(lines, 1))
-        filled = ((n, fields) for n, fields in filled if any(fields))
-        for line, fields in itertools.islice(filled, int(form.count is not None), None):
+        filled = ((number, own) for number, own in enumerate(lines, 1) if own.strip())
+        for line, own in itertools.islice(filled, form.above, None):
+            if not any(fields := _fields(own, form.separator)):
+                continue
             extra = len(fields) - form.width
             # "#" is a word too, if numbers follow it.
             is_row = form.words and extra >= 1 and _NUMBER.fullmatch(fields[-1])
-            if fields[0].startswith("#") and not is_row:
+            if _is_remark(own) and not is_row:
                 continue
             # Some words have spaces in them, as ". . ." has in GloVe.
             spaced = form.words and extra > 1 and not _NUMBER.fullmatch(fields[extra - 1])

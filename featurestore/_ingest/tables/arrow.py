@@ -14,6 +14,7 @@ from featurestore._ingest import batching, streams
 from featurestore._ingest.base import Batches, batch_length
 from featurestore._ingest.formats import parquet
 from featurestore._ingest.formats.arrow import ArrowTable, Conversion
+from featurestore._ingest.metadata import Metadata
 from featurestore._ingest.partitions import Partitions
 from featurestore._ingest.paths import Listing
 from featurestore._ingest.problems import FileProblemError, UnevenError, blaming
@@ -39,7 +40,10 @@ class _ArrowTables(Table):
         self._attrs = first.attributes() | {name: own for name, own in described.items() if own}
 
     def attrs(self) -> Mapping[str, Any]:
-        return self._attrs
+        metadata = Metadata(self.where)
+        kept = metadata.storable(self._attrs)
+        metadata.warn()
+        return kept
 
     @abc.abstractmethod
     def _tables(self) -> Generator[tuple[str, ArrowTable], None, None]:

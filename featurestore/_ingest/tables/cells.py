@@ -7,21 +7,18 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from featurestore._base.rows import Array
+from featurestore._ingest.formats.text import MISSING, in_ascii
 from featurestore._ingest.problems import FileProblemError
 
 _WORDS = {
     "": "empty",
-    **dict.fromkeys(("na", "n/a", "#n/a", "nan", "null", "none"), "missing"),
+    **dict.fromkeys(MISSING, "missing"),
     **{f"{sign}{word}": "infinite" for sign in ("", "+", "-") for word in ("inf", "infinity")},
     **dict.fromkeys(("true", "false"), "bool"),
 }
 _WHOLE = re.compile(r"[-+]?(0|[1-9][0-9]{0,18})")
 _EVIDENT = re.compile(r"'|,.*\.|\..*,")
 _SPACES = " '"
-# Full-width forms, the minus sign, and the marks that typesetting puts between thousands.
-_TYPOGRAPHY = {code + 0xFEE0: code for code in range(0x21, 0x7F)} | str.maketrans(
-    "\u2212\u2019\u00a0\u202f", "-'''"
-)
 # Excel's way to keep the zeros of 007.
 _EXCEL_TEXT = re.compile(r'="(.*)"')
 
@@ -64,10 +61,6 @@ def as_text(cells: Sequence[str]) -> Array:
     return np.fromiter(found, object, len(cells))
 
 
-def _in_ascii(cell: str) -> str:
-    return cell if cell.isascii() else cell.translate(_TYPOGRAPHY)
-
-
 class Evidence:
     """What a column's cells, seen one by one, allow its type to be."""
 
@@ -82,7 +75,7 @@ class Evidence:
 
     def see(self, cell: str, line: int) -> None:
         if not self._text:
-            kind = self._kind(_in_ascii(cell))
+            kind = self._kind(in_ascii(cell))
             self._counts[kind] += 1
             self._first.setdefault(kind, (cell, line))
             # This many words settle it, and the rest need not be looked at.
@@ -111,7 +104,7 @@ class Evidence:
     def converter(self, separator: str, decimal: str | None) -> Convert:
         kinds = set(self._first)
         if kinds == {"bool"}:
-            return lambda cells: np.array([_in_ascii(c).lower() == "true" for c in cells], bool)
+            return lambda cells: np.array([in_ascii(c).lower() == "true" for c in cells], bool)
         if "word" in kinds and not self._text and 2 * self._fractions >= self._counts.total():
             raise self._doubt("word", "among numbers. Correct it")
         if self._text or kinds & {"word", "bool"}:
@@ -212,7 +205,7 @@ class Features(Evidence):
 
 
 def _number(cell: str, table: dict[int, int | None], whole: bool) -> float:
-    word = (cell := _in_ascii(cell)).lower()
+    word = (cell := in_ascii(cell)).lower()
     if (kind := _WORDS.get(word)) in ("empty", "missing"):
         return np.nan
     return word == "true" if kind == "bool" else (int if whole else float)(cell.translate(table))

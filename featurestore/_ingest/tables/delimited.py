@@ -40,6 +40,7 @@ class Delimited:
         separator, wanted, quoting = options.separator, options.wanted(), options.quoting
         if lines and (hint := _EXCEL_HINT.fullmatch(lines[0])):
             separator, lines = separator or hint[1], ["\n", *lines[1:]]
+        lines = [*lines[:1], *("\n" if text.FENCE.fullmatch(own) else own for own in lines[1:])]
 
         def head(separator: str) -> list[Row]:
             rows: list[Row] = []
@@ -63,6 +64,8 @@ class Delimited:
             for line, cells in itertools.islice(rows, 1, None):
                 # Tables that were joined with cat repeat the header.
                 if width > 1 and cells == self.header:
+                    continue
+                if len(cells) == 1 < width and text.FENCE.fullmatch(cells[0]):
                     continue
                 if any(cells[width:]):
                     quote = f"Put quotes around a cell that holds {self.separator!r}"

@@ -6,6 +6,7 @@ from contextlib import closing
 from operator import itemgetter
 
 from featurestore._base.caching import cached_property
+from featurestore._errors import warn
 from featurestore._ingest import batching
 from featurestore._ingest.base import Batches
 from featurestore._ingest.formats import vectors
@@ -18,6 +19,7 @@ from featurestore._write.options import WriteOptions
 
 # What a cell takes beyond its text as a Python string, with its place in a row and in a column.
 _CELL_BYTES = 100
+_TOTALS = ("total", "totals", "total:", "grand total", "sum")
 
 
 class TextTable(Table):
@@ -66,13 +68,16 @@ class TextTable(Table):
         features = {name: cells.Features(name) for name in self.gathered}
         pickers = {name: _picker(places) for name, places in self.gathered.items()}
         unnamed = [i for i, name in enumerate(self.names) if not name and not self.options.columns]
-        count = 0
+        count, totals = 0, []
         with blaming(self.where):
             for line, row in self._file.rows():
                 count += 1
+                if is_total := len(row) > 1 and row[0].lower() in _TOTALS:
+                    totals = [*totals[-1:], (count, line)]
                 for place, column in evidence.items():
                     if not row[place] and place not in self.optional:
-                        raise self.empty_cell(place, f"on line {line:,}")
+                        seems = ", which seems to be a row of totals" * is_total
+                        raise self.empty_cell(place, f"on line {line:,}{seems}")
                     column.see(row[place], line)
                 for name, own in features.items():
                     if not own.see_plain(pickers[name](row), line):
@@ -82,6 +87,12 @@ class TextTable(Table):
                         f"has {row[place]!r:.40} on line {line:,}, in a column with no name. Name "
                         "it in the header, or choose the others with columns="
                     )
+            # A label that occurs just once, and last.
+            if len(totals) == 1 and totals[0][0] == count > 2:
+                warn(
+                    f"{self.where} seems to end with a row of totals, on line {totals[0][1]:,}. It "
+                    "is stored like any other row. Remove it if it is no sample."
+                )
             marks = self._file.separator, self.options.decimal
             kept = {
                 place: column.converter(*marks) if count else cells.as_text
