@@ -96,7 +96,7 @@ class LanceDB:
         self.table.tags.create(name, self.table.version)
 
     def update(self, columns):
-        # `merge_insert` of some of the columns writes those columns anew for a whole fragment.
+        # All rows of one change get the same value.
         ids = ", ".join(map(str, columns["id"]))
         values = {name: rows[0].tolist() for name, rows in columns.items() if name != "id"}
         self.table.update(where=f"id IN ({ids})", values=values)
@@ -123,9 +123,10 @@ def create(kind, folder, rows):
 
 
 def change_all(kind, folder, rows):
-    store, results = kind(folder), []
+    store, results, shards = kind(folder), [], {}
     for _, verb, argument in changes(rows):
-        shards, before = store.shards(), written()
+        shards |= store.shards()
+        before = written()
         with measure() as cost:
             getattr(store, verb)(argument)
         size = written() - before

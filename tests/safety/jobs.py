@@ -248,14 +248,13 @@ def changed(columns, positions, new):
 class Tagged(Job):
     """The store has a tag, which must last. `tags` are the lists of them that a crash may leave."""
 
-    first = {name: rows(0, 3, version=2)[name] for name in "xr"}  # noqa: RUF012
-    before = {name: rows(0, 9)[name] for name in "xr"}  # noqa: RUF012
+    first, before = {"s": rows(0, 3, version=2)["s"]}, {"x": rows(0, 9)["x"]}
     tags = (("v1",),)
 
     def prepare(self, path):
-        fst.write(path, self.first, **OPTIONS)
+        fst.write(path, self.first, **LAYOUT)
         fst.tag(path, "v1")
-        fst.write(path, self.before, mode="w", **OPTIONS)
+        fst.write(path, self.before, mode="w", **LAYOUT)
 
     def check_rest(self, path):
         tags = fst.open(path).tags
@@ -265,9 +264,10 @@ class Tagged(Job):
             assert contents(fst.open(path, tag=name)) == plain(expected)
 
 
-class Update(Tagged):
+class Update(Job):
+    before = {name: rows(0, 9)[name] for name in "xr"}  # noqa: RUF012
     new = {"r": rows(3, 4, version=1)["r"]}  # noqa: RUF012
-    after = changed(Tagged.before, [5], new)
+    after = changed(before, [5], new)
 
     def run(self, path, progress):
         fst.update(path, self.new, rows=[5], **MEMORY)
@@ -286,7 +286,7 @@ class Upsert(Job):
 
 
 class Delete(Job):
-    before = Tagged.before
+    before = Update.before
     after = {name: values[:4] + values[5:] for name, values in plain(before).items()}  # noqa: RUF012
 
     def run(self, path, progress):
@@ -294,7 +294,7 @@ class Delete(Job):
 
 
 class Rename(Job):
-    before = Tagged.before
+    before = Update.before
     after = {"r": before["x"], "x": before["r"]}  # noqa: RUF012
 
     def run(self, path, progress):
