@@ -92,7 +92,7 @@ def _sliceable(value: Any) -> Any:
     if not type(value).__module__.startswith(("pandas", "pyarrow", "polars")):
         return value if getattr(value, "shape", ()) else as_array(value)
     # A column of lists, which may be ragged.
-    first = np.asarray(value[:1]) if np.iterable(value) else np.empty(0)
+    first = np.asarray(value[:1] if hasattr(value, "__len__") else [])
     nested = first.dtype == object and any(isinstance(row, np.ndarray) for row in first)
     return as_ragged(value).tolist() if nested and first.ndim == 1 else as_array(value)
 

@@ -46,7 +46,7 @@ def _checked(line: str) -> str:
 
 def head(path: str, encoding: str) -> list[str]:
     """Return the first lines of a file."""
-    found, size, long = [], 0, 0
+    found, size, long = list[str](), 0, 0
     with lines(path, encoding) as every:
         for line in itertools.islice(every, _HEAD_LINES):
             if "\0" in line:

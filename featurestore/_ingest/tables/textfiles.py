@@ -68,7 +68,7 @@ class TextTable(Table):
         features = {name: cells.Features(name) for name in self.gathered}
         pickers = {name: _picker(places) for name, places in self.gathered.items()}
         unnamed = [i for i, name in enumerate(self.names) if not name and not self.options.columns]
-        count, totals = 0, []
+        count, totals = 0, list[tuple[int, int]]()
         with blaming(self.where):
             for line, row in self._file.rows():
                 count += 1
