@@ -4,7 +4,7 @@ Each step of an iterative solver is a pass, so these decide what a fit costs.
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -16,6 +16,12 @@ from featurestore._plan.budget import sketch_bytes
 from featurestore._training.linear import NARROW_FEATURES, Design, Scaling
 from featurestore._training.moments import Moments
 from featurestore._training.passes import Batch, Features, Passes
+
+# A share of the diagonal that is added to it. Directions that hardly vary are often those of a few
+# rows, whose loss is far from quadratic. This keeps steps along them short.
+_DAMPING = 0.01
+# A share that keeps a singular matrix positive definite in spite of rounding in float32.
+_ROUNDING = 1e-4
 
 
 class Covariance(Protocol):
@@ -31,8 +37,6 @@ class FullCovariance:
     def __init__(self, moments: Moments, scale: Array, dtype: Any) -> None:
         matrix = moments.scatter / (moments.weight * scale)
         matrix /= scale[:, None]
-        # Directions that hardly vary are often those of a few rows, whose loss is far from
-        # quadratic. Damping keeps steps along them short, and hides the rounding of float32.
         matrix[np.diag_indices_from(matrix)] *= 1 + _DAMPING
         values, vectors = linalg.eigh(matrix, lower=False, overwrite_a=True, driver="evd")
         self._values = np.maximum(values, 1e-14 * values[-1] or 1)
@@ -42,9 +46,6 @@ class FullCovariance:
         turned = self._vectors.T @ right.astype(self._vectors.dtype)
         turned /= np.outer(self._values, factors) + penalty
         return np.asarray(self._vectors @ turned, np.float64)
-
-
-_DAMPING = 0.01
 
 
 @dataclass(frozen=True)
@@ -161,15 +162,49 @@ class Frame:
 
     def precondition(self, gradient: Array, factors: Array, penalty: Array | float) -> Array:
         """Return Newton's step, if each column's rows had equal curvature, summing to `factors`."""
-        out = np.zeros(gradient.shape)
-        out[:-1] = self.covariance.solve(gradient[:-1], factors, penalty)
-        if self.design.intercept:
-            out[-1] = gradient[-1] / factors
-        elif (mean := self._scaled(self.mean)).any():
-            # Uncentred, the matrix has one more term, which the Sherman-Morrison formula adds.
-            along = self.covariance.solve(np.outer(mean, np.ones(len(factors))), factors, penalty)
-            out[:-1] -= along * (mean @ out[:-1]) / (1 / factors + mean @ along)
-        return out
+        solve = functools.partial(self.covariance.solve, factors=factors, penalty=penalty)
+        gap = (self.mean - self.center) / self.scaling.scale
+        return _newton_step(gradient, solve, gap[:, None], factors, self.design.intercept)
 
     def _scaled(self, features: Array) -> Array:
         return np.asarray((features - self.scaling.offset) / self.scaling.scale)
+
+
+class ByColumn:
+    """A preconditioner with a matrix for each column, from rows weighted by its own curvature."""
+
+    def __init__(self, frame: Frame, moments: Iterable[Moments], penalty: Array) -> None:
+        scale, self._intercept = frame.scaling.scale, frame.design.intercept
+        self._factors, gaps, totals = [], [], []
+        for each in moments:
+            matrix = each.scatter
+            matrix /= scale.astype(matrix.dtype)
+            matrix /= scale.astype(matrix.dtype)[:, None]
+            diagonal = matrix.diagonal() * (1 + _ROUNDING) + penalty
+            np.fill_diagonal(matrix, np.where(diagonal > 0, diagonal, each.weight))
+            self._factors.append(linalg.cholesky(matrix, overwrite_a=True, check_finite=False))
+            gaps.append((each.mean - frame.center) / scale)
+            totals.append(each.weight)
+        self._gaps, self._totals = np.transpose(gaps), np.array(totals)
+
+    def __call__(self, gradient: Array) -> Array:
+        return _newton_step(gradient, self._solve, self._gaps, self._totals, self._intercept)
+
+    def _solve(self, right: Array) -> Array:
+        # For one vector, this is several times as fast as `cho_solve`.
+        trsv = linalg.get_blas_funcs("trsv", self._factors[:1])
+        pairs = zip(self._factors, right.T, strict=True)
+        return np.array([trsv(f, trsv(f, column, trans=1)) for f, column in pairs], np.float64).T
+
+
+def _newton_step(
+    gradient: Array, solve: Callable[[Array], Array], gaps: Array, totals: Array, intercept: bool
+) -> Array:
+    """`solve` inverts the scatter about means that lie `gaps` away from the frame's centre."""
+    if intercept:
+        step = solve(gradient[:-1] - gaps * gradient[-1])
+        return np.vstack([step, gradient[-1] / totals - np.sum(gaps * step, axis=0)])
+    # Uncentred, the matrix has one more term, which the Sherman-Morrison formula adds.
+    step, along = solve(gradient[:-1]), solve(np.broadcast_to(gaps, gradient[:-1].shape))
+    step -= along * np.sum(gaps * step, axis=0) / (1 / totals + np.sum(gaps * along, axis=0))
+    return np.pad(step, ((0, 1), (0, 0)))

@@ -33,8 +33,9 @@ def descend(
     loss: Loss,
     dtype: Any,
     label: str,
+    before_step: Callable[[int], object] = lambda count: None,
 ) -> list[Solution]:
-    """Run the solvers to their ends."""
+    """Run the solvers to their ends. `before_step` is told the number of each step, from 1."""
     solutions: dict[int, Solution] = {}
     points: dict[int, Array] = {}
 
@@ -49,6 +50,7 @@ def descend(
     for count in itertools.count(1):
         if not points:
             break
+        before_step(count)
         numbers = defaultdict[Frame, list[int]](list)
         for number in points:
             numbers[solvers[number][0]].append(number)

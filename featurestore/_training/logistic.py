@@ -1,15 +1,21 @@
-"""Logistic regression by preconditioned L-BFGS, with a pass for each step."""
+"""Logistic regression by preconditioned L-BFGS, with a pass for each step.
 
-from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any
+The first preconditioner takes every row to have the same curvature. As the model learns, only the
+rows near a class's borders keep any, so where memory allows, each class gets a matrix of those.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
 
 from featurestore._base.rows import Array
-from featurestore._plan.budget import equal_share, history_bytes
+from featurestore._plan.budget import class_scatter_bytes, equal_share, history_bytes
 from featurestore._training.curvature import (
+    ByColumn,
     Covariance,
     Frame,
     FullCovariance,
@@ -17,6 +23,7 @@ from featurestore._training.curvature import (
     read_samples,
 )
 from featurestore._training.descent import Solver, descend, working_dtype
+from featurestore._training.lbfgs import minimise
 from featurestore._training.linear import (
     Design,
     Problem,
@@ -25,16 +32,23 @@ from featurestore._training.linear import (
     is_narrow,
     summarise,
 )
-from featurestore._training.passes import Passes
+from featurestore._training.moments import Moments, Sums
+from featurestore._training.passes import Batch, Passes
 
 # How many steps L-BFGS remembers: as many as `memory` holds, within these bounds.
 _HISTORY = (8, 40)
-# Up to this many classes, the preconditioner knows which are mistaken for which.
-_COUPLED_CLASSES = 128
-# Progress is judged over this many steps.
-_RECENT = 5
-# How often a step is shortened before the search gives up.
-_TRIALS = 20
+# Up to this many classes, the preconditioner knows which are mistaken for which, and may have a
+# matrix for each.
+_FEW_CLASSES = 128
+# The steps before which those matrices are made anew. Each time takes a pass.
+_REFRESH = (5, 12, 30, 60)
+# The rows that are drawn for such a matrix, for each feature.
+_ROWS_PER_FEATURE = 3
+# The weight in it of all other rows, which may come near the border in the next steps.
+_FLOOR = 0.05
+# A feature that few rows have gains much curvature when one of them nears a border, and a step that
+# does not expect it overshoots. So this share of such a row's squared value is added as damping.
+_SPIKE = 0.025
 
 
 def solve_logistic(passes: Passes, problems: Sequence[Problem], label: str) -> list[Solution]:
@@ -43,31 +57,32 @@ def solve_logistic(passes: Passes, problems: Sequence[Problem], label: str) -> l
     for group in in_groups(problems, passes.memory, matrices=1, vectors=10 + _HISTORY[0]):
         dtype = working_dtype(group)
         frames = _frames(passes, group, dtype, label)
+        fits = [_Fit(problem, *frames[problem.design], dtype) for problem in group]
         history = equal_share(history_bytes(passes.memory), len(group))
-        solvers = [(frames[p.design], _solve(p, frames[p.design], dtype, history)) for p in group]
-        found.update(zip(group, descend(passes, solvers, _log_loss, dtype, label), strict=True))
+        solvers = [(fit.frame, fit.solve(history)) for fit in fits]
+        refresh = functools.partial(_refresh, passes, fits, label)
+        solutions = descend(passes, solvers, _log_loss, dtype, label, refresh)
+        found.update(zip(group, solutions, strict=True))
     return [found[problem] for problem in problems]
 
 
 def _frames(
     passes: Passes, problems: Sequence[Problem], dtype: Any, label: str
-) -> dict[Design, Frame]:
-    def matrix(design: Design) -> type | None:
+) -> dict[Design, tuple[Frame, Moments]]:
+    def matrix(design: Design) -> Any:
         return dtype if is_narrow(design.features.width, passes.memory) else None
 
-    frames, samples = {}, None
-    for design, moments, scaling in summarise(
-        passes, problems, label, matrix=matrix, targets=False
-    ):
-        covariance: Covariance
-        if matrix(design):
-            covariance = FullCovariance(moments, scaling.scale, dtype)
-        else:
-            wide = [problem.design for problem in problems if not matrix(problem.design)]
-            samples = samples or read_samples(passes, wide, dtype, label)
-            sample = samples[design.features]
-            covariance = SampledCovariance(sample, design, moments.mean, scaling.scale)
-        frames[design] = Frame(design, scaling, moments.weight, moments.mean, covariance)
+    wide = [problem.design for problem in problems if not matrix(problem.design)]
+    summaries = list(summarise(passes, problems, label, matrix=matrix, targets=False))
+    samples = read_samples(passes, wide, dtype, label)
+    frames = {}
+    for design, moments, scaling in summaries:
+        covariance: Covariance = (
+            FullCovariance(moments, scaling.scale, dtype)
+            if matrix(design)
+            else SampledCovariance(samples[design.features], design, moments.mean, scaling.scale)
+        )
+        frames[design] = Frame(design, scaling, moments.weight, moments.mean, covariance), moments
     return frames
 
 
@@ -95,7 +110,7 @@ def _log_loss(outputs: Array, design: Design, positions: slice) -> tuple[Array, 
         losses += np.log(totals[:, 0])
         shares /= totals
         np.multiply(shares, weights, out=outputs)
-        if design.targets.width > _COUPLED_CLASSES:
+        if design.targets.width > _FEW_CLASSES:
             curvature = np.einsum("pkr,pkr->pk", outputs, 1 - shares)
         else:
             curvature = -(outputs @ shares.mT)
@@ -103,101 +118,141 @@ def _log_loss(outputs: Array, design: Design, positions: slice) -> tuple[Array, 
     return losses.astype(np.float64) @ weights, curvature.astype(np.float64)
 
 
-def _preconditioner(frame: Frame, curvature: Array, penalty: float) -> Callable[[Array], Array]:
-    """Take the second derivatives for a product of one matrix of classes and one of features."""
-    turn = None
-    if curvature.ndim == 2:
-        # Each row sums to zero, which gives the diagonal without the loss of a subtraction.
-        between = curvature - np.diag(curvature.diagonal())
-        diagonal = -between.sum(1)
-        curvature, turn = np.linalg.eigh(
-            between + np.diag(diagonal) + diagonal.mean() / len(between)
-        )
-    factors = np.maximum(curvature, 1e-6 * curvature.max() + 1e-12 * frame.weight)
+class _Fit:
+    """One problem's objective. `point` is the best so far, and None once it is solved."""
 
-    def precondition(gradient: Array) -> Array:
-        if turn is None:
-            step = frame.precondition(gradient, factors, penalty)
-        else:
-            step = frame.precondition(gradient @ turn, factors, penalty) @ turn.T
-        # Adding the same to all classes changes no probability, and the optimum has none of it.
-        return step - step.mean(1, keepdims=True) if len(factors) > 1 else step
+    def __init__(self, problem: Problem, frame: Frame, moments: Moments, dtype: Any) -> None:
+        self.problem, self.frame, self.moments, self.dtype = problem, frame, moments, dtype
+        self.weight = frame.weight
+        self.point: Array | None = self._start()
+        self.curvature = np.empty(0)
+        self.by_class: ByColumn | None = None
 
-    return precondition
-
-
-def _start(problem: Problem, frame: Frame) -> Array:
-    design, classes = problem.design, problem.design.targets.width
-    if problem.start is not None:
-        point = frame.point(*problem.start)
-    else:
-        point = np.zeros((design.features.width + 1, classes))
+    def _start(self) -> Array:
+        design, classes = self.problem.design, self.problem.design.targets.width
+        if self.problem.start is not None:
+            return _centred(self.frame.point(*self.problem.start))
         assert design.targets.codes is not None
         totals = np.bincount(design.targets.codes, design.weights, max(classes, 2))
-        logs = np.log(np.maximum(totals / frame.weight, 1e-9))
+        logs = np.log(np.maximum(totals / self.weight, 1e-9))
+        point = np.zeros((design.features.width + 1, classes))
         point[-1] = design.intercept * (logs if classes > 1 else logs[1] - logs[0])
-    return point - point.mean(1, keepdims=True) if classes > 1 else point
+        return _centred(point)
+
+    def solve(self, history_size: int) -> Solver:
+        problem = self.problem
+        assert self.point is not None
+        steps = history_size // (2 * self.point.size * np.dtype(self.dtype).itemsize)
+        point, iterations, converged = yield from minimise(
+            self,
+            self.point,
+            tol=problem.tol,
+            max_iter=problem.max_iter,
+            memory=int(np.clip(steps, *_HISTORY)),
+            dtype=self.dtype,
+        )
+        self.point = self.by_class = None
+        return Solution(*self.frame.model(point), self.frame.scaling, iterations, converged)
+
+    def evaluate(self, point: Array, sums: Any) -> tuple[float, Array]:
+        (gradient, loss, _), coef, penalty = sums, point[:-1], self.problem.penalty
+        gradient = np.array(gradient, order="C")
+        gradient[:-1] += penalty * coef
+        return float(loss + penalty / 2 * np.vdot(coef, coef)), gradient
+
+    def preconditioner(self, point: Array, sums: Any) -> Callable[[Array], Array]:
+        self.point, curvature = point, sums[2]
+        if curvature.ndim == 2:
+            # Each row sums to zero, which gives the diagonal without the loss of a subtraction.
+            np.fill_diagonal(curvature, 0)
+            np.fill_diagonal(curvature, -curvature.sum(1))
+        self.curvature = self._positive(curvature.diagonal() if curvature.ndim == 2 else curvature)
+        if (by_class := self.by_class) is not None:
+            return lambda gradient: _centred(by_class(gradient))
+        apply = functools.partial(self.frame.precondition, penalty=self.problem.penalty)
+        if curvature.ndim == 1:
+            return lambda gradient: _centred(apply(gradient, self.curvature))
+        # The second derivatives are taken for the product of a matrix of classes and the features'.
+        values, turn = np.linalg.eigh(curvature + self.curvature.mean() / len(curvature))
+        return lambda gradient: _centred(apply(gradient @ turn, self._positive(values)) @ turn.T)
+
+    def _positive(self, curvature: Array) -> Array:
+        return np.asarray(np.maximum(curvature, 1e-6 * curvature.max() + 1e-12 * self.weight))
 
 
-def _solve(problem: Problem, frame: Frame, dtype: Any, history_size: int) -> Solver:
-    penalty, tol = problem.penalty, problem.tol
-
-    def penalised(
-        point: Array, gradient: Array, loss: float, curvature: Array
-    ) -> tuple[Array, float, Array]:
-        gradient[:-1] += penalty * point[:-1]
-        return gradient, loss + penalty / 2 * float(np.vdot(point[:-1], point[:-1])), curvature
-
-    point = _start(problem, frame)
-    gradient, value, curvature = penalised(point, *(yield point))
-    length = np.clip(history_size // (2 * point.size * np.dtype(dtype).itemsize), *_HISTORY)
-    history: deque[tuple[Array, Array, float]] = deque(maxlen=int(length))
-    values, converged = [value], False
-    while True:
-        direction = _direction(gradient, history, _preconditioner(frame, curvature, penalty), dtype)
-        slope = float(np.vdot(gradient, direction))
-        # Without a penalty, the loss of separable rows falls to zero, and no share of it is small.
-        size = max(value, 1e-3 * frame.weight)
-        noise = 4 * float(np.finfo(dtype).eps) * size
-        is_flat = np.abs(gradient).max() <= tol * frame.weight and -slope <= tol * size
-        gain = values[-_RECENT - 1] - value if len(values) > _RECENT else np.inf
-        converged = is_flat or gain <= size * min(20 * tol, 2e5 * tol**2) or -slope <= noise
-        if converged or len(values) > problem.max_iter:
-            break
-        step = 1.0
-        for _ in range(_TRIALS):
-            trial = point + step * direction
-            found = penalised(trial, *(yield trial))
-            if found[1] <= value + 1e-4 * step * slope + noise:
-                break
-            # The lowest point of the parabola through what is known, within safe bounds.
-            lowest = -slope * step / (2 * (found[1] - value - slope * step))
-            step *= min(lowest, 0.5) if lowest > 0.1 else 0.1
-        else:
-            break
-        moved, change = (trial - point).astype(dtype), (found[0] - gradient).astype(dtype)
-        if (product := float(np.vdot(moved, change))) > 0:
-            history.append((moved, change, product))
-        point, (gradient, value, curvature) = trial, found
-        values.append(value)
-    return Solution(*frame.model(point), frame.scaling, len(values) - 1, bool(converged))
+def _centred(point: Array) -> Array:
+    """Adding the same to all classes changes no probability, and the optimum has none of it."""
+    return point - point.mean(1, keepdims=True) if point.shape[1] > 1 else point
 
 
-def _direction(
-    gradient: Array,
-    history: deque[tuple[Array, Array, float]],
-    precondition: Callable[[Array], Array],
-    dtype: Any,
-) -> Array:
-    """The two-loop recursion of L-BFGS. `history` has steps, gradients' changes, and products."""
-    direction, shares = -gradient.astype(dtype), []
-    for moved, change, product in reversed(history):
-        shares.append(float(np.vdot(moved, direction)) / product)
-        direction -= shares[-1] * change
-    direction = precondition(direction).astype(dtype)
-    if history:
-        _, change, product = history[-1]
-        direction *= product / float(np.vdot(change, precondition(change)))
-    for moved, change, product in history:
-        direction += (shares.pop() - float(np.vdot(change, direction)) / product) * moved
-    return direction
+class _Model(NamedTuple):
+    """What a worker needs of a fit. Its curvature times `rates` is a row's chance to be drawn."""
+
+    design: Design
+    coef: Array
+    at_mean: Array
+    rates: Array
+    mean: Array
+    deviation: Array
+
+
+def _refresh(passes: Passes, fits: Sequence[_Fit], label: str, step: int) -> None:
+    """Make a pass to give the unsolved fits a matrix for each class, if it is time and they fit."""
+    fits = [fit for fit in fits if fit.point is not None]
+    sizes = [fit.moments.scatter.nbytes * len(fit.curvature) for fit in fits]
+    if (
+        step not in _REFRESH
+        or sum(sizes) > class_scatter_bytes(passes.memory)
+        or any(fit.moments.scatter.ndim == 1 or len(fit.curvature) > _FEW_CLASSES for fit in fits)
+    ):
+        return
+    models = []
+    for fit in fits:
+        frame, point, fit.by_class = fit.frame, fit.point, None
+        assert point is not None
+        coef = (point[:-1] / frame.scaling.scale[:, None]).astype(fit.dtype)
+        rates = max(_ROWS_PER_FEATURE * len(coef), 2000) / fit.curvature
+        deviation = np.sqrt(np.where(fit.moments.variance > 0, fit.moments.variance, 1))
+        at_mean = point[-1] + (frame.mean - frame.center) @ coef
+        spread = (frame.mean.astype(fit.dtype), deviation.astype(fit.dtype))
+        models.append(_Model(frame.design, coef, at_mean, rates, *spread))
+    width = max(len(model.coef) for model in models)
+    work = functools.partial(_class_moments, models)
+    found = passes.sum(work, f"{label}, curvature", width=width, columns=width)
+    for fit in fits:
+        # The squared value of the rows that make up a feature's variance, times their weight.
+        spikes = found.pop(0) / fit.weight * fit.moments.variance / fit.frame.scaling.scale**2
+        moments = [found.pop(0) + fit.moments.with_weight(_FLOOR * c) for c in fit.curvature]
+        # If rounding has spoilt a matrix, the first preconditioner goes on serving.
+        with suppress(np.linalg.LinAlgError):
+            fit.by_class = ByColumn(fit.frame, moments, fit.problem.penalty + _SPIKE * spikes)
+
+
+def _class_moments(models: list[_Model], batches: Iterator[Batch]) -> list[Any]:
+    """Return for each model the sums of standardised fourth powers, then each class's moments."""
+    totals = [[Sums(len(m.coef), 0, m.coef.dtype.type) for _ in m.rates] for m in models]
+    fourths = [np.zeros(len(model.coef)) for model in models]
+    for batch in batches:
+        # Multiples of the golden ratio are spread evenly, and the same however rows are divided.
+        draws = np.arange(batch.positions.start, batch.positions.stop) * 0.6180339887498949 % 1
+        for model, sums, fourth in zip(models, totals, fourths, strict=True):
+            weights = model.design.weights[batch.positions].astype(model.coef.dtype)
+            if not (used := weights > 0).any():
+                continue
+            rows = model.design.features(batch.x[used])
+            centred = rows - model.mean
+            outputs = centred @ model.coef + model.at_mean
+            centred /= model.deviation
+            np.square(centred, out=centred)
+            np.add(fourth, weights[used] ** 2 @ np.square(centred, out=centred), out=fourth)
+            shares = special.softmax(outputs, 1) if len(sums) > 1 else special.expit(outputs)
+            curvature = shares * (1 - shares) * weights[used, None]
+            chances = np.minimum(curvature * model.rates, 1)
+            for number, drawn in enumerate(draws[used] + 1e-9 < chances.T):
+                if drawn.any():
+                    sums[number].add(rows[drawn], curvature[drawn, number] / chances[drawn, number])
+    return [
+        each
+        for fourth, sums in zip(fourths, totals, strict=True)
+        for each in (fourth, *map(Sums.finish, sums))
+    ]

@@ -13,7 +13,7 @@ from scipy import linalg
 from featurestore._base.rows import Array
 from featurestore._errors import SchemaError
 from featurestore._training.batches import require_finite
-from featurestore._training.passes import Batch, Features, Passes
+from featurestore._training.passes import MATRIX_ROWS, Batch, Features, Passes
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +65,11 @@ class Moments:
             self.target_mean + target_gap * (other.weight / weight),
             self.cross + other.cross + np.outer(between * gap, target_gap),
         )
+
+    def with_weight(self, weight: float) -> "Moments":
+        """Return the moments of the same rows, with their weights scaled to this total."""
+        share = float(weight / self.weight)
+        return replace(self, weight=weight, scatter=self.scatter * share, cross=self.cross * share)
 
     @property
     def variance(self) -> Array:
@@ -139,33 +144,33 @@ def _disjoint(weightings: list[Array]) -> tuple[list[Array], Array]:
 
 
 def _sum(requests: list[Request], batches: Iterator[Batch]) -> list[Moments]:
-    totals = [_Sums(request) for request in requests]
+    totals = [
+        Sums(r.features.width, r.targets.width if r.targets else 0, r.matrix) for r in requests
+    ]
     for batch in batches:
-        for sums in totals:
-            sums.add(batch)
+        for request, sums in zip(requests, totals, strict=True):
+            weights = request.weights[batch.positions]
+            if weights.any():
+                used: Any = slice(None) if weights.all() else weights > 0
+                y = request.targets(batch)[used] if request.targets else None
+                sums.add(request.features(batch.x[used]), weights[used], y)
     return [sums.finish() for sums in totals]
 
 
-class _Sums:
+class Sums:
     """Sums over rows less a shift near their mean, so that a large mean costs no digits."""
 
-    def __init__(self, request: Request) -> None:
-        self._request, self._dtype = request, request.matrix or np.float64
-        width, targets = request.features.width, request.targets.width if request.targets else 0
+    def __init__(self, width: int, targets: int, matrix: Any) -> None:
+        self._dtype = matrix or np.float64
         self._weight = 0.0
         self._shift, self._sum = np.zeros((2, width))
         self._target_shift, self._target_sum = np.zeros((2, targets))
-        self._scatter = np.zeros((width, width) if request.matrix else width, self._dtype, "F")
+        self._scatter: Array = np.zeros((width, width) if matrix else width, self._dtype, "F")
         self._cross = np.zeros((width, targets))
+        self._pending: list[Array] = []
 
-    def add(self, batch: Batch) -> None:
-        request = self._request
-        weights = request.weights[batch.positions]
-        if not weights.any():
-            return
-        used: Any = slice(None) if weights.all() else weights > 0
-        weights, rows = weights[used].astype(np.float64), request.features(batch.x[used])
-        y = request.targets(batch)[used] if request.targets else np.empty((len(rows), 0))
+    def add(self, rows: Array, weights: Array, y: Array | None = None) -> None:
+        weights, y = weights.astype(np.float64), np.empty((len(rows), 0)) if y is None else y
         with np.errstate(all="ignore"):  # Values that are not finite are reported after the pass.
             if not self._weight:
                 # A median is one of the values, so a constant feature sums to exactly zero.
@@ -177,13 +182,22 @@ class _Sums:
             self._cross += rows.T @ (weights[:, None] * y)
             if (weights != 1).any():
                 rows *= np.sqrt(weights).astype(self._dtype)[:, None]
-            if request.matrix:
-                syrk = linalg.get_blas_funcs("syrk", dtype=self._dtype)
-                syrk(1, rows.T, beta=1, c=self._scatter, overwrite_c=True)
-            else:
+            if self._scatter.ndim == 1:
                 self._scatter += np.einsum("ij,ij->j", rows, rows)
+            else:
+                self._pending.append(rows)
+                if sum(map(len, self._pending)) >= min(MATRIX_ROWS, len(self._scatter)):
+                    self._flush()
+
+    def _flush(self) -> None:
+        if self._pending:
+            rows = np.concatenate(self._pending) if len(self._pending) > 1 else self._pending[0]
+            syrk = linalg.get_blas_funcs("syrk", dtype=self._dtype)
+            syrk(1, rows.T, beta=1, c=self._scatter, overwrite_c=True)
+            self._pending = []
 
     def finish(self) -> Moments:
+        self._flush()
         mean, target_mean = self._sum / (self._weight or 1), self._target_sum / (self._weight or 1)
         with np.errstate(all="ignore"):
             return Moments(

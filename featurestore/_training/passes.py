@@ -19,7 +19,7 @@ from featurestore._training.data import POSITION, Data
 T = TypeVar("T")
 
 # Each batch reads and writes a whole matrix of sums, which fewer rows would not repay.
-_MATRIX_ROWS = 256
+MATRIX_ROWS = 256
 
 
 class Batch(NamedTuple):
@@ -74,7 +74,7 @@ class Passes:
         """
         data = self.data.only("x", "y") if y else self.data.only("x")
         size = batch_rows(max(width, columns, data.width()), self.memory)
-        size = max(size, min(columns, _MATRIX_ROWS))
+        size = max(size, min(columns, MATRIX_ROWS))
         shown = label if self._progress else None
         arguments = (data.first_row, self.memory, size)
         if (client := active_client()) is not None:
