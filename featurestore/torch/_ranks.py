@@ -34,28 +34,27 @@ def rank_and_size() -> tuple[int, int] | None:
 
 
 def can_agree() -> bool:
-    """Whether `from_rank_zero` has a way to reach the other ranks."""
+    """Whether `agree` has a way to reach the other ranks."""
     return has_group() or (rank_and_size() is not None and "MASTER_ADDR" in os.environ)
 
 
-def from_rank_zero(number: int, topic: str) -> int:
-    """Return rank 0's number. Every rank must call this equally often for a topic.
+def agree(number: int, topic: str) -> int:
+    """Return one rank's number on all ranks; in a process group, rank 0's.
 
     It travels through the key-value store at which the ranks met. NCCL would broadcast it through
     the current GPU, which is the same one on all ranks unless the program has set it.
     """
     if not has_group():
-        store, rank, _ = _rendezvous()
-    elif dist.get_backend() != "mpi":
-        store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
-    else:  # MPI's ranks meet without a store.
+        # These ranks need not be in step, so none waits: the first to reach a topic decides.
+        return int(_rendezvous()[0].compare_set(_new_key(topic), "", str(number)))
+    if dist.get_backend() == "mpi":  # Its ranks meet without a store.
         dist.broadcast_object_list(numbers := [number], 0)
         return numbers[0]
-    key = _new_key(f"{topic}/{has_group()}")
-    store.set(f"{key}/{rank}", str(number))
-    if has_group() and not rank:
+    store, key = dist.distributed_c10d._get_default_store(), _new_key("number")
+    store.set(f"{key}/{dist.get_rank()}", str(number))
+    if not dist.get_rank():
         # Like any collective, so that a call on rank 0 alone is not matched with a later one.
-        store.wait([f"{key}/{other}" for other in range(dist.get_world_size())])
+        store.wait([f"{key}/{rank}" for rank in range(dist.get_world_size())])
     return int(store.get(f"{key}/0"))
 
 

@@ -84,8 +84,8 @@ def test_under_torchrun_ranks_share_the_rows_before_there_is_a_group(store, on_r
         assert not dist.is_initialized()
         stored = rows_of(fst.torch.loader(store, 10, columns="row"))
         assert rows_of(fst.torch.loader(store, 10, columns="row", world_size=1)) == [*range(ROWS)]
-        if not rank:
-            next(iter(fst.torch.loader(store, 10, **OPTIONS)))  # It must not wait for rank 1.
+        if rank:
+            next(iter(fst.torch.loader(store, 10, **OPTIONS)))  # It must not wait for rank 0.
         dist.init_process_group("gloo")
         return [*epochs, rows_of(shuffled), rows_of(fst.torch.loader(store, 10, **OPTIONS))], stored
 
@@ -100,6 +100,8 @@ def test_ranks_agree_on_a_seed_in_a_group_that_cannot_send_from_the_cpu(store, o
         dist.init_process_group("cuda:gloo")  # Like NCCL, it has a backend for GPUs only.
         with pytest.raises(RuntimeError, match="cpu"):
             dist.broadcast(torch.zeros(1), 0)
+        own = store.take(slice(rank, rank + 20))  # The ranks' data need not be the same.
+        assert len(rows_of(fst.torch.loader(own, 10, **OPTIONS))) == 10
         return rows_of(fst.torch.loader(store, 10, **OPTIONS))
 
     first, second = on_ranks(2, work, group=False)

@@ -20,7 +20,7 @@ from featurestore.torch._dataset import Dataset, LazyBatch
 from featurestore.torch._loader.cursor import Cursor, from_state, order_digest, to_state
 from featurestore.torch._loader.pipeline import Pipeline
 from featurestore.torch._loader.reader import Reader
-from featurestore.torch._ranks import can_agree, from_rank_zero, has_group, rank_and_size
+from featurestore.torch._ranks import agree, can_agree, has_group, rank_and_size
 
 
 @dataclass(frozen=True)
@@ -216,9 +216,9 @@ class Loader:
                 "load that run's loader.state_dict(). Always pass a seed to a loader for a Trainer."
             )
         if self._needs_common_seed():
-            seed = from_rank_zero(cursor.order.seed, self._data)
+            seed = agree(cursor.order.seed, self._data)
             cursor = replace(cursor, order=replace(cursor.order, seed=seed))
-            # Before there is a group, rank 0 may be looking at a batch by itself.
+            # Before there is a group, one rank may be looking at a batch by itself.
             self._seed_is_drawn = not has_group()
         if skip is not None:
             whole = reader.start_of(cursor.order.seed, cursor.order.epoch, layout)

@@ -3,8 +3,8 @@
 A job has a socket pair of its own. A full socket holds the worker back, and shutting it down ends
 the job, so no stale batch can ever reach a later one.
 
-These are not DataLoader's workers, whose one queue costs about a third of the speed, whether it
-carries arrays or tensors in shared memory. benchmarks/loader.py compares them.
+These are not DataLoader's workers, whose one queue is slower, whether it carries arrays or tensors
+in shared memory. benchmarks/loader.py compares them.
 """
 
 import contextlib
