@@ -53,11 +53,16 @@ def main() -> None:
     "/usr/share/datasets/fashion-mnist.",
 )
 @click.option("--keep", metavar="PATH", help="Write the store here, and not to a temporary folder.")
-def demo(fashion_mnist: Path | None, keep: str | None) -> None:
+@click.option(
+    "--resnet50",
+    is_flag=True,
+    help="Compare ResNet-50's layers too. It needs transformers, and downloads 100 MB.",
+)
+def demo(fashion_mnist: Path | None, keep: str | None, resnet50: bool) -> None:
     """Write features once, then train sklearn, xgboost and torch on them."""
     from featurestore._cli.demo import run
 
-    run(fashion_mnist, keep, click.echo)
+    run(fashion_mnist, keep, resnet50, click.echo)
 
 
 main.add_command(export_command)

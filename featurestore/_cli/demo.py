@@ -6,11 +6,13 @@ import time
 import zlib
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import featurestore as fst
 from featurestore._base.arguments import format_size
+from featurestore._base.optional import require
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array
 from featurestore._errors import MissingDependencyError, SourceError
@@ -18,11 +20,16 @@ from featurestore._store import Store, view_of
 
 FEATURES = 1024
 CLASSES = 10
-# Every learner sees about this many rows, so small data gets more epochs.
+# The network sees about this many rows, so small data gets more epochs.
 _ROWS_TO_SEE = 40_000
+# A CPU takes about a minute to run ResNet-50 on this many small images.
+_RESNET_IMAGES = 5000
 
 
-def run(fashion_mnist: Path | None, keep: str | None, say: Callable[[str], None]) -> None:
+def run(
+    fashion_mnist: Path | None, keep: str | None, resnet50: bool, say: Callable[[str], None]
+) -> None:
+    model = _load_resnet50() if resnet50 else None
     images, labels = _digits() if fashion_mnist is None else read_fashion_mnist(fashion_mnist)
     name = "handwritten digits" if fashion_mnist is None else "Fashion-MNIST images"
     with tempfile.TemporaryDirectory(prefix="featurestore-demo-") as folder:
@@ -38,12 +45,21 @@ def run(fashion_mnist: Path | None, keep: str | None, say: Callable[[str], None]
         for learner, fit in (("sklearn", _sklearn), ("xgboost", _xgboost), ("torch", _torch)):
             start = time.perf_counter()
             try:
-                model, accuracy = fit(train, test)
+                kind, accuracy = fit(train, test)
             except MissingDependencyError:
                 say(f"  {learner:8} is not installed. Add it with: pip install {learner}")
                 continue
             seconds = time.perf_counter() - start
-            say(f"  {learner:8} {model:22} accuracy {accuracy:.3f}  ({seconds:.1f} s)")
+            say(f"  {learner:8} {kind:25} accuracy {accuracy:.3f}  ({seconds:.1f} s)")
+        if model is None:
+            say("Which column suits a linear model best? (--resnet50 compares ResNet-50's layers.)")
+            _compare(store, ["pixels", "x"], say)
+        else:
+            layers = _extract(model, images, labels, f"{folder}/resnet50.zarr")
+            say(
+                f"Which of ResNet-50's layers suits a linear model best, on {len(layers):,} images?"
+            )
+            _compare(layers, [name for name in layers.columns if name != "y"], say)
     if keep:
         say(f"Open it with: featurestore.open({keep!r})")
 
@@ -83,20 +99,56 @@ def _write(path: str, images: Array, labels: Array) -> Store:
             for start in range(0, len(members), 512):
                 pixels = members[start : start + 512].astype(np.float32) - mean
                 features = np.maximum(pixels @ weights - 0.7, 0)
-                writer.append(x=features, y=np.full(len(features), label, np.int64))
+                y = np.full(len(features), label, np.int64)
+                writer.append(x=features, y=y, pixels=members[start : start + 512])
     return fst.open(path)
 
 
-def _epochs(train: Store) -> int:
-    return min(-(-_ROWS_TO_SEE // len(train)), 8)
+def _load_resnet50() -> Any:
+    require("torch", "--resnet50")
+    transformers = require("transformers", "--resnet50")
+    transformers.logging.set_verbosity_error()
+    try:
+        return transformers.AutoModel.from_pretrained("microsoft/resnet-50")
+    except OSError as error:
+        raise SourceError(f"Cannot download ResNet-50: {error}") from error
+
+
+def _extract(model: Any, images: Array, labels: Array, path: str) -> Store:
+    """Store the mean over space of each of the four stages, for the first images at 64 px."""
+    import torch
+
+    side = round(images.shape[1] ** 0.5)
+    pixels = torch.tensor(images[:_RESNET_IMAGES] / images.max(), dtype=torch.float32)
+    mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+
+    def forward(model: Any, batch: Any) -> Any:
+        large = torch.nn.functional.interpolate(batch.view(-1, 1, side, side), 64, mode="bilinear")
+        return model((large - mean) / std)
+
+    return fst.torch.extract(
+        model,
+        torch.utils.data.TensorDataset(pixels, torch.tensor(labels[:_RESNET_IMAGES])),
+        path,
+        layers={f"layer{number + 1}": f"encoder.stages.{number}" for number in range(4)},
+        pool="mean",
+        forward=forward,
+    )
+
+
+def _compare(store: Store, columns: list[str], say: Callable[[str], None]) -> None:
+    train, test = store.split([0.8, 0.2], stratify="y")
+    table = fst.sklearn.probe(train, test, x=columns, model="ridge")
+    say("  column   features  ridge's score  alpha")
+    for name, score, alpha, _ in table.itertuples():
+        say(f"  {name:8} {store[name].shape[1]:8,}  {score:13.3f}  {alpha:,.1f}")
 
 
 def _sklearn(train: Store, test: Store) -> tuple[str, float]:
-    from sklearn.linear_model import SGDClassifier
+    from sklearn.linear_model import LogisticRegression
 
-    model = SGDClassifier(learning_rate="constant", eta0=0.002, random_state=0)
-    fst.sklearn.fit(model, train, epochs=_epochs(train), seed=0)
-    return "SGDClassifier", fst.sklearn.score(model, test)
+    model = fst.sklearn.fit(LogisticRegression(C=0.1, tol=1e-3), train)
+    return "exact LogisticRegression", fst.sklearn.score(model, test)
 
 
 def _xgboost(train: Store, test: Store) -> tuple[str, float]:
@@ -115,7 +167,7 @@ def _torch(train: Store, test: Store) -> tuple[str, float]:
         torch.nn.Linear(FEATURES, 128), torch.nn.ReLU(), torch.nn.Linear(128, CLASSES)
     )
     optimizer = torch.optim.Adam(model.parameters())
-    epochs = _epochs(train)
+    epochs = min(-(-_ROWS_TO_SEE // len(train)), 8)
     with progress_bar("Training", epochs * len(loader), enabled=True, unit="batches") as advance:
         for _ in range(epochs):
             for x, y in loader:

@@ -16,7 +16,7 @@ from featurestore._store import Store, view_of
 DAMAGED, FAILED = 1, 2
 
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-_tag_option = click.option("--tag", metavar="NAME", help="Take the store as it was at this tag.")
+tag_option = click.option("--tag", metavar="NAME", help="Take the store as it was at this tag.")
 
 
 def printable(text: str) -> str:
@@ -46,8 +46,8 @@ def _facts(store: Store) -> dict[str, Any]:
             "codec": str(spec.values.codec),
             "precision": precision_to_json(spec.precision),
             "chunk_rows": spec.values.chunk_rows,
-            "raw_bytes": spec.raw_bytes,
-            "stored_bytes": spec.stored_bytes,
+            "raw_bytes": sum(part.by_name[spec.name].raw_bytes for part in view.snapshots),
+            "stored_bytes": sum(part.by_name[spec.name].stored_bytes for part in view.snapshots),
         }
         for spec in map(view.spec, view.columns)
     }
@@ -64,7 +64,7 @@ def _facts(store: Store) -> dict[str, Any]:
 @click.command()
 @click.argument("path")
 @_json_option
-@_tag_option
+@tag_option
 def info(path: str, as_json: bool, tag: str | None) -> None:
     """Show a store's rows, columns and sizes. Only its metadata is read."""
     if as_json:
@@ -76,7 +76,7 @@ def info(path: str, as_json: bool, tag: str | None) -> None:
 @click.command()
 @click.argument("path")
 @_json_option
-@_tag_option
+@tag_option
 def verify(path: str, as_json: bool, tag: str | None) -> None:
     """Read and check every chunk, and list the damaged rows.
 

@@ -31,21 +31,23 @@ def check_estimator(estimator: Any, data: Data, options: Options) -> None:
 
 
 def check_options(models: Sequence[Any], options: Options, before: Sequence[Any] = ()) -> None:
-    """Refuse the options of `partial_fit` where the models are exact, and no step has a use."""
+    """Refuse the options of `partial_fit` for exact models and trees, if no step has a use."""
     pipelines = [list(estimators.steps_of(model)) for model in models]
-    if not all(estimators.is_linear(steps[-1]) for steps in pipelines):
+    trees = all(estimators.is_boosting(steps[-1]) for steps in pipelines)
+    if not (trees or all(estimators.is_linear(steps[-1]) for steps in pipelines)):
         return
     steps = [step for each in [before, *pipelines] for step in each]
     learners = list(filter(estimators.learns_in_batches, steps))
     unused = {
         "epochs": options.epochs != 1 and not any(map(estimators.is_iterative, learners)),
         "batch_size": options.batch_size is not None and not learners,
-        "classes": options.classes is not None,
+        "classes": options.classes is not None and not trees,
     }
     if names := [name for name, is_unused in unused.items() if is_unused]:
+        how = "in n_estimators rounds, to" if trees else "exactly, to the classes or targets in"
         raise ArgumentError(
-            f"{type(pipelines[0][-1]).__name__} is fitted exactly, to the classes or targets in "
-            f"all its rows at once, and has no use for {' or '.join(names)}. Leave that out."
+            f"{type(pipelines[0][-1]).__name__} is fitted {how} all its rows at once, and has no "
+            f"use for {' or '.join(names)}. Leave that out."
         )
 
 

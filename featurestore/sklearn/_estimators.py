@@ -79,7 +79,7 @@ def _fits_as(step: Any, kinds: tuple[Any, ...]) -> bool:
 
 def starts_afresh(step: Any) -> bool:
     """Whether fitting this last step forgets earlier fits, as scikit-learn's own `fit` does."""
-    return is_linear(step) or is_search(step)
+    return is_linear(step) or is_search(step) or is_boosting(step) or is_calibration(step)
 
 
 def forget(step: Any) -> None:

@@ -30,11 +30,11 @@ from featurestore.sklearn._fit import fit
 from featurestore.sklearn._predict import score
 
 # Of settings that score alike the first is chosen, so the most regularised comes first.
-_CS = (1e-4, 1e-3, 1e-2, 0.1, 1.0)
 _ALPHAS = tuple(np.logspace(6, -1, 15).tolist())
 _KS = (100, 50, 20, 10, 5, 3, 1)
-# A closer fit takes more passes, and changes few predictions.
-_TOLERANCE = 1e-3
+# Values of C, and their tolerance. Large ones need a closer fit and many more passes, so they are
+# tried only if the last of the small ones wins.
+_C_GRIDS = (((1e-4, 1e-3, 1e-2, 0.1, 1.0), 1e-3), ((1.0, 10.0, 100.0), 1e-4))
 # A setting is chosen on at least this many held-out rows, if there are as many.
 _CHOOSING_ROWS = 2000
 _FOLDS = 5
@@ -57,7 +57,7 @@ def probe(
 
     For each column it standardises the features, chooses a setting on `train` alone, fits all of
     `train`, and scores once on `test`. It runs on the active dask client, if there is one. On top
-    of `memory` it holds the labels, and what `fit` does or 1 KB of neighbours for each test row.
+    of `memory` it holds the labels, and what `fit` does or 3 KB of neighbours for each test row.
 
     Parameters
     ----------
@@ -193,9 +193,12 @@ class _Task:
 
 
 def _logistic(task: _Task, train: _Rows, test: _Rows) -> _Result:
-    pipeline = make_pipeline(StandardScaler(), LogisticRegression(tol=_TOLERANCE))
-    search = GridSearchCV(pipeline, {"logisticregression__C": _CS}, cv=task.folds())
-    best = task.fit(search, train).best_estimator_
+    for values, tol in _C_GRIDS:
+        pipeline = make_pipeline(StandardScaler(), LogisticRegression(tol=tol))
+        search = GridSearchCV(pipeline, {"logisticregression__C": values}, cv=task.folds())
+        best = task.fit(search, train).best_estimator_
+        if values[-1] > best[-1].C:
+            break
     return _Result(task.score(best, test), best[-1].C, best)
 
 

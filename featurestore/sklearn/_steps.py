@@ -46,8 +46,6 @@ def check_steps(steps: Sequence[Any], *, weighted: bool) -> None:
     last = steps[-1]
     if weighted and not (
         estimators.accepts(estimators.learner_of(last), "sample_weight")
-        or estimators.is_boosting(last)
-        or estimators.is_calibration(last)
         or estimators.starts_afresh(last)
     ):
         raise ArgumentError(
@@ -58,8 +56,6 @@ def check_steps(steps: Sequence[Any], *, weighted: bool) -> None:
 def _learns(step: Any) -> bool:
     return (
         estimators.learns_in_batches(step)
-        or estimators.is_boosting(step)
-        or estimators.is_calibration(step)
         or estimators.is_selector(step)
         or estimators.starts_afresh(step)
     )
@@ -97,11 +93,10 @@ def _check_incremental(estimator: Any, last: Any, data: Data, options: Options) 
             f"{data.where}: {data.name('y')} holds {data.width('y')} targets in a row, and "
             f"{type(last).__name__} learns one. Wrap it in MultiOutputRegressor."
         )
+    early = getattr(last, "early_stopping", False)
     if options.held_out is not None:
         scorer_for(estimator, options.held_out, options)
-    elif (options.patience, options.scoring) != (None, None) or getattr(
-        last, "early_stopping", False
-    ):
+    elif early or options.patience is not None or options.scoring is not None:
         raise ArgumentError(
             "patience, scoring and an estimator's early_stopping=True need rows to score on. Pass "
             "val=, for example from train, val = store.split([0.9, 0.1])."

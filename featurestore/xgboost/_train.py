@@ -75,7 +75,7 @@ def train(
         gets at least 256 MB, and on top of that keeps some bytes for each row and class.
         The default is 256 MB, and up to 2 GB more if the histograms cannot do with less.
     client
-        A `distributed.Client`. Each worker then caches and trains on its share of the rows.
+        A `distributed.Client`. Each worker then caches and trains on its partition of the rows.
 
     Raises
     ------

@@ -10,7 +10,7 @@ from scipy import sparse
 from sklearn import metrics
 from sklearn.base import clone
 from sklearn.feature_selection import SelectKBest
-from sklearn.model_selection import KFold
+from sklearn.model_selection import GridSearchCV, KFold, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
 
@@ -89,6 +89,23 @@ def test_weights_validation_and_early_stopping(store):
     assert patient.best_iteration == expected.best_iteration
 
 
+def test_searches_and_cross_validation(store):
+    model = make_pipeline(SelectKBest(), xgb.XGBClassifier(**SMALL))
+    search = GridSearchCV(model, {"selectkbest__k": [1, 3]}, cv=2, scoring="neg_log_loss")
+    expected, found = clone(search).fit(X, CODES), fit(search, store)
+    scores = found.cv_results_["mean_test_score"]
+    np.testing.assert_allclose(scores, expected.cv_results_["mean_test_score"], rtol=1e-5)
+    np.testing.assert_allclose(found.predict_proba(X), expected.predict_proba(X), atol=1e-5)
+    found = fst.sklearn.cross_val_predict(model[-1], store, cv=2)
+    np.testing.assert_array_equal(found, cross_val_predict(model[-1], X, CODES, cv=2))
+
+
+def test_a_pipeline_that_is_fitted_again_starts_afresh(store):
+    model = fit(make_pipeline(StandardScaler(), xgb.XGBClassifier(**SMALL)), store.take([0, 400]))
+    expected = clone(model[0]).fit(X).mean_
+    np.testing.assert_allclose(fit(model, store)[0].mean_, expected, rtol=1e-6)
+
+
 def test_a_class_that_is_absent_can_be_named(store):
     model = fit(xgb.XGBClassifier(**SMALL), store.filter(CODES != 1), classes=[0, 1, 2])
     assert set(model.predict(X)) == {0, 2}
@@ -104,6 +121,7 @@ def test_a_class_that_is_absent_can_be_named(store):
         (xgb.XGBClassifier(feature_types=["c"] * 6), {}, "feature_types"),
         (xgb.XGBRegressor(booster="gblinear"), {}, "Ridge"),
         (xgb.XGBRegressor(), {"y": "name"}, "real numbers"),
+        (xgb.XGBRegressor(), {"epochs": 5}, "n_estimators"),
         (xgb.XGBRanker(), {}, "qid="),
         (xgb.Booster(), {}, "fst.xgboost.train"),
     ],

@@ -68,6 +68,8 @@ def test_the_table_ranks_columns_and_holds_what_sklearn_finds(parts, model):
             assert estimator.score(*rows(test, name)) == score
             assert setting == (estimator[-1].C if model == "logistic" else estimator[-1].alpha_)
             expected = clone(estimator)
+            if model == "logistic":
+                expected[-1].set_params(solver="newton-cholesky", tol=1e-6)
         expected.fit(*rows(train, name))
         assert score == pytest.approx(expected.score(*rows(test, name)), abs=0.006)
 

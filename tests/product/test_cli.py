@@ -87,9 +87,28 @@ def test_the_demo_trains_all_three_from_one_store(path):
     found = accuracies(done.stdout)
     assert list(found) == ["sklearn", "xgboost", "torch"]
     assert min(found.values()) > 0.9
+    assert float(re.search(r"pixels +64 +(\S+)", done.stdout)[1]) > 0.9
     labels = fst.open(path)["y"][:]
     assert len(labels) == 1797
     assert (np.diff(labels) >= 0).all()
+
+
+SMALL_RESNET = """
+import transformers
+config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16, 32, 64], depths=[1] * 4)
+transformers.AutoModel.from_pretrained = lambda name: transformers.ResNetModel(config)
+import importlib
+demo = importlib.import_module("featurestore._cli.demo")
+demo._xgboost = demo._torch = demo._sklearn
+"""
+
+
+def test_the_demo_compares_the_layers_of_a_resnet():
+    done = run("demo", "--resnet50", before=SMALL_RESNET)
+    assert done.returncode == 0, done.stderr
+    rows = re.findall(r"(layer\d) +(\d+) +(\S+)", done.stdout)
+    assert [int(width) for _, width, _ in rows] == [8, 16, 32, 64]
+    assert float(rows[-1][2]) > 0.3
 
 
 HIDE_EXTRAS = """
@@ -117,12 +136,14 @@ def test_the_demo_names_a_missing_file(tmp_path):
     assert "train-images-idx3-ubyte.gz" in done.stderr
 
 
-def test_export(tmp_path):
+def test_export_and_info_take_a_glob(tmp_path):
     for number in (1, 2):
         fst.write(tmp_path / f"p{number}.zarr", {"x": [number], "y": ["a"]})
     done = run("export", tmp_path / "p*.zarr", tmp_path / "x.npy", "--columns", "x")
     assert (done.returncode, done.stdout) == (0, f"{tmp_path / 'x.npy'}: wrote 2 rows.\n")
     assert np.load(tmp_path / "x.npy").tolist() == [1, 2]
+    facts = json.loads(run("info", tmp_path / "p*.zarr", "--json").stdout)
+    assert (facts["rows"], facts["columns"]["x"]["raw_bytes"]) == (2, 16)
     done = run("export", tmp_path / "p1.zarr", tmp_path / "x.csv")
     assert (done.returncode, ".parquet or .npy" in done.stderr) == (2, True)
 
