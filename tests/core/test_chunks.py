@@ -29,7 +29,7 @@ def drop_from_page_cache(path):
 def test_every_codec_reads_chunks_that_compress_and_chunks_that_do_not(
     path, rng, monkeypatch, codec, chunk_size, noisy
 ):
-    monkeypatch.setattr(appender, "choose_codec", lambda compression, samples: codec)
+    monkeypatch.setattr(appender, "choose_codec", lambda *given: codec)
     # At 64 bytes a read has more chunks than a system call takes. At 2 MB blosc makes many blocks.
     chunks, rows = {64: (600, 1), 4096: (40, 64), "2MB": (2, 32768)}[chunk_size]
     x = rng.integers(0, 3, (chunks, rows, 16), "u4")

@@ -339,4 +339,4 @@ def test_scikit_learn_checks_the_parameters(store):
     with pytest.raises(ValueError, match="'C' parameter"):
         fit(LogisticRegression(C=-1), store)
     with pytest.raises(ValueError, match="Number of targets and number of penalties"):
-        fit(Ridge([1, 2]), store, y="values")
+        fit(Ridge(np.array([1, 2])), store, y="values")

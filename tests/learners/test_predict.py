@@ -62,7 +62,7 @@ def test_probabilities_of_several_targets(store):
     ("model", "y", "scorings"),
     [
         (LogisticRegression(), "y", [None, "f1_macro", "neg_log_loss", "roc_auc_ovr"]),
-        (LogisticRegression(), "y", [make_scorer(f1_score, average="weighted")]),
+        (LogisticRegression(), "y", [make_scorer(f1_score, average="weighted", pos_label=None)]),
         (LogisticRegression(), "y", [["accuracy", "balanced_accuracy"]]),
         (LogisticRegression(), "flag", ["roc_auc", "average_precision", "neg_brier_score"]),
         (make_pipeline(StandardScaler(), RidgeClassifier()), "flag", [None, "roc_auc"]),
