@@ -11,7 +11,7 @@ import numpy as np
 from featurestore._base.optional import require
 from featurestore._base.rows import Array, Ragged, Rows
 from featurestore._errors import SchemaError
-from featurestore._format.schema import BYTES
+from featurestore._format.schema import BYTES, without_unit
 from featurestore._plan.view import View
 from featurestore._read.scan import scan
 
@@ -66,7 +66,7 @@ def _item_type(view: View, name: str) -> Any:
     if spec.is_text:
         return pa.binary() if spec.data_type == BYTES else pa.string()
     try:
-        return pa.from_numpy_dtype(np.dtype(_WIDER.get(spec.data_type, spec.dtype)))
+        return pa.from_numpy_dtype(_wider(spec.dtype))
     except NotImplementedError:
         raise SchemaError(
             f"{view.location}: column {name!r} holds {spec.data_type}, which Arrow and Parquet "
@@ -86,8 +86,16 @@ def _array(view: View, name: str, rows: Rows) -> Any:
     return array
 
 
+def _wider(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    if dtype.kind not in "mM":
+        return dtype
+    # pyarrow ignores the multiple in a unit such as "10s".
+    plain = f"{without_unit(dtype.name)}[{np.datetime_data(dtype)[0]}]"
+    return np.dtype(_WIDER.get(plain, plain))
+
+
 def _widened(view: View, name: str, values: Array) -> Array:
-    wider = values.astype(_WIDER.get(view.spec(name).values.data_type, values.dtype), copy=False)
+    wider = values.astype(_wider(values.dtype), copy=False)
     if values.dtype.kind in "mM":
         # NumPy wraps around silently, and so does pyarrow, whose dates are 32 bits of days.
         counts = wider.view(np.int64)

@@ -199,3 +199,9 @@ def test_a_store_named_like_a_file_gets_a_warning(store, tmp_path):
         fst.write(tmp_path / "out.parquet", store.select("id"))
     with warnings.catch_warnings(action="error"):
         assert len(fst.write(tmp_path / "out.parquet", store.select("id"), mode="a")) == 2 * ROWS
+
+
+@pytest.mark.parametrize("dtype", ["M8[10s]", "M8[2D]", "m8[15m]", "m8[20ms]"])
+def test_a_unit_with_a_multiple_keeps_its_times(path, dtype):
+    times = np.array([3, -7], dtype)
+    assert pa.table(fst.write(path, {"t": times}))["t"].to_pylist() == times.tolist()
