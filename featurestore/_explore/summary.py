@@ -51,7 +51,8 @@ class Summary:
 
 def store_summary(view: View) -> Summary:
     summary = _summary(view)
-    each, together = held_bytes(view.snapshots[0]) if len(view.snapshots) == 1 else ({}, 0)
+    first, *others = view.snapshots
+    each, together = ({}, 0) if others else held_bytes(first.storage)
     if not each:
         return summary
     shown = [f"{printable(name)} ({format_size(size)})" for name, size in each.items()]

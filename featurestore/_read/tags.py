@@ -77,12 +77,13 @@ def unknown_tag_error(snapshot: Snapshot, name: str) -> UnknownTagError:
     )
 
 
-def held_bytes(snapshot: Snapshot) -> tuple[dict[str, int], int]:
+def held_bytes(storage: Storage) -> tuple[dict[str, int], int]:
     """Return the bytes of each tag that the store does not share, and those of all together."""
-    names = tag_order(snapshot.storage)
-    if not names or not os.path.isdir(tags := f"{snapshot.location}/{TAGS}"):
+    names = tag_order(storage)
+    if not names or not os.path.isdir(tags := f"{storage.location}/{TAGS}"):
         return {}, 0
-    shared = dict(item for a in snapshot.arrays for item in _files(f"{snapshot.location}/{a.name}"))
+    arrays = [name for name in storage.list_folder("") or () if not name.startswith(".")]
+    shared = dict(item for name in arrays for item in _files(f"{storage.location}/{name}"))
     each: dict[str, int] = {}
     together: dict[int, int] = {}
     for name in names:

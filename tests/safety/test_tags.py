@@ -81,6 +81,12 @@ def test_the_summary_shows_what_each_tag_holds_beyond_the_store(path, rng):
     assert "a&b" not in repr(store["x"])
 
 
+def test_a_view_does_not_change_what_a_tag_is_said_to_hold(path, tagged):
+    store = fst.open(path)
+    note = re.search("Tags: .*", repr(store))[0]
+    assert note in repr(store.select("r").explode())
+
+
 def test_untag_frees_the_room_and_leaves_what_is_not_ours(path, tagged):
     fst.untag(path, "v1")
     assert sorted(os.listdir(path)) == ["r", "r_offsets", "s", "x", "zarr.json"]
