@@ -10,7 +10,10 @@ import numpy as np
 import featurestore as fst
 from featurestore._base.arguments import DEFAULT_MEMORY
 from featurestore._cli.inspecting import printable
+from featurestore._format.schema import TEXT
 from featurestore._storage.base import refuse_url
+from featurestore._store import view_of
+from featurestore._write.values import kind_of
 
 _store = click.argument("store")
 _memory = click.option("--memory", default=DEFAULT_MEMORY, show_default=True, metavar="SIZE")
@@ -39,9 +42,11 @@ def _pairs(items: Sequence[str], form: str) -> dict[str, str]:
 def update(store: str, table: str, on: str, insert: bool, text: Sequence[str], memory: str) -> None:
     """Change rows to the values in a CSV or Parquet TABLE, by key."""
     refuse_url(store, "update")
+    view = view_of(fst.open(store), "STORE")
     # A key such as 007 must not be read as a number.
-    as_text = [*text, on] if fst.open(store)[on].dtype == object else text
-    source = fst.table(table, text=as_text)
+    as_text = [*text, on] if view.spec(on).values.data_type == TEXT else text
+    kinds = {kind_of(view.spec(name).values.data_type) for name in view.columns}
+    source = fst.table(table, text=as_text, keep_types=not kinds <= {"numbers", "text"})
     _report(store, fst.update(store, source, on=on, insert=insert, memory=memory))
 
 
@@ -61,7 +66,9 @@ def delete(store: str, rows: Sequence[str], on: str | None, memory: str) -> None
                 raise ValueError(f"the store has {len(current):,} rows, numbered from 0")
             chosen = np.concatenate([np.arange(*r) if r[1:] else r for r in ranges])
         else:
-            keys = np.array(rows, object).astype(current[on].dtype)
+            keys, dtype = np.array(rows, object), current[on].dtype
+            # lookup reads dates itself. NumPy would cut one down to the column's unit.
+            keys = keys.astype(dtype) if dtype.kind in "iuf" else keys
             chosen = current.lookup(keys, column=on, memory=memory).indices
     except fst.FeatureStoreError:
         raise

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
 from oracles import assert_holds, tree
@@ -63,3 +64,14 @@ def test_a_mistake_changes_nothing(run, path, arguments, message):
     before = tree(path)
     assert message in run(*arguments, code=2)
     assert tree(path) == before
+
+
+def test_dates_and_bytes_are_updated_from_parquet_and_matched_exactly(run, path, tmp_path):
+    days = np.datetime64("2020-01-01") + np.arange(8).astype("m8[D]")
+    fst.add_columns(path, {"day": days, "raw": [b"%d" % n for n in range(8)]})
+    fixes = fst.write(tmp_path / "fixes", {"raw": [b"0"], "day": days[7:]})
+    fixes.export(tmp_path / "fixes.parquet")
+    run("update", tmp_path / "fixes.parquet", "--on", "raw")
+    assert "no row has" in run("delete", "--on", "day", "2020-01-02T10:00", code=2)
+    run("delete", "--on", "day", "2020-01-03")
+    assert fst.open(path)["day"][:].tolist() == days[[7, 1, 3, 4, 5, 6, 7]].tolist()
