@@ -1,8 +1,9 @@
 """Sources that are already in this process: arrays, views, dask arrays and iterators."""
 
+import functools
 import hashlib
 import mmap
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -17,7 +18,7 @@ from featurestore._plan.view import View
 from featurestore._read.blocks import Blocks, align
 from featurestore._read.rows import read
 from featurestore._read.scan import make_plan, read_blocks
-from featurestore._write.features import NamedFeatures
+from featurestore._write.features import NamedFeatures, stored_names, with_names
 from featurestore._write.options import WriteOptions
 from featurestore._write.values import UnfitError, as_array, as_columns, as_ragged, labels_of
 
@@ -143,9 +144,20 @@ class Viewed(Source):
     def batches(self, start: int, options: WriteOptions) -> Batches:
         if len(self.view):
             order = Order(options.memory, self._seed is not None, self._seed or 0)
-            yield from read_blocks(make_plan(self.view, order), start)
+            features = self._features()
+            with closing(read_blocks(make_plan(self.view, order), start)) as blocks:
+                yield from map(functools.partial(with_names, features=features), blocks)
         elif self.view.columns:
             yield read(self.view)
+
+    def _features(self) -> dict[str, Sequence[str]]:
+        """Return the names of each column's features, where the stores that have any agree."""
+        features: dict[str, Sequence[str]] = {}
+        for name in self.view.columns:
+            arrays = (snapshot.by_name[name].values for snapshot in self.view.snapshots)
+            if len(known := {tuple(stored_names(array)) for array in arrays} - {()}) == 1:
+                features[name] = known.pop()
+        return features
 
 
 class Stored(Viewed):

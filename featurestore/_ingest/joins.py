@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from featurestore._base.rows import Array, Indices, dense
 from featurestore._errors import MissingKeyError, RowIndexError, SchemaError
 from featurestore._format.schema import ColumnSpec
 from featurestore._format.snapshot import Snapshot
-from featurestore._ingest.arrays import Arrays
+from featurestore._ingest.arrays import Iterated
 from featurestore._ingest.base import Source
 from featurestore._ingest.spooling import conformed, spooled
 from featurestore._plan.view import View, concat, index_array
@@ -113,18 +114,34 @@ def joined(
             if unfilled := [name for name in names if name not in fill]:
                 advice = f"Or give {listing(unfilled)} a value for such rows, with fill=."
                 raise absent_error(where, on, keys[absent], advice)
-            row = Arrays({name: _one_row(values.spec(name), fill[name]) for name in names})
-            filler = stack.enter_context(conformed(row, values, stored.location, options))
-            positions[absent], values = len(values), concat([values, filler])
+            filler = stack.enter_context(_filler(values, fill, stored.location, options))
+            values = concat([values, filler]) if len(values) else filler
+            positions[absent] = len(values) - 1
         yield values.take(positions)
+
+
+def _filler(
+    values: View, fill: Mapping[str, Any], beside: PathLike, options: WriteOptions
+) -> contextlib.AbstractContextManager[View]:
+    """Return a view that ends in a row of `fill`. The first row of `values` sets its types."""
+    row = {name: _one_row(values.spec(name), fill[name]) for name in values.columns}
+    # Where the values come from a store, its precision is not that of the new columns.
+    precision = {n: p for n, p in options.precision.items() if values.spec(n).precision == p}
+    rows = Iterated([read(values.take(slice(1))), row])
+    return spooled(rows, beside, replace(options, precision=precision, ragged=frozenset()))
 
 
 def _one_row(column: ColumnSpec, value: Any) -> Any:
     """A single value fills a whole row, and a float need not be exact in the column's dtype."""
-    if column.is_ragged or np.ndim(value):
+    if column.is_ragged:
         return [value]
-    if column.dtype.kind == "f" and isinstance(value, float):
-        value = column.dtype.type(value)
+    if column.dtype.kind == "f" and (given := np.asarray(value)).dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            rounded = given.astype(column.dtype)
+        # One that would overflow is left as it is, for the column to refuse.
+        value = rounded[()] if (np.isinf(rounded) == np.isinf(given)).all() else value
+    if np.ndim(value):
+        return [value]
     return np.full((1, *column.values.row_shape), np.array(value, object), object)
 
 

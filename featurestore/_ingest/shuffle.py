@@ -31,6 +31,7 @@ from featurestore._ingest.spooling import read_source, spooled
 from featurestore._plan.budget import INDEX_BYTES, sort_memory
 from featurestore._plan.view import View
 from featurestore._storage.local import PathLike
+from featurestore._write.features import feature_names, reordered, with_names
 from featurestore._write.options import WriteOptions
 from featurestore._write.transaction import Transaction
 from featurestore._write.values import UnfitError, as_array, as_ragged
@@ -73,21 +74,28 @@ class Shuffled(Source):
             return
         options = replace(options, memory=sort_memory(options.memory))
         with closing(read_source(self.source, options, "Reading")) as batches:
-            keyed = _keyed(batches, np.random.PCG64(seed), options)
+            features: dict[str, list[str]] = {}
+            keyed = _keyed(batches, np.random.PCG64(seed), options, features)
             with closing(_Sort(self.beside, options).sorted(keyed, 0, 2**64)) as windows:
                 for window in windows:
                     del window[_KEY]
-                    yield window
+                    yield with_names(window, features)
                     del window
 
 
-def _keyed(batches: Batches, keys: np.random.PCG64, options: WriteOptions) -> Iterator[Batch]:
+def _keyed(
+    batches: Batches, keys: np.random.PCG64, options: WriteOptions, features: dict[str, list[str]]
+) -> Iterator[Batch]:
+    """`features` gets the names in each column's first table, by which later ones are aligned."""
     for batch in batches:
         columns: Batch = {}
         for name, value in batch.items():
             try:
                 ragged = name in options.ragged or isinstance(value, Ragged)
                 columns[name] = as_ragged(value) if ragged else as_array(value)
+                names = [] if ragged or not len(columns[name]) else feature_names(value)
+                if names and len(first := features.setdefault(name, names)) == len(names):
+                    columns[name] = reordered(name, dense(columns[name]), names, first)
             except UnfitError as error:
                 raise SchemaError(f"Column {name!r} {error}. {error.advice}") from None
         check_equal_counts({name: len(rows) for name, rows in columns.items()})

@@ -1,12 +1,12 @@
 """The names of a column's features, which keep a table's columns in one order across appends."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from featurestore._base.arguments import listing
-from featurestore._base.rows import Array
+from featurestore._base.rows import Array, Batch, dense
 from featurestore._errors import warn
 from featurestore._format.schema import ArraySpec
 from featurestore._write.values import UnfitError, labels_of
@@ -46,20 +46,41 @@ def aligned(spec: ArraySpec, value: Any, rows: Array) -> tuple[ArraySpec, Array]
 
     `rows` are the values of `value`. Anything without names goes by position.
     """
+    if not (names := feature_names(value)) or rows.shape[1:] != spec.row_shape:
+        return spec, rows
+    if stored := stored_names(spec):
+        return spec, reordered(spec.name, rows, names, stored)
+    record = json.loads(spec.provenance or "{}")
+    record[_KEY] = len(names) if names == list(map(str, range(len(names)))) else names
+    return replace(spec, provenance=json.dumps(record)), rows
+
+
+def stored_names(spec: ArraySpec) -> list[str]:
+    """Return the names of an array's features, or none if no table has given them."""
+    known = json.loads(spec.provenance or "{}").get(_KEY, ())
+    return list(map(str, range(known) if isinstance(known, int) else known))
+
+
+def with_names(batch: Batch, features: Mapping[str, Sequence[str]]) -> dict[str, Any]:
+    """Return a batch in which these columns say which features they hold."""
+    named = {name: NamedFeatures(dense(batch[name]), own) for name, own in features.items()}
+    return {**batch, **named}
+
+
+def feature_names(value: Any) -> list[str]:
+    """Return the names of a table's features, or none if they do not tell its features apart."""
     labels = value.names if isinstance(value, NamedFeatures) else labels_of(value)
     names = list(map(str, labels or ()))
-    if not names or len(set(names)) < len(names) or rows.shape[1:] != spec.row_shape:
-        return spec, rows
-    record = json.loads(spec.provenance or "{}")
-    numbers = list(map(str, range(len(names))))
-    if _KEY not in record:
-        record[_KEY] = len(names) if names == numbers else names
-        return replace(spec, provenance=json.dumps(record)), rows
-    if (stored := numbers if record[_KEY] == len(names) else record[_KEY]) == names:
-        return spec, rows
+    return names if len(set(names)) == len(names) else []
+
+
+def reordered(column: str, rows: Array, names: list[str], stored: list[str]) -> Array:
+    """Return rows whose features have these `names` in the order of the `stored` names."""
+    if names == stored:
+        return rows
     places = {name: place for place, name in enumerate(names)}
     if not (missing := [name for name in stored if name not in places]):
-        return spec, rows[:, [places[name] for name in stored]]
+        return rows[:, [places[name] for name in stored]]
     problem = f"has the features {listing(missing, 3)}, which this batch lacks"
     if any(places.get(name, place) != place for place, name in enumerate(stored)):
         raise UnfitError(
@@ -67,7 +88,7 @@ def aligned(spec: ArraySpec, value: Any, rows: Array) -> tuple[ArraySpec, Array]
             "Give each batch the same features, or pass .to_numpy() to go by position.",
         )
     warn(
-        f"Column {spec.name!r} {problem}, so its features are matched by position. Pass "
+        f"Column {column!r} {problem}, so its features are matched by position. Pass "
         ".to_numpy() if that is meant."
     )
-    return spec, rows
+    return rows

@@ -6,6 +6,7 @@ import tracemalloc
 from collections import Counter
 
 import numpy as np
+import pandas as pd
 import pytest
 from oracles import assert_holds
 from scipy import stats
@@ -19,6 +20,14 @@ from featurestore._write.options import WriteOptions
 
 def in_memory_order(count, seed):
     return np.argsort(np.random.PCG64(seed).random_raw(count))
+
+
+def test_the_features_of_tables_are_aligned_by_name(path):
+    table = pd.DataFrame({"u": [1, 1], "v": [2, 2]})
+    other = {"x": table[["v", "u"]]}
+    fst.write(path, iter([{"x": table}, other]), shuffle=True)
+    fst.write(path, other, mode="a")
+    assert fst.write(path, other, mode="a", shuffle=True)["x"][:].tolist() == [[1, 2]] * 8
 
 
 def test_every_order_of_a_few_rows_is_equally_likely(path):

@@ -174,6 +174,42 @@ def test_fill_stands_in_for_the_keys_that_a_join_lacks(path):
     assert_tidy(path)
 
 
+def test_a_fill_is_not_rounded_as_the_store_that_the_values_come_from(path, tmp_path):
+    fst.write(path, {"id": [1, 2]})
+    data = {"id": [2], "h": [1.0], "q": [[0.0, 0.0]]}
+    given = fst.write(tmp_path / "given", data, precision={"h": "bfloat16", "q": "int8"})
+    new = fst.add_columns(path, given, on="id", fill={"h": 999, "q": np.inf})
+    assert contents(new.select("h", "q")) == {"h": [999, 1], "q": [[np.inf] * 2, [0, 0]]}
+
+
+def test_a_join_and_a_copy_keep_the_names_of_features(path, tmp_path):
+    table = pd.DataFrame({"u": [1, 1], "v": [2, 2]})
+    fst.write(path, {"id": [1, 2]})
+    joined = fst.add_columns(path, {"id": [2, 1], "x": table}, on="id")
+    fst.write(tmp_path / "copy", joined)
+    for each in path, tmp_path / "copy":
+        new = fst.update(each, {"x": table[["v", "u"]]}, rows=[0, 1])
+        assert new["x"][:].tolist() == [[1, 2], [1, 2]]
+
+
+def test_a_fill_beside_items_or_no_rows(path, tmp_path):
+    fst.write(path, {"id": [1, 2]})
+    items = fst.write(tmp_path / "given", {"id": [2, 3], "t": [[5], []]}, ragged="t").explode()
+    fst.add_columns(path, items, on="id", fill=dict.fromkeys(["t", "row", "position"], -1))
+    new = fst.add_columns(path, {"id": [], "note": []}, on="id", fill={"note": ""})
+    assert contents(new.select("t", "row")) == {"t": [-1, 5], "row": [-1, 0]}
+    assert new["note"][:].tolist() == ["", ""]
+
+
+def test_a_fill_of_floats_is_rounded_and_does_not_overflow(path):
+    fst.write(path, {"id": [1, 2]})
+    given = {"id": [2], "h": np.ones((1, 2), "f2")}
+    with pytest.raises(fst.SchemaError, match="float16"):
+        fst.add_columns(path, given, on="id", fill={"h": 1e9})
+    new = fst.add_columns(path, given, on="id", fill={"h": [0.1, 0.2]})
+    assert new["h"][0].tolist() == np.array([0.1, 0.2], "f2").tolist()
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
