@@ -97,7 +97,8 @@ def probe(
     for ours, theirs in columns.values():
         theirs.data.require_features(ours.data.width())
         require_same_kind(ours.data, theirs.data)
-    task = _Task.of(*(rows.data for rows in columns[names[0]]), y, budget, progress)
+    ours, theirs = columns[names[0]]
+    task = _Task.of(ours.data, theirs.data, y, budget, progress)
     if model == "logistic" and not task.classify:
         raise SchemaError(
             f"{views[0].location}: column {y!r} holds quantities, and logistic regression needs "
