@@ -265,7 +265,7 @@ def test_update_attrs_keeps_the_others(path, store):
 
 
 @pytest.mark.parametrize(
-    "edit", ["a['note'] = 1", "a.update(b=1)", "del a['c']", "a['c']['layers'].append(2)"]
+    "edit", ["a['note'] = 1", "a.update(b=1)", "del a['c']", "a['c']['layers'] = [2]"]
 )
 def test_changing_the_copy_of_the_attrs_warns(path, edit):
     store = fst.write(path, {"y": [0]}, attrs=(attrs := {"c": {"layers": [1]}}))
@@ -275,6 +275,16 @@ def test_changing_the_copy_of_the_attrs_warns(path, edit):
     with warnings.catch_warnings(action="error"):
         for own in (copy.deepcopy(store.attrs), pickle.loads(pickle.dumps(store.attrs))):
             exec(edit, {"a": own})
+
+
+def test_attrs_can_be_saved_wherever_a_dict_can(path, tmp_path):
+    import torch
+    import yaml
+
+    store = fst.write(path, {"y": [0]}, attrs=(attrs := {"c": {"layers": [1]}}))
+    torch.save([store.attrs, store.attrs["c"]["layers"]], tmp_path / "checkpoint.pt")
+    assert torch.load(tmp_path / "checkpoint.pt", weights_only=True) == [attrs, [1]]
+    assert yaml.safe_dump(store.attrs) == yaml.dump(store.attrs) == yaml.dump(attrs)
 
 
 def test_drop_deletes_only_those_columns(path, store):
