@@ -158,11 +158,11 @@ def test_a_reused_output_buffer_and_autocast(tmp_path, images):
 def test_writing_overlaps_the_next_forward_pass(path, images, monkeypatch):
     model, append, threads = Net(), Transaction.append, set()
 
-    def slow_append(transaction, batch):
+    def slow_append(transaction, batch, **options):
         threads.add(threading.current_thread())
         wait_until(lambda: model.seen >= min(transaction.rows + 20, ROWS))
         assert model.seen <= transaction.rows + 20
-        append(transaction, batch)
+        append(transaction, batch, **options)
 
     monkeypatch.setattr(Transaction, "append", slow_append)
     assert len(fst.torch.extract(model, images, path, batch_size=10)) == ROWS

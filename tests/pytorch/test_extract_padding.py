@@ -141,6 +141,25 @@ def test_attention_maps_are_pooled_over_real_pairs_and_cannot_be_ragged(tmp_path
         fst.torch.extract(model, TEXTS, tmp_path / "b", collate_fn=collate(), ragged="x")
 
 
+def test_padded_samples_in_batches_of_one(path):
+    model = Apply(lambda ids, attention_mask: TABLE[ids].cumsum(1).mT)
+    dataset = TensorDataset(*padded(TEXTS[::-1], "left"), torch.zeros(len(TEXTS)))
+    assert_as_alone(path, model, dataset, [TABLE[t].cumsum(0) for t in TEXTS[::-1]], batch_size=1)
+
+
+@pytest.mark.parametrize("layer", ["", "layers.0"])
+def test_the_transformer_of_torch(path, layer):
+    warnings.filterwarnings("ignore", ".*nested tensors")
+    block = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    model = nn.TransformerEncoder(block, 2).eval()
+    ids, mask = padded(TEXTS)
+    samples = [
+        {"src": TABLE[i], "src_key_padding_mask": m == 0} for i, m in zip(ids, mask, strict=True)
+    ]
+    expected = [model.get_submodule(layer)(TABLE[ids][None])[0] for ids in TEXTS]
+    assert_as_alone(path, model, samples, expected, layer=layer)
+
+
 def test_a_mask_with_gaps(path):
     ids, mask = torch.tensor([[1, 2, 3, 4]] * 2), torch.tensor([[1, 0, 1, 0], [0, 1, 0, 1]])
     model = Apply(lambda ids, attention_mask: TABLE[ids])

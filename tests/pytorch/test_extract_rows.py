@@ -127,6 +127,21 @@ class TestInBatches:
         torch.manual_seed(0)
         close(store["x"][:], torch.cat([model(X[:5]), model(X[5:])]))
 
+    def test_a_dataset_that_makes_whole_batches(self, path):
+        class Batched(TensorDataset):
+            def __getitems__(self, rows):
+                return X[rows]
+
+        close(
+            fst.torch.extract(nn.Tanh(), Batched(X), path, collate_fn=lambda b: b)["x"][:], X.tanh()
+        )
+
+    def test_a_lazy_model_that_collate_fn_calls_too(self, path):
+        model = nn.Sequential(nn.Tanh(), nn.LazyLinear(2))
+        options = {"collate_fn": lambda samples: model[0](torch.stack(samples)), "batch_size": 4}
+        store = fst.torch.extract(model, X, path, layers=["0", "1"], **options)
+        close(store["1"][:], model(X.tanh()))
+
     def test_batches_that_are_objects(self, path):
         def collate(samples):
             return types.SimpleNamespace(x=torch.stack(samples))

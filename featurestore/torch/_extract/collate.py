@@ -60,7 +60,7 @@ class Collate:
                 return Feed([checked])
             self._apart = True
         return Feed(
-            [self._collated([sample]) for sample in samples],
+            [self._collated(samples[row : row + 1]) for row in range(len(samples))],
             "collate_fn gives a sample other values in a batch than by itself: it may pad with no "
             "mask or lengths, sort the batch, or draw random numbers.",
         )
@@ -127,7 +127,7 @@ class Collate:
         compared = range(rows) if opaque or self._seen < _COMPARED else sorted(few)
         self._seen += rows
         try:
-            singles = {row: self._collated([samples[row]]) for row in compared}
+            singles = {row: self._collated(samples[row : row + 1]) for row in compared}
         except FeatureStoreError:
             raise
         except Exception:

@@ -124,7 +124,7 @@ class NewColumns:
         stored = read(View.of(target).select(names), np.arange(start, stop), cached=True)
         for name, values in stored.items():
             rows = values.tolist() if isinstance(values, Ragged) else values
-            if target.by_name[name].precision is None and not agree(rows, batch[name], 0):
+            if target.by_name[name].precision is None and not agree(rows, batch[name], 1e-6):
                 self._has_warned = True
                 warn(
                     f"{target.location}: the dataset's {name!r} differs from the store's in the "

@@ -40,9 +40,9 @@ def agree(
     pairs = [(to_array(a), to_array(b)) for a, b in zip(ours, theirs, strict=True)]
     if any(a.shape != b.shape for a, b in pairs):
         return False
-    a, b = (np.concatenate([pair[side].ravel() for pair in pairs]) for side in (0, 1))
-    if not a.size:
+    if all(np.array_equal(a, b) for a, b in pairs):
         return True
+    a, b = (np.concatenate([pair[side].ravel() for pair in pairs]) for side in (0, 1))
     if not {a.dtype.kind, b.dtype.kind} & set("fc") or {a.dtype.kind, b.dtype.kind} & set("OSUTM"):
         # Rounding can flip the odd argmax.
         return bool(np.mean(a != b) <= tolerance)

@@ -130,7 +130,8 @@ class Passes:
         model = forward.model
         self._dtypes = {weight.dtype for weight in model.parameters()}
         self._started = self._ran_in_full = False
-        self._pass: _Pass
+        # None between passes, when a dataset or a pooling function may call the model.
+        self._pass: _Pass | None = None
         for column, name in forward.layers.items():
             layer = model.get_submodule(name)
             before, after = (functools.partial(f, column) for f in (self._enter, self._capture))
@@ -155,13 +156,15 @@ class Passes:
         values = map_leaves(self._copied, inputs.values)
         # Only a whole pass shows that a layer runs twice. That waits for a cheap, single row.
         stops_early = self._ran_in_full or (inputs.rows > 1 and not self._started)
-        self._pass = current = _Pass(inputs, given_in(values), stops_early)
+        current = _Pass(inputs, given_in(values), stops_early)
         self._started = True
         self._see_autocast()
         with torch.no_grad():
             output = self._output(values, current)
             self._first_hooks.close()
-            found = self._layers(output, current) if forward.layers else self._named(output)
+            found = (
+                self._layers(output, current) if forward.layers else self._named(output, current)
+            )
             if isinstance(forward.pool, Mapping) and (strays := forward.pool.keys() - found):
                 raise ArgumentError(
                     f"pool names {listing(sorted(strays))}, but the features are {listing(found)}."
@@ -170,7 +173,6 @@ class Passes:
                 if callable(how := forward.pool_of(name)):
                     found[name] = features_in(how(tensor), "pool").clone()
                 self._dtypes |= {tensor.dtype, found[name].dtype}
-        del self._pass
         return Result(found, current.inputs)
 
     def _copied(self, _: Any, leaf: Any) -> Any:
@@ -179,6 +181,7 @@ class Passes:
     def _output(self, values: Any, current: _Pass) -> Any:
         forward = self.forward
         try:
+            self._pass = current
             if forward.function:
                 output = forward.function(forward.model, values)
             else:
@@ -191,6 +194,8 @@ class Passes:
             if not stored or isinstance(error, FeatureStoreError):
                 raise
             output = None
+        finally:
+            self._pass = None
         self._ran_in_full = True
         return output
 
@@ -209,23 +214,25 @@ class Passes:
             )
         return {column: current.captured[column] for column in layers}
 
-    def _named(self, output: Any) -> dict[str, Tensor]:
+    def _named(self, output: Any, current: _Pass) -> dict[str, Tensor]:
         who = "forward" if self.forward.function else "The model"
         is_columns = self.forward.function and type(output) is dict and output
-        given = self._pass.given
         # Copies, as the model may write to the same memory in its next pass.
         return {
-            name: features_in(value, who, given, by_step=self.forward.by_step(name)).clone()
+            name: features_in(value, who, current.given, by_step=self.forward.by_step(name)).clone()
             for name, value in (output if is_columns else {"x": output}).items()
         }
 
     def _enter(self, column: str, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         """Note the entries of the dicts that a layer gets, since it may add its result to them."""
-        dicts = [value for value in (*args, *kwargs.values()) if isinstance(value, Mapping)]
-        self._pass.entries[column] = given_in(dicts)
+        if self._pass is not None:
+            dicts = [value for value in (*args, *kwargs.values()) if isinstance(value, Mapping)]
+            self._pass.entries[column] = given_in(dicts)
 
     def _capture(self, column: str, _: nn.Module, args: Any, output: Any) -> None:
         current, name = self._pass, self.forward.layers[column]
+        if current is None:
+            return
         if column in current.captured:
             raise ArgumentError(
                 f"The layer {name!r} runs more than once in a forward pass, so it has no one "
@@ -240,11 +247,10 @@ class Passes:
 
     def _see_mask(self, names: tuple[str, ...], _: nn.Module, args: Any, kwargs: Any) -> None:
         """Catch a mask that is not among the inputs, as when `forward` tokenizes text."""
-        inputs = self._pass.inputs
-        if inputs.paddings:
+        if self._pass is None or (inputs := self._pass.inputs).paddings:
             return
         arguments = dict(zip(names, args, strict=False)) | kwargs
-        found: list[Padding] = find_padding(arguments, inputs.rows)
+        found = find_padding(arguments, inputs.rows)
         named = [p for p in found if any(names_padding(str(at[-1])) for at in _sources(p))]
         if named:
             paddings = [carried_over(each, inputs.values, inputs.rows) for each in named]

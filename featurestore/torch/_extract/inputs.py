@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from featurestore._base.caching import cached_property
 from featurestore.torch._extract.masks import Padding, extents
 from featurestore.torch._extract.nested import Path, is_flat, leaves, map_leaves, row_axis, take_row
 
@@ -34,7 +35,7 @@ class Inputs:
     # Each row's own inputs, where they cannot be sliced out of `values`.
     singles: Sequence[Self] = ()
 
-    @property
+    @cached_property
     def kind(self) -> Kind:
         left = right = between = False
         for padding in self.paddings:

@@ -51,11 +51,11 @@ def layer_name(model: nn.Module, layer: Any) -> str:
 
 def outermost(module: nn.Module, wanted: Callable[[nn.Module], bool]) -> Iterator[nn.Module]:
     """Yield the outermost wanted modules. Compiled code is left without hooks."""
-    if isinstance(module, torch.jit.ScriptModule):
+    if isinstance(module, torch.jit.ScriptModule) or module._compiled_call_impl is not None:
         return
     if wanted(module):
         yield module
-    elif unwrapped(module) is module and module._compiled_call_impl is None:
+    elif unwrapped(module) is module:
         for child in module.children():
             yield from outermost(child, wanted)
 

@@ -46,7 +46,8 @@ def _tensors(item: Any, key: Any = None) -> Iterator[tuple[Any, Tensor]]:
     if isinstance(item, PackedSequence):
         yield key, pad_packed_sequence(item, batch_first=True)[0]
     elif isinstance(item, Tensor):
-        yield key, item
+        # Inside `nn.TransformerEncoder`, padded rows are nested tensors.
+        yield key, torch.nested.to_padded_tensor(item, 0) if item.is_nested else item
     elif isinstance(item, Mapping):
         for name, value in item.items():
             yield from _tensors(value, name)

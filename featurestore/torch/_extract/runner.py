@@ -82,16 +82,17 @@ class Runner:
         """Return each column's rows, and the inputs with all the padding that is known."""
         result, found = None, Outputs()
         may_make_mask = self.passes.makes_masks and not inputs.paddings
-        if may_make_mask or not self._axes or self._wanted(inputs.kind, _AS_GIVEN, found):
+        if may_make_mask or not self._axes or self._wanted(inputs, _AS_GIVEN, found):
             result = self._run(inputs)
             inputs = result.inputs
-        kind, expected = inputs.kind, self._expected(inputs)
+        self._find_steps(inputs)
+        expected = self._expected(inputs)
         if result is not None:
-            self._take(result, kind, _AS_GIVEN, expected, found)
-        movable = kind.left and len(inputs.paddings) == 1 and inputs.paddings[0].axes
-        if movable and self._wanted(kind, _PADDED_ON_THE_RIGHT, found):
+            self._take(result, inputs, _AS_GIVEN, expected, found)
+        movable = inputs.kind.left and len(inputs.paddings) == 1 and inputs.paddings[0].axes
+        if movable and self._wanted(inputs, _PADDED_ON_THE_RIGHT, found):
             result = self._run(inputs.padded_on_the_right())
-            self._take(result, kind, _PADDED_ON_THE_RIGHT, expected, found)
+            self._take(result, inputs, _PADDED_ON_THE_RIGHT, expected, found)
         if missing := [name for name in self._axes if name not in found]:
             found |= {name: [] for name in missing}
             for row in range(inputs.rows):
@@ -102,23 +103,25 @@ class Runner:
                 self.why_slow = _cause(missing, inputs)
         return found, inputs
 
-    def _wanted(self, kind: Kind, way: str, found: Outputs) -> list[str]:
+    def _wanted(self, inputs: Inputs, way: str, found: Outputs) -> list[str]:
         """Return the columns that are still missing, and that this way has not got wrong."""
-        return [n for n in self._axes if n not in found and n not in self._wrong[kind, way]]
+        if inputs.rows == 1 and inputs.kind.pads:
+            return []
+        return [n for n in self._axes if n not in found and n not in self._wrong[inputs.kind, way]]
 
     def _take(
-        self, result: Result, kind: Kind, way: str, expected: Expected, found: Outputs
+        self, result: Result, inputs: Inputs, way: str, expected: Expected, found: Outputs
     ) -> None:
         """Add to `found` the columns that a pass got right."""
-        for name in self._wanted(kind, way, found):
+        for name in self._wanted(inputs, way, found):
             rows = self._axes[name].cut(result.tensors[name], result.inputs)
             if rows is not None and (
                 self._agrees(name, rows, expected)
-                or (not kind.pads and self._is_random(name, result.inputs, expected))
+                or (not inputs.kind.pads and self._is_random(name, inputs, expected))
             ):
                 found[name] = rows
             else:
-                self._wrong[kind, way].add(name)
+                self._wrong[inputs.kind, way].add(name)
 
     def _run(self, inputs: Inputs) -> Result:
         result, forward = self.passes(inputs), self._forward
@@ -165,21 +168,21 @@ class Runner:
 
     # ---- Checks
 
+    def _find_steps(self, inputs: Inputs) -> None:
+        """Run half a row, which shows the axes of the steps even if no row is padded yet."""
+        if inputs.paddings and inputs.paddings[0].steps > 1 and not self._has_halved:
+            self._has_halved, shortfalls = True, inputs.shortfalls()
+            with self._trial():
+                self._run(inputs.row(shortfalls.index(min(shortfalls))).halved())
+
     def _expected(self, inputs: Inputs) -> Expected:
         """Run a few rows alone, if no batch like this one has been checked."""
         kind, shortfalls = inputs.kind, inputs.shortfalls()
-        if kind.masked and not self._has_halved and inputs.paddings[0].steps > 1:
-            # Shows which axes hold steps, even if no row of the first batches is padded.
-            self._has_halved = True
-            with self._trial():
-                self._run(inputs.row(shortfalls.index(min(shortfalls))).halved())
         most = max(shortfalls)
         # More padding can show an effect that a little hid in the rounding.
-        is_new = kind not in self._checked or most > 2 * self._checked[kind]
-        if not is_new or (inputs.rows == 1 and not kind.pads):
+        if inputs.rows == 1 or (kind in self._checked and most <= 2 * self._checked[kind]):
             return {}
-        if inputs.rows > 1:
-            self._checked[kind] = most
+        self._checked[kind] = most
         expected = {}
         for row in sorted({0, inputs.rows - 1, shortfalls.index(most)}):
             with self._trial():
