@@ -69,3 +69,31 @@ def resnet50():
 def wav2vec2():
     tiny = {"hidden_size": 48, "num_hidden_layers": 1, "intermediate_size": 48, "conv_dim": [8] * 7}
     return _model("facebook/wav2vec2-base-960h", "Wav2Vec2", **tiny)
+
+
+def python_manual(rows):
+    """Return paragraphs of prose from Python's reference manual, which Python itself ships."""
+    from pydoc_data.topics import topics
+
+    blocks = (block for text in topics.values() for block in text.split("\n\n"))
+    prose = (" ".join(block.split()) for block in blocks if block[:1].isupper())
+    paragraphs = sorted({p for p in prose if 120 < len(p) < 300 and p.count('"') % 2 == 0})
+    np.random.default_rng(0).shuffle(paragraphs)
+    return paragraphs[: min(rows, 10) if TINY else rows]
+
+
+def distilgpt2():
+    """Return the model and its tokenizer. The small one's tokens are single bytes."""
+    import tokenizers
+    import transformers
+
+    name = "distilbert/distilgpt2"
+    model = _model(name, "GPT2", n_embd=32, n_layer=3, n_head=2, vocab_size=257)
+    if TINY:
+        alphabet = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "<|endoftext|>"]
+        vocabulary = {token: number for number, token in enumerate(alphabet)}
+        tokenizer = transformers.GPT2Tokenizer(vocab=vocabulary, merges=[])
+    else:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer.pad_token = tokenizer.eos_token
+    return model, tokenizer
