@@ -14,6 +14,7 @@ from multiprocessing import shared_memory
 import numpy as np
 
 import featurestore as fst
+from featurestore._base.threads import limit_threads
 
 BATCH = 256
 MEMORY = 256 << 20
@@ -26,13 +27,35 @@ class Peer:
 
     # Other ways to read the same files. The quickest is used.
     ways = (None,)
+    # Peers with the same name here read the same files, which are written once.
+    files = "zarr-{chunk_rows}"
 
-    def __init__(self, path, x, y, codec, chunk_rows):
-        self.path, self.y, self.codec, self.chunk_rows = str(path), y, codec, chunk_rows
-        self.shape = x.shape
+    def __init__(self, folder, x, y, codec, chunk_rows):
+        self.path = f"{folder}/{self.files.format(chunk_rows=chunk_rows)}"
+        self.shape, self.y, self.codec, self.chunk_rows = x.shape, y, codec, chunk_rows
         self.window_rows = max(MEMORY // 3 // x[0].nbytes // chunk_rows, 1) * chunk_rows
         self.way = self.ways[0]
-        self.write(x)
+        if not os.path.exists(self.path):
+            self.write(x)
+
+    def write(self, x):
+        """A sharded Zarr array, which TensorStore writes soonest."""
+        import tensorstore
+
+        codecs = [{"name": "bytes", "configuration": {"endian": "little"}}, *self.codec.to_json(4)]
+        sharding = {"chunk_shape": [self.chunk_rows, x.shape[1]], "codecs": codecs}
+        grid = {"chunk_shape": [self.shard_rows, x.shape[1]]}
+        metadata = {
+            "shape": list(x.shape),
+            "data_type": "float32",
+            "chunk_grid": {"name": "regular", "configuration": grid},
+            "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
+        }
+        array = tensorstore.open({**self.spec(), "metadata": metadata}, create=True).result()
+        array.write(x, can_reference_source_data_indefinitely=True).result()
+
+    def spec(self):
+        return {"driver": "zarr3", "kvstore": {"driver": "file", "path": self.path}}
 
     def epoch(self, seed):
         rng = np.random.default_rng(seed)
@@ -56,12 +79,6 @@ class Peer:
     def close(self):
         pass
 
-    def zarr_codecs(self):
-        return [
-            {"name": "bytes", "configuration": {"endian": "little"}},
-            *self.codec.to_json(4),
-        ]
-
     @property
     def shard_rows(self):
         rows = SHARD_BYTES // (4 * self.shape[1])
@@ -76,46 +93,45 @@ def in_batches(x, y, rng):
 
 
 class Ours:
-    def __init__(self, path, x, y, compression):
-        self.path = str(path)
-        fst.write(path, {"x": x, "y": y}, compression={"x": compression}, progress=False)
+    def __init__(self, folder, x, y, compression, precision=None):
+        self.path, self.threads = f"{folder}/ours", CORES
+        options = {"compression": {"x": compression}, "precision": {"x": precision}}
+        fst.write(self.path, {"x": x, "y": y}, progress=False, **options)
 
     def epoch(self, seed):
-        for batch in fst.open(self.path).batches(BATCH, shuffle=True, seed=seed, memory=MEMORY):
-            yield batch["x"], batch["y"]
+        with limit_threads(self.threads):
+            for batch in fst.open(self.path).batches(BATCH, shuffle=True, seed=seed, memory=MEMORY):
+                yield batch["x"], batch["y"]
 
 
 class Memmap(Peer):
     """Uncompressed, on one thread, with a full shuffle."""
 
+    files = "memmap"
+
     def write(self, x):
         os.mkdir(self.path)
         x.tofile(f"{self.path}/x")
+        self.dtype = x.dtype
 
     def epoch(self, seed):
-        x = np.asarray(np.memmap(f"{self.path}/x", np.float32, "r", shape=self.shape))
+        x = np.asarray(np.memmap(f"{self.path}/x", self.dtype, "r", shape=self.shape))
         return in_batches(x, self.y, np.random.default_rng(seed))
+
+
+class BFloat16Memmap(Memmap):
+    """Two bytes a value. Each batch is widened to float32, as ours are."""
+
+    def write(self, x):
+        super().write((x.view(np.uint32) >> 16).astype(np.uint16))
+
+    def epoch(self, seed):
+        for halves, y in super().epoch(seed):
+            yield np.left_shift(halves, 16, dtype=np.uint32).view(np.float32), y
 
 
 class TensorStore(Peer):
     ways = ("slices", "index", "batches")
-
-    def spec(self):
-        return {"driver": "zarr3", "kvstore": {"driver": "file", "path": self.path}}
-
-    def write(self, x):
-        import tensorstore
-
-        sharding = {"chunk_shape": [self.chunk_rows, x.shape[1]], "codecs": self.zarr_codecs()}
-        grid = {"chunk_shape": [self.shard_rows, x.shape[1]]}
-        metadata = {
-            "shape": list(x.shape),
-            "data_type": "float32",
-            "chunk_grid": {"name": "regular", "configuration": grid},
-            "codecs": [{"name": "sharding_indexed", "configuration": sharding}],
-        }
-        array = tensorstore.open({**self.spec(), "metadata": metadata}, create=True).result()
-        array.write(x, can_reference_source_data_indefinitely=True).result()
 
     def open(self):
         import tensorstore
@@ -152,25 +168,48 @@ class TensorStore(Peer):
 
 
 class Zarr(Peer):
-    def write(self, x):
-        import zarr
-
-        zarr.create_array(
-            self.path,
-            data=x,
-            chunks=(self.chunk_rows, x.shape[1]),
-            shards=(self.shard_rows, x.shape[1]),
-            compressors=self.zarr_codecs()[1:] or None,
-        )
+    pipeline = "BatchedCodecPipeline"
 
     def reader(self):
         import zarr
 
-        array = zarr.open_array(self.path, mode="r")
+        with zarr.config.set({"codec_pipeline.path": f"zarr.core.codec_pipeline.{self.pipeline}"}):
+            array = zarr.open_array(self.path, mode="r")
         return lambda starts, rows, number: array.oindex[rows]
 
 
-class Annbatch(Zarr):
+class FusedZarr(Zarr):
+    pipeline = "FusedCodecPipeline"
+
+
+class Zarrista(Peer):
+    """It reads a chunk at a time, so threads fill a window, and share a cache of shard indices."""
+
+    def reader(self):
+        import zarrista
+
+        array = zarrista.Array.open(zarrista.store.FilesystemStore(self.path))
+        indices, size = array.shard_cache(), self.chunk_rows
+        windows = [np.empty((self.window_rows, self.shape[1]), np.float32) for _ in range(2)]
+
+        def read(starts, rows, number):
+            window = windows[number % 2][: len(rows)]
+
+            def fill(places):
+                for at in places.tolist():
+                    chunk = array.retrieve_subchunk(
+                        [int(starts[at]) // size, 0], shard_cache=indices, concurrent_target=1
+                    )
+                    window[at * size : (at + 1) * size] = chunk.to_numpy()
+
+            with concurrent.futures.ThreadPoolExecutor(CORES) as pool:
+                list(pool.map(fill, np.array_split(np.arange(len(starts)), 4 * CORES)))
+            return window
+
+        return read
+
+
+class Annbatch(Peer):
     """With the zarrs codec pipeline, as its documentation advises."""
 
     def epoch(self, seed):
@@ -218,6 +257,8 @@ class Lance(Peer):
     length of the runs that are read.
     """
 
+    files = "lance"
+
     def write(self, x):
         import lance
         import pyarrow as pa
@@ -240,6 +281,14 @@ class Lance(Peer):
 class H5py(Peer):
     """h5py holds a global lock, so a process for each core fills a window in shared memory."""
 
+    files = "hdf5-{chunk_rows}"
+
+    def __init__(self, folder, x, *arguments):
+        super().__init__(folder, x, *arguments)
+        size = self.window_rows * x[0].nbytes
+        self.windows = [shared_memory.SharedMemory(create=True, size=size) for _ in range(2)]
+        self.pool = multiprocessing.get_context("spawn").Pool(CORES)
+
     def write(self, x):
         import h5py
         import hdf5plugin
@@ -254,9 +303,6 @@ class H5py(Peer):
         os.mkdir(self.path)
         with h5py.File(f"{self.path}/x.h5", "w") as file:
             file.create_dataset("x", data=x, chunks=(self.chunk_rows, x.shape[1]), **options)
-        size = self.window_rows * x[0].nbytes
-        self.windows = [shared_memory.SharedMemory(create=True, size=size) for _ in range(2)]
-        self.pool = multiprocessing.get_context("spawn").Pool(CORES)
 
     def reader(self):
         def read(starts, rows, number):
@@ -295,6 +341,15 @@ class Datasets(Peer):
     """Hugging Face's compressed form: streamed Parquet files, in random order, one to a core."""
 
     FILES = 32
+    files = "parquet-{chunk_rows}"
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        os.environ["HF_HUB_OFFLINE"] = "1"
+        import datasets
+
+        files = [f"{self.path}/{number}.parquet" for number in range(self.FILES)]
+        self.stream = datasets.IterableDataset.from_parquet(files).with_format("arrow")
 
     def write(self, x):
         import pyarrow.parquet
@@ -310,11 +365,6 @@ class Datasets(Peer):
                 use_dictionary=False,
                 write_statistics=False,
             )
-        os.environ["HF_HUB_OFFLINE"] = "1"
-        import datasets
-
-        files = [f"{self.path}/{number}.parquet" for number in range(self.FILES)]
-        self.stream = datasets.IterableDataset.from_parquet(files).with_format("arrow")
 
     def epoch(self, seed):
         import pyarrow as pa
@@ -338,6 +388,8 @@ class Datasets(Peer):
 COMPRESSED = {
     "TensorStore": TensorStore,
     "zarr-python": Zarr,
+    "zarr, fused": FusedZarr,
+    "zarrista": Zarrista,
     "annbatch": Annbatch,
     "Lance": Lance,
     "h5py": H5py,
