@@ -136,6 +136,11 @@ def uses_kernel(spec: ArraySpec) -> bool:
     return kernel.in_use and not spec.is_text
 
 
+def decodes_as_it_reads(spec: ArraySpec) -> bool:
+    """Whether decoding holds only a few chunks at a time, however many it is given."""
+    return uses_kernel(spec) and spec.codec.compressor == "none"
+
+
 def new_chunks(spec: ArraySpec, count: int) -> Array:
     return np.empty((count * spec.chunk_rows, *spec.row_shape), spec.dtype)
 
@@ -145,7 +150,7 @@ def decode_chunks(spec: ArraySpec, out: Output, chunks: Chunks, selection: Selec
 
     Raises FormatError for damage, and OSError if the system cannot read.
     """
-    if out.handle is not None and spec.codec.compressor == "none":
+    if decodes_as_it_reads(spec):
         if isinstance(chunks, Located) and (table := chunks.table()) is not None:
             _place(_layout(spec), table, None, selection, out)
         else:

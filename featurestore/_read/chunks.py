@@ -20,6 +20,7 @@ from featurestore._format.decoder import (
     Output,
     Selection,
     decode_chunks,
+    decodes_as_it_reads,
     new_chunks,
 )
 from featurestore._format.schema import ArraySpec
@@ -30,10 +31,12 @@ from featurestore._storage.base import Blob, Storage, explain_failures
 from featurestore._storage.remote import RemoteStorage
 
 CACHE_BYTES = 32 << 20
-# A task reads at most the first and decodes at most the second. That spreads the cost of Python
-# and of opening a shard, and keeps a disk busy. Less than the third is not worth a thread.
-_TASK_STORED_BYTES = 4 << 20
+_KEPT_TRAILER_BYTES = 4 << 20
+# A task decodes at most this much, which spreads the cost of Python and keeps a disk busy.
 _TASK_BYTES = 8 << 20
+# It holds at most this much of stored chunks at once.
+_HELD_BYTES = 2 << 20
+# Less than this is not worth a thread.
 _LEAST_TASK_BYTES = 1 << 20
 # Each thread has at most this many shards open, and all of them this share of the process's limit.
 _MOST_OPEN_SHARDS = 16
@@ -107,9 +110,9 @@ class LocalChunks:
 
     def cut(self, chunks: Indices) -> list[tuple[int, int, int]]:
         spec, threads, bounds = self.spec, thread_count(), [0]
-        size = max(
-            min(_TASK_BYTES // spec.chunk_bytes, _TASK_STORED_BYTES // stored_chunk_bytes(spec)), 1
-        )
+        size = max(_TASK_BYTES // spec.chunk_bytes, 1)
+        if not decodes_as_it_reads(spec):
+            size = min(size, max(_HELD_BYTES // stored_chunk_bytes(spec), 1))
         # Equal tasks, and as many for each thread, so that the threads end together.
         rounds = -(-len(chunks) // (size * threads))
         step = max(
@@ -198,7 +201,14 @@ def read_chunk(storage: Storage, spec: ArraySpec, chunk: int) -> Array:
 
 
 class _ChunkCache(LRUCache):
-    """The chunks most recently used, for callers that ask for a few rows at a time."""
+    """The chunks most recently used, for callers that ask for a few rows at a time.
+
+    They also share `trailers`, where their chunks are too many to keep.
+    """
+
+    def reset(self) -> None:
+        super().reset()
+        self.trailers = Trailers(_KEPT_TRAILER_BYTES)
 
     def chunk(self, storage: Storage, spec: ArraySpec, chunk: int) -> Array:
         """Return a decoded chunk. It is shared, so copy what you take from it."""
