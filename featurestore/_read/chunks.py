@@ -203,7 +203,7 @@ def read_chunk(storage: Storage, spec: ArraySpec, chunk: int) -> Array:
 class _ChunkCache(LRUCache):
     """The chunks most recently used, for callers that ask for a few rows at a time.
 
-    They also share `trailers`, where their chunks are too many to keep.
+    Callers that keep no `trailers` of their own share these.
     """
 
     def reset(self) -> None:

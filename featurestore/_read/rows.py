@@ -58,7 +58,7 @@ def read(
 ) -> Batch:
     """Return the view's columns at `positions`, which must be in range. None means all rows.
 
-    `cached` is for callers that make many small reads: it keeps small columns and trailers.
+    `cached` is for callers that make many small reads: it keeps the chunks of small columns.
     `recycler` and `trailers` are for callers that make many large ones. Only the first
     `max_length` items of a ragged row are read. TextLimitError is raised as soon as the strings
     pass `text_limit` characters. The `packed` columns come as records (see `sparse.py`).
@@ -72,7 +72,7 @@ def read(
         check_fits(view, count * view.row_bytes())
         positions = np.arange(count)
     parts, into = _parts(view, positions, order), into or {}
-    trailers = trailers or (cache.trailers if cached else None)
+    trailers = trailers or cache.trailers
     batch: Batch = {}
     tasks: list[Task] = []
     on_text = None if text_limit is None else _text_counter(text_limit)
