@@ -14,7 +14,6 @@ from multiprocessing import shared_memory
 import numpy as np
 
 import featurestore as fst
-from featurestore._base.threads import limit_threads
 
 BATCH = 256
 MEMORY = 256 << 20
@@ -94,14 +93,13 @@ def in_batches(x, y, rng):
 
 class Ours:
     def __init__(self, folder, x, y, compression, precision=None):
-        self.path, self.threads = f"{folder}/ours", CORES
+        self.path = f"{folder}/ours"
         options = {"compression": {"x": compression}, "precision": {"x": precision}}
         fst.write(self.path, {"x": x, "y": y}, progress=False, **options)
 
     def epoch(self, seed):
-        with limit_threads(self.threads):
-            for batch in fst.open(self.path).batches(BATCH, shuffle=True, seed=seed, memory=MEMORY):
-                yield batch["x"], batch["y"]
+        for batch in fst.open(self.path).batches(BATCH, shuffle=True, seed=seed, memory=MEMORY):
+            yield batch["x"], batch["y"]
 
 
 class Memmap(Peer):

@@ -12,7 +12,6 @@ be filled, or one part of it measured again, with a few cases, peers or measures
 """
 
 import argparse
-import copy
 import json
 import os
 import shutil
@@ -30,6 +29,7 @@ import peers
 from harness import MB, evict, machine, print_table, size_on_disk
 
 import featurestore as fst
+from featurestore._base.threads import limit_threads
 from featurestore._format import kernel
 from featurestore._format.precision import round_to
 
@@ -57,11 +57,12 @@ CASES = {
     "dense, float16": Case("dense", "auto", "float16"),
 }
 CHUNK_BYTES = (64 << 10, 256 << 10, 1 << 20)
-OURS, MEMMAP, ONE_THREAD = "featurestore", "memmap", "ourselves on one thread"
+OURS, MEMMAP = "featurestore", "memmap"
 SMALLER = "Our size, times smaller than float32"
 # A row's first values are the digits of its number, which every precision keeps exactly.
 DIGITS = 128 ** np.arange(3)
 MEASURES = {
+    "threads": ("Epoch, warm: ourselves on one thread", None),
     "random_rows": ("256 random rows: TensorStore, equal chunks", 1.0),
     "writing": ("Writing, with fsync: TensorStore", 1.0),
     "sgd": ("`sklearn.fit` of SGD: `partial_fit` from RAM", 0.9),
@@ -118,14 +119,26 @@ def compare_epochs(stores, x, y, repeats, result):
     seconds = {state: {name: [] for name in stores} for state in ("cold", "warm")}
     for turn in range(repeats):
         for name, peer in stores.items():
-            if name != ONE_THREAD:
-                evict(peer.path)
-                seconds["cold"][name].append(time_epoch(peer, x, y, 2 * turn))
+            evict(peer.path)
+            seconds["cold"][name].append(time_epoch(peer, x, y, 2 * turn))
             seconds["warm"][name].append(time_epoch(peer, x, y, 2 * turn + 1))
     for state, found in seconds.items():
-        ratios = {name: ratio(times, found[OURS]) for name, times in found.items() if times}
+        ratios = {name: ratio(times, found[OURS]) for name, times in found.items()}
         result.setdefault(state, {}).update(ratios)
     result["mb_per_second"] = x.nbytes / MB / statistics.median(seconds["warm"][OURS])
+
+
+def compare_threads(ours, x, y, repeats):
+    """Both are timed well after any cold epoch, since the first warm one is slower than the next."""
+
+    def on(threads):
+        def measure(turn):
+            with limit_threads(threads):
+                return time_epoch(ours, x, y, turn)
+
+        return measure
+
+    return in_turns(repeats, one=on(1), every=on(peers.CORES))
 
 
 def compare_random_rows(store, equal, repeats):
@@ -218,9 +231,6 @@ def run_case(case, options, result):
         spec = store._view.spec("x").values
         result |= {"codec": str(spec.codec), "smaller": given.nbytes / size_on_disk(ours.path)}
         stores, labels = {OURS: ours}, options.peers if "epochs" in options.measures else ()
-        if ONE_THREAD in labels:
-            stores[ONE_THREAD] = copy.copy(ours)
-            stores[ONE_THREAD].threads = 1
         if MEMMAP in labels:
             kind = peers.BFloat16Memmap if case.precision == "bfloat16" else peers.Memmap
             stores[MEMMAP] = kind(folder, x, y, spec.codec, 1)
@@ -238,6 +248,7 @@ def run_case(case, options, result):
         for label in compressed:
             stores[label].close()
         measures = {
+            "threads": lambda: compare_threads(ours, x, y, repeats),
             "random_rows": lambda: compare_random_rows(
                 store, peers.TensorStore(folder, x, y, spec.codec, spec.chunk_rows), repeats
             ),
@@ -246,12 +257,9 @@ def run_case(case, options, result):
             "split": lambda: compare_split(store, repeats),
             "import": lambda: compare_import(ours.path, repeats),
         }
+        wanted = set(options.measures) & (set(measures) if case.has_peers else {"threads"})
         for key, measure in measures.items():
-            if (
-                key in options.measures
-                and case.has_peers
-                and (key != "import" or case.kind == "dense")
-            ):
+            if key in wanted and (key != "import" or case.kind == "dense"):
                 result[key] = measure()
 
 
@@ -263,10 +271,10 @@ def targets_of(case):
     targets["Epoch, warm: TensorStore"] = {"zstd": 1.25, "LZ4": 1.7, "dense": 2.5}.get(codec)
     memmap = {"wide, packed": 3.0, "pooled, packed": 1.3, "dense": 0.9, "dense, bfloat16": 0.9}
     targets[f"Epoch, warm: {MEMMAP}"] = (memmap | {"wide, LZ4": 1.0}).get(case)
-    targets[f"Epoch, warm: {ONE_THREAD}"] = 1.5 if case in memmap else None
+    targets[MEASURES["threads"][0]] = 1.5 if case in memmap else None
     targets[f"Epoch, cold: {MEMMAP}"] = {"wide": 1.5, "dense": 1.0}.get(CASES[case].kind)
     targets[SMALLER] = {"wide, packed": 7.5, "pooled, packed": 2.2}.get(case)
-    return targets | dict(MEASURES.values())
+    return dict(MEASURES.values()) | targets
 
 
 def report(results):
@@ -279,7 +287,7 @@ def report(results):
             cells = {
                 f"Epoch, {state}: {name}": result.get(state, {}).get(name)
                 for state in ("warm", "cold")
-                for name in (MEMMAP, ONE_THREAD, *peers.COMPRESSED)
+                for name in (MEMMAP, *peers.COMPRESSED)
             }
             cells |= {label: result.get(key) for key, (label, _) in MEASURES.items()}
             speed = result.get("mb_per_second")
@@ -335,7 +343,7 @@ def chart(results, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    everyone = [MEMMAP, ONE_THREAD, *peers.COMPRESSED]
+    everyone = [MEMMAP, *peers.COMPRESSED]
     measures = ["epochs", *MEASURES, "import"]
     parser.add_argument("--cases", nargs="*", choices=CASES, default=list(CASES))
     parser.add_argument("--peers", nargs="*", choices=everyone, default=everyone)

@@ -15,7 +15,7 @@ from featurestore._format.snapshot import Snapshot
 from featurestore._plan.budget import INDEX_BYTES, window_bytes
 from featurestore._plan.deal import Deal
 from featurestore._plan.hashing import derive, permute
-from featurestore._plan.requests import is_slight, requests_for_run
+from featurestore._plan.requests import is_like_labels, requests_for_run
 from featurestore._plan.view import View
 
 # In stored order a larger window gains nothing.
@@ -201,9 +201,11 @@ class Plan:
         return max(1, *(min(math.ceil(size / stored), window // n) for size, n in _REMOTE_RUNS))
 
     def _row_bytes_a_request(self, snapshot: Snapshot) -> float:
-        """Each column takes requests of its own, unless it is slight enough to stay in memory."""
+        """Each column takes requests of its own, unless it is small enough to stay in memory."""
         arrays = [snapshot.by_name[name].values for name in self.view.columns]
-        arrays = [array for array in arrays if array.name == self.widest or not is_slight(array)]
+        arrays = [
+            array for array in arrays if array.name == self.widest or not is_like_labels(array)
+        ]
         stored = max(sum(array.stored_bytes for array in arrays), 1)
         return stored / snapshot.rows / sum(map(requests_for_run, arrays))
 

@@ -12,15 +12,15 @@ _REQUEST_BYTES = 4 << 20
 _GAP_BYTES = 512 << 10
 # The caches hold pages of consecutive chunks, so that their entries are neither tiny nor many.
 _PAGE_BYTES = 512 << 10
-_SLIGHT_BYTES = 8 << 20
-_SLIGHT_ROW_BYTES = 192
+_LABEL_BYTES = 8 << 20
+_LABEL_ROW_BYTES = 192
 # What a process keeps of the indices of shards.
 INDEX_CACHE_BYTES = 16 << 20
 
 
-def is_slight(spec: ArraySpec) -> bool:
+def is_like_labels(spec: ArraySpec) -> bool:
     """Whether an array is like labels or ids: every window needs it, and it is cheap to keep."""
-    return spec.row_bytes <= _SLIGHT_ROW_BYTES and spec.stored_bytes <= _SLIGHT_BYTES
+    return spec.row_bytes <= _LABEL_ROW_BYTES and spec.stored_bytes <= _LABEL_BYTES
 
 
 def requests_for_run(spec: ArraySpec) -> int:

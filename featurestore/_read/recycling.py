@@ -16,15 +16,17 @@ from featurestore._base.rows import Array
 # malloc reuses smaller blocks by itself.
 _LEAST_BYTES = 4 << 20
 _MOST_BUFFERS = 12
-# Batches are carved from allocations of this size, which NumPy asks to have huge pages for.
+# Batches are carved from slabs, for which NumPy asks for huge pages. A batch that outlives its loop
+# keeps its whole slab alive, so a slab is limited in bytes and in batches.
 _SLAB_BYTES = 16 << 20
-# A batch that outlives its loop keeps a whole slab alive, which a smaller one is not worth.
-_LEAST_CARVED_BYTES = 256 << 10
+_SLAB_BATCHES = 64
+_LEAST_CARVED_BYTES = 128 << 10
 # The kernel writes fastest to whole lines of the cache.
 _LINE_BYTES = 64
 
 # A buffer, and the array that it was last lent as.
 _Loan: TypeAlias = tuple["weakref.ref[Array]", Array]
+# Stands for the last array of a buffer that is free.
 _GONE = weakref.ref(np.empty(0))
 
 
@@ -66,7 +68,7 @@ class Recycler:
             else:
                 held.append(loan)
         while (missing := lengths.count(batch_size) - len(free)) > 0:
-            count = min(missing, -(-_SLAB_BYTES // size))
+            count = min(missing, _SLAB_BATCHES, -(-_SLAB_BYTES // size))
             free += list(_aligned(count * size).reshape(count, size))
         arrays = [
             _lend(free.pop(), (length, *row_shape), dtype, held.append)

@@ -22,7 +22,7 @@ from featurestore._format.shard import ShardReader, Trailer
 from featurestore._plan.requests import (
     INDEX_CACHE_BYTES,
     cut_requests,
-    is_slight,
+    is_like_labels,
     page_chunks,
     stored_chunk_bytes,
 )
@@ -44,7 +44,7 @@ class RemoteChunks:
     def cut(self, chunks: Indices) -> list[tuple[int, int, int]]:
         spec = self.spec
         # The chunks that are fetched together even if only one is wanted.
-        page = page_chunks(spec) if self.storage.cache or is_slight(spec) else 1
+        page = page_chunks(spec) if self.storage.cache or is_like_labels(spec) else 1
         return [
             (first, stop, int(chunks[stop - 1] - chunks[first] + page) * stored_chunk_bytes(spec))
             for first, stop in itertools.pairwise(cut_requests(spec, chunks, page))
@@ -101,7 +101,7 @@ def _fetch(
     rows = spec.rows_in(number)
     name = f"{storage.location} {spec.id.hex()} {number} {spec.author_of(number)} {rows}"
     shard = _shards.setdefault((storage, name), _Shard(storage, spec, number), Trailer.memory(spec))
-    if not storage.cache and not is_slight(spec):
+    if not storage.cache and not is_like_labels(spec):
         return shard.fetch(slots)
     size, end = page_chunks(spec), -(-rows // spec.chunk_rows)
     pages = {
@@ -123,7 +123,7 @@ def _fetch(
         }
         if storage.cache:
             storage.cache.put(entries)
-        for key, parts in entries.items() if is_slight(spec) else ():
+        for key, parts in entries.items() if is_like_labels(spec) else ():
             _keep(storage, key, memoryview(b"".join(parts)))
     return [found[slot] for slot in slots]
 
@@ -132,7 +132,7 @@ def _cached(storage: RemoteStorage, spec: ArraySpec, key: str) -> memoryview | N
     data: memoryview | None = _pages.get((storage, key))
     if data is None and storage.cache:
         data = storage.cache.get(key)
-        if data is not None and is_slight(spec):
+        if data is not None and is_like_labels(spec):
             _keep(storage, key, data)
     return data
 

@@ -72,7 +72,8 @@ static bool read_or_request(struct located chunks, size_t first, struct run run,
 
 static struct failure read_run(struct run run, uint8_t *out) {
     for (size_t done = 0; done < run.size;) {
-        ssize_t got = pread(run.descriptor, out + done, run.size - done, (off_t)(run.offset + done));
+        off_t offset = (off_t)(run.offset + done);
+        ssize_t got = pread(run.descriptor, out + done, run.size - done, offset);
         if (got > 0)
             done += (size_t)got;
         else if (got == 0)

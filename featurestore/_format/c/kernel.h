@@ -68,7 +68,7 @@ AVX2 INLINE void store256(uint8_t *at, __m256i bytes, bool stream) {
 void crc32c_init(void);
 uint32_t crc32c(const uint8_t *data, size_t size);
 
-/* shuffles.c: undoing Blosc's shuffles. `stream` needs `out` aligned to 32 bytes, here and below. */
+/* shuffles.c: Blosc's shuffles. Here and below, `stream` needs `out` aligned to 32 bytes. */
 void bits_to_planes(uint8_t *out, const uint8_t *bits, size_t items, size_t item_bytes);
 void planes_to_items(uint8_t *out, const uint8_t *planes, size_t plane_bytes, size_t items,
                      size_t item_bytes, bool stream);

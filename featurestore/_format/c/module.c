@@ -41,7 +41,7 @@ static int to_layout(PyObject *given, void *result) {
     if (!PyArg_Parse(given, "(iinnn)", &encoding, &values, numbers, numbers + 1, numbers + 2))
         return 0;
     size_t item = (size_t)numbers[0], width = (size_t)numbers[1], rows = (size_t)numbers[2];
-    bool known = encoding >= PLAIN && encoding <= PACKED_RECORDS && values >= SAME && values <= INT8;
+    bool known = (unsigned)encoding <= PACKED_RECORDS && (unsigned)values <= INT8;
     bool sized = item && item <= 16 && !(item & (item - 1)) && width && rows &&
                  width <= MOST_BYTES / item && rows <= MOST_BYTES / item / width;
     bool fitting = (values == SAME || (encoding >= DENSE_RECORDS && item == 4)) &&
@@ -89,7 +89,9 @@ static void free_output(struct held_output *held) {
     PyMem_Free(held);
 }
 
-static void destroy_output(PyObject *capsule) { free_output(PyCapsule_GetPointer(capsule, OUTPUT)); }
+static void destroy_output(PyObject *capsule) {
+    free_output(PyCapsule_GetPointer(capsule, OUTPUT));
+}
 
 static PyObject *py_output(PyObject *module, PyObject *args) {
     PyObject *list, *capsule = NULL;
@@ -169,7 +171,8 @@ static struct failure nonzeros(const struct layout *layout, const Py_buffer buff
         size_t stop = load64((const uint8_t *)bounds->buf + 8 * i), count;
         if (stop < start || stop > length(records))
             return (struct failure){.misuse = "a record lies outside its buffer"};
-        damage problem = record_nonzeros(layout, (const uint8_t *)records->buf + start, stop - start,
+        const uint8_t *record = (const uint8_t *)records->buf + start;
+        damage problem = record_nonzeros(layout, record, stop - start,
                                          (uint8_t *)data->buf + total * layout->item_bytes,
                                          (uint8_t *)columns->buf + total * 4, &count);
         if (problem) return (struct failure){.damage = problem};
@@ -199,8 +202,8 @@ static struct failure pack(const struct layout *layout, const Py_buffer buffers[
     size_t count = length(ends) / 8, row_bytes = layout->width * layout->item_bytes;
     size_t table = layout->encoding == PACKED_RECORDS ? 4 * layout->chunk_rows : 0;
     size_t most = table + layout->chunk_rows * dense_record_bytes(layout);
-    if (layout->encoding < DENSE_RECORDS || length(rows) / row_bytes / layout->chunk_rows != count ||
-        length(out) < count * most + PACK_SLACK)
+    if (length(rows) / row_bytes / layout->chunk_rows != count ||
+        length(out) < count * most + PACK_SLACK || layout->encoding < DENSE_RECORDS)
         return (struct failure){.misuse = "the rows, the chunks and their room do not match"};
     uint8_t *scratch = malloc(pack_scratch_bytes(layout)), *bytes = out->buf;
     if (!scratch) return (struct failure){.error_number = ENOMEM};

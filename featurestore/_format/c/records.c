@@ -159,7 +159,7 @@ AVX2 INLINE __m256i widen8(struct kind kind, const uint8_t *at, float scale) {
 AVX2 INLINE struct progress expand_avx2(struct kind kind, struct record record, uint8_t *out,
                                         bool stream) {
     size_t column = 0, value = 0;
-    /* Eight values are loaded however few are needed, so the last ones are left to the plain loop. */
+    /* Eight values are loaded however few are needed, so the plain loop takes the last ones. */
     for (; kind.item <= 4 && column + 8 <= record.width && value + 8 <= record.count; column += 8) {
         __m256i values = widen8(kind, record.values + value * kind.stored, record.scale);
         unsigned byte = record.mask ? record.mask[column / 8] : 0xFF;
@@ -192,8 +192,8 @@ AVX2 static inline struct progress squeeze_avx2(size_t size, const uint8_t *row,
     for (; size <= 4 && done.column + 8 <= width; done.column += 8) {
         unsigned byte = mask[done.column / 8];
         __m256i sources = _mm256_load_si256((const __m256i *)squeeze[byte]);
-        __m256i values = _mm256_permutevar8x32_epi32(load8(row + done.column * size, size), sources);
-        store8(out + done.value * size, values, size, false);
+        __m256i values = load8(row + done.column * size, size);
+        store8(out + done.value * size, _mm256_permutevar8x32_epi32(values, sources), size, false);
         done.value += (size_t)__builtin_popcount(byte);
     }
     return done;
