@@ -129,7 +129,7 @@ def compare_epochs(stores, x, y, repeats, result):
 
 
 def compare_threads(ours, x, y, repeats):
-    """Both are timed well after any cold epoch, since the first warm one is slower than the next."""
+    """This is apart from the cold epochs, since the first warm one is slower than later ones."""
 
     def on(threads):
         def measure(turn):
