@@ -66,3 +66,4 @@ benchmarks/data/dense.npz: | setup
 
 bench: .venv-bench/.ready benchmarks/data/dense.npz
 	.venv-bench/bin/python benchmarks/speed.py --chart docs/images/speed.png
+	.venv-bench/bin/python benchmarks/sparse_sgd.py
