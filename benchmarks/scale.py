@@ -7,7 +7,8 @@ the rows, and that of an epoch is the median of five, with the two sizes in turn
 peak under 1.5 GB, and a time per row within 20% between the two sizes.
 
 Narrow: 100 million rows of four floats and a label. Opening, an 80/20 split and the first shuffled
-batch should take under 10 s and 500 MB, imports included.
+batch should take under 10 s and 500 MB, imports included. A stratified split has the same aim for
+memory.
 """
 
 import argparse
@@ -63,9 +64,9 @@ def write_narrow(path, rows):
             writer.append(x=rng.random((10**6, 4), np.float32), y=rng.integers(0, 10, 10**6))
 
 
-def first_batch(path):
+def first_batch(path, stratify):
     with measure() as result:
-        train, _ = fst.open(path).split([0.8, 0.2])
+        train, _ = fst.open(path).split([0.8, 0.2], stratify=stratify)
         assert len(next(train.batches(256, shuffle=True))["x"]) == 256
     return result
 
@@ -92,19 +93,22 @@ def wide(gigabytes):
 def narrow(rows):
     with tempfile.TemporaryDirectory() as folder:
         in_fresh_process(write_narrow, f"{folder}/store", rows)
-        evict(folder)
-        result = in_fresh_process(first_batch, f"{folder}/store")
-    print(
-        f"{rows:,} narrow rows: open, split and the first shuffled batch take "
-        f"{result.seconds:.1f} s, and the process peaks at {result.peak_mb:.0f} MB."
-    )
+        for stratify in (None, "y"):
+            evict(folder)
+            result = in_fresh_process(first_batch, f"{folder}/store", stratify)
+            print(
+                f"{rows:,} narrow rows, {stratify=}: open, split and the first shuffled batch take "
+                f"{result.seconds:.1f} s, and the process peaks at {result.peak_mb:.0f} MB.",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gigabytes", type=float, default=40)
+    parser.add_argument("--gigabytes", type=float, default=40, help="0 leaves these out")
     parser.add_argument("--rows", type=int, default=10**8)
     options = parser.parse_args()
     narrow(options.rows)
-    wide(options.gigabytes)
+    if options.gigabytes:
+        wide(options.gigabytes)
     print(f"Measured on {machine()}.")
