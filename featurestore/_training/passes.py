@@ -8,8 +8,10 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from scipy import sparse
+from threadpoolctl import ThreadpoolController
 
 from featurestore._base.rows import Array
+from featurestore._base.threads import thread_count
 from featurestore._plan.budget import kept_rows_bytes
 from featurestore._read.blocks import active_client
 from featurestore._training.batches import batch_rows, scan
@@ -86,7 +88,9 @@ class Passes:
                 self._kept[size, y] = _run(data, list, *arguments, shown)
             yield work(iter(self._kept[size, y]))
         else:
-            yield _run(data, work, *arguments, shown)
+            with _leaving_cores_to_read():
+                result = _run(data, work, *arguments, shown)
+            yield result
 
     def sum(self, work: Work[list[T]], label: str, **options: Any) -> list[T]:
         """Make one pass, and add up the partitions' results item by item."""
@@ -102,6 +106,13 @@ class Passes:
         size = sum(max(empty.itemsize, 4) * np.prod(empty.shape[1:]) for empty in empties)
         numbers = all(empty.dtype.kind in "biuf" for empty in empties)
         return numbers and bool(len(data) * size <= kept_rows_bytes(self.memory))
+
+
+def _leaving_cores_to_read() -> Any:
+    """BLAS threads spin between the short products of a pass, and would starve the reader."""
+    blas = ThreadpoolController().select(user_api="blas")
+    allowed = [library["num_threads"] for library in blas.info()]
+    return blas.limit(limits=min([max(thread_count() // 2, 1), *allowed]))
 
 
 def _run(
