@@ -4,6 +4,8 @@ VENV ?= .venv
 BENCH_PYTHON ?= python3.12
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Idle threads of BLAS and OpenMP spin, which slows two test processes on two cores several times.
+pytest = OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(1)/bin/pytest -n 2 --dist worksteal
 
 .PHONY: setup demo test test-oldest test-newest lint notebook notebooks-full bench
 
@@ -28,7 +30,7 @@ demo: $(VENV)/.demo-ready
 	$(BIN)/featurestore demo
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(call pytest,$(VENV))
 
 # Every lower bound in pyproject.toml, as a pin. Packages that it does not name are the newest to fit.
 test-oldest: PINS = grep -oE '[a-z0-9-]+(\[[a-z]+\])?>=[0-9.]+' pyproject.toml | grep -v setuptools \
@@ -42,7 +44,7 @@ test-oldest test-newest: test-%:
 	.venv-$*/bin/python -m pip install --quiet uv
 	.venv-$*/bin/uv pip install --quiet -p .venv-$* -c .venv-$*/pins.txt -r requirements-dev.txt
 	.venv-$*/bin/uv pip install --quiet -p .venv-$* -c .venv-$*/pins.txt --no-deps fastai
-	.venv-$*/bin/pytest --numprocesses 2 --dist worksteal
+	$(call pytest,.venv-$*)
 
 lint: setup
 	$(BIN)/ruff check .
