@@ -73,7 +73,9 @@ def batch_rows(row_bytes: int, memory: int) -> int:
 
 
 def batch_length(batch: SourceBatch) -> int:
-    return len(next(iter(batch.values())))
+    rows = next(iter(batch.values()))
+    # A SciPy matrix refuses `len`.
+    return int(rows.shape[0]) if hasattr(rows, "tocsr") else len(rows)
 
 
 class Named(Source):

@@ -83,6 +83,16 @@ def test_a_sparse_batch_is_appended_without_being_all_dense(path, rng, kind):
     assert (batch["x"] != x).nnz == 0
 
 
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_an_iterator_may_yield_sparse_batches(path, rng, shuffle):
+    x = rectified(rng, 60, 30)
+    batches = ({"x": sparse.coo_matrix(x[ids]), "id": ids} for ids in np.split(np.arange(60), 3))
+    store = fst.write(path, batches, compression="packed", shuffle=shuffle)
+    fst.add_columns(path, ({"again": sparse.csr_array(rows)} for rows in np.split(x, 2)))
+    assert_same(store["x"][:][np.argsort(store["id"][:])], x)
+    assert_same(fst.open(path)["again"][:], x)
+
+
 def test_the_items_of_a_packed_ragged_column_can_be_sparse(path, rng):
     x, own = rectified(rng, 60, 30), rectified(rng, 3, 30)
     data = {"x": np.split(x, [25, 25]), "own": own}
