@@ -231,6 +231,8 @@ class Transaction:
     def _release(self, *, discard: bool) -> None:
         self.closed = True
         if not self._released:
+            # Ctrl-C may have come just before `write` could wait for it.
+            self._publishing.join()
             self.target.release(discard=discard)
             self._released = True
 

@@ -33,7 +33,7 @@ from safety.jobs import (
 )
 
 import featurestore as fst
-from featurestore._write import transaction
+from featurestore._write import appender, transaction
 
 pytestmark = pytest.mark.usefixtures("small_shards")
 each_job = pytest.mark.parametrize("job", JOBS, ids=name_of)
@@ -204,6 +204,26 @@ def test_faults_while_shards_are_published_in_the_background(trials, each_decode
         assert not our_threads()
         trials.assert_unlocked()
         trials.examine(f"call {step}")
+
+
+def test_an_abort_waits_for_the_shard_that_is_being_published(path, monkeypatch):
+    """Ctrl-C comes just as the write was about to wait for that shard itself."""
+    publish_full = appender.Appender.publish_full
+
+    def slowly(self):
+        time.sleep(0.3)
+        return publish_full(self)
+
+    def ctrl_c():
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(transaction, "BACKGROUND_BYTES", 0)
+    monkeypatch.setattr(transaction, "defer_interrupts", ctrl_c)
+    monkeypatch.setattr(appender.Appender, "publish_full", slowly)
+    with pytest.raises(KeyboardInterrupt):
+        fst.write(path, iter([PackedWrite.after]), **LAYOUT)
+    assert not our_threads()
+    assert not path.exists()
 
 
 class LongAppend(Append):
