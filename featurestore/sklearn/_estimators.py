@@ -169,10 +169,11 @@ def takes_target(step: Any) -> bool:
 
 
 def needs_target(step: Any) -> bool:
-    if kind_of(learner_of(step)) in ("classifier", "regressor") or is_selector(step):
-        return True
     if not learns_in_batches(step):
-        return False
+        predicts = kind_of(step) in ("classifier", "regressor")
+        return predicts or (is_selector(step) and not is_fitted(step))
+    if kind_of(learner_of(step)) in ("classifier", "regressor"):
+        return True
     second = list(inspect.signature(step.partial_fit).parameters.values())[1:2]
     return any(p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD for p in second)
 

@@ -64,7 +64,8 @@ def _fit_last(jobs: Sequence[Job], shared: Shared) -> None:
     searches, linear, incremental = [], [], []
     for job in jobs:
         if estimators.is_search(job.last):
-            searches.append(job)
+            if job.is_model or not estimators.is_fitted(job.last):
+                searches.append(job)
         elif estimators.is_linear(job.last):
             linear.append(job)
         elif estimators.learns_in_batches(job.last) and len(jobs) > 1:

@@ -8,7 +8,7 @@ from scipy import sparse, special, stats
 from sklearn.feature_selection import chi2, f_classif, f_regression, r_regression
 
 from featurestore._base.rows import Array
-from featurestore._errors import SchemaError, warn
+from featurestore._errors import ArgumentError, SchemaError, warn
 from featurestore._training.apply import first_rows, summed, through, widest_stage
 from featurestore._training.batches import batch_rows, require_finite, scan
 from featurestore._training.data import Data
@@ -19,6 +19,8 @@ from featurestore.sklearn._options import Options
 def fit_selector(step: Any, before: Sequence[Any], data: Data, options: Options) -> None:
     """Fit a univariate selector. It holds a float64 for each feature and class."""
     data, memory, function = data.only("x", "y"), options.memory, step.score_func
+    if "y" not in data:
+        raise ArgumentError(f"{type(step).__name__} needs a target. Pass y=.")
     if data.width("y") > 1:
         raise SchemaError(
             f"{data.where}: {data.name('y')} holds {data.width('y')} targets in a row, and "
@@ -36,7 +38,7 @@ def fit_selector(step: Any, before: Sequence[Any], data: Data, options: Options)
     stored = first_rows(data, memory)
     first = through(before, stored)
     # Sums are taken about the first row, so that a large mean costs no digits.
-    shift = None if function is chi2 or sparse.issparse(first) else np.array(first[0], np.float64)
+    shift = None if function is chi2 or sparse.issparse(first) else np.array(first, np.float64)[0]
     size = batch_rows(widest_stage(before, stored), memory)
     label = type(step).__name__ if options.progress else None
     arguments = (before, shift, classes, target, size, memory)
@@ -81,8 +83,8 @@ def _sums(
     negative = 0
     with scan(data, memory, size=size, label=label) as batches, np.errstate(all="ignore"):
         for batch in batches:
-            x, y = through(before, batch["x"]).astype(np.float64), batch["y"]
-            x = sparse.csr_array(x) if sparse.issparse(x) else np.asarray(x)
+            x, y = through(before, batch["x"]), batch["y"]
+            x = (sparse.csr_array if sparse.issparse(x) else np.array)(x, dtype=np.float64)
             negative += int((x < 0).sum())
             if shift is not None:
                 x -= shift

@@ -28,7 +28,9 @@ def fit_step(
     elif estimators.is_calibration(step):
         fit_calibration(step, before, data, options)
     elif estimators.is_selector(step):
-        if model is not None or not estimators.is_fitted(step):
+        # In a Pipeline that goes on learning, a fitted selector stays as it is.
+        starts_afresh = model is not None and not any(map(estimators.learns_in_batches, before))
+        if starts_afresh or not estimators.is_fitted(step):
             fit_selector(step, before, data, options)
     elif estimators.is_stateless(step) and not hasattr(step, "n_features_in_"):
         step.fit(through(before, first_rows(data, options.memory)))

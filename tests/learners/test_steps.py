@@ -10,9 +10,10 @@ from sklearn import feature_selection as selection
 from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.datasets import load_digits
-from sklearn.decomposition import LatentDirichletAllocation, MiniBatchNMF
+from sklearn.decomposition import PCA, LatentDirichletAllocation, MiniBatchNMF
 from sklearn.frozen import FrozenEstimator
-from sklearn.linear_model import SGDClassifier, SGDRegressor
+from sklearn.linear_model import Ridge, SGDClassifier, SGDRegressor
+from sklearn.model_selection import GridSearchCV
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.naive_bayes import GaussianNB, MultinomialNB
 from sklearn.neural_network import BernoulliRBM, MLPClassifier
@@ -73,6 +74,36 @@ def test_a_selector_as_a_step(digits):
     np.testing.assert_allclose(fit(model, digits).predict_proba(X), expected, atol=1e-9)
     scores = model[0].scores_
     assert fit(model, digits.take(slice(100)))[0].scores_ is scores
+
+
+def test_a_selector_after_a_step_that_gives_frames(digits):
+    model = make_pipeline(StandardScaler(), selection.SelectKBest()).set_output(transform="pandas")
+    expected = clone(model).fit(X, Y)[-1]
+    np.testing.assert_allclose(fit(model, digits)[-1].scores_, expected.scores_, rtol=1e-7)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        selection.SelectKBest(),
+        selection.SelectFromModel(Ridge()),
+        GridSearchCV(PCA(), {"n_components": [2]}, cv=2),
+    ],
+)
+def test_a_fitted_step_stays_as_it_is_and_needs_no_target(digits, step):
+    expected = step.fit(X[:200], Y[:200]).transform(X)
+    scaler = fit(make_pipeline(step, StandardScaler()), digits.select("x"))[-1]
+    np.testing.assert_array_equal(step.transform(X), expected)
+    np.testing.assert_allclose(scaler.mean_, expected.mean(0))
+
+
+def test_a_fitted_selector_that_ends_a_pipeline(digits):
+    selector = selection.SelectKBest().fit(X[:200], Y[:200])
+    scores = selector.scores_
+    assert fit(make_pipeline(StandardScaler(), selector), digits)[-1].scores_ is scores
+    with pytest.raises(fst.FeatureStoreError, match="needs a target"):
+        fit(selector, digits, y=None)
+    np.testing.assert_allclose(fit(selector, digits).scores_, selection.f_classif(X, Y)[0])
 
 
 @pytest.mark.parametrize(
