@@ -26,6 +26,9 @@ from featurestore._training.passes import Batch, Passes
 _MANY_PENALTIES = 16
 # Below this share of the largest, an eigenvalue of a scatter matrix in float64 is rounding error.
 _RESOLUTION = 1e-14
+# Where one feature's squares are this many times another's, the small eigenvalues lose too many
+# digits. A Cholesky factor is as accurate whatever the features' scales.
+_SCALE_RATIO = 1e10
 
 
 def solve_ridge(passes: Passes, problems: Sequence[Problem], label: str) -> list[Solution]:
@@ -78,8 +81,10 @@ class System:
         coef = singular_values = rank = None
         if problem.positive:
             coef = self._solve_positive(penalties)
-        elif not many and penalties[0] > 0 and (penalties == penalties[0]).all():
-            coef = self._solve_by_cholesky(penalties[0])
+        elif penalties.min() > 0:
+            squares = self._matrix.diagonal() + penalties.min()
+            if not (many or np.ptp(penalties)) or squares.max() > _SCALE_RATIO * squares.min():
+                coef = self._solve_by_cholesky(penalties)
         if coef is None:
             values, vectors, right = self.spectrum
             least = np.where(penalties > 0, 0, max(problem.tol**2, _RESOLUTION) * values[-1])
@@ -90,14 +95,18 @@ class System:
         intercept = self.target_center - center @ coef
         return Solution(coef.T, intercept, self.scaling, singular_values=singular_values, rank=rank)
 
-    def _solve_by_cholesky(self, penalty: float) -> Array | None:
-        matrix = self._matrix.copy("F")
-        matrix[np.diag_indices_from(matrix)] += penalty
-        try:
-            factor = linalg.cho_factor(matrix, overwrite_a=True, check_finite=False)
-        except linalg.LinAlgError:  # The penalty is lost in the rounding of a singular matrix.
-            return None
-        return np.asarray(linalg.cho_solve(factor, self._right, check_finite=False))
+    def _solve_by_cholesky(self, penalties: Array) -> Array | None:
+        coef, matrix = np.empty_like(self._right), np.empty_like(self._matrix)
+        for penalty in np.unique(penalties):
+            matrix[:] = self._matrix
+            matrix[np.diag_indices_from(matrix)] += penalty
+            try:
+                factor = linalg.cho_factor(matrix, overwrite_a=True, check_finite=False)
+            except linalg.LinAlgError:  # The penalty is lost in the rounding of a singular matrix.
+                return None
+            targets = penalties == penalty
+            coef[:, targets] = linalg.cho_solve(factor, self._right[:, targets], check_finite=False)
+        return coef
 
     def _solve_positive(self, penalties: Array) -> Array:
         """A square root of the matrix stands in for the rows, with the same squared errors."""

@@ -113,10 +113,11 @@ def fit(
         patience=patience,
     )
     steps = list(estimators.steps_of(estimator))
-    if groups is not None and not any(hasattr(step, "cv") for step in steps):
+    splits = (estimators.is_search(s) or getattr(s, "cv", None) is not None for s in steps)
+    if groups is not None and not any(splits):
         raise ArgumentError(
             f"groups is for making folds, and {type(steps[-1]).__name__} makes none. Leave it out, "
-            "or use a search or fst.sklearn.cross_validate."
+            "or give cv=GroupKFold() to a CV estimator, a search or fst.sklearn.cross_validate."
         )
     if is_kept(steps[0]) or not estimators.starts_afresh(steps[-1]):
         shared.data.require_features(getattr(steps[0], "n_features_in_", None))

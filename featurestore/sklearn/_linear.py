@@ -1,5 +1,6 @@
 """scikit-learn's linear models, fitted by the exact solvers."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -149,7 +150,9 @@ def miniature(step: Any, labels: Labels, design: Design, **parameters: Any) -> A
     own = step.get_params(deep=False)
     if own.get("positive"):
         del quick["tol"]
-    return clone(step).set_params(**{k: v for k, v in quick.items() if k in own}).fit(x, y)
+    # The parameters are replaced first, since a generator of folds cannot be cloned.
+    model = copy.copy(step).set_params(**{k: v for k, v in quick.items() if k in own})
+    return clone(model).fit(x, y)
 
 
 def adopt(step: Any, model: Any) -> None:

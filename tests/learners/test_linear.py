@@ -24,7 +24,7 @@ from sklearn.linear_model import (
     RidgeCV,
 )
 from sklearn.metrics import log_loss
-from sklearn.model_selection import GroupKFold, KFold
+from sklearn.model_selection import GridSearchCV, GroupKFold, KFold
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import MinMaxScaler, Normalizer, PolynomialFeatures, StandardScaler
 
@@ -274,6 +274,28 @@ def test_texts_and_dask_arrays(store):
     assert_same_fit(fit(RidgeClassifier(), lazy, y=y), RidgeClassifier().fit(np.tanh(X), y))
 
 
+def test_folds_from_a_generator(store):
+    y, groups = COLUMNS["y"], COLUMNS["group"]
+    found, expected = (
+        logistic(LogisticRegressionCV, Cs=2, cv=GroupKFold(2).split(X, y, groups)) for _ in range(2)
+    )
+    fit(found, store)
+    np.testing.assert_allclose(
+        found.predict_proba(X), expected.fit(X, y).predict_proba(X), atol=1e-4
+    )
+
+
+@pytest.mark.filterwarnings("ignore::scipy.linalg.LinAlgWarning")
+def test_ridge_on_features_of_very_different_scales():
+    x, y = X * np.where(np.arange(X.shape[1]) == 1, 1e9, 1), COLUMNS["values"]
+    search = GridSearchCV(Ridge(), {"alpha": np.logspace(-2, 2, 16)}, cv=2)
+    found, expected = fit(clone(search), x, y=y).cv_results_, search.fit(x, y).cv_results_
+    np.testing.assert_allclose(found["mean_test_score"], expected["mean_test_score"], atol=1e-8)
+    for model, alpha in [(Ridge([1, 30, 1000]), [1, 30, 1000]), (RidgeCV([30]), 30)]:
+        own = Ridge(alpha).fit(x, y).predict(x)
+        np.testing.assert_allclose(fit(model, x, y=y).predict(x), own, atol=1e-6)
+
+
 def test_groups_reach_the_splitter(store):
     y, groups = COLUMNS["value"], COLUMNS["group"]
     found = fit(RidgeCV(ALPHAS, cv=GroupKFold(3)), store, y="value", groups="group")
@@ -318,6 +340,7 @@ L1 = {"l1_ratio": 1} if LogisticRegression().l1_ratio == 0 else {"penalty": "l1"
         (LogisticRegression(), {"batch_size": 3, "classes": [0]}, "batch_size or classes"),
         (LogisticRegression(), {"patience": 3}, "patience"),
         (LogisticRegression(), {"groups": "group"}, "groups"),
+        (RidgeClassifierCV(), {"groups": "group"}, "cv=GroupKFold"),
         (LogisticRegression(), {"x": with_value(X, 345, np.nan)}, "nan in row 345"),
         (scaled(Ridge()), {"x": with_value(X, 0, np.inf), "y": "value"}, "inf in row 0"),
         (Ridge(), {"y": with_value(X[:, 0], 77, np.nan)}, "y holds nan in row 77"),
