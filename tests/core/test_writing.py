@@ -337,7 +337,7 @@ def test_attrs(path):
         {"compression": "gzip"},
         {"compression": {"z": "fast"}},
         {"precision": "float16"},
-        {"precision": {"x": "int8"}},
+        {"precision": {"x": "int4"}},
         {"precision": {"z": "float16"}},
         {"chunk_size": "lots"},
         {"chunk_size": "2GB"},
