@@ -91,6 +91,7 @@ MASKS = {
     "additive": (lambda ids, attn_mask: TABLE[ids], lambda ids, m: (ids, m.float().log(), 0)),
     "broadcast": (lambda ids, mask: TABLE[ids], lambda ids, m: (ids, m[None, None], 0)),
     "pairs": (lambda ids, attention_mask: TABLE[ids], lambda i, m: (i, m.outer(m)[None], 0)),
+    "causal pairs": (lambda ids, mask: TABLE[ids], lambda i, m: (i, m.outer(m).tril(), 0)),
     "keyword": (lambda ids, mask: TABLE[ids], lambda ids, m: {"ids": ids, "mask": m}),
     "unused": (lambda ids: TABLE[ids], lambda ids, m: {"ids": ids, "attention_mask": m}),
     "nested": (
@@ -175,6 +176,23 @@ def test_a_mask_with_gaps(path):
 def test_what_only_looks_like_a_mask_or_lengths_cuts_nothing(path, other):
     samples = [(ids, torch.tensor(other), 0) for ids in TEXTS[:4]]
     assert_as_alone(path, Apply(lambda a, b: TABLE[a]), samples, [TABLE[t] for t in TEXTS[:4]])
+
+
+def test_a_number_that_reaches_into_an_image_s_blank_border_is_no_length(path):
+    images = nn.functional.pad(torch.rand(5, 1, 6, 6), (3, 3, 3, 3))
+    times = torch.tensor([1, 4, 2, 7, 10])
+    model = Apply(lambda image, time: image.mean((2, 3)) + time[:, None])
+    store = fst.torch.extract(model, TensorDataset(images, times, times), path, batch_size=4)
+    close(store["x"][:], model(images, times))
+
+
+def test_a_causal_mask_with_as_many_steps_as_the_batch_has_rows_is_no_padding(path):
+    class Causal(nn.TransformerEncoderLayer):
+        def causally(self, ids):
+            return self(TABLE[ids], nn.Transformer.generate_square_subsequent_mask(ids.shape[1]))
+
+    model, ids = Causal(4, 2, 8, batch_first=True).eval(), torch.stack(TEXTS[:4] * 2)
+    assert_as_alone(path, model, ids, model.causally(ids), forward=Causal.causally)
 
 
 def test_a_mask_in_the_place_of_the_target_is_refused(path):

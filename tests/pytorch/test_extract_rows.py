@@ -46,6 +46,15 @@ def test_inputs_that_are_handed_back_are_not_the_features(path, function, layers
     close(fst.torch.extract(Apply(function), samples, path, layers=layers)["x"][:], 2 * X)
 
 
+def test_token_ids_and_masks_that_the_model_changes_are_not_the_features(path):
+    def embed(batch):
+        ids, mask = batch["input_ids"], batch["attention_mask"]
+        return {"input_ids": ids + 1, "attention_mask": (mask - 1) * 1e4, "states": X[ids, 0]}
+
+    samples = [{"input_ids": [row, 0], "attention_mask": [1, 0]} for row in range(10)]
+    close(fst.torch.extract(Apply(embed), samples, path, pool="mean")["x"][:], X[:, 0])
+
+
 def test_a_dict_from_forward_beside_layers_warns(path):
     with pytest.warns(UserWarning, match="not the 'extra' that forward returns"):
         store = fst.torch.extract(
@@ -173,6 +182,35 @@ def test_a_collate_fn_that_sorts_leaves_the_rows_in_order(path):
         store = fst.torch.extract(nn.Identity(), dataset, path, collate_fn=collate, batch_size=4)
     assert store["y"][:].tolist() == list(range(10))
     close(store["x"][:], X)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("kind", [torch.tensor, np.array, list])
+def test_a_collate_fn_that_gives_targets_runs_in_batches(path, kind):
+    def collate(rows):
+        return X[rows], kind(rows)
+
+    store = fst.torch.extract(nn.Identity(), range(10), path, collate_fn=collate)
+    close(store["x"][:], X)
+    assert store["y"][:].tolist() == list(range(10))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_collate_fn_that_squeezes(path):
+    def collate(samples):
+        return [torch.stack(values).squeeze() for values in zip(*samples, strict=True)]
+
+    model, dataset = nn.Linear(4, 3), TensorDataset(X[:, :1], X[:, 1:2])
+    for _ in range(2):
+        store = fst.torch.extract(model, dataset, path, collate_fn=collate, batch_size=3)
+    close(store["x"][:], model(X[:, 0]))
+    close(store["y"][:], X[:, 1])
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_model_that_squeezes_and_so_mistakes_a_batch_of_one(path):
+    model = Apply(lambda x: x.squeeze().mean(1))
+    close(fst.torch.extract(model, X[:, None, :3], path)["x"][:], X[:, :3].mean(1))
 
 
 def test_samples_that_go_missing_are_refused(path):

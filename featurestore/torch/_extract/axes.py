@@ -20,6 +20,8 @@ class Axes:
         self.name, self.by_step, self._ragged = name, by_step, ragged
         # With the rows first. None until inputs of clearly different lengths have been seen.
         self.steps: tuple[int, ...] | None = None
+        # Whether a batch of one has come without the axis of its rows, and in another shape.
+        self.squeezes = False
         self._row_axis: int | None = None
         self._row_shape: tuple[int, ...] | None = None
         self._first_masked: tuple[int, tuple[int, ...]] | None = None
@@ -46,6 +48,7 @@ class Axes:
             if (lost or 1 not in tensor.shape[:2]) and tensor.numel() == math.prod(self._row_shape):
                 return tensor.reshape(1, *self._row_shape)
             if tensor.ndim == len(self._row_shape):
+                self.squeezes = True
                 return tensor[None]
         sizes = tensor.shape[: 2 if tensor.ndim > 2 else 1]
         axes = [axis for axis, size in enumerate(sizes) if size == rows]

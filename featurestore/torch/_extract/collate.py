@@ -5,7 +5,7 @@ import itertools
 import os
 from collections import UserDict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,14 @@ from featurestore._errors import ArgumentError, FeatureStoreError, SchemaError, 
 from featurestore.torch._extract.compare import agree
 from featurestore.torch._extract.inputs import Inputs
 from featurestore.torch._extract.masks import find_padding, names_padding
-from featurestore.torch._extract.nested import is_flat, is_opaque, leaves, map_leaves, row_axis
+from featurestore.torch._extract.nested import (
+    Path,
+    is_flat,
+    is_opaque,
+    leaves,
+    map_leaves,
+    row_axis,
+)
 
 _TARGET_KEYS = ("y", "label", "labels", "target", "targets")
 # The first samples are all collated by themselves too. Of each later batch, two are.
@@ -50,6 +57,8 @@ class Collate:
     parameters: tuple[str, ...]
     _seen: int = 0
     _apart: bool = False
+    # How many axes each tensor has in a batch of several samples.
+    _ndims: dict[Path, int] = field(default_factory=dict)
 
     def __call__(self, samples: list[Any]) -> Feed:
         if self.given is None:
@@ -81,7 +90,8 @@ class Collate:
         assert self.given is not None
         rows = len(samples)
         # A collate_fn may pop labels or pad in place, and may see a sample more than once.
-        values, columns = self._separated(self.given(_copied(samples)), samples)
+        batch = self._separated(self.given(_copied(samples)), samples)
+        values, columns = self._unsqueezed(batch, rows)
         for name, column in columns.items():
             if isinstance(column, Tensor) and row_axis(column, rows):
                 columns[name] = column.transpose(0, 1)
@@ -94,6 +104,16 @@ class Collate:
                     "dataset, and not in collate_fn."
                 )
         return self._group(values, rows, columns)
+
+    def _unsqueezed(self, batch: Any, rows: int) -> Any:
+        """Put back the axis of the rows, which `squeeze()` takes from a batch of one."""
+        ndims = {path: leaf.ndim for path, leaf in leaves(batch) if isinstance(leaf, Tensor)}
+        if rows > 1:
+            self._ndims = ndims
+        lost = {path for path, ndim in ndims.items() if ndim + 1 == self._ndims.get(path)}
+        if not lost:
+            return batch
+        return map_leaves(lambda path, leaf: leaf[None] if path in lost else leaf, batch)
 
     def _group(self, values: Any, rows: int, columns: dict[str, Any]) -> Group:
         paddings = find_padding(values, rows, self.parameters)
@@ -233,7 +253,8 @@ def _same(a: Group, b: Group, *, only_columns: bool) -> bool:
     """Whether two batches of one hold the same values, but for their padding."""
 
     def contents(group: Group) -> dict[Any, Any]:
-        columns = unpadded_columns(group.columns, group.inputs, group.columns)
+        entries = {name: [column[0]] for name, column in group.columns.items()}
+        columns = unpadded_columns(entries, group.inputs, entries)
         values = None if only_columns else group.inputs.stripped().values
         return {path: leaf for path, leaf in leaves((values, columns)) if not is_opaque(leaf)}
 

@@ -21,7 +21,7 @@ from featurestore.torch._extract.masks import (
     find_padding,
     names_padding,
 )
-from featurestore.torch._extract.nested import map_leaves
+from featurestore.torch._extract.nested import Path, map_leaves
 from featurestore.torch._extract.outputs import Given, features_in, given_in
 from featurestore.torch._extract.pooling import OVER_STEPS, POOLS, Pool
 from featurestore.torch._tensors import check_callable
@@ -116,6 +116,8 @@ class _Pass:
     stops_early: bool
     captured: dict[str, Tensor] = field(default_factory=dict)
     entries: dict[str, list[Given]] = field(default_factory=dict)
+    # The modules' arguments in which padding was found, if the inputs showed none.
+    masks: set[tuple[nn.Module, str]] = field(default_factory=set)
 
 
 class Passes:
@@ -127,6 +129,8 @@ class Passes:
         self.autocast: torch.dtype | None = None
         # Whether `forward` or the model has been seen to make a mask of its own.
         self.makes_masks = False
+        # Arguments that looked like padding, but are the same for all rows.
+        self._shared: set[tuple[nn.Module, str]] = set()
         model = forward.model
         self._dtypes = {weight.dtype for weight in model.parameters()}
         self._started = self._ran_in_full = False
@@ -151,6 +155,24 @@ class Passes:
         return rounding_of([*self._dtypes, self.autocast or torch.float32], self.device)
 
     def __call__(self, inputs: Inputs) -> Result:
+        found, current = self._run(inputs)
+        if shared := self._shared_masks(inputs, current):
+            self._shared |= shared
+            return self(inputs)
+        return Result(found, current.inputs)
+
+    def _shared_masks(self, inputs: Inputs, done: _Pass) -> set[tuple[nn.Module, str]]:
+        """With as many rows as steps, a causal mask looks like padding. One row alone tells."""
+        is_square = any(padding.steps == inputs.rows for padding in done.inputs.paddings)
+        if done.masks and is_square and inputs.rows > 1:
+            shortfalls = done.inputs.shortfalls()
+            # A model that cannot run one row gives nothing to go by.
+            with contextlib.suppress(Exception), models.leaving_no_trace(self.forward.model):
+                _, alone = self._run(inputs.row(shortfalls.index(max(shortfalls))))
+                return done.masks - alone.masks
+        return set()
+
+    def _run(self, inputs: Inputs) -> tuple[dict[str, Tensor], _Pass]:
         forward = self.forward
         # Copies, as the model may work in place, and the same rows may be run again.
         values = map_leaves(self._copied, inputs.values)
@@ -173,7 +195,7 @@ class Passes:
                 if callable(how := forward.pool_of(name)):
                     found[name] = features_in(how(tensor), "pool").clone()
                 self._dtypes |= {tensor.dtype, found[name].dtype}
-        return Result(found, current.inputs)
+        return found, current
 
     def _copied(self, _: Any, leaf: Any) -> Any:
         return leaf.to(self.device, copy=True) if isinstance(leaf, Tensor) else leaf
@@ -245,16 +267,17 @@ class Passes:
         if current.stops_early and len(current.captured) == len(self.forward.layers):
             raise _Done
 
-    def _see_mask(self, names: tuple[str, ...], _: nn.Module, args: Any, kwargs: Any) -> None:
+    def _see_mask(self, names: tuple[str, ...], module: nn.Module, args: Any, kwargs: Any) -> None:
         """Catch a mask that is not among the inputs, as when `forward` tokenizes text."""
         if self._pass is None or (inputs := self._pass.inputs).paddings:
             return
         arguments = dict(zip(names, args, strict=False)) | kwargs
-        found = find_padding(arguments, inputs.rows)
-        named = [p for p in found if any(names_padding(str(at[-1])) for at in _sources(p))]
+        own = {key: value for key, value in arguments.items() if (module, key) not in self._shared}
+        named = [each for each in find_padding(own, inputs.rows) if _named_sources(each)]
         if named:
             paddings = [carried_over(each, inputs.values, inputs.rows) for each in named]
             self._pass.inputs, self.makes_masks = replace(inputs, paddings=paddings), True
+            self._pass.masks = {(module, at[0]) for each in named for at in _named_sources(each)}
 
     def _see_autocast(self, *_: Any) -> None:
         kind = self.device.type
@@ -262,8 +285,9 @@ class Passes:
             self.autocast = torch.get_autocast_dtype(kind)
 
 
-def _sources(padding: Padding) -> list[Any]:
-    return [padding.lengths] if padding.lengths else list(padding.axes)
+def _named_sources(padding: Padding) -> list[Path]:
+    paths = [padding.lengths] if padding.lengths else list(padding.axes)
+    return [path for path in paths if names_padding(str(path[-1]))]
 
 
 def _takes_mask(module: nn.Module) -> bool:

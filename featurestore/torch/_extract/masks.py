@@ -110,11 +110,15 @@ def _is_additive(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and bool(((tensor == 0) | (tensor < -100)).all())
 
 
+def _by_step(mask: Tensor) -> Tensor:
+    """Reduce a mask of pairs of steps, in which a real step may attend to itself."""
+    if mask.ndim > 2 and mask.shape[-1] == mask.shape[-2]:
+        return mask.diagonal(0, -2, -1).reshape(len(mask), -1, mask.shape[-1])[:, 0]
+    return mask
+
+
 def _standard_mask(mask: _Input, rows: int) -> Tensor | None:
-    tensor = mask.tensor
-    if tensor.ndim > 2 and tensor.shape[-1] == tensor.shape[-2]:
-        # In a mask of pairs of steps, a real step may attend to itself.
-        tensor = tensor.diagonal(0, -2, -1).reshape(len(tensor), -1, tensor.shape[-1])[:, 0]
+    tensor = _by_step(mask.tensor)
     flags = _flags(tensor, rows)
     marks_padding = mask.name.endswith("key_padding_mask") and not _is_additive(tensor)
     return ~flags if flags is not None and marks_padding else flags
@@ -122,16 +126,19 @@ def _standard_mask(mask: _Input, rows: int) -> Tensor | None:
 
 def _mask(mask: _Input, inputs: list[_Input], rows: int) -> Tensor | None:
     """Libraries differ in whether a mask is true at real steps or at padding, so the data tells."""
-    tensor, flags = mask.tensor, _flags(mask.tensor, rows)
+    tensor, named = mask.tensor, bool(_MASK.fullmatch(mask.name))
+    others = [one.tensor for one in inputs if one is not mask]
+    # Beside an image, a square mask is one of pixels. Elsewhere it still needs the data's proof.
+    if named and _flags(tensor, rows) is None and all(other.ndim < 4 for other in others):
+        tensor, named = _by_step(tensor), False
+    flags = _flags(tensor, rows)
     if flags is None or not (_is_additive(tensor) or ((tensor == 0) | (tensor == 1)).all()):
         return None
-    others = [one.tensor for one in inputs if one is not mask]
     data = [other for other in others if _step_axis(other, flags) is not None]
     if not data:
         return None
     if flags.all() or not flags.any():
         return torch.ones_like(flags)
-    named = bool(_MASK.fullmatch(mask.name))
     usual = ~flags if "pad" in mask.name and not _is_additive(tensor) else flags
 
     def evidence(real: Tensor) -> int:
@@ -167,7 +174,7 @@ def _count(lengths: _Input, inputs: list[_Input], rows: int) -> Tensor | None:
             right = torch.arange(steps) < counts[:, None]
             for real in (right, right.flip(1)):
                 evidence = _filler(data, real, axis)
-                if evidence or named or real.all():
+                if (evidence and not _has_border(data, rows, axis)) or named or real.all():
                     choices.append(((evidence, bool(counts.max() == steps)), real))
     return max(choices, key=lambda choice: choice[0])[1] if choices else None
 
@@ -181,6 +188,13 @@ def _filler(data: Tensor, real: Tensor, axis: int) -> int:
         return 2
     same = (steps == steps[0]) | (steps != steps)
     return int(steps.numel() > 1 and bool(same.all()) and (len(steps) > 1 or _is_even(steps)))
+
+
+def _has_border(data: Tensor, rows: int, axis: int) -> bool:
+    """Whether these are images that are blank at both ends, so that a blank end proves nothing."""
+    inside = torch.ones(rows, data.shape[axis], dtype=torch.bool)
+    inside[:, [0, -1]] = False
+    return data.ndim > 3 and _filler(data, inside, axis) > 0
 
 
 def _is_even(step: Tensor) -> bool:

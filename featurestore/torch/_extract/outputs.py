@@ -8,6 +8,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from featurestore._errors import SchemaError
+from featurestore.torch._extract.masks import STANDARD
+
+# With the standard masks, these are inputs even if the model has made or changed them.
+_TOKENIZED = ("input_ids", "token_type_ids", "position_ids")
 
 
 class Given(NamedTuple):
@@ -58,6 +62,8 @@ def _tensors(item: Any, key: Any = None) -> Iterator[tuple[Any, Tensor]]:
 
 def _is_input(key: Any, tensor: Tensor, given: Sequence[Given]) -> bool:
     """Whether this is an input that was handed back unchanged, or a copy under the input's key."""
+    if key in _TOKENIZED or STANDARD.fullmatch(str(key)):
+        return True
     for one in given:
         if _version(one.tensor) != one.version:
             continue

@@ -117,6 +117,7 @@ class Runner:
             rows = self._axes[name].cut(result.tensors[name], result.inputs)
             if rows is not None and (
                 self._agrees(name, rows, expected)
+                or (not inputs.kind.pads and self._needs_a_batch(name, inputs, rows, expected))
                 or (not inputs.kind.pads and self._is_random(name, inputs, expected))
             ):
                 found[name] = rows
@@ -204,6 +205,14 @@ class Runner:
         ours = [rows[0].tensor[row] if len(rows) == 1 else rows[row].tensor[0] for row in expected]
         theirs = [alone[name].tensor[0] for alone in expected.values()]
         return not expected or agree(ours, theirs, self.passes.tolerance)
+
+    def _needs_a_batch(
+        self, name: str, inputs: Inputs, rows: list[Output], expected: Expected
+    ) -> bool:
+        """Whether `squeeze()` inside the model has it mistake the axes of a batch of one."""
+        alone = next(iter(expected.values()))[name].tensor
+        reshaped = alone.shape[1:] != rows[0].tensor.shape[1:]
+        return self._axes[name].squeezes and reshaped and inputs.has_tensors
 
     def _is_random(self, name: str, inputs: Inputs, expected: Expected) -> bool:
         """Whether two runs of one sample disagree, so that comparing values shows nothing."""
