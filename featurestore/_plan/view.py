@@ -154,6 +154,11 @@ def index_array(key: Any) -> Array:
         array = np.asarray(key.cpu() if is_instance(key, "torch", "Tensor") else key)
     except ValueError as error:
         raise RowIndexError(f"{key!r:.80} is not a valid index: {error}") from None
+    except TypeError:
+        raise RowIndexError(
+            f"A {type(key).__name__} is not a valid index. Give row numbers or a mask; a view's "
+            "row numbers are view.indices."
+        ) from None
     # NumPy's own type for bytes drops their trailing zeros.
     return np.asarray(key, object) if array.dtype.kind == "S" else array
 

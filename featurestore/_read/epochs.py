@@ -133,7 +133,7 @@ def row_weights(view: View, given: Any, memory: int) -> Array | None:
 
 
 def _label_column(view: View) -> str | None:
-    """Return `y`, or else the only column that could hold class labels."""
+    """Return `y`, or else the only column but `id` that could hold class labels."""
     names = [
         spec.name
         for spec in map(view.spec, view.columns)
@@ -141,6 +141,7 @@ def _label_column(view: View) -> str | None:
     ]
     if "y" in view.columns:
         return "y" if "y" in names else None
+    names = [name for name in names if name != "id"]
     return names[0] if len(names) == 1 < len(view.columns) else None
 
 

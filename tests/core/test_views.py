@@ -181,3 +181,10 @@ def test_bad_views_are_refused(stores, path):
     for stores_ in ([], store, ["a.zarr"]):
         with pytest.raises(fst.FeatureStoreError):
             fst.concat(stores_)
+
+
+def test_a_view_is_no_index(path):
+    store = fst.write(path, np.arange(5))
+    for call in (store.take, lambda rows: fst.delete(path, rows)):
+        with pytest.raises(fst.FeatureStoreError, match=r"view\.indices"):
+            call(store.take([1, 2]))

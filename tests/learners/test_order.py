@@ -107,6 +107,12 @@ def test_more_classes_than_a_window_can_mix_get_a_warning(many_classes, memory):
     assert [warning.filename for warning in caught] == [__file__]
 
 
+def test_labels_of_another_name_are_found(many_classes, path):
+    columns = {"x": many_classes["x"], "label": many_classes["y"], "id": many_classes["id"]}
+    with pytest.warns(UserWarning, match="sorted by 'label'"):
+        first_batch(fst.write(path, columns))
+
+
 def test_learners_and_the_loader_warn_too(many_classes):
     few = many_classes.take(slice(9000))
     with pytest.warns(UserWarning, match="shuffled copy"):
