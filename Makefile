@@ -5,7 +5,9 @@ BENCH_PYTHON ?= python3.12
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Idle threads of BLAS and OpenMP spin, which slows two test processes on two cores several times.
-pytest = OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(1)/bin/pytest -n 2 --dist worksteal
+# Many tests start a Python, which should not compile the package again.
+pytest = OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= \
+	$(1)/bin/pytest -n 2 --dist worksteal
 
 .PHONY: setup demo test test-oldest test-newest lint notebook notebooks-full bench
 

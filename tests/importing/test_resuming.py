@@ -35,8 +35,8 @@ from featurestore._write.transaction import Transaction
 
 schema.SHARD_BYTES, append = 1024, Transaction.append
 
-def append_or_die(transaction, batch):
-    append(transaction, batch)
+def append_or_die(transaction, batch, **options):
+    append(transaction, batch, **options)
     if transaction.rows > transaction.committed.rows >= {after}:
         os.kill(os.getpid(), signal.SIGKILL)
 

@@ -55,6 +55,8 @@ def on_ranks(tmp_path_factory):
                 "MASTER_ADDR": "127.0.0.1",
                 "MASTER_PORT": str(listener.getsockname()[1]),
                 "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),
+                # Else accelerate undoes `one_torch_thread` for a lone rank.
+                "OMP_NUM_THREADS": "1",
                 "TORCHELASTIC_USE_AGENT_STORE": "True",
                 "WORLD_SIZE": str(size),
             }

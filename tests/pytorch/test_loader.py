@@ -239,8 +239,8 @@ def test_the_next_epoch_is_read_before_it_is_asked_for(tmp_path, monkeypatch, wo
     store, real = write(tmp_path / "own.zarr", chunk_size=128), WindowReader.read
     windows = multiprocessing.get_context("fork").Array("i", 3)
 
-    def counted(self, plan, positions):
-        rows = real(self, plan, positions)
+    def counted(self, plan, *rest):
+        rows = real(self, plan, *rest)
         with windows.get_lock():
             windows[min(plan.order.epoch, 2)] += 1
         return rows
@@ -364,9 +364,9 @@ class TestResume:
         seen = flat(rows_of(itertools.islice(loader, 15)))
         resumed, read, real = fst.torch.loader(wide, 10, **SMALL), [], WindowReader.read
 
-        def watched(self, plan, positions):
-            read.extend([] if plan.order.epoch else positions.tolist())
-            return real(self, plan, positions)
+        def watched(self, plan, window, *rest):
+            read.extend([] if plan.order.epoch else window.positions.tolist())
+            return real(self, plan, window, *rest)
 
         monkeypatch.setattr(WindowReader, "read", watched)
         resumed.load_state_dict(saved(loader))
@@ -538,10 +538,10 @@ class TestErrorsAndEndings:
         dropped, real = threading.Event(), WindowReader.read
         holder = [fst.torch.loader(store, 64, shuffle=True)]
 
-        def collecting(self, plan, positions):
+        def collecting(self, plan, *rest):
             if plan.order.epoch and dropped.wait():
                 holder.clear()
-            return real(self, plan, positions)
+            return real(self, plan, *rest)
 
         monkeypatch.setattr(WindowReader, "read", collecting)
         list(holder[0])

@@ -1,6 +1,5 @@
 """Ctrl-C and forks, at any moment of a loader's life."""
 
-import contextlib
 import multiprocessing
 import os
 import signal
@@ -28,13 +27,20 @@ def rows_of(batches):
     return [row for _, y in batches for row in y.tolist()]
 
 
-@contextlib.contextmanager
-def ctrl_c_after(seconds):
+def ctrl_c_after(seconds, work, loader):
     timer = threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         timer.start()
-        yield
+        work(loader)
     timer.join()
+
+
+def start_and_break(loader):
+    deadline = time.monotonic() + 20
+    while time.monotonic() < deadline:
+        for number, _ in enumerate(loader):
+            if number == 5:
+                break
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -43,12 +49,7 @@ def test_ctrl_c_at_random_moments_raises_and_leaves_nothing_running(store, rng, 
     for seconds in rng.uniform(0.002, 0.15 if workers else 0.03, 12 if workers else 40):
         loader = fst.torch.loader(store, 16, num_workers=workers, **SMALL)
         with loader:
-            with ctrl_c_after(seconds):
-                deadline = time.monotonic() + 20
-                while time.monotonic() < deadline:
-                    for number, _ in enumerate(loader):
-                        if number == 5:
-                            break
+            ctrl_c_after(seconds, start_and_break, loader)
             assert not our_threads()
             assert sorted(rows_of(loader)) == list(range(ROWS))
         assert not our_threads()
@@ -58,8 +59,7 @@ def test_ctrl_c_at_random_moments_raises_and_leaves_nothing_running(store, rng, 
 def test_ctrl_c_does_not_wait_for_a_stuck_worker(store):
     stall = {"num_workers": 1, "batch_transform": lambda batch: time.sleep(600)}
     with fst.torch.loader(store, 16, **stall) as loader:
-        with ctrl_c_after(0.3):
-            list(loader)
+        ctrl_c_after(0.3, list, loader)
         assert not our_threads()
 
 
