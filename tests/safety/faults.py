@@ -11,6 +11,7 @@ import traceback
 
 import pytest
 
+from featurestore._read.chunks import cache
 from featurestore._storage import files
 
 _CHANGES = ("writev", "ftruncate", "fsync", "mkdir", "replace", "link", "unlink", "rmdir")
@@ -119,6 +120,8 @@ def at_line(number, action):
 def repeatable_ids(seed=0):
     """Make a run write the same bytes each time."""
     source = random.Random(seed)
+    # Other jobs have had the same ids, which are all that the cache of chunks tells stores by.
+    cache.reset()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(secrets, "token_bytes", source.randbytes)
         patch.setattr(secrets, "randbits", source.getrandbits)
