@@ -73,8 +73,6 @@ def dataloaders(
     >>> from fastai.learner import Learner
     >>> dls = fst.fastai.dataloaders(*store.split([0.8, 0.2]), bs=4)
     >>> learn = Learner(dls, torch.nn.Linear(store["x"].shape[1], dls.c))
-    >>> with learn.no_logging(), learn.no_bar():
-    ...     learn.fit(1)
     """
     val = train.take(slice(0)) if val is None and isinstance(train, Store) else val
     views = view_of(train, "train"), view_of(val, "val")

@@ -35,8 +35,8 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 def digest(value: Any) -> str:
     total = hashlib.sha256()
-    for part in _contents(value):
-        total.update(part.encode(errors="backslashreplace") if isinstance(part, str) else part)
+    for data in _to_hash(value):
+        total.update(data.encode(errors="backslashreplace") if isinstance(data, str) else data)
     return total.hexdigest()
 
 
@@ -97,46 +97,46 @@ def _thinned(array: Any) -> Any:
     return len(array), array[:: array.nbytes // _ARRAY_BYTES + 1]
 
 
-def _contents(value: Any) -> Iterator[Any]:
+def _to_hash(value: Any) -> Iterator[Any]:
     """Yield text and bytes that stand for a value. Of an unknown object only the class counts."""
     if isinstance(value, torch.Tensor):
-        yield from _tensor_contents(value)
+        yield from _tensor_to_hash(value)
     elif isinstance(value, np.ndarray | np.generic):
         yield f"array {value.dtype} {value.shape}"
         if value.dtype.kind in "OT":
-            yield from _contents(value.tolist())
+            yield from _to_hash(value.tolist())
         else:
             yield from (block.tobytes() for block in _blocks(np.atleast_1d(value)))
     elif isinstance(value, Mapping):
-        yield from _contents(list(value.items()))
+        yield from _to_hash(list(value.items()))
     elif isinstance(value, list | tuple):
         yield f"list {len(value)}"
         for item in value:
-            yield from _contents(item)
+            yield from _to_hash(item)
     elif isinstance(value, frozenset):
-        yield from _contents(sorted(map(digest, value)))
+        yield from _to_hash(sorted(map(digest, value)))
     elif isinstance(value, str | bytes | int | float | complex | torch.dtype | None):
         yield _ADDRESS.sub("", f"{value!r};")
     elif isinstance(value, os.PathLike):
-        yield from _contents(os.fspath(value))
+        yield from _to_hash(os.fspath(value))
     elif isinstance(value, torch.nn.Module):
-        yield from _contents(describe_model(value))
+        yield from _to_hash(describe_model(value))
     elif isinstance(value, functools.partial):
-        yield from _contents((value.func, value.args, value.keywords))
+        yield from _to_hash((value.func, value.args, value.keywords))
     elif isinstance(value, types.MethodType):
-        yield from _contents(value.__func__)
+        yield from _to_hash(value.__func__)
     elif isinstance(value, types.FunctionType):
         defaults = value.__defaults__, value.__kwdefaults__
-        yield from _contents((value.__code__, defaults, _settings(value)))
+        yield from _to_hash((value.__code__, defaults, _settings(value)))
     elif isinstance(value, types.CodeType):
-        yield from _contents((value.co_code, value.co_consts, value.co_names))
+        yield from _to_hash((value.co_code, value.co_consts, value.co_names))
     elif hasattr(value, "__array_interface__") or is_instance(value, "pandas", "Series"):
-        yield from _contents(np.asarray(value))
+        yield from _to_hash(np.asarray(value))
     else:
         yield value.__name__ if inspect.isroutine(value) else type(value).__name__
 
 
-def _tensor_contents(tensor: torch.Tensor) -> Iterator[Any]:
+def _tensor_to_hash(tensor: torch.Tensor) -> Iterator[Any]:
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
         return
     tensor = tensor.detach()
