@@ -5,13 +5,18 @@ pooled  the same, averaged over space: 2,048 values
 dense   all-MiniLM-L6-v2 on sentences from Python's reference manual: 384 values
 layers  every stage of ResNet-50 on all of Fashion-MNIST at 64 px, averaged over space; and
         30,000 values of the second stage, as they are, for 20,000 training and 2,000 test images
+tokens  all-MiniLM-L6-v2 on each of a million tokens, in distinct paragraphs from the docstrings of
+        Python, NumPy, SciPy, pandas, scikit-learn and torch: 384 values; and 1,000 more as queries
 
 Benchmarks of speed tile the first three to the size they need. Chunks are compressed one by one
 and are far smaller than a tile, so tiling does not help compression.
 """
 
+import ast
+import random
 import re
 import sys
+import sysconfig
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +27,8 @@ DATA = Path(__file__).parent / "data"
 IMAGES = 2048
 SENTENCES = 2048
 UNPOOLED_VALUES = 30_000
+TOKENS = 1_000_000
+QUERIES = 1_000
 
 
 def load(kind):
@@ -105,10 +112,62 @@ def text_features():
     np.savez(DATA / "dense.npz", x=np.concatenate(rows), y=np.array(labels))
 
 
+def paragraphs():
+    """Return the distinct paragraphs of prose in some libraries' docstrings, shuffled."""
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    for package in ("numpy", "scipy", "pandas", "sklearn", "torch"):
+        files += sorted(Path(sysconfig.get_path("purelib"), package).rglob("*.py"))
+    found = set()
+    for file in files:
+        if "tests" in file.parts or "testing" in file.parts:
+            continue
+        try:
+            nodes = ast.walk(ast.parse(file.read_bytes()))
+        except SyntaxError:  # Written for a newer Python.
+            continue
+        for node in nodes:
+            if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+                texts = (ast.get_docstring(node) or "").split("\n\n")
+                found.update(" ".join(t.split()) for t in texts if not re.search(">>>|---", t))
+    texts = sorted(text for text in found if 60 < len(text) < 500)
+    random.Random(0).shuffle(texts)
+    return texts
+
+
+def token_features():
+    import torch
+    from transformers import AutoModel, AutoTokenizer
+
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(name).eval()
+    texts, wanted = paragraphs(), TOKENS + 100 * QUERIES
+    x, ids, done = np.empty((wanted, 384), np.float32), np.empty(wanted, np.int32), 0
+    with torch.inference_mode():
+        for start in range(0, len(texts), 1024):
+            # Texts of like length share a batch, so that little is padding.
+            some = sorted(texts[start : start + 1024], key=lambda t: len(tokenizer.tokenize(t)))
+            for at in range(0, len(some), 32):
+                batch = tokenizer(some[at : at + 32], padding=True, return_tensors="pt")
+                real = batch["attention_mask"].bool()
+                states = model(**batch).last_hidden_state[real][: wanted - done]
+                x[done : done + len(states)] = states
+                ids[done : done + len(states)] = batch["input_ids"][real][: len(states)]
+                done += len(states)
+            if done >= TOKENS + 20 * QUERIES:
+                break
+    assert done >= TOKENS + 10 * QUERIES, f"The docstrings have only {done} tokens."
+    np.save(DATA / "tokens.npy", x[:TOKENS])
+    np.save(DATA / "token-words.npy", tokenizer.convert_ids_to_tokens(ids[:TOKENS].tolist()))
+    # The queries are from other paragraphs than the rows.
+    chosen = np.random.default_rng(0).choice(np.arange(TOKENS + 512, done), QUERIES, replace=False)
+    np.save(DATA / "token-queries.npy", x[chosen])
+
+
 if __name__ == "__main__":
     DATA.mkdir(exist_ok=True)
     fashion_mnist = Path(sys.argv[1] if len(sys.argv) > 1 else "/usr/share/datasets/fashion-mnist")
     image_features(fashion_mnist)
     text_features()
+    token_features()
     layer_features(fashion_mnist, "t10k", "test", 2_000)
     layer_features(fashion_mnist, "train", "train", 20_000)

@@ -197,7 +197,7 @@ class Column:
             Positions in this view and float64 distances, of shape `(k,)` or `(queries, k)`, or
             all rows if there are fewer. Nearest come first, ties in view order, and NaN last.
         """
-        from featurestore._explore.nearest import nearest
+        from featurestore._search.nearest import nearest
 
         budget = parse_size(memory)
         return nearest(self._view, self.name, query, k, metric, budget, progress=progress)

@@ -7,9 +7,9 @@ import numpy as np
 
 from featurestore._base.rows import Array, Indices
 from featurestore._errors import ArgumentError
-from featurestore._explore.features import labels_at
 from featurestore._explore.markup import printable
 from featurestore._plan.view import View, index_array
+from featurestore._search.features import labels_at
 
 PLAIN = "#1f77b4"
 MISSING = "#9e9e9e"

@@ -18,12 +18,12 @@ from dask.task_spec import DataNode, Task, TaskRef
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array, Ragged
 from featurestore._base.threads import limit_threads, thread_count
-from featurestore._explore.features import as_matrix, numeric_spec, tiles
 from featurestore._plan.budget import equal_share, memory_for_window, threads_within
 from featurestore._plan.plan import Order, Plan
 from featurestore._plan.view import View
 from featurestore._read.rows import read
 from featurestore._read.scan import make_plan
+from featurestore._search.features import as_matrix, numeric_spec, tiles
 
 _WINDOW_BYTES = 8 << 20
 # A task folds in this many windows at most, so that a terabyte is a few thousand tasks.

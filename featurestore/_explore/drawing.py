@@ -12,12 +12,12 @@ from featurestore._base.rows import Array, Indices, Ragged, bounds_of
 from featurestore._explore import pictures
 from featurestore._explore.colors import MISSING, PLAIN, Coloring, class_ticks
 from featurestore._explore.embedding import Embedding
-from featurestore._explore.features import as_matrix
 from featurestore._explore.markup import counted, printable
 from featurestore._plan.budget import sample_bytes
 from featurestore._plan.view import View
 from featurestore._read.rows import read_lengths
 from featurestore._read.scan import scan
+from featurestore._search.features import as_matrix
 
 # Users' text is never a formula.
 _AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}

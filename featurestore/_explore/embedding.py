@@ -7,9 +7,9 @@ import numpy as np
 
 from featurestore._base.rows import Array, Indices
 from featurestore._errors import ArgumentError, ArgumentTypeError
-from featurestore._explore import features
-from featurestore._explore.markup import printable
+from featurestore._explore.markup import printable, sample_note
 from featurestore._plan.view import View
+from featurestore._search import features
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def embed(
             f"{reducer!r:.60}."
         )
     positions, matrix = features.sample_matrix(view, name, most, seed, memory, progress=progress)
-    note = features.sample_note(len(positions), len(view))
+    note = sample_note(len(positions), len(view))
     finite = features.finite_rows(matrix)
     if not finite.any():
         raise ArgumentError(

@@ -15,6 +15,11 @@ def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or f'{noun}s'}"
 
 
+def sample_note(count: int, total: int) -> str:
+    """Say whether a figure comes from a sample."""
+    return counted(total, "row") if count >= total else f"sample of {count:,} of {total:,} rows"
+
+
 def render(template: str, **values: Any) -> str:
     """Fill one of the HTML templates in `assets`. Every value is escaped."""
     return str(_templates().get_template(template).render(values))

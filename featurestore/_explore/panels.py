@@ -9,12 +9,13 @@ from matplotlib import colormaps
 from matplotlib.image import imsave
 
 from featurestore._base.rows import Array, Indices
-from featurestore._explore import features, pictures
+from featurestore._explore import pictures
 from featurestore._explore.colors import Coloring
 from featurestore._explore.embedding import Embedding
 from featurestore._explore.markup import printable, render
 from featurestore._plan.view import View
 from featurestore._read.rows import read_row
+from featurestore._search import features
 
 _MOST_LABELS = 6
 _MOST_IMAGES = 2

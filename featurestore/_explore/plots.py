@@ -9,13 +9,14 @@ from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size, whole
 from featurestore._base.optional import require
 from featurestore._base.rows import Array
 from featurestore._errors import ArgumentError, ArgumentTypeError
-from featurestore._explore import drawing, features, pictures
+from featurestore._explore import drawing, pictures
 from featurestore._explore.colors import color_values, coloring
 from featurestore._explore.embedding import embed
-from featurestore._explore.markup import counted, printable
+from featurestore._explore.markup import counted, printable, sample_note
 from featurestore._plan.budget import sample_bytes, sample_read_memory
 from featurestore._plan.view import View
 from featurestore._read.scan import check_labels, scan_values
+from featurestore._search import features
 
 _MOST_ROWS = 1024
 _MOST_BINS = 10_000
@@ -123,7 +124,7 @@ class Plots:
         whole = features.is_label(spec) and spec.dtype.kind != "f"
         if whole and len(np.unique(np.concatenate(parts))) <= min(bins, drawing.NAMED_BARS):
             return self.balance(column, ax=ax, memory=memory, progress=progress)
-        note = features.sample_note(len(positions), len(view))
+        note = sample_note(len(positions), len(view))
         note += f"; {counted(missing, 'value')} not finite, left out" if missing else ""
         what = printable(column, 40) + ("" if feature is None else f", feature {feature}")
         return drawing.histogram(ax, *_count(parts, bins), what, note, log)
@@ -161,7 +162,7 @@ class Plots:
             )
         if indices is None:
             positions = np.sort(features.draw(view, sample, seed))
-            note = features.sample_note(len(positions), len(view))
+            note = sample_note(len(positions), len(view))
         else:
             positions = view.check_positions(indices)
             note = f"{len(positions):,} chosen of {counted(len(view), 'row')}"

@@ -12,8 +12,7 @@ from featurestore._base.arguments import format_size, resolve_seed
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array, Ragged, Rows
 from featurestore._errors import ArgumentError, ArgumentTypeError
-from featurestore._explore import features
-from featurestore._explore.nearest import nearest_in
+from featurestore._explore.markup import sample_note
 from featurestore._format.codecs import Codec, choose_codec
 from featurestore._format.precision import (
     NAMED_PRECISIONS,
@@ -29,6 +28,8 @@ from featurestore._plan.budget import report_chunks_bytes, report_sample_bytes
 from featurestore._plan.view import View
 from featurestore._read.rows import read, read_lengths
 from featurestore._read.scan import check_labels
+from featurestore._search import features
+from featurestore._search.nearest import nearest_in
 
 _SETTINGS: tuple[Precision, ...] = (None, *NAMED_PRECISIONS, *map(KeepBits, (10, 5, 3, 2, 1)))
 _CHUNK_BYTES = 64 << 10
@@ -95,7 +96,7 @@ def precision_report(
                 records[str(setting or "lossless")] = record
             advance(1)
     report = pd.DataFrame(list(records.values()), pd.Index(list(records), name="precision"))
-    report.columns.name = features.sample_note(len(positions), len(view))
+    report.columns.name = sample_note(len(positions), len(view))
     return report
 
 

@@ -13,13 +13,14 @@ import traitlets
 from featurestore._base.arguments import resolve_seed, whole_number
 from featurestore._base.rows import Array, Indices
 from featurestore._errors import ArgumentError, FeatureStoreError
-from featurestore._explore import features, panels
+from featurestore._explore import panels
 from featurestore._explore.colors import PLAIN, color_values, coloring
 from featurestore._explore.embedding import Embedding, embed
-from featurestore._explore.markup import counted, printable
-from featurestore._explore.nearest import check_metric, nearest
+from featurestore._explore.markup import counted, printable, sample_note
 from featurestore._plan.view import View
 from featurestore._read.scan import check_labels
+from featurestore._search import features
+from featurestore._search.nearest import check_metric, nearest
 
 # A click searches a whole column up to this size. Past it, only the sample, unless asked.
 _QUICK_BYTES = 1 << 30
@@ -126,7 +127,7 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
         others = np.flatnonzero(found != position)[: self._k]
         among = f"all {counted(len(view), 'row')}"
         if sample is not None and len(sample) < len(view):
-            among = f"a {features.sample_note(len(sample), len(view))}"
+            among = f"a {sample_note(len(sample), len(view))}"
         self._select(
             np.append(position, found[others]),
             np.append(0.0, distances[others]),

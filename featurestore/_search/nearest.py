@@ -17,12 +17,12 @@ from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array, Indices, Ragged, bounds_of
 from featurestore._base.threads import limit_threads, ordered_map, thread_count
 from featurestore._errors import ArgumentError, ArgumentTypeError
-from featurestore._explore.features import as_matrix, numeric_spec, tiles
 from featurestore._plan.budget import equal_share, memory_for_window, threads_within
 from featurestore._plan.plan import Order
 from featurestore._plan.view import View
 from featurestore._read.rows import check_fits, read
 from featurestore._read.scan import make_plan
+from featurestore._search.features import as_matrix, numeric_spec, tiles
 from featurestore._write.values import UnfitError, as_array
 
 _WINDOW_BYTES = 8 << 20

@@ -9,7 +9,6 @@ from featurestore._base.arguments import format_size, resolve_seed, whole_number
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array, Indices, Ragged, Rows
 from featurestore._errors import ArgumentError, ArgumentTypeError
-from featurestore._explore.markup import counted
 from featurestore._format.schema import ColumnSpec
 from featurestore._plan.budget import pooled_sample_bytes, sample_read_memory
 from featurestore._plan.view import View
@@ -138,8 +137,3 @@ def labels_at(view: View, name: str, positions: Indices, purpose: str) -> Array:
     """Return the one value that each of these rows has in a column."""
     check_labels(view, name, purpose)
     return as_matrix(read(view.select([name]), positions)[name])[:, 0]
-
-
-def sample_note(count: int, total: int) -> str:
-    """Say whether a figure comes from a sample."""
-    return counted(total, "row") if count >= total else f"sample of {count:,} of {total:,} rows"

@@ -1,0 +1,1 @@
+"""Neighbours: the exact search, the index and the audit."""
