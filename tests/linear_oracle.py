@@ -49,6 +49,9 @@ def assert_same_fit(found, expected, name="model", tolerance=1e-4):
             assert_same_fit(ours, theirs, name, tolerance)
     else:
         ours, theirs = np.asarray(found), np.asarray(expected)
+        # For alphas that are given as integers, only some releases of scikit-learn make it a float.
+        if name.endswith(".alpha_") and theirs.dtype.kind == "i":
+            ours, theirs = ours.astype(float), theirs.astype(float)
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), name
         if name.endswith(("n_iter_", "_time", "_time_")):
             return

@@ -69,7 +69,9 @@ def predict(neighbors: Neighbors, targets: Array, k: int, *, classify: bool) -> 
     if not classify:
         return np.asarray(np.einsum("qk,qk...->q...", weights / weights.sum(1)[:, None], theirs))
     rows = np.arange(len(theirs)).repeat(theirs.shape[1])
-    return np.asarray(sparse.csr_array((weights.ravel(), (rows, theirs.ravel()))).argmax(axis=1))
+    votes = sparse.csr_array((weights.ravel(), (rows, theirs.ravel())))
+    # Older releases of SciPy give a column, which would be compared with every label.
+    return np.ravel(votes.argmax(axis=1))
 
 
 def _finite(data: Data, batch: dict[str, Array]) -> Array:

@@ -47,7 +47,7 @@ def test_plain_zarr_that_mentions_us_is_not_a_damaged_store(tmp_path, attrs, zar
     assert_holds(fst.write(tmp_path / "copy.zarr", plain), {"featurestore": np.arange(3)})
 
 
-@pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning")
+@pytest.mark.filterwarnings("ignore::UserWarning:zarr")
 @pytest.mark.damages_store
 def test_a_group_of_stores_is_not_one_but_a_store_that_lost_its_marks_is_damaged(tmp_path):
     zarr.create_group(tmp_path / "all")

@@ -291,7 +291,8 @@ def test_ridge_on_features_of_very_different_scales():
     search = GridSearchCV(Ridge(), {"alpha": np.logspace(-2, 2, 16)}, cv=2)
     found, expected = fit(clone(search), x, y=y).cv_results_, search.fit(x, y).cv_results_
     np.testing.assert_allclose(found["mean_test_score"], expected["mean_test_score"], atol=1e-8)
-    for model, alpha in [(Ridge([1, 30, 1000]), [1, 30, 1000]), (RidgeCV([30]), 30)]:
+    each = np.array([1, 30, 1000])
+    for model, alpha in [(Ridge(each), each), (RidgeCV([30]), 30)]:
         own = Ridge(alpha).fit(x, y).predict(x)
         np.testing.assert_allclose(fit(model, x, y=y).predict(x), own, atol=1e-6)
 

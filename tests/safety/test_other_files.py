@@ -62,7 +62,7 @@ WRITES = {
 
 
 @pytest.mark.damages_store
-@pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning")
+@pytest.mark.filterwarnings("ignore::UserWarning:zarr")
 @pytest.mark.parametrize("tool", WRITES)
 def test_a_store_that_another_tool_wrote_to_is_refused_whole(path, tool):
     fst.write(path, {"x": X}, **LAYOUT)
@@ -88,7 +88,7 @@ def test_a_store_that_another_tool_wrote_to_is_refused_whole(path, tool):
 
 
 @pytest.mark.damages_store
-@pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning")
+@pytest.mark.filterwarnings("ignore::UserWarning:zarr")
 @pytest.mark.parametrize("tool", ["zarr appends", "xarray appends", "tensorstore appends"])
 def test_the_advice_to_import_such_a_store_works(path, tool):
     fst.write(path, {"x": X}, **LAYOUT)
@@ -97,7 +97,7 @@ def test_the_advice_to_import_such_a_store_works(path, tool):
     assert store["x"][:].tolist() == X.tolist() + MORE.tolist()
 
 
-@pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning")
+@pytest.mark.filterwarnings("ignore::UserWarning:zarr")
 def test_attributes_that_zarr_sets_on_the_root_are_kept(path):
     fst.write(path, {"x": X[:5]}, attrs={"a": 1}, **LAYOUT)
     zarr.open_group(path, mode="a").attrs["b"] = 2
