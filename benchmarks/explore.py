@@ -58,6 +58,14 @@ def describe(store, memory):
     store["x"].describe(memory=memory)
 
 
+def describe_by(store, memory):
+    store["x"].describe(by="y", memory=memory)
+
+
+def top(store, memory):
+    store["x"].top(10, memory=memory)
+
+
 def cosine(store, memory):
     store["x"].nearest(store["x"][7], memory=memory)
 
@@ -73,7 +81,7 @@ def many(store, memory):
 def run(call, path, memory="256MB", *, imported=True, repeats=1):
     """Return the least seconds and the most added memory of a few calls."""
     if imported:
-        import dask.threaded  # noqa: F401
+        import dask.base  # noqa: F401
         import matplotlib.pyplot  # noqa: F401
         import pandas  # noqa: F401
         import sklearn.utils.extmath  # noqa: F401
@@ -102,7 +110,8 @@ def main():
         print_table(["Call", "Libraries loaded", "With their import", "Target"], table)
 
         table = []
-        calls = {"describe": describe, "nearest": cosine, "nearest, 100 queries": many}
+        calls = {"describe": describe, "describe, 1,000 classes": describe_by, "top": top}
+        calls |= {"nearest": cosine, "nearest, 100 queries": many}
         for name, call in calls.items():
             for budget in (256, 64):
                 seconds, added = in_fresh_process(run, call, large, budget * MB)

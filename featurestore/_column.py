@@ -40,7 +40,11 @@ class Column:
     >>> first_feature = store["x"][:, 0]
     """
 
+    # The view with the store's other columns, which a released pickle lacks.
+    _parent: View | None = None
+
     def __init__(self, view: View, name: str) -> None:
+        self._parent = view
         self._view = view.select([name])
         self._spec = view.spec(name)
 
@@ -154,21 +158,60 @@ class Column:
 
         return value_counts(self._view, self.name, parse_size(memory), progress=progress)
 
-    def describe(self, *, memory: Size = DEFAULT_MEMORY, progress: bool = True) -> "pd.DataFrame":
-        """Return statistics of each feature, from one pass through dask in float64.
+    def describe(
+        self, *, by: str | None = None, memory: Size = DEFAULT_MEMORY, progress: bool = True
+    ) -> "pd.DataFrame":
+        """Return statistics of each feature, from one pass in float64.
 
         `zeros` counts the zeros, and `missing` the NaNs and infinities. `mean`, `std` (with
         `ddof=0`), `min` and `max` are of the finite values. A ragged column is described over all
-        its items. Beyond `memory`, the result takes 48 bytes a feature.
+        its items.
+
+        Parameters
+        ----------
+        by
+            A column of labels. Each class is described apart, and the sorted labels, with NaN
+            last, are the first level of the index.
+        memory
+            The result takes 48 bytes for each class and feature, and may come on top of this.
+            More than 100,000 classes are refused, as is a result by class that is larger than
+            both `memory` and 256 MB.
 
         Examples
         --------
         >>> stats = store["x"].describe()
         >>> useless = stats.query("std == 0 or missing > 0")
+        >>> class_means = store["x"].describe(by="y")["mean"].unstack()
         """
         from featurestore._explore.describe import describe
 
-        return describe(self._view, self.name, parse_size(memory), progress=progress)
+        view = self._view if self._parent is None else self._parent
+        return describe(view, self.name, by, parse_size(memory), progress=progress)
+
+    def top(
+        self, k: int = 10, *, memory: Size = DEFAULT_MEMORY, progress: bool = True
+    ) -> tuple[Indices, Array]:
+        """Find the `k` rows in which each feature is largest, in one pass.
+
+        A ragged row counts by its largest item, and an empty one is left out. To rank the items
+        themselves, use `Store.explode`. Results take up to 48 bytes each, and may come on top of
+        `memory`.
+
+        Returns
+        -------
+        indices, values
+            Positions in this view, and values in the column's dtype. Both have the shape
+            `(features, k)`, or all rows if there are fewer. Features are those of a flattened
+            row. The largest come first, ties in view order, and NaN last.
+
+        Examples
+        --------
+        >>> indices, values = store["x"].top(5)
+        >>> strongest = store.take(indices[0])  # The rows that excite feature 0 most.
+        """
+        from featurestore._explore.top import top
+
+        return top(self._view, self.name, k, parse_size(memory), progress=progress)
 
     def nearest(
         self,

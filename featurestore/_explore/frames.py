@@ -125,10 +125,14 @@ def value_counts(view: View, name: str, memory: int, *, progress: bool) -> pd.Se
     if texts:
         values = np.array(sorted(texts), object)
         counts = np.array([texts[text] for text in values], np.int64)
+    order = np.argsort(-counts, kind="stable")
+    return pd.Series(counts[order], label_index(values[order], name), name="count")
+
+
+def label_index(values: Array, name: str) -> pd.Index:
     if values.dtype == np.float16:  # pandas has no such index.
         values = values.astype(np.float32)
-    order = np.argsort(-counts, kind="stable")
-    return pd.Series(counts[order], pd.Index(_for_pandas(values[order]), name=name), name="count")
+    return pd.Index(_for_pandas(values), name=name)
 
 
 def _merge(parts: list[tuple[Array, Array]]) -> tuple[Array, Array]:

@@ -239,6 +239,21 @@ def pooled_sample_bytes(memory: int) -> int:
     return 4 * memory
 
 
+# ---- Statistics of each feature: each thread has its partial result, a window and temporaries.
+
+
+def reduction_shares(memory: int, result: int, most: int) -> tuple[int, int]:
+    """Return the threads and their windows. One result that leaves no room comes on top."""
+    threads = threads_within(memory, result + (32 << 20), most)
+    each = memory // threads
+    return threads, max(max(each - result, each // 4) // 4, 1)
+
+
+def class_statistics_bytes(memory: int) -> int:
+    """The largest table by class. The floor holds 1,000 classes of 4,096 features."""
+    return max(memory, 256 << 20)
+
+
 # ---- A precision report.
 
 

@@ -62,14 +62,18 @@ def scan_values(
             yield rows.values if isinstance(rows, Ragged) else rows
 
 
-def unique(view: View, name: str, memory: int, *, label: str | None = None) -> Array:
-    """Return a column's distinct values, sorted."""
+def unique(
+    view: View, name: str, memory: int, *, label: str | None = None, most: float = np.inf
+) -> Array:
+    """Return a column's distinct values, sorted. It stops early once it has more than `most`."""
     spec = view.spec(name)
     with closing(scan_values(view, name, memory, label=label)) as blocks:
         if spec.values.is_text:
             texts: set[str] = set()
             for block in blocks:
                 texts.update(block.flat)
+                if len(texts) > most:
+                    break
             return np.array(sorted(texts), object)
         found = [np.empty(0, spec.dtype)]
         for block in blocks:
@@ -77,6 +81,8 @@ def unique(view: View, name: str, memory: int, *, label: str | None = None) -> A
             # Merging only when the new values outnumber the old keeps the work near n log n.
             if sum(map(len, found[1:])) > len(found[0]):
                 found = [np.unique(np.concatenate(found))]
+                if len(found[0]) > most:
+                    break
     return np.unique(np.concatenate(found))
 
 
