@@ -31,7 +31,13 @@ class Writer:
         try:
             # Until a clean close, readers can tell that more rows are meant to come.
             shared.transaction.commit()
-            bar = progress_bar("Writing", None, enabled=options.progress, initial=self.rows)
+            bar = progress_bar(
+                "Writing",
+                None,
+                enabled=options.progress,
+                initial=self.rows,
+                is_done=lambda: shared.transaction.committed.complete,
+            )
             self._advance = shared.cleanup.enter_context(bar)
         except BaseException:
             self._abandon()
