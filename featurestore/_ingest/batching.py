@@ -14,6 +14,7 @@ from featurestore._base.arguments import format_size, listing
 from featurestore._base.optional import is_instance
 from featurestore._base.rows import Batch, Ragged, Rows, dense, join_rows
 from featurestore._format.limits import MAX_CHUNK_BYTES
+from featurestore._format.schema import NUMBER_TYPES
 from featurestore._ingest.formats.lazy import MOST_UNEVEN_ROWS, Lazy
 from featurestore._ingest.problems import FileProblemError, UnevenError
 from featurestore._plan.budget import file_read_bytes
@@ -24,6 +25,7 @@ from featurestore._write.values import UnfitError, as_array, as_ragged, convert,
 _READ_BYTES = 16 << 20
 # Joining no more than this keeps a progress bar moving.
 _MOST_JOINED = 512
+_NUMBERS = frozenset(map(np.dtype, NUMBER_TYPES))
 _SPELLED_OUT = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, uuid.UUID)
 
 
@@ -169,9 +171,10 @@ class Batcher:
 
     def rows(self, name: str, value: Any) -> Rows:
         """Return a batch of one column as the writer would store it."""
+        numbers = type(value) is np.ndarray and value.dtype in _NUMBERS and value.ndim
+        if isinstance(value, Ragged) or (numbers and name not in self.ragged):
+            return value
         try:
-            if isinstance(value, Ragged):
-                return value
             value = self._loaded(value)
             rows = as_ragged(value) if name in self.ragged else as_array(value)
             values = rows.values if isinstance(rows, Ragged) else rows

@@ -47,7 +47,9 @@ class Reading:
         return {name: True for name in ("entries", "keep_types") if getattr(self, name)}
 
     def opened(self, file: File) -> closing[formats.Records]:
-        found = formats.records(file.path, file.size, self.trust, file.partition, self.keep_types)
+        found = formats.records(
+            file.path, file.size, self.trust, file.partition, self.keep_types, self.entries
+        )
         return closing(found)
 
     def count(self, file: File) -> int:

@@ -6,6 +6,7 @@ import glob
 import io
 import os
 import pickle
+import pickletools
 import random
 import subprocess
 import sys
@@ -22,11 +23,12 @@ import torch
 import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from oracles import assert_holds
 from PIL import Image
 
 import featurestore as fst
 from featurestore._ingest import paths
-from featurestore._ingest.formats import limits, text, unpickle
+from featurestore._ingest.formats import limits, skim, text, unpickle
 from featurestore._ingest.resolve import resolve
 from featurestore._write.options import WriteOptions
 
@@ -42,6 +44,8 @@ def repeated(kind, levels=12):
 
 def save_bombs():
     Path("key.pkl").write_bytes(b"\x80\x02})" + b"\x85" * 10**6 + b"K\x01s.")
+    Path("small.pkl").write_bytes(b"\x80\x02})" + b"\x85" * 1000 + b"K\x01s.")
+    Path("doubled.pkl").write_bytes(b"\x80\x02})" + b"q\x00h\x00\x86" * 60 + b"K\x01s.")
     Path("memo.pkl").write_bytes(b"\x80\x02]r" + (10**8).to_bytes(4, "little") + b".")
     Path("lists.pkl").write_bytes(pickle.dumps(repeated(list)))
     tuples = pickle.dumps(repeated(tuple), 2)[2:-1]
@@ -122,6 +126,32 @@ def test_our_unpickler_gives_what_pickle_does(value, protocol):
     file = io.BytesIO(pickle.dumps(value, protocol) + b"G")
     assert unpickle.Unpickler(file, unpickle.NAMES).load() == value
     assert file.read() == b"G"
+
+
+@settings(max_examples=100)
+@given(PLAIN, st.integers(2, 5), st.integers(0, 20))
+def test_a_skim_finds_the_instructions_that_pickletools_does(value, protocol, repeats):
+    late = [str(n) for n in range(300 * (repeats == 20))]
+    data = pickle.dumps([value, late, late[-1:], *[[]] * repeats], protocol)
+    gets = [number for code, number, _ in pickletools.genops(data) if "GET" in code.name]
+    file = io.BytesIO(data + b"j\xff\xff\0\0.")
+    assert skim.referenced(file) == {*range(256), *gets}
+    if skim.take_if_harmless(file) is None:
+        assert file.tell() == 0
+    else:
+        assert (file.tell(), len(gets) <= 14) == (len(data), True)
+        file.seek(0)
+        assert unpickle.Unpickler(file, unpickle.NAMES).load() == pickle.loads(data)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_sample_in_a_pt_file_is_not_unpickled_in_python(zipped, path, x, monkeypatch):
+    sample = {"x": torch.tensor(x), "y": torch.tensor(3), "name": "h.j"}
+    torch.save(sample, "a.pt", _use_new_zipfile_serialization=zipped)
+    monkeypatch.delattr(unpickle.Unpickler, "_interpret")
+    assert_holds(
+        fst.write(path, fst.files("a.pt", stack=True)), {"x": x[None], "y": [3], "name": ["h.j"]}
+    )
 
 
 X = np.arange(24, dtype=np.float32).reshape(6, 4)

@@ -1,5 +1,7 @@
 """HDF5, netCDF, MATLAB, sparse matrices and joblib, and files with an entry for each row."""
 
+import pickle
+import tracemalloc
 import warnings
 import zipfile
 from pathlib import Path
@@ -19,7 +21,7 @@ import zarr
 from oracles import assert_holds, assert_same
 
 import featurestore as fst
-from featurestore._ingest.formats import archive, lazy, pt
+from featurestore._ingest.formats import archive, lazy, pt, unpickle
 from featurestore._ingest.formats import safetensors as our_safetensors
 from featurestore._ingest.resolve import resolve
 from featurestore._write.options import WriteOptions
@@ -41,6 +43,7 @@ SAVERS = {
     "a.npz": lambda name, entries: np.savez(name, **entries),
     "packed.npz": lambda name, entries: np.savez_compressed(name, **entries),
     "a.safetensors": lambda name, entries: safetensors.numpy.save_file(entries, name),
+    "a.pkl": lambda name, entries: Path(name).write_bytes(pickle.dumps(entries)),
     "a.pt": lambda name, entries: torch.save(
         {k: torch.tensor(v) for k, v in entries.items()}, name
     ),
@@ -57,7 +60,7 @@ def test_an_entry_for_each_row(name, path, x, clips, monkeypatch):
         assert len(rows_of(name)) == 40
     # As for a file whose index is too large to hold.
     monkeypatch.setattr(lazy, "MAX_COLUMNS", 4)
-    monkeypatch.setattr(pt, "MAX_COLUMNS", 4)
+    monkeypatch.setattr(unpickle, "MAX_COLUMNS", 4)
     monkeypatch.setattr(archive, "_MOST_HELD", 4)
     monkeypatch.setattr(our_safetensors, "_STEP_BYTES", 7)
     assert rows_of(source, 33)["id"].tolist() == ids[33:]
@@ -83,6 +86,7 @@ def test_entries_in_a_group_or_with_several_arrays(x):
 @pytest.mark.parametrize("protocol", [2, 4])
 def test_a_large_dict_of_tensors_is_not_held(protocol, monkeypatch):
     monkeypatch.setattr(pt, "MAX_COLUMNS", 100)
+    monkeypatch.setattr(unpickle, "MAX_COLUMNS", 100)
     x = torch.arange(2500.0 * 4).reshape(2500, 4)
     # Long names, for a pickle that is streamed; views; and a late object that is used again.
     entries = {f"{n:0500}": row if n % 2 else row.clone() for n, row in enumerate(x)}
@@ -93,6 +97,30 @@ def test_a_large_dict_of_tensors_is_not_held(protocol, monkeypatch):
     assert_same(found["x"], x[[*range(2400, 2500), 1200]])
     torch.save((dict(list(entries.items())[:200]), 1), "b.pt")
     assert_same(rows_of(fst.files("b.pt", key=f"0/{7:0500}"))["x"], x[7])
+
+
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+def test_large_dicts_in_a_file_of_pickles_are_not_held(protocol, rng, monkeypatch):
+    monkeypatch.setattr(unpickle, "MAX_COLUMNS", 10)
+    # The pickler in Python hands over entries in batches of a size that can be set.
+    monkeypatch.setattr(pickle._Pickler, "_BATCHSIZE", 10)
+    x = rng.integers(0, 100, (400, 1 << 15), np.uint8)
+    entries = {f"P{n}": row for n, row in enumerate(x)}
+    entries["again"] = entries["P300"]
+    with open("a.pkl", "wb") as file:
+        for record in (entries, {"last": x[0]}):
+            pickle._dump(record, file, protocol)
+    expected = iter([*entries.items(), ("last", x[0])])
+    source = resolve(fst.files("a.pkl", entries="rows"))
+    tracemalloc.start()
+    try:
+        for batch in source.batches(0, WriteOptions.check({"memory": "1MB"})):
+            for found in zip(batch["id"], batch["x"], strict=True):
+                np.testing.assert_equal(found, next(expected))
+        assert tracemalloc.get_traced_memory()[1] < x.nbytes / 2
+    finally:
+        tracemalloc.stop()
+    assert next(expected, None) is None
 
 
 def test_more_entries_than_a_store_has_columns(monkeypatch):

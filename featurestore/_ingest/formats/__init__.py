@@ -57,12 +57,18 @@ def is_zarr(path: str) -> bool:
 
 
 def records(
-    path: str, size: int, trust: bool, partition: Mapping[str, Any] | None, keep_types: bool
+    path: str,
+    size: int,
+    trust: bool,
+    partition: Mapping[str, Any] | None,
+    keep_types: bool,
+    by_entry: bool,
 ) -> Records:
     """Yield a file's records. Its first bytes say what it is, since names often mislead.
 
     `partition` has the columns that the folders above a Parquet file stand for. Without
-    `keep_types`, Arrow makes its dates text, in its own spelling.
+    `keep_types`, Arrow makes its dates text, in its own spelling. `by_entry` says that the entries
+    of a dict will be taken in order, so that it need not be held.
     """
     try:
         raw = io.FileIO(path)
@@ -74,6 +80,8 @@ def records(
     with raw, io.BytesIO(raw.readall()) if size <= _SMALL_BYTES else io.BufferedReader(raw) as file:
         if (reader := _reader(path, file)) is parquet.records:
             yield from parquet.records(path, trust, partition, keep_types)
+        elif reader is pickles.records:
+            yield from pickles.records(file, trust, by_entry)
         else:
             yield from reader(path if reader in _OPENED_BY_PATH else file, trust)
 

@@ -65,7 +65,13 @@ class Archive:
         self._index = Span(file, offset, size)
 
     def __iter__(self) -> Iterator[Member]:
-        return (member for _, member in self._entries())
+        return (member for _, member in self._entries()) if self._few is None else iter(self._few)
+
+    @cached_property
+    def _few(self) -> list[Member] | None:
+        """All the members, unless they are too many to hold."""
+        first = [member for _, member in itertools.islice(self._entries(), _MOST_HELD + 1)]
+        return first if len(first) <= _MOST_HELD else None
 
     def _entries(self) -> Iterator[tuple[int, Member]]:
         """Yield each member, with the place of its entry in the index."""
@@ -83,26 +89,31 @@ class Archive:
             place += at
 
     def find(self, name: str) -> Member | None:
-        held, hashes, places = self._lookup
-        at = int(hashes.searchsorted(hash(name))) if len(hashes) else 0
+        if self._few is not None:
+            return self._by_name.get(name)
+        hashes, places = self._by_hash
+        at = int(hashes.searchsorted(hash(name)))
         while at < len(hashes) and hashes[at] == hash(name):
             fixed = self._index.read(place := int(places[at]), _INDEX_ENTRY.size)
             size = _INDEX_ENTRY.size + sum(_INDEX_ENTRY.unpack(fixed)[6:9])
             if (member := _parse_entry(self._index.read(place, size), 0)[0]).name == name:
                 return member
             at += 1
-        return held.get(name)
+        return None
 
     @cached_property
-    def _lookup(self) -> tuple[dict[str, Member], Array, Array]:
-        """The first members by name, and the others' places in the order of their hashes."""
-        entries, others = self._entries(), array.array("q")
-        held = {member.name: member for _, member in itertools.islice(entries, _MOST_HELD)}
-        for place, member in entries:
-            others.extend((hash(member.name), place))
-        hashes, places = np.frombuffer(others, np.int64).reshape(-1, 2).T
+    def _by_name(self) -> dict[str, Member]:
+        return {member.name: member for member in self}
+
+    @cached_property
+    def _by_hash(self) -> tuple[Array, Array]:
+        """The hashes of the members' names in order, and the places of their entries."""
+        pairs = array.array("q")
+        for place, member in self._entries():
+            pairs.extend((hash(member.name), place))
+        hashes, places = np.frombuffer(pairs, np.int64).reshape(-1, 2).T
         order = hashes.argsort()
-        return held, hashes[order], places[order]
+        return hashes[order], places[order]
 
     def span(self, member: Member) -> Span:
         if member.flags & 1:

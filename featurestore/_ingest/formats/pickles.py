@@ -23,10 +23,16 @@ class _Trusting(pickle.Unpickler):
             raise pt.missing_class(error) from error
 
 
-def load(file: BinaryIO, trust: bool) -> Any:
+def load(file: BinaryIO, trust: bool, by_entry: bool = False) -> Any:
+    """With `by_entry`, a dict of many entries stays in the file, and reading it moves the file."""
     start = file.tell()
+
+    def unpickler() -> unpickle.Unpickler:
+        file.seek(start)
+        return unpickle.Unpickler(file, pt.NAMES)
+
     try:
-        return unpickle.Unpickler(file, pt.NAMES).load()
+        return unpickle.record_or_entries(unpickler) if by_entry else unpickler().load()
     except UntrustedError:
         if not trust:
             raise
@@ -54,13 +60,15 @@ def joblib_records(file: BinaryIO, trust: bool) -> Generator[Any, None, None]:
     yield _load_with_joblib(file)
 
 
-def records(file: BinaryIO, trust: bool) -> Generator[Any, None, None]:
+def records(file: BinaryIO, trust: bool, by_entry: bool = False) -> Generator[Any, None, None]:
     size, number = whole_file(file).size, 0
     # Only the size tells the end of the file from a record that stops between two instructions.
     while file.tell() < size:
         number += 1
         try:
-            held = [load(file, trust)]
+            held = [load(file, trust, by_entry)]
         except (EOFError, pickle.UnpicklingError) as error:
             raise damaged(f"in record {number:,}: {error}") from error
+        end = file.tell()
         yield held.pop()
+        file.seek(end)

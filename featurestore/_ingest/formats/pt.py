@@ -5,11 +5,10 @@ the device that saved a tensor does not matter, and any of its rows can be read 
 maps only one of the formats, misreads it if it is compressed, and verifies no checksum.
 """
 
-import functools
 import io
 import operator
 import pickle
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from typing import Any, BinaryIO, Literal
 
 import numpy as np
@@ -19,7 +18,7 @@ from featurestore._base.rows import Array
 from featurestore._format.limits import MAX_COLUMNS
 from featurestore._ingest.formats import unpickle
 from featurestore._ingest.formats.archive import Archive
-from featurestore._ingest.formats.lazy import Entries, Lazy, Span, Strided, whole_file
+from featurestore._ingest.formats.lazy import Lazy, Span, Strided, whole_file
 from featurestore._ingest.formats.limits import checked_shape
 from featurestore._ingest.formats.narrow import ELEMENTS, Element
 from featurestore._ingest.formats.unpickle import Call, Sealed
@@ -231,20 +230,22 @@ def zip_record(archive: Archive, trust: bool) -> Any:
     big = order is not None and archive.read(order) == b"big"
 
     # Tensors that are views of one storage share its span, which is then verified once.
-    @functools.lru_cache(MAX_COLUMNS)
+    spans: dict[str, Span] = {}
+
     def span(key: str) -> Span:
-        if (data := archive.find(f"{folder}data/{key}")) is None:
-            raise damaged("a tensor's data is missing")
-        return archive.span(data)
+        if key not in spans:
+            if (data := archive.find(f"{folder}data/{key}")) is None:
+                raise damaged("a tensor's data is missing")
+            if len(spans) == MAX_COLUMNS:
+                spans.clear()
+            spans[key] = archive.span(data)
+        return spans[key]
 
     def lazily(names: Mapping[str, Any]) -> Any:
-        def start() -> _Unpickler:
-            unpickler = _ZipUnpickler(archive.open(index), names, stored, span, big)
-            unpickler.forget_unused()
-            return unpickler
-
         try:
-            return _record_or_entries(start)
+            return unpickle.record_or_entries(
+                lambda: _ZipUnpickler(archive.open(index), names, stored, span, big)
+            )
         except UntrustedError:
             for member in archive if trust else ():
                 archive.span(member).verify()
@@ -252,27 +253,6 @@ def zip_record(archive: Archive, trust: bool) -> Any:
 
     archive.file.seek(0)
     return _load(archive.file, trust, lazily)
-
-
-def _record_or_entries(start: Callable[[], _Unpickler]) -> Any:
-    """Return a pickle's record. A dict with too many entries for columns is not held, but rerun."""
-    unpickler, count, many = start(), 0, None
-    for entries in unpickler.run():
-        if count or len(entries) > MAX_COLUMNS:
-            unpickler.count(entries)
-            count, many = count + len(entries), entries
-            entries.clear()
-    if not count:
-        return unpickler.stack[-1]
-    if unpickler.stack[-1] is not many:
-        return start().load()
-
-    def scan() -> Iterator[tuple[str, Callable[[], Any]]]:
-        for entries in start().run():
-            yield from ((name, functools.partial(entries.get, name)) for name in entries)
-            entries.clear()
-
-    return Entries(count, scan)
 
 
 def is_legacy(head: bytes) -> bool:

@@ -6,20 +6,24 @@ object pointers out of a file's bytes.
 
 The instructions are run by Python's own unpickler and not by its twin in C, which has no place for
 a check: it crashes on a deeply nested key, and allocates whatever an index or a length asks for.
+That one is faster, and gets the small pickles that a skim proves harmless.
 """
 
 import collections
+import functools
+import io
 import itertools
 import math
 import pickle
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, BinaryIO, ClassVar
+from typing import Any, BinaryIO, ClassVar, Self
 
 import numpy as np
 
-from featurestore._ingest.formats import limits
-from featurestore._ingest.formats.lazy import Held, Lazy, fill, whole_file
+from featurestore._format.limits import MAX_COLUMNS
+from featurestore._ingest.formats import limits, skim
+from featurestore._ingest.formats.lazy import Entries, Held, Lazy, fill, whole_file
 from featurestore._ingest.problems import FileProblemError, UntrustedError, damaged
 
 # What each object counts for, towards the limit on expansion.
@@ -28,8 +32,6 @@ _SETTING = (pickle.SETITEM, pickle.SETITEMS)
 _NUMBERS = {int, float, bool, type(None)}
 _FLOAT = np.dtype([("instruction", "S1"), ("value", ">f8")])
 _FLOATS = re.compile(rb"(?:G.{8})++", re.DOTALL)
-# The instruction that gets an object by a long index, or any bytes that look like it.
-_REFERENCE = re.compile(rb"j(?=(.{4}))", re.DOTALL)
 
 
 class JoblibError(UntrustedError):
@@ -196,6 +198,13 @@ class Unpickler(_Base):  # type: ignore[misc]
         Yield the dict at the bottom of the stack whenever it gains entries. Any that the caller
         removes are forgotten, if `forget_unused` was called.
         """
+        if (harmless := skim.take_if_harmless(self._file)) is None:
+            yield from self._interpret()
+        else:
+            self.append(_Native(harmless, self).load())
+        self.count(self.stack[-1])
+
+    def _interpret(self) -> Iterator[dict[Any, Any]]:
         read, dispatch = self._file.read, self.dispatch
         while (code := read(1)) != pickle.STOP:
             if not code:
@@ -205,19 +214,11 @@ class Unpickler(_Base):  # type: ignore[misc]
             instruction(self)
             if code in _SETTING and not self.metastack and len(self.stack) == 1:
                 yield self.stack[0]
-        self.count(self.stack[-1])
 
-    def forget_unused(self) -> None:
+    def forget_unused(self) -> Self:
         """Keep only objects that are referred to again. A pickle asks for all to be kept."""
-        start, data = self._file.tell(), b""
-        # Older protocols refer to them in text.
-        if self._file.read(1) == pickle.PROTO:
-            self._used = set(range(256))
-            while more := self._file.read(1 << 20):
-                data = data[-4:] + more
-                found = (int.from_bytes(index, "little") for index in _REFERENCE.findall(data))
-                self._used.update(index for index in found if index <= self._size)
-        self._file.seek(start)
+        self._used = skim.referenced(self._file)
+        return self
 
     def read(self, size: int) -> bytes:
         if size > 255:
@@ -294,3 +295,38 @@ class Unpickler(_Base):  # type: ignore[misc]
         **_measuring(pickle.BUILD, slice(-1, None)),
         **_measuring(pickle.BINPERSID, slice(-1, None)),
     }
+
+
+class _Native(pickle.Unpickler):
+    """The C unpickler, with the names and the storages of ours."""
+
+    def __init__(self, data: bytes, ours: Unpickler) -> None:
+        super().__init__(io.BytesIO(data), encoding="latin-1")
+        self._ours = ours
+
+    def find_class(self, module: str, name: str) -> Any:
+        return self._ours.find_class(module, name)
+
+    def persistent_load(self, reference: Any) -> Any:
+        return self._ours.persistent_load(reference)
+
+
+def record_or_entries(start: Callable[[], Unpickler]) -> Any:
+    """Return a pickle's record. A dict with too many entries for columns is not held, but rerun."""
+    unpickler = start()
+    if all(len(entries) <= MAX_COLUMNS for entries in unpickler.run()):
+        return unpickler.stack[-1]
+    unpickler, count = start().forget_unused(), 0
+    for entries in unpickler.run():
+        unpickler.count(entries)
+        count += len(entries)
+        entries.clear()
+    if unpickler.stack[-1] is not entries:
+        return start().load()
+
+    def scan() -> Iterator[tuple[str, Callable[[], Any]]]:
+        for entries in start().forget_unused().run():
+            yield from ((name, functools.partial(entries.get, name)) for name in entries)
+            entries.clear()
+
+    return Entries(count, scan)
