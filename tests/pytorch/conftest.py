@@ -25,9 +25,9 @@ def run_rank(work, environment, group, listener, result):
         if not rank:
             # torchrun's agent serves this store. Left to itself it would listen on every address.
             port = int(environment["MASTER_PORT"])
-            server = dist.TCPStore(
-                "127.0.0.1", port, None, True, wait_for_workers=False, master_listen_fd=listener
-            )
+            # In older releases of torch, only the server without libuv takes a socket.
+            options = {"wait_for_workers": False, "master_listen_fd": listener, "use_libuv": False}
+            server = dist.TCPStore("127.0.0.1", port, None, True, **options)
         if group:
             dist.init_process_group("gloo")
         outcome = work(rank)

@@ -416,8 +416,7 @@ class TestRealModelClasses:
         sizes = {"hidden_size": 8, "num_attention_heads": 2, "intermediate_size": 8}
         config = transformers.BertConfig(vocab_size=len(words), num_hidden_layers=1, **sizes)
         transformers.BertModel(config).save_pretrained(tmp_path / "bert")
-        vocabulary = {word: number for number, word in enumerate(words)}
-        transformers.BertTokenizer(vocab=vocabulary).save_pretrained(tmp_path / "bert")
+        (tmp_path / "bert" / "vocab.txt").write_text("\n".join(words))
         model = library.SentenceTransformer(str(tmp_path / "bert"), local_files_only=True)
         texts = [" ".join(words[4 + number] for number in ids) for ids in TEXTS]
         options = {"collate_fn": model.preprocess, "batch_size": 4}
