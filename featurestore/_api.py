@@ -13,7 +13,7 @@ from featurestore._format.snapshot import Snapshot
 from featurestore._ingest import cluster, ingest
 from featurestore._ingest.base import Source
 from featurestore._ingest.parts import open_view
-from featurestore._ingest.resolve import resolve
+from featurestore._ingest.resolve import resolve, warn_of_coordinates
 from featurestore._ingest.shuffle import Shuffled
 from featurestore._plan import view as views
 from featurestore._plan.view import View
@@ -189,5 +189,6 @@ def as_source(data: Any) -> Source:
 
     if isinstance(data, Mapping):
         warn_if_out_of_step(data)
+        warn_of_coordinates(data)
         return resolve({name: unwrap(value) for name, value in data.items()})
     return resolve(unwrap(data))

@@ -167,7 +167,9 @@ class Stored(Viewed):
         return self.digest()
 
     def as_column(self, name: str) -> Source:
-        return Stored(self.view.select([name])) if name in self.view.columns else Named(name, self)
+        if name in self.view.columns:
+            return Stored(self.view.select([name]))
+        return Named(name, self, self.attrs())
 
 
 class DaskArrays(Source):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from featurestore._base.arguments import listing
-from featurestore._errors import SchemaError
+from featurestore._errors import SchemaError, warn
 from featurestore._plan.budget import equal_share, source_batch_bytes
 from featurestore._write.options import WriteOptions
 
@@ -79,10 +79,13 @@ def batch_length(batch: SourceBatch) -> int:
 
 
 class Named(Source):
-    """A source of one column, under another name."""
+    """A source of one column, under another name. `attrs` are those of that column."""
 
-    def __init__(self, name: str, source: Source) -> None:
-        self._name, self._source = name, source
+    def __init__(self, name: str, source: Source, attrs: Mapping[str, Any] | None = None) -> None:
+        self._name, self._source, self._attrs = name, source, attrs
+
+    def attrs(self) -> Mapping[str, Any]:
+        return {self._name: dict(self._attrs)} if self._attrs else {}
 
     def count(self) -> int | None:
         return self._source.count()
@@ -128,7 +131,15 @@ class Zipped(Source):
         return sum(source.input_bytes() or 0 for source in self._sources) or None
 
     def attrs(self) -> Mapping[str, Any]:
-        return {name: value for source in self._sources for name, value in source.attrs().items()}
+        found: dict[str, Any] = {}
+        for name, value in (item for source in self._sources for item in source.attrs().items()):
+            if found.get(name, value) != value:
+                warn(
+                    f"The columns' sources disagree on the attribute {name!r}. {value!r:.80} is "
+                    f"stored, and not {found[name]!r:.80}."
+                )
+            found[name] = value
+        return found
 
     def batches(self, start: int, options: WriteOptions) -> Batches:
         share = replace(options, memory=equal_share(options.memory, len(self._sources)))

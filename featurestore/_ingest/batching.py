@@ -171,8 +171,10 @@ class Batcher:
 
     def rows(self, name: str, value: Any) -> Rows:
         """Return a batch of one column as the writer would store it."""
-        numbers = type(value) is np.ndarray and value.dtype in _NUMBERS and value.ndim
-        if isinstance(value, Ragged) or (numbers and name not in self.ragged):
+        if isinstance(value, Ragged):
+            return value
+        plain = name not in self.ragged
+        if plain and type(value) is np.ndarray and value.dtype in _NUMBERS and value.ndim:
             return value
         try:
             value = self._loaded(value)
@@ -218,15 +220,16 @@ class FirstRows:
     def __init__(self, options: WriteOptions) -> None:
         self._rounded = options.precision
         self._forms: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] | None = None
-        self._first = ""
+        self._origin = self._first = ""
 
     def fit(self, batch: Batch, origin: str) -> Batch:
         """Return the batch in the first one's dtypes, or refuse it."""
         forms = _forms(batch)
         if self._forms is None:
-            self._forms, self._first = forms, origin
+            self._forms, self._origin = forms, origin
         if forms == self._forms:
             return batch
+        self._first = "an earlier part of it" if origin == self._origin else self._origin
         if forms.keys() != self._forms.keys():
             raise UnevenError(
                 f"has the columns {listing(forms)}, but {self._first} has {listing(self._forms)}. "

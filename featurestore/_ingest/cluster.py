@@ -49,6 +49,9 @@ class Clustered(Source):
         self.client, self.whole, self.rest, self.names = client, whole, rest, list(columns)
         self.arrays = {n: a for n, a in columns.items() if is_instance(a, "dask.array", "Array")}
 
+    def attrs(self) -> Mapping[str, Any]:
+        return {} if self.rest is None else self.rest.attrs()
+
     def batches(self, start: int, options: WriteOptions) -> Batches:
         return self.whole().batches(start, options)
 

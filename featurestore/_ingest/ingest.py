@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import shutil
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from featurestore._errors import FeatureStoreError, warn
 from featurestore._format.snapshot import Snapshot
 from featurestore._ingest import cluster
 from featurestore._ingest.arrays import Viewed
+from featurestore._ingest.attrs import adopted
 from featurestore._ingest.base import Batches, Source
 from featurestore._ingest.joins import joined
 from featurestore._ingest.shuffle import Shuffled
@@ -39,8 +41,8 @@ def ingest(
         assert transaction.run is not None
         transaction.provenance = source.provenance
         state, start = transaction.state, transaction.run.first_missing
-        if not state.rows:
-            transaction.state = replace(state, attrs=dict(source.attrs()) | state.attrs)
+        offered = {name: own for name, own in source.attrs().items() if name not in options.attrs}
+        transaction.state = adopted(state, offered, all_rows=state.rows <= start)
         if isinstance(source, Shuffled):
             source = replace(source, uniform=transaction.target.claim.uniform_shuffle)
         read = functools.partial(read_source, options=options, label=label)
@@ -111,6 +113,7 @@ def add_columns(
 ) -> Snapshot:
     with Change(path, options) as change, contextlib.ExitStack() as stack:
         stored, change.provenance = change.state, source.provenance
+        offered = source.attrs()
         if on is not None:
             source = Viewed(
                 stack.enter_context(joined(View.of(stored), source, on, fill or {}, options))
@@ -118,4 +121,10 @@ def add_columns(
         if (count := source.count()) not in (None, stored.rows):
             raise alter.length_error(stored, f"{count:,}")
         batches = stack.enter_context(contextlib.closing(read_source(source, options, "Adding")))
-        return alter.add(change, batches, overwrite=overwrite)
+        first = list(itertools.islice(batches, 1))
+        # What a file says of a column replaces what was said of the one that it overwrites.
+        renewed = {n: offered[n] for batch in first for n in batch if overwrite and n in offered}
+        change.state = adopted(
+            replace(stored, attrs=stored.attrs | renewed), offered, all_rows=True
+        )
+        return alter.add(change, itertools.chain(first, batches), overwrite=overwrite)

@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from featurestore._base.arguments import listing
+from featurestore._base.optional import is_instance
 from featurestore._errors import ArgumentError, warn
 from featurestore._format.metadata import check_attrs
 from featurestore._ingest import formats
@@ -35,6 +36,8 @@ class Metadata:
     corrected: list[str] = field(default_factory=list)
     # The columns that have a scale or an offset, in a file that does not say how to apply it.
     scaled: set[str] = field(default_factory=set)
+    # For each column with values that were never written, the first such file.
+    unwritten: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, files: Listing, file: Callable[[int], File], reading: Reading) -> Self:
@@ -50,14 +53,16 @@ class Metadata:
                     corrected.update([""] * (suffix != ".mat" and formats.is_matlab(path)))
                 if telling[suffix]:
                     with reading.opened(file(index)) as records:
-                        found = self._survey(next(records), reading, corrected)
-            self._agree(found, first=not index)
+                        found = self._survey(next(records), path, reading, corrected)
+            self.agree(found, first=not index)
         if len(files.paths) > MOST_SURVEYED:
-            self._agree({}, first=False)
+            self.agree({}, first=False)
         self.corrected = sorted(corrected)
         return self
 
-    def _survey(self, record: Any, reading: Reading, corrected: set[str]) -> dict[str, Any]:
+    def _survey(
+        self, record: Any, path: str, reading: Reading, corrected: set[str]
+    ) -> dict[str, Any]:
         found = self.storable(_of(record))
         if isinstance(record, int | np.integer):
             return found
@@ -67,9 +72,11 @@ class Metadata:
             return found
         listed = reading.concat and isinstance(record, list) and record
         columns = reading.selection.columns(record[0] if listed else record)
-        corrected.update(
-            n for n, leaf in columns.items() if isinstance(leaf, Lazy) and leaf.corrected
-        )
+        for name, leaf in columns.items():
+            if isinstance(leaf, Lazy):
+                corrected.update([name] * leaf.corrected)
+                if leaf.has_unwritten_values():
+                    self.unwritten.setdefault(name, path)
         if (only := reading.selection.only) is not None:
             found |= self.storable(_of(columns[only]))
             self._note_scale(only, found)
@@ -96,7 +103,7 @@ class Metadata:
         self.dropped |= given.keys() - kept.keys()
         return kept
 
-    def _agree(self, found: dict[str, Any], *, first: bool) -> None:
+    def agree(self, found: dict[str, Any], *, first: bool) -> None:
         """Keep only the attributes that one more file has too."""
         agreed = found if first else _common(self.attrs, found)
         self.dropped.update(_missing(self.attrs, agreed), _missing(found, agreed))
@@ -108,6 +115,11 @@ class Metadata:
                 f"The attributes {listing(sorted(self.dropped), 6)} of {self.origin} are not "
                 "stored. Only those are kept that are small, fit JSON, and are the same for every "
                 "file and entry. Pass any others in attrs=, or as a column."
+            )
+        for name, path in itertools.islice(self.unwritten.items(), 1):
+            warn(
+                f"Part of column {name!r} was never written to {path}, and is stored as the file's "
+                "fill value, which is usually 0. Check that the job that saved it ran to its end."
             )
         if self.scaled:
             warn(
@@ -126,6 +138,8 @@ def _has_frame(path: str, reading: Reading) -> bool:
 
 
 def _of(node: Any) -> Mapping[str, Any]:
+    if is_instance(node, "pandas", "DataFrame"):
+        return dict(node.attrs)
     return node.attributes() if isinstance(node, Entries | Lazy) else {}
 
 

@@ -132,6 +132,11 @@ def parquet_dataset(folder: str) -> list[str]:
             else:
                 yield path if not is_folder and name.lower().endswith(_PARQUET_SUFFIXES) else None
 
+    if os.path.isdir(os.path.join(folder, "_delta_log")):
+        raise SourceError(
+            f"{folder} is a Delta table, whose files also hold rows that were deleted or replaced. "
+            "Pass deltalake.DeltaTable(path).to_pyarrow_dataset() to fst.write."
+        )
     found = []
     for path in under(folder) if os.path.isdir(folder) else ():
         if path is None:

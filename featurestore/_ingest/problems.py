@@ -87,7 +87,10 @@ def blaming(name: str) -> Iterator[None]:
     except Exception as error:
         # Parsers meet damage with every kind of exception, down to KeyError.
         detail = f"{type(error).__name__}: {error}"[:300]
-        raise _machine_fault(name, error) or SourceError(f"{name} {damaged(detail)}.") from error
+        problem = f"{damaged(detail)}"
+        if isinstance(error, NotImplementedError):
+            problem = f"uses a feature that cannot be read ({error!s:.300}). Save it without that"
+        raise _machine_fault(name, error) or SourceError(f"{name} {problem}.") from error
 
 
 def _machine_fault(name: str, error: BaseException) -> FeatureStoreError | None:

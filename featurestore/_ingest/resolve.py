@@ -1,5 +1,6 @@
 """The source for whatever users pass as data. Stores and Columns arrive here as views."""
 
+import itertools
 import os
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any
@@ -43,7 +44,7 @@ def resolve(data: Any) -> Source:
     if (columns := as_columns(data)) is not None:
         return _side_by_side(columns)
     if isinstance(data, Iterator):
-        return Iterated(data)
+        return Iterated(_checking_the_first(data))
     if Samples.takes(data) or streams.needs_decoding(data):
         return Samples(data)
     if hasattr(data, "shape") and not is_instance(data, "pandas", "DataFrame"):
@@ -67,11 +68,37 @@ def _check_frame(frame: Any) -> None:
         )
 
 
+def _checking_the_first(batches: Iterator[Any]) -> Iterator[Any]:
+    for batch in itertools.islice(batches, 1):
+        if is_instance(batch, "pandas", "DataFrame"):
+            _check_frame(batch)
+        yield batch
+        del batch
+    # Not `yield from`, which would close the caller's generator along with this one.
+    yield from itertools.chain(batches)
+
+
+def warn_of_coordinates(dataset: Any) -> None:
+    """xarray leaves the labels of the rows out of a Dataset's items."""
+    if not is_instance(dataset, "xarray", "Dataset"):
+        return
+    rows = {variable.dims[:1] for variable in dataset.data_vars.values()}
+    if labels := [name for name, own in dataset.coords.items() if own.dims and own.dims in rows]:
+        warn(
+            f"The Dataset's coordinates ({listing(labels)}) are not stored. To keep them as "
+            "columns, pass dict(dataset.variables); or drop them to say that they are not wanted."
+        )
+
+
 def _check_file_names(columns: Mapping[str, Any]) -> None:
     """A list of names is stored as text, which is seldom meant where it stands for features."""
     named = [name for name, value in columns.items() if _names_array_files(value)]
+    if not named:
+        return
+    lengths = {n: len(own) for n, own in columns.items() if _is_listed(own) or _has_rows(own)}
     # One other column of names is likely meant as such, to say where each row came from.
-    if "x" not in named and not len(named) == len(columns) > 1:
+    meant = "x" not in named and not len(named) == len(columns) > 1
+    if meant and len(set(lengths.values())) == 1:
         return
     name = "x" if "x" in named else named[0]
     first = next(iter(columns[name]))
@@ -82,7 +109,6 @@ def _check_file_names(columns: Mapping[str, Any]) -> None:
     )
     if not isinstance(first, str):
         raise SchemaError(f"{found}. {advice} To store the names, convert them to str.")
-    lengths = {n: len(own) for n, own in columns.items() if _is_listed(own) or _has_rows(own)}
     check_equal_counts(lengths, f"{found}. {advice}")
     warn(f"{found}, and only the names are stored. {advice}")
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from featurestore._base.progress import progress_bar
 from featurestore._ingest.arrays import Viewed
+from featurestore._ingest.attrs import adopted
 from featurestore._ingest.base import Batches, Source, batch_length
 from featurestore._plan.budget import source_memory
 from featurestore._plan.view import View
@@ -44,6 +45,7 @@ def conformed(
     source: Source, like: View, beside: PathLike, options: WriteOptions
 ) -> Iterator[View]:
     """Yield a source as a view of some columns of `like`, with values as they would hold them."""
+    adopted(like.snapshots[0], source.attrs(), all_rows=False)
     ragged = frozenset(name for name in like.columns if like.spec(name).is_ragged)
     with Transaction.temporary(beside, options) as temporary:
         reading = read_source(source, replace(options, ragged=ragged), "Reading")

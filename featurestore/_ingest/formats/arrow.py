@@ -6,6 +6,7 @@ A list column gives vectors, lists of lists give matrices, and each field of a s
 import abc
 import functools
 import json
+import re
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,12 @@ from featurestore._base.caching import cached_property
 from featurestore._base.rows import Array, Ragged
 from featurestore._ingest.formats.lazy import Streamed
 from featurestore._ingest.problems import FileProblemError, too_long_for_gaps
+
+# The keys under which libraries keep their own notes in a schema.
+_OF_LIBRARIES = re.compile(
+    rb"pandas|PANDAS_ATTRS|huggingface|content_defined_chunking|r|geo|ARROW:.*"
+    rb"|(org|com|parquet|writer|iceberg)\..*"
+)
 
 
 class ArrowTable(abc.ABC):
@@ -109,13 +116,22 @@ class ArrowTable(abc.ABC):
         return str(kind).startswith("duration") or _period(field) is not None
 
     def attributes(self) -> dict[str, Any]:
-        """Return a DataFrame's `attrs`."""
+        """Return a DataFrame's `attrs`, and whatever else the user put in the schema's metadata."""
         metadata = self.schema.metadata or {}
-        return dict(json.loads(metadata.get(b"PANDAS_ATTRS", "{}")))
+        own = {
+            key.decode(errors="replace"): value
+            for key, value in metadata.items()
+            if not _OF_LIBRARIES.fullmatch(key)
+        }
+        pandas = (self.schema.pandas_metadata or {}).get("attributes", {})
+        return own | dict(pandas) | dict(json.loads(metadata.get(b"PANDAS_ATTRS", "{}")))
 
     def attributes_of(self, name: str) -> dict[str, Any]:
         """Return the names of the classes, if Hugging Face saved the column as their numbers."""
         names = self._features.get(name, {})
+        # A list of labels, such as the tags of a sentence's words.
+        while isinstance(names, dict) and "feature" in names:
+            names = names["feature"]
         return {"names": names["names"]} if isinstance(names, dict) and "names" in names else {}
 
     @cached_property

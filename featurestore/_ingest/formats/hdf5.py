@@ -91,7 +91,12 @@ class _Group(Entries):
         )
         start = 0
         while (stop := names.find(0, start)) >= 0:
-            name, start = names[start:stop].decode(), stop + 1
+            try:
+                name, start = names[start:stop].decode(), stop + 1
+            except UnicodeDecodeError as error:
+                raise FileProblemError(
+                    f"has a name that is not UTF-8, {bytes(error.object)!r:.80}. Rename it"
+                ) from None
             yield name, functools.partial(self._open, name)
 
     def _open(self, name: str) -> Any:
@@ -121,7 +126,7 @@ class _Group(Entries):
             return Unreadable(error)
         if self._is_netcdf:
             return netcdf.variable(dataset.name, dataset, _attributes(dataset))
-        return Chunked(dataset, functools.partial(self._attributes_of, dataset))
+        return _Dataset(dataset, functools.partial(self._attributes_of, dataset))
 
     def _attributes_of(self, dataset: Any) -> Mapping[str, Any]:
         """Return a dataset's attributes, over those of the groups between it and the root."""
@@ -133,6 +138,17 @@ class _Group(Entries):
         if names := h5py.check_enum_dtype(dataset.dtype):
             found.setdefault("names", names)
         return found
+
+
+class _Dataset(Chunked):
+    def has_unwritten_values(self) -> bool:
+        dataset = self._array
+        if not dataset.size or dataset.is_virtual or dataset.external:
+            return False
+        if dataset.chunks is None:
+            return not dataset.id.get_storage_size()
+        grid = (-(-size // own) for size, own in zip(self.shape, dataset.chunks, strict=True))
+        return bool(dataset.id.get_num_chunks() < math.prod(grid))
 
 
 def _attributes(node: Any) -> dict[str, Any]:

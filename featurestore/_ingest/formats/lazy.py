@@ -43,6 +43,10 @@ class Lazy(abc.ABC):
     def attributes(self) -> Mapping[str, Any]:
         return {}
 
+    def has_unwritten_values(self) -> bool:
+        """Whether the file shows that room was made for values that never came."""
+        return False
+
     @property
     def row_bytes(self) -> int:
         return math.prod(self.shape[1:]) * self.itemsize
@@ -61,6 +65,9 @@ class Field(Lazy):
     def __init__(self, whole: Lazy, name: str) -> None:
         self._whole, self._name = whole, name
         self.shape, self.itemsize = whole.shape, whole.itemsize
+
+    def attributes(self) -> Mapping[str, Any]:
+        return self._whole.attributes()
 
     def read(self, start: int, stop: int) -> Any:
         return self._whole.read(start, stop)[self._name]
@@ -100,7 +107,7 @@ Scan: TypeAlias = Callable[[], Iterator[tuple[str, Callable[[], Any]]]]
 class Entries(Mapping[str, Any]):
     """A container whose entries are opened one at a time, as there may be millions."""
 
-    # Whether the entries are a table's columns, and so cannot be its rows.
+    # Whether the entries are a table's columns.
     is_table = False
 
     def __init__(self, count: int, scan: Scan, attributes: Mapping[str, Any] | None = None) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from featurestore._base.rows import Array, Batch, Rows
 from featurestore._errors import ArgumentError
 from featurestore._ingest import batching, streams
-from featurestore._ingest.base import Batches, batch_length
+from featurestore._ingest.base import Batches, Named, Source, batch_length
 from featurestore._ingest.formats import parquet
 from featurestore._ingest.formats.arrow import ArrowTable, Conversion
 from featurestore._ingest.metadata import Metadata
@@ -36,14 +36,24 @@ class _ArrowTables(Table):
         self._corrected = {
             n for n, place in self.kept.items() if first.corrected(first.names[place])
         }
-        described = {n: first.attributes_of(first.names[place]) for n, place in self.kept.items()}
-        self._attrs = first.attributes() | {name: own for name, own in described.items() if own}
+        self._metadata = Metadata(where)
+        self._see_attributes(first, first=True)
+
+    def _see_attributes(self, table: ArrowTable, *, first: bool) -> None:
+        described = {n: table.attributes_of(self.names[place]) for n, place in self.kept.items()}
+        found = table.attributes() | {name: own for name, own in described.items() if own}
+        self._metadata.agree(self._metadata.storable(found), first=first)
 
     def attrs(self) -> Mapping[str, Any]:
-        metadata = Metadata(self.where)
-        kept = metadata.storable(self._attrs)
-        metadata.warn()
-        return kept
+        self._metadata.warn()
+        return self._metadata.attrs
+
+    def as_column(self, name: str) -> Source:
+        attrs = dict(self.attrs())
+        for column in self.kept:
+            if isinstance(attrs.get(column), dict):
+                attrs |= attrs.pop(column)
+        return Named(name, self, attrs)
 
     @abc.abstractmethod
     def _tables(self) -> Generator[tuple[str, ArrowTable], None, None]:
@@ -157,6 +167,7 @@ class ParquetFiles(_ArrowTables):
                         f"has a column {min(extra)!r}, which {self.where} lacks. Choose those that "
                         "all have, with columns="
                     )
+                self._see_attributes(table, first=False)
             self._count += table.rows or 0
 
     def _tables(self) -> Generator[tuple[str, ArrowTable], None, None]:

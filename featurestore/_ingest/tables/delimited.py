@@ -69,11 +69,15 @@ class Delimited:
                     continue
                 if any(cells[width:]):
                     quote = f"Put quotes around a cell that holds {self.separator!r}"
+                    names = (
+                        f". If each line starts with its row's name, as R's write.table saves, "
+                        f"start the header with {self.separator!r}"
+                    ) * (line == self.header_line + 1 and len(cells) == width + 1)
                     raise FileProblemError(
                         f"has {_filled(cells)} cells on line {line:,}, but its header on line "
                         f"{self.header_line} has {width}. "
                         f"{'Leave out quoting=False' if self.quoting is False else quote}, or name "
-                        "the separator with separator="
+                        f"the separator with separator={names}"
                     )
                 yield line, cells if len(cells) == width else (cells + [""] * width)[:width]
 
@@ -207,6 +211,14 @@ def _find_header(rows: Sequence[Row], wanted: Sequence[str], options: TableOptio
         return above_line, above
     if options.header:
         return line, cells
+    # As R saves rows that have names. Numbers below would show that this row is the header.
+    wordy = not any(_NUMBER.fullmatch(cell) for _, own in rows[place:] for cell in own)
+    if adjacent and wordy and len(above) == _filled(above) == width - 1:
+        raise FileProblemError(
+            f"has {width - 1} cells on line {above_line}, and {width} on the lines below. If that "
+            "line is the header, give the first column a name too. If it is a title, pass "
+            "header=True to fst.table"
+        )
     numbers = [cell for cell in cells if _NUMBER.fullmatch(cell)]
     # pandas names columns 0, 1, 2 and so on.
     numeric = numbers and numbers != [str(n) for n in range(max(len(numbers), 2))]

@@ -1,0 +1,153 @@
+"""What a file says beyond its cells is stored, or else a warning or an error names it."""
+
+import json
+import os
+import zipfile
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import xarray
+from oracles import assert_holds
+
+import featurestore as fst
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def save_h5(name, column="z", unit="logit", **attributes):
+    with h5py.File(name, "w") as file:
+        file.attrs.update(attributes)
+        file["id"] = [0, 1]
+        file.create_dataset(column, data=[0.5, 1.5]).attrs["unit"] = unit
+    return name
+
+
+def save_labels(name, classes, **metadata):
+    feature = {"_type": "List", "feature": {"_type": "ClassLabel", "names": classes}}
+    metadata["huggingface"] = json.dumps({"info": {"features": {"y": feature}}})
+    pq.write_table(pa.table({"y": [[0, 1]]}, metadata=metadata), name)
+    return name
+
+
+@pytest.mark.parametrize("on", [None, "id"])
+def test_added_columns_bring_their_attributes(on, path):
+    fst.write(path, {"id": [0, 1]}, attrs={"note": "ours"})
+    key = ["z", "id"] if on else ["z"]
+    store = fst.add_columns(path, fst.files(save_h5("a.h5", model="m"), key=key), on=on)
+    assert store.attrs == {"note": "ours", "model": "m", "z": {"unit": "logit"}}
+    again = fst.files(save_h5("b.h5", unit="probit", model="n"), key=key)
+    with pytest.warns(UserWarning, match="'model' is 'n' there, and 'm' in the store"):
+        fst.add_columns(path, again, on=on, overwrite=True)
+    assert fst.open(path).attrs == {"note": "ours", "model": "m", "z": {"unit": "probit"}}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda *given: fst.write(*given, mode="a"), lambda *given: fst.update(*given, on="id")],
+)
+def test_attributes_of_only_some_rows_are_reported(change, path):
+    attrs = fst.write(path, save_h5("a.h5", model="m")).attrs
+    with pytest.warns(UserWarning, match="so 'part', 'z' of the new data will not be stored"):
+        assert change(path, save_h5("b.h5", unit="probit", model="m", part=2)).attrs == attrs
+
+
+def test_attributes_that_agree_or_are_given_need_no_word(path):
+    fst.write(path, save_h5("a.h5", model="m"))
+    fst.write(path, "a.h5", mode="a")
+    store = fst.write(path, save_h5("b.h5", model="n"), mode="a", attrs={"model": "both"})
+    assert (len(store), store.attrs["model"]) == (6, "both")
+
+
+@pytest.mark.parametrize("read", [fst.files, fst.table])
+def test_the_metadata_of_parquet_files(read, path):
+    save_labels("0.parquet", ["cat", "dog"], model="m")
+    names = {"names": ["cat", "dog"]}
+    assert fst.write(path, read("0.parquet")).attrs == {"model": "m", "y": names}
+    assert fst.write("z.zarr", {"z": read("0.parquet")}).attrs == {"z": {"model": "m"} | names}
+    save_labels("1.parquet", ["dog", "cat"], model="m")
+    with pytest.warns(UserWarning, match="'names' .* not stored"):
+        assert fst.write("both.zarr", read("*.parquet")).attrs == {"model": "m"}
+
+
+def test_stores_side_by_side(path):
+    for name in "ab":
+        fst.write(name, {name: [1]}, attrs={"model": name})
+    assert fst.write(path, {"z": "a"}).attrs == {"z": {"model": "a"}}
+    with pytest.warns(UserWarning, match="disagree on the attribute 'model'"):
+        fst.write("c", {"a": "a", "b": "b"})
+
+
+def test_attributes_of_a_pickled_frame_and_of_fields(path):
+    frame = pd.DataFrame({"a": [1]})
+    frame.attrs["model"] = "m"
+    frame.to_pickle("a.pkl")
+    assert fst.write(path, fst.files("a.pkl", trust=True)).attrs == {"model": "m"}
+    with h5py.File("a.h5", "w") as file:
+        file.create_dataset("t", data=np.zeros(2, [("a", "i8")])).attrs["unit"] = "s"
+    assert fst.write("t.zarr", "a.h5").attrs == {"t_a": {"unit": "s"}}
+
+
+@pytest.mark.parametrize(("chunks", "written"), [((2,), 2), (None, 0)])
+def test_hdf5_that_a_job_did_not_fill(chunks, written, path):
+    with h5py.File("a.h5", "w") as file:
+        file.create_dataset("x", (5,), "f4", chunks=chunks)[:written] = 1
+    with pytest.warns(UserWarning, match=r"'x' was never written to .*a\.h5"):
+        assert fst.write(path, "a.h5")["x"][:].sum() == written
+    with h5py.File("a.h5", "a") as file:
+        file["x"][:] = 0
+    fst.write("full.zarr", "a.h5")
+
+
+def test_labels_beside_the_columns_are_not_dropped_in_silence(path):
+    frames = (pd.DataFrame({"a": [n]}, pd.Index([name], name="id")) for n, name in enumerate("uv"))
+    with pytest.warns(UserWarning, match=r"index \('id'\) is not stored"):
+        assert_holds(fst.write(path, frames), {"a": [0, 1]})
+    dataset = xarray.Dataset({"x": ("n", [0.5, 1.5])}, {"n": [7, 8]})
+    with pytest.warns(UserWarning, match=r"coordinates \('n'\)"):
+        fst.write("x.zarr", dataset)
+    assert_holds(fst.write("n.zarr", dict(dataset.variables)), {"x": [0.5, 1.5], "n": [7, 8]})
+
+
+def test_a_delta_table_is_more_than_its_files(path):
+    os.makedirs("delta/_delta_log")
+    pq.write_table(pa.table({"a": [1]}), "delta/deleted.parquet")
+    for source in ("delta", fst.table("delta")):
+        with pytest.raises(fst.SourceError, match="Delta table"):
+            fst.write(path, source)
+
+
+def test_rows_that_r_saved_with_their_names(path):
+    words = '"a","b"\n"r1","u","v"\n"r2","w","z"\n'
+    Path("t.csv").write_text(words)
+    with pytest.raises(fst.SourceError, match="give the first column a name"):
+        fst.write(path, "t.csv")
+    assert fst.write("titled.zarr", fst.table("t.csv", header=True)).columns == ("r1", "u", "v")
+    Path("t.tsv").write_text(numbers := "a\tb\nr1\t1\t2\nr2\t3\t4\n")
+    with pytest.raises(fst.SourceError, match=r"write\.table"):
+        fst.write(path, "t.tsv")
+    Path("t.tsv").write_text("\t" + numbers)
+    assert_holds(fst.write(path, "t.tsv"), {"index": ["r1", "r2"], "a": [1, 3], "b": [2, 4]})
+
+
+def test_sound_files_that_cannot_be_read_are_not_called_damaged(path):
+    with h5py.File("a.h5", "w") as file:
+        file["café".encode("latin-1")] = [1]
+    with zipfile.ZipFile("a.npz", "w") as file:
+        file.writestr("x.npy", bytes(100))
+        # Deflate64, which Windows chooses for large files.
+        file.getinfo("x.npy").compress_type = 9
+    for name, cause in (("a.h5", "not UTF-8"), ("a.npz", "compression method")):
+        with pytest.raises(fst.SourceError, match=cause) as caught:
+            fst.write(path, name)
+        assert "damaged" not in str(caught.value).replace(os.getcwd(), "")
+
+
+def test_names_of_files_beside_their_labels(path):
+    np.save("a.npy", np.zeros((2, 3)))
+    with pytest.raises(fst.SchemaError, match=r"'features': fst\.files\(names\)"):
+        fst.write(path, {"features": ["a.npy"], "y": np.arange(2)})
