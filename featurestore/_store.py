@@ -408,26 +408,46 @@ class Store:
         self,
         column: str | None = None,
         *,
-        color: str | None = None,
+        color: Any = None,
         k: int = 8,
         metric: str = "cosine",
         reducer: Any = None,
-        sample: int = 5000,
+        sample: int | None = 5000,
         seed: int | None = 0,
         memory: Size = DEFAULT_MEMORY,
+        progress: bool = True,
     ) -> "Explorer":
-        """Return a Jupyter widget: an embedding where a click shows a row and its `k` nearest.
+        """Return a Jupyter widget: a map of rows, where a click shows a row and its `k` nearest.
 
-        Its `selection` is a Store of the selected rows, and `pick(position)` clicks from Python.
-        It starts on `"x"`, or else the widest column, coloured by `"y"`. Other options and the
-        use of memory are as in `plot.embedding` and `Column.nearest`.
+        Its `selection` is a Store of the selected rows, `positions` their places in this view, and
+        `pick(position)` clicks from Python. It starts on `"x"`, or else the widest column. Other
+        options are as in `plot.embedding` and `Column.nearest`.
+
+        Parameters
+        ----------
+        color
+            A column's name (by default `"y"`), a value for each row, or a DataFrame such as
+            `audit` gives, whose columns all join the colour menu and the selection's table.
+        sample
+            None draws every row: the projection is fitted to a sample, and applied in one pass.
+            Beyond `memory`, the widget then holds about 25 bytes a row.
+
+        Examples
+        --------
+        >>> explorer = store.explore(sample=None, k=3)
+        >>> explorer.pick(0)
+        >>> len(explorer.selection)
+        4
         """
         for module in ("matplotlib", "ipywidgets", "anywidget"):
             require(module, "explore")
         from featurestore._explore.widget import Explorer
 
         options = {"k": k, "metric": metric, "reducer": reducer, "sample": sample, "seed": seed}
-        return Explorer(self._view, Store, column, color, memory=parse_size(memory), **options)
+        budget = parse_size(memory)
+        return Explorer(
+            self._view, Store, column, color, memory=budget, progress=progress, **options
+        )
 
 
 class _Batches(itertools.chain[dict[str, Any]]):

@@ -10,8 +10,9 @@ import numpy as np
 from featurestore._base.optional import require
 from featurestore._base.rows import Array, Indices, Ragged, bounds_of
 from featurestore._explore import pictures
-from featurestore._explore.colors import MISSING, PLAIN, Coloring, class_ticks
+from featurestore._explore.colors import MISSING, PLAIN, Classes, Numbers
 from featurestore._explore.embedding import Embedding
+from featurestore._explore.fonts import fit_fonts
 from featurestore._explore.markup import counted, printable
 from featurestore._plan.budget import sample_bytes
 from featurestore._plan.view import View
@@ -24,6 +25,8 @@ _AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}
 # A heat map has at most about this many cells a side, and a grid this many pixels.
 _SIDE = 1024
 NAMED_BARS = 30
+# No eye can match more colours than this to a legend.
+_LEGEND_CLASSES = 20
 # A bar this many times the median would flatten the others, as the zeros after a ReLU do.
 _DWARFS = 20
 
@@ -35,39 +38,56 @@ def _axes(ax: Any, size: tuple[float, float] | None = None) -> Any:
 
 
 def _label(ax: Any, title: str, note: str, x: str, y: str) -> None:
+    """Give a plot its titles. This comes last, since it also finds fonts for all of its text."""
     ax.set_title(f"{title}\n{note}", fontsize="medium", **_AS_TYPED)
     ax.set_xlabel(x, **_AS_TYPED)
     ax.set_ylabel(y, **_AS_TYPED)
+    bars = [drawn.colorbar.ax for drawn in ax.collections if drawn.colorbar]
+    fit_fonts([ax, *bars])
 
 
-def scatter(ax: Any, embedding: Embedding, colors: Coloring | None) -> Any:
+def scatter(ax: Any, embedding: Embedding, colors: Classes | Numbers | None) -> Any:
+    from matplotlib.colors import ListedColormap
+
     ax, count = _axes(ax), len(embedding.points)
     style = {"s": min(max(20_000 / count, 3), 30), "linewidths": 0, "alpha": 0.8}
-    x, y = embedding.points.T
-    _label(ax, embedding.title, embedding.note, *embedding.axes)
     if colors is None:
-        ax.scatter(x, y, color=PLAIN, **style)
-        return ax
-    scale = {"cmap": colors.colormap, "vmin": colors.low, "vmax": colors.high}
-    dots = ax.scatter(x, y, c=colors.values, plotnonfinite=True, **scale, **style)
-    if colors.ticks and colors.has_legend:
-        _legend(ax, colors, colors.ticks)
-        return ax
-    bar = ax.figure.colorbar(dots, ax=ax)
-    bar.set_label(colors.title, **_AS_TYPED)
-    if colors.ticks:
-        bar.set_ticks(list(colors.ticks), labels=list(colors.ticks.values()), **_AS_TYPED)
+        ax.scatter(*embedding.points.T, color=PLAIN, **style)
+    elif isinstance(colors, Classes):
+        order = np.argsort(colors.priority(), kind="stable")
+        scale = {"cmap": ListedColormap(colors.palette), "vmin": 0, "vmax": len(colors.palette)}
+        ax.scatter(*embedding.points[order].T, c=colors.shades()[order] + 0.5, **scale, **style)
+        _legend(ax, colors)
+    else:
+        order = np.argsort(colors.priority(), kind="stable")
+        scale = {"cmap": colors.colormap, "vmin": colors.low, "vmax": colors.high}
+        x, y = embedding.points[order].T
+        dots = ax.scatter(x, y, c=colors.values[order], plotnonfinite=True, **scale, **style)
+        bar = ax.figure.colorbar(dots, ax=ax)
+        bar.set_label(colors.title, **_AS_TYPED)
+        if colors.dtype.kind in "mM":
+            ticks = np.linspace(colors.low, colors.high, 5)
+            bar.set_ticks(ticks, labels=list(map(colors.format, ticks)))
+    _label(ax, embedding.title, embedding.note, *embedding.axes)
     return ax
 
 
-def _legend(ax: Any, colors: Coloring, names: dict[int, str]) -> None:
+def _legend(ax: Any, colors: Classes) -> None:
+    from matplotlib.colors import to_rgba
     from matplotlib.lines import Line2D
 
+    listed = colors.commonest(_LEGEND_CLASSES)
+    title = colors.title
+    if not 0 < len(listed) == len(colors.names):
+        title += f" ({colors.extent})" + f"\nthe {len(listed)} commonest" * bool(listed)
     legend = ax.legend(
-        [Line2D([], [], marker="o", linestyle="", color=c) for c in colors.rgba(list(names))],
+        [
+            Line2D([], [], marker="o", linestyle="", color=to_rgba(colors.color(code)))
+            for code in listed
+        ],
         # The names are set afterwards, as matplotlib may skip one that starts with an underscore.
-        ["class"] * len(names),
-        title=colors.title,
+        ["class"] * len(listed),
+        title=title,
         loc="upper left",
         bbox_to_anchor=(1, 1),
         frameon=False,
@@ -75,8 +95,14 @@ def _legend(ax: Any, colors: Coloring, names: dict[int, str]) -> None:
         labelspacing=0.3,
     )
     legend.get_title().set(**_AS_TYPED)
-    for text, name in zip(legend.get_texts(), names.values(), strict=True):
-        text.set(text=name, **_AS_TYPED)
+    for text, code in zip(legend.get_texts(), listed, strict=True):
+        text.set(text=printable(colors.names[code], 40), **_AS_TYPED)
+
+
+def _class_ticks(classes: Array, most: int) -> dict[int, str]:
+    """Return the names of at most `most` classes, evenly spaced, by their place."""
+    places = np.linspace(0, len(classes) - 1, min(most, len(classes))).round().astype(int)
+    return {place: printable(classes[place], 40) for place in places.tolist()}
 
 
 def histogram(ax: Any, counts: Array, edges: Array, what: str, note: str, log: bool | None) -> Any:
@@ -105,7 +131,7 @@ def bars(ax: Any, counts: Any, name: str, note: str) -> Any:
         heights = counts.to_numpy()
         starts = np.flatnonzero(np.diff(heights, prepend=0))
         ax.stairs(heights[starts], np.append(starts, len(heights)) - 0.5, fill=True, color=PLAIN)
-    ticks = class_ticks(counts.index.to_numpy(), NAMED_BARS if few else 15)
+    ticks = _class_ticks(counts.index.to_numpy(), NAMED_BARS if few else 15)
     crowded = len(ticks) * max(map(len, ticks.values())) > 50
     slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
     ax.set_xticks(list(ticks), list(ticks.values()), **slant, **_AS_TYPED)
@@ -158,7 +184,7 @@ def heat_map(ax: Any, view: View, names: list[str], side: str, note: str, memory
         **({"vmin": low, "vmax": high} if clipped else {}),
     )
     ax.figure.colorbar(image, ax=ax, label="value", extend="both" if clipped else "neither")
-    ticks = class_ticks(np.array(names, object), 16)
+    ticks = _class_ticks(np.array(names, object), 16)
     middles = (bounds[:-1] + bounds[1:]) / 2
     ax.set_yticks(middles[list(ticks)], list(ticks.values()), **_AS_TYPED)
     ax.locator_params(axis="x", integer=True)

@@ -1,29 +1,51 @@
-"""A sample of a column's rows, placed in two dimensions."""
+"""A column's rows, or a sample of them, placed in two dimensions."""
 
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from featurestore._base.rows import Array, Indices
-from featurestore._errors import ArgumentError, ArgumentTypeError
-from featurestore._explore.markup import printable, sample_note
+from featurestore._errors import ArgumentError, ArgumentTypeError, TooLargeError
+from featurestore._explore.markup import counted, printable, sample_note
 from featurestore._plan.view import View
+from featurestore._read.scan import scan
 from featurestore._search import features
+
+# To place every row, a projection is fitted to this many.
+_FITTED_ROWS = 5000
+# All points go to the browser in one message.
+_MOST_POINTS = 20_000_000
+
+# It takes a matrix of rows, and gives two coordinates for each, or NaN.
+_Projection = Callable[[Array], Array]
 
 
 @dataclass(frozen=True)
 class Embedding:
+    """`points` are those of the rows at `positions`, in random order. `sample` was fitted to."""
+
     positions: Indices
     points: Array
+    sample: Indices
     axes: tuple[str, str]
     title: str
     note: str
 
 
 def embed(
-    view: View, name: str, reducer: Any, most: int, seed: int | None, memory: int, *, progress: bool
+    view: View,
+    name: str,
+    reducer: Any,
+    most: int | None,
+    seed: int | None,
+    memory: int,
+    *,
+    progress: bool,
 ) -> Embedding:
+    """Place a sample of `most` rows. With None, place all rows, on axes of no particular scale."""
     spec = features.numeric_spec(view, name, "an embedding")
     features.require_rows(view, "an embedding")
     usable = callable(getattr(reducer, "fit_transform", reducer)) and not isinstance(reducer, type)
@@ -32,54 +54,140 @@ def embed(
             f"reducer must be an object with fit_transform, such as TSNE(), or a function; not "
             f"{reducer!r:.60}."
         )
-    positions, matrix = features.sample_matrix(view, name, most, seed, memory, progress=progress)
-    note = sample_note(len(positions), len(view))
+    if most is None and len(view) > _MOST_POINTS:
+        raise TooLargeError(
+            f"{view.location}: a map holds at most {_MOST_POINTS:,} points, and this view has "
+            f"{len(view):,} rows. Give sample= a number, or narrow the view with take or filter."
+        )
+    count = _FITTED_ROWS if most is None else most
+    sample, matrix = features.sample_matrix(view, name, count, seed, memory, progress=progress)
+    streamed = most is None and len(sample) < len(view)
+    count = len(view) if streamed else len(sample)
     finite = features.finite_rows(matrix)
     if not finite.any():
         raise ArgumentError(
             f"{view.location}: every sampled row of {name!r} is empty or holds NaN or infinity, so "
             f"none can be placed. store[{name!r}].describe() shows which features are missing."
         )
-    if not finite.all():
-        note += f"; {len(finite) - finite.sum():,} not finite, left out"
-    positions, matrix = positions[finite], features.keep_rows(matrix, finite)
+    sample, matrix = sample[finite], features.keep_rows(matrix, finite)
     if reducer is None:
-        points, shares = _principal_components(matrix)
+        points, shares, project = _principal_components(matrix)
         method, axes = "PCA", [f"PC {i + 1} ({s:.1%} of variance)" for i, s in enumerate(shares)]
     else:
-        points = np.asarray(_reduce(reducer, matrix), np.float64)
-        if points.ndim != 2 or len(points) != len(matrix) or points.shape[1] < 2:
-            raise ArgumentError(
-                f"The reducer turned {len(matrix):,} rows into shape {points.shape}, but a plot "
-                "needs two components for each. Give it n_components=2."
-            )
-        method = getattr(reducer, "__name__", type(reducer).__name__)
+        method = printable(getattr(reducer, "__name__", type(reducer).__name__), 40)
+        points, project = _reduce(reducer, method, matrix, reusable=streamed)
         axes = [f"{method} 1", f"{method} 2"]
-    title = f"{method} of {'the mean of ' * spec.is_ragged}{printable(name, 40)}"
+    del matrix
+    if not np.isfinite(points).all(1).any():
+        raise ArgumentError(f"{view.location}: {method} gave NaN or infinity for every row.")
+    note = sample_note(count, len(view))
+    if streamed:
+        note += f", fitted to {len(sample):,}"
+        points = _project_all(view, name, project, points, memory, progress=progress)
+    placed = np.flatnonzero(np.isfinite(points[:, 0]) & np.isfinite(points[:, 1]))
+    if len(placed) < count:
+        note += f"; {count - len(placed):,} not finite, left out"
     # Drawn in stored order, the last class of a sorted store would cover the others.
-    order = np.random.default_rng(0).permutation(len(points))
-    return Embedding(positions[order], points[order, :2], (axes[0], axes[1]), title, note)
+    np.random.default_rng(0).shuffle(placed)
+    title = f"{method} of {'the mean of ' * spec.is_ragged}{printable(name, 40)}"
+    positions = placed if streamed else sample[placed]
+    return Embedding(positions, points.take(placed, 0), sample, (axes[0], axes[1]), title, note)
 
 
-def _reduce(reducer: Any, matrix: Array) -> Any:
+def standardizer(points: Array) -> _Projection:
+    """Return a function that centres and scales points like these, to fit them in float32."""
+    points = points[np.isfinite(points).all(1)]
+    centre = np.median(points, 0)
+    scale = np.abs(points - centre).max(0)
+    scale[scale == 0] = 1
+    return lambda others: ((others - centre) / scale).astype(np.float32)
+
+
+def _project_all(
+    view: View, name: str, project: _Projection, fitted: Array, memory: int, *, progress: bool
+) -> Array:
+    points, done, standardize = np.empty((len(view), 2), np.float32), 0, standardizer(fitted)
+    label = "Projecting" if progress else None
+    blocks = scan(view.select([name]), memory, label=label)
+    with closing(blocks), np.errstate(invalid="ignore", over="ignore"):
+        for block in blocks:
+            rows = features.as_matrix(block[name])
+            points[done : done + len(rows)] = standardize(project(rows))
+            done += len(rows)
+    return points
+
+
+def _reduce(
+    reducer: Any, method: str, matrix: Array, *, reusable: bool
+) -> tuple[Array, _Projection]:
+    """Return the points of `matrix`, and a projection that is valid if it must be `reusable`."""
     from sklearn.base import clone
 
-    if not hasattr(reducer, "fit_transform"):
-        return reducer(matrix)
+    dtype, is_function = matrix.dtype, not hasattr(reducer, "fit_transform")
+    advice = (
+        "sample=None fits to a sample and then places the other rows. Use a reducer with a "
+        "transform method, such as PCA or UMAP, or give sample= a number."
+    )
+    if reusable and not is_function and not hasattr(reducer, "transform"):
+        raise ArgumentError(f"{method} cannot place rows that it was not fitted to, but {advice}")
     # A copy, since the user's own may be fitted to all rows and still in use.
-    return clone(reducer, safe=False).fit_transform(matrix)
+    model = reducer if is_function else clone(reducer, safe=False)
+
+    def project(rows: Array) -> Array:
+        points, finite = np.full((len(rows), 2), np.nan), features.finite_rows(rows)
+        if finite.any():
+            transform = model if is_function else model.transform
+            points[finite] = _apply(transform, rows[finite].astype(dtype, copy=False))
+        return points
+
+    if not (reusable and is_function):
+        return _apply(model if is_function else model.fit_transform, matrix), project
+    # A function that fits anew on each call would lay unrelated maps over each other.
+    again = project(matrix[: -(-len(matrix) // 4)])
+    points = _apply(model, matrix)
+    moved = np.nan_to_num(np.abs(again - points[: len(again)]))
+    if (np.median(moved, 0) > np.nan_to_num(np.nanstd(points, 0)) / 4 + 1e-6).any():
+        raise ArgumentError(
+            f"{method} put {counted(len(again), 'row')} elsewhere when it got them without the "
+            f"others, but {advice}"
+        )
+    return points, project
 
 
-def _principal_components(matrix: Array) -> tuple[Array, Array]:
-    """Return two scores a row, and each one's share of the variance. It overwrites `matrix`."""
+def _apply(transform: Callable[[Array], Any], matrix: Array) -> Array:
+    points = np.asarray(transform(matrix))
+    if points.ndim != 2 or len(points) != len(matrix) or points.shape[1] < 2:
+        raise ArgumentError(
+            f"The reducer turned {len(matrix):,} rows into shape {points.shape}, but a plot "
+            "needs two components for each. Give it n_components=2."
+        )
+    return points[:, :2].astype(np.float64)
+
+
+def _principal_components(matrix: Array) -> tuple[Array, Array, _Projection]:
+    """Return two scores a row, their shares of the variance, and the projection that gives them.
+
+    It overwrites `matrix`.
+    """
     from sklearn.utils.extmath import randomized_svd
 
-    matrix -= matrix.mean(0, np.float64)
-    points, shares = np.zeros((len(matrix), 2)), np.zeros(2)
+    mean = matrix.mean(0, np.float64)
+    matrix -= mean
+    components, shares = np.zeros((2, matrix.shape[1]), matrix.dtype), np.zeros(2)
     if scale := float(max(matrix.max(), -matrix.min())):
         matrix /= scale  # So that no square overflows.
         total = sum(np.square(tile, dtype=np.float64).sum() for tile in features.tiles(matrix))
-        left, values, _ = randomized_svd(matrix, min(2, *matrix.shape), random_state=0)
-        points[:, : len(values)] = left * values.astype(np.float64) * scale
+        _, values, right = randomized_svd(matrix, min(2, *matrix.shape), random_state=0)
+        components[: len(values)] = right
         shares[: len(values)] = np.square(values) / total
-    return points, shares
+    # A large offset would leave the products few digits. A small one is cheaper to take off after.
+    centre, is_small = mean.astype(matrix.dtype), np.abs(mean).max() < 16 * scale
+
+    def project(rows: Array) -> Array:
+        # A dot product for each row takes half the time of a product with so narrow a matrix.
+        if is_small and rows.dtype == components.dtype:
+            return np.asarray(np.vecdot(rows[:, None], components) - components @ mean)
+        tiles = features.tiles(rows)
+        return np.concatenate([np.vecdot((tile - centre)[:, None], components) for tile in tiles])
+
+    return (matrix @ components.T).astype(np.float64) * scale, shares, project

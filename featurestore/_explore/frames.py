@@ -1,6 +1,5 @@
 """Rows and counts as pandas objects."""
 
-from collections import Counter
 from contextlib import closing
 from itertools import pairwise
 from typing import Any
@@ -12,7 +11,8 @@ from featurestore._base.arguments import DEFAULT_MEMORY, format_size, parse_size
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array, Ragged, Rows
 from featurestore._errors import TooLargeError
-from featurestore._explore.markup import printable
+from featurestore._explore.counts import count_values
+from featurestore._explore.markup import escaped
 from featurestore._plan.view import View
 from featurestore._read.rows import machine_memory, read, read_lengths
 from featurestore._read.scan import scan_values
@@ -25,7 +25,7 @@ class _Head(pd.DataFrame):  # type: ignore[misc]
     """A DataFrame that shows arrays briefly and text as typed. What comes of it is a plain one."""
 
     def _brief(self) -> pd.DataFrame:
-        return pd.DataFrame(self).map(preview).rename(columns=printable)
+        return pd.DataFrame(self).map(preview).rename(columns=escaped)
 
     def __repr__(self) -> str:
         return repr(self._brief())
@@ -40,15 +40,16 @@ class _Head(pd.DataFrame):  # type: ignore[misc]
 
 
 def preview(value: Any) -> Any:
-    """Return a cell as it is best shown: an array by its shape and first values."""
+    """Return a cell as it is best shown: an array by its shape and first numbers, text whole."""
     if isinstance(value, bytes):
         return repr(value) if len(value) <= 32 else f"{value[:8]!r}… ({format_size(len(value))})"
     if not isinstance(value, np.ndarray):
-        return printable(value) if isinstance(value, str) else value
+        return escaped(value) if isinstance(value, str) else value
+    count = value.size if value.size and isinstance(value.flat[0], str) else 4
     # As Python objects, times of the finer units are plain integers.
-    items = value.flat[:4].astype(str) if value.dtype.kind in "mM" else value.flat[:4]
-    first = (f"{v:.3g}" if isinstance(v, float) else printable(v, 20) for v in items.tolist())
-    return f"{value.shape} [{', '.join(first)}{', …' * (value.size > 4)}]"
+    items = value.flat[:count].astype(str) if value.dtype.kind in "mM" else value.flat[:count]
+    first = (f"{v:.3g}" if isinstance(v, float) else str(preview(v)) for v in items.tolist())
+    return f"{value.shape} [{', '.join(first)}{', …' * (value.size > count)}]"
 
 
 def head(view: View, count: int) -> pd.DataFrame:
@@ -109,22 +110,7 @@ def _for_pandas(values: Array) -> Array:
 
 def value_counts(view: View, name: str, memory: int, *, progress: bool) -> pd.Series:
     """Count a column's values: the commonest first, and equal counts in order of value."""
-    spec = view.spec(name)
-    texts: Counter[str] = Counter()
-    found = [(np.empty(0, spec.dtype), np.empty(0, np.int64))]
-    with closing(scan_values(view, name, memory, label="Counting" if progress else None)) as blocks:
-        for block in blocks:
-            if spec.values.is_text:
-                texts.update(block.flat)
-                continue
-            found.append(np.unique(block, return_counts=True))
-            # Merging only when the new values outnumber the old keeps the work near n log n.
-            if sum(len(values) for values, _ in found[1:]) > len(found[0][0]):
-                found = [_merge(found)]
-    values, counts = _merge(found)
-    if texts:
-        values = np.array(sorted(texts), object)
-        counts = np.array([texts[text] for text in values], np.int64)
+    values, counts = count_values(view, name, memory, label="Counting" if progress else None)
     order = np.argsort(-counts, kind="stable")
     return pd.Series(counts[order], label_index(values[order], name), name="count")
 
@@ -133,11 +119,3 @@ def label_index(values: Array, name: str) -> pd.Index:
     if values.dtype == np.float16:  # pandas has no such index.
         values = values.astype(np.float32)
     return pd.Index(_for_pandas(values), name=name)
-
-
-def _merge(parts: list[tuple[Array, Array]]) -> tuple[Array, Array]:
-    values, counts = map(np.concatenate, zip(*parts, strict=True))
-    distinct, places = np.unique(values, return_inverse=True)
-    totals = np.zeros(len(distinct), np.int64)
-    np.add.at(totals, places, counts)
-    return distinct, totals

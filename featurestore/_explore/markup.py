@@ -1,13 +1,23 @@
 """Users' text, made fit to show: in a terminal, on a plot or in HTML."""
 
 import functools
+import re
+from importlib import resources
 from typing import Any
+
+# Control codes, line separators, what reorders the text after it, and what UTF-8 or XML cannot
+# hold. Spaces of every kind and the joiners of Persian and emoji are ordinary text.
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def escaped(value: object, keep: str = "") -> str:
+    """Return a value's whole text, with unsafe characters spelled out, except those in `keep`."""
+    return _UNSAFE.sub(lambda m: m[0] if m[0] in keep else ascii(m[0])[1:-1], str(value))
 
 
 def printable(value: object, most: int = 200) -> str:
-    """Return a value as one line of at most `most` characters, with control codes spelled out."""
-    text = str(value)
-    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[: most + 1])
+    """Return a value as one safe line of at most `most` characters."""
+    shown = escaped(str(value)[: most + 1])
     return shown if len(shown) <= most else f"{shown[: most - 1]}…"
 
 
@@ -18,6 +28,10 @@ def counted(count: int, noun: str, plural: str = "") -> str:
 def sample_note(count: int, total: int) -> str:
     """Say whether a figure comes from a sample."""
     return counted(total, "row") if count >= total else f"sample of {count:,} of {total:,} rows"
+
+
+def asset(name: str) -> str:
+    return resources.files(__package__).joinpath("assets", name).read_text("utf-8")
 
 
 def render(template: str, **values: Any) -> str:

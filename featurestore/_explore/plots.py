@@ -10,7 +10,7 @@ from featurestore._base.optional import require
 from featurestore._base.rows import Array
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._explore import drawing, pictures
-from featurestore._explore.colors import color_values, coloring
+from featurestore._explore.colors import check_color, coloring
 from featurestore._explore.embedding import embed
 from featurestore._explore.markup import counted, printable, sample_note
 from featurestore._plan.budget import sample_bytes, sample_read_memory
@@ -55,7 +55,8 @@ class Plots:
         color
             A column's name, or an array with one value for each row of the view.
         categorical
-            Whether `color` holds classes. By default floats are numbers, and all else classes.
+            Whether `color` holds classes. By default floats and times are numbers, and all else
+            classes. A class has the same colour in every view of a store.
         reducer
             In place of PCA: an object with `fit_transform`, such as `TSNE()` or `UMAP()`, of which
             a copy is fitted to the sample; or a function such as `pca.transform`. Its own memory
@@ -65,14 +66,14 @@ class Plots:
         --------
         >>> ax = store.plot.embedding("x", color="y")
         """
-        view = self._checked(column, ax)
-        if color is not None:
-            # A mistake here should not wait for a slow reducer.
-            coloring(*color_values(view, color, np.zeros(1, np.int64)), categorical)
-        found = embed(view, column, reducer, sample, seed, parse_size(memory), progress=progress)
-        if color is None:
+        view, budget = self._checked(column, ax), parse_size(memory)
+        # A mistake here should not wait for a slow reducer.
+        source = None if color is None else check_color(view, color, categorical)
+        most = whole_number(sample, "sample", minimum=1)
+        found = embed(view, column, reducer, most, seed, budget, progress=progress)
+        if source is None:
             return drawing.scatter(ax, found, None)
-        colors = coloring(*color_values(view, color, found.positions), categorical)
+        colors = coloring(view, source, found.positions, categorical, budget)
         return drawing.scatter(ax, found, colors)
 
     def distribution(

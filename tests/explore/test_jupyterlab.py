@@ -1,103 +1,20 @@
-"""A real JupyterLab on loopback, in headless Chromium, with real clicks."""
+"""The summary, plots and widget in a real JupyterLab, offline, under a real pointer."""
 
-import json
-import os
-import secrets
+import io
 import shutil
-import subprocess
-import sys
-from contextlib import contextmanager
 
-import nbformat
 import numpy as np
 import pytest
-from oracles import wait_until
-from playwright.sync_api import expect, sync_playwright
+from browser import command, notebook_page
+from PIL import Image
+from playwright.sync_api import expect
 
 import featurestore as fst
 
 NASTY = "<script>window.ran = 1</script> $a$ and $b$"
-CHROMIUM_FLAGS = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
-SETTINGS = {
-    "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
-    "extensionmanager-extension/plugin": {"enabled": False},
-    "notebook-extension/tracker": {"windowingMode": "none"},
-}
-SECONDS = 120
-
-
-@contextmanager
-def jupyter_server(folder):
-    """Serve a folder, with settings of its own that keep JupyterLab off the network."""
-    home, token = folder / ".jupyter", secrets.token_hex(16)
-    for plugin, values in SETTINGS.items():
-        file = home / "JUPYTERLAB_SETTINGS_DIR/@jupyterlab" / f"{plugin}.jupyterlab-settings"
-        file.parent.mkdir(parents=True)
-        file.write_text(json.dumps(values))
-    names = ["JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"]
-    names += ["JUPYTERLAB_SETTINGS_DIR", "JUPYTERLAB_WORKSPACES_DIR"]
-    options = [
-        "--no-browser",
-        "--allow-root",
-        "--ip=127.0.0.1",
-        "--port=0",
-        f"--IdentityProvider.token={token}",
-        "--LabApp.news_url=None",
-        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
-        "--LabApp.extension_manager=readonly",
-        "--LabApp.expose_app_in_browser=True",
-        "--LanguageServerManager.autodetect=False",
-    ]
-    server = subprocess.Popen(
-        [sys.executable, "-m", "jupyterlab", *options],
-        cwd=folder,
-        env=os.environ | {name: str(home / name) for name in names},
-    )
-    try:
-        wait_until(lambda: any(home.glob("*/jpserver-*.html")), SECONDS)
-        port = json.loads(next(home.glob("*/jpserver-*.json")).read_text())["port"]
-        yield f"http://127.0.0.1:{port}", token
-    finally:
-        server.terminate()
-        server.wait(SECONDS)
-
-
-@contextmanager
-def notebook_page(folder, cells, **page_options):
-    """Open a notebook of these cells and start them all. Nothing may be fetched from elsewhere."""
-    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-    code = list(map(nbformat.v4.new_code_cell, cells))
-    nbformat.write(nbformat.v4.new_notebook(cells=code, metadata=kernel), folder / "explore.ipynb")
-    with jupyter_server(folder) as (url, token), sync_playwright() as playwright:
-        chromium = shutil.which("chromium")
-        browser = playwright.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
-        page, outside = browser.new_page(**page_options), []
-        page.set_default_timeout(1000 * SECONDS)
-        expect.set_options(timeout=1000 * SECONDS / 2)
-        page.route(
-            lambda address: not address.startswith(f"{url}/"),
-            lambda route: (outside.append(route.request.url), route.abort()),
-        )
-        page.goto(f"{url}/lab/tree/explore.ipynb?token={token}")
-        page.wait_for_function(
-            "window.jupyterapp?.shell.currentWidget?.sessionContext?.kernelDisplayStatus == 'idle'"
-        )
-        page.locator("#jupyterlab-splash").wait_for(state="detached")
-        command(page, "notebook:run-all-cells")
-        yield page
-        browser.close()
-    assert not outside
-
-
-def command(page, name, **arguments):
-    page.evaluate("([n, a]) => { jupyterapp.commands.execute(n, a) }", [name, arguments])
+# The rows are a square grid, so the test knows which lies where. They are more than a projection
+# is fitted to, and more than the widget's state holds.
+SIDE = 151
 
 
 def brightness(locator):
@@ -105,72 +22,155 @@ def brightness(locator):
     return float(color.partition("(")[2].partition(",")[0])
 
 
+def row(across, up):
+    return across * SIDE + up
+
+
+class Map:
+    """The map, and where the test expects it to have put each place of the grid."""
+
+    def __init__(self, page):
+        self.page, self.area = page, page.locator(".featurestore-scatter")
+
+    def fit(self):
+        self.area.scroll_into_view_if_needed()
+        box = self.area.bounding_box()
+        self.origin = np.array([14, box["height"] - 14])
+        self.step = np.array([box["width"] - 28, 28 - box["height"]]) / (SIDE - 1)
+
+    def at(self, place):
+        return self.origin + self.step * place
+
+    def hover(self, place):
+        self.area.hover(position=dict(zip("xy", self.at(place).tolist(), strict=True)))
+
+    def click(self, place):
+        self.drag(place)
+
+    def drag(self, first, *others):
+        self.hover(first)
+        self.page.mouse.down()
+        for place in others:
+            self.hover(place)
+        self.page.mouse.up()
+
+    def warm_places(self):
+        """Wait until every row is drawn, and return the places that are orange or red."""
+        expect(self.area).to_have_attribute("data-drawn", str(SIDE**2))
+        image = np.asarray(Image.open(io.BytesIO(self.area.screenshot())).convert("RGB"), int)
+        found = np.argwhere(image[..., 0] - image[..., 2] > 100)[:, ::-1]
+        return (found + 0.5 - self.origin) / self.step
+
+
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_summary_plots_and_clicks(tmp_path):
-    # An 11 x 11 grid, so that the test knows which row lies where on the canvas.
-    x = np.mgrid[:11, :11].reshape(2, -1).T.astype("f4")
-    columns = {"x": x, "y": [NASTY] * 120 + ["last"], "$up$": x[:, 1]}
-    fst.write(tmp_path / "grid.zarr", columns, attrs={"note": NASTY})
+def test_summary_plots_and_the_map(tmp_path):
+    x = np.mgrid[:SIDE, :SIDE].reshape(2, -1).T.astype("f4")
+    y = np.where(x[:, 0] < 100, NASTY, "right")
+    doubt = np.arange(len(x)) == row(40, 110)
+    fst.write(tmp_path / "grid.zarr", {"x": x, "y": y, "doubt": doubt / 2}, attrs={"note": NASTY})
     cells = [
         "import featurestore as fst\nstore = fst.open('grid.zarr')\nstore",
         "store.head(1)",
         "for plot in (store.plot.embedding, store.plot.distribution, store.plot.rows):\n"
         "    plot('x')\nstore.plot.balance('y');",
-        "explorer = store.explore(k=4, metric='l2', reducer=lambda rows: rows)\nexplorer",
+        "explorer = store.explore(sample=None, k=4, metric='l2', reducer=lambda x: x)\nexplorer",
         "print('selected', explorer.selection.indices.tolist())",
         "from IPython.display import HTML\nHTML('Unguarded, $a$ becomes a formula.')",
     ]
-    with notebook_page(tmp_path, cells, viewport={"width": 1400, "height": 900}) as page:
+    with notebook_page(tmp_path, cells, viewport={"width": 1500, "height": 1000}) as page:
         outputs = page.locator(".jp-Cell-outputArea")
         expect(outputs.nth(4)).to_contain_text("selected []")
-        summary, panel = (
-            page.locator(".featurestore-summary"),
-            page.locator(".featurestore-selection"),
+        summary, panel, key, card = (
+            page.locator(f".featurestore-{name}")
+            for name in ("summary", "selection", "key", "card")
         )
-        expect(summary).to_contain_text("(121, 2)")
+        expect(summary).to_contain_text(f"({SIDE**2}, 2)")
         widths = outputs.nth(2).locator("img").evaluate_all("all => all.map(i => i.naturalWidth)")
         assert len(widths) == 4 and min(widths) > 300
-
-        canvas = page.locator(".featurestore-scatter")
         expect(panel).to_contain_text("Click a point")
 
-        def at(across, up):
-            return {"x": 34 + 41.6 * across, "y": 366 - 35.6 * up}
-
-        def picture():
-            return canvas.evaluate("canvas => canvas.toDataURL()")
+        def press(name):
+            outputs.nth(3).get_by_role("button", name=name).click()
 
         def expect_selection(rows):
             page.locator(".jp-Cell .cm-content").nth(4).click()
             page.keyboard.press("Control+Enter")
             expect(outputs.nth(4)).to_contain_text(f"selected {rows}")
 
-        before = picture()
-        canvas.click(position=at(3, 7))
-        expect(panel).to_contain_text("Row 40 and its 4 nearest")
-        expect(panel.locator("td:first-child")).to_have_text(["40", "29", "39", "41", "51"])
-        assert picture() != before
-        expect_selection([40, 29, 39, 41, 51])
+        grid = Map(page)
+        grid.fit()
+        across = grid.warm_places()[:, 0]
+        assert 99 < across.min() < 101 and 149 < across.max() < 151
+        expect(grid.area).to_have_attribute("data-painter", "webgl")
 
-        for shown in (summary, outputs.nth(1), panel):
+        # A click, and the card under the pointer.
+        grid.click((30, 70))
+        near = [row(30, 70), row(29, 70), row(30, 69), row(30, 71), row(31, 70)]
+        expect(panel).to_contain_text(f"Row {near[0]} and its 4 nearest")
+        expect(panel.locator("td:first-child")).to_have_text(list(map(str, near)))
+        grid.hover((60, 20))
+        expect(card).to_contain_text(f"Row {row(60, 20)}")
+        for shown in (summary, outputs.nth(1), panel, card):
             expect(shown).to_contain_text(NASTY)
-        expect(page.locator(".featurestore-key")).to_contain_text(NASTY[:39])
+        expect(key).to_contain_text(NASTY[:39])
         expect(outputs.nth(5).locator("mjx-container")).to_have_count(1)
         assert page.locator("mjx-container").count() == 1
         assert page.evaluate("window.ran") is None
+        expect_selection(near)
 
-        canvas.hover(position=at(0.5, 0.5))
-        page.mouse.down()
-        canvas.hover(position=at(2.5, 2.5))
-        page.mouse.up()
+        # Two turns of the wheel zoom four times about the pointer, and a drag pans.
+        grid.hover((100, 50))
+        page.wait_for_timeout(500)
+        for _ in range(2):
+            page.mouse.wheel(0, -300)
+        grid.origin, grid.step = grid.at((100, 50)) - 4 * grid.step * (100, 50), 4 * grid.step
+        assert abs(grid.warm_places()[:, 0].min() - 100) < 0.5
+        grid.drag((100, 50), (95, 55))
+        grid.origin += grid.step * (-5, 5)
+        assert abs(grid.warm_places()[:, 0].min() - 100) < 0.5
+        grid.click((104, 47))
+        expect(panel).to_contain_text(f"Row {row(104, 47)} and")
+
+        page.keyboard.down("Shift")
+        grid.drag((98.5, 48.5), (102, 48.5), (98.5, 52))
+        page.keyboard.up("Shift")
+        expect(panel).to_contain_text("6 plotted rows in the lasso")
+        right = [row(100, 49), row(100, 50), row(101, 49)]
+        expect_selection([row(99, 49), row(99, 50), row(99, 51), *right])
+
+        # The legend filters what is drawn, lassoed and clicked.
+        press("right")
+        expect(panel).to_contain_text("3 plotted rows in the lasso")
+        grid.click((96, 45))
+        expect(panel).to_contain_text(f"Row {row(100, 45)} and")
+        press("Show all")
+        expect(key).not_to_contain_text("shown")
+        press("Box")
+        grid.drag((95.5, 45.5), (97.5, 47.5))
         expect(panel).to_contain_text("4 plotted rows in the box")
-        expect_selection([12, 13, 23, 24])
+        press("Clear")
+        press("Fit")
 
-        before = picture()
-        page.get_by_label("Colour").select_option(label="$up$")
-        expect(page.locator(".featurestore-key strong")).to_have_text("$up$")
-        assert picture() != before
+        # The one high score shows over its neighbours, with WebGL and then without.
+        page.get_by_label("Colour").select_option(label="doubt")
+        expect(key.locator("strong")).to_have_text("doubt")
+        grid.fit()
+        for painter in ("webgl", "pixels"):
+            expect(grid.area).to_have_attribute("data-painter", painter)
+            red = grid.warm_places()
+            assert len(red) >= 9 and np.abs(red - (40, 110)).max() < 2
+            grid.area.locator("canvas").evaluate(
+                "c => c.getContext('webgl2')?.getExtension('WEBGL_lose_context').loseContext()"
+            )
+        key.get_by_label("Lowest shown").fill("200")
+        press("Select them")
+        expect(panel.locator("td:first-child")).to_have_text([str(row(40, 110))])
 
+        wide = grid.area.bounding_box()["width"]
+        page.set_viewport_size({"width": 2200, "height": 1000})
+        page.wait_for_function(
+            f"document.querySelector('.featurestore-scatter canvas').width > {wide + 200}"
+        )
         assert brightness(summary.locator("td").first) < 100
         command(page, "apputils:change-theme", theme="JupyterLab Dark")
         expect(page.locator("body")).to_have_attribute("data-jp-theme-light", "false")

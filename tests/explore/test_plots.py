@@ -1,4 +1,6 @@
+import io
 import tracemalloc
+import warnings
 
 import matplotlib
 import matplotlib.pyplot as plt
@@ -112,6 +114,65 @@ def test_the_legend_matches_the_points(path):
     for (value, _), color in zip(points(ax), ax.collections[0].get_facecolors(), strict=True):
         assert tuple(color[:3]) == key[5 * value]
     assert store.plot.embedding("x", color="y", categorical=False).get_legend() is None
+
+
+def class_colors(ax):
+    """Return each class's colour, where the first coordinate is the class."""
+    ax.figure.canvas.draw()
+    return dict(zip(points(ax)[:, 0], map(tuple, ax.collections[0].get_facecolors()), strict=True))
+
+
+@pytest.mark.parametrize("classes", [6, 300, 3000])
+@pytest.mark.parametrize("kind", [int, str])
+def test_a_class_has_one_colour_in_every_view(path, classes, kind, monkeypatch):
+    monkeypatch.setattr("featurestore._explore.colors._MOST_CLASSES", 1000)
+    y = np.arange(6000) % classes
+    store = fst.write(path, {"x": np.c_[y, y], "y": y.astype(kind)})
+    options = {"color": "y", "reducer": lambda rows: rows}
+    expected = class_colors(store.plot.embedding(sample=6000, **options))
+    few = store.filter(np.isin(y, [2, 4, 5]))
+    for view, sample in ((few, 5000), (store, 4), (store.take(slice(3, 5)), 9)):
+        found = class_colors(view.plot.embedding(sample=sample, **options))
+        assert found.items() <= expected.items()
+    assert len({expected[label] for label in range(6)}) == 6
+    if classes < 1000:
+        options["color"] = few["y"][:]
+        assert class_colors(few.plot.embedding(**options)).items() <= expected.items()
+
+
+def test_classes_are_counted_in_the_view_not_the_sample(path, rng):
+    store = fst.write(path, {"x": rng.random((2000, 3)), "y": np.arange(2000) % 1000})
+    for view, color, count in ((store, "y", "1,000"), (store.take(slice(70)), np.arange(70), "70")):
+        title = view.plot.embedding(color=color, sample=10).get_legend().get_title()
+        assert f"({count} classes)" in title.get_text()
+
+
+def test_high_values_and_flags_are_drawn_last(path):
+    x = np.arange(200.0)
+    when = np.datetime64("2024-01-01") + np.arange(200)
+    store = fst.write(path, {"x": np.c_[x, x], "leak": np.where(x == 7, 0, -1), "when": when})
+    for color, last in ((-x, 0), ("leak", 7), ("when", 199)):
+        ax = store.plot.embedding(color=color, reducer=lambda rows: rows)
+        assert points(ax)[-1, 0] == last
+    assert "2024-01-01" in drawn_texts(ax)
+
+
+@pytest.mark.parametrize(("labels", "expected"), [(["猫\U0010fffd", "狗"], 1), (["ⓐ", "ⓑ"], 0)])
+def test_missing_glyphs_find_a_font_or_warn_once(path, labels, expected):
+    # No font has the first pair's private character. One of matplotlib's own has the second pair.
+    store = fst.write(path, {"x": np.eye(4), "y": labels * 2, labels[0]: np.arange(4.0)})
+    for draw in (
+        lambda: store.plot.embedding(color="y"),
+        lambda: store.plot.embedding(color=labels[0]),
+        store.plot.balance,
+        lambda: store.plot.rows(label="y"),
+    ):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            ax = draw()
+            ax.figure.savefig(io.BytesIO(), format="png")
+            assert labels[0] in drawn_texts(ax)
+        assert ["No font" in str(warning.message) for warning in caught] == [True] * expected
 
 
 def test_histograms_and_balance_count_right(path, rng):

@@ -96,6 +96,23 @@ def test_text_appears_as_typed(tmp_path):
     assert NASTY in repr(store) and r"\x1b[2J\x07" in repr(store)
 
 
+def test_only_unsafe_characters_are_escaped(path):
+    safe = "a\u00a0b\u3000می\u200cشود 👩\u200d🔬\u200f"
+    store = fst.write(path, {"text": [safe, "\x1b[2J\u202eab\x85"]}, attrs={"note": safe})
+    assert safe in repr(store) and safe in store._repr_html_()
+    for shown in (repr(store.head()), store.head()._repr_html_()):
+        assert safe in shown and r"\x1b[2J\u202eab\x85" in shown
+
+
+def test_head_cuts_text_as_pandas_is_told_to(path):
+    text = "word " * 200 + "end"
+    store = fst.write(path, {"text": [text], "words": [["a"] * 9 + [text]]}, ragged="words")
+    for width, count in ((50, 0), (None, 2)):
+        with pd.option_context("display.max_colwidth", width):
+            assert repr(store.head()).count(text) == count
+            assert store.head()._repr_html_().count(text) == count
+
+
 def test_ipython_completes_column_names(store):
     from IPython.core.completer import IPCompleter, provisionalcompleter
     from IPython.core.interactiveshell import InteractiveShell
