@@ -15,8 +15,10 @@ import typing as _typing
 from featurestore._api import concat, open, write, writer
 from featurestore._changes import (
     add_columns,
+    build_index,
     delete,
     drop_columns,
+    drop_index,
     rename_columns,
     restore,
     tag,
@@ -50,9 +52,11 @@ __all__ = [
     "StoreLockedError",
     "Writer",
     "add_columns",
+    "build_index",
     "concat",
     "delete",
     "drop_columns",
+    "drop_index",
     "files",
     "folders",
     "open",

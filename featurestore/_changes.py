@@ -195,6 +195,52 @@ def restore(path: PathLike, name: str, **options: Unpack[LockOption]) -> Store:
     return Store(View.of(tags.restore(path, name, _checked(path, "restore", options))))
 
 
+def build_index(
+    path: PathLike,
+    column: str = "x",
+    *,
+    metric: str = "cosine",
+    explode: bool = False,
+    **options: Unpack[RowOptions],
+) -> Store:
+    """Index a column for `nearest(exact=False)`, `audit` and `explore`. It needs faiss.
+
+    The index is kept in the store, and replaces the column's earlier one for this metric. It is
+    never stale: rows that are appended or changed later are searched exactly.
+
+    Parameters
+    ----------
+    metric
+        `"cosine"`, `"l2"` or `"dot"`, as in `Column.nearest`.
+    explode
+        Index the items of a ragged column, for views from `Store.explode`, and not each row's mean.
+    **options
+        `memory`, `lock` and `progress`, as in `fst.writer`. Beyond `memory`, tuning holds the index
+        twice, which is at most 140 bytes a row.
+
+    Examples
+    --------
+    >>> x = fst.build_index("acts.zarr", "x")["x"]
+    >>> indices, distances = x.nearest(x[5], k=3, exact=False)
+    >>> int(indices[0])
+    5
+    """
+    from featurestore._search import building
+
+    with Change(path, _checked(path, "build_index", options, RowOptions)) as change:
+        building.build(change, column, metric, items=explode)
+        return Store(View.of(change.close()))
+
+
+def drop_index(path: PathLike, column: str = "x", **options: Unpack[LockOption]) -> Store:
+    """Remove a column's indexes, if it has any. Tags keep theirs."""
+    from featurestore._search import building
+
+    with Change(path, _checked(path, "drop_index", options)) as change:
+        building.drop(change, column)
+        return Store(View.of(change.close()))
+
+
 def _checked(
     path: PathLike, action: str, options: Mapping[str, Any], allowed: type = LockOption
 ) -> WriteOptions:

@@ -219,10 +219,11 @@ class Column:
         k: int = 10,
         *,
         metric: str = "cosine",
+        exact: bool = True,
         memory: Size = DEFAULT_MEMORY,
         progress: bool = True,
     ) -> tuple[Indices, Array]:
-        """Find the `k` rows nearest to a query, exactly, in one pass.
+        """Find the `k` rows nearest to a query: exactly, in one pass, or through an index.
 
         Parameters
         ----------
@@ -231,6 +232,10 @@ class Column:
             their means, and several are given as a list.
         metric
             `"cosine"` is one minus the cosine, and 1 for a zero vector. `"l2"` is Euclidean.
+            `"dot"` is minus the dot product, so the largest product comes first.
+        exact
+            If false, use the index that `fst.build_index` made for this metric. A few of the
+            nearest rows may then be missed, but every distance is exact.
         memory
             The budget for reading and scoring. Results take up to 100 bytes each beyond it.
 
@@ -243,7 +248,9 @@ class Column:
         from featurestore._search.nearest import nearest
 
         budget = parse_size(memory)
-        return nearest(self._view, self.name, query, k, metric, budget, progress=progress)
+        return nearest(
+            self._view, self.name, query, k, metric, budget, progress=progress, exact=exact
+        )
 
     def export(
         self, path: PathLike, *, memory: Size = DEFAULT_MEMORY, progress: bool = True

@@ -399,6 +399,53 @@ class Store:
         budget = parse_size(memory)
         return precision_report(self._view, column, y, sample, seed, budget, progress=progress)
 
+    def audit(
+        self,
+        column: str = "x",
+        *,
+        y: str | None = None,
+        against: "Store | None" = None,
+        metric: str = "cosine",
+        threshold: float = 0.15,
+        memory: Size = DEFAULT_MEMORY,
+        progress: bool = True,
+    ) -> "pd.DataFrame":
+        """Find duplicates, leaks, outliers and doubtful labels among all rows.
+
+        It uses the column's index for `metric`, and without one compares every pair of rows.
+        Beyond `memory`, it holds the index and 300 bytes a row.
+
+        Parameters
+        ----------
+        y
+            A column of class labels to doubt.
+        against
+            Another Store with this column, such as the test set.
+        metric
+            `"cosine"` or `"l2"`.
+        threshold
+            A duplicate is within this share of the median distance from a row to its nearest. For
+            `"l2"` the distances are squared first.
+
+        Returns
+        -------
+        DataFrame
+            Indexed by position. `duplicate_of` is the first earlier row that is a duplicate, and
+            `leak` one in `against`; or -1. `outlier` is the distance to the ten nearest, as a
+            multiple of the median. `doubt` is one minus the label's probability by models that
+            never saw it, and `suggested` their likeliest label.
+
+        Examples
+        --------
+        >>> found = store.audit("x", y="y")
+        >>> doubtful = store.take(found["doubt"].nlargest(10).index)
+        """
+        from featurestore._search.audit import audit
+
+        other = None if against is None else view_of(against, "against")
+        options = metric, threshold, parse_size(memory)
+        return audit(self._view, column, y, other, *options, progress=progress)
+
     @property
     def plot(self) -> Plots:
         """The plots `embedding`, `distribution`, `rows` and `balance`. They need matplotlib."""

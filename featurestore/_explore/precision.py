@@ -29,7 +29,7 @@ from featurestore._plan.view import View
 from featurestore._read.rows import read, read_lengths
 from featurestore._read.scan import check_labels
 from featurestore._search import features
-from featurestore._search.nearest import nearest_in
+from featurestore._search.exact import search_matrix
 
 _SETTINGS: tuple[Precision, ...] = (None, *NAMED_PRECISIONS, *map(KeepBits, (10, 5, 3, 2, 1)))
 _CHUNK_BYTES = 64 << 10
@@ -194,7 +194,7 @@ class _Quality:
 
 def _neighbours(matrix: Array) -> list[set[int]]:
     """Return the nearest other rows, by cosine, of each of the first rows."""
-    found = nearest_in(matrix, matrix[:_QUERIES], _NEIGHBOURS + 1, "cosine")[0].tolist()
+    found = search_matrix(matrix, matrix[:_QUERIES], _NEIGHBOURS + 1, "cosine")[0].tolist()
     return [set([n for n in row if n != own][:_NEIGHBOURS]) for own, row in enumerate(found)]
 
 

@@ -26,6 +26,8 @@ NUMBER_TYPES = (
 # A unit follows these in brackets, as in NumPy.
 TIME_TYPES = ("datetime64", "timedelta64")
 
+METRICS = ("cosine", "l2", "dot")
+
 SHARD_BYTES = 64 << 20
 # What a Python string costs beyond its text, with the pointer to it.
 STRING_OVERHEAD = 64
@@ -168,6 +170,14 @@ class ColumnSpec:
 
     def describe(self) -> str:
         return f"{self.values.data_type} rows of shape {self.row_shape}"
+
+
+def index_keys(array: str) -> dict[str, str]:
+    """Return the key of an array's search index for each metric.
+
+    They are in the array's own folder, since Zarr readers warn of anything unknown in a group's.
+    """
+    return {metric: f"{array}/.fst-index-{metric}" for metric in METRICS}
 
 
 def without_unit(data_type: str) -> str:

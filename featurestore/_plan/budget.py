@@ -216,6 +216,28 @@ def neighbor_read_memory(memory: int) -> int:
     return max(memory // 2, 1)
 
 
+def audit_query_bytes(memory: int) -> int:
+    """An audit's queries. The next group is read while the last is still held."""
+    return memory // 4
+
+
+def doubt_sample_bytes(memory: int) -> int:
+    """The rows that an audit's classifier learns from. Nothing is read while it does."""
+    return memory
+
+
+# ---- Searching an index, whose codes come on top: half for candidates, and half for their rows.
+
+
+def candidate_pairs(memory: int) -> int:
+    """A pair of a query and a candidate takes 128 bytes while pairs are sorted."""
+    return memory // (2 * 128)
+
+
+def rescored_rows_bytes(memory: int) -> int:
+    return memory // 4
+
+
 # ---- Exporting: half for reading, and half for encoding, which makes several copies of a batch.
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from featurestore._base.arguments import format_size
 from featurestore._errors import warn
+from featurestore._format.schema import ArraySpec, index_keys
 from featurestore._format.snapshot import Snapshot
 from featurestore._storage import files
 
@@ -14,15 +15,36 @@ Link = tuple[str, str]
 
 def shard_links(source: Snapshot, target: Snapshot) -> Iterator[Link]:
     """Yield each shard that `target` lacks, from the array of the same id in `source`."""
+    for original, array in _same_arrays(source, target):
+        keys = ((original.shard_key(n), array.shard_key(n)) for n in range(array.shard_count))
+        yield from _lacking(source, target, keys)
+
+
+def index_links(sources: Iterable[Snapshot], target: Snapshot) -> list[Link]:
+    """Return links to the search indexes of the target's arrays, from the first source with each.
+
+    An index records the shards that it was built from, so it is safe beside any others.
+    """
+    found: dict[str, str] = {}
+    for source in sources:
+        for original, array in _same_arrays(source, target):
+            keys = (index_keys(each.name).values() for each in (original, array))
+            for old, new in _lacking(source, target, zip(*keys, strict=True)):
+                found.setdefault(new, old)
+    return [(old, new) for new, old in found.items()]
+
+
+def _same_arrays(source: Snapshot, target: Snapshot) -> list[tuple[ArraySpec, ArraySpec]]:
     originals = {array.id: array for array in source.arrays}
-    for array in target.arrays:
-        if (original := originals.get(array.id)) is not None:
-            for number in range(array.shard_count):
-                old = os.path.realpath(f"{source.location}/{original.shard_key(number)}")
-                new = f"{target.location}/{array.shard_key(number)}"
-                # A shard that is lost stays lost, for verify to report.
-                if os.path.exists(old) and not os.path.exists(new):
-                    yield old, new
+    return [(originals[array.id], array) for array in target.arrays if array.id in originals]
+
+
+def _lacking(source: Snapshot, target: Snapshot, keys: Iterable[tuple[str, ...]]) -> Iterator[Link]:
+    for old_key, new_key in keys:
+        old, new = os.path.realpath(f"{source.location}/{old_key}"), f"{target.location}/{new_key}"
+        # A shard that is lost stays lost, for verify to report.
+        if os.path.exists(old) and not os.path.exists(new):
+            yield old, new
 
 
 def link(links: Iterable[Link], location: str) -> None:

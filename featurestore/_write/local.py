@@ -19,7 +19,7 @@ from featurestore._storage.lock import WriteLock
 from featurestore._storage.swap import Swap
 from featurestore._write.claim import Claim
 from featurestore._write.commit import commit
-from featurestore._write.links import link, shard_links
+from featurestore._write.links import index_links, link, shard_links
 from featurestore._write.options import WriteOptions
 from featurestore._write.recover import is_litter, survey
 from featurestore._write.resume import has_unfinished_job, is_own
@@ -182,6 +182,7 @@ class LocalTarget(Target):
             others = set(os.listdir(self.location)) - arrays - {ROOT_KEY}
             others |= {key for key in self._strays if key.split("/")[0] in arrays}
             links = [(self._home.path(key), self.storage.path(key)) for key in sorted(others)]
+            links += index_links([self._shared, self.snapshot], snapshot)
             link([*links, *shard_links(self._shared, snapshot)], self.location)
             changed = snapshot.columns
         commit(snapshot, changed)

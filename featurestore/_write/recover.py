@@ -14,7 +14,7 @@ from featurestore._errors import CorruptStoreError
 from featurestore._format.arrays import OURS, array_documents
 from featurestore._format.codecs import FormatError
 from featurestore._format.metadata import IMPORT_ADVICE, ROOT_KEY, read_document
-from featurestore._format.schema import ArraySpec, ColumnSpec
+from featurestore._format.schema import ArraySpec, ColumnSpec, index_keys
 from featurestore._format.shard import ShardReader, Stamp, identify
 from featurestore._format.snapshot import Snapshot
 from featurestore._read.tags import ORDER_KEY, TAGS
@@ -138,7 +138,7 @@ def _survey_array(found: Survey, spec: ArraySpec) -> None:
         if _is_temporary(key):
             found.leftovers.append(key)
         elif not (shard := _SHARD_KEY.fullmatch(key)):
-            if key != f"{spec.name}/{ROOT_KEY}":
+            if key not in (f"{spec.name}/{ROOT_KEY}", *index_keys(spec.name).values()):
                 found.strays.append(key)
         elif (number := int(shard[1])) < spec.shard_count and key == spec.shard_key(number):
             try:
@@ -181,7 +181,8 @@ def _survey_unknown_folder(found: Survey, name: str, live_ids: set[str]) -> None
             # A column may have been dropped because its shards are damaged.
             (strays if stamp is None and ours is None else written).append(key)
         elif key != own_document:
-            (written if _is_temporary(key) else strays).append(key)
+            is_ours = _is_temporary(key) or key in index_keys(name).values()
+            (written if is_ours else strays).append(key)
     found.strays += strays
     # The shards go first, while the metadata still says whose they are.
     if not strays:

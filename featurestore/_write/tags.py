@@ -19,7 +19,7 @@ from featurestore._read.tags import (
 from featurestore._storage import files
 from featurestore._storage.local import LocalStorage, PathLike
 from featurestore._write.commit import commit, put
-from featurestore._write.links import link, shard_links
+from featurestore._write.links import index_links, link, shard_links
 from featurestore._write.options import WriteOptions
 from featurestore._write.transaction import Change
 
@@ -41,7 +41,7 @@ def tag(path: PathLike, name: str, options: WriteOptions) -> Snapshot:
                 "choose another name."
             )
         with change.guard("make the tag"):
-            link(shard_links(store, tagged), store.location)
+            link([*shard_links(store, tagged), *index_links([store], tagged)], store.location)
             put(tagged.storage, ORDER_KEY, b"%d" % (max(order.values(), default=0) + 1))
             commit(tagged, tagged.columns)
         return change.close()

@@ -1,0 +1,232 @@
+"""`Store.audit`: duplicates, leaks and outliers, from each row's nearest neighbours."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from numbers import Real
+
+import numpy as np
+import pandas as pd
+
+from featurestore._base.progress import progress_bar
+from featurestore._base.rows import Array, Indices
+from featurestore._errors import ArgumentError, SchemaError, warn
+from featurestore._plan.budget import audit_query_bytes, neighbor_read_memory
+from featurestore._plan.view import View
+from featurestore._read.rows import check_fits
+from featurestore._search import exact, features
+from featurestore._search.approximate import IndexedView, build_call
+from featurestore._search.doubt import Labels, doubts
+from featurestore._search.exact import Neighbors
+from featurestore._search.nearest import check_metric
+from featurestore._search.passes import map_rows, map_windows
+
+_K = 10
+_ROW_BYTES = 300
+# What a query takes during a search, beyond its values.
+_QUERY_BYTES = 1024
+# A duplicate is in the first lists and among the first candidates, and an outlier's score needs
+# no exact neighbours, so an audit does this share of an index's usual work.
+_EFFORT = 0.25
+# An exact search of this many products takes minutes.
+_SLOW_PRODUCTS = 2e13
+_USUAL_ROWS = 256
+# A cosine distance that is only rounding: the rows are multiples of each other.
+_ROUNDING = 1e-12
+
+
+def audit(
+    view: View,
+    name: str,
+    y: str | None,
+    against: View | None,
+    metric: str,
+    threshold: float,
+    memory: int,
+    *,
+    progress: bool,
+) -> pd.DataFrame:
+    _check(view, name, against, metric, threshold)
+    labels = None if y is None else Labels.read(view, y, memory)
+    options = name, metric, memory, progress
+    first, finite = _first_copies(view, name, memory, "Comparing" if progress else None)
+    distinct = np.flatnonzero((first == np.arange(len(view))) & finite)
+    rows, slots = view.take(distinct), distinct.searchsorted(first[finite])
+
+    def for_all(values: Array, others: float) -> Array:
+        """Give each row its first copy's value, and a row that is not finite `others`."""
+        out = np.full(len(view), others, values.dtype)
+        out[finite] = values[slots]
+        return out
+
+    own = _Searcher(rows, *options)
+    near = own.neighbors()
+    usual = _usual(near.distances, metric)
+    ratio = threshold if metric == "cosine" else threshold**0.5
+    earlier = for_all(distinct[own.first_near(near, ratio * (usual or 0))], -1)
+    columns = {"duplicate_of": np.where(earlier < np.arange(len(view)), earlier, -1)}
+    if against is not None:
+        columns["leak"] = for_all(_Searcher(against, *options).leaks(rows, usual, ratio), -1)
+    spread = near.distances.sum(1, dtype=np.float64)
+    scale = np.median(spread[spread > 0]) if spread.any() else 1.0
+    columns["outlier"] = for_all(spread / scale, np.inf)
+    if labels is not None:
+        found = doubts(view, name, labels, distinct, finite, slots, near, memory, progress=progress)
+        columns["doubt"], columns["suggested"] = found
+    return pd.DataFrame(columns)
+
+
+def _check(view: View, name: str, against: View | None, metric: str, threshold: float) -> None:
+    spec = features.numeric_spec(view, name, "audit")
+    features.require_rows(view, "audit")
+    check_metric(metric)
+    if metric == "dot":
+        raise ArgumentError("audit needs a distance, so its metric is 'cosine' or 'l2', not 'dot'.")
+    if not isinstance(threshold, Real) or not 0 <= threshold < 1:
+        raise ArgumentError(f"threshold must be at least 0 and below 1, not {threshold!r:.60}.")
+    if against is not None:
+        other = features.numeric_spec(against, name, "audit")
+        if other.values.row_items != spec.values.row_items:
+            raise SchemaError(
+                f"Column {name!r} holds {spec.describe()} in {view.location}, but "
+                f"{other.describe()} in {against.location}, so their rows cannot be compared."
+            )
+    check_fits(view, _ROW_BYTES * len(view))
+
+
+def _first_copies(view: View, name: str, memory: int, label: str | None) -> tuple[Indices, Array]:
+    """Return the position of the first row that equals each, and a mask of the finite rows.
+
+    Only first copies are searched. Otherwise a row's ten nearest could all be one row.
+    """
+
+    def digests(rows: Array) -> Array:
+        # Adding zero turns -0.0 into 0.0.
+        values = rows + rows.dtype.type(0) if rows.dtype.kind == "f" else rows
+        found = np.array([hashlib.sha256(row).digest() for row in values], "S16")
+        return np.where(np.isfinite(rows).all(1), found, b"")
+
+    found = map_rows(view, name, digests, memory, label)
+    _, first, inverse = np.unique(found, return_index=True, return_inverse=True)
+    return first[inverse], found != b""
+
+
+def _usual(distances: Array, metric: str) -> float | None:
+    """Return the median distance from a row to the nearest one that differs from it."""
+    differs = (distances > _ROUNDING * (metric == "cosine")) & np.isfinite(distances)
+    nearest = np.where(differs, distances, np.inf).min(1, initial=np.inf)[differs.any(1)]
+    return float(np.median(nearest)) if len(nearest) else None
+
+
+@dataclass(frozen=True)
+class _Searcher:
+    """Searches one view for the rows of another, through its index if it has one."""
+
+    view: View
+    name: str
+    metric: str
+    memory: int
+    progress: bool
+
+    def neighbors(self) -> Neighbors:
+        """Return each row's nearest others."""
+        k = min(_K, max(len(self.view) - 1, 0))
+        found = Neighbors(np.empty((len(self.view), k), np.int64), np.empty((len(self.view), k)))
+        for span, _, (positions, distances) in self._each(self.view, k + 1, "Neighbours"):
+            is_self = positions == np.arange(span.start, span.stop)[:, None]
+            is_self[:, -1] |= ~is_self.any(1)
+            found.positions[span] = positions[~is_self].reshape(len(positions), k)
+            found.distances[span] = distances[~is_self].reshape(len(positions), k)
+        return found
+
+    def first_near(self, near: Neighbors, radius: float) -> Indices:
+        """Return the first row within `radius` of each, which may be the row itself."""
+        own = np.arange(len(self.view))
+        within = near.distances <= max(radius, _ROUNDING * (self.metric == "cosine"))
+        first = np.minimum(np.where(within, near.positions, len(own)).min(1, initial=len(own)), own)
+        # Where all ten are within it, an earlier row may be too.
+        crowded = np.flatnonzero(within.all(1) & within.any(1))
+        suspects = np.flatnonzero(within.any(1))
+        for span, queries in self._groups(self.view.take(crowded)):
+            found = self._first_within(suspects, queries, radius)
+            first[crowded[span]] = np.minimum(first[crowded[span]], found)
+        return first
+
+    def leaks(self, rows: View, usual: float | None, ratio: float) -> Indices:
+        """Return the nearest of this view's rows to each of `rows`, if it is near enough, or -1."""
+        positions, distances = np.full(len(rows), -1), np.full(len(rows), np.inf)
+        if not len(self.view):
+            return positions
+        for span, queries, found in self._each(rows, 1, "Leaks"):
+            positions[span], distances[span] = found.positions[:, 0], found.distances[:, 0]
+            if self.metric == "cosine" and len(zeros := np.flatnonzero(~queries.any(1))):
+                # The cosine does not know two rows of zeros for the same.
+                twin = exact.search(self.view, self.name, queries[zeros], 1, "l2", self._reading)
+                positions[span][zeros] = twin.positions[:, 0]
+                distances[span][zeros] = np.where(twin.distances[:, 0] == 0, 0, 1)
+        # In a larger store a row's nearest is nearer, without being any more of a duplicate.
+        drawn = self.view.take(np.sort(features.draw(self.view, _USUAL_ROWS, 0)))
+        finite = map_rows(drawn, self.name, lambda rows: np.isfinite(rows).all(1), self._reading)
+        theirs = self._each(drawn.filter(finite), min(_K, len(self.view)), None)
+        spaces = [found.distances for _, _, found in theirs]
+        known = [usual, _usual(np.concatenate(spaces), self.metric) if spaces else None]
+        radius = ratio * min((each for each in known if each is not None), default=0)
+        return np.where(
+            distances <= max(radius, _ROUNDING * (self.metric == "cosine")), positions, -1
+        )
+
+    @property
+    def _reading(self) -> int:
+        return neighbor_read_memory(self.memory)
+
+    def _groups(self, rows: View) -> Iterator[tuple[slice, Array]]:
+        """Yield as many rows at a time as `memory` holds beside a search."""
+        spec = rows.spec(self.name)
+        size = 8 * spec.values.row_items if spec.is_ragged else spec.row_bytes
+        step = max(audit_query_bytes(self.memory) // (size + _QUERY_BYTES), 1)
+        for start in range(0, len(rows), step):
+            span = slice(start, min(start + step, len(rows)))
+            yield span, map_rows(rows.take(span), self.name, lambda rows: rows, self._reading)
+
+    def _each(
+        self, rows: View, k: int, label: str | None
+    ) -> Iterator[tuple[slice, Array, Neighbors]]:
+        view, name, metric = self.view, self.name, self.metric
+        indexed = IndexedView.find(view, name, metric)
+        products = len(rows) * len(view) * view.spec(name).values.row_items
+        if indexed is None and products > _SLOW_PRODUCTS:
+            warn(
+                f"{view.location}: with no index, audit compares {len(rows):,} rows with each of "
+                f"{len(view):,}, which takes long. It is far quicker after "
+                f"{build_call(view, name, metric)}."
+            )
+        with progress_bar(label or "", len(rows), enabled=self.progress and bool(label)) as advance:
+            for span, queries in self._groups(rows):
+                if indexed is None:
+                    found = exact.search(view, name, queries, k, metric, self._reading, advance)
+                else:
+                    found = indexed.search(queries, k, self._reading, advance, effort=_EFFORT)
+                yield span, queries, found
+                del queries
+
+    def _first_within(self, among: Indices, queries: Array, radius: float) -> Indices:
+        """Return the first of some positions within `radius` of each query, or the view's length.
+
+        A query drops out once it has one, so a crowd of near copies costs little.
+        """
+        first, pending = np.full(len(queries), len(self.view)), np.arange(len(queries))
+        limit = max(2 * radius, _ROUNDING) if self.metric == "cosine" else radius**2
+        windows = map_windows(self.view.take(among), self.name, lambda *pair: pair, self._reading)
+        with closing(windows):
+            for rows, start in windows:
+                for at in range(0, len(rows), _USUAL_ROWS):
+                    theirs = exact.prepared(rows[at : at + _USUAL_ROWS], self.metric)
+                    for some in np.array_split(pending, len(pending) // _USUAL_ROWS + 1):
+                        ours = exact.prepared(queries[some], self.metric) - theirs[0]
+                        within = exact.squared_distances(theirs - theirs[0], ours)[0] <= limit
+                        hit = within.any(1)
+                        first[some[hit]] = among[start + at + within.argmax(1)[hit]]
+                    if not len(pending := pending[first[pending] == len(self.view)]):
+                        return first
+        return first

@@ -1,0 +1,216 @@
+"""How likely each label is wrong: one minus its probability, by models that have not seen it.
+
+Two models vote. A logistic regression ranks well where classes have flat borders, and the labels of
+a row's neighbours where they do not, or where a class is rare.
+"""
+
+import warnings
+from contextlib import closing
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy import sparse, special
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+
+from featurestore._base.progress import progress_bar
+from featurestore._base.rows import Array, Indices, bounds_of
+from featurestore._errors import SchemaError
+from featurestore._plan.budget import doubt_sample_bytes, neighbor_read_memory
+from featurestore._plan.view import View
+from featurestore._read.scan import check_labels, encode_labels, unique
+from featurestore._search import features
+from featurestore._search.exact import Neighbors
+from featurestore._search.passes import map_rows, map_windows
+from featurestore._search.projection import Projection
+
+_FOLDS = 5
+_AXES = 256
+_AXES_ROWS = 8192
+_CS = (0.1, 1.0, 10.0, 100.0, 1000.0)
+# With more classes than this, only the neighbours vote.
+_MOST_CLASSES = 1000
+# A row of the sample is held in float32, copied for a fold, and perhaps widened by scikit-learn.
+_VALUE_BYTES = 16
+_CLASS_BYTES = 24
+
+
+class Labels(NamedTuple):
+    """`codes` are places in `classes`. A label that is NaN is missing, and has the code -1."""
+
+    classes: Array
+    codes: Indices
+
+    @classmethod
+    def read(cls, view: View, y: str, memory: int) -> "Labels":
+        check_labels(view, y, "audit")
+        classes = unique(view, y, memory)
+        if classes.dtype.kind == "f":
+            classes = classes[~np.isnan(classes)]
+        if classes.dtype.kind == "c" or (classes.dtype.kind == "f" and (classes % 1 != 0).any()):
+            raise SchemaError(
+                f"{view.location}: column {y!r} holds quantities, and audit doubts only class "
+                "labels. Leave y out, or add a column of classes."
+            )
+        if len(classes) < 2:
+            raise SchemaError(
+                f"{view.location}: column {y!r} has fewer than two classes in these rows, so no "
+                "label can be doubted. Leave y out."
+            )
+        codes = map_rows(view, y, lambda rows: encode_labels(rows[:, 0], classes), memory)
+        return cls(classes, np.where(codes < len(classes), codes, -1))
+
+
+def doubts(
+    view: View,
+    name: str,
+    labels: Labels,
+    distinct: Indices,
+    finite: Array,
+    slots: Indices,
+    near: Neighbors,
+    memory: int,
+    *,
+    progress: bool,
+) -> tuple[Array, Array]:
+    """Return each row's doubt and likeliest label.
+
+    `near` has the neighbours of the `distinct` rows, and `slots` the place among those of each
+    `finite` row's first copy. Copies share a fold, so none vouches for another.
+    """
+    rows, codes, classes = view.take(distinct), labels.codes[distinct], len(labels.classes)
+    votes = _votes(near, codes, classes)
+    linear = _Linear.fit(rows, name, codes, classes, memory, progress)
+    share = 0.0 if linear is None else linear.share(votes, codes)
+    # The finite rows in the order of their first copies, so that a window's are consecutive.
+    order = np.argsort(slots, kind="stable")
+    positions, slots = np.flatnonzero(finite)[order], slots[order]
+    doubt, suggested = np.full(len(view), np.nan), np.maximum(labels.codes, 0)
+    step = max((1 << 18) // classes, 1)
+
+    def judge(matrix: Array, start: int) -> None:
+        for at in range(start, start + len(matrix), step):
+            stop = min(at + step, start + len(matrix))
+            shares = votes[at:stop].toarray()
+            if linear is not None:
+                projected = linear.projection(matrix[at - start : stop - start])
+                shares += share * (linear.predict(projected, np.arange(at, stop)) - shares)
+            span = slice(*slots.searchsorted([at, stop]))
+            own, places = positions[span], slots[span] - at
+            given, best = labels.codes[own], shares.argmax(1)[places]
+            doubt[own] = np.where(given >= 0, 1 - shares[places, given], np.nan)
+            is_best = (given >= 0) & (shares[places, given] >= shares[places, best])
+            suggested[own] = np.where(is_best, given, best)
+
+    label = "Judging labels" if progress else None
+    with closing(map_windows(rows, name, judge, neighbor_read_memory(memory), label)) as windows:
+        for _ in windows:
+            pass
+    found = labels.classes[suggested]
+    if (unknown := ~finite & (labels.codes < 0)).any():
+        found[unknown] = np.nan
+    return doubt.clip(0, 1), found
+
+
+def _votes(near: Neighbors, codes: Indices, classes: int) -> sparse.csr_array:
+    """Return the share of each class among each row's neighbours. The nearer weigh more."""
+    theirs = codes[near.positions]
+    weights = (theirs >= 0) / np.arange(3, 3 + theirs.shape[1])
+    weights /= np.maximum(weights.sum(1, keepdims=True), 1e-9)
+    bounds = np.arange(len(theirs) + 1) * theirs.shape[1]
+    return sparse.csr_array(
+        (weights.ravel(), theirs.clip(0).ravel(), bounds), (len(codes), classes)
+    )
+
+
+class _Linear(NamedTuple):
+    """A logistic regression for each fold, on principal components of standardised features."""
+
+    projection: Projection
+    folds: Indices
+    coefs: Array
+    intercepts: Array
+    # The rows that were learned from, and the probability that each got for its label when held out.
+    learned: Indices
+    held_out: Array
+
+    @classmethod
+    def fit(
+        cls, view: View, name: str, codes: Indices, classes: int, memory: int, progress: bool
+    ) -> Self | None:
+        if classes > _MOST_CLASSES or np.count_nonzero(codes >= 0) < _FOLDS:
+            return None
+        reading = neighbor_read_memory(memory)
+        sample = features.sample_matrix(view, name, _AXES_ROWS, 0, reading, progress=False)[1]
+        projection = Projection.fit(sample, "l2", _AXES, standardise=True)
+        del sample
+        # Each class's rows are dealt to the folds, and the first of every class are learned from.
+        order = np.lexsort((np.random.default_rng(0).random(len(codes)), codes))
+        ranks = np.arange(len(codes)) - bounds_of(np.bincount(codes + 1))[codes[order] + 1]
+        folds = np.empty(len(codes), np.int64)
+        folds[order] = np.arange(len(codes)) % _FOLDS
+        axes = projection.matrix.shape[1]
+        room = doubt_sample_bytes(memory) // (_VALUE_BYTES * axes + _CLASS_BYTES * classes)
+        labelled = codes[order] >= 0
+        chosen = np.argsort(ranks[labelled], kind="stable")[: max(room, _FOLDS * classes)]
+        learned = np.sort(order[labelled][chosen])
+        x, y = map_rows(view.take(learned), name, projection, reading), codes[learned]
+        # A wild row would decide the fit by itself.
+        x /= np.maximum(np.sqrt(np.einsum("ij,ij->i", x, x)) / 10, 1)[:, None]
+        self = cls(
+            projection,
+            folds,
+            np.zeros((_FOLDS, axes, classes), np.float32),
+            np.full((_FOLDS, classes), -np.inf, np.float32),
+            learned,
+            np.empty(len(learned)),
+        )
+        with progress_bar("Learning labels", _FOLDS, enabled=progress, unit="folds") as advance:
+            strength = None
+            for fold in range(_FOLDS):
+                strength = self._fit_fold(fold, x, y, strength)
+                advance(1)
+        return self
+
+    def _fit_fold(self, fold: int, x: Array, y: Indices, strength: float | None) -> float:
+        """Fit one fold. With no `strength`, raise C for as long as its held-out rows gain."""
+        held = self.folds[self.learned] == fold
+        train, known, best = x[~held], np.unique(y[~held]), -np.inf
+        # Whitening makes the fit take a few steps where it would take hundreds.
+        spread = np.sqrt(np.einsum("ij,ij->j", train, train) / max(len(train), 1) + 1e-4)
+        train /= spread
+        model = LogisticRegression(warm_start=True, max_iter=100, tol=1e-3)
+        for each in _CS if strength is None else [strength]:
+            coef, intercept = (
+                np.zeros_like(self.coefs[0]),
+                np.full_like(self.intercepts[0], -np.inf),
+            )
+            intercept[known if len(known) else slice(None)] = 0
+            if len(known) > 1:
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore", ConvergenceWarning)
+                    model.set_params(C=each / 100).fit(train, y[~held])
+                fitted = known[-len(model.coef_) :]
+                coef[:, fitted], intercept[fitted] = (model.coef_ / spread).T, model.intercept_
+            given = special.softmax(x[held] @ coef + intercept, 1)[np.arange(held.sum()), y[held]]
+            # The floor is for the wrong labels, which no model should be rewarded for expecting.
+            if (score := np.log(given + 1e-2).sum()) <= best:
+                break
+            best, strength = score, each
+            self.coefs[fold], self.intercepts[fold], self.held_out[held] = coef, intercept, given
+        assert strength is not None
+        return strength
+
+    def predict(self, projected: Array, positions: Indices) -> Array:
+        out = np.empty((len(positions), self.intercepts.shape[1]))
+        for fold in range(_FOLDS):
+            own = self.folds[positions] == fold
+            out[own] = projected[own] @ self.coefs[fold] + self.intercepts[fold]
+        return np.asarray(special.softmax(out, 1))
+
+    def share(self, votes: sparse.csr_array, codes: Indices) -> float:
+        """Return the weight against the neighbours' that best predicts the held-out labels."""
+        theirs = np.asarray(votes[self.learned, codes[self.learned]]).ravel()
+        shares = np.linspace(0.05, 0.95, 10)
+        scores = [np.log(s * self.held_out + (1 - s) * theirs + 1e-2).sum() for s in shares]
+        return float(shares[np.argmax(scores)])

@@ -1,0 +1,281 @@
+"""Exact nearest neighbours, in one pass.
+
+Dot products are quick but lose digits, so they only screen. A row is dropped when its distance,
+less a bound on the rounding error, is still beyond the k-th best. The rest are measured in float64,
+from differences.
+"""
+
+from collections.abc import Callable
+from contextlib import closing
+from typing import NamedTuple
+
+import numpy as np
+
+from featurestore._base.rows import Array, Indices, bounds_of
+from featurestore._plan.view import View
+from featurestore._search.features import tiles
+from featurestore._search.passes import WINDOW_BYTES, map_windows, window_size
+
+# What screening takes for each pair of a query and a row.
+_PAIR_BYTES = 32
+# This many queries are quicker one by one than in a matrix product.
+_FEW = 2
+_SHORT = 32
+# Pairs are measured in tiles that stay in the CPU's cache.
+_TILE_BYTES = 256 << 10
+# From a distance to the score that screens it, and back. The cosine's is the squared chord.
+_SCORES: dict[str, tuple[Callable[[Array], Array], Callable[[Array], Array]]] = {
+    "cosine": (lambda distances: 2 * distances, lambda scores: scores / 2),
+    "l2": (np.square, np.sqrt),
+    "dot": (np.positive, np.positive),
+}
+
+# For each candidate: its query, its distance and its position.
+Found = tuple[Indices, Array, Indices]
+NOTHING: Found = (np.empty(0, np.int64), np.empty(0), np.empty(0, np.int64))
+
+
+class Neighbors(NamedTuple):
+    """A row for each query, nearest first."""
+
+    positions: Indices
+    distances: Array
+
+
+def search(
+    view: View,
+    name: str,
+    queries: Array,
+    k: int,
+    metric: str,
+    memory: int,
+    advance: Callable[[int], object] | None = None,
+    label: str | None = None,
+) -> Neighbors:
+    """Search a view of at least `k` rows, for finite queries.
+
+    With a `label`, a bar counts the rows. `advance` is told of the same progress in queries.
+    """
+    best, done = _Search(queries, k, metric, window_size(memory)), 0
+
+    def screen(rows: Array, start: int) -> tuple[Found, int]:
+        return best.screen(rows, start), (start + len(rows)) * len(queries) // len(view)
+
+    if len(queries):
+        windows = map_windows(view, name, screen, memory, label, multiplies=len(queries) > _FEW)
+        with closing(windows):
+            for found, reached in windows:
+                best.add(found)
+                if advance:
+                    advance(reached - done)
+                done = reached
+    return best.result()
+
+
+def search_matrix(matrix: Array, queries: Array, k: int, metric: str) -> Neighbors:
+    """Search rows that are in memory, for several finite queries."""
+    best, start = _Search(queries, min(k, len(matrix)), metric, WINDOW_BYTES // 2), 0
+    for tile in tiles(matrix, WINDOW_BYTES):
+        best.add(best.screen(tile, start))
+        start += len(tile)
+    return best.result()
+
+
+def prepared(rows: Array, metric: str) -> Array:
+    """Return a copy of rows in float64, and for the cosine, of length 1."""
+    wide = rows.astype(np.float64)
+    return _unit(wide) if metric == "cosine" else wide
+
+
+def measure(rows: Array, places: Indices, queries: Array, which: Indices, metric: str) -> Array:
+    """Return the float64 distance of each of `rows[places]` from its one of `queries[which]`."""
+    distances, step = np.empty(len(places)), max(_TILE_BYTES // (8 * rows.shape[1]), 1)
+    for at in range(0, len(places), step):
+        # Pairs come sorted by one side, whose rows then need preparing only once.
+        sides = []
+        for matrix, numbers in (rows, places[at : at + step]), (queries, which[at : at + step]):
+            changes = np.append(True, numbers[1:] != numbers[:-1])
+            side = prepared(matrix[numbers[changes]], metric)
+            sides.append(side if len(side) == len(numbers) else side[changes.cumsum() - 1])
+        distances[at : at + step] = _distances(sides[0], sides[1], metric)
+    return distances
+
+
+@np.errstate(all="ignore")
+def _distances(rows: Array, queries: Array, metric: str) -> Array:
+    """Return the distance of each row from its own query. Both are `prepared`; `rows` is spoilt."""
+    if metric == "dot":
+        products = np.einsum("ij,ij->i", rows, queries)
+        return np.where(np.isfinite(rows).all(1), 0.0 - products, np.nan)
+    zero = ~(rows.any(1) & queries.any(1)) if metric == "cosine" else None
+    rows -= queries
+    squares: Array = np.einsum("ij,ij->i", rows, rows)
+    if zero is None:
+        return np.asarray(np.sqrt(squares))
+    # Half the squared chord is one minus the cosine, and keeps its digits near zero.
+    return np.where(zero & ~np.isnan(squares), 1.0, squares / 2)
+
+
+def first_of_each(parts: list[Found], k: int) -> Found:
+    """Keep each query's first `k`: by distance with NaN last, then by position."""
+    which, distances, positions = map(np.concatenate, zip(*parts, strict=True))
+    order = np.lexsort((positions, distances, which))
+    ranks = np.arange(len(order)) - bounds_of(np.bincount(which))[which[order]]
+    order = order[ranks < k]
+    return which[order], distances[order], positions[order]
+
+
+@np.errstate(invalid="ignore")
+def _unit(rows: Array) -> Array:
+    """Scale float64 rows to length 1, in place. A row of zeros stays as it is."""
+    # Dividing by the largest value first keeps the squares from overflowing or vanishing.
+    largest = np.maximum(rows.max(1, keepdims=True), -rows.min(1, keepdims=True))
+    rows /= np.where(largest == 0, 1, largest)
+    rows /= np.maximum(np.sqrt(np.einsum("ij,ij->i", rows, rows)), 1)[:, None]
+    return rows
+
+
+def _widened(rows: Array) -> Array:
+    """Return rows in the float type to screen them in."""
+    # Some libraries set the CPU to flush subnormals to zero, which would spoil the shortcut below.
+    if rows.dtype != np.float16 or not np.int32(1).view(np.float32) * 2.0**112:
+        return rows if rows.dtype == np.float64 else rows.astype(np.float32, copy=False)
+    # NumPy widens float16 a value at a time, which takes longer than reading it. Moving the bits
+    # into place, and then correcting the exponent's bias, does the same with vector instructions.
+    out = np.empty(rows.shape, np.float32)
+    for half, wide in zip(tiles(rows), tiles(out), strict=True):
+        bits = wide.view(np.int32)
+        bits[:] = half.view(np.int16)
+        bits <<= 13
+        bits &= ~0x70000000
+        np.multiply(wide, 2.0**112, out=wide)
+        if (half.view(np.uint16) & 0x7C00).max() == 0x7C00:  # Infinity or NaN.
+            wide[:] = half
+    return out
+
+
+class _Search:
+    """The best `k` rows so far for each query. Any thread may `screen`, and one may `add`."""
+
+    def __init__(self, queries: Array, k: int, metric: str, room: int) -> None:
+        self._queries, self._k, self._metric, self._room = queries, k, metric, room
+        self._cosine = metric == "cosine"
+        self._group = max(min(room // (16 * queries.shape[1]), 256), 1)
+        # Queries are prepared a group at a time. With one group, once is enough.
+        self._only = self._prepared(0) if len(queries) <= self._group else None
+        self._limits = np.full(len(queries), np.inf)
+        self._found: list[Found] = [NOTHING]
+        self._waiting = 0
+
+    def screen(self, rows: Array, start: int) -> Found:
+        """Return the rows that may be among the best, where the first is at position `start`."""
+        found = []
+        for first in range(0, len(self._queries), self._group):
+            queries = self._prepared(first) if self._only is None else self._only
+            given = self._queries[first : first + len(queries)]
+            limits = self._limits[first : first + len(queries)].copy()
+            step = max(self._room // max(_PAIR_BYTES * len(queries), 8 * rows.shape[1]), 1)
+            for at in range(0, len(rows), step):
+                some = rows[at : at + step]
+                which, distances, places = self._measure(some, given, queries, limits)
+                found.append((which + first, distances, places + start + at))
+        return first_of_each(found, self._k)
+
+    def add(self, found: Found) -> None:
+        self._found.append(found)
+        self._waiting += len(found[0])
+        # Merging only when enough is waiting keeps the work near n log n for a large k.
+        if self._waiting > len(self._found[0][0]) // 8:
+            self._merge()
+
+    def result(self) -> Neighbors:
+        self._merge()
+        _, distances, positions = self._found[0]
+        shape = (len(self._queries), self._k)
+        return Neighbors(positions.reshape(shape), distances.reshape(shape))
+
+    def _prepared(self, first: int) -> Array:
+        return prepared(self._queries[first : first + self._group], self._metric)
+
+    def _merge(self) -> None:
+        best = first_of_each(self._found, self._k)
+        self._found, self._waiting = [best], 0
+        if self._k and len(best[1]) == self._k * len(self._queries):
+            # Replaced whole, so a thread sees older limits or newer ones, and both are safe.
+            self._limits = np.fmin(best[1][self._k - 1 :: self._k], np.inf)
+
+    @np.errstate(all="ignore")
+    def _measure(self, rows: Array, given: Array, queries: Array, limits: Array) -> Found:
+        """Measure the pairs that pass the screen. It lowers `limits` as far as they allow."""
+        passed = self._passing(*self._estimate(_widened(rows), queries), limits)
+        many = np.count_nonzero(passed) > len(rows) + 2 * self._k * len(queries)
+        if many and self._metric != "dot":
+            # A large offset leaves the first screen few digits. Without it, there are plenty.
+            wide, centre = prepared(rows, self._metric), queries.mean(0)
+            zero = ~wide.any(1) | ~queries.any(1, keepdims=True)
+            wide -= centre
+            squares, error = squared_distances(wide, queries - centre)
+            if self._cosine:
+                squares[zero] = 2
+            passed &= self._passing(squares, error, limits)
+        which, places = np.divmod(np.flatnonzero(passed), len(rows))
+        distances = measure(rows, places, given, which, self._metric)
+        kept = ~(distances > limits[which])
+        return which[kept], distances[kept], places[kept]
+
+    def _estimate(self, rows: Array, queries: Array) -> tuple[Array, Array]:
+        """Return rough scores, which grow with the distance, and a bound on their error."""
+        if self._metric == "l2":
+            return squared_distances(rows, queries)
+        limits = np.finfo(rows.dtype)
+        if self._metric == "dot":
+            lost = rows.shape[1] * float(limits.tiny)
+            lengths = np.sqrt(_squares(queries) + lost).astype(rows.dtype)[:, None]
+            error = lengths * np.sqrt(_squares(rows) + lost) * (2 * _rounding(rows)) + 4 * lost
+            return -_dots(rows, queries), error
+        squares = _squares(rows)
+        # Squares that have lost digits to the ends of the range say nothing.
+        squares[(squares < limits.tiny / limits.eps) | np.isinf(squares)] = np.nan
+        estimate = 2 - _dots(rows, queries) * (2 / np.sqrt(squares))
+        return estimate, np.array(2 * _rounding(rows), rows.dtype)
+
+    def _passing(self, scores: Array, error: Array, limits: Array) -> Array:
+        """Return a mask of the pairs that may be within `limits`. NaN, for unknown, passes."""
+        scores[np.isinf(scores)] = np.nan
+        to_score, to_distance = _SCORES[self._metric]
+        bounds = to_score(limits).astype(scores.dtype)
+        passed: Array = ~(scores - error > bounds[:, None])
+        if scores.shape[1] >= self._k and np.count_nonzero(passed) > self._k * len(limits):
+            highest = np.partition(scores + error, self._k - 1)[:, self._k - 1].astype(np.float64)
+            np.fmin(limits, to_distance(highest), out=limits)
+            passed &= ~(scores - error > highest[:, None])
+        return passed
+
+
+def _rounding(rows: Array) -> float:
+    """Return a bound on the relative error of a dot product of two rows, in any order of sums."""
+    bound = (rows.shape[1] + 16) * float(np.finfo(rows.dtype).eps)
+    return bound if bound < 0.2 else np.inf
+
+
+def _squares(rows: Array) -> Array:
+    # vecdot calls BLAS for each row, which only pays for long ones.
+    short = rows.shape[1] < _SHORT
+    squares: Array = np.einsum("ij,ij->i", rows, rows) if short else np.vecdot(rows, rows)
+    return squares
+
+
+def _dots(rows: Array, queries: Array) -> Array:
+    narrow = queries.astype(rows.dtype, copy=False)
+    if len(narrow) > _FEW:
+        return np.asarray(narrow @ rows.T)
+    if rows.shape[1] < _SHORT:
+        return np.asarray(np.einsum("qj,ij->qi", narrow, rows))
+    return np.asarray(np.vecdot(narrow[:, None], rows))
+
+
+def squared_distances(rows: Array, queries: Array) -> tuple[Array, Array]:
+    squares: Array = _squares(queries).astype(rows.dtype)[:, None] + _squares(rows)
+    error = squares * (2 * _rounding(rows)) + 4 * rows.shape[1] * float(np.finfo(rows.dtype).tiny)
+    squares -= 2 * _dots(rows, queries)
+    return squares, error
