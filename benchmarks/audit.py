@@ -10,7 +10,7 @@ of the whole process, and what that adds to the imports. It needs cleanlab, from
 
 import argparse
 import contextlib
-import io
+import sys
 import tempfile
 
 import numpy as np
@@ -51,7 +51,7 @@ def theirs(folder, with_model):
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
 
-    with measure() as cost, contextlib.redirect_stdout(io.StringIO()):
+    with measure() as cost, contextlib.redirect_stdout(sys.stderr):
         store, given = fst.open(f"{folder}/acts.zarr"), {}
         x, y = store["x"][:], store["y"][:]
         if with_model:

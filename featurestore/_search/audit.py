@@ -144,7 +144,7 @@ class _Searcher:
         """Return the first row within `radius` of each, which may be the row itself."""
         own = np.arange(len(self.view))
         within = near.distances <= max(radius, _ROUNDING * (self.metric == "cosine"))
-        first = np.minimum(np.where(within, near.positions, len(own)).min(1, initial=len(own)), own)
+        first: Indices = np.c_[own, np.where(within, near.positions, len(own))].min(1)
         # Where all ten are within it, an earlier row may be too.
         crowded = np.flatnonzero(within.all(1) & within.any(1))
         suspects = np.flatnonzero(within.any(1))
@@ -167,7 +167,7 @@ class _Searcher:
                 distances[span][zeros] = np.where(twin.distances[:, 0] == 0, 0, 1)
         # In a larger store a row's nearest is nearer, without being any more of a duplicate.
         drawn = self.view.take(np.sort(features.draw(self.view, _USUAL_ROWS, 0)))
-        finite = map_rows(drawn, self.name, lambda rows: np.isfinite(rows).all(1), self._reading)
+        finite = map_rows(drawn, self.name, features.finite_rows, self._reading)
         theirs = self._each(drawn.filter(finite), min(_K, len(self.view)), None)
         spaces = [found.distances for _, _, found in theirs]
         known = [usual, _usual(np.concatenate(spaces), self.metric) if spaces else None]

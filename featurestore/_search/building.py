@@ -66,8 +66,8 @@ def build(change: Change, name: str, metric: str, *, items: bool) -> None:
                 files.write_at(file, end, [data := records.tobytes()])
                 end, crc = end + len(data), crc32c(data, crc)
         with closing(LocalBlob(file)) as blob:
-            batches = index.read_records(blob, len(head), len(view), quantizer.record)
-            codes = Codes(quantizer, batches)
+            written = index.read_records(blob, len(head), len(view), quantizer.record)
+            codes = Codes(quantizer, written)
         effort = _tune(codes, queries, truth)
         files.write_at(file, end, [index.tail(quantizer, arrays, effort, crc)], final=True)
         storage.publish(file, key)

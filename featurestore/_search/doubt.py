@@ -130,7 +130,7 @@ class _Linear(NamedTuple):
     folds: Indices
     coefs: Array
     intercepts: Array
-    # The rows that were learned from, and the probability that each got for its label when held out.
+    # The rows that were learned from, and the probability of each one's label when held out.
     learned: Indices
     held_out: Array
 

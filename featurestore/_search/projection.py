@@ -7,17 +7,15 @@ import numpy as np
 
 from featurestore._base.rows import Array
 from featurestore._search.exact import prepared
-from featurestore._search.features import tiles
+from featurestore._search.features import finite_rows, tiles
 
 # A row this many times as far out as is usual would decide every mean by itself.
 WILD = 100.0
 
 
-@np.errstate(all="ignore")
 def placeable(rows: Array, metric: str) -> Array:
     """Return a mask of the rows that are finite, and that for the cosine have a direction."""
-    finite: Array = np.isfinite(rows).all(1)
-    return finite & rows.any(1) if metric == "cosine" else finite
+    return finite_rows(rows) & (rows.any(1) if metric == "cosine" else True)
 
 
 @dataclass(frozen=True, eq=False)

@@ -56,3 +56,11 @@ def test_names_that_mean_something_in_a_url(site, path, data):
     columns = {name: data["y"] + n for n, name in enumerate(["#3", "a%20b", "a b", "é 5%+&;"])}
     fst.write(path, columns)
     assert_holds(fst.open(site.url), columns)
+
+
+def test_an_index_is_used_where_the_store_is_served(site, path, rng):
+    fst.write(path, {"x": (x := rng.normal(size=(300, 8)))})
+    with pytest.raises(ValueError, match="no index"):
+        fst.open(site.url)["x"].nearest(x[7], exact=False)
+    fst.build_index(path)
+    assert fst.open(site.url)["x"].nearest(x[7], exact=False)[0][0] == 7

@@ -1,19 +1,11 @@
 import numpy as np
 import pytest
 from oracles import our_threads
+from search.brute_force import distances_to
 
 import featurestore as fst
 
 METRICS = pytest.mark.parametrize("metric", ["cosine", "l2"])
-
-
-@np.errstate(all="ignore")
-def distances_to(x, query, metric):
-    x, query = x.astype(np.longdouble).reshape(len(x), -1), query.astype(np.longdouble).ravel()
-    if metric == "l2":
-        return np.sqrt(((x - query) ** 2).sum(1)).astype("f8")
-    norms = np.sqrt((x * x).sum(1) * (query * query).sum())
-    return np.where(norms == 0, 1, 1 - (x * query).sum(1) / norms).astype("f8")
 
 
 def assert_exact(column, x, queries, k, metric, **options):
@@ -27,7 +19,7 @@ def assert_exact(column, x, queries, k, metric, **options):
         assert len(set(found)) == len(found)
 
 
-@METRICS
+@pytest.mark.parametrize("metric", ["cosine", "l2", "dot"])
 @pytest.mark.parametrize(
     ("dtype", "scale", "offset"),
     [
@@ -116,7 +108,7 @@ def test_ragged_rows_are_compared_by_their_means(path, rng):
         (["a", "b", "c"], {}, "not real numbers"),
         (None, {}, "the query"),
         (np.ones(3), {"k": 0}, "k must be at least 1"),
-        (np.ones(3), {"metric": "dot"}, "'cosine' or 'l2'"),
+        (np.ones(3), {"metric": "l1"}, "'cosine', 'l2', 'dot'"),
     ],
 )
 def test_bad_arguments(path, query, options, message):
