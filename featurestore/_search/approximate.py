@@ -32,6 +32,8 @@ from featurestore._search.quantizer import NO_LIST
 _TASK_QUERIES = 64
 # Up to this size, rows outside the index cost too little time to warn of.
 _UNNOTICED_BYTES = 32 << 20
+# A near duplicate is among the first few candidates, in one of the first few lists.
+_QUICK_CANDIDATES, _QUICK_LISTS = 16, 8
 _CACHE_BYTES = 128 << 20
 
 # Finding which of a view's rows an index covers takes longer than a search.
@@ -133,31 +135,35 @@ class IndexedView:
         memory: int,
         advance: Callable[[int], object],
         *,
-        effort: float = 1.0,
+        quick: bool = False,
     ) -> Neighbors:
-        """Search as `exact.search` does. `effort` scales the rows that are scanned and rescored."""
+        """Search as `exact.search` does. A `quick` search is sure only of what is very near."""
         found = Neighbors(np.empty((len(queries), k), np.int64), np.empty((len(queries), k)))
-        each = k + sum(self._work(part, k, effort)[0] for part in self._coverage.parts)
+        each = k + sum(self._work(part, k, quick)[0] for part in self._coverage.parts)
         step = max(candidate_pairs(memory) // max(each, 1), 1)
         for at in range(0, len(queries) if k else 0, step):
-            some = self._search(queries[at : at + step], k, memory, effort, advance)
+            some = self._search(queries[at : at + step], k, memory, quick, advance)
             found.positions[at : at + step], found.distances[at : at + step] = some
         return found
 
-    def _work(self, part: _Part, k: int, effort: float) -> tuple[int, int]:
+    def _work(self, part: _Part, k: int, quick: bool) -> tuple[int, int]:
         """Return how many of a part's rows to rescore, and how many to scan."""
         index = self._indexes[part.snapshot]
         assert index is not None
         growth, tuned = max(k / 10, 1), index.effort
-        count = max(math.ceil(tuned.candidates * growth * effort), 2 * k)
-        scanned = max(math.ceil(tuned.scanned * math.sqrt(growth) * effort), 8 * count)
-        return min(count, int(part.sizes.sum())), scanned
+        count = math.ceil(tuned.candidates * growth)
+        scanned = max(math.ceil(tuned.scanned * math.sqrt(growth)), 8 * count)
+        if quick:
+            count = max(count // 4, _QUICK_CANDIDATES)
+            scanned = min(scanned, _QUICK_LISTS * len(index.codes.lists) // len(part.sizes))
+        count = max(count, 2 * k)
+        return min(count, int(part.sizes.sum())), max(scanned, 2 * count)
 
     def _search(
-        self, queries: Array, k: int, memory: int, effort: float, advance: Callable[[int], object]
+        self, queries: Array, k: int, memory: int, quick: bool, advance: Callable[[int], object]
     ) -> Neighbors:
         view, name, metric, rest = self._view, self._name, self._metric, self._coverage.rest
-        parts = [self._rescored(queries, *self._candidates(queries, k, effort, advance), memory)]
+        parts = [self._rescored(queries, *self._candidates(queries, k, quick, advance), memory)]
         if count := min(k, len(rest)):
             places, distances = exact.search(view.take(rest), name, queries, count, metric, memory)
             which = np.arange(len(queries)).repeat(count)
@@ -177,7 +183,7 @@ class IndexedView:
         return found
 
     def _candidates(
-        self, queries: Array, k: int, effort: float, advance: Callable[[int], object]
+        self, queries: Array, k: int, quick: bool, advance: Callable[[int], object]
     ) -> tuple[Indices, Indices]:
         """Return pairs of a query's number and a position."""
         view, coverage = self._view, self._coverage
@@ -185,7 +191,7 @@ class IndexedView:
         def propose(start: int) -> tuple[Indices, Indices]:
             some, found = queries[start : start + _TASK_QUERIES], [(exact.NOTHING[0],) * 2]
             for part in coverage.parts:
-                index, (count, scanned) = self._indexes[part.snapshot], self._work(part, k, effort)
+                index, (count, scanned) = self._indexes[part.snapshot], self._work(part, k, quick)
                 if index is not None and count:
                     rows = index.codes.candidates(some, count, scanned, part.sizes, part.allowed)
                     which = (rows >= 0).nonzero()[0] + start

@@ -26,9 +26,6 @@ _K = 10
 _ROW_BYTES = 300
 # What a query takes during a search, beyond its values.
 _QUERY_BYTES = 1024
-# A duplicate is in the first lists and among the first candidates, and an outlier's score needs
-# no exact neighbours, so an audit does this share of an index's usual work.
-_EFFORT = 0.25
 # An exact search of this many products takes minutes.
 _SLOW_PRODUCTS = 2e13
 _USUAL_ROWS = 256
@@ -74,7 +71,7 @@ def audit(
     if labels is not None:
         found = doubts(view, name, labels, distinct, finite, slots, near, memory, progress=progress)
         columns["doubt"], columns["suggested"] = found
-    return pd.DataFrame(columns)
+    return pd.DataFrame(columns, pd.RangeIndex(len(view), name="position"))
 
 
 def _check(view: View, name: str, against: View | None, metric: str, threshold: float) -> None:
@@ -206,7 +203,7 @@ class _Searcher:
                 if indexed is None:
                     found = exact.search(view, name, queries, k, metric, self._reading, advance)
                 else:
-                    found = indexed.search(queries, k, self._reading, advance, effort=_EFFORT)
+                    found = indexed.search(queries, k, self._reading, advance, quick=True)
                 yield span, queries, found
                 del queries
 

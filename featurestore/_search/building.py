@@ -37,7 +37,7 @@ _AXES_ROWS = 8192
 _ROWS_PER_LIST = 48
 _TUNING_QUERIES = 256
 # The share of the true ten that the scanned lists must hold, and then the candidates of those.
-_KEPT = 0.99
+_SCANNED_SHARE, _RESCORED_SHARE = 0.98, 0.99
 _CANDIDATES = (32, 2048)
 
 
@@ -132,10 +132,12 @@ def _tune(codes: Codes, queries: Array, truth: Indices) -> index.Effort:
     order = codes.ranked_lists(codes.quantizer.projection.of_queries(queries))[0]
     before = np.empty_like(order)
     np.put_along_axis(before, order, codes.sizes[order].cumsum(1) - codes.sizes[order], 1)
-    scanned = int(np.quantile(before[which, codes.lists[neighbors]], _KEPT)) + 1
+    scanned = int(np.quantile(before[which, codes.lists[neighbors]], _SCANNED_SHARE)) + 1
     scanned = min(max(scanned, most), rows)
     found = codes.candidates(queries, most, scanned, codes.sizes, None)
     matches = found[which] == neighbors[:, None]
     ranks = matches.argmax(1)[matches.any(1)]
-    candidates = min(max(int(np.quantile(ranks, _KEPT)) + 1 if len(ranks) else most, least), rows)
+    candidates = min(
+        max(int(np.quantile(ranks, _RESCORED_SHARE)) + 1 if len(ranks) else most, least), rows
+    )
     return index.Effort(scanned, candidates, float((ranks < candidates).sum() / len(neighbors)))
