@@ -32,8 +32,8 @@ class _Head(pd.DataFrame):  # type: ignore[misc]
 
     def _repr_html_(self) -> Any:
         # Otherwise a notebook takes the text between two dollar signs for a formula.
-        with pd.option_context("display.html.use_mathjax", False):
-            return self._brief()._repr_html_()
+        html = self._brief()._repr_html_()
+        return html and f'<div class="tex2jax_ignore mathjax_ignore">{html}</div>'
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pd.DataFrame, (pd.DataFrame(self),)

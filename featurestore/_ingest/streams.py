@@ -76,8 +76,16 @@ def _decoded_bytes(values: Any) -> int:
     import pyarrow
 
     if pyarrow.types.is_dictionary(values.type):
-        each = values.dictionary.nbytes // max(len(values.dictionary), 1)
-        return len(values) * (STRING_BYTES + 2 * int(each))
+        each = _nbytes(values.dictionary) // max(len(values.dictionary), 1)
+        return len(values) * (STRING_BYTES + 2 * each)
     # Arrow may share memory between rows, and each value is converted with its row's number.
     per_row = 8 if _is_even(values.type) else STRING_BYTES
-    return int(3 * values.nbytes + per_row * len(values))
+    return 3 * _nbytes(values) + per_row * len(values)
+
+
+def _nbytes(values: Any) -> int:
+    try:
+        return int(values.nbytes)
+    except TypeError:
+        # An older pyarrow cannot tell how much of their buffers views use.
+        return int(values.get_total_buffer_size())

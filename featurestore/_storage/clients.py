@@ -9,6 +9,7 @@ import json
 import os
 import random
 import re
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -290,6 +291,16 @@ class Access:
 # close connections that the parent still has.
 _clients: dict[tuple[int, bytes, str], tuple[Client, object]] = {}
 _locks: dict[int, threading.Lock] = {}
+
+
+def _forget_event_loop() -> None:
+    """An older fsspec has a forked child wait for its parent's loop, whose thread is gone."""
+    if (asyn := sys.modules.get("fsspec.asyn")) is not None:
+        asyn.reset_lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_event_loop)
 
 
 def _aws_settings() -> object:
