@@ -3,6 +3,7 @@
 import io
 import shutil
 
+import ipywidgets
 import numpy as np
 import pytest
 from browser import command, notebook_page
@@ -63,6 +64,7 @@ class Map:
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+@pytest.mark.skipif(ipywidgets.__version__[0] == "7", reason="JupyterLab 4 shows no such widget")
 def test_summary_plots_and_the_map(tmp_path):
     x = np.mgrid[:SIDE, :SIDE].reshape(2, -1).T.astype("f4")
     y = np.where(x[:, 0] < 100, NASTY, "right")
