@@ -151,3 +151,30 @@ def test_names_of_files_beside_their_labels(path):
     np.save("a.npy", np.zeros((2, 3)))
     with pytest.raises(fst.SchemaError, match=r"'features': fst\.files\(names\)"):
         fst.write(path, {"features": ["a.npy"], "y": np.arange(2)})
+
+
+def test_a_label_with_a_no_break_space(path):
+    Path("t.csv").write_text("y;n\nsea lion;1\xa0200,5\nsea\xa0lion;3,5\n", "utf-8")
+    expected = {"y": ["sea lion", "sea\xa0lion"], "n": [1200.5, 3.5]}
+    with pytest.warns(UserWarning, match=r"no-break space .* line 3.*text=\['y'\]"):
+        assert_holds(fst.write(path, "t.csv"), expected)
+    assert_holds(fst.write("meant.zarr", fst.table("t.csv", text="y")), expected)
+
+
+@pytest.mark.parametrize("wanted", ["f*", ["f1", "f2", "f10"]])
+def test_features_in_an_unexpected_order(wanted, path):
+    Path("t.csv").write_text("f1,f10,f2\n1,10,2\n")
+    with pytest.warns(UserWarning, match="order in which the table has them: 'f1', 'f10', 'f2'"):
+        assert_holds(fst.write(path, fst.table("t.csv", gather={"x": wanted})), {"x": [[1, 10, 2]]})
+    fst.write("meant.zarr", fst.table("t.csv", gather={"x": ["f1", "f10", "f2"]}))
+
+
+def test_a_first_line_that_is_no_header_is_explained(path):
+    Path("t.csv").write_text("0.5,#DIV/0!,2\n1.5,2.5,3\n")
+    with pytest.raises(fst.SourceError, match="correct '#DIV/0!'"):
+        fst.write(path, "t.csv")
+    Path("t.csv").write_text("ant,0.5,2\nbee,1.5,3\n")
+    with pytest.raises(fst.SourceError, match="header=False"):
+        fst.write(path, "t.csv")
+    expected = {"x": [[0.5, 2], [1.5, 3]], "word": ["ant", "bee"]}
+    assert_holds(fst.write(path, fst.table("t.csv", header=False)), expected)

@@ -175,6 +175,7 @@ KINDS = ["csv", "parquet", "frame", "arrow"]
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.filterwarnings("ignore:.* gets its features in the order")
 def test_gather(kind, path, rng):
     x = rng.normal(size=(30, 3))
     frame = pd.DataFrame({"f10": x[:, 0], "y": np.arange(30), "f2": x[:, 1], "f3": x[:, 2]})

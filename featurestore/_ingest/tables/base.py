@@ -5,6 +5,7 @@ import collections
 import fnmatch
 import os
 import re
+import string
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from featurestore._base.arguments import listing
+from featurestore._errors import warn
 from featurestore._format.limits import MAX_COLUMNS
 from featurestore._ingest.base import Source
 from featurestore._ingest.formats.text import DEFAULT_ENCODING
-from featurestore._ingest.paths import Listing
+from featurestore._ingest.paths import Listing, natural_order
 from featurestore._ingest.problems import FileProblemError, UnevenError, blaming
 from featurestore._write.features import NamedFeatures
 
@@ -93,6 +95,25 @@ class Table(Source):
                 for name in options.optional
                 for place in self.gathered.get(name) or [self.place(name)]
             } - self.paths
+        for name in self.gathered:
+            self._warn_of_order(name)
+
+    def _warn_of_order(self, column: str) -> None:
+        """A model that learnt from another table's store would meet its features swapped."""
+        places, wanted = self.gathered[column], self.options.gather[column]
+        names = [str(self.names[place]) for place in places]
+        if not isinstance(wanted, str):
+            odd = list(dict.fromkeys(map(self.place, wanted))) != places
+        else:
+            numbered = len({name.rstrip(string.digits) for name in names}) == 1
+            odd = numbered and names != sorted(names, key=natural_order)
+        if odd:
+            warn(
+                f"Column {column!r} gets its features in the order in which the table has them: "
+                f"{listing(names, 4)}. That is not the order of their "
+                f"{'numbers' if isinstance(wanted, str) else 'names in gather='}. Reorder the "
+                "table if they must match another store's, or list them in this order in gather=."
+            )
 
     def place(self, name: Any) -> int:
         for spelling, places in self._places.items():

@@ -226,11 +226,14 @@ def _find_header(rows: Sequence[Row], wanted: Sequence[str], options: TableOptio
     # Features that are named by their numbers may well have those numbers as values.
     names = ["" if options.gather and _NUMBER.fullmatch(cell) else cell for cell in cells]
     recurs = any(a and a == b for own in below for a, b in zip(names, own, strict=False))
-    if numeric or recurs:
-        raise FileProblemError(
-            f"seems to have no header: line {line} has {listing(cells, 4)}. Add a line that names "
-            "the columns; or, if those are the names, pass header=True to fst.table"
-            + "; or header=False for a matrix"
-            * (len(numbers) == _filled(cells))
-        )
-    return line, cells
+    if not numeric and not recurs:
+        return line, cells
+    words = [cell for cell in cells if cell and not _NUMBER.fullmatch(cell)]
+    if words and below and all(_NUMBER.fullmatch(cell) for own in below for cell in own if cell):
+        otherwise = f". If it is a row of numbers like those below, correct {words[0]!r:.40}"
+    else:
+        otherwise = "; or header=False for a vector on each line" * (words in ([], cells[:1]))
+    raise FileProblemError(
+        f"seems to have no header: line {line} has {listing(cells, 4)}. Add a line that names the "
+        f"columns; or, if those are the names, pass header=True to fst.table{otherwise}"
+    )

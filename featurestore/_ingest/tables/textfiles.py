@@ -19,6 +19,8 @@ from featurestore._write.options import WriteOptions
 
 # What a cell takes beyond its text as a Python string, with its place in a row and in a column.
 _CELL_BYTES = 100
+# Longer text is prose, in which it does not matter what kind a space is.
+_LABEL_CHARACTERS = 64
 _TOTALS = ("total", "totals", "total:", "grand total", "sum")
 
 
@@ -69,6 +71,8 @@ class TextTable(Table):
         pickers = {name: _picker(places) for name, places in self.gathered.items()}
         unnamed = [i for i, name in enumerate(self.names) if not name and not self.options.columns]
         count, totals = 0, list[tuple[int, int]]()
+        # For each column, the first short cell with a no-break space, and its line.
+        unbroken: dict[int, tuple[str, int]] = {}
         with blaming(self.where):
             for line, row in self._file.rows():
                 count += 1
@@ -79,6 +83,8 @@ class TextTable(Table):
                         seems = ", which seems to be a row of totals" * is_total
                         raise self.empty_cell(place, f"on line {line:,}{seems}")
                     column.see(row[place], line)
+                    if "\xa0" in row[place] and len(row[place]) <= _LABEL_CHARACTERS:
+                        unbroken.setdefault(place, (row[place], line))
                 for name, own in features.items():
                     if not own.see_plain(pickers[name](row), line):
                         self._see_each(own, self.gathered[name], row, line)
@@ -98,6 +104,13 @@ class TextTable(Table):
                 place: column.converter(*marks) if count else cells.as_text
                 for place, column in evidence.items()
             }
+            for place, (cell, line) in unbroken.items():
+                if kept[place] is cells.as_text and place not in self.text:
+                    warn(
+                        f"{self.where} has a no-break space in {cell!r} on line {line:,}. It is "
+                        "kept, so that label or key will not equal one with a plain space. Replace "
+                        f"it, or say that it is meant with text=[{self.names[place]!r}]."
+                    )
             return count, kept, {name: own.converter(*marks) for name, own in features.items()}
 
     def _see_each(
