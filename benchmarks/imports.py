@@ -13,14 +13,16 @@ Small files: 50,000 files of one sample (512 values), named by a CSV file. The b
 the files from the page cache. Every store is compared with the arrays that were saved.
 
 Awkward files, each imported with `memory="64MB"`: 500,000 entries of 16 values in each format that
-has entries; a CSV file of 200 rows with 30,000 columns of features; and a Parquet column of 30,000
-strings of 10 KB in a dictionary, saved without its Arrow schema.
+has entries, but 50,000 in torch's legacy format, whose dict is held; a CSV file of 200 rows with
+30,000 columns of features; and a Parquet column of 30,000 strings of 10 KB in a dictionary, saved
+without its Arrow schema.
 """
 
 import argparse
 import functools
 import io
 import os
+import pickle
 import shutil
 import tempfile
 from pathlib import Path
@@ -176,10 +178,13 @@ def save_awkward(path, count):
         import safetensors.numpy
 
         safetensors.numpy.save_file(entries(count), path)
-    elif path.suffix == ".pt":
+    elif path.suffix in (".pt", ".legacy"):
         import torch
 
-        torch.save({name: torch.tensor(row) for name, row in entries(count).items()}, path)
+        tensors = {name: torch.tensor(row) for name, row in entries(count).items()}
+        torch.save(tensors, path, _use_new_zipfile_serialization=path.suffix == ".pt")
+    elif path.suffix == ".pkl":
+        path.write_bytes(pickle.dumps(entries(count)))
     elif path.suffix == ".csv":
         header = ",".join(f"f{number}" for number in range(count))
         np.savetxt(path, wide(count), "%.3f", ",", header=header, comments="")
@@ -229,8 +234,8 @@ def main():
     parser.add_argument("jobs", nargs="*", help="large, small, or the suffix of an awkward file")
     given = parser.parse_args()
     quick = given.quick
-    counts = dict.fromkeys(("h5", "npz", "safetensors", "pt"), 500_000)
-    counts |= {"csv": 30_000, "parquet": 30_000}
+    counts = dict.fromkeys(("h5", "npz", "safetensors", "pt", "pkl"), 500_000)
+    counts |= {"legacy": 50_000, "csv": 30_000, "parquet": 30_000}
     jobs = {
         "large": lambda folder: large_files(
             folder, (16 if quick else 2048) * MB, 1 if quick else 2
