@@ -6,7 +6,7 @@ format. Parsing takes the fields that vary, builds the document again, and requi
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -24,9 +24,7 @@ from featurestore._format.arrays import (
     within,
 )
 from featurestore._format.codecs import FormatError
-from featurestore._format.schema import (
-    refuse_unsafe_names,
-)
+from featurestore._format.schema import ColumnSpec, refuse_unsafe_names
 from featurestore._format.snapshot import Origin, Snapshot
 from featurestore._format.versions import FORMATS, version_of
 from featurestore._storage.base import Storage, explain_failures
@@ -35,6 +33,7 @@ from featurestore._storage.base import Storage, explain_failures
 VERSION = max(FORMATS)
 ROOT_KEY = "zarr.json"
 _PROVENANCE = "featurestore_provenance"
+_EMPTIED = "featurestore_emptied"
 
 IMPORT_ADVICE = "To use its data, import it into a new store: fst.write(new_path, this_path)."
 
@@ -133,6 +132,8 @@ def encode_root(snapshot: Snapshot) -> bytes:
     # Version 1 takes no new key of ours in `attributes`, and any other key there is the user's.
     if made := {a.id.hex(): json.loads(a.provenance) for a in snapshot.arrays if a.provenance}:
         consolidated[_PROVENANCE] = made
+    if emptied := [a.id.hex() for a in snapshot.arrays if a.emptied and not a.length]:
+        consolidated[_EMPTIED] = emptied
     root = {
         "zarr_format": 3,
         "node_type": "group",
@@ -255,6 +256,10 @@ def _parse_root(storage: Storage, root: Any) -> Snapshot:
             or any(documents[n][key] != doc[key] for n, doc in rebuilt.items() for key in doc)
         ):
             raise FormatError(f"it fails its checksum, so {remedy}")
+        if emptied := root["consolidated_metadata"].get(_EMPTIED):
+            snapshot = replace(
+                snapshot, columns=tuple(_marked(c, emptied) for c in snapshot.columns)
+            )
         made = root["consolidated_metadata"].get(_PROVENANCE, {})
         return snapshot.with_provenance(
             {column.name: made.get(column.values.id.hex()) for column in snapshot.columns}
@@ -263,3 +268,8 @@ def _parse_root(storage: Storage, root: Any) -> Snapshot:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise FormatError(remedy) from error
+
+
+def _marked(column: ColumnSpec, emptied: list[str]) -> ColumnSpec:
+    values, *offsets = (replace(a, emptied=a.id.hex() in emptied) for a in column.arrays)
+    return replace(column, values=values, offsets=next(iter(offsets), None))

@@ -1,6 +1,7 @@
 """The columns of a store, and the Zarr arrays that hold them."""
 
 import bisect
+import json
 import math
 import re
 import unicodedata
@@ -27,6 +28,9 @@ NUMBER_TYPES = (
 TIME_TYPES = ("datetime64", "timedelta64")
 
 METRICS = ("cosine", "l2", "dot")
+
+# The key in an array's provenance. It has the names, or only their count if they are 0, 1, 2, ...
+FEATURES_KEY = "features"
 
 SHARD_BYTES = 64 << 20
 # What a Python string costs beyond its text, with the pointer to it.
@@ -56,6 +60,8 @@ class ArraySpec:
     text_bytes: int = 0
     # What made the values, as the JSON text of a dict. See `Snapshot.provenance`.
     provenance: str | None = None
+    # Whether it lost all its rows. Until an array has had rows, its codec is only provisional.
+    emptied: bool = False
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
@@ -103,6 +109,11 @@ class ArraySpec:
     def index_bytes(self) -> int:
         """The size of a shard's index, without its checksum."""
         return 16 * self.shard_chunks
+
+    def feature_names(self) -> list[str]:
+        """Return the names of the features, or none if no table has given them."""
+        known = json.loads(self.provenance or "{}").get(FEATURES_KEY, ())
+        return list(map(str, range(known) if isinstance(known, int) else known))
 
     def rows_in(self, shard: int) -> int:
         return min(self.shard_rows, self.length - shard * self.shard_rows)

@@ -18,7 +18,7 @@ from featurestore._plan.view import View
 from featurestore._read.blocks import Blocks, align
 from featurestore._read.rows import read
 from featurestore._read.scan import make_plan, read_blocks
-from featurestore._write.features import NamedFeatures, stored_names, with_names
+from featurestore._write.features import NamedFeatures, with_names
 from featurestore._write.options import WriteOptions
 from featurestore._write.values import UnfitError, as_array, as_columns, as_ragged, labels_of
 
@@ -155,7 +155,7 @@ class Viewed(Source):
         features: dict[str, Sequence[str]] = {}
         for name in self.view.columns:
             arrays = (snapshot.by_name[name].values for snapshot in self.view.snapshots)
-            if len(known := {tuple(stored_names(array)) for array in arrays} - {()}) == 1:
+            if len(known := {tuple(array.feature_names()) for array in arrays} - {()}) == 1:
                 features[name] = known.pop()
         return features
 

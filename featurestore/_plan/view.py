@@ -18,6 +18,7 @@ from featurestore._errors import (
     MissingKeyError,
     RowIndexError,
     SchemaError,
+    warn,
 )
 from featurestore._format.schema import ColumnSpec
 from featurestore._format.snapshot import Snapshot
@@ -86,7 +87,14 @@ class View:
         """Return the memory that a row of one column takes, or of all; the mean where it varies."""
         if name is None:
             return sum(map(self.row_bytes, self.columns))
-        return max(snapshot.by_name[name].row_bytes for snapshot in self.snapshots)
+        # Kept, as a plan asks often, and a view may have thousands of snapshots.
+        if name not in self._row_bytes:
+            self._row_bytes[name] = max(s.by_name[name].row_bytes for s in self.snapshots)
+        return self._row_bytes[name]
+
+    @cached_property
+    def _row_bytes(self) -> dict[str, int]:
+        return {}
 
     def whole(self) -> "View":
         """Return the same columns with every row of the underlying stores."""
@@ -94,7 +102,9 @@ class View:
 
     def select(self, names: Iterable[str]) -> "View":
         columns = tuple(dict.fromkeys(self.spec(name).name for name in names))
-        return self if columns == self.columns else replace(self, columns=columns)
+        if columns == self.columns:
+            return self
+        return View(self.snapshots, self.rows, columns, self.lacks_parts)
 
     def take(self, key: Any) -> "View":
         """Return the rows at a slice, or at positions that may repeat or count from the end."""
@@ -183,5 +193,32 @@ def concat(views: Sequence[View]) -> View:
                     f"Cannot concat: column {name!r} holds {ours} in {first.location}, but "
                     f"{theirs} in {view.location}. Leave it out with select, or rewrite it."
                 )
+    snapshots = tuple(snapshot for view in views for snapshot in view.snapshots)
+    for name in first.columns:
+        _compare_features(snapshots, name)
     rows = rowset.joined([view.rows for view in views], [int(view.bounds[-1]) for view in views])
-    return View(tuple(s for view in views for s in view.snapshots), rows, first.columns, lacking)
+    return View(snapshots, rows, first.columns, lacking)
+
+
+def _compare_features(snapshots: Sequence[Snapshot], name: str) -> None:
+    """Hold stores to the rule for appends, except that a view cannot reorder features."""
+    # One store for each distinct record, since thousands of parts may name thousands of features.
+    distinct = {s.by_name[name].values.provenance: s for s in snapshots}.values()
+    known = {tuple(s.by_name[name].values.feature_names()): s.location for s in distinct}
+    known.pop((), None)
+    places: dict[str, tuple[int, str]] = {}
+    for features, location in known.items():
+        for place, feature in enumerate(features):
+            if (first := places.setdefault(feature, (place, location)))[0] != place:
+                raise SchemaError(
+                    f"Cannot concat: {feature!r} is feature {first[0]} of column {name!r} in "
+                    f"{first[1]}, but feature {place} in {location}. Append one store to the other "
+                    'with fst.write(path, store, mode="a"), which aligns features by name.'
+                )
+    if len(known) > 1:
+        (ours, here), (theirs, there), *_ = known.items()
+        a, b = next((a, b) for a, b in zip(ours, theirs, strict=True) if a != b)
+        warn(
+            f"The features of column {name!r} are matched by position, although {here} has {a!r} "
+            f"where {there} has {b!r}."
+        )

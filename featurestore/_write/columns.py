@@ -295,7 +295,7 @@ class Columns:
     def _start(self, column: ColumnSpec, count: int) -> _Column:
         def start(spec: ArraySpec) -> Appender:
             memory = appender_memory(self.options.memory, count)
-            fixed = self.claim.fixes_codec(spec)
+            fixed = spec.emptied or self.claim.fixes_codec(spec)
             compression = None if fixed else self.options.compression_of(column.name)
             return Appender(self.storage, spec, self.claim.author, memory, compression)
 

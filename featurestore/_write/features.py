@@ -8,11 +8,8 @@ from typing import Any
 from featurestore._base.arguments import listing
 from featurestore._base.rows import Array, Batch, dense
 from featurestore._errors import warn
-from featurestore._format.schema import ArraySpec
+from featurestore._format.schema import FEATURES_KEY, ArraySpec
 from featurestore._write.values import UnfitError, labels_of
-
-# The key in an array's provenance. It has the names, or only their count if they are 0, 1, 2, ...
-_KEY = "features"
 
 
 @dataclass(frozen=True)
@@ -48,17 +45,11 @@ def aligned(spec: ArraySpec, value: Any, rows: Array) -> tuple[ArraySpec, Array]
     """
     if not (names := feature_names(value)) or rows.shape[1:] != spec.row_shape:
         return spec, rows
-    if stored := stored_names(spec):
+    if stored := spec.feature_names():
         return spec, reordered(spec.name, rows, names, stored)
     record = json.loads(spec.provenance or "{}")
-    record[_KEY] = len(names) if names == list(map(str, range(len(names)))) else names
+    record[FEATURES_KEY] = len(names) if names == list(map(str, range(len(names)))) else names
     return replace(spec, provenance=json.dumps(record)), rows
-
-
-def stored_names(spec: ArraySpec) -> list[str]:
-    """Return the names of an array's features, or none if no table has given them."""
-    known = json.loads(spec.provenance or "{}").get(_KEY, ())
-    return list(map(str, range(known) if isinstance(known, int) else known))
 
 
 def with_names(batch: Batch, features: Mapping[str, Sequence[str]]) -> dict[str, Any]:

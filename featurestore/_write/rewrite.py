@@ -196,6 +196,7 @@ class _Rewriter:
                     text += written.text_bytes - sum(text_bytes(array, block) for block in old)
         runs = [next(run) for _, run in itertools.groupby(enumerate(authors), lambda pair: pair[1])]
         new = replace(array, length=length, authors=tuple(runs), text_bytes=text)
+        new = replace(new, emptied=not length and (array.emptied or array.length > 0))
         return replace(new, stored_bytes=sum(self._size(new, n) for n in range(new.shard_count)))
 
     def _size(self, array: ArraySpec, number: int) -> int:

@@ -38,6 +38,18 @@ def test_a_named_compression_is_obeyed(path, rng):
     assert [compressor(path, name) for name in choices] == ["lz4", "zstd", None]
 
 
+def test_columns_keep_their_settings_after_all_rows_are_deleted(path, rng):
+    noise, zeros = rng.integers(0, 256, (99, 500), "u1"), np.zeros((99, 500), "u1")
+    data = {"fast": noise, "small": noise, "none": zeros, "flat": np.ones(99)}
+    fst.write(path, data, compression={name: name for name in ("fast", "small", "none")})
+    fst.delete(path, np.arange(99))
+    fst.update_attrs(path, {"note": "a commit in between"})
+    with pytest.raises(fst.SchemaError, match="holds rows of shape"):
+        fst.write(path, data | {"flat": np.ones((99, 2))}, mode="a")
+    assert_same(fst.write(path, data, mode="a")["small"][:], noise)
+    assert [compressor(path, name) for name in ("fast", "small", "none")] == ["lz4", "zstd", None]
+
+
 def test_chunks_are_powers_of_two_within_the_chunk_size(path):
     import zarr
 

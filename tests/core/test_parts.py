@@ -5,6 +5,7 @@ import shutil
 import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import featurestore as fst
@@ -101,3 +102,23 @@ def test_parts_that_cannot_be_used_are_errors_and_never_skipped(folder):
 def test_one_unfinished_store_opens_without_a_warning(path):
     with fst.writer(path), warnings.catch_warnings(action="error"):
         assert not fst.open(path).complete
+
+
+def test_feature_names_are_compared(tmp_path):
+    def named(number, names):
+        x = pd.DataFrame([[ord(name) for name in names]], columns=list(names))
+        return fst.write(tmp_path / f"{number}.zarr", {"x": x, "y": [number]})
+
+    plain = fst.write(tmp_path / "0.zarr", {"x": [[1, 2, 3]], "y": [0]})
+    first, same, swapped, other = map(named, (1, 2, 3, 4), ("abc", "abc", "acb", "abd"))
+    assert len(fst.concat([plain, first, same])) == 3
+    assert len(fst.concat([first.select("y"), swapped.select("y")])) == 2
+    message = r"'c' is feature 2 of column 'x' in .*2.zarr, but feature 1 in .*3.zarr"
+    with pytest.raises(fst.SchemaError, match=message):
+        fst.concat([fst.concat([plain, same]), swapped])
+    with pytest.raises(fst.SchemaError, match=message):
+        fst.open(str(tmp_path / "*.zarr"))
+    with pytest.warns(UserWarning, match="matched by position.*'c'.*'d'"):
+        assert len(fst.concat([first, other])) == 2
+    aligned = fst.write(tmp_path / "1.zarr", swapped, mode="a")
+    assert aligned["x"][:].tolist() == [[97, 98, 99]] * 2

@@ -43,6 +43,8 @@ def test_change_a_store_and_go_back(run, path, tmp_path):
     facts = json.loads(run("info", "--json", "--tag", "v1"))
     assert (facts["rows"], facts["tags"]) == (8, ["v1", "fixed"])
     assert "all 8 rows" in run("verify", "--tag", "v1")
+    run("export", tmp_path / "y.npy", "--columns", "y", "--tag", "v1")
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), DATA["y"])
     run("restore", "v1")
     assert run("untag", "v1").endswith("tags fixed\n")
     assert_holds(fst.open(path), DATA)
