@@ -169,6 +169,9 @@ def in_steps(
     spec: ArraySpec, chunks: C, selection: Selection, step: int
 ) -> Iterator[tuple[C, Selection]]:
     """Yield `step` chunks at a time, with the rows that are wanted of them."""
+    if isinstance(chunks, Loaded) and len(chunks.bounds) - 1 <= step:
+        yield chunks, selection
+        return
     bounds = selection.by_chunk(spec)[1].tolist()
     for first, stop in pairwise([*range(0, len(bounds) - 1, step), len(bounds) - 1]):
         yield cast(C, chunks.part(first, stop)), selection[bounds[first] : bounds[stop]]

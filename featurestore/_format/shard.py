@@ -98,12 +98,13 @@ def missing_is_damage() -> Iterator[None]:
 class Trailer:
     """The end of a shard, which has proved that it holds the rows that `spec` expects of it.
 
-    Raises FormatError for anything that is wrong with the bytes.
+    Raises FormatError for anything that is wrong with the bytes. With `chunks`, it can locate only
+    that many, and takes less memory.
     """
 
     __slots__ = ("_entries", "authors", "size")
 
-    def __init__(self, blob: Blob, spec: ArraySpec, number: int) -> None:
+    def __init__(self, blob: Blob, spec: ArraySpec, number: int, chunks: int | None = None) -> None:
         index_bytes, fixed = _index_bytes(spec.shard_chunks), trailer_bytes(spec)
         tail, self.size = blob.tail(fixed + _PAIR.size * _USUAL_AUTHORS)
         data = memoryview(tail)
@@ -118,12 +119,14 @@ class Trailer:
         self.authors, data_end = _read_authors(
             blob, spec, number, self.size - fixed + _COUNT_BYTES, data[:authors_end]
         )
-        self._entries = _entries(data[-index_bytes:-4], checksums[:-4], data_end)
+        count = spec.shard_chunks if chunks is None else chunks
+        index = data[-index_bytes:][: _PAIR.size * count]
+        self._entries = _entries(index, checksums[: 4 * count], data_end)
 
     @staticmethod
-    def memory(spec: ArraySpec) -> int:
-        """Return the bytes that it takes to keep a trailer of this array."""
-        return 24 * spec.shard_chunks + 1024
+    def memory(chunks: int) -> int:
+        """Return the bytes that it takes to keep a trailer of this many chunks."""
+        return 24 * chunks + 1024
 
     def checksums(self, count: int) -> bytes:
         """Return the checksums of the first chunks, end to end."""

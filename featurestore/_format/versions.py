@@ -4,6 +4,7 @@ A version only ever adds to the one before. An array has the lowest version that
 and a store the highest of its arrays', so old releases read every store that they are able to.
 """
 
+import functools
 import math
 from dataclasses import dataclass, replace
 
@@ -62,9 +63,10 @@ def first_codec(
     return replace(codec, holds_bytes=data_type == BYTES)
 
 
+@functools.lru_cache(256)
 def possible_codecs(
     data_type: str, row_shape: tuple[int, ...], precision: Precision
-) -> list[Codec]:
+) -> tuple[Codec, ...]:
     """Return every codec that such an array can have."""
     plain, packed = (first_codec(c, data_type, row_shape, precision) for c in ("none", "packed"))
-    return [*map(plain.compressed_as, CODECS), packed]
+    return *map(plain.compressed_as, CODECS), packed

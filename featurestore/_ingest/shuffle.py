@@ -123,7 +123,7 @@ class _Sort:
         buckets = min(max(self._window_bytes // (2 * _CHUNK_BYTES), 4), _MOST_BUCKETS)
         edges = [low + (high - low) * number // buckets for number in range(buckets + 1)]
         inner = np.array(edges[:-1], np.uint64)
-        options = replace(self.options, compression="fast", chunk_size=_CHUNK_BYTES)
+        options = replace(self.options, compression=_compression(window), chunk_size=_CHUNK_BYTES)
         with Transaction.temporary(self.beside, options) as temporary:
             # For each window, the row of the temporary store at which each bucket starts.
             starts = []
@@ -182,6 +182,16 @@ class _Sort:
             rows = view.take(expand_ranges(starts[a:b], lengths[a:b]))
             if len(rows) or not len(view):
                 yield from Viewed(rows).batches(0, replace(self.options, memory=self._window_bytes))
+
+
+def _compression(window: Batch) -> str:
+    """Compressing takes longer than the rest of the sort, so it has to save most of the room."""
+    used = 0
+    for rows in window.values():
+        items = rows.values if isinstance(rows, Ragged) else rows
+        if items.dtype.kind in "biufc":
+            used += np.count_nonzero(items) * items.itemsize
+    return "fast" if 4 * used < sum(map(_size, window.values())) else "none"
 
 
 def _sorted(held: list[Batch]) -> Batch:

@@ -16,6 +16,8 @@ _TOLERANCE = 1.5
 _STANDARD_ERRORS = 5
 # Enough to tell how often two rows share one of 20,000 classes.
 SAMPLE_ROWS = 2048
+# Each sampled row may cost a read. This many are enough to clear a shuffle of up to 100 classes.
+FIRST_SAMPLE_ROWS = 256
 
 REMEDY = (
     "Write a shuffled copy once, with fst.write(new_path, store, shuffle=True), and train on that. "
@@ -29,10 +31,24 @@ def is_unmixed(window: Iterable[int], whole: Iterable[int]) -> bool:
     rows = min(some.sum(), every.sum())
     if rows < 30:
         return False
-    expected, triple = _agreement(every, 2), _agreement(every, 3)
+    limit = _TOLERANCE * _agreement(every, 2) + _STANDARD_ERRORS * _error(every, rows)
+    return _agreement(some, 2) > limit
+
+
+def is_clearly_mixed(window: Iterable[int], whole: Iterable[int]) -> bool:
+    """Whether larger samples than these are most unlikely to be found unmixed."""
+    some, every = (np.fromiter(counts, np.float64) for counts in (window, whole))
+    if min(some.sum(), every.sum()) < 30:
+        return False
+    most = _agreement(some, 2) + 3 * _error(some, some.sum())
+    return most < _TOLERANCE * (_agreement(every, 2) - 3 * _error(every, every.sum()))
+
+
+def _error(counts: Array, rows: float) -> float:
+    """Return the standard error of the agreement of pairs, in a sample of this many rows."""
+    pair, triple = _agreement(counts, 2), _agreement(counts, 3)
     # The variance of a U-statistic, with a floor so that a few pairs by chance do not count.
-    variance = 4 * max(triple - expected**2, 0) / rows + (2 * expected + 8 / rows**2) / rows**2
-    return _agreement(some, 2) > _TOLERANCE * expected + _STANDARD_ERRORS * math.sqrt(variance)
+    return math.sqrt(4 * max(triple - pair**2, 0) / rows + (2 * pair + 8 / rows**2) / rows**2)
 
 
 def _agreement(counts: Array, rows: int) -> float:

@@ -136,13 +136,17 @@ class Plan:
         if self.is_direct:
             return self.slots(start, stop)
         if self.order.shuffle:
-            positions = self._deal.positions(start, stop)
+            positions = self.dealt(number)
             order = self.order.generator("window", number).permutation(stop - start)
         else:
             positions, order = np.arange(start, stop), None
         if self.order.bucket:
             order = self._bucketed(positions, order, number)
         return Window(positions, order)
+
+    def dealt(self, number: int) -> Indices:
+        """Return the positions in a shuffled window, without the cost of their permutation."""
+        return self._deal.positions(*self.bounds[number : number + 2].tolist())
 
     def slots(self, start: int, stop: int) -> Window:
         """Return any range of the slots of a direct plan."""

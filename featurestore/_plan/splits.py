@@ -15,7 +15,7 @@ import numpy as np
 
 from featurestore._base.rows import Array, Indices, bounds_of, expand_ranges
 from featurestore._errors import ArgumentError
-from featurestore._plan.hashing import derive, hash_text, mix
+from featurestore._plan.hashing import derive, hash_text, mix, mix_range
 from featurestore._plan.rowset import BLOCK
 
 Shares = Sequence[Fraction]
@@ -65,7 +65,7 @@ def random_parts(rows: int, shares: Shares, seed: int) -> Iterator[Array]:
 
     def hashes() -> Iterator[Array]:
         for start in range(0, rows, BLOCK):
-            yield mix(np.arange(start, min(start + BLOCK, rows)), key)
+            yield mix_range(start, min(start + BLOCK, rows), key)
 
     # The hash at each cut is found in two passes: its top 16 bits by counting, and the rest by
     # sorting the few hashes that share those bits.

@@ -2,7 +2,8 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
@@ -32,6 +33,7 @@ from featurestore._storage.remote import RemoteStorage
 
 CACHE_BYTES = 32 << 20
 _KEPT_TRAILER_BYTES = 4 << 20
+_CHUNKS_A_VISIT = 64
 # A task decodes at most this much, which spreads the cost of Python and keeps a disk busy.
 _TASK_BYTES = 8 << 20
 # It holds at most this much of stored chunks at once.
@@ -73,6 +75,7 @@ class Trailers:
     def __init__(self, room: int) -> None:
         self._room = room
         self._known: dict[tuple[str, bytes, int, int, int], Trailer] = {}
+        self._visits: Counter[Hashable] = Counter()
 
     def locate(
         self, location: str, spec: ArraySpec, number: int, blob: Blob, slots: Indices
@@ -81,12 +84,17 @@ class Trailers:
         key = location, spec.id, number, spec.author_of(number), spec.rows_in(number)
         if known := self._known.get(key):
             return known.locate(slots)
-        if self._room >= Trailer.memory(spec):
-            self._room -= Trailer.memory(spec)
-            return self._known.setdefault(key, Trailer(blob, spec, number)).locate(slots)
+        chunks = -(-spec.rows_in(number) // spec.chunk_rows)
+        if self._room >= Trailer.memory(chunks):
+            # Reads of single chunks pay for a long trailer only once they keep coming back.
+            if len(slots) > 1 or self._visits[key] >= chunks // _CHUNKS_A_VISIT:
+                self._room -= Trailer.memory(chunks)
+                trailer = self._known.setdefault(key, Trailer(blob, spec, number, chunks))
+                return trailer.locate(slots)
+            self._visits[key] += 1
         # One read is quicker than many, and is worth eight times the entries, or an eighth more.
         if trailer_bytes(spec) <= 1024 + len(slots) * (8 * 20 + stored_chunk_bytes(spec) // 8):
-            return Trailer(blob, spec, number).locate(slots)
+            return Trailer(blob, spec, number, chunks).locate(slots)
         return locate_few(blob, spec, number, slots)
 
 
@@ -109,15 +117,18 @@ class LocalChunks:
     trailers: Trailers
 
     def cut(self, chunks: Indices) -> list[tuple[int, int, int]]:
-        spec, threads, bounds = self.spec, thread_count(), [0]
+        spec = self.spec
         size = max(_TASK_BYTES // spec.chunk_bytes, 1)
         if not decodes_as_it_reads(spec):
             size = min(size, max(_HELD_BYTES // stored_chunk_bytes(spec), 1))
+        least = max(min(_LEAST_TASK_BYTES // spec.chunk_bytes, size), 1)
+        first, last = (chunks.item(end) // spec.shard_chunks for end in (0, -1))
+        if len(chunks) <= least and first == last:
+            return [(0, len(chunks), 0)]
+        threads, bounds = thread_count(), [0]
         # Equal tasks, and as many for each thread, so that the threads end together.
         rounds = -(-len(chunks) // (size * threads))
-        step = max(
-            -(-len(chunks) // (rounds * threads)), min(_LEAST_TASK_BYTES // spec.chunk_bytes, size)
-        )
+        step = max(-(-len(chunks) // (rounds * threads)), least)
         shards, most = chunks // spec.shard_chunks, _most_open_shards(threads)
         # How many other shards come before each chunk's.
         passed = np.append(0, np.cumsum(shards[1:] != shards[:-1]))
@@ -128,13 +139,10 @@ class LocalChunks:
     @contextmanager
     def open(self, chunks: Indices, *, afresh: bool) -> Iterator[Located]:
         storage, spec = self.storage, self.spec
-        numbers, slots = divmod(chunks, spec.shard_chunks)
-        bounds = [0, *((numbers[1:] != numbers[:-1]).nonzero()[0] + 1).tolist(), len(chunks)]
         blobs, entries = [], []
         with explain_failures(storage.location, f"read {spec.name!r}"), missing_is_damage():
             try:
-                for first, stop in pairwise(bounds):
-                    number, some = int(numbers[first]), slots[first:stop]
+                for number, some in _by_shard(chunks, spec.shard_chunks):
                     blobs.append(blob := storage.open(spec.shard_key(number)))
                     entries.append(
                         Trailer(blob, spec, number).locate(some)
@@ -145,6 +153,16 @@ class LocalChunks:
             finally:
                 for blob in blobs:
                     blob.close()
+
+
+def _by_shard(chunks: Indices, size: int) -> Iterator[tuple[int, Indices]]:
+    """Yield the number of each shard, and the places of these ascending chunks in it."""
+    while len(chunks):
+        number = chunks.item(0) // size
+        stop = (number + 1) * size
+        count = len(chunks) if chunks.item(-1) < stop else chunks.searchsorted(stop)
+        yield number, chunks[:count] - number * size
+        chunks = chunks[count:]
 
 
 def _most_open_shards(threads: int) -> int:
@@ -192,11 +210,16 @@ class ArrayReader:
             self.run(chunks[first:stop], part, consume, afresh=True)
 
 
-def read_chunk(storage: Storage, spec: ArraySpec, chunk: int) -> Array:
+def read_chunk(
+    storage: Storage, spec: ArraySpec, chunk: int, trailers: Trailers | None = None
+) -> Array:
     """Return the rows of a chunk, with those that pad the array's last one."""
     rows = new_chunks(spec, 1)
     decode = functools.partial(decode_chunks, spec, Output(spec, rows))
-    ArrayReader(storage, spec).run(np.array([chunk]), Selection.of_chunks(spec, chunk, 1), decode)
+    # One array for all four, as each call to NumPy is a fair part of a small chunk's time.
+    numbers = np.array([[chunk], [chunk * spec.chunk_rows], [0], [spec.chunk_rows]])
+    selection = Selection(numbers[1], numbers[2], numbers[3])
+    ArrayReader(storage, spec, trailers).run(numbers[0], selection, decode)
     return rows
 
 
@@ -218,7 +241,7 @@ class _ChunkCache(LRUCache):
         rows: Array | None = self.get(key)
         if rows is not None:
             return rows
-        rows = read_chunk(storage, spec, chunk)
+        rows = read_chunk(storage, spec, chunk, self.trailers)
         size = 512 + (sum(64 + len(text) for text in rows.flat) if spec.is_text else rows.nbytes)
         return self.setdefault(key, rows, size)
 

@@ -14,7 +14,13 @@ from featurestore._base.optional import is_instance
 from featurestore._base.rows import Array, Batch, Indices, Ragged, dense
 from featurestore._errors import ArgumentError, warn
 from featurestore._format.schema import ArraySpec
-from featurestore._plan.mixing import REMEDY, SAMPLE_ROWS, is_unmixed
+from featurestore._plan.mixing import (
+    FIRST_SAMPLE_ROWS,
+    REMEDY,
+    SAMPLE_ROWS,
+    is_clearly_mixed,
+    is_unmixed,
+)
 from featurestore._plan.plan import Order, Plan, balanced_positions, weighted_positions
 from featurestore._plan.view import View
 from featurestore._read.scan import check_labels, ragged_bytes, read_codes, scan_values
@@ -74,12 +80,15 @@ class Epochs:
             values = dense(reader.read_column(plan, np.sort(positions), labels))
             return Counter(values.ravel().tolist()).values()
 
-        first = plan.window(0).positions
+        first = plan.dealt(0)
         window, whole = (
             rng.choice(rows, min(rows, SAMPLE_ROWS), replace=False)
             for rows in (len(first), plan.rows)
         )
-        if is_unmixed(counts(first[window]), counts(whole)):
+        samples = first[window], whole
+        if is_clearly_mixed(*(counts(sample[:FIRST_SAMPLE_ROWS]) for sample in samples)):
+            return
+        if is_unmixed(*map(counts, samples)):
             warn(
                 f"{self.view.location}: the rows are sorted by {labels!r}, into more classes than "
                 f"this shuffle can mix, so a model will learn poorly from these batches. {REMEDY}"

@@ -100,7 +100,9 @@ def _fetch(
     """Return the stored bytes of ascending chunks of a shard, with one request at most for data."""
     rows = spec.rows_in(number)
     name = f"{storage.location} {spec.id.hex()} {number} {spec.author_of(number)} {rows}"
-    shard = _shards.setdefault((storage, name), _Shard(storage, spec, number), Trailer.memory(spec))
+    shard = _shards.setdefault(
+        (storage, name), _Shard(storage, spec, number), Trailer.memory(spec.shard_chunks)
+    )
     if not storage.cache and not is_like_labels(spec):
         return shard.fetch(slots)
     size, end = page_chunks(spec), -(-rows // spec.chunk_rows)

@@ -97,6 +97,7 @@ def test_indices_that_do_not_fit_in_memory_are_not_read_over_and_over(tmp_path_f
     path, x = tmp_path_factory.mktemp("indices") / "store", np.arange(96_000.0, dtype="f4")
     store = fst.write(path, x.reshape(-1, 4), chunk_size=16, compression="none")
     store.take(slice(9)).to_dask("x").compute(scheduler="sync")  # Imports read files too.
+    store["x"][[0, -1]]
     before = bytes_read()
     rows = np.concatenate(EPOCHS[way](store))
     stored = sum(file.stat().st_size for file in shard_files(path, "x"))
