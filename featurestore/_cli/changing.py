@@ -10,7 +10,7 @@ import numpy as np
 import featurestore as fst
 from featurestore._base.arguments import DEFAULT_MEMORY
 from featurestore._cli.inspecting import printable
-from featurestore._format.schema import TEXT
+from featurestore._format.schema import METRICS, TEXT
 from featurestore._storage.base import refuse_url
 from featurestore._store import view_of
 from featurestore._write.values import kind_of
@@ -136,4 +136,21 @@ def restore(store: str, name: str) -> None:
     _report(store, fst.restore(store, name))
 
 
-COMMANDS = (update, delete, rename, drop, attrs, tag, untag, restore)
+@click.command(short_help="Index a column for searching, or remove its indexes.")
+@_store
+@click.argument("column", default="x")
+@click.option("--metric", type=click.Choice(METRICS), default="cosine", show_default=True)
+@click.option("--explode", is_flag=True, help="Index a ragged column's items, and not its rows.")
+@click.option("--drop", "remove", is_flag=True, help="Remove all of the column's indexes.")
+@_memory
+def index(store: str, column: str, metric: str, explode: bool, remove: bool, memory: str) -> None:
+    """Build the index of COLUMN, by default x, for nearest(exact=False), audit and explore."""
+    if remove:
+        _report(store, fst.drop_index(store, column))
+    else:
+        _report(
+            store, fst.build_index(store, column, metric=metric, explode=explode, memory=memory)
+        )
+
+
+COMMANDS = (update, delete, rename, drop, attrs, tag, untag, restore, index)

@@ -9,6 +9,7 @@ from typing import Any
 
 from featurestore._base.arguments import format_size
 from featurestore._explore.markup import counted, printable, render
+from featurestore._format.schema import index_keys
 from featurestore._format.snapshot import Snapshot
 from featurestore._plan.view import View
 from featurestore._read.tags import held_bytes
@@ -52,6 +53,8 @@ class Summary:
 def store_summary(view: View) -> Summary:
     summary = _summary(view)
     first, *others = view.snapshots
+    if indexes := [] if others else _indexes(view):
+        summary = replace(summary, notes=(*summary.notes, f"Indexes: {', '.join(indexes)}."))
     each, together = ({}, 0) if others else held_bytes(first.storage)
     if not each:
         return summary
@@ -59,6 +62,17 @@ def store_summary(view: View) -> Summary:
     shown[:-_MOST_TAGS] = ["…"] * (len(shown) > _MOST_TAGS)
     note = f"Tags: {', '.join(shown)}. Beyond the store, they hold {format_size(together)} on disk."
     return replace(summary, notes=(*summary.notes, note))
+
+
+def _indexes(view: View) -> list[str]:
+    """Name the indexes that a view of one store would use. An object store lists none."""
+    snapshot, found = view.snapshots[0], []
+    for name in view.columns[:_MOST_COLUMNS]:
+        for metric, key in index_keys(snapshot.by_name[name].arrays[-1].name).items():
+            with suppress(OSError):
+                size = format_size(os.path.getsize(f"{snapshot.location}/{key}"))
+                found.append(f"{printable(name)} ({metric}, {size})")
+    return found
 
 
 def _summary(view: View) -> Summary:

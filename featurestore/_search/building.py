@@ -68,11 +68,11 @@ def build(change: Change, name: str, metric: str, *, items: bool) -> None:
         with closing(LocalBlob(file)) as blob:
             written = index.read_records(blob, len(head), len(view), quantizer.record)
             codes = Codes(quantizer, written)
-        effort = _tune(codes, queries, truth)
+        effort, recall = _tune(codes, queries, truth)
         files.write_at(file, end, [index.tail(quantizer, arrays, effort, crc)], final=True)
         storage.publish(file, key)
-    if progress:
-        note(f"The index finds {effort.recall:.1%} of the ten nearest to a sample of the rows.")
+    if progress and recall is not None:
+        note(f"The index finds {recall:.1%} of the ten nearest to a sample of the rows.")
 
 
 def drop(change: Change, name: str) -> None:
@@ -122,12 +122,12 @@ def _known_neighbors(
     return queries, np.where(counts, found, -1)
 
 
-def _tune(codes: Codes, queries: Array, truth: Indices) -> index.Effort:
-    """Find the least scanning and rescoring that keep nearly all of the true neighbours."""
+def _tune(codes: Codes, queries: Array, truth: Indices) -> tuple[index.Effort, float | None]:
+    """Find the least scanning and rescoring that keep nearly all true neighbours, and the share."""
     rows, (least, most) = len(codes.lists), _CANDIDATES
     counted = (truth >= 0) & (codes.lists[truth] != NO_LIST)
     if not counted.any():
-        return index.Effort(rows, min(least, rows), 1.0)
+        return index.Effort(rows, min(least, rows)), None
     which, neighbors = counted.nonzero()[0], truth[counted]
     order = codes.ranked_lists(codes.quantizer.projection.of_queries(queries))[0]
     before = np.empty_like(order)
@@ -140,4 +140,4 @@ def _tune(codes: Codes, queries: Array, truth: Indices) -> index.Effort:
     candidates = min(
         max(int(np.quantile(ranks, _RESCORED_SHARE)) + 1 if len(ranks) else most, least), rows
     )
-    return index.Effort(scanned, candidates, float((ranks < candidates).sum() / len(neighbors)))
+    return index.Effort(scanned, candidates), float((ranks < candidates).sum() / len(neighbors))

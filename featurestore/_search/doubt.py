@@ -25,13 +25,13 @@ from featurestore._search.passes import map_rows, map_windows
 from featurestore._search.projection import Projection
 
 _FOLDS = 5
-_AXES = 256
+_AXES = 512
 _AXES_ROWS = 8192
-_CS = (0.1, 1.0, 10.0, 100.0, 1000.0)
+_CS = (0.03, 0.3, 3.0, 30.0, 300.0)
 # With more classes than this, only the neighbours vote.
 _MOST_CLASSES = 1000
-# A row of the sample is held in float32, copied for a fold, and perhaps widened by scikit-learn.
-_VALUE_BYTES = 16
+# A row of the sample is held in float16, and copied for a fold in that and in float32.
+_VALUE_BYTES = 8
 _CLASS_BYTES = 24
 
 
@@ -154,9 +154,14 @@ class _Linear(NamedTuple):
         labelled = codes[order] >= 0
         chosen = np.argsort(ranks[labelled], kind="stable")[: max(room, _FOLDS * classes)]
         learned = np.sort(order[labelled][chosen])
-        x, y = map_rows(view.take(learned), name, projection, reading), codes[learned]
-        # A wild row would decide the fit by itself.
-        x /= np.maximum(np.sqrt(np.einsum("ij,ij->i", x, x)) / 10, 1)[:, None]
+
+        def shortened(rows: Array) -> Array:
+            """A wild row would decide the fit by itself."""
+            points = projection(rows)
+            points /= np.maximum(np.linalg.norm(points, axis=1, keepdims=True) / 10, 1)
+            return points.astype(np.float16)
+
+        x, y = map_rows(view.take(learned), name, shortened, reading), codes[learned]
         self = cls(
             projection,
             folds,
@@ -175,9 +180,9 @@ class _Linear(NamedTuple):
     def _fit_fold(self, fold: int, x: Array, y: Indices, strength: float | None) -> float:
         """Fit one fold. With no `strength`, raise C for as long as its held-out rows gain."""
         held = self.folds[self.learned] == fold
-        train, known, best = x[~held], np.unique(y[~held]), -np.inf
-        # Whitening makes the fit take a few steps where it would take hundreds.
-        spread = np.sqrt(np.einsum("ij,ij->j", train, train) / max(len(train), 1) + 1e-4)
+        train, known, best = x[~held].astype(np.float32), np.unique(y[~held]), -np.inf
+        # Whitening halfway takes few steps to fit, and still shrinks the weak components most.
+        spread = (np.einsum("ij,ij->j", train, train) / max(len(train), 1) + 1e-8) ** 0.25
         train /= spread
         model = LogisticRegression(warm_start=True, max_iter=100, tol=1e-3)
         for each in _CS if strength is None else [strength]:
@@ -189,7 +194,7 @@ class _Linear(NamedTuple):
             if len(known) > 1:
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore", ConvergenceWarning)
-                    model.set_params(C=each / 100).fit(train, y[~held])
+                    model.set_params(C=each).fit(train, y[~held])
                 fitted = known[-len(model.coef_) :]
                 coef[:, fitted], intercept[fitted] = (model.coef_ / spread).T, model.intercept_
             given = special.softmax(x[held] @ coef + intercept, 1)[np.arange(held.sum()), y[held]]

@@ -58,11 +58,10 @@ class Source(NamedTuple):
 
 @dataclass(frozen=True)
 class Effort:
-    """How many rows a search for ten scans and rescores, and the recall that this gave."""
+    """How many rows a search for ten scans and rescores."""
 
     scanned: int
     candidates: int
-    recall: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -232,7 +231,7 @@ def _load(blob: Blob, size: int, arrays: tuple[ArraySpec, ...], metric: str) -> 
     quantizer = Quantizer(Projection(metric, *parts[:3]), *parts[3:])
     scanned, candidates = (within(footer[key], 1, rows) for key in ("scanned", "candidates"))
     codes = Codes(quantizer, read_records(blob, at, rows, record))
-    return Index(codes, sources, Effort(scanned, candidates, float(footer["recall"])))
+    return Index(codes, sources, Effort(scanned, candidates))
 
 
 def _source(document: dict[str, Any]) -> Source:

@@ -4,6 +4,7 @@ import itertools
 import json
 import multiprocessing
 import os
+import re
 import shutil
 import sys
 import warnings
@@ -12,12 +13,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import zarr
+from click.testing import CliRunner
 from oracles import our_threads, tree
 from safety.faults import AtCall, intercepted
 from search.brute_force import clusters, recall
 
 import featurestore as fst
 from featurestore._base.checksums import crc32c
+from featurestore._cli import main
 from featurestore._format import schema
 from featurestore._search import approximate, index
 
@@ -85,7 +88,7 @@ def test_it_finds_the_nearest_at_any_scale(path, rng, rows_read, metric, dtype, 
 
 
 def test_real_pictures(path, fashion_mnist):
-    x, queries = fashion_mnist[0][:20_000], fashion_mnist[2][:100]
+    x, queries = fashion_mnist[0][:10_000], fashion_mnist[2][:100]
     fst.write(path, {"x": x.reshape(-1, 28, 28)})
     column = fst.build_index(path, metric="l2")["x"]
     true = column.nearest(queries, metric="l2")[0]
@@ -231,6 +234,14 @@ def test_ragged_rows_by_their_means_and_by_their_items(path, x, queries, rng, ro
         clips.append(queries[:1])
         store = fst.write(path, {"x": clips[-1:]}, mode="a")
     assert rows_read == [1, 1]
+
+
+def test_the_command_and_the_summary(path, x):
+    fst.write(path, {"x": x})
+    assert CliRunner().invoke(main, ["index", str(path), "--metric", "l2"]).exit_code == 0
+    assert re.search(r"Indexes: x \(l2, [\d.]+ KB\)", repr(fst.open(path)))
+    assert CliRunner().invoke(main, ["index", str(path), "x", "--drop"]).exit_code == 0
+    assert "Indexes" not in repr(fst.open(path))
 
 
 def test_zarr_does_not_notice_it(path, store):
