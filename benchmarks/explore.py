@@ -8,10 +8,16 @@ pandas, matplotlib and scikit-learn imported beforehand, as in a notebook, and o
 A plain read is a loop over `batches` of the one column, 2 million values each. `nearest` is
 compared with it on the large store, and on smaller, uncompressed ones that read much faster. Those
 times are the best of three. Memory is the rise in peak resident memory during the call.
+
+The map is of the million tokens of `features.py`, in JupyterLab and headless Chromium, whose WebGL
+runs in software on the same cores as the kernel. "Drawn" is from running the cell until the last
+point is painted, with libraries loaded: the median of three, each after a plain read in the same
+kernel. A click is timed in the page until its table shows. `--map` measures only these.
 """
 
 import argparse
 import io
+import sys
 import tempfile
 from pathlib import Path
 
@@ -23,6 +29,37 @@ import featurestore as fst
 WIDTH = 2048
 BLOCK_VALUES = 1 << 23
 CLASSES = 1000
+DATA = Path(__file__).parent / "data"
+
+# Each gives the seconds from an action until the page shows its result.
+UNTIL = """const until = async (began, done) => {
+    while (!done()) await new Promise((resolve) => setTimeout(resolve, 10));
+    return (performance.now() - began) / 1000;
+};"""
+DRAW = f"""async ([cell, rows]) => {{ {UNTIL}
+    const notebook = jupyterapp.shell.currentWidget.content, began = performance.now();
+    notebook.activeCellIndex = 1;
+    notebook.activeCell.model.sharedModel.setSource(cell);
+    const before = document.querySelector(".featurestore-scatter");
+    jupyterapp.commands.execute("notebook:run-cell");
+    const drawn = () => document.querySelector(`[data-drawn="${{rows}}"]`) ?? before;
+    return until(began, () => drawn() !== before);
+}}"""
+AWAIT_CLICK = f"""() => {{ {UNTIL}
+    const table = () => document.querySelector(".featurestore-selection table"), before = table();
+    window.answered = new Promise((resolve) => addEventListener("pointerup", () => {{
+        resolve(until(performance.now(), () => table() && table() !== before));
+    }}, {{ once: true, capture: true }}));
+}}"""
+KERNEL = """async (code) => {
+    const { kernel } = jupyterapp.shell.currentWidget.sessionContext.session;
+    const reply = await kernel.requestExecute({ code, user_expressions: { out: "seconds" } }).done;
+    if (reply.content.status !== "ok") throw new Error(reply.content.evalue);
+    return Number(reply.content.user_expressions.out.data["text/plain"]);
+}"""
+READ = f"""began = time.perf_counter()
+for _ in store.select("x").batches({2 * MB} // store["x"].shape[1]): pass
+seconds = time.perf_counter() - began"""
 
 
 def make_store(path, rows, *, width=WIDTH, sparse=True, **options):
@@ -93,12 +130,64 @@ def run(call, path, memory="256MB", *, imported=True, repeats=1):
     return min(r.seconds for r in results), max(r.added_mb for r in results)
 
 
+def time_map(folder, rows):
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    from browser import notebook_page
+
+    x, words = (np.load(DATA / name, mmap_mode="r") for name in ("tokens.npy", "token-words.npy"))
+    fst.write(folder / "tokens.zarr", {"x": x[:rows], "word": words[:rows]})
+    cells = [
+        "import time, featurestore as fst\nstore = fst.open('tokens.zarr')",
+        "explorer = store.take(slice(100)).explore()\nexplorer",
+    ]
+    with notebook_page(folder, cells, viewport={"width": 1500, "height": 1000}) as page:
+        page.locator("[data-drawn]").wait_for()
+        table = []
+        for name, color in (("none", None), ("word", "word")):
+            cell = f"began = time.perf_counter()\nexplorer = store.explore(sample=None, {color=})"
+            cell += "\nseconds = time.perf_counter() - began\nexplorer"
+            runs = []
+            for _ in range(3):
+                read = page.evaluate(KERNEL, f"explorer.close()\n{READ}")
+                runs.append((read, page.evaluate(DRAW, [cell, rows]), page.evaluate(KERNEL, "")))
+            read, drawn, kernel = np.median(runs, 0)
+            times = (f"{t:.2f} s" for t in (read, kernel, drawn))
+            table.append([f"{rows:,}", name, *times, f"{drawn / read:.1f}x", "at most 3x"])
+        header = ["Points", "Colour", "Plain read", "In the kernel", "Drawn", "Ratio", "Target"]
+        print_table(header, table)
+
+        def clicks(name):
+            times = []
+            for step in range(7):
+                page.evaluate(AWAIT_CLICK)
+                position = {"x": 150 + 25 * step, "y": 300}
+                page.locator(".featurestore-scatter").click(position=position)
+                times.append(page.evaluate("answered"))
+            return [name, f"{times[0]:.2f} s", f"{np.median(times[1:]):.2f} s", "under 1 s"]
+
+        table = []
+        for name, ticked in (("A sample", False), ("All rows, exactly", True)):
+            page.evaluate(KERNEL, "explorer._on_action('clear', '')")
+            page.get_by_label("Search all rows").set_checked(ticked)
+            table.append(clicks(name))
+        fst.build_index(folder / "tokens.zarr", "x")
+        table.append(clicks("All rows, through the index"))
+        print_table(["A click searches", "First", "Median of the next six", "Target"], table)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="use a tiny store")
-    quick = parser.parse_args().quick
+    parser.add_argument("--map", action="store_true", help="measure only the widget's map")
+    arguments = parser.parse_args()
+    quick = arguments.quick
     rows = (64 * MB if quick else 10 * 1024 * MB) // (4 * WIDTH)
-    print(f"{machine()}. {rows:,} rows of {WIDTH:,} float32.\n")
+    print(f"{machine()}.\n")
+    with tempfile.TemporaryDirectory() as folder:
+        time_map(Path(folder), 30_000 if quick else 1_000_000)
+    if arguments.map:
+        return
+    print(f"{rows:,} rows of {WIDTH:,} float32.\n")
     with tempfile.TemporaryDirectory() as folder:
         large = Path(folder, "large.zarr")
         make_store(large, rows)

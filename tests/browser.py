@@ -13,7 +13,7 @@ from oracles import wait_until
 from playwright.sync_api import expect, sync_playwright
 
 CHROMIUM_FLAGS = [
-    "--use-angle=swiftshader",
+    "--disable-gpu",
     "--enable-unsafe-swiftshader",
     "--disable-quic",
     "--no-first-run",

@@ -1,7 +1,7 @@
 """A column's rows, or a sample of them, placed in two dimensions."""
 
+import threading
 from collections.abc import Callable
-from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,8 @@ from featurestore._base.rows import Array, Indices
 from featurestore._errors import ArgumentError, ArgumentTypeError, TooLargeError
 from featurestore._explore.markup import counted, printable, sample_note
 from featurestore._plan.view import View
-from featurestore._read.scan import scan
 from featurestore._search import features
+from featurestore._search.passes import map_rows
 
 # To place every row, a projection is fitted to this many.
 _FITTED_ROWS = 5000
@@ -106,15 +106,13 @@ def standardizer(points: Array) -> _Projection:
 def _project_all(
     view: View, name: str, project: _Projection, fitted: Array, memory: int, *, progress: bool
 ) -> Array:
-    points, done, standardize = np.empty((len(view), 2), np.float32), 0, standardizer(fitted)
-    label = "Projecting" if progress else None
-    blocks = scan(view.select([name]), memory, label=label)
-    with closing(blocks), np.errstate(invalid="ignore", over="ignore"):
-        for block in blocks:
-            rows = features.as_matrix(block[name])
-            points[done : done + len(rows)] = standardize(project(rows))
-            done += len(rows)
-    return points
+    standardize = standardizer(fitted)
+
+    def place(rows: Array) -> Array:
+        with np.errstate(invalid="ignore", over="ignore"):
+            return standardize(project(rows))
+
+    return map_rows(view, name, place, memory, "Projecting" if progress else None)
 
 
 def _reduce(
@@ -132,12 +130,15 @@ def _reduce(
         raise ArgumentError(f"{method} cannot place rows that it was not fitted to, but {advice}")
     # A copy, since the user's own may be fitted to all rows and still in use.
     model = reducer if is_function else clone(reducer, safe=False)
+    # Nothing says that it is safe on several of the pass's threads at once.
+    one_thread = threading.Lock()
 
     def project(rows: Array) -> Array:
         points, finite = np.full((len(rows), 2), np.nan), features.finite_rows(rows)
         if finite.any():
             transform = model if is_function else model.transform
-            points[finite] = _apply(transform, rows[finite].astype(dtype, copy=False))
+            with one_thread:
+                points[finite] = _apply(transform, rows[finite].astype(dtype, copy=False))
         return points
 
     if not (reusable and is_function):

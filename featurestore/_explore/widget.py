@@ -17,11 +17,14 @@ from featurestore._explore import panels
 from featurestore._explore.colors import SCORES, Numbers, Source, check_color, coloring
 from featurestore._explore.embedding import Embedding, embed, standardizer
 from featurestore._explore.legend import Legend
-from featurestore._explore.markup import counted, printable, sample_note
+from featurestore._explore.markup import counted, printable
+from featurestore._explore.neighbors import neighbors
 from featurestore._explore.scatter import Panel, Scatter
+from featurestore._format.schema import METRICS
 from featurestore._plan.view import View
 from featurestore._search import features
-from featurestore._search.nearest import check_metric, nearest
+from featurestore._search.index import has_index
+from featurestore._search.nearest import check_metric
 
 # Without an index, a click searches a whole column up to this size. Past it, a sample unless asked.
 _QUICK_BYTES = 1 << 30
@@ -72,7 +75,7 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
         numeric = [name for name in view.columns if features.is_numeric(view.spec(name))]
         self._column = _menu("Column", numeric, column)
         self._color = _menu("Colour", ["", *self._sources], first_color)
-        self._metric = _menu("Metric", ["cosine", "l2"], metric)
+        self._metric = _menu("Metric", list(METRICS), metric)
         self._everywhere = ipywidgets.Checkbox(description="Search all rows", indent=False)
         self._everywhere.layout.width = "auto"
         self._scatter, self._key, self._table = Scatter(), Panel(), Panel()
@@ -133,6 +136,7 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
         name, before, self._selected = self._column.value, self._selected, _Selection()
         self._scatter.place(self._scatter.points[:0], ("", ""))
         self._everywhere.value = len(self._view) * self._view.row_bytes(name) <= _QUICK_BYTES
+        self._offer_scope()
         self._key.value, self._table.value = "", panels.message("Projecting…")
         embedding = self._embedding(name)
         self._scatter.place(embedding.points, embedding.axes)
@@ -165,33 +169,23 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
             self._select(self._selected)
 
     def _pick(self, position: int) -> None:
-        view, name, metric = self._view, self._column.value, self._metric.value
-        sample = self._embedding(name).sample
-        everywhere = self._everywhere.value or len(sample) == len(view)
-        query = features.row_matrix(view, name, position)[0]
+        name, metric = self._column.value, self._metric.value
+        sample = None if self._everywhere.value else self._embedding(name).sample
         self._table.value = panels.message("Searching…")
-        found, distances = nearest(
-            view if everywhere else view.take(sample),
-            name,
-            query.reshape(view.spec(name).values.row_shape),
-            self._k + 1,
-            metric,
-            self._memory,
-            progress=False,
-        )
-        found = found if everywhere else sample[found]
-        others = np.flatnonzero(found != position)[: self._k]
-        among, advice = f"all {counted(len(view), 'row')} (exact search)", ""
-        if not everywhere:
-            among = f"a {sample_note(len(sample), len(view))}"
-            advice = "Tick “Search all rows” to read the whole column, or run fst.build_index."
-        text = f"Row {position} and its {len(others)} nearest by {metric}, in {among}"
-        positions = np.append(position, found[others])
-        self._select(_Selection(positions, (text, advice), np.append(0.0, distances[others])))
+        found = neighbors(self._view, name, position, self._k, metric, sample, self._memory)
+        self._select(_Selection(found.positions, (found.heading, found.advice), found.distances))
+        self._offer_scope()
 
     def _pick_again(self) -> None:
+        self._offer_scope()
         if self._selected.distances is not None:
             self._pick(int(self._selected.positions[0]))
+
+    def _offer_scope(self) -> None:
+        """A sound index always searches all rows, so beside one the checkbox is hidden."""
+        indexed = has_index(self._view, self._column.value, self._metric.value)
+        _, advice = self._selected.heading
+        self._everywhere.layout.display = "none" if indexed and not advice else None
 
     def _select_region(self, where: str, corners: list[list[float]]) -> None:
         """Select the points that the legend shows, within `corners` if there are any."""

@@ -5,6 +5,7 @@ import io
 import json
 import re
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -15,7 +16,7 @@ from sklearn.decomposition import PCA
 from sklearn.manifold import TSNE
 
 import featurestore as fst
-from featurestore._explore import colors, embedding, widget
+from featurestore._explore import colors, embedding, neighbors, widget
 
 ROWS = 600
 EVERYWHERE = [[-99, -99], [99, -99], [99, 99], [-99, 99]]
@@ -234,13 +235,39 @@ def test_the_table_shows_every_value_whole(path, rng):
     assert explorer._table.value.count('class="picture"') == 1
 
 
+@pytest.mark.damages_store
+def test_a_click_uses_an_index_if_there_is_a_sound_one(store, path, x, monkeypatch):
+    monkeypatch.setattr(widget, "_QUICK_BYTES", 100)
+    explorer = store.take(slice(100, None)).explore(sample=None, k=3, metric="l2")
+    explorer.pick(7)
+    assert "a sample of 200 of 500" in explorer._table.value
+    assert "fst.build_index" in explorer._table.value
+
+    before = set(path.rglob("*"))
+    fst.build_index(path, "x", metric="l2")
+    explorer.pick(7)
+    assert "all 500 rows, through the index" in explorer._table.value
+    expected = np.linalg.norm(x[100:] - x[107], axis=1).argsort()[:4]
+    assert explorer.positions.tolist() == expected.tolist()
+
+    explorer._everywhere.value, explorer._metric.value = True, "dot"
+    assert "by dot, in all 500 rows, by exact search" in explorer._table.value
+    assert float(table(explorer)["distance"][0]) == pytest.approx(-x[107] @ x[107], rel=1e-3)
+
+    for file in filter(Path.is_file, set(path.rglob("*")) - before):
+        file.write_bytes(b"damaged" * 100)
+    explorer._metric.value = "l2"
+    assert "index was not used" in explorer._table.value
+    assert explorer.positions.tolist() == expected.tolist()
+
+
 def test_an_interrupt_leaves_no_waiting_message(store, monkeypatch):
     def interrupt(*arguments, **options):
         raise KeyboardInterrupt
 
     explorer = store.explore()
     with monkeypatch.context() as patch:
-        patch.setattr(widget, "nearest", interrupt)
+        patch.setattr(neighbors, "nearest", interrupt)
         with pytest.raises(KeyboardInterrupt):
             explorer.pick(0)
         assert "Interrupted" in explorer._table.value

@@ -1,4 +1,4 @@
-// Two ways to put points on a canvas: WebGL, and plain pixels for a browser without it.
+// Two ways to put points on a canvas: WebGL, and plain pixels where that is missing or slow.
 //
 // `begin(scene)` clears the canvas, and `draw(start, stop)` adds those points and waits for them.
 // A scene has `points` (x and y of each), `shades` (a byte each), `scale` and `offset` (from a point
@@ -32,9 +32,20 @@ void main() {
   pixel = vec4(color.rgb, 1) * alpha;
 }`;
 
-function webglPainter(canvas) {
+// With no graphics card a browser emulates WebGL, which is far slower than setting the pixels.
+const EMULATORS = /swiftshader|llvmpipe|softpipe|basic render/i, MOST_EMULATED = 100_000;
+
+// Return null if WebGL should not draw this many points. The canvas is then of no further use.
+function webglPainter(canvas, count) {
   const gl = canvas.getContext("webgl2", { antialias: false, preserveDrawingBuffer: true });
   if (!gl) return null;
+  // A page may have only a few contexts.
+  const close = () => gl.getExtension("WEBGL_lose_context")?.loseContext();
+  const renderer = gl.getExtension("WEBGL_debug_renderer_info")?.UNMASKED_RENDERER_WEBGL;
+  if (count > MOST_EMULATED && EMULATORS.test(gl.getParameter(renderer ?? gl.RENDERER))) {
+    close();
+    return null;
+  }
   const program = gl.createProgram();
   for (const [kind, source] of [[gl.VERTEX_SHADER, VERTEX], [gl.FRAGMENT_SHADER, FRAGMENT]]) {
     const shader = gl.createShader(kind);
@@ -85,8 +96,7 @@ function webglPainter(canvas) {
       gl.drawArrays(gl.POINTS, start, stop - start);
       gl.readPixels(0, 0, 1, 1, gl.RGBA, gl.UNSIGNED_BYTE, new Uint8Array(4));
     },
-    // A page may have only a few contexts.
-    close: () => gl.getExtension("WEBGL_lose_context")?.loseContext(),
+    close,
   };
 }
 

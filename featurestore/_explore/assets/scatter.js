@@ -81,7 +81,8 @@ function render({ model, el }) {
   let saved = {}, whole = {}, layers = null;
   // The camera's centre is in shares of the points' bounds.
   let camera = { centre: [0.5, 0.5], zoom: 1 }, tool = "pan", drag = null;
-  let canvas = find("canvas"), painter = webglPainter(canvas), scene = null;
+  let canvas = find("canvas"), scene = null;
+  let painter = webglPainter(canvas, model.get("saved").points?.count ?? 0);
   let frame = 0, pointsPerFrame = 100_000, resting = 0, hovered = null, scrolledAt = -Infinity;
 
   function withoutWebgl() {
@@ -165,7 +166,7 @@ function render({ model, el }) {
     };
     status.textContent = count < points.count
       ? `${count.toLocaleString("en")} points until the kernel sends the rest`
-      : painter.name === "pixels" ? "Drawn without WebGL" : "";
+      : "";
     painter.begin(scene);
     drawFrom(0);
   }
@@ -298,8 +299,8 @@ function render({ model, el }) {
     } else if (content.hover === hovered?.point) showCard(content.card);
   });
   // A browser takes contexts away when a page has too many, or when its driver restarts.
-  canvas.addEventListener("webglcontextlost", withoutWebgl);
-  if (!painter) withoutWebgl();
+  if (painter) canvas.addEventListener("webglcontextlost", withoutWebgl);
+  else withoutWebgl();
   const resized = new ResizeObserver(redraw);
   resized.observe(area);
   readSaved();

@@ -1,0 +1,60 @@
+"""The search behind a click on the map: through an index, in all rows, or in a sample."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from featurestore._base.rows import Array, Indices
+from featurestore._errors import CorruptStoreError, MissingDependencyError
+from featurestore._explore.markup import counted, printable, sample_note
+from featurestore._plan.view import View
+from featurestore._search.approximate import build_call
+from featurestore._search.features import row_matrix
+from featurestore._search.index import has_index
+from featurestore._search.nearest import nearest
+
+
+@dataclass(frozen=True)
+class Neighbors:
+    """A row and then its nearest. `heading` says which search ran; `advice` how to do better."""
+
+    positions: Indices
+    distances: Array
+    heading: str
+    advice: str
+
+
+def neighbors(
+    view: View, name: str, position: int, k: int, metric: str, sample: Indices | None, memory: int
+) -> Neighbors:
+    """Search through the column's index; without one, in `sample`, or with None in all rows."""
+    query = row_matrix(view, name, position)[0].reshape(view.spec(name).values.row_shape)
+    everything, advice = f"all {counted(len(view), 'row')}", ""
+
+    def search(rows: Indices | None, among: str, *, exact: bool = True) -> Neighbors:
+        searched = view if rows is None else view.take(rows)
+        found, distances = nearest(
+            searched, name, query, k + 1, metric, memory, progress=False, exact=exact
+        )
+        found = found if rows is None else rows[found]
+        others = np.flatnonzero(found != position)[:k]
+        own = -np.square(query, dtype=np.float64).sum() if metric == "dot" else 0.0
+        return Neighbors(
+            np.append(position, found[others]),
+            np.append(own, distances[others]),
+            f"Row {position} and its {len(others)} nearest by {metric}, in {among}",
+            advice,
+        )
+
+    if has_index(view, name, metric):
+        try:
+            return search(None, f"{everything}, through the index", exact=False)
+        except (CorruptStoreError, MissingDependencyError) as error:
+            advice = f"The index was not used. {printable(error, 2000)}"
+    if sample is None or len(sample) == len(view):
+        return search(None, f"{everything}, by exact search")
+    advice = advice or (
+        "Tick “Search all rows” to read the whole column. For a quick search of all rows, run "
+        f"{build_call(view, name, metric)}."
+    )
+    return search(sample, f"a {sample_note(len(sample), len(view))}")
