@@ -24,6 +24,8 @@ from featurestore._search.features import as_matrix
 _AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}
 # A heat map has at most about this many cells a side, and a grid this many pixels.
 _SIDE = 1024
+# The characters of captions that fit across a grid.
+_LINE = 120
 NAMED_BARS = 30
 # No eye can match more colours than this to a legend.
 _LEGEND_CLASSES = 20
@@ -200,19 +202,23 @@ def grid(ax: Any, view: View, names: list[str], side: str, note: str, memory: in
     """Draw each row of a view of one column as a picture, with its name above."""
     (name,) = view.columns
     spec, across = view.spec(name), min(max(math.ceil(math.sqrt(2 * len(view))), 8), len(view))
+    tallest = 4.5
+    # A few pictures can spare the room for long names.
+    if len(view) <= 48 and (fitting := max(_LINE // max(*map(len, names), 1), 5)) < across:
+        across, tallest = fitting, 14
     most, down = max(_SIDE // across, 1), -(-len(view) // across)
     rows = _each_row(view, memory)
     images = pictures.to_rgb(np.stack([pictures.as_image(row, spec, most) for row in rows]))
     height, width = images.shape[1:3]
     cell = (height + max(round(0.25 * width), 1), width + max(round(0.06 * width), 1))
     sheet = np.zeros((down * cell[0], across * cell[1], 4), np.uint8)
-    ax = _axes(ax, (7.5, min(7.2 * sheet.shape[0] / sheet.shape[1], 4.5) + 0.9))
+    ax = _axes(ax, (7.5, min(7.2 * sheet.shape[0] / sheet.shape[1], tallest) + 0.9))
     for number, (image, caption) in enumerate(zip(images, names, strict=True)):
         top, left = (number // across + 1) * cell[0] - height, number % across * cell[1]
         sheet[top : top + height, left : left + width] = np.insert(image, 3, 255, axis=2)
         if across <= 16:
             place = (left + width / 2 - 0.5, top - 0.5)
-            text = printable(caption, 120 // across)
+            text = printable(caption, _LINE // across)
             ax.text(*place, text, ha="center", va="bottom", fontsize="x-small", **_AS_TYPED)
     ax.imshow(sheet, interpolation="nearest")
     ax.set(xticks=[], yticks=[], frame_on=False)

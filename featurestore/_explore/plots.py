@@ -7,7 +7,7 @@ import numpy as np
 
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size, whole_number
 from featurestore._base.optional import require
-from featurestore._base.rows import Array
+from featurestore._base.rows import Array, Indices
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._explore import drawing, pictures
 from featurestore._explore.colors import check_color, coloring
@@ -135,7 +135,7 @@ class Plots:
         column: str = "x",
         *,
         indices: Any = None,
-        label: str | None = None,
+        label: Any = None,
         images: bool | None = None,
         sample: int = 32,
         seed: int | None = 0,
@@ -149,7 +149,8 @@ class Plots:
         indices
             The positions to show, in place of a sample; at most 1,024.
         label
-            A column to name the rows by, in place of their positions.
+            What to name the rows by, in place of their positions: a column, or a name for each
+            of `indices`.
         images
             Whether rows are images. By default they are if they are roughly square, with one,
             three or four channels first or last, or with none.
@@ -169,13 +170,13 @@ class Plots:
             note = f"{len(positions):,} chosen of {counted(len(view), 'row')}"
         if not 0 < len(positions) <= _MOST_ROWS:
             raise ArgumentError(f"A plot shows 1 to {_MOST_ROWS:,} rows, not {len(positions):,}.")
-        names = positions if label is None else features.labels_at(view, label, positions, "label")
+        side, names = _row_names(view, label, positions, chosen=indices is not None)
         as_grid = pictures.holds_images(spec) if images is None else images
         return (drawing.grid if as_grid else drawing.heat_map)(
             ax,
             view.select([column]).take(positions),
             list(map(str, names)),
-            "row" if label is None else printable(label, 40),
+            printable(side, 40),
             note,
             parse_size(memory),
         )
@@ -203,6 +204,22 @@ class Plots:
         if ax is not None and not isinstance(ax, axes):
             raise ArgumentTypeError(f"ax must be one matplotlib Axes, not a {type(ax).__name__}.")
         return self._view
+
+
+def _row_names(view: View, label: Any, positions: Indices, *, chosen: bool) -> tuple[str, Array]:
+    """Return what rows are named by, and each one's name."""
+    if label is None:
+        return "row", positions
+    if isinstance(label, str):
+        return label, features.labels_at(view, label, positions, "label")
+    names = np.asarray(label, object)
+    if not chosen or names.shape != positions.shape:
+        given = f"{len(positions):,} indices" if chosen else "no indices"
+        raise ArgumentError(
+            f"{view.location}: label is a column's name, or a name for each of indices=. This has "
+            f"shape {names.shape}, with {given}."
+        )
+    return str(getattr(label, "name", None) or "label"), names
 
 
 def _count(parts: list[Array], bins: int) -> tuple[Array, Array]:

@@ -200,6 +200,18 @@ def test_rows_show_their_values(path, rng):
     np.testing.assert_array_equal(cells("photo")[-8:, :10, :3], photos[7].transpose(1, 2, 0))
 
 
+def test_rows_take_a_name_for_each_index(path, rng):
+    plot = fst.write(path, {"x": rng.random((20, 8, 8))}).plot
+    names = [f"Pullover → T-shirt {i}" for i in range(12)]
+    ax = plot.rows(indices=range(12), label=names)
+    assert set(names) <= set(drawn_texts(ax))
+    boxes = [text.get_window_extent() for text in ax.texts]
+    assert [box.count_overlaps(boxes) for box in boxes] == [1] * 12
+    for options in ({"indices": [0, 1]}, {"sample": 12}):
+        with pytest.raises(fst.FeatureStoreError, match="a name for each of indices"):
+            plot.rows(label=names, **options)
+
+
 @pytest.mark.parametrize("rows", [[1], [0, 1, 2, 3]])
 def test_awkward_columns_are_drawn(path, rows):
     columns = {
