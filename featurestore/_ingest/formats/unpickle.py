@@ -17,7 +17,7 @@ import math
 import pickle
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, BinaryIO, ClassVar, Self
+from typing import Any, BinaryIO, ClassVar
 
 import numpy as np
 
@@ -196,7 +196,7 @@ class Unpickler(_Base):  # type: ignore[misc]
         """Run the pickle, which leaves its record on the stack.
 
         Yield the dict at the bottom of the stack whenever it gains entries. Any that the caller
-        removes are forgotten, if `forget_unused` was called.
+        removes are forgotten, unless the pickle uses them again.
         """
         if (harmless := skim.take_if_harmless(self._file)) is None:
             yield from self._interpret()
@@ -205,6 +205,8 @@ class Unpickler(_Base):  # type: ignore[misc]
         self.count(self.stack[-1])
 
     def _interpret(self) -> Iterator[dict[Any, Any]]:
+        # A pickle asks for all its objects to be kept, and uses few of them again.
+        self._used = skim.referenced(self._file)
         read, dispatch = self._file.read, self.dispatch
         while (code := read(1)) != pickle.STOP:
             if not code:
@@ -214,11 +216,6 @@ class Unpickler(_Base):  # type: ignore[misc]
             instruction(self)
             if code in _SETTING and not self.metastack and len(self.stack) == 1:
                 yield self.stack[0]
-
-    def forget_unused(self) -> Self:
-        """Keep only objects that are referred to again. A pickle asks for all to be kept."""
-        self._used = skim.referenced(self._file)
-        return self
 
     def read(self, size: int) -> bytes:
         if size > 255:
@@ -313,19 +310,19 @@ class _Native(pickle.Unpickler):
 
 def record_or_entries(start: Callable[[], Unpickler]) -> Any:
     """Return a pickle's record. A dict with too many entries for columns is not held, but rerun."""
-    unpickler = start()
-    if all(len(entries) <= MAX_COLUMNS for entries in unpickler.run()):
-        return unpickler.stack[-1]
-    unpickler, count = start().forget_unused(), 0
+    unpickler, count, many = start(), 0, None
     for entries in unpickler.run():
-        unpickler.count(entries)
-        count += len(entries)
-        entries.clear()
-    if unpickler.stack[-1] is not entries:
+        if count or len(entries) > MAX_COLUMNS:
+            unpickler.count(entries)
+            count, many = count + len(entries), entries
+            entries.clear()
+    if not count:
+        return unpickler.stack[-1]
+    if unpickler.stack[-1] is not many:
         return start().load()
 
     def scan() -> Iterator[tuple[str, Callable[[], Any]]]:
-        for entries in start().forget_unused().run():
+        for entries in start().run():
             yield from ((name, functools.partial(entries.get, name)) for name in entries)
             entries.clear()
 
