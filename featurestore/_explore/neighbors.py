@@ -48,11 +48,11 @@ def neighbors(
 
     if has_index(view, name, metric):
         try:
-            return search(None, f"{everything}, through the index", exact=False)
+            return search(None, f"{everything} (by the index)", exact=False)
         except (CorruptStoreError, MissingDependencyError) as error:
             advice = f"The index was not used. {printable(error, 2000)}"
     if sample is None or len(sample) == len(view):
-        return search(None, f"{everything}, by exact search")
+        return search(None, f"{everything} (exact)")
     advice = advice or (
         "Tick “Search all rows” to read the whole column. For a quick search of all rows, run "
         f"{build_call(view, name, metric)}."

@@ -246,12 +246,12 @@ def test_a_click_uses_an_index_if_there_is_a_sound_one(store, path, x, monkeypat
     before = set(path.rglob("*"))
     fst.build_index(path, "x", metric="l2")
     explorer.pick(7)
-    assert "all 500 rows, through the index" in explorer._table.value
+    assert "all 500 rows (by the index)" in explorer._table.value
     expected = np.linalg.norm(x[100:] - x[107], axis=1).argsort()[:4]
     assert explorer.positions.tolist() == expected.tolist()
 
     explorer._everywhere.value, explorer._metric.value = True, "dot"
-    assert "by dot, in all 500 rows, by exact search" in explorer._table.value
+    assert "by dot, in all 500 rows (exact)" in explorer._table.value
     assert float(table(explorer)["distance"][0]) == pytest.approx(-x[107] @ x[107], rel=1e-3)
 
     for file in filter(Path.is_file, set(path.rglob("*")) - before):
