@@ -274,7 +274,10 @@ def test_compiled_and_scripted_models(tmp_path):
 
     mask = (torch.arange(4) < 3).expand(10, 4)
     dataset = TensorDataset(X, mask, torch.arange(10))
-    models = torch.compile(Masked(), backend="eager"), torch.jit.trace(Masked(), (X, mask))
+    models = [torch.compile(Masked(), backend="eager")]
+    # Newer releases of torch have no tracing.
+    if hasattr(torch.jit, "trace"):
+        models.append(torch.jit.trace(Masked(), (X, mask)))
     for number, model in enumerate(models):
         store = fst.torch.extract(model, dataset, tmp_path / str(number), pool="last")
         close(store["x"][:], 2 * X[:, 2])
