@@ -55,6 +55,8 @@ class Ragged:
         """Return the rows as one array, cut at `max_length` and filled out to the longest."""
         lengths = self.lengths if max_length is None else np.minimum(self.lengths, max_length)
         shape = (len(self), int(lengths.max(initial=0)), *self.values.shape[1:])
+        # NumPy's own types for strings would drop a trailing NUL.
+        fill = np.array(fill, object) if self.values.dtype == object else fill
         out = np.full(shape, fill, self.values.dtype)
         for row, start, length in zip(out, self.bounds.tolist(), lengths.tolist(), strict=False):
             row[:length] = self.values[start : start + length]

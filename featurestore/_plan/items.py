@@ -226,7 +226,10 @@ def is_repeated(view: View, name: str) -> bool:
 
 
 def rows_behind(view: View) -> View:
-    """Return the stored rows and columns that a view's items come from. Rows are themselves."""
+    """Return the stored rows and columns that a view's items come from. Rows are themselves.
+
+    If the view joins items and stored rows, some snapshots may lack some of the result's columns.
+    """
     if not any(isinstance(snapshot, ItemSnapshot) for snapshot in view.snapshots):
         return view
     stored = tuple(s.stored if isinstance(s, ItemSnapshot) else s for s in view.snapshots)
@@ -238,5 +241,7 @@ def rows_behind(view: View) -> View:
             if isinstance(snapshot, ItemSnapshot):
                 rows = snapshot.stored_rows(snapshot.items.names[0], rows)
             used[part][rows] = True
-    columns = tuple(name for name in view.columns if name not in (ROW, POSITION))
+    # A store that was written from items holds these two, which a view of items computes.
+    computed = (ROW, POSITION) if all(isinstance(s, ItemSnapshot) for s in view.snapshots) else ()
+    columns = tuple(name for name in view.columns if name not in computed)
     return View(stored, rowset.from_rows(np.flatnonzero(np.concatenate(used))), columns)

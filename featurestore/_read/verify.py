@@ -34,7 +34,7 @@ def verify(view: View, memory: int, *, progress: bool) -> None:
     view = rows_behind(view)
     snapshots = dict.fromkeys(view.snapshots)
     columns = [
-        (snapshot, snapshot.by_name[name]) for snapshot in snapshots for name in view.columns
+        (s, s.by_name[name]) for s in snapshots for name in view.columns if name in s.by_name
     ]
     total = sum(array.shard_count for _, column in columns for array in column.arrays)
     largest = max((a.chunk_bytes for _, column in columns for a in column.arrays), default=0)

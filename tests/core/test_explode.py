@@ -199,3 +199,14 @@ def test_memory_and_pickles_do_not_grow_with_the_items(tmp_path):
     (small, size), (large, other_size) = cost(1000), cost(20_000)
     assert large < small + 2_000_000  # A bit for each item would be 5 MB.
     assert other_size < size + 100 < 4000
+
+
+@pytest.mark.damages_store
+def test_verify_checks_the_stored_row_column_of_a_part_beside_items(tmp_path):
+    items = fst.write(tmp_path / "docs.zarr", {"x": [[1], [2, 3]]}, ragged="x").explode()
+    both = fst.concat([items, fst.write(tmp_path / "items.zarr", items)])
+    both.verify()
+    (tmp_path / "items.zarr/row/c/0").unlink()
+    with pytest.raises(fst.CorruptStoreError) as caught:
+        both.verify()
+    assert [(d.column, d.start, d.stop) for d in caught.value.damage] == [("row", 0, 3)]

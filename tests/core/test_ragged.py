@@ -134,3 +134,9 @@ def test_calls_for_the_other_kind_of_column_say_what_to_use(store):
     for call in (store["i"].pool, lambda: store["i"].lengths):
         with pytest.raises(fst.FeatureStoreError, match="ragged"):
             call()
+
+
+@pytest.mark.parametrize(("item", "pad"), [("a", "\0"), (b"a", b"\0")])
+def test_strings_are_padded_with_a_nul(path, item, pad):
+    store = fst.write(path, {"x": [[item], [item, item]]}, ragged="x")
+    assert next(store.batches(2, pad=pad))["x"].tolist() == [[item, pad], [item, item]]
