@@ -52,7 +52,10 @@ def resolve(data: Any, memory: int, *, x: Any, **others: Any) -> Data:
 def resolve_held_out(given: Any, what: str, memory: int, **roles: Any) -> Data:
     """Return validation data: a Store with the same columns, or arrays in the order of `roles`."""
     if isinstance(given, tuple | list) and 0 < len(given) <= len(roles):
-        return resolve(given[0], memory, **dict(zip(roles, given, strict=False)))
+        arrays = dict(zip(roles, given, strict=False))
+        if isinstance(given[0], Store) and isinstance(roles["x"], str):
+            arrays["x"] = roles["x"]
+        return resolve(given[0], memory, **arrays)
     if isinstance(given, Store) and all(isinstance(roles[r], str | None) for r in ("x", "y")):
         kept = {
             role: name
@@ -78,7 +81,8 @@ def _from_view(view: View, roles: Mapping[str, Any], memory: int) -> Data:
         )
     names = {role: view.spec(name).name for role, name in roles.items() if isinstance(name, str)}
     for role, value in roles.items():
-        if isinstance(value, Column) and value.name in view.snapshots[0].by_name:
+        # A Column that is one of the view's own, though perhaps not selected, is read with it.
+        if isinstance(value, Column) and all(value.name in s.by_name for s in view.snapshots):
             wider = replace(view, columns=tuple(dict.fromkeys([*view.columns, value.name])))
             if wider.select([value.name]).fingerprint == value._view.fingerprint:
                 view, names[role] = wider, value.name

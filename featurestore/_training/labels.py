@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from featurestore._base.arguments import listing
 from featurestore._base.rows import Array
 from featurestore._errors import SchemaError
 from featurestore._training.batches import scan
@@ -28,7 +29,22 @@ def count_labels(data: Data, memory: int, *, progress: bool) -> list[Counter[Any
                 else:
                     values, numbers = np.unique(column, return_counts=True)
                     count.update(dict(zip(values.tolist(), numbers.tolist(), strict=True)))
+    if data.empty("y").dtype == object:
+        for count in counts:
+            _require_sortable(data, count)
     return counts
+
+
+def _require_sortable(data: Data, labels: Counter[Any]) -> None:
+    """pandas marks a gap among texts with None, NaN or NA, and classes have to be sorted."""
+    try:
+        sorted(labels)
+    except TypeError:
+        others = [label for label in labels if not isinstance(label, str)]
+        raise SchemaError(
+            f"{data.where}: {data.name('y')} holds {listing(others, 3)}, which cannot be sorted "
+            "with its other labels. Leave out rows without a label, or fill the gaps."
+        ) from None
 
 
 def _is_whole(values: Array) -> Array:

@@ -398,3 +398,26 @@ def test_results_load_without_this_package(digits):
     sent = pickle.dumps((model, X[:1]))
     done = subprocess.run([sys.executable, "-c", code], input=sent, capture_output=True, check=True)
     assert done.stdout.decode().strip() == model.predict(X[:1])[0]
+
+
+def test_a_target_column_whose_name_only_one_part_has(tmp_path, rng):
+    x, y = rng.normal(size=(40, 3)), np.arange(40) % 2
+    first = fst.write(tmp_path / "a.zarr", {"x": x[:20], "y": np.zeros(20, int)})
+    both = fst.concat([first.select("x"), fst.write(tmp_path / "b.zarr", {"x": x[20:]})])
+    model = fst.sklearn.fit(GaussianNB(), both, y=fst.write(tmp_path / "y.zarr", {"y": y})["y"])
+    np.testing.assert_allclose(model.theta_, GaussianNB().fit(x, y).theta_)
+
+
+def test_val_pairs_a_store_with_labels_in_memory(path, rng):
+    x, y = rng.normal(size=(40, 3)), np.arange(40) % 2
+    store = fst.write(path, {"acts": x})
+    train, val = store.take(slice(30)), store.take(slice(30, None))
+    model = fst.sklearn.fit(GaussianNB(), train, x="acts", y=y[:30], val=(val, y[30:]))
+    assert model.validation_scores_ == [model.score(x[30:], y[30:])]
+
+
+@pytest.mark.parametrize("gap", [None, np.nan])
+def test_a_gap_among_text_labels_is_named(rng, gap):
+    y = np.array(["a", "b", gap, "a"], object)
+    with pytest.raises(fst.SchemaError, match=f"y holds {gap}, .* without a label"):
+        fst.sklearn.fit(SGDClassifier(), rng.normal(size=(4, 3)), y=y)
