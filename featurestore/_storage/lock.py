@@ -32,7 +32,7 @@ class WriteLock:
             preserve_lock_file=True,
         )
         try:
-            # Older releases of filelock stay locked if Ctrl-C comes inside `acquire`.
+            # Ctrl-C between the two would leave a lock that `release` does not know of.
             with defer_interrupts():
                 self._lock.acquire()
                 _held[self._key] = self

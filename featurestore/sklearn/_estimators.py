@@ -8,6 +8,8 @@ from sklearn import linear_model
 from sklearn.base import BaseEstimator
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.exceptions import NotFittedError
+from sklearn.feature_extraction import FeatureHasher
+from sklearn.feature_extraction.text import HashingVectorizer
 from sklearn.feature_selection import SelectFromModel, chi2, f_classif, f_regression, r_regression
 from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
@@ -137,20 +139,26 @@ def is_default(step: Any, name: str) -> bool:
     return parameter is None or getattr(step, name, parameter.default) == parameter.default
 
 
+# Their tags in scikit-learn 1.6 do not say that they need no fit.
+_HASHERS = (FeatureHasher, HashingVectorizer)
+
+
 def is_stateless(step: Any) -> bool:
     """Whether `fit` on any one batch gives the same result as on all rows."""
     name = type(step).__name__
     if name in _SHAPE_ONLY:
         exception = _SHAPE_ONLY[name]
         return exception is None or getattr(step, exception[0]) != exception[1]
-    return isinstance(step, BaseEstimator) and not get_tags(step).requires_fit
+    return isinstance(step, _HASHERS) or (
+        isinstance(step, BaseEstimator) and not get_tags(step).requires_fit
+    )
 
 
 def is_fitted(step: Any) -> bool:
     try:
         check_is_fitted(step)
     except (NotFittedError, TypeError, AttributeError):
-        return False
+        return isinstance(step, _HASHERS)
     return True
 
 
