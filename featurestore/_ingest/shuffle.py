@@ -190,7 +190,7 @@ def _compression(window: Batch) -> str:
     for rows in window.values():
         items = rows.values if isinstance(rows, Ragged) else rows
         if items.dtype.kind in "biufc":
-            used += np.count_nonzero(items) * items.itemsize
+            used += int(np.count_nonzero(items)) * items.itemsize
     return "fast" if 4 * used < sum(map(_size, window.values())) else "none"
 
 
