@@ -147,6 +147,8 @@ class Frame:
     weight: float
     mean: Array
     covariance: Covariance
+    # If `covariance` is that within classes: the mean of each, in a column, less `mean`.
+    class_gaps: Array | None = None
 
     @property
     def center(self) -> Array:
@@ -163,8 +165,11 @@ class Frame:
     def precondition(self, gradient: Array, factors: Array, penalty: Array | float) -> Array:
         """Return Newton's step, if each column's rows had equal curvature, summing to `factors`."""
         solve = functools.partial(self.covariance.solve, factors=factors, penalty=penalty)
-        gap = (self.mean - self.center) / self.scaling.scale
-        return _newton_step(gradient, solve, gap[:, None], factors, self.design.intercept)
+        gaps = (self.mean - self.center)[:, None]
+        if self.class_gaps is not None:
+            gaps = gaps + self.class_gaps
+        gaps /= self.scaling.scale[:, None]
+        return _newton_step(gradient, solve, gaps, factors, self.design.intercept)
 
     def _scaled(self, features: Array) -> Array:
         return np.asarray((features - self.scaling.offset) / self.scaling.scale)

@@ -2,11 +2,13 @@
 
 The first preconditioner takes every row to have the same curvature. As the model learns, only the
 rows near a class's borders keep any, so where memory allows, each class gets a matrix of those.
+Many classes share one matrix, of the scatter within classes, which each takes about its own mean.
 """
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,6 +51,9 @@ _FLOOR = 0.05
 # A feature that few rows have gains much curvature when one of them nears a border, and a step that
 # does not expect it overshoots. So this share of such a row's squared value is added as damping.
 _SPIKE = 0.025
+# Among many classes, each is mistaken for a few similar ones, and a step that moves those together
+# meets little curvature. So only this share of a class's own is expected.
+_MANY_CLASS_SHARE = 0.3
 
 
 def solve_logistic(passes: Passes, problems: Sequence[Problem], label: str) -> list[Solution]:
@@ -73,17 +78,33 @@ def _frames(
         return dtype if is_narrow(design.features.width, passes.memory) else None
 
     wide = [problem.design for problem in problems if not matrix(problem.design)]
-    summaries = list(summarise(passes, problems, label, matrix=matrix, targets=False))
+    many = any(matrix(p.design) and p.design.targets.width > _FEW_CLASSES for p in problems)
+    summaries = list(summarise(passes, problems, label, matrix=matrix, targets=many))
     samples = read_samples(passes, wide, dtype, label)
     frames = {}
     for design, moments, scaling in summaries:
-        covariance: Covariance = (
-            FullCovariance(moments, scaling.scale, dtype)
-            if matrix(design)
-            else SampledCovariance(samples[design.features], design, moments.mean, scaling.scale)
-        )
-        frames[design] = Frame(design, scaling, moments.weight, moments.mean, covariance), moments
+        covariance: Covariance
+        mean, scale, gaps = moments.mean, scaling.scale, None
+        if not matrix(design):
+            covariance = SampledCovariance(samples[design.features], design, mean, scale)
+        elif design.targets.width > _FEW_CLASSES:
+            gaps, within = _within_classes(design, moments)
+            covariance = FullCovariance(within, scale, dtype)
+        else:
+            covariance = FullCovariance(moments, scale, dtype)
+        frames[design] = Frame(design, scaling, moments.weight, mean, covariance, gaps), moments
     return frames
+
+
+def _within_classes(design: Design, moments: Moments) -> tuple[Array, Moments]:
+    """Return how far each class's mean is from the mean of all, and the scatter about those."""
+    assert design.targets.codes is not None
+    totals = np.bincount(design.targets.codes, design.weights, design.targets.width)
+    # Targets are 1 and -1, so a class's cross products are twice the sum of its centred rows.
+    gaps = moments.cross / np.where(totals > 0, 2 * totals, 1)
+    # Some of the spread between classes stays, as classes of one row have none within.
+    scatter = moments.scatter - (1 - _FLOOR) * (gaps * totals) @ gaps.T
+    return gaps, replace(moments, scatter=scatter)
 
 
 def _log_loss(outputs: Array, design: Design, positions: slice) -> tuple[Array, ...]:
@@ -171,7 +192,12 @@ class _Fit:
             return lambda gradient: _centred(by_class(gradient))
         apply = functools.partial(self.frame.precondition, penalty=self.problem.penalty)
         if curvature.ndim == 1:
-            return lambda gradient: _centred(apply(gradient, self.curvature))
+            factors = self.curvature
+            if self.frame.class_gaps is not None:
+                # A class that is predicted far too seldom has hardly any curvature, and would get
+                # a huge step. The gradient of its intercept is the weight that it lacks.
+                factors = _MANY_CLASS_SHARE * (factors + np.abs(sums[0][-1]))
+            return lambda gradient: _centred(apply(gradient, factors))
         # The second derivatives are taken for the product of a matrix of classes and the features'.
         values, turn = np.linalg.eigh(curvature + self.curvature.mean() / len(curvature))
         return lambda gradient: _centred(apply(gradient @ turn, self._positive(values)) @ turn.T)

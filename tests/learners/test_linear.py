@@ -185,6 +185,23 @@ def test_many_classes_in_class_order(rng):
     np.testing.assert_allclose(found.predict_proba(x), expected.predict_proba(x), atol=0.01)
 
 
+@pytest.mark.parametrize("intercept", [True, False])
+def test_many_similar_classes_of_uneven_weight_take_few_steps(rng, intercept):
+    y = np.concatenate([np.arange(150), rng.integers(0, 100, 350)])
+    centres = 4 * rng.standard_normal((5, 12)).repeat(30, 0) + rng.standard_normal((150, 12))
+    x, weights = centres[y] + rng.standard_normal((500, 12)) + 1, rng.uniform(0.5, 2, 500)
+    model = LogisticRegression(C=0.1, fit_intercept=intercept)
+    found = fit(clone(model), x, y=y, sample_weight=weights)
+    expected = model.set_params(tol=1e-6, solver="newton-cg").fit(x, y, weights)
+
+    def objective(model):
+        loss = -weights @ model.predict_log_proba(x)[np.arange(len(y)), y]
+        return loss + np.sum(model.coef_**2) / (2 * model.C)
+
+    assert objective(found) < 1.003 * objective(expected)
+    assert found.n_iter_[0] <= 20
+
+
 @pytest.mark.parametrize("rows", [60, 300])
 @pytest.mark.parametrize(
     ("model", "target"),
