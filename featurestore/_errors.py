@@ -100,6 +100,10 @@ class TooLargeError(MemoryError, FeatureStoreError, ValueError):
     """A result would not fit in memory."""
 
 
+class WorkerError(FeatureStoreError, RuntimeError):
+    """A worker of a loader or a cluster died, failed, or did not answer in time."""
+
+
 class MissingDependencyError(FeatureStoreError, ImportError):
     """An optional dependency is not installed."""
 

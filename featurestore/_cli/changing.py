@@ -8,15 +8,13 @@ import click
 import numpy as np
 
 import featurestore as fst
-from featurestore._base.arguments import DEFAULT_MEMORY
-from featurestore._cli.inspecting import printable
+from featurestore._cli.inspecting import memory_option, printable
 from featurestore._format.schema import METRICS, TEXT
 from featurestore._storage.base import refuse_url
 from featurestore._store import view_of
 from featurestore._write.values import kind_of
 
 _store = click.argument("store")
-_memory = click.option("--memory", default=DEFAULT_MEMORY, show_default=True, metavar="SIZE")
 
 
 def _report(path: str, store: fst.Store) -> None:
@@ -38,7 +36,7 @@ def _pairs(items: Sequence[str], form: str) -> dict[str, str]:
 @click.option("--on", required=True, metavar="COLUMN", help="The key column of both.")
 @click.option("--insert", is_flag=True, help="Append the rows whose keys are new.")
 @click.option("--text", multiple=True, metavar="NAME", help="A table's column to keep as text.")
-@_memory
+@memory_option
 def update(store: str, table: str, on: str, insert: bool, text: Sequence[str], memory: str) -> None:
     """Change rows to the values in a CSV or Parquet TABLE, by key."""
     refuse_url(store, "update")
@@ -54,7 +52,7 @@ def update(store: str, table: str, on: str, insert: bool, text: Sequence[str], m
 @_store
 @click.argument("rows", nargs=-1, required=True, metavar="ROW|START:STOP|KEY...")
 @click.option("--on", metavar="COLUMN", help="Take keys of this column, and not row numbers.")
-@_memory
+@memory_option
 def delete(store: str, rows: Sequence[str], on: str | None, memory: str) -> None:
     """Remove rows. Later ones move up, which changes every seeded split but one by key."""
     refuse_url(store, "delete")
@@ -142,7 +140,7 @@ def restore(store: str, name: str) -> None:
 @click.option("--metric", type=click.Choice(METRICS), default="cosine", show_default=True)
 @click.option("--explode", is_flag=True, help="Index a ragged column's items, and not its rows.")
 @click.option("--drop", "remove", is_flag=True, help="Remove all of the column's indexes.")
-@_memory
+@memory_option
 def index(store: str, column: str, metric: str, explode: bool, remove: bool, memory: str) -> None:
     """Build the index of COLUMN, by default x, for nearest(exact=False), audit and explore."""
     if remove:

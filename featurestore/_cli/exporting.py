@@ -3,8 +3,7 @@
 import click
 
 from featurestore import _api
-from featurestore._base.arguments import DEFAULT_MEMORY
-from featurestore._cli.inspecting import printable, tag_option
+from featurestore._cli.inspecting import memory_option, printable, tag_option
 
 
 @click.command("export", short_help="Write a store to a .parquet or .npy file.")
@@ -12,7 +11,7 @@ from featurestore._cli.inspecting import printable, tag_option
 @click.argument("file")
 @click.option("--columns", multiple=True, metavar="NAME", help="A column to write. [default: all]")
 @tag_option
-@click.option("--memory", default=DEFAULT_MEMORY, show_default=True, metavar="SIZE")
+@memory_option
 def export_command(
     store: str, file: str, columns: tuple[str, ...], tag: str | None, memory: str
 ) -> None:

@@ -8,8 +8,7 @@ from typing import Any
 import click
 
 import featurestore as fst
-from featurestore._base.arguments import DEFAULT_MEMORY
-from featurestore._cli.inspecting import printable
+from featurestore._cli.inspecting import memory_option, printable
 from featurestore._format.codecs import COMPRESSIONS
 from featurestore._ingest.formats import is_zarr
 from featurestore._ingest.paths import natural_order, parquet_dataset
@@ -69,7 +68,7 @@ _FOR_TABLES = {"files", "columns", "gather", "text", "optional", "quoting", "hea
 )
 @click.option("--compression", type=click.Choice(COMPRESSIONS), default="auto")
 @click.option("--chunk-size", default="64KB", show_default=True, metavar="SIZE")
-@click.option("--memory", default=DEFAULT_MEMORY, show_default=True, metavar="SIZE")
+@memory_option
 @click.option("--shuffle", is_flag=True, help="Write the rows in a shuffled order.")
 @click.option("--seed", type=int, help="The seed of that order.")
 @click.option("--progress/--no-progress", default=True, help="Show a bar in a terminal.")

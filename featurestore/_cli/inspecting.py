@@ -1,14 +1,15 @@
 """`featurestore info` and `featurestore verify`."""
 
 import json
-import re
 from collections.abc import Callable
 from typing import Any
 
 import click
 
 from featurestore import _api
+from featurestore._base.arguments import DEFAULT_MEMORY
 from featurestore._errors import CorruptStoreError, FeatureStoreError
+from featurestore._explore.markup import escaped
 from featurestore._format.precision import precision_to_json
 from featurestore._format.versions import version_of
 from featurestore._store import Store, view_of
@@ -16,12 +17,13 @@ from featurestore._store import Store, view_of
 DAMAGED, FAILED = 1, 2
 
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+memory_option = click.option("--memory", default=DEFAULT_MEMORY, show_default=True, metavar="SIZE")
 tag_option = click.option("--tag", metavar="NAME", help="Take the store as it was at this tag.")
 
 
 def printable(text: str) -> str:
     """Escape what a terminal would act on or could not encode. Paths and names are users' text."""
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], text)
+    return escaped(text, keep="\n")
 
 
 def _print_json(path: str, report: Callable[[], dict[str, Any]]) -> None:

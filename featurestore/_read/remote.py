@@ -67,7 +67,7 @@ _shards, _pages = LRUCache(INDEX_CACHE_BYTES), LRUCache(_PAGE_CACHE_BYTES)
 
 
 def forget() -> None:
-    """Empty this process's memory of shards."""
+    """Empty this process's caches of shards, so that a test can count a first read's requests."""
     _shards.reset()
     _pages.reset()
 

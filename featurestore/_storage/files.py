@@ -1,4 +1,4 @@
-"""Durable changes to local files and folders. Every system call that writes is made here."""
+"""Durable changes to local files and folders, from which commits and swaps are made."""
 
 import contextlib
 import ctypes

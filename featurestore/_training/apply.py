@@ -16,7 +16,7 @@ from featurestore._base.rows import Array
 from featurestore._plan.budget import input_memory
 from featurestore._read.blocks import active_client, align
 from featurestore._training.batches import batch_rows, features, scan
-from featurestore._training.cluster import on_parts
+from featurestore._training.cluster import on_partitions
 from featurestore._training.data import ArrayData, Data
 
 Function: TypeAlias = Callable[[Array], Array]
@@ -51,7 +51,7 @@ def summed(
     """
     if (client := active_client()) is None:
         return function(data, *arguments, label)
-    found = (sums for _, sums in on_parts(client, function, data, *arguments, label=label))
+    found = on_partitions(client, function, data, *arguments, label=label)
     return functools.reduce(lambda a, b: tuple(map(operator.add, a, b)), found)
 
 
@@ -71,8 +71,8 @@ def apply(function: Function, data: Data, memory: int, *, label: str | None) -> 
         return _no_rows(function, data, memory)
     if (client := active_client()) is None:
         return _apply(data.only("x"), function, memory, label)
-    parts = dict(on_parts(client, _apply, data.only("x"), function, memory, label=label))
-    return np.concatenate([parts[number] for number in sorted(parts)])
+    results = on_partitions(client, _apply, data.only("x"), function, memory, label=label)
+    return np.concatenate(list(results))
 
 
 def _apply(data: Data, function: Function, memory: int, label: str | None = None) -> Array:
@@ -124,7 +124,7 @@ def apply_lazily(function: Function, data: Data, memory: int) -> Any:
     )
 
 
-def transformed(function: Function, data: Data, memory: int) -> Data:
+def transformed_lazily(function: Function, data: Data, memory: int) -> Data:
     """Return the data with the function's rows as its features, computed as they are read."""
     x = apply_lazily(function, data, memory)
     others = data.only("y", "sample_weight").arrays(memory)

@@ -18,24 +18,26 @@ def split(data: Data, count: int) -> list[Data]:
     return [data.partition(start, stop) for start, stop in pairwise(bounds)]
 
 
-def on_parts(
+def on_partitions(
     client: Any, function: Callable[..., Any], data: Data, *arguments: Any, label: str | None
-) -> Generator[tuple[int, Any], None, None]:
-    """Yield `(number, function(partition, *arguments))` for a partition for each thread.
+) -> Generator[Any, None, None]:
+    """Yield `function(partition, *arguments)`, with a partition for each thread of the cluster.
 
-    They come in order, so that a sum of them is rounded alike on every run.
+    The results come in order, so that a sum of them is rounded alike on every run.
     """
     from dask.delayed import delayed
 
-    parts = split(data, max(sum(client.nthreads().values()), 1))
+    partitions = split(data, max(sum(client.nthreads().values()), 1))
     # As a task, and not scattered, it can be sent again when a worker dies.
-    shared = delayed(_Job(function, arguments), pure=False, traverse=False)
-    futures = client.compute([delayed(_run, pure=False)(shared, Opaque(part)) for part in parts])
+    shared = delayed(Opaque((function, arguments)), pure=False, traverse=False)
+    futures = client.compute(
+        [delayed(_run, pure=False)(shared, Opaque(each)) for each in partitions]
+    )
     try:
         with progress_bar(label or "", len(data), enabled=bool(label)) as advance:
-            for number, future in enumerate(futures):
-                yield number, future.result()
-                advance(len(parts[number]))
+            for partition, future in zip(partitions, futures, strict=True):
+                yield future.result()
+                advance(len(partition))
     finally:
         client.cancel(futures)
 
@@ -47,14 +49,10 @@ class Opaque:
         self.value = value
 
 
-class _Job:
-    def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-        self.function, self.arguments = function, arguments
-
-
-def _run(job: _Job, part: Opaque) -> Any:
+def _run(call: Opaque, partition: Opaque) -> Any:
     from distributed import worker_client
 
+    (function, arguments), data = call.value, partition.value
     # Persisted blocks come through other tasks, so this one must give up its place on the worker.
-    with worker_client() if part.value.is_persisted else nullcontext(), limit_threads(1):
-        return job.function(part.value, *job.arguments)
+    with worker_client() if data.is_persisted else nullcontext(), limit_threads(1):
+        return function(data, *arguments)

@@ -20,7 +20,7 @@ from featurestore._training.passes import MATRIX_ROWS, Batch, Features, Passes
 class Targets:
     """What a linear model is fitted to: the data's own `y`, or a class number for each row.
 
-    Classes become a column each, of 1 and -1. Two classes share one column. Codes with two
+    Classes become a column each, of 1 and -1. Two classes ratio one column. Codes with two
     axes are tags, of which a row may have several.
     """
 
@@ -68,8 +68,8 @@ class Moments:
 
     def with_weight(self, weight: float) -> "Moments":
         """Return the moments of the same rows, with their weights scaled to this total."""
-        share = float(weight / self.weight)
-        return replace(self, weight=weight, scatter=self.scatter * share, cross=self.cross * share)
+        ratio = float(weight / self.weight)
+        return replace(self, weight=weight, scatter=self.scatter * ratio, cross=self.cross * ratio)
 
     @property
     def variance(self) -> Array:

@@ -15,7 +15,7 @@ from featurestore._base.threads import thread_count
 from featurestore._plan.budget import kept_rows_bytes
 from featurestore._read.blocks import active_client
 from featurestore._training.batches import batch_rows, scan
-from featurestore._training.cluster import on_parts
+from featurestore._training.cluster import on_partitions
 from featurestore._training.data import POSITION, Data
 
 T = TypeVar("T")
@@ -80,8 +80,7 @@ class Passes:
         shown = label if self._progress else None
         arguments = (data.first_row, self.memory, size)
         if (client := active_client()) is not None:
-            for _, result in on_parts(client, _run, data, work, *arguments, label=shown):
-                yield result
+            yield from on_partitions(client, _run, data, work, *arguments, label=shown)
         elif self._fits(data):
             if (size, y) not in self._kept:
                 self._kept.clear()

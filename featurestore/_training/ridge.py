@@ -24,7 +24,7 @@ from featurestore._training.passes import Batch, Passes
 
 # An eigendecomposition serves every penalty, and takes about as long as this many Cholesky factors.
 _MANY_PENALTIES = 16
-# Below this share of the largest, an eigenvalue of a scatter matrix in float64 is rounding error.
+# Below this fraction of the largest, a scatter matrix's eigenvalue in float64 is rounding error.
 _RESOLUTION = 1e-14
 # Where one feature's squares are this many times another's, the small eigenvalues lose too many
 # digits. A Cholesky factor is as accurate whatever the features' scales.

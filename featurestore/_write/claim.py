@@ -34,7 +34,7 @@ class Claim:
     author: int
     fingerprint: str | None = None
     arrays: Mapping[str, Layout] = field(default_factory=dict)
-    # Release 0.1.0 wrote `shuffle=True` in another order, which its shards hold a run to.
+    # False for a write that release 0.1 began. Its shuffle had another order, which a rerun keeps.
     uniform_shuffle: bool = True
 
     @classmethod

@@ -15,7 +15,7 @@ from featurestore._base.rows import Array
 from featurestore._errors import ArgumentError, SchemaError
 from featurestore._plan.budget import booster_read_memory
 from featurestore._read.blocks import active_client
-from featurestore._training.apply import through, transformed
+from featurestore._training.apply import through, transformed_lazily
 from featurestore._training.data import Data
 from featurestore._training.labels import count_labels
 from featurestore.sklearn import _estimators as estimators
@@ -62,7 +62,8 @@ def fit_boosting(step: Any, before: Sequence[Any], data: Data, options: Options)
             params["objective"] = "multi:softprob"
     if before or not np.isnan(step.missing):
         prepare = functools.partial(_dense, before, step.missing)
-        parts = [transformed(prepare, part, booster_read_memory(options.memory)) for part in parts]
+        memory = booster_read_memory(options.memory)
+        parts = [transformed_lazily(prepare, part, memory) for part in parts]
     patience = step.early_stopping_rounds
     if options.patience is not None:
         patience = whole_number(options.patience, "patience", minimum=1)

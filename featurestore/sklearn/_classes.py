@@ -77,9 +77,9 @@ class Classes:
         """Return the parameters that stand in for `class_weight="balanced"`."""
         if not self.counts or getattr(step, "class_weight", None) != "balanced":
             return {}
-        share = self.counts.total() / len(self.counts)
+        mean = self.counts.total() / len(self.counts)
         weights = dict.fromkeys(self.options["classes"].tolist(), 1.0)
-        return {"class_weight": weights | {label: share / n for label, n in self.counts.items()}}
+        return {"class_weight": weights | {label: mean / n for label, n in self.counts.items()}}
 
     def warn_if_unmixed(self, block: Block, data: Data) -> None:
         """Warn if a shuffled block dwells on a few of the classes."""

@@ -18,7 +18,7 @@ from featurestore._training.labels import require_same_kind
 from featurestore.sklearn import _estimators as estimators
 from featurestore.sklearn._checks import check_estimator, check_options, warn_if_rows_differ
 from featurestore.sklearn._fitting import fit_all
-from featurestore.sklearn._jobs import Job, Shared, first_error
+from featurestore.sklearn._jobs import Job, Shared, raise_first_error
 from featurestore.sklearn._options import Options
 from featurestore.sklearn._steps import check_steps
 from featurestore.sklearn._trials import is_kept
@@ -124,7 +124,7 @@ def fit(
     warn_if_rows_differ(steps, shared.data)
     job = Job(estimator)
     fit_all([job], shared)
-    first_error([job])
+    raise_first_error([job])
     return estimator
 
 

@@ -146,8 +146,7 @@ def alive(jobs: Sequence[Job]) -> list[Job]:
     return [job for job in jobs if job.error is None]
 
 
-def first_error(jobs: Sequence[Job]) -> None:
-    """Raise the error of the first job that has one."""
+def raise_first_error(jobs: Sequence[Job]) -> None:
     for job in jobs:
         if job.error is not None:
             raise job.error

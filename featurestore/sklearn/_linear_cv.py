@@ -20,7 +20,7 @@ from featurestore._errors import ArgumentError
 from featurestore._training.linear import Problem
 from featurestore._training.ridge import LeftOut, leave_one_out
 from featurestore.sklearn._designs import Designs
-from featurestore.sklearn._jobs import Fold, Job, Shared, first_error, pick
+from featurestore.sklearn._jobs import Fold, Job, Shared, pick, raise_first_error
 from featurestore.sklearn._linear import (
     MINIATURE_ROWS,
     Fit,
@@ -49,14 +49,14 @@ def fit_linear_cv(fits: Sequence[Fit], designs: Designs) -> None:
                 paths.append(kind(fit, designs))
     trials = [trial for path in paths for trial in path.trials]
     fit_linear(trials, designs)
-    first_error([trial.job for trial in trials])
+    raise_first_error([trial.job for trial in trials])
     scores = iter(score_all([t for path in paths for t in path.tests()], designs.shared))
     refits = []
     for path in paths:
         found = np.array([next(scores) for _ in path.trials])
         refits += path.choose(found.reshape(len(path.folds), -1))
     fit_linear(refits, designs)
-    first_error([refit.job for refit in refits])
+    raise_first_error([refit.job for refit in refits])
     for path in paths:
         path.finish()
 

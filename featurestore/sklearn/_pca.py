@@ -28,8 +28,8 @@ from featurestore._training.data import Data
 
 # Up to this many features, or this many for each vector of a block, the covariance is formed.
 _EXACT_FEATURES, _EXACT_BLOCKS = 1024, 6
-# Shares of the explained variance. Passes end when the last one added less than the first, or
-# when a pessimistic estimate of what the next would add is less than the second.
+# Fractions of the explained variance. Passes end when the last one added less than `_LEAST_GAIN`,
+# or when a pessimistic estimate of what the next would add is less than `_SHORTFALL`.
 _LEAST_GAIN, _SHORTFALL = 0.005, 0.0075
 _LEAST_PASSES, _MOST_PASSES = 2, 12
 
@@ -230,11 +230,11 @@ def _extract(projected: Array, gram: Array, count: int) -> _Estimate:
     return _Estimate(variances, factor @ turn / np.sqrt(variances), bound - gained)
 
 
-def _add_noise(block: Array, share: Any, generator: np.random.Generator) -> None:
+def _add_noise(block: Array, fraction: Any, generator: np.random.Generator) -> None:
     """Where the data has too low a rank to fill a block, this supplies the other directions."""
     noise = generator.random(block.shape[::-1], block.dtype).T
     noise -= 0.5
-    noise *= share * np.maximum(block.max(0), -block.min(0)) + 1e-30
+    noise *= fraction * np.maximum(block.max(0), -block.min(0)) + 1e-30
     block += noise
 
 

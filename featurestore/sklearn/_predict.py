@@ -109,10 +109,10 @@ def score(
         in a list or dict, give a dict.
     """
     budget, model = parse_size(memory), _as_estimator(model)
-    supervised = scoring is not None or estimators.kind_of(model) in ("classifier", "regressor")
-    if y is None and estimators.kind_of(model) in ("classifier", "regressor"):
+    supervised = estimators.kind_of(model) in ("classifier", "regressor")
+    if supervised and y is None:
         raise ArgumentError(f"Scoring a {type(model).__name__} needs a target, but y is None.")
-    if not supervised and not has_column(data, y):
+    if not supervised and scoring is None and not has_column(data, y):
         y = None
     rows = resolve(data, budget, x=x, y=y, sample_weight=sample_weight)
     rows.require_rows("score")

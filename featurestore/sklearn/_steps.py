@@ -1,4 +1,4 @@
-"""Which steps can be fitted out of core, and how those are that have no exact solver."""
+"""Which steps can be fitted out of core, and the fitting of those that have no exact solver."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -42,8 +42,8 @@ def check_steps(steps: Sequence[Any], *, weighted: bool) -> None:
         raise ArgumentError("The Pipeline has no step to fit.")
     learning = any(map(_learns, steps))
     for step in steps:
-        is_kept = learning and hasattr(step, "transform") and estimators.is_fitted(step)
-        if not (can_fit(step) or is_kept):
+        stays_fitted = learning and hasattr(step, "transform") and estimators.is_fitted(step)
+        if not (can_fit(step) or stays_fitted):
             raise refusal(step)
     last = steps[-1]
     if weighted and not (

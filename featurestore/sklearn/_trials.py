@@ -16,7 +16,7 @@ from sklearn.pipeline import Pipeline
 from featurestore._base.rows import Array
 from featurestore._errors import ArgumentError, warn
 from featurestore.sklearn import _estimators as estimators
-from featurestore.sklearn._jobs import Fold, Job, Shared, first_error
+from featurestore.sklearn._jobs import Fold, Job, Shared, raise_first_error
 from featurestore.sklearn._scoring import Test, score_all
 from featurestore.sklearn._steps import can_fit
 
@@ -104,7 +104,7 @@ def settle_failures(trials: Sequence[Trial], results: Sequence[dict[str, Any]]) 
     jobs, error_score = [trial.job for trial in trials], trials[0].error_score
     errors = Counter(repr(job.error) for job in jobs if job.error is not None)
     if error_score == "raise" or errors.total() == len(jobs):
-        first_error(jobs)
+        raise_first_error(jobs)
     if errors:
         warn(
             f"{errors.total()} fits failed out of a total of {len(jobs)}, and get the score "

@@ -13,7 +13,7 @@ from featurestore._errors import ArgumentError, ArgumentTypeError, warn
 from featurestore.sklearn._checks import warn_of_kept_steps
 from featurestore.sklearn._fit import prepare
 from featurestore.sklearn._fitting import fit_all
-from featurestore.sklearn._jobs import Fold, Job, Shared, first_error
+from featurestore.sklearn._jobs import Fold, Job, Shared, raise_first_error
 from featurestore.sklearn._responses import RESPONSES, Request, respond
 from featurestore.sklearn._scoring import scorers_of
 from featurestore.sklearn._trials import Trial, fresh, score_trials, settle_failures
@@ -155,7 +155,7 @@ def cross_val_predict(
             "not give. Use a number, or a splitter such as KFold."
         )
     jobs = _fit_folds(estimator, shared, folds)
-    first_error(jobs)
+    raise_first_error(jobs)
     tests = [np.sort(fold.test) for fold in folds]
     requests = [Request(j.last, j.before, t, method) for j, t in zip(jobs, tests, strict=True)]
     parts = []

@@ -15,7 +15,7 @@ from featurestore._base.interrupts import check_interrupt, defer_interrupts
 from featurestore._base.optional import is_instance
 from featurestore._base.progress import progress_bar
 from featurestore._base.threads import limit_threads
-from featurestore._errors import ArgumentError, ArgumentTypeError, FeatureStoreError
+from featurestore._errors import ArgumentError, ArgumentTypeError, WorkerError
 from featurestore._training.cluster import Opaque, split
 from featurestore._training.data import Data
 from featurestore.xgboost._cache import cache_parent
@@ -24,10 +24,6 @@ from featurestore.xgboost._job import EachRound, Fold, Job
 _POLL_SECONDS = 0.2
 # How long workers may take to join, and to give up after another has failed.
 _JOIN_SECONDS, _GRACE_SECONDS = 300, 10
-
-
-class WorkerError(FeatureStoreError, RuntimeError):
-    """A worker died or failed, so the others cannot finish."""
 
 
 def check_client(client: Any, data: Data) -> None:

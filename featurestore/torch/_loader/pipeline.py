@@ -12,9 +12,10 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from featurestore._base.interrupts import defer_interrupts
 from featurestore._base.threads import prefetch
+from featurestore._errors import WorkerError
 from featurestore.torch._loader.cursor import Cursor
 from featurestore.torch._loader.reader import RawBatches, Reader
-from featurestore.torch._loader.workers import WorkerError, Workers
+from featurestore.torch._loader.workers import Workers
 
 Lists = Generator[list[Any], None, None]
 

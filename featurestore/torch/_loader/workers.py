@@ -29,7 +29,7 @@ import torch
 
 from featurestore._base.interrupts import defer_interrupts
 from featurestore._base.threads import check_stopped, limit_threads, thread_count
-from featurestore._errors import ArgumentTypeError, FeatureStoreError
+from featurestore._errors import ArgumentTypeError, WorkerError
 from featurestore.torch._loader import wire
 from featurestore.torch._loader.cursor import Cursor
 from featurestore.torch._loader.reader import Reader
@@ -41,10 +41,6 @@ Messages = Generator[list[Any], None, None]
 _GRACE_SECONDS = 1.0
 # How often a thread that waits for a worker looks whether Ctrl-C has ended the loop.
 _POLL_SECONDS = 0.05
-
-
-class WorkerError(FeatureStoreError, RuntimeError):
-    """A worker process ended without being asked to, or did not answer in time."""
 
 
 class Workers:
