@@ -69,7 +69,8 @@ def test_summary_plots_and_the_map(tmp_path):
     x = np.mgrid[:SIDE, :SIDE].reshape(2, -1).T.astype("f4")
     y = np.where(x[:, 0] < 100, NASTY, "right")
     doubt = np.arange(len(x)) == row(40, 110)
-    fst.write(tmp_path / "grid.zarr", {"x": x, "y": y, "doubt": doubt / 2}, attrs={"note": NASTY})
+    columns = {"x": x, "y": y, "doubt": doubt / 2, "$up$": x[:, 1].astype(int)}
+    fst.write(tmp_path / "grid.zarr", columns, attrs={"note": NASTY})
     cells = [
         "import featurestore as fst\nstore = fst.open('grid.zarr')\nstore",
         "store.head(1)",
@@ -153,6 +154,14 @@ def test_summary_plots_and_the_map(tmp_path):
         press("Clear")
         press("Fit")
 
+        page.get_by_label("Colour").select_option(label="$up$")
+        expect(key.locator("strong")).to_have_text("$up$")
+        key.get_by_label("Find a class").click()
+        page.keyboard.type("149")
+        expect(key.locator("bdi")).to_have_text(["149"])
+        press("149")
+        expect(key).to_contain_text(f"{SIDE} shown")
+
         # The one high score shows over its neighbours, with WebGL and then without.
         page.get_by_label("Colour").select_option(label="doubt")
         expect(key.locator("strong")).to_have_text("doubt")
@@ -164,7 +173,8 @@ def test_summary_plots_and_the_map(tmp_path):
             grid.area.locator("canvas").evaluate(
                 "c => c.getContext('webgl2')?.getExtension('WEBGL_lose_context').loseContext()"
             )
-        key.get_by_label("Lowest shown").fill("200")
+        slider = key.locator(".scale")
+        slider.drag_to(slider, source_position={"x": 5, "y": 6})
         press("Select them")
         expect(panel.locator("td:first-child")).to_have_text([str(row(40, 110))])
 
