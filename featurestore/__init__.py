@@ -39,7 +39,7 @@ from featurestore._ingest.specs import files, folders, table
 from featurestore._store import Store
 from featurestore._writer import Writer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Column",
