@@ -34,7 +34,7 @@ class _Stop:
 
 _VARIABLE = "FEATURESTORE_THREADS"
 _limit: contextvars.ContextVar[int | None] = contextvars.ContextVar("limit", default=None)
-# The stop signals of every `run_ahead` that the current work serves.
+# The stop signals of every `run_ahead` and `ordered_map` that the current work serves.
 _stops: contextvars.ContextVar[tuple[_Stop, ...]] = contextvars.ContextVar("stops", default=())
 
 
@@ -122,7 +122,7 @@ class _Threads:
 
 
 def check_stopped() -> None:
-    """Raise if the `run_ahead` that this thread works for has been closed."""
+    """Raise if the `run_ahead` or `ordered_map` that this thread works for has been closed."""
     if any(stop.is_set for stop in _stops.get()):
         raise CancelledError
 
@@ -225,10 +225,11 @@ def ordered_map(
     # Each item goes out with the queue on which its result, or its error, comes back.
     tasks: queue.SimpleQueue[tuple[T, _Results] | None] = queue.SimpleQueue()
     awaited: collections.deque[_Results] = collections.deque()
-    stopped = False
+    stop = _Stop()
 
     def serve() -> None:
-        while (task := tasks.get()) is not None and not stopped:
+        _stops.set((*_stops.get(), stop))
+        while (task := tasks.get()) is not None and not stop.is_set:
             try:
                 task[1].put([work(task[0])])
             except BaseException as error:
@@ -250,7 +251,7 @@ def ordered_map(
             yield _unpack(awaited.popleft().get())
             submit(1)
     finally:
-        stopped = True
+        stop.is_set = True
         tasks.put(None)
         workers.join()
 

@@ -68,10 +68,13 @@ def _indexes(view: View) -> list[str]:
     """Name the indexes that a view of one store would use. An object store lists none."""
     snapshot, found = view.snapshots[0], []
     for name in view.columns[:_MOST_COLUMNS]:
-        for metric, key in index_keys(snapshot.by_name[name].arrays[-1].name).items():
-            with suppress(OSError):
-                size = format_size(os.path.getsize(f"{snapshot.location}/{key}"))
-                found.append(f"{printable(name)} ({metric}, {size})")
+        arrays = snapshot.by_name[name].arrays
+        for array in arrays:
+            kind = "" if array is arrays[-1] else "items, "
+            for metric, key in index_keys(array.name).items():
+                with suppress(OSError):
+                    size = format_size(os.path.getsize(f"{snapshot.location}/{key}"))
+                    found.append(f"{printable(name)} ({kind}{metric}, {size})")
     return found
 
 

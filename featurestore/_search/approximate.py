@@ -60,6 +60,7 @@ class _Coverage:
 
     @classmethod
     def of(cls, view: View, name: str, indexes: list[Index | None]) -> "_Coverage":
+        # The view's stored rows. Each index strikes out those that it covers.
         wanted = np.zeros(view.bounds[-1], bool)
         for block in rowset.blocks(view.rows):
             wanted[block] = True
@@ -74,13 +75,13 @@ class _Coverage:
                 has_unlisted |= bool((mask & (index.codes.lists == NO_LIST)).any())
                 allowed = None if mask.all() else np.packbits(mask, bitorder="little")
                 parts.append(_Part(number, allowed, index.codes.sizes_of(mask)))
-        uncovered = [wanted[block] for block in rowset.blocks(view.rows)]
+        uncovered = np.concatenate([wanted[:0], *(wanted[b] for b in rowset.blocks(view.rows))])
         order = None
         if not rowset.ascends(view.rows):
             rows = view.rows.at(np.arange(len(view)))
             positions = np.argsort(rows, kind="stable")
             order = rows[positions], positions
-        return cls(parts, np.flatnonzero(np.concatenate([[], *uncovered])), has_unlisted, order)
+        return cls(parts, np.flatnonzero(uncovered), has_unlisted, order)
 
 
 class IndexedView:
@@ -112,20 +113,30 @@ class IndexedView:
 
     @classmethod
     def of(cls, view: View, name: str, metric: str) -> "IndexedView":
-        if (found := cls.find(view, name, metric)) is None:
+        if (found := cls.find(view, name, metric)) is not None:
+            return found
+        if not any(indexed_arrays(snapshot, name) for snapshot in view.snapshots):
             raise ArgumentError(
-                f"{view.location}: column {name!r} has no index for metric={metric!r}. Build or "
-                f"rebuild it with {build_call(view, name, metric)}, or search with exact=True."
+                f"{view.location}: an exploded view uses only the index of a ragged column's own "
+                f"items, which {name!r} is not. Search before explode, or with exact=True."
             )
-        return found
+        # If the column has been replaced since fst.open, a read says so, and no index helps.
+        read(view.select([name]).take(slice(1)))
+        raise ArgumentError(
+            f"{view.location}: column {name!r} has no index for metric={metric!r}. Build or "
+            f"rebuild it with {build_call(view, name, metric)}, or search with exact=True."
+        )
 
     def _warn_if_outgrown(self, rest: int) -> None:
         view, name = self._view, self._name
         if 10 * rest > len(view) and rest * view.row_bytes() > _UNNOTICED_BYTES:
+            cause = "were added, moved or rewritten after the index was built"
+            if not all(self._indexes):
+                cause = f"are in a store that has no index, or {cause}"
             warn(
-                f"{view.location}: {rest:,} of these {len(view):,} rows of {name!r} were added, "
-                "moved or rewritten after the index was built. Every search reads them, which is "
-                f"right but slow. Rebuild it with {build_call(view, name, self._metric)}."
+                f"{view.location}: {rest:,} of these {len(view):,} rows of {name!r} {cause}. Every "
+                "search reads them, which is right but slow. Rebuild it with "
+                f"{build_call(view, name, self._metric)}."
             )
 
     def search(

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from numbers import Real
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -28,7 +29,12 @@ _ROW_BYTES = 300
 _QUERY_BYTES = 1024
 # An exact search of this many products takes minutes.
 _SLOW_PRODUCTS = 2e13
+# Without an index, a pass serves this many queries. More would save little, and stall the bar.
+_EXACT_QUERIES = 8192
+# The rows that tell how far apart another view's usually are.
 _USUAL_ROWS = 256
+# A crowd of near copies is compared this many by this many at a time.
+_TILE_ROWS = 256
 # A cosine distance that is only rounding: the rows are multiples of each other.
 _ROUNDING = 1e-12
 
@@ -61,7 +67,7 @@ def audit(
     near = own.neighbors()
     usual = _usual(near.distances, metric)
     ratio = threshold if metric == "cosine" else threshold**0.5
-    earlier = for_all(distinct[own.first_near(near, ratio * (usual or 0))], -1)
+    earlier = for_all(distinct[own.first_near(near, _radius(metric, ratio, usual))], -1)
     columns = {"duplicate_of": np.where(earlier < np.arange(len(view)), earlier, -1)}
     if against is not None:
         columns["leak"] = for_all(_Searcher(against, *options).leaks(rows, usual, ratio), -1)
@@ -92,21 +98,29 @@ def _check(view: View, name: str, against: View | None, metric: str, threshold: 
     check_fits(view, _ROW_BYTES * len(view))
 
 
+def _digests(rows: Array, dtype: np.dtype[Any] | None = None) -> Array:
+    """Return 16 bytes a row, which are equal for equal rows, and empty if it is not finite."""
+    values = rows if dtype is None else rows.astype(dtype, copy=False)
+    # Adding zero turns -0.0 into 0.0.
+    values = values + values.dtype.type(0) if values.dtype.kind == "f" else values
+    found = np.array([hashlib.sha256(row).digest() for row in values], "S16")
+    return np.where(np.isfinite(rows).all(1), found, b"")
+
+
 def _first_copies(view: View, name: str, memory: int, label: str | None) -> tuple[Indices, Array]:
     """Return the position of the first row that equals each, and a mask of the finite rows.
 
     Only first copies are searched. Otherwise a row's ten nearest could all be one row.
     """
-
-    def digests(rows: Array) -> Array:
-        # Adding zero turns -0.0 into 0.0.
-        values = rows + rows.dtype.type(0) if rows.dtype.kind == "f" else rows
-        found = np.array([hashlib.sha256(row).digest() for row in values], "S16")
-        return np.where(np.isfinite(rows).all(1), found, b"")
-
-    found = map_rows(view, name, digests, memory, label)
+    found = map_rows(view, name, _digests, memory, label)
     _, first, inverse = np.unique(found, return_index=True, return_inverse=True)
     return first[inverse], found != b""
+
+
+def _radius(metric: str, ratio: float, *usual: float | None) -> float:
+    """Return the distance within which rows are duplicates, by the least of the known `usual`."""
+    least = min((each for each in usual if each is not None), default=0)
+    return max(ratio * least, _ROUNDING * (metric == "cosine"))
 
 
 def _usual(distances: Array, metric: str) -> float | None:
@@ -130,7 +144,7 @@ class _Searcher:
         """Return each row's nearest others."""
         k = min(_K, max(len(self.view) - 1, 0))
         found = Neighbors(np.empty((len(self.view), k), np.int64), np.empty((len(self.view), k)))
-        for span, _, (positions, distances) in self._each(self.view, k + 1, "Neighbours"):
+        for span, (positions, distances) in self._each(self.view, k + 1, "Neighbours"):
             is_self = positions == np.arange(span.start, span.stop)[:, None]
             is_self[:, -1] |= ~is_self.any(1)
             found.positions[span] = positions[~is_self].reshape(len(positions), k)
@@ -140,7 +154,7 @@ class _Searcher:
     def first_near(self, near: Neighbors, radius: float) -> Indices:
         """Return the first row within `radius` of each, which may be the row itself."""
         own = np.arange(len(self.view))
-        within = near.distances <= max(radius, _ROUNDING * (self.metric == "cosine"))
+        within = near.distances <= radius
         first: Indices = np.c_[own, np.where(within, near.positions, len(own))].min(1)
         # Where all ten are within it, an earlier row may be too.
         crowded = np.flatnonzero(within.all(1) & within.any(1))
@@ -152,43 +166,59 @@ class _Searcher:
 
     def leaks(self, rows: View, usual: float | None, ratio: float) -> Indices:
         """Return the nearest of this view's rows to each of `rows`, if it is near enough, or -1."""
-        positions, distances = np.full(len(rows), -1), np.full(len(rows), np.inf)
-        if not len(self.view):
-            return positions
-        for span, queries, found in self._each(rows, 1, "Leaks"):
-            positions[span], distances[span] = found.positions[:, 0], found.distances[:, 0]
-            if self.metric == "cosine" and len(zeros := np.flatnonzero(~queries.any(1))):
-                # The cosine does not know two rows of zeros for the same.
-                twin = exact.search(self.view, self.name, queries[zeros], 1, "l2", self._reading)
-                positions[span][zeros] = twin.positions[:, 0]
-                distances[span][zeros] = np.where(twin.distances[:, 0] == 0, 0, 1)
+        if not len(self.view) or not len(rows):
+            return np.full(len(rows), -1)
+        # An index may miss a copy, and the cosine does not know two rows of zeros for the same.
+        leaks = self._copies(rows)
+        others = np.flatnonzero(leaks < 0)
         # In a larger store a row's nearest is nearer, without being any more of a duplicate.
+        radius = _radius(self.metric, ratio, usual, self._sampled_usual())
+        for span, (positions, distances) in self._each(rows.take(others), 1, "Leaks"):
+            leaks[others[span]] = np.where(distances[:, 0] <= radius, positions[:, 0], -1)
+        return leaks
+
+    def _copies(self, rows: View) -> Indices:
+        """Return the first of this view's rows that equals each of some distinct rows, or -1."""
+        specs = [view.spec(self.name) for view in (rows, self.view)]
+        dtype = np.result_type(*(np.float64 if spec.is_ragged else spec.dtype for spec in specs))
+        label = "Comparing" if self.progress else None
+        ours = map_rows(rows, self.name, lambda some: _digests(some, dtype), self._reading, label)
+        order, first = np.argsort(ours), np.full(len(rows), len(self.view))
+
+        def match(some: Array, start: int) -> tuple[Indices, Indices]:
+            theirs = _digests(some, dtype)
+            places = order[ours.searchsorted(theirs, sorter=order) % len(ours)]
+            hits = np.flatnonzero(ours[places] == theirs)
+            return places[hits], start + hits
+
+        with closing(map_windows(self.view, self.name, match, self._reading, label)) as windows:
+            for places, positions in windows:
+                np.minimum.at(first, places, positions)
+        return np.where(first < len(self.view), first, -1)
+
+    def _sampled_usual(self) -> float | None:
         drawn = self.view.take(np.sort(features.draw(self.view, _USUAL_ROWS, 0)))
         finite = map_rows(drawn, self.name, features.finite_rows, self._reading)
-        theirs = self._each(drawn.filter(finite), min(_K, len(self.view)), None)
-        spaces = [found.distances for _, _, found in theirs]
-        known = [usual, _usual(np.concatenate(spaces), self.metric) if spaces else None]
-        radius = ratio * min((each for each in known if each is not None), default=0)
-        return np.where(
-            distances <= max(radius, _ROUNDING * (self.metric == "cosine")), positions, -1
-        )
+        groups = self._each(drawn.filter(finite), min(_K, len(self.view)), None)
+        distances = [found.distances for _, found in groups]
+        return _usual(np.concatenate(distances), self.metric) if distances else None
 
     @property
     def _reading(self) -> int:
         return neighbor_read_memory(self.memory)
 
-    def _groups(self, rows: View) -> Iterator[tuple[slice, Array]]:
+    def _groups(self, rows: View, most: int | None = None) -> Iterator[tuple[slice, Array]]:
         """Yield as many rows at a time as `memory` holds beside a search."""
         spec = rows.spec(self.name)
         size = 8 * spec.values.row_items if spec.is_ragged else spec.row_bytes
         step = max(audit_query_bytes(self.memory) // (size + _QUERY_BYTES), 1)
+        step = min(step, most or step)
         for start in range(0, len(rows), step):
             span = slice(start, min(start + step, len(rows)))
             yield span, map_rows(rows.take(span), self.name, lambda rows: rows, self._reading)
 
-    def _each(
-        self, rows: View, k: int, label: str | None
-    ) -> Iterator[tuple[slice, Array, Neighbors]]:
+    def _each(self, rows: View, k: int, label: str | None) -> Iterator[tuple[slice, Neighbors]]:
+        """Yield the `k` nearest in this view to each of `rows`, a group at a time."""
         view, name, metric = self.view, self.name, self.metric
         indexed = IndexedView.find(view, name, metric)
         products = len(rows) * len(view) * view.spec(name).values.row_items
@@ -199,13 +229,13 @@ class _Searcher:
                 f"{build_call(view, name, metric)}."
             )
         with progress_bar(label or "", len(rows), enabled=self.progress and bool(label)) as advance:
-            for span, queries in self._groups(rows):
+            for span, queries in self._groups(rows, None if indexed else _EXACT_QUERIES):
                 if indexed is None:
                     found = exact.search(view, name, queries, k, metric, self._reading, advance)
                 else:
                     found = indexed.search(queries, k, self._reading, advance, quick=True)
-                yield span, queries, found
                 del queries
+                yield span, found
 
     def _first_within(self, among: Indices, queries: Array, radius: float) -> Indices:
         """Return the first of some positions within `radius` of each query, or the view's length.
@@ -213,13 +243,13 @@ class _Searcher:
         A query drops out once it has one, so a crowd of near copies costs little.
         """
         first, pending = np.full(len(queries), len(self.view)), np.arange(len(queries))
-        limit = max(2 * radius, _ROUNDING) if self.metric == "cosine" else radius**2
+        limit = 2 * radius if self.metric == "cosine" else radius**2
         windows = map_windows(self.view.take(among), self.name, lambda *pair: pair, self._reading)
         with closing(windows):
             for rows, start in windows:
-                for at in range(0, len(rows), _USUAL_ROWS):
-                    theirs = exact.prepared(rows[at : at + _USUAL_ROWS], self.metric)
-                    for some in np.array_split(pending, len(pending) // _USUAL_ROWS + 1):
+                for at in range(0, len(rows), _TILE_ROWS):
+                    theirs = exact.prepared(rows[at : at + _TILE_ROWS], self.metric)
+                    for some in np.array_split(pending, len(pending) // _TILE_ROWS + 1):
                         ours = exact.prepared(queries[some], self.metric) - theirs[0]
                         within = exact.squared_distances(theirs - theirs[0], ours)[0] <= limit
                         hit = within.any(1)

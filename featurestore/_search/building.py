@@ -9,7 +9,7 @@ import numpy as np
 from featurestore._base.checksums import crc32c
 from featurestore._base.progress import note
 from featurestore._base.rows import Array, Indices
-from featurestore._errors import ArgumentError
+from featurestore._errors import ArgumentError, warn
 from featurestore._format.schema import index_keys
 from featurestore._plan.budget import sample_bytes, sample_read_memory
 from featurestore._plan.items import explode
@@ -39,6 +39,7 @@ _TUNING_QUERIES = 256
 # The share of the true ten that the scanned lists must hold, and then the candidates of those.
 _SCANNED_SHARE, _RESCORED_SHARE = 0.98, 0.99
 _CANDIDATES = (32, 2048)
+_POOR_RECALL = 0.9
 
 
 def build(change: Change, name: str, metric: str, *, items: bool) -> None:
@@ -71,7 +72,14 @@ def build(change: Change, name: str, metric: str, *, items: bool) -> None:
         effort, recall = _tune(codes, queries, truth)
         files.write_at(file, end, [index.tail(quantizer, arrays, effort, crc)], final=True)
         storage.publish(file, key)
-    if progress and recall is not None:
+    if recall is not None and recall < _POOR_RECALL:
+        warn(
+            f"{view.location}: the index of {name!r} finds only {recall:.0%} of the ten nearest to "
+            "a sample of the rows, whose differences are too fine for its codes. Search with "
+            "exact=True, and audit after fst.drop_index. If the rows differ widely in length, "
+            "metric='cosine' may do better."
+        )
+    elif recall is not None and progress:
         note(f"The index finds {recall:.1%} of the ten nearest to a sample of the rows.")
 
 

@@ -194,6 +194,7 @@ class _Linear(NamedTuple):
             if len(known) > 1:
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore", ConvergenceWarning)
+                    warnings.filterwarnings("ignore", "The number of unique classes")
                     model.set_params(C=each).fit(train, y[~held])
                 fitted = known[-len(model.coef_) :]
                 coef[:, fitted], intercept[fitted] = (model.coef_ / spread).T, model.intercept_

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from featurestore._base.rows import Array, Indices, bounds_of
+from featurestore._base.threads import check_stopped
 from featurestore._plan.view import View
 from featurestore._search.features import tiles
 from featurestore._search.passes import WINDOW_BYTES, map_windows, window_size
@@ -56,29 +57,29 @@ def search(
 
     With a `label`, a bar counts the rows. `advance` is told of the same progress in queries.
     """
-    best, done = _Search(queries, k, metric, window_size(memory)), 0
+    job, done = _Search(queries, k, metric, window_size(memory)), 0
 
     def screen(rows: Array, start: int) -> tuple[Found, int]:
-        return best.screen(rows, start), (start + len(rows)) * len(queries) // len(view)
+        return job.screen(rows, start), (start + len(rows)) * len(queries) // len(view)
 
     if len(queries):
         windows = map_windows(view, name, screen, memory, label, multiplies=len(queries) > _FEW)
         with closing(windows):
             for found, reached in windows:
-                best.add(found)
+                job.best.add(found)
                 if advance:
                     advance(reached - done)
                 done = reached
-    return best.result()
+    return job.result()
 
 
 def search_matrix(matrix: Array, queries: Array, k: int, metric: str) -> Neighbors:
     """Search rows that are in memory, for several finite queries."""
-    best, start = _Search(queries, min(k, len(matrix)), metric, WINDOW_BYTES // 2), 0
+    job, start = _Search(queries, min(k, len(matrix)), metric, WINDOW_BYTES // 2), 0
     for tile in tiles(matrix, WINDOW_BYTES):
-        best.add(best.screen(tile, start))
+        job.best.add(job.screen(tile, start))
         start += len(tile)
-    return best.result()
+    return job.result()
 
 
 def prepared(rows: Array, metric: str) -> Array:
@@ -154,55 +155,68 @@ def _widened(rows: Array) -> Array:
     return out
 
 
-class _Search:
-    """The best `k` rows so far for each query. Any thread may `screen`, and one may `add`."""
+class _Best:
+    """Each query's best `k` so far, and in `limits` the distance that a row must be within."""
 
-    def __init__(self, queries: Array, k: int, metric: str, room: int) -> None:
-        self._queries, self._k, self._metric, self._room = queries, k, metric, room
-        self._cosine = metric == "cosine"
-        self._group = max(min(room // (16 * queries.shape[1]), 256), 1)
-        # Queries are prepared a group at a time. With one group, once is enough.
-        self._only = self._prepared(0) if len(queries) <= self._group else None
-        self._limits = np.full(len(queries), np.inf)
+    def __init__(self, k: int, limits: Array) -> None:
+        self._k, self.limits = k, limits
         self._found: list[Found] = [NOTHING]
         self._waiting = 0
-
-    def screen(self, rows: Array, start: int) -> Found:
-        """Return the rows that may be among the best, where the first is at position `start`."""
-        found = []
-        for first in range(0, len(self._queries), self._group):
-            queries = self._prepared(first) if self._only is None else self._only
-            given = self._queries[first : first + len(queries)]
-            limits = self._limits[first : first + len(queries)].copy()
-            step = max(self._room // max(_PAIR_BYTES * len(queries), 8 * rows.shape[1]), 1)
-            for at in range(0, len(rows), step):
-                some = rows[at : at + step]
-                which, distances, places = self._measure(some, given, queries, limits)
-                found.append((which + first, distances, places + start + at))
-        return first_of_each(found, self._k)
 
     def add(self, found: Found) -> None:
         self._found.append(found)
         self._waiting += len(found[0])
         # Merging only when enough is waiting keeps the work near n log n for a large k.
         if self._waiting > len(self._found[0][0]) // 8:
-            self._merge()
+            self.merged()
+
+    def merged(self) -> Found:
+        if self._waiting:
+            best = first_of_each(self._found, self._k)
+            self._found, self._waiting = [best], 0
+            if self._k and len(best[1]) == self._k * len(self.limits):
+                # Replaced whole, so a thread sees older limits or newer ones, and both are safe.
+                self.limits = np.fmin(best[1][self._k - 1 :: self._k], self.limits)
+        return self._found[0]
+
+
+class _Search:
+    """Any thread may `screen` rows, and one adds what they find to `best`."""
+
+    def __init__(self, queries: Array, k: int, metric: str, room: int) -> None:
+        self._queries, self._k, self._metric, self._room = queries, k, metric, room
+        self._group = max(min(room // (16 * queries.shape[1]), 256), 1)
+        # Queries are prepared a group at a time. With one group, once is enough.
+        self._only = self._prepared(0) if len(queries) <= self._group else None
+        self.best = _Best(k, np.full(len(queries), np.inf))
+
+    def screen(self, rows: Array, start: int) -> Found:
+        """Return the rows that may be among the best, where the first is at position `start`."""
+        found = [NOTHING]
+        for first in range(0, len(self._queries), self._group):
+            queries = self._prepared(first) if self._only is None else self._only
+            group = slice(first, first + len(queries))
+            best = _Best(self._k, self.best.limits[group].copy())
+            step = max(self._room // max(_PAIR_BYTES * len(queries), 8 * rows.shape[1]), 1)
+            for at in range(0, len(rows), step):
+                # With many queries, a window takes longer than Ctrl-C should.
+                check_stopped()
+                which, distances, places = self._measure(
+                    rows[at : at + step], self._queries[group], queries, best.limits
+                )
+                best.add((which, distances, places + at))
+            which, distances, places = best.merged()
+            found.append((which + first, distances, places + start))
+        which, distances, positions = map(np.concatenate, zip(*found, strict=True))
+        return which, distances, positions
 
     def result(self) -> Neighbors:
-        self._merge()
-        _, distances, positions = self._found[0]
+        _, distances, positions = self.best.merged()
         shape = (len(self._queries), self._k)
         return Neighbors(positions.reshape(shape), distances.reshape(shape))
 
     def _prepared(self, first: int) -> Array:
         return prepared(self._queries[first : first + self._group], self._metric)
-
-    def _merge(self) -> None:
-        best = first_of_each(self._found, self._k)
-        self._found, self._waiting = [best], 0
-        if self._k and len(best[1]) == self._k * len(self._queries):
-            # Replaced whole, so a thread sees older limits or newer ones, and both are safe.
-            self._limits = np.fmin(best[1][self._k - 1 :: self._k], np.inf)
 
     @np.errstate(all="ignore")
     def _measure(self, rows: Array, given: Array, queries: Array, limits: Array) -> Found:
@@ -215,7 +229,7 @@ class _Search:
             zero = ~wide.any(1) | ~queries.any(1, keepdims=True)
             wide -= centre
             squares, error = squared_distances(wide, queries - centre)
-            if self._cosine:
+            if self._metric == "cosine":
                 squares[zero] = 2
             passed &= self._passing(squares, error, limits)
         which, places = np.divmod(np.flatnonzero(passed), len(rows))

@@ -8,7 +8,7 @@ import math
 import os
 import struct
 from collections.abc import Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -112,15 +112,21 @@ def indexed_arrays(snapshot: Snapshot, name: str) -> tuple[ArraySpec, ...]:
     return (snapshot.stored.by_name[name].values,) if is_items else ()
 
 
+@contextmanager
+def _if_present(storage: Storage) -> Iterator[None]:
+    """End the block quietly if the index that it reads is not there."""
+    # To a reader who may not list a bucket, a missing key is denied.
+    absent = (FileNotFoundError, PermissionError) if storage.is_remote else (FileNotFoundError,)
+    with explain_failures(storage.location, "read an index"), suppress(*absent):
+        yield
+
+
 def has_index(view: View, name: str, metric: str) -> bool:
     """Whether any of a view's stores has a file for this index. It is not read."""
     for snapshot in view.snapshots:
         for array in indexed_arrays(snapshot, name)[-1:]:
-            with (
-                explain_failures(snapshot.location, "read an index"),
-                suppress(FileNotFoundError),
-                closing(snapshot.storage.open(index_keys(array.name)[metric])) as blob,
-            ):
+            key = index_keys(array.name)[metric]
+            with _if_present(snapshot.storage), closing(snapshot.storage.open(key)) as blob:
                 blob.tail(1)
                 return True
     return False
@@ -173,18 +179,15 @@ def open_index(storage: Storage, arrays: tuple[ArraySpec, ...], metric: str) -> 
     """Return the index of these arrays, if they have one. A process keeps what it has loaded."""
     key = index_keys(arrays[-1].name)[metric]
     try:
-        with explain_failures(storage.location, "read an index"):
-            try:
-                with closing(storage.open(key)) as blob:
-                    return _cached(blob, arrays, metric)
-            except FileNotFoundError:
-                return None
+        with _if_present(storage), closing(storage.open(key)) as blob:
+            return _cached(blob, arrays, metric)
     except (FormatError, EOFError, LookupError, TypeError, ValueError, RecursionError) as error:
         reason = error if isinstance(error, FormatError) else "it is not laid out as an index is"
         raise CorruptStoreError(
             f"{storage.location}: the index {key!r} is damaged: {reason}. No row is lost. Rebuild "
-            "it with fst.build_index, or search with exact=True."
+            "it with fst.build_index, remove it with fst.drop_index, or search with exact=True."
         ) from None
+    return None
 
 
 def _cached(blob: Blob, arrays: tuple[ArraySpec, ...], metric: str) -> Index | None:
@@ -194,7 +197,7 @@ def _cached(blob: Blob, arrays: tuple[ArraySpec, ...], metric: str) -> Index | N
     index: Index | None = _cache.get(key)
     if index is None and (index := _load(blob, size, arrays, metric)) is not None:
         # An index that is larger than the cache stays too, until another is used.
-        index = _cache.setdefault(key, index, min(size, _CACHE_BYTES))
+        index = _cache.setdefault(key, index, min(index.codes.nbytes, _CACHE_BYTES))
     return index
 
 

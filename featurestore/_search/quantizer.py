@@ -156,6 +156,14 @@ class Codes:
             self._index.orig_invlists = None  # They go with `plain`.
         self.lists = np.concatenate(found)
 
+    @property
+    def nbytes(self) -> int:
+        """About the memory that this holds. faiss adds a row's number, and a table to each list."""
+        quantizer = self.quantizer
+        each_row = quantizer.record.itemsize + 8
+        shared = quantizer.projection.matrix.nbytes + 14 * quantizer.centroids.nbytes
+        return len(self.lists) * each_row + shared
+
     @functools.cached_property
     def sizes(self) -> Indices:
         return self.sizes_of(slice(None))

@@ -160,3 +160,17 @@ def test_rows_of_another_width_are_refused(path, tmp_path):
     other = fst.write(tmp_path / "other.zarr", {"x": np.eye(3)})
     with pytest.raises(fst.SchemaError, match="cannot be compared"):
         fst.write(path, {"x": np.eye(4)}).audit(against=other)
+
+
+def test_an_exact_leak_is_found_where_the_codes_are_too_coarse(path, tmp_path, rng):
+    x = rng.normal(size=(6000, 1)).astype("f4")
+    train = write(path, {"x": np.r_[x, x]}, True, "l2")
+    test = fst.write(tmp_path / "test.zarr", {"x": x[::30].astype("f8")})
+    leaks = test.audit(against=train, metric="l2")["leak"]
+    assert leaks.tolist() == (x[::30] == x.T).argmax(1).tolist()
+
+
+@pytest.mark.filterwarnings("error")
+def test_classes_of_one_or_two_rows(path, rng):
+    store = fst.write(path, {"x": clusters(rng, 60), "y": np.arange(60) % 45})
+    assert store.audit(y="y")["doubt"].between(0, 1).all()

@@ -9,6 +9,7 @@ import shutil
 import sys
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -22,7 +23,7 @@ import featurestore as fst
 from featurestore._base.checksums import crc32c
 from featurestore._cli import main
 from featurestore._format import schema
-from featurestore._search import approximate, index
+from featurestore._search import approximate, exact, index
 
 KEY = "x/.fst-index-cosine"
 
@@ -48,12 +49,14 @@ def store(path, x, monkeypatch):
 @pytest.fixture
 def rows_read(monkeypatch):
     """The sizes of the views that are searched exactly, in place of an index."""
-    sizes, search = [], approximate.exact.search
-    monkeypatch.setattr(
-        approximate.exact,
-        "search",
-        lambda view, *rest: sizes.append(len(view)) or search(view, *rest),
-    )
+    sizes = []
+
+    def search(view, *rest):
+        sizes.append(len(view))
+        return exact.search(view, *rest)
+
+    # Only this module's calls count. A build searches exactly too.
+    monkeypatch.setattr(approximate, "exact", SimpleNamespace(**vars(exact) | {"search": search}))
     return sizes
 
 
@@ -344,3 +347,58 @@ def test_it_names_the_missing_package(path, x, monkeypatch):
     monkeypatch.setitem(sys.modules, "faiss", None)
     with pytest.raises(ImportError, match="pip install faiss-cpu"):
         fst.build_index(path)
+
+
+def test_poor_recall_is_a_warning(path, rng):
+    fst.write(path, {"x": clusters(rng, 5000) * np.exp(3 * rng.normal(size=(5000, 1)))})
+    with pytest.warns(UserWarning, match=r"finds only \d+% of the ten nearest"):
+        fst.build_index(path, metric="l2", progress=False)
+
+
+def test_a_store_from_before_a_replacement_is_told_to_reopen(path, store, x):
+    fst.write(path, {"x": x[:300]}, mode="w")
+    fst.build_index(path)
+    with pytest.raises(fst.CorruptStoreError, match="reopen it"):
+        store["x"].nearest(x[0], exact=False)
+
+
+def test_an_index_of_items_is_listed_and_serves_only_them(path, x):
+    fst.write(path, {"x": np.split(x[:90], 9), "z": x[:9]}, ragged="x")
+    fst.build_index(path, "z")
+    store = fst.build_index(path, explode=True)
+    assert "x (items, cosine," in repr(store)
+    with pytest.raises(ValueError, match="Search before explode"):
+        store.explode()["z"].nearest(x[0], exact=False)
+
+
+def test_any_sequence_of_changes_finds_the_rows_that_they_wrote(path, rng, monkeypatch):
+    monkeypatch.setattr(schema, "SHARD_BYTES", 1 << 13)
+    fst.write(path, {"x": clusters(rng, 300)}, chunk_size="1KB")
+    fst.build_index(path)
+    fst.tag(path, "0")
+    tags = ["0"]
+
+    def check():
+        x, column = zarr.open_array(path / "x")[:], fst.open(path)["x"]
+        assert column.nearest(x, 1, exact=False)[0].ravel().tolist() == [*range(len(x))]
+
+    for step in rng.permutation(24).tolist():
+        rows, new = rng.choice(len(fst.open(path)), 2, replace=False), clusters(rng, 40)
+        if step % 6 == 0:
+            with fst.writer(path, mode="a") as writer:
+                for some in np.split(new, 2):
+                    writer.append({"x": some})
+                    writer.commit()
+                    check()
+        elif step % 6 == 1:
+            fst.update(path, {"x": new[:2]}, rows=rows)
+        elif step % 6 == 2:
+            fst.delete(path, [rows.max()])
+        elif step % 6 == 3:
+            tags.append(str(step))
+            fst.tag(path, tags[-1])
+        elif step % 6 == 4:
+            fst.restore(path, str(rng.choice(tags)))
+        else:
+            fst.build_index(path)
+        check()

@@ -1,9 +1,17 @@
+import threading
+import time
+import tracemalloc
+from concurrent.futures import CancelledError
+from contextlib import suppress
+
 import numpy as np
 import pytest
 from oracles import our_threads
 from search.brute_force import distances_to
 
 import featurestore as fst
+from featurestore._base.threads import check_stopped
+from featurestore._search import exact
 
 METRICS = pytest.mark.parametrize("metric", ["cosine", "l2"])
 
@@ -114,3 +122,40 @@ def test_ragged_rows_are_compared_by_their_means(path, rng):
 def test_bad_arguments(path, query, options, message):
     with pytest.raises(fst.FeatureStoreError, match=message):
         fst.write(path, {"x": np.ones((4, 3))})["x"].nearest(query, **options)
+
+
+def test_many_queries_on_narrow_rows_stay_within_memory(path, rng):
+    x = rng.normal(size=(12_000, 4)).astype("f4")
+    column = fst.write(path, {"x": x})["x"]
+    tracemalloc.start()
+    try:
+        indices = column.nearest(x[:3000], metric="l2", memory="16MB")[0]
+        assert tracemalloc.get_traced_memory()[1] < 16 << 20
+    finally:
+        tracemalloc.stop()
+    assert indices[:, 0].tolist() == [*range(3000)]
+
+
+def test_a_search_that_is_cut_short_does_not_finish_its_windows(path, rng, monkeypatch):
+    column = fst.write(path, {"x": rng.normal(size=(40_000, 64)).astype("f4")})["x"]
+    screen, begun, ended = exact._Search.screen, threading.Event(), []
+
+    def interrupted(self, rows, start):
+        if not start:
+            begun.wait(30)
+            raise KeyboardInterrupt
+        begun.set()
+        # Until the caller has heard of it, which takes however long it takes.
+        with suppress(CancelledError):
+            for _ in range(3000):
+                check_stopped()
+                time.sleep(0.01)
+        ended.append(screen(self, rows, start))
+
+    monkeypatch.setenv("FEATURESTORE_THREADS", "2")
+    monkeypatch.setattr(exact._Search, "screen", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        column.nearest(column[:3])
+    assert begun.is_set()
+    assert not ended
+    assert not our_threads()
