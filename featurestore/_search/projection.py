@@ -40,7 +40,8 @@ class Projection:
         mean = np.concatenate([np.median(tile, 1) for tile in tiles(sample.T)]).astype(np.float64)
         sample -= mean
         sizes = np.concatenate([np.abs(tile).max(1) for tile in tiles(sample)])
-        usual = float(np.median(sizes[sizes > 0])) if sizes.any() else 1.0
+        # Not the median: beside one tight crowd, all other rows would count as wild.
+        usual = float(np.quantile(sizes[sizes > 0], 0.98, method="lower")) if sizes.any() else 1.0
         sample[~(sizes <= WILD * usual)] = 0
         sample /= usual
         sample -= (rest := sample.mean(0, np.float64))

@@ -136,6 +136,13 @@ def test_views_are_honoured(store, x, queries, rng, rows_read):
     assert store.take([4, 8] * 50)["x"].nearest(x[8], 3, exact=False)[0].tolist() == [1, 3, 5]
 
 
+@pytest.mark.filterwarnings("ignore:.*index")
+def test_a_tight_crowd_does_not_spoil_the_codes_of_other_rows(path, x, queries, rng):
+    crowd = x[0] + rng.normal(0, 1e-3, (7000, 32)).astype("f4")
+    fst.write(path, {"x": np.concatenate([x, crowd])})
+    assert recall(fst.build_index(path).take(slice(3000))["x"], x, queries) >= 0.95
+
+
 def test_parts_with_and_without_an_index(store, x, queries, tmp_path, rows_read):
     other = fst.write(tmp_path / "other.zarr", {"x": queries})
     whole = fst.concat([other, store.select("x").take(slice(1500)), store.select("x")])
