@@ -15,7 +15,7 @@ from featurestore._search.nearest import nearest
 
 
 @dataclass(frozen=True)
-class Neighbors:
+class Pick:
     """A row and then its nearest. `heading` says which search ran; `advice` how to do better."""
 
     positions: Indices
@@ -26,12 +26,12 @@ class Neighbors:
 
 def neighbors(
     view: View, name: str, position: int, k: int, metric: str, sample: Indices | None, memory: int
-) -> Neighbors:
+) -> Pick:
     """Search through the column's index; without one, in `sample`, or with None in all rows."""
     query = row_matrix(view, name, position)[0].reshape(view.spec(name).values.row_shape)
     everything, advice = f"all {counted(len(view), 'row')}", ""
 
-    def search(rows: Indices | None, among: str, *, exact: bool = True) -> Neighbors:
+    def search(rows: Indices | None, among: str, *, exact: bool = True) -> Pick:
         searched = view if rows is None else view.take(rows)
         found, distances = nearest(
             searched, name, query, k + 1, metric, memory, progress=False, exact=exact
@@ -39,7 +39,7 @@ def neighbors(
         found = found if rows is None else rows[found]
         others = np.flatnonzero(found != position)[:k]
         own = -np.square(query, dtype=np.float64).sum() if metric == "dot" else 0.0
-        return Neighbors(
+        return Pick(
             np.append(position, found[others]),
             np.append(own, distances[others]),
             f"Row {position} and its {len(others)} nearest by {metric}, in {among}",

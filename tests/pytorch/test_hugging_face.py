@@ -47,6 +47,10 @@ def launched(on_ranks):
     def run(size, work):
         def set_up(rank):
             os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(size))
+            # On several ranks a Trainer loads its state to "cpu:0", which torch 2.6 does not know.
+            torch.serialization.register_package(
+                99, lambda storage: None, lambda storage, to: storage if to == "cpu:0" else None
+            )
             return work()
 
         return on_ranks(size, set_up, group=False)
