@@ -10,6 +10,7 @@ of the whole process, and what that adds to the imports. It needs cleanlab, from
 
 import argparse
 import contextlib
+import multiprocessing
 import sys
 import tempfile
 
@@ -51,6 +52,8 @@ def theirs(folder, with_model):
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
 
+    # On Linux, cleanlab's workers expect to inherit its globals, and a spawned process spawns.
+    multiprocessing.set_start_method("fork", force=True)
     with measure() as cost, contextlib.redirect_stdout(sys.stderr):
         store, given = fst.open(f"{folder}/acts.zarr"), {}
         x, y = store["x"][:], store["y"][:]

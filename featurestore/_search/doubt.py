@@ -23,6 +23,7 @@ from featurestore._search import features
 from featurestore._search.exact import Neighbors
 from featurestore._search.passes import map_rows, map_windows
 from featurestore._search.projection import Projection
+from featurestore._training.penalty import penalty_parameter
 
 _FOLDS = 5
 _AXES = 512
@@ -195,7 +196,7 @@ class _Linear(NamedTuple):
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore", ConvergenceWarning)
                     warnings.filterwarnings("ignore", "The number of unique classes")
-                    model.set_params(C=each).fit(train, y[~held])
+                    model.set_params(**penalty_parameter(each)).fit(train, y[~held])
                 fitted = known[-len(model.coef_) :]
                 coef[:, fitted], intercept[fitted] = (model.coef_ / spread).T, model.intercept_
             given = special.softmax(x[held] @ coef + intercept, 1)[np.arange(held.sum()), y[held]]

@@ -13,6 +13,7 @@ from featurestore._base.rows import Array
 from featurestore._errors import ArgumentError, warn
 from featurestore._training.linear import Design, Problem, Scaling, Solution, is_narrow
 from featurestore._training.logistic import solve_logistic
+from featurestore._training.penalty import alpha_of, is_given
 from featurestore._training.ridge import solve_ridge
 from featurestore.sklearn._designs import Designs, Labels
 from featurestore.sklearn._estimators import forget
@@ -42,14 +43,15 @@ def check_linear(step: Any) -> None:
             step.solver == "liblinear",
             "That solver penalises the intercept and fits each class apart. Leave solver out.",
         ),
-        "dual": (step.dual, "Leave it out."),
+        "dual": (is_given(step, "dual") and step.dual, "Leave it out."),
         "multi_class": (
             getattr(step, "multi_class", None) in ("ovr", "multinomial"),
             "Leave it out: more than two classes get the multinomial loss.",
         ),
     }
     for name in ("l1_ratio", "l1_ratios"):
-        if penalty == "deprecated" and not isinstance(ratio := getattr(step, name, 0), str):
+        if penalty == "deprecated" and is_given(step, name):
+            ratio = getattr(step, name)
             refused[name] = (np.any(ratio) or np.asarray(ratio).size > 1, sgd)
     for name, (is_refused, advice) in refused.items():
         if is_refused:
@@ -106,7 +108,7 @@ def fit_linear(fits: Sequence[Fit], designs: Designs) -> None:
 def _problem(job: Job, design: Design, memory: int) -> Problem:
     step, width = job.last, design.features.width
     if isinstance(step, LogisticRegression):
-        penalty = 0.0 if getattr(step, "penalty", "l2") is None else 1 / step.C
+        penalty = alpha_of(step)
         start = step if step.warm_start and hasattr(step, "coef_") else job.start
         if start is step and step.coef_.shape != (design.targets.width, width):
             raise ArgumentError(

@@ -18,6 +18,7 @@ from sklearn.metrics import check_scoring
 from featurestore._base.rows import Array
 from featurestore._errors import ArgumentError
 from featurestore._training.linear import Problem
+from featurestore._training.penalty import is_given, penalty_parameter
 from featurestore._training.ridge import LeftOut, leave_one_out
 from featurestore.sklearn._designs import Designs
 from featurestore.sklearn._jobs import Fold, Job, Shared, pick, raise_first_error
@@ -144,8 +145,11 @@ class _RidgePath(_Path):
 class _LogisticPath(_Path):
     def __init__(self, fit: Fit, designs: Designs) -> None:
         step = fit.job.last
-        many = isinstance(step.Cs, numbers.Integral)
-        super().__init__(fit, designs, np.logspace(-4, 4, step.Cs) if many else np.asarray(step.Cs))
+        # The penalties stay as the user wrote them, since `refit=False` takes a mean of them.
+        self._are_cs = is_given(step, "Cs")
+        grid, ends = (step.Cs, (-4, 4)) if self._are_cs else (step.alphas, (4, -4))
+        is_count = isinstance(grid, numbers.Integral)
+        super().__init__(fit, designs, np.logspace(*ends, grid) if is_count else np.asarray(grid))
         # "warn" stands for a default that is about to change, and means accuracy.
         self.scoring = "accuracy" if step.scoring in (None, "warn") else step.scoring
         self.score_weights = designs.shared.weights
@@ -160,11 +164,12 @@ class _LogisticPath(_Path):
             n_jobs=None,
         )
 
+    def _as_c(self, penalty: float) -> float:
+        return penalty if self._are_cs else 1 / penalty if penalty else np.inf
+
     def model(self, penalty: float) -> Any:
-        step = self.step
-        return LogisticRegression(
-            C=penalty, fit_intercept=step.fit_intercept, tol=step.tol, max_iter=step.max_iter
-        )
+        options = {name: getattr(self.step, name) for name in ("fit_intercept", "tol", "max_iter")}
+        return LogisticRegression(**penalty_parameter(self._as_c(penalty)), **options)
 
     def finish(self) -> None:
         step, shape = self.step, self.scores.shape
@@ -184,7 +189,15 @@ class _LogisticPath(_Path):
         step.coef_ = chosen[:, :width].astype(step.coef_.dtype)
         if step.fit_intercept:
             step.intercept_ = chosen[:, width].astype(step.coef_.dtype)
-        step.C_ = np.full(len(step.C_), penalty) if np.ndim(step.C_) else float(penalty)
+        c = self._as_c(penalty)
+        # Since scikit-learn 1.10, `C_` is a property that gives `_C_`.
+        for name, value in {
+            "C_": c,
+            "_C_": c,
+            "alpha_": 1 / c if self._are_cs else penalty,
+        }.items():
+            if (like := vars(step).get(name)) is not None:
+                setattr(step, name, np.full(len(like), value) if np.ndim(like) else float(value))
         step.n_iter_ = np.reshape([model.n_iter_ for model in models], step.n_iter_.shape)
         if isinstance(step.scores_, dict):  # The layout that scikit-learn 1.8 began to retire.
             for number, label in enumerate(step.scores_):

@@ -26,6 +26,7 @@ from featurestore._training import neighbors
 from featurestore._training.batches import gather, require_finite
 from featurestore._training.data import Data
 from featurestore._training.labels import require_same_kind
+from featurestore._training.penalty import penalty_parameter
 from featurestore.sklearn._fit import fit
 from featurestore.sklearn._predict import score
 
@@ -196,11 +197,16 @@ class _Task:
 def _logistic(task: _Task, train: _Rows, test: _Rows) -> _Result:
     for values, tol in _C_GRIDS:
         pipeline = make_pipeline(StandardScaler(), LogisticRegression(tol=tol))
-        search = GridSearchCV(pipeline, {"logisticregression__C": values}, cv=task.folds())
-        best = task.fit(search, train).best_estimator_
-        if values[-1] > best[-1].C:
+        grid = [
+            {f"logisticregression__{name}": [value]}
+            for c in values
+            for name, value in penalty_parameter(c).items()
+        ]
+        search = task.fit(GridSearchCV(pipeline, grid, cv=task.folds()), train)
+        best, chosen = search.best_estimator_, values[search.best_index_]
+        if chosen < values[-1]:
             break
-    return _Result(task.score(best, test), best[-1].C, best)
+    return _Result(task.score(best, test), chosen, best)
 
 
 def _ridge(task: _Task, train: _Rows, test: _Rows) -> _Result:

@@ -114,6 +114,14 @@ if "use_legacy_attributes" in LogisticRegressionCV().get_params():
         (logistic(LogisticRegressionCV, **NEW, use_legacy_attributes=legacy), target)
         for legacy, target in [(False, "y"), (False, "flag"), (True, "y")]
     ]
+if "alpha" in LogisticRegression().get_params():
+    CASES += [
+        (logistic(alpha=30), "y"),
+        (logistic(alpha=0), "flag"),
+        (scaled(logistic(LogisticRegressionCV, alphas=3, cv=3, scoring="neg_log_loss")), "y"),
+        (logistic(LogisticRegressionCV, alphas=[1e3, 1, 0], cv=2), "flag"),
+        (logistic(LogisticRegressionCV, alphas=[1e3, 1], cv=2, refit=False), "y"),
+    ]
 
 
 @pytest.mark.parametrize("weighted", [False, True])

@@ -66,7 +66,13 @@ def test_the_table_ranks_columns_and_holds_what_sklearn_finds(parts, model):
         else:
             assert b"featurestore" not in pickle.dumps(estimator)
             assert estimator.score(*rows(test, name)) == score
-            assert setting == (estimator[-1].C if model == "logistic" else estimator[-1].alpha_)
+            last = estimator[-1]
+            if model == "ridge":
+                assert setting == last.alpha_
+            else:
+                assert setting == pytest.approx(
+                    1 / last.alpha if hasattr(last, "alpha") else last.C
+                )
             expected = clone(estimator)
             if model == "logistic":
                 expected[-1].set_params(solver="newton-cholesky", tol=1e-6)
