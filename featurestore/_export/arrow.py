@@ -12,6 +12,7 @@ from featurestore._base.optional import require
 from featurestore._base.rows import Array, Ragged, Rows
 from featurestore._errors import SchemaError
 from featurestore._format.schema import BYTES, without_unit
+from featurestore._format.times import TimeError, in_unit
 from featurestore._plan.view import View
 from featurestore._read.scan import scan
 
@@ -21,6 +22,7 @@ _WIDER = {
     **{f"datetime64[{unit}]": "datetime64[s]" for unit in "hm"},
     **{f"timedelta64[{unit}]": "timedelta64[s]" for unit in "WDhm"},
 }
+_EPOCH, _MOST_DAYS = np.datetime64(0, "D"), np.timedelta64(2**31, "D")
 
 
 def stream(view: View, memory: int) -> Any:
@@ -95,15 +97,16 @@ def _wider(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def _widened(view: View, name: str, values: Array) -> Array:
-    wider = values.astype(_wider(values.dtype), copy=False)
-    if values.dtype.kind in "mM":
-        # NumPy wraps around silently, and so does pyarrow, whose dates are 32 bits of days.
-        counts = wider.view(np.int64)
-        kept = counts.astype(np.int32).astype(np.int64) if wider.dtype == "M8[D]" else counts
-        lost = (kept.view(wider.dtype).astype(values.dtype) != values) & ~np.isnat(values)
-        if lost.any():
-            raise SchemaError(
-                f"{view.location}: column {name!r} holds {values[lost][0]}, which is beyond "
-                "Arrow's range. Export it to .npy."
-            )
+    if values.dtype.kind not in "mM":
+        return values
+    try:
+        wider = in_unit(values, _wider(values.dtype))
+        # Arrow's dates are 32 bits of days, and pyarrow lets them wrap around.
+        if wider.dtype == "M8[D]" and (far := abs(wider - _EPOCH) >= _MOST_DAYS).any():
+            raise TimeError(f"a date cannot be {values[far][0]}")
+    except TimeError as error:
+        raise SchemaError(
+            f"{view.location}: column {name!r} is beyond Arrow's range, where {error}. Export it "
+            "to .npy."
+        ) from None
     return wider

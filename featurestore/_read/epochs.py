@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from featurestore._base.optional import is_instance
 from featurestore._base.rows import Array, Batch, Indices, Ragged, dense
 from featurestore._errors import ArgumentError, warn
 from featurestore._format.schema import ArraySpec
+from featurestore._format.times import TimeError, in_unit
 from featurestore._plan.mixing import (
     FIRST_SAMPLE_ROWS,
     REMEDY,
@@ -201,9 +202,9 @@ def _holds(spec: ArraySpec, value: Any) -> bool:
     if spec.is_text or isinstance(value, str | bytes):
         return spec.is_text and isinstance(value, type(spec.blank))
     if dtype.kind in "mM":
-        return isinstance(value, dtype.type) and bool(
-            np.isnat(value) or value.astype(dtype) == value
-        )
+        with suppress(TimeError):
+            return isinstance(value, dtype.type) and in_unit(np.array([value]), dtype).size == 1
+        return False
     try:
         with np.errstate(all="raise", under="ignore"):
             cast = np.asarray(value).astype(dtype)

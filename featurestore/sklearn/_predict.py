@@ -120,7 +120,7 @@ def score(
         raise ArgumentTypeError(
             f"The first argument must be a fitted estimator, not a {type(model).__name__}."
         )
-    _check_model(model, rows)
+    check_model(model, rows)
     with _naming_bad_rows(rows, budget):
         return make_scorer(model, rows, scoring, budget, progress=progress)()
 
@@ -158,7 +158,7 @@ def _as_estimator(model: Any) -> Any:
     return as_estimator(model)
 
 
-def _check_model(model: Any, data: Data) -> None:
+def check_model(model: Any, data: Data) -> None:
     steps = list(estimators.steps_of(model))
     for step in steps:
         known = type(step).__module__.startswith(("sklearn.", "xgboost."))
@@ -174,5 +174,5 @@ def bound(model: Any, method: str, data: Data) -> Callable[[Array], Array]:
         offered = [name for name in (*RESPONSES, "transform") if hasattr(model, name)]
         advice = f"It has: {', '.join(offered)}." if offered else "Pass a fitted estimator first."
         raise ArgumentTypeError(f"This {type(model).__name__} has no method {method!r}. {advice}")
-    _check_model(model, data)
+    check_model(model, data)
     return functools.partial(call, model, method)

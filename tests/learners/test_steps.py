@@ -131,6 +131,7 @@ def test_refusals(digits, estimator, options, message):
         (SGDClassifier(max_iter=3, tol=None), "name", {}, {}),
         (SGDClassifier(max_iter=3, tol=None), "odd", {"ensemble": True, "cv": 2}, {}),
         (make_pipeline(StandardScaler(), GaussianNB()), "y", {"method": "isotonic"}, {}),
+        (SGDClassifier("log_loss", alpha=1, max_iter=3, tol=None), "y", {"n_jobs": 2}, {}),
         (MultinomialNB(), "odd", {}, {"sample_weight": COLUMNS["w"]}),
     ],
 )
