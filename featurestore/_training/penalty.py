@@ -4,12 +4,12 @@ from typing import Any
 
 from sklearn.linear_model import LogisticRegression
 
-_HAS_ALPHA = "alpha" in LogisticRegression().get_params()
+HAS_ALPHA = "alpha" in LogisticRegression().get_params()
 
 
 def penalty_parameter(c: float) -> dict[str, float]:
     """Return the parameter that means `C=c` to the installed scikit-learn."""
-    return {"alpha": 1 / c} if _HAS_ALPHA else {"C": c}
+    return {"alpha": 1 / c} if HAS_ALPHA else {"C": c}
 
 
 def is_given(model: Any, name: str) -> bool:

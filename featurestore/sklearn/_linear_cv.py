@@ -18,7 +18,7 @@ from sklearn.metrics import check_scoring
 from featurestore._base.rows import Array
 from featurestore._errors import ArgumentError
 from featurestore._training.linear import Problem
-from featurestore._training.penalty import is_given, penalty_parameter
+from featurestore._training.penalty import HAS_ALPHA, is_given, penalty_parameter
 from featurestore._training.ridge import LeftOut, leave_one_out
 from featurestore.sklearn._designs import Designs
 from featurestore.sklearn._jobs import Fold, Job, Shared, pick, raise_first_error
@@ -152,7 +152,8 @@ class _LogisticPath(_Path):
         super().__init__(fit, designs, np.logspace(*ends, grid) if is_count else np.asarray(grid))
         # "warn" stands for a default that is about to change, and means accuracy.
         self.scoring = "accuracy" if step.scoring in (None, "warn") else step.scoring
-        self.score_weights = designs.shared.weights
+        # Since the release that brought `alpha`, the scores are weighted by class too.
+        self.score_weights = fit.weights if HAS_ALPHA else designs.shared.weights
         assert fit.labels.classes is not None
         rows = np.arange(MINIATURE_ROWS * len(fit.labels.classes))
         self._miniature = miniature(

@@ -120,6 +120,7 @@ if "alpha" in LogisticRegression().get_params():
         (logistic(alpha=0), "flag"),
         (scaled(logistic(LogisticRegressionCV, alphas=3, cv=3, scoring="neg_log_loss")), "y"),
         (logistic(LogisticRegressionCV, alphas=[1e3, 1, 0], cv=2), "flag"),
+        (logistic(LogisticRegressionCV, alphas=2, scoring="f1_macro", class_weight={0: 3}), "code"),
         (logistic(LogisticRegressionCV, alphas=[1e3, 1], cv=2, refit=False), "y"),
     ]
 
