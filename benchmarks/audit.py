@@ -72,7 +72,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layer", default="layer3")
     parser.add_argument("--rows", type=int, default=60_000)
-    parser.add_argument("--memory", default="64MB")
+    parser.add_argument("--without-cleanlab", action="store_true")
     options = parser.parse_args()
     print(machine())
     with tempfile.TemporaryDirectory(dir=DATA) as folder:
@@ -90,11 +90,13 @@ def main():
                 f"{cost.added_mb:.0f} MB",
             )
 
-        rows = [run("`audit`", ours, options.memory)]
+        rows = [run("`audit`", ours, "256MB")]
         fst.build_index(f"{folder}/acts.zarr", progress=False)
-        rows.append(run("`audit` with an index", ours, options.memory))
-        rows.append(run("cleanlab", theirs, False))
-        rows.append(run("cleanlab with a logistic regression", theirs, True))
+        rows.append(run("`audit` with an index", ours, "256MB"))
+        rows.append(run('The same with `memory="64MB"`', ours, "64MB"))
+        if not options.without_cleanlab:
+            rows.append(run("cleanlab", theirs, False))
+            rows.append(run("cleanlab with a logistic regression", theirs, True))
     print_table(["", "Changed labels", "Duplicates", "Time", "Peak", "Added"], rows)
 
 

@@ -12,7 +12,8 @@ times are the best of three. Memory is the rise in peak resident memory during t
 The map is of the million tokens of `features.py`, in JupyterLab and headless Chromium, whose WebGL
 runs in software on the same cores as the kernel. "Drawn" is from running the cell until the last
 point is painted, with libraries loaded: the median of three, each after a plain read in the same
-kernel. A click is timed in the page until its table shows. `--map` measures only these.
+kernel. The colours are each token's length, or its text. A click is timed in the page until its
+table shows. `--map` measures only these.
 """
 
 import argparse
@@ -135,7 +136,8 @@ def time_map(folder, rows):
     from browser import notebook_page
 
     x, words = (np.load(DATA / name, mmap_mode="r") for name in ("tokens.npy", "token-words.npy"))
-    fst.write(folder / "tokens.zarr", {"x": x[:rows], "word": words[:rows]})
+    columns = {"x": x[:rows], "word": words[:rows], "length": np.strings.str_len(words[:rows])}
+    fst.write(folder / "tokens.zarr", columns)
     cells = [
         "import time, featurestore as fst\nstore = fst.open('tokens.zarr')",
         "explorer = store.take(slice(100)).explore()\nexplorer",
@@ -143,7 +145,7 @@ def time_map(folder, rows):
     with notebook_page(folder, cells, viewport={"width": 1500, "height": 1000}) as page:
         page.locator("[data-drawn]").wait_for()
         table = []
-        for name, color in (("none", None), ("word", "word")):
+        for name, color in (("none", None), ("integers", "length"), ("text", "word")):
             cell = f"began = time.perf_counter()\nexplorer = store.explore(sample=None, {color=})"
             cell += "\nseconds = time.perf_counter() - began\nexplorer"
             runs = []

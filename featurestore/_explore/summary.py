@@ -20,7 +20,7 @@ _MOST_COLUMNS = 60
 _MOST_ATTRS = 30
 _MOST_TAGS = 20
 # What a column's provenance may say after its model.
-_STEPS = ("layer", "forward", "pool", "autocast")
+_STEPS = {"layer": "layer", "forward": "through", "pool": "pool", "autocast": "autocast"}
 
 
 @dataclass(frozen=True)
@@ -150,7 +150,7 @@ def _provenance(view: View, name: str) -> list[str]:
     for record in (snapshot.provenance(name) or {} for snapshot in view.snapshots):
         if "model" in record:
             checkpoint = f" ({record['checkpoint']})" if "checkpoint" in record else ""
-            steps = "".join(f", {key} {record[key]}" for key in _STEPS if key in record)
+            steps = "".join(f", {_STEPS[key]} {record[key]}" for key in _STEPS if key in record)
             lines.append(printable(f"{name}: {record['model']}{checkpoint}{steps}", 300))
     return list(dict.fromkeys(lines))
 

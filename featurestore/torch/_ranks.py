@@ -18,6 +18,9 @@ T = TypeVar("T")
 # A rank that finishes early waits for the slowest, which may take far longer than torch allows.
 _PATIENCE = datetime.timedelta(days=14)
 _uses: collections.Counter[str] = collections.Counter()
+# In torch 2.6, freeing a gloo group holds the GIL while it joins threads that may need the GIL to
+# free their last tensors. So a group is kept until they are long idle.
+_last_group: list[Any] = []
 
 
 def has_group() -> bool:
@@ -104,12 +107,17 @@ def all_ranks() -> Iterator[Ranks]:
         store, rank, size = _rendezvous()
         store = dist.PrefixStore(_new_key("group"), store)  # type: ignore[attr-defined]
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE)
-        group = None
+        group = dist.group.WORLD
     else:
         yield Ranks()
         return
+    _last_group[:] = [group]
     try:
         yield Ranks(dist.get_rank(), dist.get_world_size(), group)
+    except KeyboardInterrupt:
+        # Its sockets must close, which is how the other ranks learn that this one has stopped.
+        _last_group.clear()
+        raise
     finally:
         dist.destroy_process_group(group)
 
