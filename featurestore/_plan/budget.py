@@ -266,7 +266,7 @@ def pooled_sample_bytes(memory: int) -> int:
 
 def reduction_shares(memory: int, result: int, most: int) -> tuple[int, int]:
     """Return the threads and their windows. One result that leaves no room comes on top."""
-    threads = threads_within(memory, result + (32 << 20), most)
+    threads = threads_within(memory, result + (24 << 20), most)
     each = memory // threads
     return threads, max(max(each - result, each // 4) // 4, 1)
 
