@@ -69,10 +69,10 @@ def test_the_table_ranks_columns_and_holds_what_sklearn_finds(parts, model):
             last = estimator[-1]
             if model == "ridge":
                 assert setting == last.alpha_
+            elif hasattr(last, "alpha"):
+                assert 1 / setting == last.alpha
             else:
-                assert setting == pytest.approx(
-                    1 / last.alpha if hasattr(last, "alpha") else last.C
-                )
+                assert setting == last.C
             expected = clone(estimator)
             if model == "logistic":
                 expected[-1].set_params(solver="newton-cholesky", tol=1e-6)
