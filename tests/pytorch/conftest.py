@@ -18,6 +18,16 @@ def one_torch_thread():
     torch.set_num_threads(before)
 
 
+@pytest.fixture
+def new_children():
+    """List the live processes that this test has started.
+
+    Those of earlier tests, such as joblib's idle workers, may end at any moment.
+    """
+    before = set(multiprocessing.active_children())
+    return lambda: set(multiprocessing.active_children()) - before
+
+
 def run_rank(work, environment, group, listener, result):
     os.environ.update(environment)
     rank, size = int(environment["RANK"]), int(environment["WORLD_SIZE"])

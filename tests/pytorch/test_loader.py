@@ -58,12 +58,11 @@ def clips(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def nothing_is_left_running():
-    before = set(multiprocessing.active_children())
+def nothing_is_left_running(new_children):
     yield
-    if our_threads() or set(multiprocessing.active_children()) - before:
+    if our_threads() or new_children():
         gc.collect()
-    wait_until(lambda: not our_threads() and set(multiprocessing.active_children()) <= before)
+    wait_until(lambda: not our_threads() and not new_children())
 
 
 def rows_of(batches):
@@ -505,15 +504,16 @@ class TestErrorsAndEndings:
             assert flat(rows_of(loader)) == list(range(ROWS))
 
     @pytest.mark.parametrize("workers", [0, 2])
-    def test_break_stops_reading_and_collection_ends_the_workers(self, store, workers):
-        before = set(multiprocessing.active_children())
+    def test_break_stops_reading_and_collection_ends_the_workers(
+        self, store, workers, new_children
+    ):
         loader = fst.torch.loader(store, 4, num_workers=workers, **SMALL)
         for _ in loader:
             assert our_threads()
             break
         assert not our_threads()
         assert not open_files(store._view.location)
-        idle = [psutil.Process(p.pid) for p in set(multiprocessing.active_children()) - before]
+        idle = [psutil.Process(p.pid) for p in new_children()]
         assert len(idle) == workers
         wait_until(lambda: all(process.num_threads() <= 2 for process in idle))
         assert sorted(flat(rows_of(loader))) == list(range(ROWS))

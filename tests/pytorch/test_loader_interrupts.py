@@ -44,8 +44,9 @@ def start_and_break(loader):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_ctrl_c_at_random_moments_raises_and_leaves_nothing_running(store, rng, workers):
-    before = set(multiprocessing.active_children())
+def test_ctrl_c_at_random_moments_raises_and_leaves_nothing_running(
+    store, rng, workers, new_children
+):
     for seconds in rng.uniform(0.002, 0.15 if workers else 0.03, 12 if workers else 40):
         loader = fst.torch.loader(store, 16, num_workers=workers, **SMALL)
         with loader:
@@ -53,7 +54,7 @@ def test_ctrl_c_at_random_moments_raises_and_leaves_nothing_running(store, rng, 
             assert not our_threads()
             assert sorted(rows_of(loader)) == list(range(ROWS))
         assert not our_threads()
-        assert set(multiprocessing.active_children()) == before
+        assert not new_children()
 
 
 def test_ctrl_c_does_not_wait_for_a_stuck_worker(store):
@@ -64,8 +65,8 @@ def test_ctrl_c_does_not_wait_for_a_stuck_worker(store):
 
 
 @pytest.mark.parametrize("dropped", ["pass", "loader"])
-def test_ctrl_c_is_not_lost_in_a_destructor(store, monkeypatch, dropped):
-    before, real = set(multiprocessing.active_children()), Workers.cancel
+def test_ctrl_c_is_not_lost_in_a_destructor(store, monkeypatch, dropped, new_children):
+    real = Workers.cancel
     loader = fst.torch.loader(store, 16, num_workers=1)
     held = [iter(loader)] if dropped == "pass" else [loader]
     next(held[0]) if dropped == "pass" else list(loader)
@@ -81,7 +82,7 @@ def test_ctrl_c_is_not_lost_in_a_destructor(store, monkeypatch, dropped):
         held.clear()
         time.sleep(0.01)
     assert not our_threads()
-    assert set(multiprocessing.active_children()) == before
+    assert not new_children()
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -1,6 +1,5 @@
 """Dict batches, and the options that people bring from DataLoader."""
 
-import multiprocessing
 import os
 import time
 
@@ -78,8 +77,8 @@ def test_a_dataloaders_options_give_its_batches(store, workers):
 
 
 @pytest.mark.parametrize("persistent", [True, False])
-def test_each_worker_is_set_up_once_and_may_end_with_the_pass(store, persistent):
-    calls, before = [], set(multiprocessing.active_children())
+def test_each_worker_is_set_up_once_and_may_end_with_the_pass(store, persistent, new_children):
+    calls = []
     options = {
         "num_workers": 2,
         "persistent_workers": persistent,
@@ -89,7 +88,7 @@ def test_each_worker_is_set_up_once_and_may_end_with_the_pass(store, persistent)
     with fst.torch.loader(store, 10, **options) as loader:
         next(iter(loader))
         seen = {*loader, *loader}
-        assert len(set(multiprocessing.active_children()) - before) == 2 * persistent
+        assert len(new_children()) == 2 * persistent
     assert len(seen) == (2 if persistent else 4)
     assert {found[1:] for found in seen} == {(0,), (1,)}
 
