@@ -46,6 +46,8 @@ def launched(on_ranks):
 
     def run(size, work):
         def set_up(rank):
+            # A rank inherits those globals from any earlier test that used accelerate.
+            accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
             os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(size))
             # On several ranks a Trainer loads its state to "cpu:0", which torch 2.6 does not know.
             torch.serialization.register_package(
