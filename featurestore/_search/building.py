@@ -67,7 +67,7 @@ def build(change: Change, name: str, metric: str, *, items: bool) -> None:
                 files.write_at(file, end, [data := records.tobytes()])
                 end, crc = end + len(data), crc32c(data, crc)
         with closing(LocalBlob(file)) as blob:
-            written = index.read_records(blob, len(head), len(view), quantizer.record)
+            written = index.read_records(blob.read, len(head), len(view), quantizer.record)
             codes = Codes(quantizer, written)
         effort, recall = _tune(codes, queries, truth)
         files.write_at(file, end, [index.tail(quantizer, arrays, effort, crc)], final=True)

@@ -7,10 +7,10 @@ import json
 import math
 import os
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -46,6 +46,9 @@ _READ_BYTES = 16 << 20
 _CACHE_BYTES = int(min(machine_memory() / 4, 1 << 40))
 
 _cache = LRUCache(_CACHE_BYTES)
+
+# Gives the bytes at an offset, of a length.
+Read: TypeAlias = Callable[[int, int], bytes]
 
 
 class Source(NamedTuple):
@@ -168,11 +171,11 @@ def _layout(width: int, lists: int, size: int) -> list[tuple[str, tuple[int, ...
     ]
 
 
-def read_records(blob: Blob, start: int, rows: int, record: np.dtype[Any]) -> Iterator[Array]:
+def read_records(read: Read, start: int, rows: int, record: np.dtype[Any]) -> Iterator[Array]:
     step = _READ_BYTES // record.itemsize
     for at in range(0, rows, step):
         size = min(step, rows - at) * record.itemsize
-        yield np.frombuffer(blob.read(start + at * record.itemsize, size), record)
+        yield np.frombuffer(read(start + at * record.itemsize, size), record)
 
 
 def open_index(storage: Storage, arrays: tuple[ArraySpec, ...], metric: str) -> Index | None:
@@ -201,17 +204,28 @@ def _cached(blob: Blob, arrays: tuple[ArraySpec, ...], metric: str) -> Index | N
     return index
 
 
+def _downloaded(blob: Blob, size: int) -> Read:
+    """An index is read twice, to check it and then to load it. One download serves both."""
+    if size > machine_memory():
+        raise FormatError("it is larger than this machine's memory")
+    data = bytearray()
+    for at in range(0, size, _READ_BYTES):
+        data += blob.read(at, min(_READ_BYTES, size - at))
+    return lambda offset, length: bytes(memoryview(data)[offset : offset + length])
+
+
 def _load(blob: Blob, size: int, arrays: tuple[ArraySpec, ...], metric: str) -> Index | None:
     if size < _END.size:
         raise FormatError("it is cut short")
-    length, expected = _END.unpack(blob.read(size - _END.size, _END.size))
+    read = blob.read if blob.descriptor is not None else _downloaded(blob, size)
+    length, expected = _END.unpack(read(size - _END.size, _END.size))
     crc = 0
     for at in range(0, size - 4, _READ_BYTES):
-        crc = crc32c(blob.read(at, min(_READ_BYTES, size - 4 - at)), crc)
+        crc = crc32c(read(at, min(_READ_BYTES, size - 4 - at)), crc)
     if crc != expected:
         raise FormatError("it fails its checksum")
     within(length, 0, min(size - _END.size, limits.MAX_ROOT_BYTES), "its footer's length")
-    footer = json.loads(blob.read(size - _END.size - length, length))
+    footer = json.loads(read(size - _END.size - length, length))
     if footer["version"] != _VERSION:
         raise FormatError("another release wrote it")
     sources = tuple(map(_source, footer["arrays"]))
@@ -226,14 +240,14 @@ def _load(blob: Blob, size: int, arrays: tuple[ArraySpec, ...], metric: str) -> 
         raise FormatError("its size is not what its footer says")
     parts, at = [], 0
     for (dtype, shape), count in zip(layout, sizes, strict=True):
-        part = np.frombuffer(blob.read(at, count), dtype).reshape(shape)
+        part = np.frombuffer(read(at, count), dtype).reshape(shape)
         parts.append(part.astype(np.promote_types(dtype, np.float32)))
         at += count
     if not all(np.isfinite(part).all() for part in parts):
         raise FormatError("it holds numbers that are not finite")
     quantizer = Quantizer(Projection(metric, *parts[:3]), *parts[3:])
     scanned, candidates = (within(footer[key], 1, rows) for key in ("scanned", "candidates"))
-    codes = Codes(quantizer, read_records(blob, at, rows, record))
+    codes = Codes(quantizer, read_records(read, at, rows, record))
     return Index(codes, sources, Effort(scanned, candidates))
 
 

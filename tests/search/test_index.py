@@ -1,5 +1,6 @@
 """build_index, and nearest(exact=False)."""
 
+import functools
 import itertools
 import json
 import multiprocessing
@@ -16,7 +17,7 @@ import pytest
 import zarr
 from click.testing import CliRunner
 from oracles import our_threads, tree
-from safety.faults import AtCall, intercepted
+from safety.faults import AtCall, intercepted, kill, start, was_killed
 from search.brute_force import clusters, recall
 
 import featurestore as fst
@@ -308,6 +309,28 @@ def test_a_failed_build_leaves_the_old_index_or_the_new(path, x, queries):
         assert tree(path).keys() == names
         if hook.calls <= step:
             break
+    assert step > 5
+
+
+@pytest.mark.parametrize("rebuilt", [False, True])
+def test_a_killed_build_loses_nothing_and_the_next_clears_up(path, x, queries, rebuilt):
+    def build(step):
+        with intercepted(AtCall(step, kill)):
+            fst.build_index(path)
+
+    fst.write(path, {"x": (x := x[:300])})
+    fst.build_index(path)
+    names = tree(path).keys()
+    for step in itertools.count():
+        if not rebuilt:
+            fst.drop_index(path, "x")
+        if not was_killed(start(functools.partial(build, step))):
+            break
+        np.testing.assert_array_equal(fst.open(path)["x"][:], x)
+        if rebuilt or (path / KEY).exists():
+            assert recall(fst.open(path)["x"], x, queries) >= 0.95
+        fst.build_index(path)
+        assert tree(path).keys() == names
     assert step > 5
 
 
