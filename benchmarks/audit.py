@@ -6,6 +6,9 @@ counts as found if it is among the 3% of rows that rank as the worst. cleanlab's
 features in RAM, and is run in both of its ways: by itself, when neighbours judge the labels, and
 with out-of-fold probabilities from a logistic regression, as its guide advises. Memory is the peak
 of the whole process, and what that adds to the imports. It needs cleanlab, from requirements.txt.
+
+Which labels are changed moves a count by more than the two programs differ. So a second table
+repeats that comparison for the seeds from 0 up, with an index and against cleanlab's better way.
 """
 
 import argparse
@@ -21,11 +24,11 @@ from harness import in_fresh_process, machine, measure, print_table
 import featurestore as fst
 
 
-def plant(folder, layer, rows):
+def plant(folder, layer, rows, seed):
     """Write the store. Return the rows with changed labels, and the copies with their originals."""
     with np.load(DATA / "layers-train.npz") as file:
         x, y = file[layer][:rows], file["y"][:rows]
-    rng, count = np.random.default_rng(0), len(y) // 100
+    rng, count = np.random.default_rng(seed), len(y) // 100
     changed, originals, copies = rng.permutation(len(y))[: 3 * count].reshape(3, count)
     some = x[:200]
     squares = (some**2).sum(1)[:, None] + (x**2).sum(1) - 2 * some @ x.T
@@ -33,7 +36,7 @@ def plant(folder, layer, rows):
     noise = rng.normal(0, usual / 5 / np.sqrt(x.shape[1]), (count, x.shape[1]))
     x[copies], y[copies] = x[originals] + noise * (np.arange(count) % 2)[:, None], y[originals]
     y[changed] = (y[changed] + rng.integers(1, 10, count)) % 10
-    fst.write(f"{folder}/acts.zarr", {"x": x, "y": y}, compression="none", progress=False)
+    fst.write(f"{folder}/acts.zarr", {"x": x, "y": y}, mode="w", compression="none", progress=False)
     return changed, np.maximum(originals, copies)
 
 
@@ -45,7 +48,7 @@ def ours(folder, memory):
     return cost, found["doubt"].to_numpy(), (found["duplicate_of"] >= 0).to_numpy()
 
 
-def theirs(folder, with_model):
+def theirs(folder, with_model, kinds=("label", "near_duplicate", "outlier")):
     from cleanlab import Datalab
     from sklearn.linear_model import LogisticRegression
     from sklearn.model_selection import cross_val_predict
@@ -61,29 +64,49 @@ def theirs(folder, with_model):
             model = make_pipeline(StandardScaler(), LogisticRegression(C=0.01))
             given["pred_probs"] = cross_val_predict(model, x, y, cv=5, method="predict_proba")
         lab = Datalab({"y": y}, label_name="y", verbosity=0)
-        kinds = {"label": {}, "near_duplicate": {}, "outlier": {}}
-        lab.find_issues(features=x, issue_types=kinds, **given)
+        lab.find_issues(features=x, issue_types={kind: {} for kind in kinds}, **given)
     found = lab.get_issues()
-    flagged = found["is_near_duplicate_issue"].to_numpy()
-    return cost, 1 - found["label_score"].to_numpy(), flagged
+    return (
+        cost,
+        1 - found["label_score"].to_numpy(),
+        np.asarray(found.get("is_near_duplicate_issue")),
+    )
+
+
+def among_worst(changed, doubt):
+    return np.isin(changed, np.argsort(-doubt, kind="stable")[: 3 * len(changed)]).sum()
+
+
+def compare_seeds(folder, options):
+    counts = []
+    for seed in range(options.seeds):
+        changed, _ = in_fresh_process(plant, folder, options.layer, options.rows, seed)
+        fst.build_index(f"{folder}/acts.zarr", progress=False)
+        runs = (
+            in_fresh_process(ours, folder, "256MB"),
+            in_fresh_process(theirs, folder, True, ["label"]),
+        )
+        counts.append([among_worst(changed, doubt) for _, doubt, _ in runs])
+    rows = [[seed, *found] for seed, found in enumerate(counts)]
+    print_table(["Seed", "`audit`", "cleanlab"], [*rows, ["All", *np.sum(counts, 0)]])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layer", default="layer3")
     parser.add_argument("--rows", type=int, default=60_000)
+    parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--without-cleanlab", action="store_true")
     options = parser.parse_args()
     print(machine())
     with tempfile.TemporaryDirectory(dir=DATA) as folder:
-        changed, copies = in_fresh_process(plant, folder, options.layer, options.rows)
+        changed, copies = in_fresh_process(plant, folder, options.layer, options.rows, 0)
 
         def run(name, function, argument):
             cost, doubt, flagged = in_fresh_process(function, folder, argument)
-            worst = np.argsort(-doubt, kind="stable")[: 3 * len(changed)]
             return (
                 name,
-                f"{np.isin(changed, worst).sum()} of {len(changed)}",
+                f"{among_worst(changed, doubt)} of {len(changed)}",
                 f"{flagged[copies].sum()} of {len(copies)}",
                 f"{cost.seconds:.0f} s",
                 f"{cost.peak_mb:.0f} MB",
@@ -97,7 +120,9 @@ def main():
         if not options.without_cleanlab:
             rows.append(run("cleanlab", theirs, False))
             rows.append(run("cleanlab with a logistic regression", theirs, True))
-    print_table(["", "Changed labels", "Duplicates", "Time", "Peak", "Added"], rows)
+        print_table(["", "Changed labels", "Duplicates", "Time", "Peak", "Added"], rows)
+        if not options.without_cleanlab:
+            compare_seeds(folder, options)
 
 
 if __name__ == "__main__":

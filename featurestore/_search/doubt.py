@@ -31,9 +31,9 @@ _AXES_ROWS = 8192
 _CS = (0.03, 0.3, 3.0, 30.0, 300.0)
 # With more classes than this, only the neighbours vote.
 _MOST_CLASSES = 1000
-# A row of the sample is held in float16, and copied for a fold in that and in float32.
-_VALUE_BYTES = 8
-_CLASS_BYTES = 24
+# A value of the sample takes four bytes, and one more leaves room to read it.
+_VALUE_BYTES = 5
+_CLASS_BYTES = 30
 
 
 class Labels(NamedTuple):
@@ -160,9 +160,12 @@ class _Linear(NamedTuple):
             """A wild row would decide the fit by itself."""
             points = projection(rows)
             points /= np.maximum(np.linalg.norm(points, axis=1, keepdims=True) / 10, 1)
-            return points.astype(np.float16)
+            return points
 
         x, y = map_rows(view.take(learned), name, shortened, reading), codes[learned]
+        # Whitening halfway takes few steps to fit, and still shrinks the weak components most.
+        spread = (np.einsum("ij,ij->j", x, x) / len(x) + 1e-8) ** 0.25
+        x /= spread
         self = cls(
             projection,
             folds,
@@ -176,15 +179,13 @@ class _Linear(NamedTuple):
             for fold in range(_FOLDS):
                 strength = self._fit_fold(fold, x, y, strength)
                 advance(1)
+        self.coefs[:] /= spread[:, None]
         return self
 
     def _fit_fold(self, fold: int, x: Array, y: Indices, strength: float | None) -> float:
         """Fit one fold. With no `strength`, raise C for as long as its held-out rows gain."""
         held = self.folds[self.learned] == fold
-        train, known, best = x[~held].astype(np.float32), np.unique(y[~held]), -np.inf
-        # Whitening halfway takes few steps to fit, and still shrinks the weak components most.
-        spread = (np.einsum("ij,ij->j", train, train) / max(len(train), 1) + 1e-8) ** 0.25
-        train /= spread
+        known, best = np.unique(y[~held]), -np.inf
         model = LogisticRegression(warm_start=True, max_iter=100, tol=1e-3)
         for each in _CS if strength is None else [strength]:
             coef, intercept = (
@@ -196,10 +197,12 @@ class _Linear(NamedTuple):
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore", ConvergenceWarning)
                     warnings.filterwarnings("ignore", "The number of unique classes")
-                    model.set_params(**penalty_parameter(each)).fit(train, y[~held])
+                    model.set_params(**penalty_parameter(each))
+                    # Rows are held out by a weight of zero, since a copy would double the memory.
+                    model.fit(x, np.where(held, known[0], y), (~held).astype(np.float32))
                 fitted = known[-len(model.coef_) :]
-                coef[:, fitted], intercept[fitted] = (model.coef_ / spread).T, model.intercept_
-            given = special.softmax(x[held] @ coef + intercept, 1)[np.arange(held.sum()), y[held]]
+                coef[:, fitted], intercept[fitted] = model.coef_.T, model.intercept_
+            given = special.softmax((x @ coef)[held] + intercept, 1)[np.arange(held.sum()), y[held]]
             # The floor is for the wrong labels, which no model should be rewarded for expecting.
             if (score := np.log(given + 1e-2).sum()) <= best:
                 break
