@@ -22,7 +22,7 @@ _WIDER = {
     **{f"datetime64[{unit}]": "datetime64[s]" for unit in "hm"},
     **{f"timedelta64[{unit}]": "timedelta64[s]" for unit in "WDhm"},
 }
-_EPOCH, _MOST_DAYS = np.datetime64(0, "D"), np.timedelta64(2**31, "D")
+_FIRST_DAY, _LAST_DAY = np.datetime64(-(2**31), "D"), np.datetime64(2**31 - 1, "D")
 
 
 def stream(view: View, memory: int) -> Any:
@@ -102,7 +102,7 @@ def _widened(view: View, name: str, values: Array) -> Array:
     try:
         wider = in_unit(values, _wider(values.dtype))
         # Arrow's dates are 32 bits of days, and pyarrow lets them wrap around.
-        if wider.dtype == "M8[D]" and (far := abs(wider - _EPOCH) >= _MOST_DAYS).any():
+        if wider.dtype == "M8[D]" and (far := (wider < _FIRST_DAY) | (wider > _LAST_DAY)).any():
             raise TimeError(f"a date cannot be {values[far][0]}")
     except TimeError as error:
         raise SchemaError(

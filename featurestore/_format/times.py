@@ -10,6 +10,8 @@ from featurestore._base.optional import is_instance
 from featurestore._base.rows import Array
 
 TIME_OBJECTS = (datetime.date, datetime.timedelta, np.datetime64, np.timedelta64)
+# NumPy 2.5 deprecates a NaT that has no unit.
+_NAT = np.datetime64("NaT", "us")
 
 
 class TimeError(ValueError):
@@ -37,7 +39,7 @@ def _scalar(item: Any) -> Any:
     if isinstance(item, np.generic):
         return item
     if item != item:  # pandas' NaT, which stands for durations too.
-        return np.datetime64("NaT")
+        return _NAT
     if getattr(item, "tzinfo", None) is not None:
         raise TimeError(f"{item} has a time zone, which datetime64 would drop")
     # Through the standard library's classes, pandas' would lose their nanoseconds.
@@ -75,9 +77,13 @@ def comparable(values: Any, dtype: np.dtype[Any]) -> Array:
         return times
 
 
+def _date(text: str) -> np.datetime64:
+    return _NAT if text.lower() in ("", "nat") else np.datetime64(text)
+
+
 def _parsed(items: list[Any], dtype: np.dtype[Any]) -> Array:
     try:
-        items = [np.datetime64(item) if isinstance(item, str) else item for item in items]
+        items = [_date(item) if isinstance(item, str) else item for item in items]
     except ValueError as error:
         raise TimeError(f"text must be a date such as '2024-05-17T09:30' ({error})") from None
     if all(isinstance(item, TIME_OBJECTS) for item in items):

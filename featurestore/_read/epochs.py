@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -202,9 +202,13 @@ def _holds(spec: ArraySpec, value: Any) -> bool:
     if spec.is_text or isinstance(value, str | bytes):
         return spec.is_text and isinstance(value, type(spec.blank))
     if dtype.kind in "mM":
-        with suppress(TimeError):
-            return isinstance(value, dtype.type) and in_unit(np.array([value]), dtype).size == 1
-        return False
+        if not isinstance(value, dtype.type):
+            return False
+        try:
+            in_unit(np.array([value]), dtype)
+        except TimeError:
+            return False
+        return True
     try:
         with np.errstate(all="raise", under="ignore"):
             cast = np.asarray(value).astype(dtype)

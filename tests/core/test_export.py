@@ -138,7 +138,8 @@ def test_refusals(store, tmp_path, monkeypatch, columns, name, message):
     [
         (np.array([1j]), "out.parquet", "complex128.*npy"),
         (np.array([1], "m8[Y]"), "out.parquet", "timedelta64.*npy"),
-        (np.array([2**40], "M8[D]"), "out.parquet", "beyond Arrow's range"),
+        (np.array([2**31], "M8[D]"), "out.parquet", "beyond Arrow's range"),
+        (np.array([-(2**31) - 1], "M8[D]"), "out.parquet", "beyond Arrow's range"),
         (np.array([2**60], "M8[h]"), "out.parquet", "beyond Arrow's range"),
         (["a\0"], "out.npy", "NUL"),
     ],
@@ -146,6 +147,12 @@ def test_refusals(store, tmp_path, monkeypatch, columns, name, message):
 def test_values_that_a_format_cannot_hold(path, tmp_path, values, name, message):
     with pytest.raises(fst.FeatureStoreError, match=message):
         fst.write(path, {"x": values}).export(tmp_path / name)
+
+
+def test_the_first_and_last_of_arrows_dates(path):
+    days = [-(2**31), 2**31 - 1]
+    table = pa.table(fst.write(path, {"x": np.array(days, "M8[D]")}))
+    assert table["x"].cast(pa.int32()).to_pylist() == days
 
 
 @pytest.mark.damages_store
