@@ -144,15 +144,16 @@ def time_map(folder, rows):
     ]
     with notebook_page(folder, cells, viewport={"width": 1500, "height": 1000}) as page:
         page.locator("[data-drawn]").wait_for()
-        table = []
-        for name, color in (("none", None), ("integers", "length"), ("text", "word")):
+        colors, runs, table = {"none": None, "integers": "length", "text": "word"}, [], []
+        # In turns, so that a drift in the machine's speed hits all alike.
+        for color in [*colors.values()] * 7:
             cell = f"began = time.perf_counter()\nexplorer = store.explore(sample=None, {color=})"
             cell += "\nseconds = time.perf_counter() - began\nexplorer"
-            runs = []
-            for _ in range(3):
-                read = page.evaluate(KERNEL, f"explorer.close()\n{READ}")
-                runs.append((read, page.evaluate(DRAW, [cell, rows]), page.evaluate(KERNEL, "")))
-            read, drawn, kernel = np.median(runs, 0)
+            read = page.evaluate(KERNEL, f"explorer.close()\n{READ}")
+            runs.append((read, page.evaluate(DRAW, [cell, rows]), page.evaluate(KERNEL, "")))
+        read = np.median(runs, 0)[0]
+        for place, name in enumerate(colors):
+            _, drawn, kernel = np.median(runs[place :: len(colors)], 0)
             times = (f"{t:.2f} s" for t in (read, kernel, drawn))
             table.append([f"{rows:,}", name, *times, f"{drawn / read:.1f}x", "at most 3x"])
         header = ["Points", "Colour", "Plain read", "In the kernel", "Drawn", "Ratio", "Target"]

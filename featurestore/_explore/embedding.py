@@ -12,7 +12,7 @@ from featurestore._errors import ArgumentError, ArgumentTypeError, TooLargeError
 from featurestore._explore.markup import counted, printable, sample_note
 from featurestore._plan.view import View
 from featurestore._search import features
-from featurestore._search.passes import map_rows
+from featurestore._search.passes import map_rows, one_blas_thread
 
 # To place every row, a projection is fitted to this many.
 _FITTED_ROWS = 5000
@@ -71,7 +71,9 @@ def embed(
         )
     sample, matrix = sample[finite], features.keep_rows(matrix, finite)
     if reducer is None:
-        points, shares, project = _principal_components(matrix)
+        # NumPy and SciPy each have a pool of BLAS threads, which spin while the other works.
+        with one_blas_thread(streamed):
+            points, shares, project = _principal_components(matrix)
         method, axes = "PCA", [f"PC {i + 1} ({s:.1%} of variance)" for i, s in enumerate(shares)]
     else:
         method = printable(getattr(reducer, "__name__", type(reducer).__name__), 40)

@@ -217,6 +217,11 @@ class Codec:
         else:
             blosc.decompress(body, out)
 
+    def largest_decoded(self, bodies: list[memoryview]) -> int:
+        """Return the most bytes that any of these chunks says it holds."""
+        with _decoding():
+            return max(map(self._decoded_size, bodies))
+
     def _decoded_size(self, body: memoryview) -> int:
         # blosc accepts a result that is shorter than its destination, so the headers are read.
         if self.is_raw:

@@ -17,11 +17,13 @@ from featurestore._base.rows import Array, Indices, bounds_of, expand_ranges
 from featurestore._format import kernel
 from featurestore._format.codecs import FormatError, headroom
 from featurestore._format.kernel import Encoding, Layout
-from featurestore._format.schema import ArraySpec
+from featurestore._format.schema import STRING_OVERHEAD, ArraySpec
 from featurestore._storage.base import Blob, Buffer, Read
 
 # Compressed chunks are expanded about this much at a time, which stays in the CPU's cache.
 DECODE_BYTES = 2 << 20
+# Text is decoded this much at a time, so a reader that finds too much of it can stop in time.
+_TEXT_BYTES = 512 << 10
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,9 @@ class Located(NamedTuple):
             first, stop = first - len(entries), stop - len(entries)
         return Located(shards)
 
+    def largest(self) -> int:
+        return max(int(entries[:, 1].max()) for _, entries in self.shards)
+
     def table(self) -> Indices | None:
         """Return the chunks as the kernel takes them, if it can read them."""
         table, done = np.empty((sum(len(some) for _, some in self.shards), 4), np.int64), 0
@@ -115,6 +120,9 @@ class Loaded(NamedTuple):
         bounds = self.bounds[first : stop + 1]
         start = bounds[0] - headroom(stop - first)
         return Loaded(self.memory[start : bounds[-1]], bounds - start)
+
+    def largest(self) -> int:
+        return int(np.diff(self.bounds).max())
 
 
 Chunks: TypeAlias = Located | Loaded
@@ -175,6 +183,19 @@ def in_steps(
     bounds = selection.by_chunk(spec)[1].tolist()
     for first, stop in pairwise([*range(0, len(bounds) - 1, step), len(bounds) - 1]):
         yield cast(C, chunks.part(first, stop)), selection[bounds[first] : bounds[stop]]
+
+
+def in_text_steps(
+    spec: ArraySpec, chunks: Chunks, selection: Selection
+) -> Iterator[tuple[Loaded, Selection]]:
+    """Yield chunks of text in steps of their real size, which may be far above the mean."""
+    overhead = STRING_OVERHEAD * spec.chunk_rows * spec.row_items
+    for some, wanted in in_steps(
+        spec, chunks, selection, _TEXT_BYTES // (chunks.largest() + 1) or 1
+    ):
+        loaded = load(some)
+        size = spec.codec.largest_decoded(loaded.bodies()) + overhead
+        yield from in_steps(spec, loaded, wanted, _TEXT_BYTES // size or 1)
 
 
 def load(chunks: Chunks) -> Loaded:

@@ -10,12 +10,26 @@ import numpy as np
 
 from featurestore._base.rows import Array, Indices, expand_ranges
 from featurestore._base.threads import run_all, thread_count
-from featurestore._format.decoder import Chunks, Output, Selection, decode_chunks, in_steps, load
+from featurestore._format.decoder import (
+    Chunks,
+    Output,
+    Selection,
+    decode_chunks,
+    in_text_steps,
+    load,
+)
+from featurestore._format.schema import ArraySpec
 from featurestore._read.chunks import ArrayReader, Task, cache
 from featurestore._read.remote import request_threads
 
-# Is told how many characters each chunk of strings has added to the output.
+# Is told how many characters each step of decoding has added to the output.
 OnText: TypeAlias = Callable[[int], None]
+_SHORT_TEXT_BYTES = 128
+
+
+def is_short_text(spec: ArraySpec) -> bool:
+    """Short strings are mostly made under Python's lock, so a second thread only fights for it."""
+    return spec.is_text and spec.row_bytes <= _SHORT_TEXT_BYTES * spec.row_items
 
 
 def run_tasks(tasks: list[Task], result_bytes: int, *, few: int = 1) -> None:
@@ -44,16 +58,20 @@ def row_tasks(
             out[part.places] = cache.chunk(storage, spec, chunk)[part.rows % spec.chunk_rows]
 
     def text(chunks: Chunks, wanted: Selection) -> None:
-        # One chunk at a time, since some strings may be far longer than the mean.
-        for chunk, part in in_steps(spec, chunks, wanted, 1):
-            decode_chunks(spec, Output(spec, out), chunk, part)
+        for some, part in in_text_steps(spec, chunks, wanted):
+            decode_chunks(spec, Output(spec, out), some, part)
             if on_text:
-                on_text(sum(map(len, out[part.output_rows()].flat)))
+                on_text(sum(map(len, out[part.output_rows()].ravel().tolist())))
 
     # On an object store the cache would make a request for each chunk.
     if cached and not storage.is_remote:
         return [Task(from_cache)]
-    return reader.tasks(selection, text) if spec.is_text else number_tasks(reader, selection, [out])
+    if not spec.is_text:
+        return number_tasks(reader, selection, [out])
+    tasks = reader.tasks(selection, text)
+    if storage.is_remote or not is_short_text(spec):
+        return tasks
+    return [Task(functools.partial(run_all, operator.call, [task.run for task in tasks], 1))]
 
 
 def number_tasks(reader: ArrayReader, selection: Selection, out: Sequence[Array]) -> list[Task]:

@@ -12,6 +12,7 @@ from featurestore._errors import ArgumentError
 from featurestore._plan.budget import scan_batch_bytes
 from featurestore._plan.plan import Order, Plan
 from featurestore._plan.view import View
+from featurestore._read.gather import is_short_text
 from featurestore._read.rows import read_lengths
 from featurestore._read.stream import SlotRange, read_batches
 
@@ -36,7 +37,10 @@ def read_blocks(plan: Plan, start: int = 0) -> Generator[Batch, None, None]:
     """Yield a plan's rows from slot `start` on, in blocks of whatever size is efficient."""
     size = max(min(_BLOCK_BYTES, scan_batch_bytes(plan.order.memory)) // plan.row_cost, 1)
     if plan.ragged_bytes is None:
-        return read_batches([SlotRange(plan, start, plan.rows, size)])
+        view = plan.view
+        is_remote = any(snapshot.storage.is_remote for snapshot in view.snapshots)
+        ahead = is_remote or not all(is_short_text(view.spec(name).values) for name in view.columns)
+        return read_batches([SlotRange(plan, start, plan.rows, size)], ahead=ahead)
     # Ragged rows are budgeted by window, so no block may reach past the end of one.
     bounds = np.maximum(plan.bounds, start).tolist()
     return read_batches(SlotRange(plan, a, b, size) for a, b in pairwise(bounds))

@@ -69,15 +69,17 @@ class _Cutter:
 
 
 def read_batches(
-    ranges: Iterable[SlotRange], reader: WindowReader | None = None
+    ranges: Iterable[SlotRange], reader: WindowReader | None = None, *, ahead: bool = True
 ) -> Generator[Batch, None, None]:
     """Yield the batches of each range in turn. Close the generator to stop its threads.
 
     `ranges` is consumed on the background thread and may be endless. Reading ahead goes on from
-    one range into the next, so there is no pause between them.
+    one range into the next, so there is no pause between them. Without `ahead`, the caller's
+    thread reads each window when it is needed.
     """
     held: list[Batch] = []
-    with closing(run_ahead(_jobs(ranges, reader), 1)) as windows:
+    jobs = _jobs(ranges, reader)
+    with closing(run_ahead(jobs, 1) if ahead else (job() for _, job in jobs)) as windows:
         for window in windows:
             last = len(window.bounds) - 2
             for number in range(last + 1):
