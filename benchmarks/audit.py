@@ -9,6 +9,9 @@ of the whole process, and what that adds to the imports. It needs cleanlab, from
 
 Which labels are changed moves a count by more than the two programs differ. So a second table
 repeats that comparison for the seeds from 0 up, with an index and against cleanlab's better way.
+
+`--tokens` instead times one audit of the million tokens, with an index. Their label is whether the
+token is a word of letters.
 """
 
 import argparse
@@ -91,15 +94,32 @@ def compare_seeds(folder, options):
     print_table(["Seed", "`audit`", "cleanlab"], [*rows, ["All", *np.sum(counts, 0)]])
 
 
+def write_tokens(folder):
+    x, words = (np.load(DATA / name, mmap_mode="r") for name in ("tokens.npy", "token-words.npy"))
+    fst.write(f"{folder}/acts.zarr", {"x": x, "y": np.strings.isalpha(words)}, progress=False)
+    return len(fst.build_index(f"{folder}/acts.zarr", progress=False))
+
+
+def time_tokens(folder):
+    rows = in_fresh_process(write_tokens, folder)
+    cost, _, flagged = in_fresh_process(ours, folder, "256MB")
+    found = f"{cost.seconds:.0f} s", f"{cost.peak_mb:.0f} MB", f"{cost.added_mb:.0f} MB"
+    print_table(["Rows", "Duplicates", "Time", "Peak", "Added"], [[rows, flagged.sum(), *found]])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layer", default="layer3")
     parser.add_argument("--rows", type=int, default=60_000)
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--without-cleanlab", action="store_true")
+    parser.add_argument("--tokens", action="store_true")
     options = parser.parse_args()
     print(machine())
     with tempfile.TemporaryDirectory(dir=DATA) as folder:
+        if options.tokens:
+            time_tokens(folder)
+            return
         changed, copies = in_fresh_process(plant, folder, options.layer, options.rows, 0)
 
         def run(name, function, argument):
