@@ -74,8 +74,10 @@ def audit(
     spread = near.distances.sum(1, dtype=np.float64)
     scale = np.median(spread[spread > 0]) if spread.any() else 1.0
     columns["outlier"] = for_all(spread / scale, np.inf)
+    neighbors = near.positions
+    del near, first, earlier, spread
     if labels is not None:
-        found = doubts(view, name, labels, distinct, finite, slots, near, memory, progress=progress)
+        found = doubts(view, name, labels, distinct, finite, slots, neighbors, memory, progress)
         columns["doubt"], columns["suggested"] = found
     return pd.DataFrame(columns, pd.RangeIndex(len(view), name="position"))
 
@@ -125,8 +127,9 @@ def _radius(metric: str, ratio: float, *usual: float | None) -> float:
 
 def _usual(distances: Array, metric: str) -> float | None:
     """Return the median distance from a row to the nearest one that differs from it."""
-    differs = (distances > _ROUNDING * (metric == "cosine")) & np.isfinite(distances)
-    nearest = np.where(differs, distances, np.inf).min(1, initial=np.inf)[differs.any(1)]
+    differs = distances > _ROUNDING * (metric == "cosine")
+    nearest = distances.min(1, initial=np.inf, where=differs)
+    nearest = nearest[np.isfinite(nearest)]
     return float(np.median(nearest)) if len(nearest) else None
 
 
@@ -153,9 +156,8 @@ class _Searcher:
 
     def first_near(self, near: Neighbors, radius: float) -> Indices:
         """Return the first row within `radius` of each, which may be the row itself."""
-        own = np.arange(len(self.view))
-        within = near.distances <= radius
-        first: Indices = np.c_[own, np.where(within, near.positions, len(own))].min(1)
+        first, within = np.arange(len(self.view)), near.distances <= radius
+        np.minimum(first, near.positions.min(1, initial=len(first), where=within), out=first)
         # Where all ten are within it, an earlier row may be too.
         crowded = np.flatnonzero(within.all(1) & within.any(1))
         suspects = np.flatnonzero(within.any(1))

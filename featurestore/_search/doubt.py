@@ -20,7 +20,6 @@ from featurestore._plan.budget import doubt_sample_bytes, neighbor_read_memory
 from featurestore._plan.view import View
 from featurestore._read.scan import check_labels, encode_labels, unique
 from featurestore._search import features
-from featurestore._search.exact import Neighbors
 from featurestore._search.passes import map_rows, map_windows
 from featurestore._search.projection import Projection
 from featurestore._training.penalty import penalty_parameter
@@ -34,6 +33,9 @@ _MOST_CLASSES = 1000
 # A value of the sample takes four bytes, and one more leaves room to read it.
 _VALUE_BYTES = 5
 _CLASS_BYTES = 30
+# The solver's labels, weights and losses.
+_ROW_BYTES = 100
+_VOTING_ROWS = 8192
 
 
 class Labels(NamedTuple):
@@ -69,30 +71,28 @@ def doubts(
     distinct: Indices,
     finite: Array,
     slots: Indices,
-    near: Neighbors,
+    neighbors: Indices,
     memory: int,
-    *,
     progress: bool,
 ) -> tuple[Array, Array]:
     """Return each row's doubt and likeliest label.
 
-    `near` has the neighbours of the `distinct` rows, and `slots` the place among those of each
+    `neighbors` are those of the `distinct` rows, and `slots` has the place among those rows of each
     `finite` row's first copy. Copies share a fold, so none vouches for another.
     """
     rows, codes, classes = view.take(distinct), labels.codes[distinct], len(labels.classes)
-    votes = _votes(near, codes, classes)
     linear = _Linear.fit(rows, name, codes, classes, memory, progress)
-    share = 0.0 if linear is None else linear.share(votes, codes)
+    share = 0.0 if linear is None else linear.share(neighbors, codes)
     # The finite rows in the order of their first copies, so that a window's are consecutive.
     order = np.argsort(slots, kind="stable")
     positions, slots = np.flatnonzero(finite)[order], slots[order]
     doubt, suggested = np.full(len(view), np.nan), np.maximum(labels.codes, 0)
-    step = max((1 << 18) // classes, 1)
+    step = max((1 << 18) // (classes + neighbors.shape[1]), 1)
 
     def judge(matrix: Array, start: int) -> None:
         for at in range(start, start + len(matrix), step):
             stop = min(at + step, start + len(matrix))
-            shares = votes[at:stop].toarray()
+            shares = _votes(codes[neighbors[at:stop]], classes).toarray()
             if linear is not None:
                 projected = linear.projection(matrix[at - start : stop - start])
                 shares += share * (linear.predict(projected, np.arange(at, stop)) - shares)
@@ -113,14 +113,13 @@ def doubts(
     return doubt.clip(0, 1), found
 
 
-def _votes(near: Neighbors, codes: Indices, classes: int) -> sparse.csr_array:
-    """Return the share of each class among each row's neighbours. The nearer weigh more."""
-    theirs = codes[near.positions]
+def _votes(theirs: Indices, classes: int) -> sparse.csr_array:
+    """Return each class's share of the labels of each row's neighbours. The nearer weigh more."""
     weights = (theirs >= 0) / np.arange(3, 3 + theirs.shape[1])
     weights /= np.maximum(weights.sum(1, keepdims=True), 1e-9)
     bounds = np.arange(len(theirs) + 1) * theirs.shape[1]
     return sparse.csr_array(
-        (weights.ravel(), theirs.clip(0).ravel(), bounds), (len(codes), classes)
+        (weights.ravel(), theirs.clip(0).ravel(), bounds), (len(theirs), classes)
     )
 
 
@@ -151,7 +150,8 @@ class _Linear(NamedTuple):
         folds = np.empty(len(codes), np.int64)
         folds[order] = np.arange(len(codes)) % _FOLDS
         axes = projection.matrix.shape[1]
-        room = doubt_sample_bytes(memory) // (_VALUE_BYTES * axes + _CLASS_BYTES * classes)
+        row_bytes = _VALUE_BYTES * axes + _CLASS_BYTES * classes + _ROW_BYTES
+        room = doubt_sample_bytes(memory) // row_bytes
         labelled = codes[order] >= 0
         chosen = np.argsort(ranks[labelled], kind="stable")[: max(room, _FOLDS * classes)]
         learned = np.sort(order[labelled][chosen])
@@ -218,9 +218,15 @@ class _Linear(NamedTuple):
             out[own] = projected[own] @ self.coefs[fold] + self.intercepts[fold]
         return np.asarray(special.softmax(out, 1))
 
-    def share(self, votes: sparse.csr_array, codes: Indices) -> float:
+    def share(self, neighbors: Indices, codes: Indices) -> float:
         """Return the weight against the neighbours' that best predicts the held-out labels."""
-        theirs = np.asarray(votes[self.learned, codes[self.learned]]).ravel()
+
+        def votes_for_own(rows: Indices) -> Array:
+            votes = _votes(codes[neighbors[rows]], self.intercepts.shape[1])
+            return np.ravel(votes[np.arange(len(rows)), codes[rows]])
+
+        parts = np.array_split(self.learned, len(self.learned) // _VOTING_ROWS + 1)
+        theirs = np.concatenate(list(map(votes_for_own, parts)))
         shares = np.linspace(0.05, 0.95, 10)
         scores = [np.log(s * self.held_out + (1 - s) * theirs + 1e-2).sum() for s in shares]
         return float(shares[np.argmax(scores)])

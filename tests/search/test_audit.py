@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from oracles import our_threads
+from oracles import our_threads, peak_of
 from search.brute_force import clusters, distances_to
 from sklearn.datasets import load_digits, make_moons
 
@@ -174,3 +174,11 @@ def test_an_exact_leak_is_found_where_the_codes_are_too_coarse(path, tmp_path, r
 def test_classes_of_one_or_two_rows(path, rng):
     store = fst.write(path, {"x": clusters(rng, 60), "y": np.arange(60) % 45})
     assert store.audit(y="y")["doubt"].between(0, 1).all()
+
+
+def test_it_holds_300_bytes_a_row_beyond_memory(path, rng):
+    x = rng.normal(size=(40_000, 4)).astype("f4")
+    store = write(path, {"x": x, "y": x[:, 0] > 0}, True, "l2")
+    options = {"y": "y", "metric": "l2", "memory": "2MB", "progress": False}
+    store.take(slice(100)).audit(**options)
+    assert peak_of(lambda: store.audit(**options)) < (2 << 20) + 300 * len(x)
