@@ -39,13 +39,14 @@ test-oldest: PINS = grep -oE '[a-z0-9-]+(\[[a-z]+\])?>=[0-9.]+' pyproject.toml |
 	| sed -E 's/\[.*\]//; s/>=/==/; s/^xgboost=/xgboost-cpu=/'; echo 'fastcore<1.9'
 test-newest: PINS = true
 
-# With uv, as pip takes many minutes to find tools that fit old pins.
+# With uv, as pip takes many minutes to find tools that fit old pins. The fastai extra does not allow
+# the newest torch.
 test-oldest test-newest: test-%:
 	$(PYTHON) -m venv --clear .venv-$*
 	($(PINS)) > .venv-$*/pins.txt
 	.venv-$*/bin/python -m pip install --quiet uv
 	.venv-$*/bin/uv pip install --quiet -p .venv-$* -c .venv-$*/pins.txt -r requirements-dev.txt
-	.venv-$*/bin/uv pip install --quiet -p .venv-$* -c .venv-$*/pins.txt --no-deps fastai
+	[ $* = newest ] || .venv-$*/bin/uv pip install --quiet -p .venv-$* -c .venv-$*/pins.txt --no-deps fastai
 	$(call pytest,.venv-$*)
 
 lint: setup

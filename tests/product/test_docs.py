@@ -20,6 +20,8 @@ def name(page):
 @pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=name)
 def test_examples_run(page, tmp_path, monkeypatch):
     """A page's blocks are one script. Those that need a cloud bucket or a GPU are only compiled."""
+    if page.stem == "fastai":
+        pytest.importorskip("fastai")
     blocks = BLOCK.findall(page.read_text())
     for _, code in blocks:
         compile(code, page, "exec")

@@ -20,6 +20,8 @@ MODULES = sorted(
 
 @pytest.mark.parametrize("name", MODULES)
 def test_examples_run(name, tmp_path, monkeypatch, rng):
+    if name == "featurestore.fastai":
+        pytest.importorskip("fastai")
     mpl.use("agg")
     module = importlib.import_module(name)
     found = [test for test in doctest.DocTestFinder().find(module, globs={}) if test.examples]
