@@ -85,13 +85,13 @@ def compare_seeds(folder, options):
     for seed in range(options.seeds):
         changed, _ = in_fresh_process(plant, folder, options.layer, options.rows, seed)
         fst.build_index(f"{folder}/acts.zarr", progress=False)
-        runs = (
-            in_fresh_process(ours, folder, "256MB"),
-            in_fresh_process(theirs, folder, True, ["label"]),
-        )
+        runs = [in_fresh_process(ours, folder, "256MB")]
+        if not options.without_cleanlab:
+            runs.append(in_fresh_process(theirs, folder, True, ["label"]))
         counts.append([among_worst(changed, doubt) for _, doubt, _ in runs])
     rows = [[seed, *found] for seed, found in enumerate(counts)]
-    print_table(["Seed", "`audit`", "cleanlab"], [*rows, ["All", *np.sum(counts, 0)]])
+    header = ["Seed", "`audit`", "cleanlab"][: len(rows[0])]
+    print_table(header, [*rows, ["All", *np.sum(counts, 0)]])
 
 
 def write_tokens(folder):
@@ -141,8 +141,7 @@ def main():
             rows.append(run("cleanlab", theirs, False))
             rows.append(run("cleanlab with a logistic regression", theirs, True))
         print_table(["", "Changed labels", "Duplicates", "Time", "Peak", "Added"], rows)
-        if not options.without_cleanlab:
-            compare_seeds(folder, options)
+        compare_seeds(folder, options)
 
 
 if __name__ == "__main__":

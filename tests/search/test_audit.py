@@ -1,11 +1,14 @@
+import signal
+
 import numpy as np
 import pytest
 from oracles import our_threads, peak_of
 from search.brute_force import clusters, distances_to
 from sklearn.datasets import load_digits, make_moons
+from sklearn.neural_network import MLPClassifier
 
 import featurestore as fst
-from featurestore._search import audit, doubt
+from featurestore._search import audit, classifier
 
 EITHER_WAY = pytest.mark.parametrize("indexed", [False, True])
 
@@ -82,7 +85,7 @@ def test_curved_borders_rare_classes_and_missing_labels(path, monkeypatch):
     y[[50, 60]], y[70], y[80] = 1 - y[[50, 60]], np.nan, 9
     store = fst.write(path, {"x": x, "y": y})
     for most in (1000, 2):
-        monkeypatch.setattr(doubt, "_MOST_CLASSES", most)
+        monkeypatch.setattr(classifier, "_MOST_CLASSES", most)
         found = store.audit(y="y", metric="l2")
         assert set(found["doubt"].nlargest(3).index) == {50, 60, 80}
         assert found["doubt"].isna().tolist() == np.isnan(y).tolist()
@@ -182,3 +185,24 @@ def test_it_holds_300_bytes_a_row_beyond_memory(path, rng):
     options = {"y": "y", "metric": "l2", "memory": "2MB", "progress": False}
     store.take(slice(100)).audit(**options)
     assert peak_of(lambda: store.audit(**options)) < (2 << 20) + 300 * len(x)
+
+
+@pytest.mark.parametrize("classes", [2, 4])
+def test_a_border_that_neither_a_line_nor_the_neighbours_find(path, rng, classes):
+    """The class depends on the signs of two features, among many that are noise."""
+    x = rng.normal(size=(6000, 30)).astype("f4")
+    y = (x[:, 0] * x[:, 1] > 0) + 2 * (x[:, 2] > 0) * (classes == 4)
+    found = fst.write(path, {"x": x, "y": y}).audit(y="y")
+    assert (found["suggested"] == y).mean() > 0.85
+
+
+def test_ctrl_c_is_not_swallowed_by_the_network(path, rng, monkeypatch):
+    backprop = MLPClassifier._backprop
+
+    def interrupted(*arguments):
+        signal.raise_signal(signal.SIGINT)
+        return backprop(*arguments)
+
+    monkeypatch.setattr(MLPClassifier, "_backprop", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        fst.write(path, {"x": clusters(rng, 100), "y": np.arange(100) % 2}).audit(y="y")
