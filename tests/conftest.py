@@ -1,3 +1,4 @@
+import gc
 import signal
 from pathlib import Path
 
@@ -23,6 +24,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+
+
+@pytest.fixture(autouse=True)
+def no_gc_callbacks():
+    """Hypothesis leaves one behind, and Python drops a Ctrl-C that arrives while it runs."""
+    gc.callbacks.clear()
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """Ctrl-C and forks, at any moment of a loader's life."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -47,6 +48,7 @@ def start_and_break(loader):
 def test_ctrl_c_at_random_moments_raises_and_leaves_nothing_running(
     store, rng, workers, new_children
 ):
+    gc.collect()  # Python would drop a Ctrl-C in the destructor of an earlier test's object.
     for seconds in rng.uniform(0.002, 0.15 if workers else 0.03, 12 if workers else 40):
         loader = fst.torch.loader(store, 16, num_workers=workers, **SMALL)
         with loader:
@@ -55,6 +57,18 @@ def test_ctrl_c_at_random_moments_raises_and_leaves_nothing_running(
             assert sorted(rows_of(loader)) == list(range(ROWS))
         assert not our_threads()
         assert not new_children()
+
+
+def test_ctrl_c_while_a_job_is_sent_ends_the_worker_quietly(store, monkeypatch, capfd):
+    def interrupt(*_):
+        signal.raise_signal(signal.SIGINT)
+
+    with fst.torch.loader(store, 16, num_workers=1) as loader:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(multiprocessing.reduction, "send_handle", interrupt)
+            list(loader)
+        assert "Traceback" not in capfd.readouterr().err
+        assert rows_of(loader) == list(range(ROWS))
 
 
 def test_ctrl_c_does_not_wait_for_a_stuck_worker(store):

@@ -172,13 +172,19 @@ def _serve(control: Any, inherited: Reader | None, number: int, threads: int) ->
     with contextlib.suppress(EOFError, ConnectionError), limit_threads(threads):
         control.send("ready")
         pickled = control.recv_bytes()
-        while (job := control.recv()) is not None:
-            if sys.platform == "win32":
-                channel = control.recv()
-            else:
-                channel = socket.socket(fileno=reduction.recv_handle(control))
+        while (job := control.recv()) and (channel := _receive_channel(control)):
             cursor, rank = job
             _send(channel, _messages(set_up, cursor, rank, number))
+
+
+def _receive_channel(control: Any) -> Any:
+    """Return a job's socket, or None if Ctrl-C made the loader close before it had sent one."""
+    if sys.platform == "win32":
+        return control.recv()
+    try:
+        return socket.socket(fileno=reduction.recv_handle(control))
+    except RuntimeError:
+        return None
 
 
 def _send(channel: socket.socket, messages: Messages) -> None:
