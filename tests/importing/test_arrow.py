@@ -105,9 +105,37 @@ def test_arrow_types_that_are_more_than_their_cells(path):
     }
     connection = duckdb.connect()
     assert_holds(fst.write(path, connection.sql(query)), expected)
-    if hasattr(pa, "uuid"):
-        connection.sql(query).write_parquet("a.parquet")
-        assert_holds(fst.write("b.zarr", "a.parquet"), expected)
+    connection.sql(query).write_parquet("a.parquet")
+    assert_holds(fst.write("b.zarr", "a.parquet"), expected)
+
+
+def through_parquet(relation):
+    relation.write_parquet("a.parquet")
+    return "a.parquet"
+
+
+@pytest.mark.parametrize("saved", [through_parquet, lambda relation: relation])
+def test_uuids_and_intervals_at_any_depth(path, saved):
+    query = """select id, [id, id] ids, {'n': 1, 'id': id, 'took': took} s, took, [took] laps,
+        null::interval never from (values
+        (uuid '00000000-0000-0000-0000-000000000041', interval 3 day),
+        (uuid 'ffffffff-0000-0000-0000-000000000042', interval '1 day 2 hours 3 ms')) t(id, took)"""
+    connection = duckdb.connect()
+    frame = connection.sql(query).df()
+    ids, took = list(map(str, frame["id"])), frame["took"].to_numpy()
+    names = ["id", "ids", "s_id", "s_took", "took", "laps"]
+    source = fst.table(saved(connection.sql(query)), columns=names, keep_types=True)
+    expected = ids, np.transpose([ids, ids]), ids, took, took, took[:, None]
+    assert_holds(fst.write(path, source), dict(zip(names, expected, strict=True)))
+
+    source = fst.table(saved(connection.sql(query)), columns=["took", "never"], optional=["never"])
+    text = fst.write("text.zarr", source)
+    assert list(map(pd.Timedelta, text["took"][:])) == list(frame["took"])
+    assert text["never"][:].tolist() == ["", ""]
+
+    months = saved(connection.sql("select unnest([interval 1 day, interval 1 month]) term"))
+    with pytest.raises(fst.SourceError, match=r"column 'term' at row 1 .* months"):
+        fst.write("months.zarr", months)
 
 
 def test_nulls_in_a_stream(path):

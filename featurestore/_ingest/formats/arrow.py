@@ -208,6 +208,8 @@ class Conversion:
             return flat.reshape(len(flat), *kind.shape).transpose(0, *(a + 1 for a in axes))
         if self.keep_types and not self.text and _has_numpy_type(kind):
             return values.to_numpy(zero_copy_only=False)
+        if types.is_interval(kind) or getattr(kind, "vendor_name", None) == "Parquet":
+            return self._convert(self._durations(values, rows), rows, outer=outer)
         if (plain := _plainer(values)) is not None:
             return self._convert(plain, rows, outer=outer)
         is_text = types.is_string(kind) or types.is_large_string(kind)
@@ -250,6 +252,26 @@ class Conversion:
             )
         return values.to_numpy(zero_copy_only=False)
 
+    def _durations(self, intervals: Any, rows: Array) -> Any:
+        """Return Arrow's or Parquet's months, days and ticks as durations, with 24 hours a day."""
+        import pyarrow
+
+        if pyarrow.types.is_interval(intervals.type):
+            unit, day, layout = "ns", 86_400 * 10**9, "=i4,=i4,=i8"
+        else:
+            unit, day, layout = "ms", 86_400 * 10**3, "<u4,<u4,<u4"
+        cells = intervals.view(pyarrow.binary(np.dtype(layout).itemsize)).to_pylist()
+        ticks = []
+        for row, cell in zip(rows, cells, strict=True):
+            months, days, rest = np.frombuffer(cell, layout).item() if cell else (0, 0, 0)
+            ticks.append(cell and days * day + rest)
+            if months or abs(days * day + rest) >> 63:
+                raise FileProblemError(
+                    f"has an interval in column {self.name!r} at row {row:,} that is no duration: "
+                    "it counts months, or is over 292 years. Save it as a number or as text"
+                )
+        return pyarrow.array(ticks, pyarrow.duration(unit))
+
 
 def _has_numpy_type(kind: Any) -> bool:
     from pyarrow import types
@@ -279,7 +301,7 @@ def _plainer(values: Any) -> Any:
         return compute.run_end_decode(values)
     if types.is_duration(kind):
         return compute.binary_join_element_wise(values.cast("string"), kind.unit, " ")
-    if (types.is_temporal(kind) and not types.is_interval(kind)) or types.is_decimal(kind):
+    if types.is_temporal(kind) or types.is_decimal(kind):
         return values.cast("string")
     if types.is_string_view(kind) or types.is_null(kind):
         return values.cast("large_string")

@@ -49,13 +49,19 @@ class ParquetTable(ArrowTable):
         self._groups = [metadata.row_group(n) for n in range(metadata.num_row_groups)]
         if (rows := sum(group.num_rows for group in self._groups)) != metadata.num_rows:
             raise damaged(f"its footer counts {metadata.num_rows:,} rows, and its groups {rows:,}")
-        super().__init__(file.schema_arrow, rows, partition)
         # Parquet stores each leaf of a nested column as a column of its own.
         self._leaves = collections.defaultdict(list)
         self._kinds = list(metadata.schema)
         for leaf, names in enumerate(file.reader.column_paths):
             self._leaves[names[0]].append(leaf)
         self._sizes: dict[tuple[str, ...], int] = {}
+        schema, self._retyped = file.schema_arrow, {}
+        for place, field in enumerate(file.schema_arrow):
+            leaves = [self._kinds[leaf] for leaf in self._leaves[field.name]]
+            if any(map(_meaning, leaves)):
+                self._retyped[field.name] = kind = _with_meanings(field.type, iter(leaves))
+                schema = schema.set(place, field.with_type(kind))
+        super().__init__(schema, rows, partition)
 
     def is_uneven(self, names: Sequence[str]) -> bool:
         kinds = (self._kinds[leaf] for name in names for leaf in self._leaves[name])
@@ -125,7 +131,38 @@ class ParquetTable(ArrowTable):
             for batch in self._file.reader.iter_batches(rows, [number], leaves, use_threads=False):
                 found += len(batch)
                 if start < len(batch):
-                    yield batch[start:] if start else batch
+                    yield self._retype(batch[start:] if start else batch)
                 start = max(start - len(batch), 0)
             if found != group.num_rows:
                 raise damaged(f"a group counts {group.num_rows:,} rows, and has {found:,}")
+
+    def _retype(self, batch: Any) -> Any:
+        for name, kind in self._retyped.items():
+            if (place := batch.schema.get_field_index(name)) >= 0:
+                batch = batch.set_column(place, name, batch[name].cast(kind))
+        return batch
+
+
+def _meaning(leaf: Any) -> Any:
+    """Return the Arrow type of what pyarrow gives as bytes: intervals, and UUIDs before 21."""
+    if leaf.physical_type != "FIXED_LEN_BYTE_ARRAY":
+        return None
+    import pyarrow
+
+    if leaf.converted_type == "INTERVAL":
+        return pyarrow.opaque(pyarrow.binary(12), "interval", "Parquet")
+    return pyarrow.uuid() if leaf.logical_type.type == "UUID" else None
+
+
+def _with_meanings(kind: Any, leaves: Iterator[Any]) -> Any:
+    """Return a column's type with the `_meaning` of each of its leaves, which come in order."""
+    import pyarrow
+
+    storage = getattr(kind, "storage_type", kind)
+    if not storage.num_fields:
+        return _meaning(next(leaves)) or kind
+    fields = map(storage.field, range(storage.num_fields))
+    inner = [field.with_type(_with_meanings(field.type, leaves)) for field in fields]
+    if pyarrow.types.is_struct(kind):
+        return pyarrow.struct(inner)
+    return pyarrow.list_(inner[0]) if pyarrow.types.is_list(kind) else kind
