@@ -39,8 +39,8 @@ _MOST_CLASSES = 1000
 # A value of the sample takes four bytes, and one more leaves room to read it.
 _VALUE_BYTES = 5
 _CLASS_BYTES = 30
-# The solver's labels, weights and losses.
-_ROW_BYTES = 100
+# The solver's labels, weights and losses, for each row.
+_SOLVER_BYTES = 100
 
 
 class _Model(NamedTuple):
@@ -60,8 +60,8 @@ class _Model(NamedTuple):
         return np.asarray(special.softmax(logits, 1))
 
 
-# Fits a model to the rows outside a mask, which must hold several classes.
-_Way = Callable[[Array], _Model]
+# Fits a model to the rows outside a mask, given their classes, of which there must be several.
+_Way = Callable[[Array, Indices], _Model]
 
 
 class _Sample(NamedTuple):
@@ -72,8 +72,7 @@ class _Sample(NamedTuple):
     spread: Array
     classes: int
 
-    def logistic(self, held: Array, c: float) -> _Model:
-        known = np.unique(self.y[~held])
+    def logistic(self, held: Array, known: Indices, c: float) -> _Model:
         model = LogisticRegression(max_iter=100, tol=1e-3, **penalty_parameter(c))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)
@@ -82,8 +81,7 @@ class _Sample(NamedTuple):
             model.fit(self.x, np.where(held, known[0], self.y), (~held).astype(np.float32))
         return _Model([((model.coef_ / self.spread).T, model.intercept_)], known)
 
-    def network(self, held: Array) -> _Model:
-        known = np.unique(self.y[~held])
+    def network(self, held: Array, known: Indices) -> _Model:
         model = MLPClassifier(
             _HIDDEN, alpha=0.03, learning_rate_init=2e-3, shuffle=False, random_state=0
         )
@@ -103,7 +101,7 @@ class _Sample(NamedTuple):
     def fit(self, way: _Way, held: Array) -> _Model:
         known = np.unique(self.y[~held])
         if len(known) > 1:
-            return way(held)
+            return way(held, known)
         return _Model([], known if len(known) else np.arange(self.classes))
 
     def chances(self, model: _Model, held: Array) -> Array:
@@ -157,7 +155,8 @@ class Classifier(NamedTuple):
         some = features.sample_matrix(view, name, _AXES_ROWS, 0, reading, progress=False)[1]
         projection = Projection.fit(some, "l2", _AXES, standardise=True)
         del some
-        row_bytes = _VALUE_BYTES * projection.matrix.shape[1] + _CLASS_BYTES * classes + _ROW_BYTES
+        axes = projection.matrix.shape[1]
+        row_bytes = _VALUE_BYTES * axes + _CLASS_BYTES * classes + _SOLVER_BYTES
         room = max(doubt_sample_bytes(memory) // row_bytes, _FOLDS * classes)
         folds, learned = _deal(codes, room)
 
