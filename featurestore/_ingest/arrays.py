@@ -95,6 +95,8 @@ def _sliceable(value: Any) -> Any:
     # A column of lists, which may be ragged.
     first = np.asarray(value[:1] if hasattr(value, "__len__") else [])
     nested = first.dtype == object and any(isinstance(row, np.ndarray) for row in first)
+    # Arrow's tensors have a shape, which their flat lists lack.
+    nested = nested and not hasattr(getattr(value, "type", None), "shape")
     return as_ragged(value).tolist() if nested and first.ndim == 1 else as_array(value)
 
 

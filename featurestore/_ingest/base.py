@@ -3,7 +3,7 @@
 import abc
 import contextlib
 from collections import Counter
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -53,6 +53,10 @@ class Source(abc.ABC):
     def attrs(self) -> Mapping[str, Any]:
         """Return attributes that a store made from this source should have."""
         return {}
+
+    def entry_names(self) -> Iterator[Any] | None:
+        """Return what the rows are called, if they are named entries that are read without ids."""
+        return None
 
     def provenance(self) -> Mapping[str, Mapping[str, Any]]:
         """Return a record of what made each column. It is asked at every commit."""
@@ -126,6 +130,9 @@ class Zipped(Source):
             return None
         digests = [source.digest() for source in self._sources]
         return repr((digests, list(self._names))) if all(digests) else None
+
+    def entry_names(self) -> Iterator[Any] | None:
+        return next(filter(None, (source.entry_names() for source in self._sources)), None)
 
     def input_bytes(self) -> int | None:
         return sum(source.input_bytes() or 0 for source in self._sources) or None

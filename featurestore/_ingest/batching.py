@@ -267,7 +267,7 @@ class FirstRows:
         except UnfitError as error:
             raise UnevenError(
                 f"does not fit: after {self._first}, column {name!r} {error}. Save them all with "
-                "one dtype, or round them with precision="
+                f"one dtype{', or round them with precision=' * (dtype.kind == 'f')}"
             ) from None
         return Ragged(values, rows.bounds) if isinstance(rows, Ragged) else values
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +19,7 @@ from featurestore._ingest.doubts import Doubts
 from featurestore._ingest.metadata import MOST_SURVEYED, Metadata
 from featurestore._ingest.partitions import Partitions
 from featurestore._ingest.paths import Listing
-from featurestore._ingest.problems import FileProblemError, blaming
+from featurestore._ingest.problems import FileProblemError, UnevenError, blaming
 from featurestore._ingest.reading import File, Reading
 from featurestore._plan.budget import file_prefetch
 from featurestore._write.options import WriteOptions
@@ -63,6 +63,16 @@ class Files(Source):
 
     def attrs(self) -> Mapping[str, Any]:
         return self._metadata.attrs
+
+    def entry_names(self) -> Iterator[Any] | None:
+        is_named = self.reading.entries and self.reading.selection.only is not None
+        return self._entry_names() if is_named else None
+
+    def _entry_names(self) -> Iterator[Any]:
+        for index in range(len(self.listing.paths)):
+            with blaming(self.listing.name(index)):
+                for entries in self.reading.containers(self._file(index)):
+                    yield from entries
 
     @cached_property
     def _metadata(self) -> Metadata:
@@ -148,13 +158,25 @@ class Files(Source):
                 name = self.listing.name(index)
                 if self.reading.entries and "id" in batch:
                     name = f"Entry {dense(batch['id'])[0]!s:.80} of {name}"
-                with blaming(name):
+                with blaming(name), self._explaining_vectors():
                     held = [layout.fit(batch, name)]
                 del batch
                 found = True
                 yield held.pop()
         if empty and not found and not start:
             yield empty
+
+    @contextmanager
+    def _explaining_vectors(self) -> Iterator[None]:
+        try:
+            yield
+        except UnevenError as error:
+            if "has rows of shape" in str(error) and formats.is_matlab(self.listing.paths[0]):
+                raise UnevenError(
+                    f"{error}. A MATLAB matrix of one row is read as a vector: if a file has such "
+                    "a one, append the arrays of scipy.io.loadmat to fst.writer instead"
+                ) from None
+            raise
 
     def _read_from(self, start: int, options: WriteOptions, doubts: Doubts) -> Numbered:
         """Small files are read ahead on threads. Large ones are streamed, one at a time."""

@@ -5,7 +5,7 @@ import functools
 import itertools
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -17,10 +17,12 @@ from featurestore._ingest.arrays import Viewed
 from featurestore._ingest.attrs import adopted
 from featurestore._ingest.base import Batches, Source
 from featurestore._ingest.joins import joined
+from featurestore._ingest.paired import check_same_order
 from featurestore._ingest.shuffle import Shuffled
 from featurestore._ingest.spooling import read_source
 from featurestore._plan.view import View
 from featurestore._read.opening import open_snapshot
+from featurestore._read.scan import scan_values
 from featurestore._storage.base import is_url, refuse_url
 from featurestore._storage.local import PathLike
 from featurestore._write import alter, resume
@@ -102,6 +104,10 @@ def _minding_the_disk(batches: Batches, source: Source, transaction: Transaction
     yield from batches
 
 
+def _ids(stored: Snapshot, options: WriteOptions) -> Iterator[Any]:
+    return itertools.chain.from_iterable(scan_values(View.of(stored), "id", options.memory))
+
+
 def add_columns(
     path: PathLike,
     source: Source,
@@ -118,6 +124,8 @@ def add_columns(
             source = Viewed(
                 stack.enter_context(joined(View.of(stored), source, on, fill or {}, options))
             )
+        elif "id" in stored.by_name and source.entry_names():
+            check_same_order(functools.partial(_ids, stored, options), source.entry_names)
         if (count := source.count()) not in (None, stored.rows):
             raise alter.length_error(stored, f"{count:,}")
         batches = stack.enter_context(contextlib.closing(read_source(source, options, "Adding")))

@@ -3,7 +3,8 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -17,13 +18,15 @@ from featurestore._ingest import formats
 from featurestore._ingest.formats.lazy import Entries, Lazy
 from featurestore._ingest.formats.netcdf import SCALING
 from featurestore._ingest.paths import Listing
-from featurestore._ingest.problems import blaming
+from featurestore._ingest.problems import UnevenError, blaming
 from featurestore._ingest.reading import File, Reading
 
 # Past this many files, opening each before the import would hold up its start for too long.
 MOST_SURVEYED = 2000
 # An attribute is kept up to this size, so that a few large ones do not fill a store's `attrs`.
 _MOST_VALUES = 100_000
+# The attributes of a column that say what its values stand for.
+_MEANINGS = ("names", "units")
 
 
 @dataclass
@@ -38,6 +41,10 @@ class Metadata:
     scaled: set[str] = field(default_factory=set)
     # For each column with values that were never written, the first such file.
     unwritten: dict[str, str] = field(default_factory=dict)
+    # Each column's `Lazy.axes` in the first file that has it.
+    axes: dict[str, Mapping[str, Sequence[Any]]] = field(default_factory=dict)
+    # For each column whose values mean different things, the attribute and two of its values.
+    conflicts: dict[str, tuple[str, Any, Any]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, files: Listing, file: Callable[[int], File], reading: Reading) -> Self:
@@ -75,6 +82,7 @@ class Metadata:
         for name, leaf in columns.items():
             if isinstance(leaf, Lazy):
                 corrected.update([name] * leaf.corrected)
+                self._check_axes(name, leaf.axes())
                 if leaf.has_unwritten_values():
                     self.unwritten.setdefault(name, path)
         if (only := reading.selection.only) is not None:
@@ -88,6 +96,18 @@ class Metadata:
                     self.dropped.update([name] * (name in found))
                     found[name] = own
         return found
+
+    def _check_axes(self, column: str, axes: Mapping[str, Sequence[Any]]) -> None:
+        """xarray would align the files by name and label, and rows are joined by position."""
+        first = self.axes.setdefault(column, axes)
+        labels = [(axes[name], first[name]) for name in axes if name in first]
+        for ours, theirs in [(list(axes), list(first)), *labels]:
+            if _have_moved(ours, theirs):
+                raise UnevenError(
+                    f"has the axes or labels {listing(ours, 4)} in column {column!r}, where "
+                    f"{self.origin} has {listing(theirs, 4)}, so their values would not line up. "
+                    "Align them with xarray.concat, or pass each file's .values to go by position"
+                )
 
     def _note_scale(self, column: str, attributes: Mapping[str, Any]) -> None:
         if any(name in attributes for name in SCALING):
@@ -105,6 +125,11 @@ class Metadata:
 
     def agree(self, found: dict[str, Any], *, first: bool) -> None:
         """Keep only the attributes that one more file has too."""
+        for column, ours in self.attrs.items():
+            if isinstance(ours, dict) and isinstance(theirs := found.get(column), dict):
+                for key in _MEANINGS:
+                    if key in ours and ours[key] != theirs.get(key, ours[key]):
+                        self.conflicts.setdefault(column, (key, ours[key], theirs[key]))
         agreed = found if first else _common(self.attrs, found)
         self.dropped.update(_missing(self.attrs, agreed), _missing(found, agreed))
         self.attrs = agreed
@@ -115,6 +140,12 @@ class Metadata:
                 f"The attributes {listing(sorted(self.dropped), 6)} of {self.origin} are not "
                 "stored. Only those are kept that are small, fit JSON, and are the same for every "
                 "file and entry. Pass any others in attrs=, or as a column."
+            )
+        for name, (key, ours, theirs) in itertools.islice(self.conflicts.items(), 1):
+            warn(
+                f"Column {name!r} has the {key} {ours!r:.80} in {self.origin}, and {theirs!r:.80} "
+                "in a later file. Its values are stored unchanged, so equal ones may not mean the "
+                f"same. Save the files with the same {key}."
             )
         for name, path in itertools.islice(self.unwritten.items(), 1):
             warn(
@@ -129,12 +160,21 @@ class Metadata:
             )
 
 
+def _have_moved(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
+    """Numbers may shift, as times do between windows of a recording, but not change their order."""
+    if ours == theirs:
+        return False
+    places = {label: place for place, label in enumerate(theirs)}
+    moved = [own for place, own in enumerate(ours) if places.get(own, place) != place]
+    return bool(moved) and (isinstance(moved[0], str | bytes) or places.keys() == set(ours))
+
+
 def _has_frame(path: str, reading: Reading) -> bool:
-    """Whether a pickle seems to hold a DataFrame, whose index the first release left out."""
+    """Whether a pickle seems to hold a pandas object, whose index the first release left out."""
     if not reading.trust:
         return False
     with open(path, "rb") as file:
-        return b"DataFrame" in file.read(1 << 16)
+        return re.search(rb"DataFrame|Series", file.read(1 << 16)) is not None
 
 
 def _of(node: Any) -> Mapping[str, Any]:

@@ -1,11 +1,12 @@
-"""Columns from parallel sets of files, which have to match file by file."""
+"""Columns from parallel sets of files, which have to match file by file and entry by entry."""
 
 import functools
 import operator
 import re
 from collections import Counter
-from collections.abc import Sequence
-from itertools import compress
+from collections.abc import Callable, Iterator, Sequence
+from itertools import compress, islice
+from typing import Any, TypeAlias
 
 from featurestore._ingest.base import Batches, Zipped
 from featurestore._ingest.files import Files
@@ -14,13 +15,37 @@ from featurestore._write.options import WriteOptions
 
 _WORD = re.compile(r"[^\W\d_]+|\d+")
 
+# Gives what a source's rows are called, from the first on.
+Names: TypeAlias = Callable[[], Iterator[Any] | None]
+
 
 class Paired(Zipped):
     def batches(self, start: int, options: WriteOptions) -> Batches:
         sets = [s for s in self._sources if isinstance(s, Files) and len(s.listing.paths) > 1]
         for other in sets[1:]:
             _check_pair(sets[0], other, options)
+        named = [source.entry_names for source in self._sources if source.entry_names()]
+        for names in named[1:]:
+            check_same_order(named[0], names)
         yield from super().batches(start, options)
+
+
+def check_same_order(ours: Names, theirs: Names) -> None:
+    """Refuse to pair rows by position if their names show that they belong elsewhere."""
+
+    def texts(names: Names) -> Iterator[str]:
+        return map(str, names() or ())
+
+    pairs = enumerate(zip(texts(ours), texts(theirs), strict=False))
+    for row, (a, b) in islice(((row, pair) for row, pair in pairs if pair[0] != pair[1]), 1):
+        # Names that have nothing in common say nothing of how the rows pair up.
+        if row or a in texts(theirs) or b in texts(ours):
+            raise MismatchError(
+                f"The columns are matched by position, but row {row:,} would pair the entries "
+                f"{a!r:.80} and {b!r:.80}. Nothing was written. To match them by name, write one "
+                "source with its id, and add the other as in fst.add_columns(path, {'y': labels, "
+                "'id': labels}, on='id')."
+            )
 
 
 def _check_pair(ours: Files, theirs: Files, options: WriteOptions) -> None:

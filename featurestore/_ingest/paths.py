@@ -16,6 +16,8 @@ from featurestore._ingest.problems import ForbiddenFileError, MissingFileError, 
 _NUMBER = re.compile(r"([0-9]+)")
 _WILDCARD = re.compile(r"[*?[]")
 _PARQUET_SUFFIXES = (".parquet", ".pq", ".parq")
+# The folder that `save_to_disk` makes has one of these.
+_HUGGING_FACE = ("dataset_info.json", "dataset_dict.json")
 
 
 def is_path(value: Any) -> bool:
@@ -179,6 +181,11 @@ def _stamps(path: str, name: str) -> Iterator[tuple[str, int, int]]:
     elif not S_ISDIR(status.st_mode):
         raise SourceError(f"{name} is not a regular file. Save its contents to one first.")
     elif not is_zarr(path):
+        if any(os.path.exists(os.path.join(path, own)) for own in _HUGGING_FACE):
+            raise SourceError(
+                f"{name} is a Hugging Face dataset. Pass datasets.load_from_disk(path), or one of "
+                "its splits, to fst.write."
+            )
         raise SourceError(
             f"{name} is a folder, and not Zarr data. Name its files with a pattern, such as "
             f"{os.path.join(path, '*.pt')!r}; or, for a folder per class, use fst.folders."

@@ -55,9 +55,13 @@ class Reading:
     def count(self, file: File) -> int:
         if not self.entries:
             return sum(rows for _, rows in self.records(file))
+        return sum(map(len, self.containers(file)))
+
+    def containers(self, file: File) -> Iterator[Mapping[Any, Any]]:
+        """Yield the part of each record whose entries are rows."""
         with self.opened(file) as found:
-            data = (record for record in found if not _is_integer(record))
-            return sum(len(self.selection.entries(record)[0]) for record in data)
+            for record in itertools.filterfalse(_is_integer, found):
+                yield self.selection.entries(record)[0]
 
     def records(self, file: File) -> Generator[tuple[dict[str, Any], int], None, None]:
         """Yield the columns of each record, and its number of rows."""

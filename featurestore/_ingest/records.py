@@ -13,6 +13,7 @@ from featurestore._format.limits import MAX_COLUMNS
 from featurestore._ingest.batching import is_written_as_text
 from featurestore._ingest.formats.arrow import index_name
 from featurestore._ingest.formats.lazy import Field, Held, Lazy, Unreadable
+from featurestore._ingest.formats.netcdf import UNNAMED
 from featurestore._ingest.formats.pt import TensorDataset
 from featurestore._ingest.problems import FileProblemError, UnevenError
 
@@ -56,6 +57,8 @@ class Selection:
     def columns(self, record: Any) -> dict[str, Any]:
         if self.keys is None:
             found = _leaves(record, "")
+            if is_instance(record, "pandas", "Series"):
+                found = found | _index_of(record) | found
         else:
             found = {}
             for name, key in self.keys.items():
@@ -125,6 +128,10 @@ class _Index(Held):
     implied = corrected = True
 
 
+def _index_of(table: Any) -> dict[Any, _Index]:
+    return {name: _Index(own.to_numpy()) for name, own in index_columns(table).items()}
+
+
 def place_name(place: int) -> str:
     return "xy"[place] if 0 <= place < 2 else f"column_{place}"
 
@@ -157,6 +164,8 @@ def _entry(record: Any, key: str | int) -> Any:
 
 
 def _leaves(node: Any, name: str) -> dict[str, Any]:
+    if is_instance(node, "torch", "Tensor") and node.is_nested:
+        node = _Rows(node.unbind())
     if (parts := _parts(node)) is None:
         return {name or "x": node}
     _check_count(len(parts), node)
@@ -164,6 +173,7 @@ def _leaves(node: Any, name: str) -> dict[str, Any]:
     by_place = not name and not isinstance(node, Mapping)
     for key, part in parts.items():
         own = key_column(key if by_place and isinstance(key, int) else str(key))
+        own = "x" if own == UNNAMED else own
         # A Hugging Face output has None for whatever was not asked for.
         if part is not None:
             _add(found, _leaves(part, f"{name}_{own}" if name else own))
@@ -203,8 +213,7 @@ def _parts(node: Any) -> Mapping[Any, Any] | None:
     if is_instance(node, "pandas", "DataFrame"):
         if not node.columns.is_unique:
             raise FileProblemError("holds a DataFrame with two columns of one name. Rename one")
-        index = {name: _Index(own.to_numpy()) for name, own in index_columns(node).items()}
-        return dict(node.items()) | index
+        return dict(node.items()) | _index_of(node)
     if isinstance(node, tuple) and hasattr(node, "_asdict"):
         return dict(node._asdict())
     if isinstance(node, list | tuple):

@@ -1,11 +1,13 @@
 """Tables of other libraries, as Arrow batches: pyarrow, Polars, DuckDB and Hugging Face."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from featurestore._base.optional import is_instance, require
 from featurestore._ingest.formats.arrow import ArrowTable
 from featurestore._ingest.formats.lazy import MOST_UNEVEN_ROWS, STRING_BYTES
+from featurestore._ingest.problems import FileProblemError
 from featurestore._write.values import labels_of
 
 
@@ -17,9 +19,10 @@ def is_table(data: Any) -> bool:
         return True
     # By the class, as some objects answer for any attribute, and DuckDB runs a query for its shape.
     kind = type(data)
-    one_column = kind.__name__ in ("Series", "ChunkedArray")
+    one_column = kind.__name__ in ("Series", "ChunkedArray", "DataArray")
     pandas = any(is_instance(data, "pandas", own) for own in ("DataFrame", "Series"))
-    return hasattr(kind, "__arrow_c_stream__") and not one_column and not pandas
+    has_columns = pandas or isinstance(data, Mapping)
+    return hasattr(kind, "__arrow_c_stream__") and not one_column and not has_columns
 
 
 def needs_decoding(data: Any) -> bool:
@@ -38,8 +41,9 @@ class Stream(ArrowTable):
         self._batches: Iterable[Any]
         rows = None
         if is_instance(data, "datasets", "Dataset"):
+            if not data.format["output_all_columns"]:
+                data = data.select_columns(data.format["columns"] or data.column_names)
             # Its own table lacks the order that shuffle, select and filter have given it.
-            data = data.select_columns(data.format["columns"] or data.column_names)
             tables = data.with_format("arrow").iter(MOST_UNEVEN_ROWS)
             schema, rows = data.features.arrow_schema, len(data)
             self._batches = (batch for table in tables for batch in table.to_batches())
@@ -47,6 +51,8 @@ class Stream(ArrowTable):
             schema = data.schema
             self._batches = data.to_batches(batch_readahead=1, fragment_readahead=1)
         else:
+            if any(is_instance(data, "polars", own) for own in ("DataFrame", "LazyFrame")):
+                _check_polars(data.collect_schema())
             if is_instance(data, "polars", "LazyFrame"):
                 data = data.collect_batches()
             if not isinstance(data, pyarrow.RecordBatchReader):
@@ -64,6 +70,16 @@ class Stream(ArrowTable):
                 step = min(step, MOST_UNEVEN_ROWS)
             for first in range(0, len(batch), step):
                 yield batch.slice(first, step)
+
+
+def _check_polars(schema: Mapping[str, Any]) -> None:
+    """Arrow has neither type. It would get the addresses of the objects, as bytes."""
+    for name, kind in schema.items():
+        if re.search(r"(^|\(|: )(Object|U?Int128)\b", str(kind)):
+            raise FileProblemError(
+                f"holds {kind} in column {name!r}, which Arrow cannot. Drop that column, or cast "
+                "it. For arrays or tensors, pass a dict of lists: frame.to_dict(as_series=False)"
+            )
 
 
 def _is_even(kind: Any) -> bool:

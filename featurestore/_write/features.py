@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from featurestore._base.arguments import listing
+from featurestore._base.optional import is_instance
 from featurestore._base.rows import Array, Batch, dense
 from featurestore._errors import warn
 from featurestore._format.schema import FEATURES_KEY, ArraySpec
@@ -61,6 +62,8 @@ def with_names(batch: Batch, features: Mapping[str, Sequence[str]]) -> dict[str,
 def feature_names(value: Any) -> list[str]:
     """Return the names of a table's features, or none if they do not tell its features apart."""
     labels = value.names if isinstance(value, NamedFeatures) else labels_of(value)
+    if is_instance(value, "xarray", "DataArray") and value.ndim == 2:
+        labels = list(value.indexes.get(value.dims[1], ()))
     names = list(map(str, labels or ()))
     return names if len(set(names)) == len(names) else []
 

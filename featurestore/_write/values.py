@@ -203,6 +203,8 @@ def _cast(block: Array, target: Any) -> Array:
 def _to_numpy(value: Any) -> Array:
     if is_instance(value, "torch", "Tensor"):
         return _from_torch(value)
+    if _marks_gaps(value):
+        value = _without_arrow_type(value)
     if labels_of(value):
         return _stacked([_to_numpy(series) for series in _series_of(value)]).T
     if _is_scipy(value):
@@ -230,6 +232,26 @@ def _marks_gaps(value: Any) -> bool:
     """Whether a value is of a library that gives NumPy floats for integers with gaps among them."""
     library = type(value).__module__.partition(".")[0]
     return library in ("pandas", "pyarrow", "polars") and labels_of(value) is None
+
+
+def _without_arrow_type(column: Any) -> Any:
+    """Return a column of pyarrow or Polars in a form from which NumPy loses no shape or digit."""
+    if is_instance(column, "polars", "Series"):
+        kind, zone = column.dtype, getattr(column.dtype, "time_zone", None)
+        column = column.struct.unnest() if hasattr(kind, "fields") else column
+    elif any(is_instance(column, "pyarrow", own) for own in ("Array", "ChunkedArray")):
+        kind, zone = column.type, getattr(column.type, "tz", None)
+        if getattr(kind, "extension_name", None) == "arrow.fixed_shape_tensor":
+            flat = as_array(column.cast(kind.storage_type)).reshape(len(column), *kind.shape)
+            return flat.transpose(0, *(a + 1 for a in kind.permutation or range(len(kind.shape))))
+    else:
+        return column
+    if zone:
+        raise UnfitError(
+            f"cannot take dates with a time zone ({zone})",
+            "Convert them to UTC without one, or to text.",
+        )
+    return column
 
 
 def _exactly(value: Any, array: Array) -> Array:

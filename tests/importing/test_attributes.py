@@ -70,7 +70,10 @@ def test_the_metadata_of_parquet_files(read, path):
     assert fst.write(path, read("0.parquet")).attrs == {"model": "m", "y": names}
     assert fst.write("z.zarr", {"z": read("0.parquet")}).attrs == {"z": {"model": "m"} | names}
     save_labels("1.parquet", ["dog", "cat"], model="m")
-    with pytest.warns(UserWarning, match="'names' .* not stored"):
+    with (
+        pytest.warns(UserWarning, match="'names' .* not stored"),
+        pytest.warns(UserWarning, match=r"'y' has the names \['cat', 'dog'\].*\['dog', 'cat'\]"),
+    ):
         assert fst.write("both.zarr", read("*.parquet")).attrs == {"model": "m"}
 
 

@@ -124,9 +124,11 @@ class _Group(Entries):
             check_readable(dataset)
         except FileProblemError as error:
             return Unreadable(error)
-        if self._is_netcdf:
-            return netcdf.variable(dataset.name, dataset, _attributes(dataset))
-        return _Dataset(dataset, functools.partial(self._attributes_of, dataset))
+        if not self._is_netcdf:
+            return _Dataset(dataset, functools.partial(self._attributes_of, dataset))
+        variable = netcdf.variable(dataset.name, dataset, _attributes(dataset))
+        variable.axes = functools.partial(_axes, dataset)
+        return variable
 
     def _attributes_of(self, dataset: Any) -> Mapping[str, Any]:
         """Return a dataset's attributes, over those of the groups between it and the root."""
@@ -166,8 +168,17 @@ def _is_axis(node: Any) -> bool:
     """Whether a dataset of netCDF only stands for an axis, or labels one that is not the rows'."""
     if not getattr(node, "is_scale", False):
         return False
-    uses = node.attrs.get("REFERENCE_LIST", ())
-    return "not a netCDF variable" in str(node.attrs.get("NAME")) or any(use[1] for use in uses)
+    return _is_bare(node) or any(use[1] for use in node.attrs.get("REFERENCE_LIST", ()))
+
+
+def _is_bare(scale: Any) -> bool:
+    return "not a netCDF variable" in str(scale.attrs.get("NAME"))
+
+
+def _axes(dataset: Any) -> Mapping[str, Any]:
+    scales = {axis[0].name.rpartition("/")[2]: axis[0] for axis in dataset.dims if len(axis)}
+    labels = {name: scale for name, scale in scales.items() if not _is_bare(scale)}
+    return netcdf.labelled_axes(list(scales), labels)
 
 
 def _encoded(node: Any, group: _Group) -> Any:

@@ -39,6 +39,8 @@ class Lazy(abc.ABC):
     implied = False
     # Whether the first release gave other rows for it. That enters an import's fingerprint.
     corrected = False
+    # Gives each axis's name, if it has one, and the labels along those inside a row.
+    axes: Callable[[], Mapping[str, Sequence[Any]]] = dict
 
     def attributes(self) -> Mapping[str, Any]:
         return {}

@@ -4,6 +4,7 @@ xarray does the decoding, and is needed only for arrays that have such attribute
 """
 
 import contextlib
+import functools
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,9 @@ from featurestore._ingest.formats.lazy import Chunked, Entries, Lazy
 from featurestore._ingest.problems import FileProblemError
 
 SCALING = ("scale_factor", "add_offset")
+# What xarray calls a DataArray that has no name.
+UNNAMED = "__xarray_dataarray_variable__"
+_MOST_LABELS = 100_000
 _GAPS = ("_FillValue", "missing_value")
 _ENCODING = (*SCALING, *_GAPS, "_Unsigned", "_Encoding", "dtype", "calendar")
 # These say how the file is laid out, and nothing of the values.
@@ -97,6 +101,15 @@ def labels_an_inner_axis(name: str, axes: Mapping[str, Sequence[str]]) -> bool:
     return tuple(axes.get(name, ())) == (name,) and any(name in own[1:] for own in axes.values())
 
 
+def labelled_axes(names: Sequence[str], arrays: Mapping[str, Any]) -> dict[str, Sequence[Any]]:
+    """Return `Lazy.axes`. The labels along an axis are in the array of its name."""
+    found: dict[str, Sequence[Any]] = dict.fromkeys(names, ())
+    for name in names[1:]:
+        if name in arrays and arrays[name].ndim == 1:
+            found[name] = np.asarray(arrays[name][:_MOST_LABELS]).tolist()
+    return found
+
+
 def classic_records(path: str, trust: bool) -> Generator[Any, None, None]:
     """Yield the variables of a netCDF 3 file. Later versions are HDF5."""
     xarray = require("xarray", "Importing netCDF 3")
@@ -107,6 +120,8 @@ def classic_records(path: str, trust: bool) -> Generator[Any, None, None]:
             for name, own in dataset.variables.items()
             if not labels_an_inner_axis(name, axes)
         }
+        for name, array in arrays.items():
+            array.axes = functools.partial(labelled_axes, axes[name], dataset.variables)
         yield Entries.of(arrays, dataset.attrs)
 
 

@@ -6,6 +6,7 @@ import itertools
 import re
 from collections.abc import Iterator
 
+from featurestore._base.arguments import listing
 from featurestore._ingest.formats.limits import MAX_LINE_CHARACTERS
 from featurestore._ingest.problems import FileProblemError
 
@@ -62,6 +63,14 @@ def head(path: str, encoding: str) -> list[str]:
             if size > _HEAD_CHARACTERS and long >= _LEAST_HEAD_LINES:
                 break
     return found
+
+
+def empty_row(path: str, line: int, columns: list[str]) -> str:
+    """Return the warning for a line of empty cells among rows of numbers."""
+    return (
+        f"{path} has only empty cells on line {line:,}. Such lines are left out, so later rows "
+        f"move up. If they are rows of gaps, give fst.table optional=[{listing(columns, 4)}]."
+    )
 
 
 def _not_text(encoding: str) -> FileProblemError:

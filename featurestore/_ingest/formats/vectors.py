@@ -3,13 +3,14 @@
 import collections
 import itertools
 import re
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from featurestore._base.rows import Array
+from featurestore._errors import warn
 from featurestore._ingest.formats import text
 from featurestore._ingest.formats.lazy import STRING_BYTES, Lazy, Streamed
 from featurestore._ingest.problems import FileProblemError, damaged
@@ -26,6 +27,8 @@ _COUNTS = re.compile(r"\s*([0-9]+)[ \t]+([0-9]+)\s*")
 _FIELD = re.compile(r"[^ \t\r\n]+")
 _QUOTED = re.compile(r'^"(.*)"$')
 _SPACES = " "
+# What a line with no values is made of.
+_EMPTY = ",;\t \r\n"
 # Files of these names are tables unless they prove otherwise.
 _TABLES = (".csv", ".tsv", ".tab")
 
@@ -42,6 +45,10 @@ class Form:
     count: int | None = None
     # The lines above the first row that are not empty: that count, or titles.
     above: int = 0
+    # The cells at the start of a line that are empty in every row.
+    margin: int = 0
+    # Whether an empty cell is NaN.
+    gaps: bool = False
 
 
 def records(path: str, trust: bool) -> Generator[Any, None, None]:
@@ -56,7 +63,7 @@ def records(path: str, trust: bool) -> Generator[Any, None, None]:
 def _fields(line: str, separator: str) -> list[str]:
     if separator == _SPACES:
         return line.split() if line.isascii() else _FIELD.findall(line)
-    fields = [field.strip() for field in line.strip(f"{separator} \r\n").split(separator)]
+    fields = [field.strip() for field in line.split(separator)]
     if separator == "\t" or _all_numbers(fields):
         return fields
     # As a spreadsheet saves a matrix. It separates with semicolons where decimals have commas.
@@ -64,6 +71,19 @@ def _fields(line: str, separator: str) -> list[str]:
     if separator == ";" and "." not in line:
         fields = [field.replace(",", ".") for field in fields]
     return ["nan" if field.lower() in text.MISSING else field for field in fields]
+
+
+def _span(fields: Sequence[str]) -> tuple[int, int]:
+    """Return the start and stop of the cells, without the empty ones at either end."""
+    filled = [place for place, field in enumerate(fields) if field] or [0]
+    return filled[0], filled[-1] + 1
+
+
+def _without_margins(rows: Sequence[list[str]]) -> tuple[int, list[list[str]]]:
+    """Spreadsheets save empty columns beside a matrix. Any other empty cell is a gap in it."""
+    starts, stops = zip(*map(_span, rows), strict=True) if rows else ([0], [0])
+    start, stop = min(starts), max(stops)
+    return start, [fields[start:stop] for fields in rows]
 
 
 def _all_numbers(fields: Sequence[str]) -> bool:
@@ -92,13 +112,14 @@ def find_form(
         # Two integers might also be the first row of a matrix.
         if below and _is_vector(below[0]) and (len(below[0]) > 2 or not _all_numbers(below[0])):
             return Form(_SPACES, True, width, count, above=1)
-    data = [line for line in lines if not _is_remark(line) and line.strip(",;\t \r\n")]
+    data = [line for line in lines if not _is_remark(line) and line.strip(_EMPTY)]
     for separator in given or (";", ",", "\t", _SPACES):
         rows = [_fields(line, separator) for line in data]
-        vectors = [fields for fields in rows if _is_vector(fields)]
         # Titles have one cell.
         titles = 0 if separator == _SPACES else sum(1 for _ in itertools.takewhile(_is_one, rows))
-        if not vectors or 2 * len(vectors) < len(rows) - titles or titles == len(rows):
+        margin, rows = _without_margins(rows[titles:])
+        vectors = list(filter(_is_vector, ([own or "nan" for own in row] for row in rows)))
+        if not vectors or 2 * len(vectors) < len(rows):
             continue
         size = collections.Counter(map(len, vectors)).most_common(1)[0][0]
         # Under a title, 1,234.5 is likelier one number of a table with one column.
@@ -108,7 +129,9 @@ def find_form(
         named = [fields for fields in vectors if not _NUMBER.fullmatch(fields[0])]
         words = 2 * len(named) >= len(vectors)
         above = lines[: lines.index(data[titles])]
-        form, first = Form(separator, words, size - words, above=len(above)), rows[titles]
+        while above and not above[-1].strip(_EMPTY):
+            above.pop()
+        form, first = Form(separator, words, size - words, None, len(above), margin), rows[0]
         if separator == _SPACES:
             # "#" may be the first word.
             form = replace(form, above=0)
@@ -117,7 +140,7 @@ def find_form(
         if separator == _SPACES:
             return None if given and not _is_vector(first) else _spaced(form, path, first, vectors)
         # numpy.savetxt puts "# " before a header.
-        if any(len(_fields(line, separator)) == size for line in above[-1:]):
+        if any(sum(map(bool, _fields(line, separator))) == size for line in above[-1:]):
             return None
         if words and not (separator == "\t" and size > 2 and _has_fractions([first])):
             return None
@@ -131,7 +154,8 @@ def _is_remark(line: str) -> bool:
 
 
 def _is_one(fields: Sequence[str]) -> bool:
-    return len(fields) == 1 and not _NUMBER.fullmatch(fields[0])
+    filled = list(filter(None, fields))
+    return len(filled) == 1 and not _NUMBER.fullmatch(filled[0])
 
 
 def _has_fractions(rows: Sequence[Sequence[str]]) -> bool:
@@ -145,7 +169,9 @@ def _may_be_names(first: Sequence[str], rows: Sequence[Sequence[str]]) -> bool:
     values = np.array(first, float)
     ordered = len(set(np.sign(np.diff(values)))) <= 1
     if "." in "".join(first):
-        return bool(ordered and len(first) >= 8 and values.min() >= 1)
+        # Quantiles and thresholds have far fewer digits than the values under them.
+        brief = 2 * len("".join(first)) < min((len("".join(own)) for own in rows[1:]), default=0)
+        return bool(ordered and (brief or (len(first) >= 8 and values.min() >= 1)))
     return ordered or _has_fractions(rows)
 
 
@@ -173,16 +199,22 @@ def _spaced(
 def columns(path: str, encoding: str, form: Form) -> dict[str, Lazy]:
     """Return `x`, and `word` if the lines have words. The whole file is checked first."""
     count, whole, long, longest = 0, True, None, 0
-    for line, word, numbers in _rows(path, encoding, form):
+    line, empty = 0, dict[None, int]()
+    for line, word, numbers in _rows(path, encoding, form, lambda n: empty.setdefault(None, n)):
         count, longest = count + 1, max(longest, len(word))
         if not _NUMBERS.fullmatch(joined := "\n".join(numbers)):
             cell = next(itertools.filterfalse(_NUMBER.fullmatch, numbers))
-            raise FileProblemError(f"has {cell!r:.60} on line {line:,}, among numbers. Correct it")
+            raise FileProblemError(
+                f"has {cell!r:.60} on line {line:,}, among numbers. Correct it"
+                + ", or allow gaps with fst.table(..., optional=['x'])" * (not cell)
+            )
         whole = whole and not _NOT_WHOLE.search(joined)
         for number in map(int, _LONG.findall(joined)):
             if abs(number) > 2**53:
                 long = long or line
             whole = whole and -(2**63) <= number < 2**63
+    if empty.get(None, line) < line and not form.words:
+        warn(text.empty_row(path, empty[None], ["x"]))
     if form.count not in (None, count):
         raise damaged(f"its first line counts {form.count:,} words, and it has {count:,}")
     if long and not whole:
@@ -198,13 +230,24 @@ def columns(path: str, encoding: str, form: Form) -> dict[str, Lazy]:
     return found
 
 
-def _rows(path: str, encoding: str, form: Form) -> Iterator[tuple[int, str, list[str]]]:
-    """Yield each row's line, word and numbers."""
-    with text.lines(path, encoding) as lines:
-        filled = ((number, own) for number, own in enumerate(lines, 1) if own.strip())
-        for line, own in itertools.islice(filled, form.above, None):
-            if not any(fields := _fields(own, form.separator)):
+def _rows(
+    path: str, encoding: str, form: Form, skipped: Callable[[int], object] = bool
+) -> Iterator[tuple[int, str, list[str]]]:
+    """Yield each row's line, word and numbers. Report the lines whose cells are all empty."""
+    start, stop = form.margin, form.margin + form.words + form.width
+    with text.lines(path, encoding) as every:
+        lines = enumerate(every, 1)
+        collections.deque(itertools.islice((n for n, own in lines if own.strip()), form.above), 0)
+        for line, own in lines:
+            fields = _fields(own, form.separator)
+            if not any(fields) and (len(fields) < stop or not form.gaps):
+                if len(fields) >= stop:
+                    skipped(line)
                 continue
+            if not any(fields[:start]) and not any(fields[stop:]):
+                fields = fields[start:stop]
+            if form.gaps:
+                fields[form.words :] = [field or "nan" for field in fields[form.words :]]
             extra = len(fields) - form.width
             # "#" is a word too, if numbers follow it.
             is_row = form.words and extra >= 1 and _NUMBER.fullmatch(fields[-1])

@@ -1,6 +1,7 @@
 """Zarr arrays and groups, of version 2 or 3. An intact feature store is read by our own reader."""
 
 import base64
+import functools
 import json
 import math
 import os
@@ -72,12 +73,15 @@ def _tree(group: Any, trust: bool) -> Entries:
     nodes = dict(sorted(group.members()))
     arrays = {name: node for name, node in nodes.items() if isinstance(node, zarr.Array)}
     axes = {name: own for name, array in arrays.items() if (own := _axes(array))}
+    safe = {name: own for name, own in arrays.items() if trust or not _has_pickles(own)}
     tree: dict[str, Any] = {
         name: _array(node, trust) if name in arrays else _tree(node, trust)
         for name, node in nodes.items()
         if not netcdf.labels_an_inner_axis(name, axes)
     }
     for name, array in arrays.items():
+        if name in tree and all(axes.get(name, [None])):
+            tree[name].axes = functools.partial(netcdf.labelled_axes, axes[name], safe)
         ours = array.attrs.get(OURS)
         if isinstance(ours, dict) and ours.get("kind") == "ragged" and offsets_name(name) in tree:
             tree[name] = _RaggedArray(tree[name], tree.pop(offsets_name(name)))
@@ -98,7 +102,7 @@ def _array(array: Any, trust: bool) -> Lazy:
                 "are zeros, pass dict(zarr.open_group(this_path).arrays()) to fst.write"
             )
         )
-    if not trust and any("pickle" in name for name in _codec_names(array.metadata.to_dict())):
+    if not trust and _has_pickles(array):
         return Unreadable(UntrustedError("an array whose chunks are pickles"))
     if (size := limits.array_bytes(array.shape, array.dtype.itemsize)) > limits.FREE_BYTES:
         # A chunk that was never written takes no room, so each file counts for what it can hold.
@@ -131,6 +135,10 @@ def _missing_shard(array: Any) -> int | None:
     return next(
         (n for n in numbers if not os.path.exists(os.path.join(folder, str(n), *zeros))), None
     )
+
+
+def _has_pickles(array: Any) -> bool:
+    return any("pickle" in name for name in _codec_names(array.metadata.to_dict()))
 
 
 def _codec_names(document: Any) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """The type of a column of text cells. Numbers are only those that lose nothing by being numbers."""
 
 import collections
+import math
 import re
 from collections.abc import Callable, Sequence
 
@@ -29,7 +30,7 @@ def _decimals(point: str, group: str | None) -> re.Pattern[str]:
         f"|[1-9][0-9]{{0,2}}([{group}{_SPACES}][0-9]{{3}}){{1,5}}" if group else ""
     )
     return re.compile(
-        f"[-+]?(({whole})([{point}][0-9]*)?|[{point}][0-9]+)([eE][-+]?0?[12]?[0-9]{{1,2}}|[eE]-3[0-9]{{2}})?"
+        f"[-+]?(({whole})([{point}][0-9]*)?|[{point}][0-9]+)([eE][-+]?0?[12]?[0-9]{{1,2}}|[eE]-3[0-9]{{2}}|[eE]\\+30[0-8])?"
     )
 
 
@@ -93,6 +94,8 @@ class Evidence:
         if (kind := _WORDS.get(cell.lower())) is not None:
             return kind
         if not (marks := {mark for mark, style in _STYLES.items() if style.fullmatch(cell)}):
+            return "word"
+        if "e" in cell.lower() and math.isinf(float(cell.translate(_TO_PLAIN[min(marks)]))):
             return "word"
         self._marks &= marks
         self._fractional |= {mark for mark in marks if mark in cell or "e" in cell.lower()}

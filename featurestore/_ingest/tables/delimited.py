@@ -6,10 +6,11 @@ import csv
 import itertools
 import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from featurestore._base.arguments import listing
+from featurestore._errors import warn
 from featurestore._ingest.formats import text
 from featurestore._ingest.formats.limits import MAX_LINE_CHARACTERS
 from featurestore._ingest.problems import FileProblemError
@@ -33,6 +34,10 @@ class Delimited:
     header_line: int
     # The header's cells, in which a column that has no name is "".
     header: list[str]
+    # Whether a line that equals the header is a row. Otherwise tables were joined there.
+    keeps_repeats: bool
+    # Whether a line with all its cells empty is a row.
+    keeps_empty: bool = False
 
     @classmethod
     def open(cls, path: str, lines: list[str], options: TableOptions) -> Self:
@@ -45,25 +50,42 @@ class Delimited:
         def head(separator: str) -> list[Row]:
             rows: list[Row] = []
             with contextlib.suppress(FileProblemError):
-                rows.extend(_parse(lines, separator, quoting is not False))
+                parsed = _parse(lines, separator, quoting is not False)
+                rows.extend(row for row in parsed if any(row[1]) or row[1] == [""])
             return rows
 
+        guessed = separator is None
         separator = max(separator or _SEPARATORS, key=lambda own: _fitness(head(own), wanted))
         if not (rows := head(separator)):
             raise FileProblemError("is empty. A table needs a header that names its columns")
         line, header = _find_header(rows, wanted, options)
-        return cls(path, options.encoding, separator, quoting, line, header)
+        (top, title), below = rows[0], [cells for own, cells in rows if own > line]
+        like_a_name = top == line - 1 and len(title) == 1 and title[0].isidentifier()
+        if like_a_name and guessed and separator != "," and not (options.header or wanted):
+            warn(
+                f"{path} is read as a title, {title[0]!r:.40}, above the columns "
+                f"{listing(header, 4)}. If it has just the one column, pass separator=',' to "
+                f"fst.table; if not, separator={separator!r}."
+            )
+        is_row = _could_be_a_row(header, below)
+        return cls(path, options.encoding, separator, quoting, line, header, is_row)
 
-    def rows(self) -> Generator[Row, None, None]:
-        """Yield the rows under the header, each as wide as it."""
+    def rows(self, skipped: Callable[[Row], object] = bool) -> Generator[Row, None, None]:
+        """Yield the rows under the header, each as wide as it, and report others that are."""
         width = len(self.header)
         check = _QuoteCheck(self) if self.quoting is None else None
         with text.lines(self.path, self.encoding) as every:
             lines = itertools.islice(every, self.header_line - 1, None)
             rows = _parse(lines, self.separator, self.quoting is not False, self.header_line, check)
-            for line, cells in itertools.islice(rows, 1, None):
-                # Tables that were joined with cat repeat the header.
-                if width > 1 and cells == self.header:
+            for line, cells in _without_blank_end(itertools.islice(rows, 1, None), skipped):
+                whole = len(cells) >= width or width == 1
+                # A table of one column has quotes in an empty cell, to tell it from an empty line.
+                if not any(cells) and cells != [""] and not (whole and self.keeps_empty):
+                    if whole:
+                        skipped((line, cells))
+                    continue
+                if cells == self.header and not self.keeps_repeats:
+                    skipped((line, cells))
                     continue
                 if len(cells) == 1 < width and text.FENCE.fullmatch(cells[0]):
                     continue
@@ -80,6 +102,13 @@ class Delimited:
                         f"the separator with separator={names}"
                     )
                 yield line, cells if len(cells) == width else (cells + [""] * width)[:width]
+
+    def is_corrected(self) -> bool:
+        """Whether the first release left out some of the rows."""
+        released = replace(self, keeps_repeats=len(self.header) == 1, keeps_empty=False)
+        return (
+            released != self and len({sum(1 for _ in own.rows()) for own in (released, self)}) > 1
+        )
 
     def check_quotes(self) -> None:
         """Refuse now a file whose quotes may be text."""
@@ -145,7 +174,7 @@ def _parse(
     first: int = 1,
     check: Callable[[int, list[str]], None] | None = None,
 ) -> Iterator[Row]:
-    """Yield the rows that are not empty. `check` is given the lines of each that has a quote."""
+    """Yield every row. `check` is given the lines of each that has a quote."""
     ended, held = False, list[str]()
 
     def watched() -> Iterator[str]:
@@ -168,9 +197,7 @@ def _parse(
             if check is not None and '"' in held[0]:
                 check(line, held)
             stripped = [cell.strip() for cell in cells]
-            # A table of one column has quotes in an empty cell, to tell it from an empty line.
-            if any(stripped) or held[-1].strip() == '""':
-                yield line, stripped
+            yield line, [] if stripped == [""] and held[-1].strip() != '""' else stripped
             line = first + reader.line_num
             held.clear()
     except csv.Error as error:
@@ -178,6 +205,17 @@ def _parse(
             f"cannot be read from line {line:,} on: {error}. It may be cut short; otherwise look "
             f"for a stray quote there. {_QUOTES_AS_TEXT}"
         ) from None
+
+
+def _without_blank_end(rows: Iterable[Row], skipped: Callable[[Row], object]) -> Iterator[Row]:
+    first = 0
+    for line, cells in rows:
+        if cells:
+            yield from ((own, []) for own in range(first or line, line))
+            yield line, cells
+        first = 0 if cells else first or line
+    if first:
+        skipped((first, []))
 
 
 def _filled(cells: Sequence[str]) -> int:
@@ -194,6 +232,13 @@ def _fitness(rows: Sequence[Row], wanted: Sequence[str]) -> tuple[bool, int, int
     widths = collections.Counter(len(cells) for _, cells in rows if len(cells) > 1)
     width, alike = widths.most_common(1)[0] if widths else (1, 0)
     return any(_names_all(cells, wanted) for _, cells in rows), alike, width
+
+
+def _could_be_a_row(header: list[str], below: Sequence[list[str]]) -> bool:
+    """Whether the names are values too, as 0 and 1 are above two classes in one-hot form."""
+    if others := {cell for cells in below if cells != header for cell in cells}:
+        return len(header) == 1 or others.issuperset(header)
+    return len(header) == 1 or all(map(_NUMBER.fullmatch, header))
 
 
 def _find_header(rows: Sequence[Row], wanted: Sequence[str], options: TableOptions) -> Row:
@@ -222,7 +267,9 @@ def _find_header(rows: Sequence[Row], wanted: Sequence[str], options: TableOptio
     numbers = [cell for cell in cells if _NUMBER.fullmatch(cell)]
     # pandas names columns 0, 1, 2 and so on.
     numeric = numbers and numbers != [str(n) for n in range(max(len(numbers), 2))]
-    below = [own for _, own in rows[place + 1 :] if own != cells or len(cells) == 1]
+    below = [own for _, own in rows[place + 1 :]]
+    if not _could_be_a_row(cells, below):
+        below = [own for own in below if own != cells]
     # Features that are named by their numbers may well have those numbers as values.
     names = ["" if options.gather and _NUMBER.fullmatch(cell) else cell for cell in cells]
     recurs = any(a and a == b for own in below for a, b in zip(names, own, strict=False))

@@ -3,18 +3,19 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from operator import itemgetter
 
 from featurestore._base.caching import cached_property
 from featurestore._errors import warn
 from featurestore._ingest import batching
 from featurestore._ingest.base import Batches
-from featurestore._ingest.formats import vectors
+from featurestore._ingest.formats import text, vectors
 from featurestore._ingest.paths import Listing
 from featurestore._ingest.problems import FileProblemError, blaming
 from featurestore._ingest.tables import cells
-from featurestore._ingest.tables.base import Table, TableOptions
-from featurestore._ingest.tables.delimited import Delimited
+from featurestore._ingest.tables.base import Table, TableOptions, fold
+from featurestore._ingest.tables.delimited import Delimited, Row
 from featurestore._write.options import WriteOptions
 
 # What a cell takes beyond its text as a Python string, with its place in a row and in a column.
@@ -41,12 +42,15 @@ class TextTable(Table):
                     if any(row[0] for _, row in itertools.islice(rows, 99)):
                         names[0], implied = "index", ["index"]
         super().__init__(path, names, options, implied)
+        used = {*self.kept.values(), *self.paths, *itertools.chain(*self.gathered.values())}
+        self._file = replace(self._file, keeps_empty=used <= self.optional)
 
     def fingerprint(self) -> str:
         # The first release misread such files, and a store that it made is not to be recognised.
         with blaming(self.where):
             self._file.check_quotes()
-        return self.options.fingerprint(self._stamp)
+            corrected = self.kept if self._file.is_corrected() else ()
+        return self.options.fingerprint(self._stamp, corrected)
 
     def count(self) -> int:
         return self._survey[0]
@@ -73,8 +77,15 @@ class TextTable(Table):
         count, totals = 0, list[tuple[int, int]]()
         # For each column, the first short cell with a no-break space, and its line.
         unbroken: dict[int, tuple[str, int]] = {}
+        # The first line that repeats the header, and the first whose cells are all empty.
+        skipped: dict[bool, int] = {}
+
+        def skip(row: Row) -> None:
+            skipped.setdefault(any(row[1]), row[0])
+
         with blaming(self.where):
-            for line, row in self._file.rows():
+            line = 0
+            for line, row in self._file.rows(skip):
                 count += 1
                 if is_total := len(row) > 1 and row[0].lower() in _TOTALS:
                     totals = [*totals[-1:], (count, line)]
@@ -104,6 +115,19 @@ class TextTable(Table):
                 place: column.converter(*marks) if count else cells.as_text
                 for place, column in evidence.items()
             }
+            if True in skipped:
+                warn(
+                    f"{self.where} repeats its header on line {skipped[True]:,}, as tables that "
+                    "were joined do. Such lines are left out. If they are rows, rename a column."
+                )
+            # With no text to name the rows, only their order ties them to other data.
+            if skipped.get(False, line) < line and cells.as_text not in kept.values():
+                warn(text.empty_row(self.where, skipped[False], [*self.gathered, *self.kept]))
+            elif False in skipped and self._file.keeps_empty and len(self.names) == 1:
+                warn(
+                    f"{self.where} ends with empty lines, from line {skipped[False]:,} on. They "
+                    'are left out. If they are gaps, as Polars saves them, put "" on each.'
+                )
             for place, (cell, line) in unbroken.items():
                 if kept[place] is cells.as_text and place not in self.text:
                     warn(
@@ -160,6 +184,7 @@ def _runs(rows: Iterator[list[str]], size: int) -> Iterator[list[list[str]]]:
 class VectorTable(Table):
     def __init__(self, path: str, form: vectors.Form, options: TableOptions) -> None:
         self._stamp = Listing.of([path]).digest
+        form = replace(form, gaps="x" in map(fold, options.optional))
         self._columns = vectors.columns(path, options.encoding, form)
         super().__init__(path, list(self._columns), options)
         if options.files or options.gather:

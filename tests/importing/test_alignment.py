@@ -1,0 +1,158 @@
+"""Values keep their shapes, and stay with their rows and features, whatever library holds them."""
+
+import warnings
+
+import datasets
+import h5py
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+import safetensors.numpy
+import scipy.io
+import torch
+import xarray
+from oracles import assert_holds
+
+import featurestore as fst
+
+
+def labelled(values, features):
+    return xarray.DataArray(np.array(values, float), {"f": features}, ("n", "f"))
+
+
+def test_a_data_array_is_one_column_with_named_features(path):
+    first, second = labelled([[1, 2], [3, 4]], ["a", "b"]), labelled([[6, 5]], ["b", "a"])
+    fst.write(path, first)
+    expected = xarray.concat([first, second], "n", join="outer")
+    assert_holds(fst.write(path, {"x": second}, mode="a"), {"x": expected})
+
+
+SAVERS = {
+    ".nc": lambda array, name: array.to_netcdf(name, engine="h5netcdf"),
+    ".3.nc": lambda array, name: array.to_netcdf(name, engine="scipy"),
+    ".zarr": lambda array, name: array.to_zarr(name, mode="w", consolidated=False),
+}
+
+
+@pytest.mark.parametrize("suffix", SAVERS)
+def test_files_whose_axes_or_labels_have_moved(suffix, path):
+    def write(*arrays):
+        for number, array in enumerate(arrays):
+            SAVERS[suffix](array, f"part{number}{suffix}")
+        return fst.write(path, f"part?{suffix}", mode="w")
+
+    x = [[1, 2], [3, 4]]
+    named, numbered = labelled(x, ["a", "b"]), labelled(x, [0, 1])
+    assert_holds(write(named, named), {"x": x + x})
+    assert_holds(write(numbered, labelled(x, [1, 2])), {"x": x + x})
+    for pair in (
+        (named, labelled(x, ["b", "a"])),
+        (named, labelled(x, ["b", "c"])),
+        (numbered, labelled(x, [1, 0])),
+        (named.drop_vars("f"), named.drop_vars("f").T),
+    ):
+        with pytest.raises(
+            fst.SourceError, match=r"part1.* axes or labels .*part0.*xarray\.concat"
+        ):
+            write(*pair)
+
+
+def test_entries_are_not_paired_across_their_names(path):
+    x, y = {"b": np.zeros(2), "a": np.ones(2)}, {"b": np.array([0]), "a": np.array([1])}
+    np.savez("x.npz", **x)
+    np.savez("y.npz", **y)
+    np.savez("other.npz", p=0, q=1)
+    safetensors.numpy.save_file(y, "y.safetensors")
+    names = "x.npz", "y.npz", "other.npz", "y.safetensors"
+    features, same, other, swapped = (fst.files(name, entries="rows") for name in names)
+    expected = {"x": list(x.values()), "y": list(y.values())}
+    assert_holds(fst.write("same.zarr", {"x": features, "y": same}), expected)
+    assert fst.write("other.zarr", {"x": features, "y": other})["y"][:].tolist() == [0, 1]
+    with pytest.raises(fst.SchemaError, match=r"row 0 .* 'b' and 'a'.*on='id'"):
+        fst.write(path, {"x": features, "y": swapped})
+    assert not path.exists()
+
+    fst.write(path, features)
+    with pytest.raises(fst.SchemaError, match=r"row 0 .* 'b' and 'a'.*on='id'"):
+        fst.add_columns(path, {"y": swapped})
+    fst.add_columns(path, {"y": swapped, "id": swapped}, on="id")
+    store = fst.add_columns(path, {"z": same})
+    assert_holds(store, {"x": expected["x"], "id": ["b", "a"], "y": [[0], [1]], "z": [[0], [1]]})
+
+
+def test_pandas_objects_whose_indices_are_in_another_order(path):
+    x, y = pd.DataFrame({"a": [1.0, 2.0]}, ["p", "q"]), pd.Series([2, 1], ["q", "p"])
+    with pytest.warns(UserWarning, match="'x' and 'y' have the same index in another order"):
+        fst.write(path, {"x": x, "y": y})
+    with warnings.catch_warnings(action="error"):
+        for aligned in (y.loc[x.index], y.reset_index(drop=True)):
+            fst.write(path, {"x": x, "y": aligned}, mode="w")
+
+
+def test_the_index_of_a_pickled_series(path):
+    pd.Series([1.5, 2.5], ["a", "b"]).to_pickle("a.pkl")
+    source = fst.files("a.pkl", trust=True)
+    assert_holds(fst.write(path, source), {"x": [1.5, 2.5], "index": ["a", "b"]})
+    assert_holds(fst.write("b.zarr", {"y": source}), {"y": [1.5, 2.5]})
+
+
+@pytest.mark.parametrize("key", ["names", "units"])
+def test_files_whose_values_mean_different_things(key, path):
+    for name, meaning in (("a.h5", "m"), ("b.h5", "km")):
+        with h5py.File(name, "w") as file:
+            file.create_dataset("y", data=[0, 1]).attrs[key] = meaning
+    with pytest.warns(UserWarning) as caught:
+        fst.write(path, "*.h5")
+    assert any(f"'y' has the {key} 'm' in" in str(own.message) for own in caught)
+
+
+def test_columns_of_arrow_and_polars_in_a_dict(path, x):
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(x)
+    columns = {"a": tensors, "b": pa.chunked_array([tensors[:7], tensors[7:]])}
+    assert_holds(fst.write(path, columns), {"a": x, "b": x})
+    with fst.writer(path, mode="a") as writer:
+        writer.append(**columns)
+    assert_holds(fst.open(path), {"a": [*x, *x], "b": [*x, *x]})
+    with pytest.raises(fst.SchemaError, match="9007199254740993"):
+        fst.write("b.zarr", {"x": pl.Series([{"a": 2**53 + 1, "b": 0.5}])})
+    zoned = pa.array([0], pa.timestamp("ms", "Asia/Tokyo"))
+    for column in (zoned, pl.Series(zoned)):
+        with pytest.raises(fst.SchemaError, match=r"time zone \(Asia/Tokyo\)"):
+            fst.write("b.zarr", {"at": column})
+
+
+def test_polars_types_that_arrow_lacks(path):
+    frame = pl.DataFrame({"a": pl.Series([torch.ones(2), torch.zeros(2)], dtype=pl.Object)})
+    wide = pl.DataFrame({"a": pl.Series([[1]], dtype=pl.List(pl.Int128))})
+    for table in (frame, frame.lazy(), wide):
+        with pytest.raises(fst.SourceError, match="in column 'a', which Arrow cannot"):
+            fst.write(path, table)
+    assert_holds(fst.write(path, frame.to_dict(as_series=False)), {"a": [[1, 1], [0, 0]]})
+
+
+def test_a_hugging_face_dataset_that_formats_some_columns_or_is_on_disk(path):
+    columns = {"v": [[0.5], [1.5]], "y": [0, 1]}
+    dataset = datasets.Dataset.from_dict(columns)
+    formatted = dataset.with_format("numpy", columns=["v"], output_all_columns=True)
+    assert_holds(fst.write(path, formatted), columns)
+    dataset.save_to_disk("saved")
+    with pytest.raises(fst.SourceError, match="load_from_disk"):
+        fst.write("b.zarr", "saved")
+
+
+def test_a_nested_tensor_in_a_file(path, clips):
+    torch.save(torch.nested.nested_tensor(clips, layout=torch.jagged), "a.pt")
+    assert_holds(fst.write(path, fst.files("a.pt", trust=True), ragged="x"), {"x": clips})
+
+
+def test_refusals_that_name_their_cause(path):
+    for number, rows in enumerate((3, 1)):
+        scipy.io.savemat(f"{number}.mat", {"X": np.ones((rows, 4))})
+    with pytest.raises(fst.SourceError, match="MATLAB matrix of one row"):
+        fst.write(path, "*.mat")
+    np.save("0.npy", [1])
+    np.save("1.npy", [0.5])
+    with pytest.raises(fst.SourceError, match=r"Save them all with one dtype\.$"):
+        fst.write("b.zarr", "*.npy")
