@@ -5,6 +5,7 @@ alone, which is how torch and dask carry an error out of a worker.
 """
 
 import contextlib
+import functools
 import os
 import sys
 import warnings
@@ -111,7 +112,7 @@ class MissingDependencyError(FeatureStoreError, ImportError):
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Issue a warning at the user's own line, however deep in the package it arises."""
     frame, level = sys._getframe(), 1
-    ours = os.path.dirname(__file__) + os.sep, contextlib.__file__
+    ours = os.path.dirname(__file__) + os.sep, contextlib.__file__, functools.__file__
     while frame.f_back is not None and frame.f_code.co_filename.startswith(ours):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)

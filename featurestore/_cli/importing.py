@@ -124,7 +124,7 @@ def _gathered(items: Sequence[str]) -> dict[str, str | list[str]]:
 
 
 def _key(text: str) -> str | int:
-    return int(text) if re.fullmatch(r"0|[1-9][0-9]*", text) else text
+    return int(text) if re.fullmatch(r"0|-?[1-9][0-9]*", text) else text
 
 
 def _data(sources: Sequence[str], options: dict[str, Any]) -> Any:

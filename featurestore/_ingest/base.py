@@ -175,7 +175,10 @@ class Zipped(Source):
     def _ordered(self, first: Sequence[SourceBatch | None]) -> list[str]:
         found = [name for batch in first for name in batch or ()]
         if twice := [name for name, count in Counter(found).items() if count > 1]:
-            raise SchemaError(f"Two sources give the column {listing(twice)}. Rename one.")
+            raise SchemaError(
+                f"Two sources give the column {listing(twice)}. Rename one, or choose what to take "
+                "from files with key=."
+            )
         return list(dict.fromkeys([*self._names, *found]))
 
     def _check_counts(self, first: Sequence[SourceBatch | None]) -> None:

@@ -1,5 +1,6 @@
 """Warnings for files that import with no error, but hardly as their owner meant."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -15,6 +16,21 @@ _ENOUGH_RECORDS = 8
 # More arrays of one shape than this are likelier samples than columns. Matrices may be layers.
 _MOST_VECTORS, _MOST_MATRICES = 4, 100
 _OF_TABLES = (ArrowColumn, Field)
+
+
+def warn_of_indices(columns: Mapping[str, Any]) -> None:
+    """pandas would align its objects by their index, and columns are joined by position."""
+    indices = {
+        name: value.index
+        for name, value in columns.items()
+        if any(is_instance(value, "pandas", kind) for kind in ("DataFrame", "Series"))
+    }
+    for (first, ours), (name, theirs) in itertools.pairwise(indices.items()):
+        if not ours.equals(theirs) and len(ours) == len(theirs) and theirs.isin(ours).all():
+            warn(
+                f"Columns {first!r} and {name!r} have the same index in another order, and are "
+                "matched by position. Align them with .loc, or pass .to_numpy() if that is meant."
+            )
 
 
 class Doubts:

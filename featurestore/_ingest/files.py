@@ -101,6 +101,7 @@ class Files(Source):
         return found
 
     def batches(self, start: int, options: WriteOptions) -> Batches:
+        self._metadata.check_axes(options.ragged)
         self._metadata.warn()
         doubts = Doubts(self.listing.name(0), self.reading, options.ragged)
         with closing(self._fitted(start, options, doubts)) as fitted:

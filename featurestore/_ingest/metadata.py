@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -15,11 +15,13 @@ from featurestore._base.optional import is_instance
 from featurestore._errors import ArgumentError, warn
 from featurestore._format.metadata import check_attrs
 from featurestore._ingest import formats
+from featurestore._ingest.doubts import warn_of_indices
 from featurestore._ingest.formats.lazy import Entries, Lazy
 from featurestore._ingest.formats.netcdf import SCALING
 from featurestore._ingest.paths import Listing
-from featurestore._ingest.problems import UnevenError, blaming
+from featurestore._ingest.problems import MismatchError, blaming
 from featurestore._ingest.reading import File, Reading
+from featurestore._ingest.records import index_columns
 
 # Past this many files, opening each before the import would hold up its start for too long.
 MOST_SURVEYED = 2000
@@ -43,6 +45,10 @@ class Metadata:
     unwritten: dict[str, str] = field(default_factory=dict)
     # Each column's `Lazy.axes` in the first file that has it.
     axes: dict[str, Mapping[str, Sequence[Any]]] = field(default_factory=dict)
+    # For each column whose axes or labels are in another order in some file, the refusal.
+    misaligned: dict[str, str] = field(default_factory=dict)
+    # Whether a record is a Series whose index holds data.
+    has_index: bool = False
     # For each column whose values mean different things, the attribute and two of its values.
     conflicts: dict[str, tuple[str, Any, Any]] = field(default_factory=dict)
 
@@ -64,7 +70,7 @@ class Metadata:
             self.agree(found, first=not index)
         if len(files.paths) > MOST_SURVEYED:
             self.agree({}, first=False)
-        self.corrected = sorted(corrected)
+        self.corrected = sorted(corrected | self.misaligned.keys())
         return self
 
     def _survey(
@@ -79,10 +85,14 @@ class Metadata:
             return found
         listed = reading.concat and isinstance(record, list) and record
         columns = reading.selection.columns(record[0] if listed else record)
+        if not reading.stack:
+            warn_of_indices(columns)
+            if is_instance(record, "pandas", "Series") and reading.selection.only is None:
+                self.has_index |= bool(index_columns(record))
         for name, leaf in columns.items():
             if isinstance(leaf, Lazy):
                 corrected.update([name] * leaf.corrected)
-                self._check_axes(name, leaf.axes())
+                self._compare_axes(name, leaf.axes(), path)
                 if leaf.has_unwritten_values():
                     self.unwritten.setdefault(name, path)
         if (only := reading.selection.only) is not None:
@@ -97,16 +107,18 @@ class Metadata:
                     found[name] = own
         return found
 
-    def _check_axes(self, column: str, axes: Mapping[str, Sequence[Any]]) -> None:
+    def _compare_axes(self, column: str, axes: Mapping[str, Sequence[Any]], path: str) -> None:
         """xarray would align the files by name and label, and rows are joined by position."""
         first = self.axes.setdefault(column, axes)
-        labels = [(axes[name], first[name]) for name in axes if name in first]
-        for ours, theirs in [(list(axes), list(first)), *labels]:
-            if _have_moved(ours, theirs):
-                raise UnevenError(
-                    f"has the axes or labels {listing(ours, 4)} in column {column!r}, where "
+        pairs = [(axes[name], first[name]) for name in axes if name in first]
+        pairs += [(list(axes), list(first))] * (axes.keys() == first.keys())
+        for ours, theirs in pairs:
+            if column not in self.misaligned and _have_moved(ours, theirs):
+                self.misaligned[column] = (
+                    f"{path} has the axes or labels {listing(ours, 4)} in column {column!r}, where "
                     f"{self.origin} has {listing(theirs, 4)}, so their values would not line up. "
-                    "Align them with xarray.concat, or pass each file's .values to go by position"
+                    "Align them first, as xarray.concat and anndata.concat do, or pass each file's "
+                    "array to go by position."
                 )
 
     def _note_scale(self, column: str, attributes: Mapping[str, Any]) -> None:
@@ -134,7 +146,18 @@ class Metadata:
         self.dropped.update(_missing(self.attrs, agreed), _missing(found, agreed))
         self.attrs = agreed
 
+    def check_axes(self, ragged: Container[str]) -> None:
+        """The labels along a ragged axis need not line up."""
+        for column, problem in self.misaligned.items():
+            if column not in ragged:
+                raise MismatchError(problem)
+
     def warn(self) -> None:
+        if self.has_index:
+            warn(
+                f"{self.origin} holds a Series, whose index is not stored. To keep it as a column, "
+                "pass pandas.read_pickle(path).reset_index() to fst.write."
+            )
         if self.dropped:
             warn(
                 f"The attributes {listing(sorted(self.dropped), 6)} of {self.origin} are not "
@@ -162,7 +185,7 @@ class Metadata:
 
 def _have_moved(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
     """Numbers may shift, as times do between windows of a recording, but not change their order."""
-    if ours == theirs:
+    if ours == theirs or len(ours) != len(theirs):
         return False
     places = {label: place for place, label in enumerate(theirs)}
     moved = [own for place, own in enumerate(ours) if places.get(own, place) != place]
@@ -170,7 +193,7 @@ def _have_moved(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
 
 
 def _has_frame(path: str, reading: Reading) -> bool:
-    """Whether a pickle seems to hold a pandas object, whose index the first release left out."""
+    """Whether a pickle seems to hold a pandas object, and so an index."""
     if not reading.trust:
         return False
     with open(path, "rb") as file:

@@ -57,8 +57,6 @@ class Selection:
     def columns(self, record: Any) -> dict[str, Any]:
         if self.keys is None:
             found = _leaves(record, "")
-            if is_instance(record, "pandas", "Series"):
-                found = found | _index_of(record) | found
         else:
             found = {}
             for name, key in self.keys.items():
@@ -126,10 +124,6 @@ def index_columns(frame: Any) -> dict[Any, Any]:
 
 class _Index(Held):
     implied = corrected = True
-
-
-def _index_of(table: Any) -> dict[Any, _Index]:
-    return {name: _Index(own.to_numpy()) for name, own in index_columns(table).items()}
 
 
 def place_name(place: int) -> str:
@@ -213,7 +207,8 @@ def _parts(node: Any) -> Mapping[Any, Any] | None:
     if is_instance(node, "pandas", "DataFrame"):
         if not node.columns.is_unique:
             raise FileProblemError("holds a DataFrame with two columns of one name. Rename one")
-        return dict(node.items()) | _index_of(node)
+        index = {name: _Index(own.to_numpy()) for name, own in index_columns(node).items()}
+        return dict(node.items()) | index
     if isinstance(node, tuple) and hasattr(node, "_asdict"):
         return dict(node._asdict())
     if isinstance(node, list | tuple):

@@ -15,6 +15,7 @@ from featurestore._ingest import streams
 from featurestore._ingest.arrays import Arrays, DaskArrays, Iterated, Viewed
 from featurestore._ingest.base import Source, check_equal_counts
 from featurestore._ingest.datasets import Samples
+from featurestore._ingest.doubts import warn_of_indices
 from featurestore._ingest.formats import RARER_SUFFIXES, SUFFIXES
 from featurestore._ingest.paired import Paired
 from featurestore._ingest.paths import is_path
@@ -113,21 +114,6 @@ def _check_file_names(columns: Mapping[str, Any]) -> None:
     warn(f"{found}, and only the names are stored. {advice}")
 
 
-def _warn_of_indices(columns: Mapping[str, Any]) -> None:
-    """pandas would align its objects by their index, and columns are joined by position."""
-    indices = {
-        name: value.index
-        for name, value in columns.items()
-        if any(is_instance(value, "pandas", kind) for kind in ("DataFrame", "Series"))
-    }
-    for (first, ours), (name, theirs) in itertools.pairwise(indices.items()):
-        if not ours.equals(theirs) and len(ours) == len(theirs) and theirs.isin(ours).all():
-            warn(
-                f"Columns {first!r} and {name!r} have the same index in another order, and are "
-                "matched by position. Align them with .loc, or pass .to_numpy() if that is meant."
-            )
-
-
 def _is_listed(value: Any) -> bool:
     return isinstance(value, list | tuple) or is_instance(value, "pandas", "Series")
 
@@ -148,7 +134,7 @@ def _side_by_side(columns: Mapping[str, Any]) -> Source:
     if not columns:
         raise SchemaError("There are no columns to write. Pass at least one, as in {'x': x}.")
     _check_file_names(columns)
-    _warn_of_indices(columns)
+    warn_of_indices(columns)
     sources: list[Source] = []
     lazy, arrays = {}, {}
     for name, value in columns.items():

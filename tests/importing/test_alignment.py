@@ -91,11 +91,31 @@ def test_pandas_objects_whose_indices_are_in_another_order(path):
             fst.write(path, {"x": x, "y": aligned}, mode="w")
 
 
-def test_the_index_of_a_pickled_series(path):
-    pd.Series([1.5, 2.5], ["a", "b"]).to_pickle("a.pkl")
+def test_the_indices_of_pickled_series(path):
+    series = pd.Series([1.5, 2.5], ["a", "b"])
+    series.to_pickle("a.pkl")
     source = fst.files("a.pkl", trust=True)
-    assert_holds(fst.write(path, source), {"x": [1.5, 2.5], "index": ["a", "b"]})
-    assert_holds(fst.write("b.zarr", {"y": source}), {"y": [1.5, 2.5]})
+    with pytest.warns(UserWarning, match="Series, whose index is not stored.*reset_index"):
+        assert_holds(fst.write(path, source), {"x": [1.5, 2.5]})
+    pd.to_pickle({"x": series, "y": series[::-1]}, "a.pkl")
+    with pytest.warns(UserWarning, match="same index in another order"):
+        fst.write("b.zarr", source)
+
+
+def test_labels_along_a_ragged_axis_may_be_in_any_order(path):
+    for number, words in enumerate((["the", "cat"], ["cat", "the"], ["a", "big", "cat"])):
+        SAVERS[".zarr"](labelled([range(len(words))], words), f"part{number}.zarr")
+    assert fst.write(path, "part?.zarr", ragged="x")["x"].lengths.tolist() == [2, 2, 3]
+
+
+def test_anndata_files_whose_genes_are_in_another_order(path):
+    for name, genes in (("a", ["g1", "g2"]), ("b", ["g1", "g2"]), ("c", ["g2", "g1"])):
+        with h5py.File(f"{name}.h5", "w") as file:
+            file["X"], file["var/gene"] = np.ones((3, 2)), genes
+            file["var"].attrs["_index"] = "gene"
+    assert len(fst.write(path, fst.files("[ab].h5", key="X"))) == 6
+    with pytest.raises(fst.SourceError, match=r"c\.h5 has the axes or labels .*g2.*anndata"):
+        fst.write("b.zarr", fst.files("*.h5", key="X"))
 
 
 @pytest.mark.parametrize("key", ["names", "units"])

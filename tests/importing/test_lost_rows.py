@@ -41,6 +41,7 @@ def test_rows_that_equal_a_header_of_numbers(kind, rng):
     [
         pd.DataFrame([[0.5, 1.5], [2.5, 3.5]]),
         pd.DataFrame([[7, 8], [9, 9]]),
+        pd.DataFrame({"word": ["count", "cat"], "count": [5, 7]}),
         pd.DataFrame({"word": ["a", "b"], "label": ["c", "d"]}),
     ],
 )
@@ -51,18 +52,48 @@ def test_joined_tables_lose_only_their_headers(frame, path):
     assert_holds(store, dict(pd.concat([frame] * 2).rename(columns=str).items()))
 
 
+def test_joined_tables_whose_index_and_gaps_spell_their_header(rng, path):
+    x = rng.random((50, 4))
+    x[3, 2] = NAN
+    Path("t.csv").write_text(pd.DataFrame(x).to_csv() * 2)
+    with pytest.warns(UserWarning, match="repeats its header on line 52"):
+        store = fst.write(path, fst.table("t.csv", gather={"x": "*"}, optional="x"))
+    assert_holds(store, {"x": [*x, *x], "index": [*range(50)] * 2})
+
+
 @pytest.mark.parametrize("separator", ",;\t")
-@pytest.mark.parametrize("margin", [0, 2])
-def test_gaps_at_the_ends_of_a_line_stay_in_their_places(separator, margin):
-    x = np.array([[NAN, 1.5, 2.5], [3.5, 1.25, NAN], [NAN] * 3, [0.5, NAN, 4.5]])
-    for rows in (x, x[::-1], x[[2, 0, 1, 2]]):
-        wide = np.pad(rows, ((0, 0), (margin, margin)), constant_values=NAN)
-        pd.DataFrame(wide).to_csv("t.csv", sep=separator, index=False, header=False)
+def test_gaps_at_the_ends_of_a_line_stay_in_their_places(separator):
+    x = np.array([[NAN, 1.5, 2.5], [3.5, 1.25, NAN], [NAN] * 3, [0.5, NAN, 4.5], [NAN, 0.5, NAN]])
+    for rows in (x, x[::-1], x[[2, 0, 1]], x[[4, 0, 0, 1]]):
+        pd.DataFrame(rows).to_csv("t.csv", sep=separator, index=False, header=False)
         assert_holds(quietly(fst.table("t.csv", header=False, optional="x")), {"x": rows})
         with pytest.raises(fst.SourceError, match=r"optional=\['x'\]"):
             quietly(fst.table("t.csv", header=False))
         with pytest.raises(fst.SourceError, match="header=False"):
             quietly("t.csv")
+
+
+@pytest.mark.parametrize(("side", "pad"), [("start", (2, 0)), ("end", (0, 1))])
+def test_empty_columns_beside_a_matrix(side, pad, path):
+    x = np.array([[3.25, 1.5, 2.5], [0.5, 7.5, 4.5]])
+    wide = np.pad(x, ((0, 0), pad), constant_values=NAN)
+    pd.DataFrame(wide).to_csv("t.csv", index=False, header=False)
+    with pytest.warns(UserWarning, match=rf"at the {side} of its lines.*optional=\['x'\]"):
+        assert_holds(fst.write(path, "t.csv"), {"x": x})
+    assert_holds(quietly(fst.table("t.csv", header=False, optional="x")), {"x": wide})
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+def test_words_are_kept_as_they_were_saved(separator, rng):
+    words = ["#ai", "null", "NA", "a\u2019b", "a,b;c", '"', "x\u00a0y", "bee", "cow", "#"]
+    x = rng.normal(size=(len(words), 2))
+    for gaps in ([], [0, 7, 9]):
+        x[gaps] = NAN
+        for order in (slice(None), [7, *range(1, 7)]):
+            frame = pd.DataFrame(x, words).iloc[order]
+            frame.to_csv("t.csv", sep=separator, header=False)
+            store = quietly(fst.table("t.csv", header=False, optional="x"))
+            assert_holds(store, {"x": frame, "word": list(frame.index)})
 
 
 @pytest.mark.parametrize("header", [True, False])
@@ -78,14 +109,28 @@ def test_a_row_that_is_all_gaps(header, path):
     assert_holds(quietly(fst.table("t.csv", **options)), {"x": x[::2]})
 
 
-def test_a_null_in_a_table_of_one_column(path):
-    pl.DataFrame({"a": [None, 1.5, None, None, 2.5]}).write_csv("t.csv")
-    assert_holds(quietly(fst.table("t.csv", optional="a")), {"a": pl.read_csv("t.csv")["a"]})
-    with pytest.warns(UserWarning, match=r"line 2.*optional=\['a'\]"):
-        fst.write(path, "t.csv")
-    pl.DataFrame({"a": [1.5, None]}).write_csv("t.csv")
-    with pytest.warns(UserWarning, match="ends with empty lines, from line 3"):
-        fst.write(path, fst.table("t.csv", optional="a"), mode="w")
+@pytest.mark.parametrize("header", [True, False])
+def test_gaps_in_one_column(header, path):
+    name, values = "a" if header else "x", [1.5, None, None, 2.5]
+    source = fst.table("t.csv", optional=name)
+    pd.DataFrame({name: values}).to_csv("t.csv", index=False, header=header)
+    assert_holds(quietly(source), {name: [1.5, NAN, NAN, 2.5]})
+    # Polars saves a null as a blank line, which pandas leaves out too.
+    pl.DataFrame({name: values}).write_csv("t.csv", include_header=header)
+    for given in (source, "t.csv"):
+        with pytest.warns(UserWarning, match=f'line {2 + header}.*write "" on each'):
+            assert_holds(fst.write(path, given, mode="w"), {name: [1.5, 2.5]})
+
+
+def test_optional_columns_do_not_make_rows_of_clutter(path):
+    Path("t.csv").write_text("id,a\nk,2\n,\nj,\n,\n")
+    assert_holds(quietly(fst.table("t.csv", optional="a")), {"id": ["k", "j"], "a": [2, NAN]})
+    with pytest.warns(UserWarning, match=r"line 3.*optional=\['id', 'a'\]"):
+        store = fst.write("a.zarr", fst.table("t.csv", columns=["a"], optional="a"))
+    assert_holds(store, {"a": [2, NAN]})
+    with pytest.warns(UserWarning, match="line 5.*write nan in them"):
+        store = fst.write(path, fst.table("t.csv", optional=["id", "a"]))
+    assert_holds(store, {"id": ["k", "", "j"], "a": [2, NAN, NAN]})
 
 
 def test_only_files_whose_rows_were_lost_get_another_fingerprint():
@@ -93,8 +138,25 @@ def test_only_files_whose_rows_were_lost_get_another_fingerprint():
         Path("t.csv").write_text(text)
         return "corrected" in resolve(fst.table("t.csv", optional=["a", "b"])).fingerprint()
 
-    assert is_corrected("a,b\n1,2\n,\n")
-    assert not is_corrected("a,b\n1,\n\n,2\na,b\n")
+    assert is_corrected("a,b\n,\n1,2\n")
+    assert not is_corrected("a,b\n1,\n\n,2\na,b\n,\n")
+
+
+@pytest.mark.parametrize("index", [False, True])
+@pytest.mark.parametrize("rows", [[[0.5, 0.25], [0.1, 0.2]], [["cat", 0.5], ["dog", 0.25]]])
+def test_the_default_header_of_two_columns_is_no_count_of_words(rows, index):
+    frame = pd.DataFrame(rows)
+    frame.to_csv("t.tsv", sep="\t", index=index)
+    expected = {"0": frame[0], "1": frame[1]} | ({"index": [0, 1]} if index else {})
+    assert_holds(quietly("t.tsv"), expected)
+
+
+def test_a_decimal_comma_in_one_column_puts_the_points_of_another_in_doubt():
+    Path("t.tsv").write_text("score\tcount\n1.234,25\t1.200\n0,5\t7\n")
+    with pytest.raises(fst.SourceError, match=r"'1\.200' in column 'count'.*decimal="):
+        quietly("t.tsv")
+    expected = {"score": [1234.25, 0.5], "count": [1200, 7]}
+    assert_holds(quietly(fst.table("t.tsv", decimal=",")), expected)
 
 
 def test_one_column_whose_cells_hold_a_separator(path):

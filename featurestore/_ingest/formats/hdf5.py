@@ -109,13 +109,22 @@ class _Group(Entries):
             _check_linked_file(self._group, name)
             return Unreadable(FileProblemError(f"has a broken link, {name!r}. Restore it"))
         if isinstance(found, h5py.h5d.DatasetID):
-            return self._array(h5py.Dataset(found, readonly=True))
+            return self._with_genes(name, self._array(h5py.Dataset(found, readonly=True)))
         if not isinstance(found, h5py.h5g.GroupID):
             return None
         if (node := h5py.Group(found)) in (*self._above, self._group):
             return None
         group = _Group(node, (*self._above, self._group), is_netcdf=self._is_netcdf)
-        return _encoded(node, group) if len(node.attrs) else group
+        return self._with_genes(name, _encoded(node, group)) if len(node.attrs) else group
+
+    def _with_genes(self, name: str, entry: Any) -> Any:
+        """AnnData names the features of `X` in the index of `var`."""
+        if name == "X" and isinstance(entry, Lazy):
+            var = self._group.get("var")
+            index = var.get(var.attrs["_index"]) if var and "_index" in var.attrs else None
+            if hasattr(index, "dtype"):
+                entry.axes = functools.partial(netcdf.labelled_axes, ("obs", "var"), {"var": index})
+        return entry
 
     def _array(self, dataset: Any) -> Lazy | None:
         if dataset.shape is None:

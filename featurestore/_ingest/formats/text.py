@@ -4,9 +4,10 @@ import contextlib
 import functools
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from featurestore._base.arguments import listing
+from featurestore._errors import warn
 from featurestore._ingest.formats.limits import MAX_LINE_CHARACTERS
 from featurestore._ingest.problems import FileProblemError
 
@@ -20,6 +21,9 @@ FENCE = re.compile(r"```\w*\s*")
 _TYPOGRAPHY = {code + 0xFEE0: code for code in range(0x21, 0x7F)} | str.maketrans(
     "\u2212\u2019\u00a0\u202f", "-'''"
 )
+
+# The number of the line on which a row starts, and its cells.
+Row = tuple[int, list[str]]
 
 
 def in_ascii(cell: str) -> str:
@@ -65,12 +69,43 @@ def head(path: str, encoding: str) -> list[str]:
     return found
 
 
-def empty_row(path: str, line: int, columns: list[str]) -> str:
-    """Return the warning for a line of empty cells among rows of numbers."""
-    return (
-        f"{path} has only empty cells on line {line:,}. Such lines are left out, so later rows "
-        f"move up. If they are rows of gaps, give fst.table optional=[{listing(columns, 4)}]."
-    )
+class EmptyLines:
+    """Tells lines whose `width` cells are all empty from rows of gaps, in one pass over a file.
+
+    They are rows if `gaps` allows it in every column, except at the end, where spreadsheets leave
+    such lines. A blank line has no cells, and is never a row.
+    """
+
+    def __init__(self, width: int, *, gaps: bool) -> None:
+        self._width, self._gaps = width, gaps
+        # The first such line that was left out before a row, and the first since the last row.
+        self._inner = self._last = 0
+
+    def filter(self, rows: Iterable[Row]) -> Iterator[Row]:
+        held = 0
+        for line, cells in rows:
+            # A table of one column has quotes in an empty cell, to tell it from a blank line.
+            if any(cells) or cells == [""]:
+                if self._gaps and self._width > 1:
+                    yield from ((self._last, [""] * self._width) for _ in range(held))
+                else:
+                    self._inner = self._inner or self._last
+                held = self._last = 0
+                yield line, cells
+            elif max(len(cells), 1) >= self._width:
+                held, self._last = held + 1, self._last or line
+
+    def warn(self, path: str, columns: Sequence[str], *, has_text: bool) -> None:
+        """With no text to name the rows, only their order ties them to other data."""
+        if line := (self._inner or self._last) if self._gaps else self._inner * (not has_text):
+            advice = "write nan in them" if self._width > 1 else 'write "" on each'
+            if not self._gaps:
+                allow = f"give fst.table optional=[{listing(columns, 4)}]"
+                advice = allow if self._width > 1 else f"{advice}, and {allow}"
+            warn(
+                f"{path} has only empty cells on line {line:,}. Such lines are left out. If they "
+                f"are rows of gaps, {advice}."
+            )
 
 
 def _not_text(encoding: str) -> FileProblemError:

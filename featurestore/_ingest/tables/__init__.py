@@ -1,19 +1,20 @@
 """A table of labels or features, in which some columns may name a file for each row."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 from featurestore._base.optional import is_instance
 from featurestore._ingest import streams
 from featurestore._ingest.base import Source, Zipped
 from featurestore._ingest.files import Files
-from featurestore._ingest.formats import foreign, text, vectors
+from featurestore._ingest.formats import foreign, text, vector_forms
 from featurestore._ingest.partitions import Partitions
 from featurestore._ingest.paths import Listing, absolute, expand, folder_of
 from featurestore._ingest.problems import FileProblemError, blaming
 from featurestore._ingest.reading import Reading
 from featurestore._ingest.tables.arrow import ParquetFiles, StreamedTable
-from featurestore._ingest.tables.base import Table, TableOptions
+from featurestore._ingest.tables.base import Table, TableOptions, fold
 from featurestore._ingest.tables.frame import Frame
 from featurestore._ingest.tables.textfiles import TextTable, VectorTable
 
@@ -62,8 +63,9 @@ def _from_path(table: Any, options: TableOptions) -> Table:
         header = options.header
         if header is None and (options.gather or set(options.wanted()) - {"x", "word"}):
             header = True
-        if (form := vectors.find_form(path, head, header, options.separator)) is not None:
-            return VectorTable(path, form, options)
+        gaps = "x" in map(fold, options.optional)
+        if form := vector_forms.find_form(path, head, header, options.separator, gaps=gaps):
+            return VectorTable(path, replace(form, quoting=options.quoting is not False), options)
         if header is False:
             raise FileProblemError(
                 "does not have a vector of numbers on each line, which header=False is for. Add a "

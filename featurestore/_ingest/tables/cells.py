@@ -4,6 +4,7 @@ import collections
 import math
 import re
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -55,6 +56,15 @@ _ALL_PLAIN = {
 Convert = Callable[[Sequence[str]], Array]
 
 
+class Marks(NamedTuple):
+    """What a whole file, and its user, say of the decimal mark."""
+
+    separator: str
+    decimal: str | None
+    # Whether the numbers of some column allow only a decimal comma.
+    has_commas: bool
+
+
 def as_text(cells: Sequence[str]) -> Array:
     found = (
         m[1] if cell[:1] == "=" and (m := _EXCEL_TEXT.fullmatch(cell)) else cell for cell in cells
@@ -86,6 +96,10 @@ class Evidence:
     def _fractions(self) -> int:
         return self._counts["plain"] + self._counts["marked"] + self._counts["evident"]
 
+    @property
+    def has_decimal_commas(self) -> bool:
+        return self._marks == {","} and "evident" in self._first and "word" not in self._first
+
     def _kind(self, cell: str) -> str:
         if _WHOLE.fullmatch(cell):
             if len(cell) < 16 or abs(int(cell)) <= 2**53:
@@ -104,7 +118,7 @@ class Evidence:
         # "3,7" and "3 120" may be lists of labels. "1,234.5" and "1'234" can only be numbers.
         return "evident" if _EVIDENT.search(cell) else "marked"
 
-    def converter(self, separator: str, decimal: str | None) -> Convert:
+    def converter(self, file: Marks) -> Convert:
         kinds = set(self._first)
         if kinds == {"bool"}:
             return lambda cells: np.array([in_ascii(c).lower() == "true" for c in cells], bool)
@@ -115,7 +129,7 @@ class Evidence:
         # Among whole numbers NA is one more label. Among fractions it is a gap.
         if not self._fractions and ("missing" in kinds or not kinds & {"whole", "long"}):
             return as_text
-        mark = self._decimal_mark(separator, decimal)
+        mark = self._decimal_mark(file)
         table, whole = _TO_PLAIN[mark], self._is_whole(mark)
         if "long" in kinds and not whole:
             return as_text
@@ -126,15 +140,15 @@ class Evidence:
         gaps = self._first.keys() & {"empty", "missing", "infinite"}
         return mark not in self._fractional and not gaps
 
-    def _decimal_mark(self, separator: str, decimal: str | None) -> str:
-        kinds, marks = self._first.keys(), self._marks
+    def _decimal_mark(self, file: Marks) -> str:
+        kinds, marks, (separator, decimal, has_commas) = self._first.keys(), self._marks, file
         if decimal in marks:
             return str(decimal)
         if decimal is None:
             # Spreadsheets separate cells with semicolons where the decimal mark is a comma.
             if len(marks) == 1 and (separator == ";" or "evident" in kinds):
                 return next(iter(marks))
-            plain = "marked" not in kinds and separator != ";"
+            plain = "marked" not in kinds and separator != ";" and not (has_commas and "," in marks)
             if "." in marks and (plain or not kinds & {"plain", "marked"}):
                 return "."
         kind = next(kind for kind in ("marked", "plain", "evident") if kind in kinds)
@@ -182,11 +196,11 @@ class Features(Evidence):
         self._plain = False
         return "word" not in self._first
 
-    def converter(self, separator: str, decimal: str | None) -> Convert:
+    def converter(self, file: Marks) -> Convert:
         kinds = set(self._first)
         if kinds == {"bool"}:
-            return super().converter(separator, decimal)
-        mark = self._decimal_mark(separator, decimal)
+            return super().converter(file)
+        mark = self._decimal_mark(file)
         whole = bool(kinds) and self._is_whole(mark)
         if "long" in kinds and not whole:
             raise self._doubt("long", "which would be rounded among floats. Leave it out")

@@ -13,15 +13,13 @@ from featurestore._base.arguments import listing
 from featurestore._errors import warn
 from featurestore._ingest.formats import text
 from featurestore._ingest.formats.limits import MAX_LINE_CHARACTERS
+from featurestore._ingest.formats.text import Row
 from featurestore._ingest.problems import FileProblemError
 from featurestore._ingest.tables.base import TableOptions, fold
 
 _SEPARATORS = ",\t;|"
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?[0-9.,]*[0-9](?:e[-+]?[0-9]+)?", re.IGNORECASE)
-
-# The number of the line on which a row starts, and its cells.
-Row = tuple[int, list[str]]
 
 
 @dataclass(frozen=True)
@@ -36,8 +34,8 @@ class Delimited:
     header: list[str]
     # Whether a line that equals the header is a row. Otherwise tables were joined there.
     keeps_repeats: bool
-    # Whether a line with all its cells empty is a row.
-    keeps_empty: bool = False
+    # Whether every column may have empty cells.
+    gaps: bool = False
 
     @classmethod
     def open(cls, path: str, lines: list[str], options: TableOptions) -> Self:
@@ -70,22 +68,21 @@ class Delimited:
         is_row = _could_be_a_row(header, below)
         return cls(path, options.encoding, separator, quoting, line, header, is_row)
 
-    def rows(self, skipped: Callable[[Row], object] = bool) -> Generator[Row, None, None]:
-        """Yield the rows under the header, each as wide as it, and report others that are."""
-        width = len(self.header)
+    def empty_lines(self) -> text.EmptyLines:
+        return text.EmptyLines(len(self.header), gaps=self.gaps)
+
+    def rows(
+        self, empty: text.EmptyLines | None = None, repeated: Callable[[int], object] = bool
+    ) -> Generator[Row, None, None]:
+        """Yield the rows under the header, each as wide as it. The arguments see other lines."""
+        width, empty = len(self.header), empty or self.empty_lines()
         check = _QuoteCheck(self) if self.quoting is None else None
         with text.lines(self.path, self.encoding) as every:
             lines = itertools.islice(every, self.header_line - 1, None)
             rows = _parse(lines, self.separator, self.quoting is not False, self.header_line, check)
-            for line, cells in _without_blank_end(itertools.islice(rows, 1, None), skipped):
-                whole = len(cells) >= width or width == 1
-                # A table of one column has quotes in an empty cell, to tell it from an empty line.
-                if not any(cells) and cells != [""] and not (whole and self.keeps_empty):
-                    if whole:
-                        skipped((line, cells))
-                    continue
+            for line, cells in empty.filter(itertools.islice(rows, 1, None)):
                 if cells == self.header and not self.keeps_repeats:
-                    skipped((line, cells))
+                    repeated(line)
                     continue
                 if len(cells) == 1 < width and text.FENCE.fullmatch(cells[0]):
                     continue
@@ -105,7 +102,7 @@ class Delimited:
 
     def is_corrected(self) -> bool:
         """Whether the first release left out some of the rows."""
-        released = replace(self, keeps_repeats=len(self.header) == 1, keeps_empty=False)
+        released = replace(self, keeps_repeats=len(self.header) == 1, gaps=False)
         return (
             released != self and len({sum(1 for _ in own.rows()) for own in (released, self)}) > 1
         )
@@ -207,17 +204,6 @@ def _parse(
         ) from None
 
 
-def _without_blank_end(rows: Iterable[Row], skipped: Callable[[Row], object]) -> Iterator[Row]:
-    first = 0
-    for line, cells in rows:
-        if cells:
-            yield from ((own, []) for own in range(first or line, line))
-            yield line, cells
-        first = 0 if cells else first or line
-    if first:
-        skipped((first, []))
-
-
 def _filled(cells: Sequence[str]) -> int:
     """Return the number of cells, without the empty ones at the end."""
     return next((n for n in range(len(cells), 0, -1) if cells[n - 1]), 0)
@@ -235,10 +221,15 @@ def _fitness(rows: Sequence[Row], wanted: Sequence[str]) -> tuple[bool, int, int
 
 
 def _could_be_a_row(header: list[str], below: Sequence[list[str]]) -> bool:
-    """Whether the names are values too, as 0 and 1 are above two classes in one-hot form."""
-    if others := {cell for cells in below if cells != header for cell in cells}:
-        return len(header) == 1 or others.issuperset(header)
-    return len(header) == 1 or all(map(_NUMBER.fullmatch, header))
+    """Whether a row is likely to equal the names, as it is under 0 and 1 in one-hot labels."""
+    others = [cells for cells in below if cells != header]
+    if len(header) == 1 or not others:
+        return len(header) == 1 or all(map(_NUMBER.fullmatch, header))
+    if header[0] and sorted(header) in map(sorted, others):
+        return True
+    columns = zip(header, *others, strict=False)
+    are_few = 2 * len(set(map(tuple, others))) <= len(others)
+    return are_few and all(name in values for name, *values in columns)
 
 
 def _find_header(rows: Sequence[Row], wanted: Sequence[str], options: TableOptions) -> Row:
@@ -253,7 +244,9 @@ def _find_header(rows: Sequence[Row], wanted: Sequence[str], options: TableOptio
     above_line, above = rows[max(place - 1, 0)]
     adjacent = above_line == line - 1 and _filled(above) > 1 and not above[0].startswith("#")
     if adjacent and any(map(_NUMBER.fullmatch, cells)):
-        return above_line, above
+        if not all(map(_NUMBER.fullmatch, filter(None, above))):
+            return above_line, above
+        line, cells, place, adjacent = above_line, above, place - 1, False
     if options.header:
         return line, cells
     # As R saves rows that have names. Numbers below would show that this row is the header.

@@ -10,12 +10,13 @@ from featurestore._base.caching import cached_property
 from featurestore._errors import warn
 from featurestore._ingest import batching
 from featurestore._ingest.base import Batches
-from featurestore._ingest.formats import text, vectors
+from featurestore._ingest.formats import vectors
+from featurestore._ingest.formats.vector_forms import Form
 from featurestore._ingest.paths import Listing
 from featurestore._ingest.problems import FileProblemError, blaming
 from featurestore._ingest.tables import cells
-from featurestore._ingest.tables.base import Table, TableOptions, fold
-from featurestore._ingest.tables.delimited import Delimited, Row
+from featurestore._ingest.tables.base import Table, TableOptions
+from featurestore._ingest.tables.delimited import Delimited
 from featurestore._write.options import WriteOptions
 
 # What a cell takes beyond its text as a Python string, with its place in a row and in a column.
@@ -42,8 +43,8 @@ class TextTable(Table):
                     if any(row[0] for _, row in itertools.islice(rows, 99)):
                         names[0], implied = "index", ["index"]
         super().__init__(path, names, options, implied)
-        used = {*self.kept.values(), *self.paths, *itertools.chain(*self.gathered.values())}
-        self._file = replace(self._file, keeps_empty=used <= self.optional)
+        gaps = all(place in self.optional for place, name in enumerate(names) if name)
+        self._file = replace(self._file, gaps=gaps)
 
     def fingerprint(self) -> str:
         # The first release misread such files, and a store that it made is not to be recognised.
@@ -77,15 +78,9 @@ class TextTable(Table):
         count, totals = 0, list[tuple[int, int]]()
         # For each column, the first short cell with a no-break space, and its line.
         unbroken: dict[int, tuple[str, int]] = {}
-        # The first line that repeats the header, and the first whose cells are all empty.
-        skipped: dict[bool, int] = {}
-
-        def skip(row: Row) -> None:
-            skipped.setdefault(any(row[1]), row[0])
-
+        empty, repeats = self._file.empty_lines(), list[int]()
         with blaming(self.where):
-            line = 0
-            for line, row in self._file.rows(skip):
+            for line, row in self._file.rows(empty, repeats.append):
                 count += 1
                 if is_total := len(row) > 1 and row[0].lower() in _TOTALS:
                     totals = [*totals[-1:], (count, line)]
@@ -110,24 +105,19 @@ class TextTable(Table):
                     f"{self.where} seems to end with a row of totals, on line {totals[0][1]:,}. It "
                     "is stored like any other row. Remove it if it is no sample."
                 )
-            marks = self._file.separator, self.options.decimal
+            commas = any(own.has_decimal_commas for own in (*evidence.values(), *features.values()))
+            marks = cells.Marks(self._file.separator, self.options.decimal, commas)
             kept = {
-                place: column.converter(*marks) if count else cells.as_text
+                place: column.converter(marks) if count else cells.as_text
                 for place, column in evidence.items()
             }
-            if True in skipped:
+            if repeats:
                 warn(
-                    f"{self.where} repeats its header on line {skipped[True]:,}, as tables that "
-                    "were joined do. Such lines are left out. If they are rows, rename a column."
+                    f"{self.where} repeats its header on line {repeats[0]:,}, as tables that were "
+                    "joined do. Such lines are left out. If they are rows, rename a column."
                 )
-            # With no text to name the rows, only their order ties them to other data.
-            if skipped.get(False, line) < line and cells.as_text not in kept.values():
-                warn(text.empty_row(self.where, skipped[False], [*self.gathered, *self.kept]))
-            elif False in skipped and self._file.keeps_empty and len(self.names) == 1:
-                warn(
-                    f"{self.where} ends with empty lines, from line {skipped[False]:,} on. They "
-                    'are left out. If they are gaps, as Polars saves them, put "" on each.'
-                )
+            has_text = cells.as_text in kept.values()
+            empty.warn(self.where, [*self.gathered, *self._ungathered()], has_text=has_text)
             for place, (cell, line) in unbroken.items():
                 if kept[place] is cells.as_text and place not in self.text:
                     warn(
@@ -135,7 +125,11 @@ class TextTable(Table):
                         "kept, so that label or key will not equal one with a plain space. Replace "
                         f"it, or say that it is meant with text=[{self.names[place]!r}]."
                     )
-            return count, kept, {name: own.converter(*marks) for name, own in features.items()}
+            return count, kept, {name: own.converter(marks) for name, own in features.items()}
+
+    def _ungathered(self) -> list[str]:
+        gathered = set(itertools.chain(*self.gathered.values()))
+        return [name for place, name in enumerate(self.names) if name and place not in gathered]
 
     def _see_each(
         self, features: cells.Features, places: Sequence[int], row: Sequence[str], line: int
@@ -182,9 +176,8 @@ def _runs(rows: Iterator[list[str]], size: int) -> Iterator[list[list[str]]]:
 
 
 class VectorTable(Table):
-    def __init__(self, path: str, form: vectors.Form, options: TableOptions) -> None:
+    def __init__(self, path: str, form: Form, options: TableOptions) -> None:
         self._stamp = Listing.of([path]).digest
-        form = replace(form, gaps="x" in map(fold, options.optional))
         self._columns = vectors.columns(path, options.encoding, form)
         super().__init__(path, list(self._columns), options)
         if options.files or options.gather:
