@@ -5,7 +5,7 @@ import operator
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from itertools import compress, islice
+from itertools import compress
 from typing import Any, TypeAlias
 
 from featurestore._ingest.base import Batches, Zipped
@@ -36,10 +36,11 @@ def check_same_order(ours: Names, theirs: Names) -> None:
     def texts(names: Names) -> Iterator[str]:
         return map(str, names() or ())
 
-    pairs = enumerate(zip(texts(ours), texts(theirs), strict=False))
-    for row, (a, b) in islice(((row, pair) for row, pair in pairs if pair[0] != pair[1]), 1):
-        # Names that have nothing in common say nothing of how the rows pair up.
-        if row or a in texts(theirs) or b in texts(ours):
+    for row, (a, b) in enumerate(zip(texts(ours), texts(theirs), strict=False)):
+        if a != b:
+            # Names that have nothing in common say nothing of how the rows pair up.
+            if not (row or a in texts(theirs) or b in texts(ours)):
+                return
             raise MismatchError(
                 f"The columns are matched by position, but row {row:,} would pair the entries "
                 f"{a!r:.80} and {b!r:.80}. Nothing was written. To match them by name, write one "
