@@ -27,9 +27,9 @@ FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 
 
 @pytest.fixture(autouse=True)
-def no_gc_callbacks():
+def no_gc_callback_of_hypothesis():
     """Hypothesis leaves one behind, and Python drops a Ctrl-C that arrives while it runs."""
-    gc.callbacks.clear()
+    gc.callbacks[:] = [own for own in gc.callbacks if not own.__module__.startswith("hypothesis")]
 
 
 @pytest.fixture(autouse=True)
