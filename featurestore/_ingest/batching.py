@@ -4,7 +4,7 @@ import datetime
 import decimal
 import math
 import uuid
-from collections.abc import Container, Generator, Iterable, Mapping
+from collections.abc import Container, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -214,11 +214,12 @@ def _row_bytes(leaf: Any) -> int:
 class FirstRows:
     """The columns of the first rows, which all others must fit.
 
-    The writer checks this too, but cannot say which file or sample is at fault.
+    The writer checks this too, but cannot say which file or sample is at fault. `on_shapes` is
+    further advice for rows of another shape.
     """
 
-    def __init__(self, options: WriteOptions) -> None:
-        self._rounded = options.precision
+    def __init__(self, options: WriteOptions, on_shapes: Sequence[str] = ()) -> None:
+        self._rounded, self._on_shapes = options.precision, on_shapes
         self._forms: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] | None = None
         self._origin = self._first = ""
 
@@ -253,7 +254,7 @@ class FirstRows:
                 advice = f"If only their first axes differ, pass ragged=[{name!r}]"
             raise UnevenError(
                 f"has rows of shape {found} in column {name!r}, but {self._first} has rows of "
-                f"shape {first}. {advice}"
+                f"shape {first}. {'. '.join([advice, *self._on_shapes])}"
             )
         if (values.dtype.kind == "O") != (dtype.kind == "O"):
             raise UnevenError(

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -19,12 +19,16 @@ from featurestore._ingest.doubts import Doubts
 from featurestore._ingest.metadata import MOST_SURVEYED, Metadata
 from featurestore._ingest.partitions import Partitions
 from featurestore._ingest.paths import Listing
-from featurestore._ingest.problems import FileProblemError, UnevenError, blaming
+from featurestore._ingest.problems import FileProblemError, blaming
 from featurestore._ingest.reading import File, Reading
 from featurestore._plan.budget import file_prefetch
 from featurestore._write.options import WriteOptions
 
 _FILES_A_TASK = 32
+_MATLAB_VECTORS = (
+    "A MATLAB matrix of one row is read as a vector: if a file has such a one, append the arrays "
+    "of scipy.io.loadmat to fst.writer instead"
+)
 
 # Batches, each with the number of the file that it is from.
 Numbered = Generator[tuple[int, Batch], None, None]
@@ -143,7 +147,9 @@ class Files(Source):
     def _fitted(
         self, start: int, options: WriteOptions, doubts: Doubts
     ) -> Generator[Batch, None, None]:
-        layout, empty, found = batching.FirstRows(options), None, False
+        with blaming(self.listing.name(0)):
+            advice = [_MATLAB_VECTORS] * formats.is_matlab(self.listing.paths[0])
+        layout, empty, found = batching.FirstRows(options, advice), None, False
         # The store took its dtypes from the first rows of all, so a resumed run looks at those.
         first = self._read(range(len(self.listing.paths)), 0, 1, options, None)
         with closing(first), closing(self._read_from(start, options, doubts)) as rest:
@@ -159,25 +165,13 @@ class Files(Source):
                 name = self.listing.name(index)
                 if self.reading.entries and "id" in batch:
                     name = f"Entry {dense(batch['id'])[0]!s:.80} of {name}"
-                with blaming(name), self._explaining_vectors():
+                with blaming(name):
                     held = [layout.fit(batch, name)]
                 del batch
                 found = True
                 yield held.pop()
         if empty and not found and not start:
             yield empty
-
-    @contextmanager
-    def _explaining_vectors(self) -> Iterator[None]:
-        try:
-            yield
-        except UnevenError as error:
-            if "has rows of shape" in str(error) and formats.is_matlab(self.listing.paths[0]):
-                raise UnevenError(
-                    f"{error}. A MATLAB matrix of one row is read as a vector: if a file has such "
-                    "a one, append the arrays of scipy.io.loadmat to fst.writer instead"
-                ) from None
-            raise
 
     def _read_from(self, start: int, options: WriteOptions, doubts: Doubts) -> Numbered:
         """Small files are read ahead on threads. Large ones are streamed, one at a time."""

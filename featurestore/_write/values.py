@@ -242,8 +242,7 @@ def _without_arrow_type(column: Any) -> Any:
     elif any(is_instance(column, "pyarrow", own) for own in ("Array", "ChunkedArray")):
         kind, zone = column.type, getattr(column.type, "tz", None)
         if getattr(kind, "extension_name", None) == "arrow.fixed_shape_tensor":
-            flat = as_array(column.cast(kind.storage_type)).reshape(len(column), *kind.shape)
-            return flat.transpose(0, *(a + 1 for a in kind.permutation or range(len(kind.shape))))
+            return as_tensors(as_array(column.cast(kind.storage_type)), kind)
     else:
         return column
     if zone:
@@ -252,6 +251,12 @@ def _without_arrow_type(column: Any) -> Any:
             "Convert them to UTC without one, or to text.",
         )
     return column
+
+
+def as_tensors(flat: Array, kind: Any) -> Array:
+    """Return the flat rows of Arrow's fixed-shape tensor type with their axes in logical order."""
+    axes = kind.permutation or range(len(kind.shape))
+    return flat.reshape(len(flat), *kind.shape).transpose(0, *(axis + 1 for axis in axes))
 
 
 def _exactly(value: Any, array: Array) -> Array:

@@ -18,6 +18,7 @@ from featurestore._base.caching import cached_property
 from featurestore._base.rows import Array, Ragged
 from featurestore._ingest.formats.lazy import Streamed
 from featurestore._ingest.problems import FileProblemError, too_long_for_gaps
+from featurestore._write.values import as_tensors
 
 # The keys under which libraries keep their own notes in a schema.
 _OF_LIBRARIES = re.compile(
@@ -203,9 +204,7 @@ class Conversion:
 
         kind = values.type
         if isinstance(kind, pyarrow.FixedShapeTensorType):
-            flat = self._convert(values.storage, rows)
-            axes = kind.permutation or range(len(kind.shape))
-            return flat.reshape(len(flat), *kind.shape).transpose(0, *(a + 1 for a in axes))
+            return as_tensors(self._convert(values.storage, rows), kind)
         if self.keep_types and not self.text and _has_numpy_type(kind):
             return values.to_numpy(zero_copy_only=False)
         if types.is_interval(kind) or getattr(kind, "vendor_name", None) == "Parquet":

@@ -56,7 +56,7 @@ class ParquetTable(ArrowTable):
             self._leaves[names[0]].append(leaf)
         self._sizes: dict[tuple[str, ...], int] = {}
         schema, self._retyped = file.schema_arrow, {}
-        for place, field in enumerate(file.schema_arrow):
+        for place, field in enumerate(schema):
             leaves = [self._kinds[leaf] for leaf in self._leaves[field.name]]
             if any(map(_meaning, leaves)):
                 self._retyped[field.name] = kind = _with_meanings(field.type, iter(leaves))

@@ -55,7 +55,7 @@ class Form:
         """Return a line's word, if it has one, and its numbers. A remark has none."""
         (start, _), size = self.margins, self.words + self.width
         fields = _fields(line, self.separator, self.quoting, verbatim=start + self.words)
-        if _is_remark(line) and not (self.words and _may_follow_a_word(fields, size)):
+        if _is_remark(line) and not (self.words and _may_be_a_row(fields, size)):
             return []
         if size == 1 and fields == ['""']:
             return [""]
@@ -81,8 +81,8 @@ def _fields(line: str, separator: str, quoting: bool = True, verbatim: int = 0) 
     return fields[:verbatim] + ["nan" if own.lower() in text.MISSING else own for own in numbers]
 
 
-def _may_follow_a_word(fields: Sequence[str], size: int) -> bool:
-    """A line that starts with # is a row too, if numbers follow."""
+def _may_be_a_row(fields: Sequence[str], size: int) -> bool:
+    """Among lines with words, one that looks like a remark is a row if numbers or gaps follow."""
     return len(fields) >= size and NUMBER.fullmatch(fields[-1] or "nan") is not None
 
 
@@ -148,7 +148,9 @@ def find_form(
         named = [fields for fields in vectors if not NUMBER.fullmatch(fields[0])]
         words = 2 * len(named) >= len(vectors)
         above = lines[: lines.index(data[titles])]
-        while above and _may_be_a_row(_fields(above[-1], separator), size, words=words):
+        for fields in [_fields(line, separator) for line in reversed(above)]:
+            if any(fields) and not (words and _may_be_a_row(fields, size)):
+                break
             above.pop()
         form, first = Form(separator, words, size - words, None, len(above), margins, gaps), rows[0]
         if separator == _SPACES:
@@ -170,12 +172,6 @@ def find_form(
 
 def _is_remark(line: str) -> bool:
     return line.lstrip().startswith("#") or text.FENCE.fullmatch(line) is not None
-
-
-def _may_be_a_row(fields: Sequence[str], size: int, *, words: bool) -> bool:
-    """A word may start with #, and all of a row's values may be gaps."""
-    values = [field or "nan" for field in fields[1:]]
-    return not any(fields) or (words and len(fields) == size and _all_numbers(values))
 
 
 def _is_one(fields: Sequence[str]) -> bool:
