@@ -13,7 +13,7 @@ from featurestore._format.codecs import COMPRESSIONS
 from featurestore._ingest.formats import is_zarr
 from featurestore._ingest.paths import natural_order, parquet_dataset
 from featurestore._ingest.records import key_column
-from featurestore._ingest.specs import TABLE_SUFFIXES
+from featurestore._ingest.specs import is_table
 
 _OPTIONS = {
     "files": {"key", "stack", "label", "concat", "counted", "entries", "keep_types", "trust"},
@@ -53,7 +53,7 @@ _FOR_TABLES = {"files", "columns", "gather", "text", "optional", "quoting", "hea
 @click.option("--separator", metavar="CHARACTER", help="A CSV file's separator.")
 @click.option("--decimal", type=click.Choice([".", ","]), help="A CSV file's decimal mark.")
 @click.option("--quoting/--no-quoting", default=None, help="Whether quotes enclose a CSV's cells.")
-@click.option("--header/--no-header", default=None, help="Whether a line of numbers is a header.")
+@click.option("--header/--no-header", default=None, help="Whether a CSV's first line is a header.")
 @click.option("--encoding", help="A CSV file's encoding. [default: UTF-8]")
 @click.option("--pattern", metavar="GLOB", help="Which files to take from class folders.")
 @click.option(
@@ -127,6 +127,14 @@ def _key(text: str) -> str | int:
     return int(text) if re.fullmatch(r"0|-?[1-9][0-9]*", text) else text
 
 
+def _names_a_column(source: str) -> bool:
+    """Whether a source is COLUMN=SOURCE, and not a path through a folder such as `lr=0.1`."""
+    top = re.split(r"[/\\]", source)[0]
+    column, sign, rest = top.partition("=")
+    is_path = os.path.lexists(source) or (os.path.isdir(top) and not os.path.lexists(rest))
+    return bool(column and sign) and not is_path
+
+
 def _data(sources: Sequence[str], options: dict[str, Any]) -> Any:
     for name, default in (("files", "x"), ("columns", None)):
         if name in options:
@@ -134,18 +142,16 @@ def _data(sources: Sequence[str], options: dict[str, Any]) -> Any:
     if "gather" in options:
         options["gather"] = _gathered(options["gather"])
     keys = options.pop("key", ())
-    named = [s for s in sources if re.match(r"[^=/\\]+=", s) and not os.path.lexists(s)]
-    if named:
+    if named := list(filter(_names_a_column, sources)):
         return _columns(sources, named, keys, options)
     # A shell sorts the matches of a glob as plain text, with 10 before 2.
     first, *others = paths = sorted(sources, key=natural_order)
     folder = not others and os.path.isdir(first) and not is_zarr(first)
-    # Several files of text can only be vectors, as tables are imported one at a time.
-    several = bool(others) or not os.path.lexists(first)
-    vectors = first.lower().endswith((".txt", ".vec")) and (several or "stack" in options)
     if folder and ("pattern" in options or not parquet_dataset(first)):
         kind = "folders"
-    elif (first.lower().endswith(TABLE_SUFFIXES) and not vectors) or options.keys() & _FOR_TABLES:
+    elif options.keys() & _FOR_TABLES or (
+        not others and "stack" not in options and is_table(first)
+    ):
         kind = "table"
     else:
         kind = "files"

@@ -26,6 +26,8 @@ from featurestore._ingest.tables.base import TableOptions
 from featurestore._storage.local import PathLike
 
 TABLE_SUFFIXES = (*TEXT_SUFFIXES, ".xlsx", ".xls")
+# Columns may be called by numbers, as in a DataFrame, or in a table with no header.
+_Name = str | int
 
 
 class SourceSpec:
@@ -38,10 +40,17 @@ class SourceSpec:
         return f"<{self._description}: pass it to fst.write>"
 
 
+def is_table(path: PathLike) -> bool:
+    """Several files of text can only be vectors, as tables of text are imported one at a time."""
+    if not (text := os.fspath(path).lower()).endswith(TABLE_SUFFIXES):
+        return False
+    if os.path.lexists(absolute(path)):
+        return True
+    return not text.endswith((".txt", ".vec")) and len(expand(path)) == 1
+
+
 def shorthand(path: PathLike) -> SourceSpec:
-    text = os.fspath(path).lower()
-    vectors = text.endswith((".txt", ".vec")) and not os.path.lexists(absolute(path))
-    return table(path) if text.endswith(TABLE_SUFFIXES) and not vectors else files(path)
+    return table(path) if is_table(path) else files(path)
 
 
 def files(
@@ -144,12 +153,12 @@ def files(
 def table(
     source: Any,
     *,
-    files: Mapping[str, str] | None = None,
+    files: Mapping[str, _Name] | None = None,
     root: PathLike | None = None,
-    columns: str | Iterable[str] | Mapping[str, str] | None = None,
-    gather: Mapping[str, str | Iterable[str]] | None = None,
-    text: str | Iterable[str] = (),
-    optional: str | Iterable[str] = (),
+    columns: _Name | Iterable[_Name] | Mapping[str, _Name] | None = None,
+    gather: Mapping[str, str | Iterable[_Name]] | None = None,
+    text: _Name | Iterable[_Name] = (),
+    optional: _Name | Iterable[_Name] = (),
     key: str | int | None = None,
     separator: str | None = None,
     decimal: Literal[".", ","] | None = None,
@@ -196,8 +205,8 @@ def table(
         Whether quotes enclose cells, or are text like any other. By default they enclose cells,
         and a file that makes that doubtful is an error.
     header
-        Whether a line of numbers at the top names the columns, or is the first row of a matrix,
-        where the file leaves that in doubt.
+        Whether a text file's first line names the columns, or is a row. With False the columns are
+        numbered from 0, unless the file has a vector on each line and no option names a column.
     encoding
         A CSV file's encoding. The default reads UTF-8, with or without a byte order mark.
 

@@ -1,6 +1,7 @@
 """Quotes, files of vectors, and tables with a column for each feature."""
 
 import csv
+import pickle
 import warnings
 from pathlib import Path
 
@@ -259,12 +260,21 @@ def test_the_command_has_the_options_too():
     np.savez("a.npz", ant=np.ones(2), bee=np.zeros(2))
     Path("m.csv").write_text("1,2\n3,4\n")
     pd.DataFrame({"v": [1, 2], "y": [5, 6]}).to_parquet("d", partition_cols=["y"])
+    Path("lr=0.1").mkdir()
+    for part in (2, 10):
+        np.savetxt(f"lr=0.1/{part}.csv", [[part, 0.5]], delimiter=",")
+    Path("pair.pkl").write_bytes(pickle.dumps((np.zeros(2), np.arange(2))))
+    parts = {"x": [[2, 0.5], [10, 0.5]]}
     gathered = {"x": [[1, 2], [3, 4]], "s": ['"a', 'b"']}
     for arguments, columns in (
         ("t.tsv --gather f* --no-quoting", gathered),
         ("t.tsv --gather x=f0 --gather x=f1 --no-quoting", gathered),
         ("a.npz --entries rows --keep-types", {"x": [[1, 1], [0, 0]], "id": ["ant", "bee"]}),
         ("m.csv --no-header", {"x": [[1, 2], [3, 4]]}),
+        ("lr=0.1/*.csv", parts),
+        ("lr=0.1/10.csv lr=0.1/2.csv", parts),
+        ("x=lr=0.1/*.csv", parts),
+        ("pair.pkl --key -1", {"x": [0, 1]}),
         ("d", {"v": [1, 2], "y": [5, 6]}),
     ):
         result = CliRunner().invoke(main, ["import", "a.zarr", *arguments.split(), "--mode", "w"])

@@ -120,7 +120,7 @@ def find_form(
     `header`, `gaps` and `given`, the separator, are what the user has said of the file.
     """
     lines = [line for line in head if line.strip()]
-    if header or not lines:
+    if not lines:
         return None
     if counts := _COUNTS.fullmatch(lines[0]):
         count, width = map(int, counts.groups())

@@ -22,8 +22,8 @@ _LONG = re.compile(r"^[-+]?[0-9]{16,}$", re.MULTILINE)
 def records(path: str, trust: bool) -> Generator[Any, None, None]:
     if (form := find_form(path, text.head(path, text.DEFAULT_ENCODING))) is None:
         raise FileProblemError(
-            "is text, but does not have a vector on each line. If it is a table with a header, "
-            "pass it to fst.table, one file at a time"
+            "is text, but does not have a vector on each line. Tables of text are imported one "
+            'at a time, with fst.table: add the others with mode="a"'
         )
     yield columns(path, text.DEFAULT_ENCODING, form)
 

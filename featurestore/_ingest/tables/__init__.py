@@ -59,16 +59,15 @@ def _from_path(table: Any, options: TableOptions) -> Table:
             raise
         if start.startswith((b"version https://git-lfs", b'{"', b'[{"')):
             raise FileProblemError(foreign.advice(start))
-        # Options that name columns say that there is a header, unless vectors have those columns.
-        header = options.header
-        if header is None and (options.gather or set(options.wanted()) - {"x", "word"}):
-            header = True
         gaps = "x" in map(fold, options.optional)
-        if form := vector_forms.find_form(path, head, header, options.separator, gaps=gaps):
+        if _allow_vectors(options) and (
+            form := vector_forms.find_form(path, head, options.header, options.separator, gaps=gaps)
+        ):
             return VectorTable(path, replace(form, quoting=options.quoting is not False), options)
-        if header is False:
-            raise FileProblemError(
-                "does not have a vector of numbers on each line, which header=False is for. Add a "
-                "line that names the columns"
-            )
     return TextTable(path, head, options)
+
+
+def _allow_vectors(options: TableOptions) -> bool:
+    """Options that name other columns than `x` and `word` say that a file is a table."""
+    named = {*options.wanted(), *(options.optional if options.header is False else ())}
+    return not (options.header or options.gather or options.files or named - {"x", "word"})

@@ -5,7 +5,7 @@ import contextlib
 import csv
 import itertools
 import re
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -15,11 +15,11 @@ from featurestore._ingest.formats import text
 from featurestore._ingest.formats.limits import MAX_LINE_CHARACTERS
 from featurestore._ingest.formats.text import Row
 from featurestore._ingest.problems import FileProblemError
-from featurestore._ingest.tables.base import TableOptions, fold
+from featurestore._ingest.tables import headers
+from featurestore._ingest.tables.base import TableOptions
 
 _SEPARATORS = ",\t;|"
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
-_NUMBER = re.compile(r"[-+]?[0-9.,]*[0-9](?:e[-+]?[0-9]+)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,9 @@ class Delimited:
     separator: str
     # Whether quotes enclose cells. If that is None they do, unless the file makes it doubtful.
     quoting: bool | None
-    header_line: int
+    # The header's line or, if there is none, the first in which a row can be.
+    first_line: int
+    has_header: bool
     # The header's cells, in which a column that has no name is "".
     header: list[str]
     # Whether a line that equals the header is a row. Otherwise tables were joined there.
@@ -41,7 +43,7 @@ class Delimited:
     def open(cls, path: str, lines: list[str], options: TableOptions) -> Self:
         """`lines` are the file's first."""
         separator, wanted, quoting = options.separator, options.wanted(), options.quoting
-        if lines and (hint := _EXCEL_HINT.fullmatch(lines[0])):
+        if hint := _EXCEL_HINT.fullmatch("".join(lines[:1])):
             separator, lines = separator or hint[1], ["\n", *lines[1:]]
         lines = [*lines[:1], *("\n" if text.FENCE.fullmatch(own) else own for own in lines[1:])]
 
@@ -53,10 +55,15 @@ class Delimited:
             return rows
 
         guessed = separator is None
-        separator = max(separator or _SEPARATORS, key=lambda own: _fitness(head(own), wanted))
+        separator = max(separator or _SEPARATORS, key=lambda s: headers.fitness(head(s), options))
         if not (rows := head(separator)):
             raise FileProblemError("is empty. A table needs a header that names its columns")
-        line, header = _find_header(rows, wanted, options)
+        if options.header is False:
+            # As pandas numbers them. A spreadsheet may save empty columns after the last.
+            width = min(max(headers.filled(cells) for _, cells in rows), len(rows[0][1]))
+            names, line = list(map(str, range(max(width, 1)))), 2 if hint else 1
+            return cls(path, options.encoding, separator, quoting, line, False, names, True)
+        line, header = headers.find_header(rows, options)
         (top, title), below = rows[0], [cells for own, cells in rows if own > line]
         like_a_name = top == line - 1 and len(title) == 1 and title[0].isidentifier()
         if like_a_name and guessed and separator != "," and not (options.header or wanted):
@@ -65,8 +72,10 @@ class Delimited:
                 f"{listing(header, 4)}. If it has just the one column, pass separator=',' to "
                 f"fst.table; if not, separator={separator!r}."
             )
-        is_row = _could_be_a_row(header, below)
-        return cls(path, options.encoding, separator, quoting, line, header, is_row)
+        if not (options.header or options.gather or wanted):
+            headers.warn_of_a_lost_row(path, header, below)
+        is_row = headers.could_be_a_row(header, below)
+        return cls(path, options.encoding, separator, quoting, line, True, header, is_row)
 
     def empty_lines(self) -> text.EmptyLines:
         return text.EmptyLines(len(self.header), gaps=self.gaps)
@@ -78,30 +87,35 @@ class Delimited:
         width, empty = len(self.header), empty or self.empty_lines()
         check = _QuoteCheck(self) if self.quoting is None else None
         with text.lines(self.path, self.encoding) as every:
-            lines = itertools.islice(every, self.header_line - 1, None)
-            rows = _parse(lines, self.separator, self.quoting is not False, self.header_line, check)
-            for line, cells in empty.filter(itertools.islice(rows, 1, None)):
+            lines = itertools.islice(every, self.first_line - 1, None)
+            rows = _parse(lines, self.separator, self.quoting is not False, self.first_line, check)
+            for line, cells in empty.filter(itertools.islice(rows, self.has_header, None)):
                 if cells == self.header and not self.keeps_repeats:
                     repeated(line)
                     continue
                 if len(cells) == 1 < width and text.FENCE.fullmatch(cells[0]):
                     continue
                 if any(cells[width:]):
-                    quote = f"Put quotes around a cell that holds {self.separator!r}"
-                    names = (
-                        f". If each line starts with its row's name, as R's write.table saves, "
-                        f"start the header with {self.separator!r}"
-                    ) * (line == self.header_line + 1 and len(cells) == width + 1)
-                    raise FileProblemError(
-                        f"has {_filled(cells)} cells on line {line:,}, but its header on line "
-                        f"{self.header_line} has {width}. "
-                        f"{'Leave out quoting=False' if self.quoting is False else quote}, or name "
-                        f"the separator with separator={names}"
-                    )
+                    raise self._too_wide(line, cells)
                 yield line, cells if len(cells) == width else (cells + [""] * width)[:width]
+
+    def _too_wide(self, line: int, cells: list[str]) -> FileProblemError:
+        width, quote = len(self.header), f"Put quotes around a cell that holds {self.separator!r}"
+        above = f"its header on line {self.first_line}" if self.has_header else "its first row"
+        names = (
+            f". If each line starts with its row's name, as R's write.table saves, start the "
+            f"header with {self.separator!r}"
+        ) * (self.has_header and line == self.first_line + 1 and len(cells) == width + 1)
+        return FileProblemError(
+            f"has {headers.filled(cells)} cells on line {line:,}, but {above} has {width}. "
+            f"{'Leave out quoting=False' if self.quoting is False else quote}, or name the "
+            f"separator with separator={names}"
+        )
 
     def is_corrected(self) -> bool:
         """Whether the first release left out some of the rows."""
+        if not self.has_header:
+            return False
         released = replace(self, keeps_repeats=len(self.header) == 1, gaps=False)
         return (
             released != self and len({sum(1 for _ in own.rows()) for own in (released, self)}) > 1
@@ -202,78 +216,3 @@ def _parse(
             f"cannot be read from line {line:,} on: {error}. It may be cut short; otherwise look "
             f"for a stray quote there. {_QUOTES_AS_TEXT}"
         ) from None
-
-
-def _filled(cells: Sequence[str]) -> int:
-    """Return the number of cells, without the empty ones at the end."""
-    return next((n for n in range(len(cells), 0, -1) if cells[n - 1]), 0)
-
-
-def _names_all(cells: Sequence[str], wanted: Sequence[str]) -> bool:
-    return bool(wanted) and set(map(fold, wanted)) <= set(map(fold, cells))
-
-
-def _fitness(rows: Sequence[Row], wanted: Sequence[str]) -> tuple[bool, int, int]:
-    """The right separator finds the wanted names, and cuts the most rows alike."""
-    widths = collections.Counter(len(cells) for _, cells in rows if len(cells) > 1)
-    width, alike = widths.most_common(1)[0] if widths else (1, 0)
-    return any(_names_all(cells, wanted) for _, cells in rows), alike, width
-
-
-def _could_be_a_row(header: list[str], below: Sequence[list[str]]) -> bool:
-    """Whether a row is likely to equal the names, as it is under 0 and 1 in one-hot labels."""
-    others = [cells for cells in below if cells != header]
-    if len(header) == 1 or not others:
-        return len(header) == 1 or all(map(_NUMBER.fullmatch, header))
-    if header[0] and sorted(header) in map(sorted, others):
-        return True
-    columns = zip(header, *others, strict=False)
-    are_few = 2 * len(set(map(tuple, others))) <= len(others)
-    return are_few and all(name in values for name, *values in columns)
-
-
-def _find_header(rows: Sequence[Row], wanted: Sequence[str], options: TableOptions) -> Row:
-    """The header is the first row that is as wide as the table. Any above it are titles."""
-    for line, cells in rows:
-        if _names_all(cells, wanted):
-            return line, cells
-    width = collections.Counter(_filled(cells) for _, cells in rows).most_common(1)[0][0]
-    place = next(i for i, (_, cells) in enumerate(rows) if _filled(cells) >= width)
-    line, cells = rows[place]
-    # A row of several cells right above may be the header, with too few names.
-    above_line, above = rows[max(place - 1, 0)]
-    adjacent = above_line == line - 1 and _filled(above) > 1 and not above[0].startswith("#")
-    if adjacent and any(map(_NUMBER.fullmatch, cells)):
-        if not all(map(_NUMBER.fullmatch, filter(None, above))):
-            return above_line, above
-        line, cells, place, adjacent = above_line, above, place - 1, False
-    if options.header:
-        return line, cells
-    # As R saves rows that have names. Numbers below would show that this row is the header.
-    wordy = not any(_NUMBER.fullmatch(cell) for _, own in rows[place:] for cell in own)
-    if adjacent and wordy and len(above) == _filled(above) == width - 1:
-        raise FileProblemError(
-            f"has {width - 1} cells on line {above_line}, and {width} on the lines below. If that "
-            "line is the header, give the first column a name too. If it is a title, pass "
-            "header=True to fst.table"
-        )
-    numbers = [cell for cell in cells if _NUMBER.fullmatch(cell)]
-    # pandas names columns 0, 1, 2 and so on.
-    numeric = numbers and numbers != [str(n) for n in range(max(len(numbers), 2))]
-    below = [own for _, own in rows[place + 1 :]]
-    if not _could_be_a_row(cells, below):
-        below = [own for own in below if own != cells]
-    # Features that are named by their numbers may well have those numbers as values.
-    names = ["" if options.gather and _NUMBER.fullmatch(cell) else cell for cell in cells]
-    recurs = any(a and a == b for own in below for a, b in zip(names, own, strict=False))
-    if not numeric and not recurs:
-        return line, cells
-    words = [cell for cell in cells if cell and not _NUMBER.fullmatch(cell)]
-    if words and below and all(_NUMBER.fullmatch(cell) for own in below for cell in own if cell):
-        otherwise = f". If it is a row of numbers like those below, correct {words[0]!r:.40}"
-    else:
-        otherwise = "; or header=False for a vector on each line" * (words in ([], cells[:1]))
-    raise FileProblemError(
-        f"seems to have no header: line {line} has {listing(cells, 4)}. Add a line that names the "
-        f"columns; or, if those are the names, pass header=True to fst.table{otherwise}"
-    )

@@ -180,10 +180,6 @@ class VectorTable(Table):
         self._stamp = Listing.of([path]).digest
         self._columns = vectors.columns(path, options.encoding, form)
         super().__init__(path, list(self._columns), options)
-        if options.files or options.gather:
-            raise FileProblemError(
-                "has no header, so there is nothing for files= or gather= to name"
-            )
 
     def fingerprint(self) -> str:
         return self.options.fingerprint(self._stamp, self.kept)

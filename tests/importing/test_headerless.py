@@ -1,0 +1,117 @@
+"""Tables of text with no header. The oracle is pandas, with `header=None`."""
+
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from click.testing import CliRunner
+from oracles import assert_holds
+
+import featurestore as fst
+from featurestore._cli import main
+
+TABLES = {
+    "ids.txt": "P69905\nP68871\nQ9Y6K9\n",
+    "ids.csv": "scan_1\nscan_2\nscan_10\n",
+    "classes.txt": "tench\ngoldfish\nshark\n",
+    "paths.csv": "3f.pt,cat\nx7c.pt,dog\n00.pt,dog\n",
+    "sentences.tsv": "spam\tYou have won a prize\nham\tSee you at the station\n",
+}
+
+
+def quietly(source):
+    with warnings.catch_warnings(action="error"):
+        return fst.write("t.zarr", source, mode="w")
+
+
+def by_pandas(name, **options):
+    options = {"sep": "\t" if name.endswith(".tsv") else ",", "header": None} | options
+    return dict(pd.read_csv(name, **options).rename(columns=str).items())
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_a_first_row_of_text_is_not_lost_without_a_word(name, path):
+    Path(name).write_text(TABLES[name])
+    with pytest.warns(UserWarning, match="header=False"):
+        assert_holds(fst.write(path, name), by_pandas(name, header=0))
+    assert_holds(quietly(fst.table(name, header=True)), by_pandas(name, header=0))
+    assert_holds(quietly(fst.table(name, header=False)), by_pandas(name))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id\nP69905\nP68871\n",
+        "path,label\na.pt,cat\nb.pt,dog\n",
+        "sentence1,sentence2\nIt is cold out here,It is not at all warm\n",
+        "f1,count\ng2,3\nh4,5\n",
+        "Sepal.Length,Species\n5.1,setosa\n",
+    ],
+)
+def test_a_plain_header_gets_no_warning(text):
+    Path("t.csv").write_text(text)
+    assert_holds(quietly("t.csv"), by_pandas("t.csv", header=0))
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda text: text,
+        lambda text: text.replace(",", ";").replace(".", ","),
+        lambda text: "sep=|\n" + text.replace(",", "|"),
+        lambda text: "\ufeff\n" + text.replace("\n", ",,\r\n\r\n"),
+    ],
+)
+def test_columns_are_called_by_their_numbers(form):
+    Path("t.csv").write_text(form("5.5,3.5,1.25,setosa\n7.0,3.25,4.5,virginica\n"))
+    with pytest.raises(fst.SourceError, match="header=False"):
+        quietly("t.csv")
+    expected = {"x": [[5.5, 3.5, 1.25], [7, 3.25, 4.5]], "y": ["setosa", "virginica"]}
+    for features in ("*", range(3), ["0", "1", "2"]):
+        source = fst.table("t.csv", header=False, columns={"y": 3}, gather={"x": features})
+        assert_holds(quietly(source), expected)
+
+
+def test_a_matrix_with_its_labels_in_a_column(rng):
+    rows = np.column_stack([np.arange(9, -1, -1), rng.integers(10, 256, (10, 30))])
+    np.savetxt("t.csv", rows, "%d", ",")
+    options = {"columns": {"y": 0}, "gather": {"x": "*"}}
+    expected = {"x": rows[:, 1:], "y": rows[:, 0]}
+    assert_holds(quietly(fst.table("t.csv", header=False, **options)), expected)
+    # The last row has a 0, and is no header for that.
+    with pytest.raises(fst.SourceError, match="header=False"):
+        quietly(fst.table("t.csv", **options))
+    arguments = "import c.zarr t.csv --no-header --columns y=0 --gather x=*"
+    assert CliRunner().invoke(main, arguments.split()).exit_code == 0
+    assert_holds(fst.open("c.zarr"), expected)
+
+
+def test_a_list_of_files_with_their_labels(x):
+    for row in range(3):
+        np.save(f"{row}.npy", x[row])
+    Path("train.txt").write_text("2.npy 0\n0.npy 1\n1.npy 0\n")
+    source = fst.table("train.txt", header=False, separator=" ", files={"x": 0}, columns={"y": 1})
+    assert_holds(quietly(source), {"x": x[[2, 0, 1]], "y": [0, 1, 0]})
+
+
+def test_lines_beside_an_array(x):
+    lines = ['"Come in, do.', "0", "It is cold; sit.", 'Down," he said.']
+    Path("lines.txt").write_text("\n".join(lines))
+    own = fst.table("lines.txt", header=False, separator="\t", quoting=False)
+    assert_holds(quietly({"x": x[:4], "text": own}), {"x": x[:4], "text": lines})
+
+
+def test_gaps_and_rows_that_equal_the_columns_numbers():
+    Path("t.csv").write_text(",\n0,1\n2,\n")
+    assert_holds(quietly(fst.table("t.csv", header=False, optional=[0, 1])), by_pandas("t.csv"))
+    Path("t.csv").write_text("a,\nb,c\n")
+    store = quietly(fst.table("t.csv", header=False, optional=1))
+    assert_holds(store, {"0": ["a", "b"], "1": ["", "c"]})
+
+
+def test_a_row_that_is_wider_than_the_first():
+    Path("t.csv").write_text("a,b\nc,d,e\n")
+    with pytest.raises(fst.SourceError, match="3 cells on line 2, but its first row has 2"):
+        quietly(fst.table("t.csv", header=False))
