@@ -97,9 +97,10 @@ def import_command(store: str, sources: Sequence[str], **given: Any) -> None:
         written = fst.write(store, _data(sources, reading), **given)
     except fst.FeatureStoreError as error:
         # Messages are worded for Python.
-        names = {name.replace("_", "-") for name in re.findall(r"\b([a-z_]+)=", str(error))}
-        known = {option for parameter in import_command.params for option in parameter.opts}
-        if flags := sorted(known & {f"--{name}" for name in names}):
+        named = re.findall(r"\b([a-z_]+)=(False)?", str(error))
+        names = {"--" + "no-" * bool(off) + name.replace("_", "-") for name, off in named}
+        known = {flag for own in import_command.params for flag in own.opts + own.secondary_opts}
+        if flags := sorted(known & names):
             error.args = (f"{error} (In a shell: {', '.join(flags)}.)",)
         raise
     click.echo(printable(f"{store}: {len(written):,} rows of {', '.join(written.columns)}"))

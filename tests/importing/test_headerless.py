@@ -15,9 +15,10 @@ from featurestore._cli import main
 TABLES = {
     "ids.txt": "P69905\nP68871\nQ9Y6K9\n",
     "ids.csv": "scan_1\nscan_2\nscan_10\n",
+    "hashes.csv": "d41d8cd98f00b204\n0cc175b9c0f1b6a8\n92eb5ffee6ae2fec\n",
     "classes.txt": "tench\ngoldfish\nshark\n",
     "paths.csv": "3f.pt,cat\nx7c.pt,dog\n00.pt,dog\n",
-    "sentences.tsv": "spam\tYou have won a prize\nham\tSee you at the station\n",
+    "sentences.tsv": "spam\tYou have won a big prize\nham\tSee you at the station\n",
 }
 
 
@@ -46,6 +47,8 @@ def test_a_first_row_of_text_is_not_lost_without_a_word(name, path):
         "id\nP69905\nP68871\n",
         "path,label\na.pt,cat\nb.pt,dog\n",
         "sentence1,sentence2\nIt is cold out here,It is not at all warm\n",
+        "gene1,gene2\nTP53,MDM2\nBRCA1,BARD1\n",
+        "patient,icd10\nann,E11\n",
         "f1,count\ng2,3\nh4,5\n",
         "Sepal.Length,Species\n5.1,setosa\n",
     ],
@@ -83,6 +86,10 @@ def test_a_matrix_with_its_labels_in_a_column(rng):
     # The last row has a 0, and is no header for that.
     with pytest.raises(fst.SourceError, match="header=False"):
         quietly(fst.table("t.csv", **options))
+    assert (
+        "--no-header"
+        in CliRunner().invoke(main, ["import", "c.zarr", "t.csv", "--text", "0"]).output
+    )
     arguments = "import c.zarr t.csv --no-header --columns y=0 --gather x=*"
     assert CliRunner().invoke(main, arguments.split()).exit_code == 0
     assert_holds(fst.open("c.zarr"), expected)
@@ -109,6 +116,65 @@ def test_gaps_and_rows_that_equal_the_columns_numbers():
     Path("t.csv").write_text("a,\nb,c\n")
     store = quietly(fst.table("t.csv", header=False, optional=1))
     assert_holds(store, {"0": ["a", "b"], "1": ["", "c"]})
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "oracle"),
+    [
+        ("the\n,\nof\n", {}, {"sep": "\t"}),
+        ("It is cold\nCome in, do\nSit down\n", {}, {"sep": "\t"}),
+        ("Patient 1\nPatient 2\n", {}, {}),
+        ("img1,0\nimg2,1\n", {}, {}),
+        ("001\n002\n100\n", {}, {"dtype": str}),
+        ("007,1\n008,0\n", {}, {"dtype": {0: str}}),
+        ("a\t10,20,30,40\nb\t11,21,31,41\n", {}, {"sep": "\t"}),
+        ("a\tA dog, running\nb\tA cat, asleep\n", {}, {"sep": "\t"}),
+        ("1,5;a\n2,5;b\n", {}, {"sep": ";", "decimal": ","}),
+        ("a;1,5\nb;2,5\n", {"columns": [0, 1]}, {"sep": ";", "decimal": ","}),
+        ("1,5\n2,25\n", {"decimal": ","}, {"sep": ";", "decimal": ","}),
+        (" 1  0.5\n12 10.5\n", {"columns": [0, 1]}, {"sep": r"\s+"}),
+        ("1\n2\n3\nX\n", {"text": [0]}, {}),
+        ("a,u,\n" * 300 + "c,w,z\n", {"optional": [2]}, {"keep_default_na": False}),
+    ],
+    ids=lambda value: repr(value)[:30],
+)
+def test_the_separator_and_the_types(text, options, oracle):
+    Path("t.txt").write_text(text)
+    store = quietly(fst.table("t.txt", header=False, **options))
+    assert_holds(store, by_pandas("t.txt", **oracle))
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "advice"),
+    [
+        ("a.pt 0\nb.pt 1\n", {"columns": [0, 1]}, "separator=' '"),
+        ("1\n2\n3\nX\n", {}, r"text=\[0\]"),
+        ("a,u,\n" * 300 + "c,w,z\n", {}, r"optional=\[2\]"),
+    ],
+    ids=["spaces", "word", "late column"],
+)
+def test_a_refusal_names_the_option(text, options, advice):
+    Path("t.txt").write_text(text)
+    with pytest.raises(fst.SourceError, match=advice):
+        quietly(fst.table("t.txt", header=False, **options))
+
+
+def test_vectors_keep_their_padded_ids_and_take_options_in_any_case():
+    Path("t.txt").write_text("007 0.5 1.5\n100 2.5 3.5\n")
+    expected = {"x": [[0.5, 1.5], [2.5, 3.5]], "word": ["007", "100"]}
+    assert_holds(quietly("t.txt"), expected)
+    source = fst.table("t.txt", header=False, columns={"x": "X", "word": "Word"})
+    assert_holds(quietly(source), expected)
+    np.savetxt("t.txt", [[7, 8], [100, 9]], "%03d")
+    assert_holds(quietly("t.txt"), {"x": [[7, 8], [100, 9]]})
+
+
+def test_headers_that_are_no_rows():
+    Path("t.csv").write_text(",Sales,Sales\ncountry,2019,2020\na,1,2\nb,3,4\n")
+    source = fst.table("t.csv", columns=["2019", "2020"])
+    assert_holds(quietly(source), {"2019": [1, 3], "2020": [2, 4]})
+    Path("t.tsv").write_text("#id\tPC1\tPC2\t\na\t1.5\t2.5\t\nb\t3.5\t4.5\t\n")
+    assert_holds(quietly("t.tsv"), by_pandas("t.tsv", header=0, usecols=range(3)))
 
 
 def test_a_row_that_is_wider_than_the_first():

@@ -20,6 +20,7 @@ NOT_WHOLE = re.compile(r"[.eEnN]")
 _COUNTS = re.compile(r" *([0-9]+) +([0-9]+)\s*")
 # Words may hold any other kind of space.
 _FIELD = re.compile(r"[^ \t\r\n]+")
+_PADDED = re.compile(r"0[0-9]+$")
 _QUOTED = re.compile(r'^"(.*)"$')
 _STARTS_QUOTED = re.compile(r'"(?:[^"]|"")*+"[,;\t]')
 _SPACES = " "
@@ -55,7 +56,7 @@ class Form:
         """Return a line's word, if it has one, and its numbers. A remark has none."""
         (start, _), size = self.margins, self.words + self.width
         fields = _fields(line, self.separator, self.quoting, verbatim=start + self.words)
-        if _is_remark(line) and not (self.words and _may_be_a_row(fields, size)):
+        if _is_remark(line) and not (self.words and _ends_like_a_row(fields, size)):
             return []
         if size == 1 and fields == ['""']:
             return [""]
@@ -81,8 +82,8 @@ def _fields(line: str, separator: str, quoting: bool = True, verbatim: int = 0) 
     return fields[:verbatim] + ["nan" if own.lower() in text.MISSING else own for own in numbers]
 
 
-def _may_be_a_row(fields: Sequence[str], size: int) -> bool:
-    """Among lines with words, one that looks like a remark is a row if numbers or gaps follow."""
+def _ends_like_a_row(fields: Sequence[str], size: int) -> bool:
+    """Among rows, a line that starts with # is one too if it ends so. Its values are checked."""
     return len(fields) >= size and NUMBER.fullmatch(fields[-1] or "nan") is not None
 
 
@@ -117,7 +118,7 @@ def find_form(
 ) -> Form | None:
     """Return the form of a file of vectors, or None if these first lines are a table's.
 
-    `header`, `gaps` and `given`, the separator, are what the user has said of the file.
+    `header`, `gaps` and `given`, the possible separators, are what the user has said of the file.
     """
     lines = [line for line in head if line.strip()]
     if not lines:
@@ -144,13 +145,13 @@ def find_form(
         # Under a title, 1,234.5 is likelier one number of a table with one column.
         if (size == 1 and separator != _SPACES) or (size == 2 and titles):
             continue
-        # A word may look like a number, but a column of measurements has no words.
-        named = [fields for fields in vectors if not NUMBER.fullmatch(fields[0])]
-        words = 2 * len(named) >= len(vectors)
+        words = _start_with_words(vectors)
+        is_cut_wrongly = separator == "," and all(re.search("[;\t]", own[0]) for own in vectors)
+        # A name and one number are likelier an id and its label.
+        if is_cut_wrongly or (words and size <= 1 + (header is False)):
+            return None
         above = lines[: lines.index(data[titles])]
-        for fields in [_fields(line, separator) for line in reversed(above)]:
-            if any(fields) and not (words and _may_be_a_row(fields, size)):
-                break
+        while above and _is_no_title(_fields(above[-1], separator), size, words=words):
             above.pop()
         form, first = Form(separator, words, size - words, None, len(above), margins, gaps), rows[0]
         if separator == _SPACES:
@@ -172,6 +173,19 @@ def find_form(
 
 def _is_remark(line: str) -> bool:
     return line.lstrip().startswith("#") or text.FENCE.fullmatch(line) is not None
+
+
+def _is_no_title(fields: Sequence[str], size: int, *, words: bool) -> bool:
+    """Above the rows, only a whole row of numbers or gaps is one, as a header may start with #."""
+    values = [field or "nan" for field in fields[1:]]
+    return not any(fields) or (words and len(fields) == size and _all_numbers(values))
+
+
+def _start_with_words(vectors: Sequence[Sequence[str]]) -> bool:
+    """A word may look like a number, but a column of measurements has no words, and no 007."""
+    padded = {place for own in vectors for place, cell in enumerate(own[:2]) if _PADDED.match(cell)}
+    named = [fields for fields in vectors if not NUMBER.fullmatch(fields[0])]
+    return padded == {0} or 2 * len(named) >= len(vectors)
 
 
 def _is_one(fields: Sequence[str]) -> bool:

@@ -22,8 +22,8 @@ _LONG = re.compile(r"^[-+]?[0-9]{16,}$", re.MULTILINE)
 def records(path: str, trust: bool) -> Generator[Any, None, None]:
     if (form := find_form(path, text.head(path, text.DEFAULT_ENCODING))) is None:
         raise FileProblemError(
-            "is text, but does not have a vector on each line. Tables of text are imported one "
-            'at a time, with fst.table: add the others with mode="a"'
+            "is text, but does not have a vector on each line, or its first line may be a header. "
+            'Import such files one at a time, with fst.table and header=, adding with mode="a"'
         )
     yield columns(path, text.DEFAULT_ENCODING, form)
 
@@ -42,9 +42,11 @@ def columns(path: str, encoding: str, form: Form) -> dict[str, Lazy]:
         count, longest = count + 1, max(longest, len(word))
         if not NUMBERS.fullmatch(joined := "\n".join(numbers)):
             cell = next(itertools.filterfalse(NUMBER.fullmatch, numbers))
+            place = form.margins[0] + form.words + numbers.index(cell)
+            as_table = f"read a table with fst.table(..., header=False, text=[{place}])"
             raise FileProblemError(
-                f"has {cell!r:.60} on line {line:,}, among numbers. Correct it"
-                + ", or allow gaps with fst.table(..., optional=['x'])" * (not cell)
+                f"has {cell!r:.60} on line {line:,}, among numbers. Correct it, or "
+                + (as_table if cell else "allow gaps with fst.table(..., optional=['x'])")
             )
         whole = whole and not NOT_WHOLE.search(joined)
         for number in map(int, _LONG.findall(joined)):

@@ -59,15 +59,19 @@ def _from_path(table: Any, options: TableOptions) -> Table:
             raise
         if start.startswith((b"version https://git-lfs", b'{"', b'[{"')):
             raise FileProblemError(foreign.advice(start))
-        gaps = "x" in map(fold, options.optional)
-        if _allow_vectors(options) and (
-            form := vector_forms.find_form(path, head, options.header, options.separator, gaps=gaps)
-        ):
+        return _from_text(path, head, options)
+
+
+def _from_text(path: str, head: list[str], options: TableOptions) -> Table:
+    headerless, gaps = options.header is False, "x" in map(fold, options.optional)
+    # Options that name other columns than those of vectors say that the file is a table.
+    named = set(map(fold, (*options.wanted(), *(options.optional if headerless else ()))))
+    is_table = options.header or options.gather or options.files or named - {"x", "word"}
+    if headerless or not is_table:
+        separators = options.separator or (";\t " if options.decimal == "," else None)
+        form = vector_forms.find_form(path, head, options.header, separators, gaps=gaps)
+        if form and not is_table:
             return VectorTable(path, replace(form, quoting=options.quoting is not False), options)
+        if form:
+            options = replace(options, separator=form.separator)
     return TextTable(path, head, options)
-
-
-def _allow_vectors(options: TableOptions) -> bool:
-    """Options that name other columns than `x` and `word` say that a file is a table."""
-    named = {*options.wanted(), *(options.optional if options.header is False else ())}
-    return not (options.header or options.gather or options.files or named - {"x", "word"})

@@ -124,7 +124,9 @@ class Table(Source):
         raise FileProblemError(f"has no column {name!r}. {self._its_columns()}")
 
     def _its_columns(self) -> str:
-        return f"Its columns are {listing(name for name in self.names if name != '')}"
+        found = f"Its columns are {listing(name for name in self.names if name != '')}"
+        is_unsplit = self.options.header is False and len(self.names) == 1
+        return found + ". If spaces separate its cells, pass separator=' '" * is_unsplit
 
     def _find(self, wanted: str | Sequence[Any], spared: Collection[int]) -> list[int]:
         """Return the places of the columns to gather, in the table's order."""

@@ -19,6 +19,8 @@ from featurestore._ingest.tables import headers
 from featurestore._ingest.tables.base import TableOptions
 
 _SEPARATORS = ",\t;|"
+# With no header to tell, several may cut the rows alike. Cells have commas more often than tabs.
+_HEADERLESS_SEPARATORS = "\t;,|"
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 
 
@@ -55,13 +57,14 @@ class Delimited:
             return rows
 
         guessed = separator is None
-        separator = max(separator or _SEPARATORS, key=lambda s: headers.fitness(head(s), options))
+        possible = _SEPARATORS
+        if options.header is False:
+            possible = _HEADERLESS_SEPARATORS.replace(options.decimal or "", "")
+        separator = max(separator or possible, key=lambda own: headers.fitness(head(own), options))
         if not (rows := head(separator)):
             raise FileProblemError("is empty. A table needs a header that names its columns")
         if options.header is False:
-            # As pandas numbers them. A spreadsheet may save empty columns after the last.
-            width = min(max(headers.filled(cells) for _, cells in rows), len(rows[0][1]))
-            names, line = list(map(str, range(max(width, 1)))), 2 if hint else 1
+            names, line = headers.numbered(rows, options), 2 if hint else 1
             return cls(path, options.encoding, separator, quoting, line, False, names, True)
         line, header = headers.find_header(rows, options)
         (top, title), below = rows[0], [cells for own, cells in rows if own > line]

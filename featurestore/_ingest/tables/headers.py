@@ -23,14 +23,28 @@ def _names_all(cells: Sequence[str], wanted: Sequence[str]) -> bool:
     return bool(wanted) and set(map(fold, wanted)) <= set(map(fold, cells))
 
 
-def fitness(rows: Sequence[Row], options: TableOptions) -> tuple[float, ...]:
+def _are_numbers(cells: Sequence[object]) -> bool:
+    """Whether most are. The others may be gaps or labels."""
+    return 2 * sum(1 for cell in cells if _NUMBER.fullmatch(str(cell))) > len(cells)
+
+
+def numbered(rows: Sequence[Row], options: TableOptions) -> list[str]:
+    """Return names for the columns of a table with no header, as pandas numbers them.
+
+    Spreadsheets save empty columns after the last. Those get no name, unless an option uses one.
+    """
+    used = max(1, *(filled(cells) for _, cells in rows))
+    named = set(map(str, (*options.wanted(), *options.optional)))
+    return [str(n) if n < used or str(n) in named else "" for n in range(len(rows[0][1]))]
+
+
+def fitness(rows: Sequence[Row], options: TableOptions) -> tuple[int, ...]:
     """The right separator finds the wanted names, and cuts the most rows alike."""
     widths = collections.Counter(len(cells) for _, cells in rows if len(cells) > 1)
     width, alike = widths.most_common(1)[0] if widths else (1, 0)
     if options.header is False:
-        # With no header to tell, decimal commas cut the rows as evenly as semicolons do.
-        first = rows[0][1] if rows else [""]
-        return alike, sum(1 for cell in first if _NUMBER.fullmatch(cell)) / len(first), width
+        # One that cuts few of the rows is part of their text.
+        return (alike if 2 * widths.total() > len(rows) else 0,)
     wanted = options.wanted()
     return any(_names_all(cells, wanted) for _, cells in rows), alike, width
 
@@ -49,14 +63,15 @@ def could_be_a_row(header: list[str], below: Sequence[list[str]]) -> bool:
 
 def find_header(rows: Sequence[Row], options: TableOptions) -> Row:
     """The header is the first row that is as wide as the table. Any above it are titles."""
-    width = collections.Counter(filled(cells) for _, cells in rows).most_common(1)[0][0]
-    place = next(i for i, (_, cells) in enumerate(rows) if filled(cells) >= width)
-    # Any row may have the numbers that stand for the columns of a table with no header.
     wanted = options.wanted()
-    are_numbers = all(_NUMBER.fullmatch(str(name)) for name in wanted)
-    for line, cells in rows[: place + 1] if are_numbers else rows:
+    for line, cells in rows:
         if _names_all(cells, wanted):
             return line, cells
+        # Any row of numbers may have those that stand for the columns of a table with no header.
+        if len(cells) > 1 and _are_numbers(cells) and wanted and _are_numbers(wanted):
+            break
+    width = collections.Counter(filled(cells) for _, cells in rows).most_common(1)[0][0]
+    place = next(i for i, (_, cells) in enumerate(rows) if filled(cells) >= width)
     line, cells = rows[place]
     # A row of several cells right above may be the header, with too few names.
     above_line, above = rows[max(place - 1, 0)]
@@ -99,7 +114,7 @@ def find_header(rows: Sequence[Row], options: TableOptions) -> Row:
 def warn_of_a_lost_row(path: str, header: list[str], below: Sequence[list[str]]) -> None:
     """Warn if a header looks like the rows of text under it, as the first of a list of ids does."""
     columns = list(zip(header, *below, strict=False))
-    if not below or any(all(map(_NUMBER.fullmatch, values)) for _, *values in columns):
+    if not below or any(_are_numbers(list(filter(None, values))) for _, *values in columns):
         return
     is_list = len(header) == 1 and path.lower().endswith(".txt")
     looks = (list(map(_look, column)) for column in columns)
@@ -112,9 +127,11 @@ def warn_of_a_lost_row(path: str, header: list[str], below: Sequence[list[str]])
 
 def _look(cell: str) -> str | None:
     """Return what sets a cell apart from a plain name: prose, a file's suffix, or digits."""
-    if cell.count(" ") > 2:
+    if cell.count(" ") > 3:
         return "prose"
     if file := _FILE_NAME.fullmatch(cell):
         return file[1]
-    pattern = re.sub(r"[^\W\d_]+", "a", re.sub(r"\d+", "0", cell))
+    if sum(map(str.isdigit, cell)) > 3:
+        return "id"
+    pattern = re.sub(r"\d+", "0", cell)
     return pattern if "0" in pattern else None

@@ -95,9 +95,10 @@ class TextTable(Table):
                     if not own.see_plain(pickers[name](row), line):
                         self._see_each(own, self.gathered[name], row, line)
                 for place in filter(row.__getitem__, unnamed):
+                    how = "in the header" if self._file.has_header else f"with optional=[{place}]"
                     raise FileProblemError(
                         f"has {row[place]!r:.40} on line {line:,}, in a column with no name. Name "
-                        "it in the header, or choose the others with columns="
+                        f"it {how}, or choose the others with columns="
                     )
             # A label that occurs just once, and last.
             if len(totals) == 1 and totals[0][0] == count > 2:
