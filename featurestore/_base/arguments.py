@@ -59,6 +59,6 @@ def listing(items: Iterable[object], most: int = 12) -> str:
     return shown if len(found) <= most else f"{shown} and {len(found) - most:,} more"
 
 
-def names_of(names: str | Iterable[str]) -> tuple[str, ...]:
-    """Return one column name, or several, as a tuple."""
+def names_of(names: str | int | Iterable[str | int]) -> tuple[Any, ...]:
+    """Return one column name, or several, as a tuple. A table's may be numbers."""
     return tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)

@@ -35,6 +35,7 @@ FEATURES_KEY = "features"
 SHARD_BYTES = 64 << 20
 # What a Python string costs beyond its text, with the pointer to it.
 STRING_OVERHEAD = 64
+_BY_ENTRY = 'or, if these are the ids of entries in a file, pass fst.files(..., entries="rows").'
 _UNSAFE_NAME = re.compile(
     r'[/\\:*?"<>|\x00-\x1f\x7f\ud800-\udfff]|^\.|^__|[. ]$|^zarr\.json$', re.I
 )
@@ -236,13 +237,13 @@ def refuse_unsafe_names(names: Sequence[Any], location: str) -> None:
                 f"{location}: {name!r:.80} cannot name a column, as it becomes a folder's name. A "
                 f"name is text of 1 to {limits.MAX_NAME_BYTES} bytes without control characters or "
                 'any of / \\ : * ? " < > |. It does not start with "." or "__", does not end in '
-                '"." or a space, and is not "zarr.json". Rename the column.'
+                f'"." or a space, and is not "zarr.json". Rename the column; {_BY_ENTRY}'
             )
         folded = unicodedata.normalize("NFC", name).casefold()
         if folded in seen:
             raise SchemaError(
                 f"{location}: the names {seen[folded]!r} and {name!r} would share a folder. Names "
                 "must differ in more than case, and a ragged column also takes the name "
-                "'<column>_offsets'. Rename one."
+                f"'<column>_offsets'. Rename one; {_BY_ENTRY}"
             )
         seen[folded] = name

@@ -47,7 +47,9 @@ def ingest(
         transaction.state = adopted(state, offered, all_rows=state.rows <= start)
         if isinstance(source, Shuffled):
             source = replace(source, uniform=transaction.target.claim.uniform_shuffle)
-        read = functools.partial(read_source, options=options, label=label)
+        # An append need not repeat which columns are ragged, and sources have to know.
+        ragged = options.ragged | {column.name for column in state.columns if column.is_ragged}
+        read = functools.partial(read_source, options=replace(options, ragged=ragged), label=label)
         if isinstance(source, cluster.Clustered) and not state.columns:
             cluster.write(transaction, source, read)
         else:

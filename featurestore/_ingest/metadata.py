@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 import re
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -21,7 +21,7 @@ from featurestore._ingest.formats.netcdf import SCALING
 from featurestore._ingest.paths import Listing
 from featurestore._ingest.problems import MismatchError, blaming
 from featurestore._ingest.reading import File, Reading
-from featurestore._ingest.records import index_columns
+from featurestore._ingest.records import Selection, index_columns
 
 # Past this many files, opening each before the import would hold up its start for too long.
 MOST_SURVEYED = 2000
@@ -47,6 +47,8 @@ class Metadata:
     axes: dict[str, Mapping[str, Sequence[Any]]] = field(default_factory=dict)
     # For each column whose axes or labels are in another order in some file, the refusal.
     misaligned: dict[str, str] = field(default_factory=dict)
+    # The warning for two columns of one file whose rows lie on each other's inner axis.
+    crossed: str = ""
     # Whether a record is a Series whose index holds data.
     has_index: bool = False
     # For each column whose values mean different things, the attribute and two of its values.
@@ -89,12 +91,20 @@ class Metadata:
             warn_of_indices(columns)
             if is_instance(record, "pandas", "Series") and reading.selection.only is None:
                 self.has_index |= bool(index_columns(record))
+        axes = {name: leaf.axes() for name, leaf in columns.items() if isinstance(leaf, Lazy)}
+        if not reading.stack:
+            self._compare_rows({name: list(own) for name, own in axes.items() if own}, path)
         for name, leaf in columns.items():
             if isinstance(leaf, Lazy):
                 corrected.update([name] * leaf.corrected)
-                self._compare_axes(name, leaf.axes(), path)
+                self._compare_axes(name, axes[name], path)
                 if leaf.has_unwritten_values():
                     self.unwritten.setdefault(name, path)
+        if reading.selection == Selection():
+            for name, group in _bare_groups(record, ""):
+                if own := self.storable(group.attributes()):
+                    self.dropped.update([name] * (name in found))
+                    found[name] = own
         if (only := reading.selection.only) is not None:
             found |= self.storable(_of(columns[only]))
             self._note_scale(only, found)
@@ -106,6 +116,17 @@ class Metadata:
                     self.dropped.update([name] * (name in found))
                     found[name] = own
         return found
+
+    def _compare_rows(self, axes: Mapping[str, Sequence[str]], path: str) -> None:
+        """xarray would line up two columns by their axes' names, and rows lie on the first."""
+        by_rows = {own[0]: name for name, own in axes.items() if len(own) > 1}
+        for first, second in itertools.combinations(by_rows.values(), 2):
+            if axes[first][0] in axes[second] and axes[second][0] in axes[first]:
+                self.crossed = self.crossed or (
+                    f"{path} has the axes {listing(axes[first])} in column {first!r}, and "
+                    f"{listing(axes[second])} in {second!r}. Rows lie on the first axis of each. "
+                    "Transpose one, if they are meant to line up."
+                )
 
     def _compare_axes(self, column: str, axes: Mapping[str, Sequence[Any]], path: str) -> None:
         """xarray would align the files by name and label, and rows are joined by position."""
@@ -153,6 +174,8 @@ class Metadata:
                 raise MismatchError(problem)
 
     def warn(self) -> None:
+        if self.crossed:
+            warn(self.crossed)
         if self.has_index:
             warn(
                 f"{self.origin} holds a Series, whose index is not stored. To keep it as a column, "
@@ -204,6 +227,18 @@ def _of(node: Any) -> Mapping[str, Any]:
     if is_instance(node, "pandas", "DataFrame"):
         return dict(node.attrs)
     return node.attributes() if isinstance(node, Entries | Lazy) else {}
+
+
+def _bare_groups(node: Any, name: str) -> Generator[tuple[str, Entries], None, bool]:
+    """Yield the groups with no arrays, which often hold settings. Return whether this is one."""
+    if not isinstance(node, Entries):
+        return node is None
+    is_bare = True
+    for own, entry in node.items():
+        is_bare &= yield from _bare_groups(entry, f"{name}_{own}" if name else own)
+    if is_bare:
+        yield name, node
+    return is_bare
 
 
 def _decoded(value: Any) -> Any:

@@ -64,7 +64,7 @@ class Selection:
                 leaves = _leaves(_entry(record, key), name if len(self.keys) > 1 else "")
                 _add(found, {name: leaves.popitem()[1]} if len(leaves) == 1 else leaves)
         if self.only is not None:
-            if self.only not in found:
+            if self.only not in found and len(found) > 1:
                 found = {k: v for k, v in found.items() if not (isinstance(v, Lazy) and v.implied)}
             if len(found) != 1 and self.only not in found:
                 raise FileProblemError(

@@ -40,6 +40,8 @@ def resolve(data: Any) -> Source:
         return Viewed(data)
     if streams.is_table(data):
         return StreamedTable(data, TableOptions(keep_types=True), strict=False)
+    if is_instance(data, "dask.dataframe", "DataFrame"):
+        data = (partition.compute() for partition in data.partitions)
     if is_instance(data, "pandas", "DataFrame"):
         _check_frame(data)
     if (columns := as_columns(data)) is not None:
@@ -103,7 +105,7 @@ def _check_file_names(columns: Mapping[str, Any]) -> None:
         return
     name = "x" if "x" in named else named[0]
     first = next(iter(columns[name]))
-    found = f"Column {name!r} holds the names of files, such as {os.fspath(first)!r}"
+    found = f"Column {name!r} holds the names of files, such as {str(first)!r}"
     advice = (
         f"To read the files, pass {{{name!r}: fst.files(names)}}, with stack=True if each is one "
         "row."
@@ -144,6 +146,11 @@ def _side_by_side(columns: Mapping[str, Any]) -> Source:
             raise ArgumentTypeError(
                 f"{name!r} is a whole Hugging Face dataset. Pass it to fst.write by itself, as in "
                 f"fst.write(path, data[{name!r}]), or pass one of its columns."
+            )
+        elif any(is_instance(value, "dask.dataframe", own) for own in ("DataFrame", "Series")):
+            raise ArgumentTypeError(
+                f"{name!r} is a dask {type(value).__name__}, whose length is unknown. Pass its "
+                "to_dask_array(lengths=True), or a dask DataFrame by itself."
             )
         elif is_instance(value, "torch.utils.data", "Dataset"):
             sources.append(Samples(value).as_column(name))

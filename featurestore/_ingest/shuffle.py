@@ -31,7 +31,7 @@ from featurestore._ingest.spooling import read_source, spooled
 from featurestore._plan.budget import INDEX_BYTES, sort_memory
 from featurestore._plan.view import View
 from featurestore._storage.local import PathLike
-from featurestore._write.features import feature_names, reordered, with_names
+from featurestore._write.features import feature_names, from_named_rows, reordered, with_names
 from featurestore._write.options import WriteOptions
 from featurestore._write.transaction import Transaction
 from featurestore._write.values import UnfitError, as_array, as_ragged
@@ -89,13 +89,14 @@ def _keyed(
     """`features` gets the names in each column's first table, by which later ones are aligned."""
     for batch in batches:
         columns: Batch = {}
-        for name, value in batch.items():
+        for name, given in batch.items():
             try:
-                ragged = name in options.ragged or isinstance(value, Ragged)
+                ragged = name in options.ragged or isinstance(given, Ragged)
+                value = from_named_rows(name, given, ragged=ragged)
                 columns[name] = as_ragged(value) if ragged else as_array(value)
-                names = [] if ragged or not len(columns[name]) else feature_names(value)
+                names = feature_names(value, columns[name]) if len(columns[name]) else []
                 if names and len(first := features.setdefault(name, names)) == len(names):
-                    columns[name] = reordered(name, dense(columns[name]), names, first)
+                    columns[name] = reordered(name, value, columns[name], first)
             except UnfitError as error:
                 raise SchemaError(f"Column {name!r} {error}. {error.advice}") from None
         check_equal_counts({name: len(rows) for name, rows in columns.items()})

@@ -4,7 +4,7 @@ import codecs
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from featurestore._base.arguments import names_of
 from featurestore._base.optional import is_instance
@@ -27,7 +27,7 @@ from featurestore._storage.local import PathLike
 
 TABLE_SUFFIXES = (*TEXT_SUFFIXES, ".xlsx", ".xls")
 # Columns may be called by numbers, as in a DataFrame, or in a table with no header.
-_Name = str | int
+_Name: TypeAlias = str | int
 
 
 class SourceSpec:

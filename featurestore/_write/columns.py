@@ -29,7 +29,7 @@ from featurestore._plan.budget import appender_memory, source_batch_bytes
 from featurestore._storage.base import Storage
 from featurestore._write.appender import Appender
 from featurestore._write.claim import Claim
-from featurestore._write.features import aligned
+from featurestore._write.features import aligned, from_named_rows
 from featurestore._write.options import WriteOptions
 from featurestore._write.values import (
     SparseRows,
@@ -74,7 +74,7 @@ class _Column:
     def extended(self, rows: Rows, given: Any = None) -> "_Column":
         """`given` is what the rows were made from, which may name their features."""
         spec, values, offsets = self.values.spec, self.values, self.offsets
-        if isinstance(rows, np.ndarray) and rows is not given and len(rows):
+        if type(given) is not np.ndarray and len(rows):
             spec, rows = aligned(spec, given, rows)
             values = values if spec is values.spec else replace(values, spec=spec)
         items = rows.values if isinstance(rows, Ragged) else rows
@@ -173,8 +173,11 @@ class Columns:
         name = ""
         try:
             given: dict[str, Rows | SparseRows] = {}
-            for name, value in batch.items():
-                if self._is_ragged(name, value):
+            named = {}
+            for name, own in batch.items():
+                ragged = self._is_ragged(name, own)
+                named[name] = value = from_named_rows(name, own, ragged=ragged)
+                if ragged:
                     given[name] = as_ragged(value)
                 else:
                     given[name] = as_sparse(value) or as_array(value)
@@ -185,7 +188,7 @@ class Columns:
                 for rows in whole.dense_batches(size) if isinstance(whole, SparseRows) else [whole]:
                     if name not in columns or (len(rows) and columns[name].is_undecided):
                         columns[name] = self._defined(name, rows, len(given))
-                    columns[name] = columns[name].extended(rows, batch[name])
+                    columns[name] = columns[name].extended(rows, named[name])
         except UnfitError as error:
             raise SchemaError(
                 f"{self.location}: column {name!r} {error}. Nothing was {self.verb}. {error.advice}"

@@ -209,7 +209,7 @@ def _to_numpy(value: Any) -> Array:
         return _stacked([_to_numpy(series) for series in _series_of(value)]).T
     if _is_scipy(value):
         value = value.toarray()
-    if np.ma.is_masked(value):
+    if isinstance(value, np.ndarray) and np.ma.is_masked(value):
         raise UnfitError("cannot hold masked values", "Fill them first, with .filled(np.nan).")
     if isinstance(value, list | tuple):
         return _from_items(value)
@@ -359,6 +359,11 @@ def _not_storable(item: Any) -> UnfitError:
             f"got a path, {os.fspath(item)!r:.80}",
             "To read such files, pass fst.files(paths) to fst.write. To store their names, convert "
             "them to str.",
+        )
+    if isinstance(item, Iterator):
+        return UnfitError(
+            f"got an iterator ({type(item).__name__})",
+            "Make a list of it; or, if it yields paths, pass fst.files(sorted(paths)).",
         )
     return UnfitError(
         f"can hold {_KINDS}, but got {item!r:.60} ({type(item).__name__})",

@@ -2,6 +2,7 @@
 
 import warnings
 
+import dask.dataframe as dd
 import datasets
 import h5py
 import numpy as np
@@ -176,3 +177,94 @@ def test_refusals_that_name_their_cause(path):
     np.save("1.npy", [0.5])
     with pytest.raises(fst.SourceError, match=r"Save them all with one dtype\.$"):
         fst.write("b.zarr", "*.npy")
+
+
+ROWS = {
+    "Series": lambda frame: frame.iloc[0],
+    "DataFrame": lambda frame: frame,
+    "Polars": pl.from_pandas,
+    "DataArray": lambda frame: labelled(frame, list(frame.columns)),
+}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    ("kind", "ragged"), [*((kind, ()) for kind in ROWS), ("DataFrame", "x"), ("DataArray", "x")]
+)
+def test_rows_that_name_their_own_features(kind, ragged, rng, path):
+    frames = [
+        pd.DataFrame(rng.random((n if ragged else 2, 3)), columns=list(order))
+        for n, order in enumerate(["abc", "cab", "bca", "acb"], 1)
+    ]
+    rows = list(map(ROWS[kind], frames))
+    expected = [np.asarray(ROWS[kind](frame[list("abc")])) for frame in frames]
+    expected = {"x": expected if ragged else np.array(expected)}
+    assert_holds(fst.write(path, {"x": rows}, ragged=ragged), expected)
+
+    with fst.writer("rows.zarr", ragged=ragged) as writer:
+        for row in rows[:2]:
+            writer.append({"x": [row]})
+    fst.write("copy.zarr", fst.open("rows.zarr"))
+    assert_holds(fst.write("copy.zarr", {"x": rows[2:]}, mode="a"), expected)
+
+    batches = ({"x": [row], "n": [n]} for n, row in enumerate(rows))
+    shuffled = fst.write("shuffled.zarr", batches, ragged=ragged, shuffle=True, seed=0)
+    assert_holds(shuffled.take(np.argsort(shuffled["n"][:])).select("x"), expected)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_labels_along_a_row_that_name_no_features(path):
+    values = np.arange(4.0).reshape(2, 2)
+    for first, second in (([0, 1], [1, 0]), (["cat", "dog"], ["dog", "cow"])):
+        rows = [pd.Series(values[0], first), pd.Series(values[1], second)]
+        assert_holds(fst.write(path, {"x": rows}, mode="w"), {"x": values})
+        assert_holds(fst.write(path, ({"x": [row]} for row in rows), mode="w"), {"x": values})
+    rows = [pd.Series(values[0], ["a", "b"]), pd.Series(values[1], ["b", "a"])]
+    assert_holds(fst.write(path, {"x": rows}, mode="w", ragged="x"), {"x": list(values)})
+
+
+def test_clips_whose_features_have_partly_moved(path):
+    clips = [pd.DataFrame({"a": [1], "b": [2]}), pd.DataFrame({"b": [2], "c": [3]})]
+    with pytest.raises(fst.SchemaError, match="in another order"):
+        fst.write(path, {"x": clips}, ragged="x")
+
+
+@pytest.mark.parametrize("suffix", SAVERS)
+def test_variables_whose_rows_lie_on_each_others_axes(suffix, path):
+    square = np.array([[1.0, 2], [3, 4]])
+    SAVERS[suffix](xarray.Dataset({"u": (("t", "f"), square), "v": (("f", "t"), square.T)}), "a")
+    with pytest.warns(UserWarning, match="Transpose one"):
+        fst.write(path, "a")
+
+
+def test_a_partition_chosen_for_one_column(path):
+    pd.DataFrame({"v": [0.5, 1.5], "y": [3, 4]}).to_parquet("parts", partition_cols=["y"])
+    source = {"x": fst.files("parts", key="v"), "label": fst.files("parts", key="y")}
+    assert_holds(fst.write(path, source), {"x": [0.5, 1.5], "label": [3, 4]})
+
+
+def test_a_dask_frame(path):
+    frame = pd.DataFrame({"id": [2**53 + 1, 2, 3], "v": [0.5, 1, 2], "y": ["a", "b", "c"]})
+    lazy = dd.from_pandas(frame, 3)
+    assert_holds(fst.write(path, lazy[lazy["id"] != 2]), dict(frame.iloc[[0, 2]].items()))
+    with pytest.raises(fst.FeatureStoreError, match="to_dask_array"):
+        fst.write("b.zarr", {"x": lazy["v"]})
+
+
+def test_refusals_name_the_way_out(path):
+    np.savez("a.npz", **{"sp|P69905|HBA_HUMAN": np.ones(3)}, b=np.ones(3))
+    for data, advice in (
+        ("a.npz", 'entries="rows"'),
+        ({"x": path.parent.glob("*.npz")}, r"fst\.files"),
+        ({"x": pd.array([2**53 + 1, None], "Int64")}, "missing values among integers"),
+    ):
+        with pytest.raises(fst.FeatureStoreError, match=advice):
+            fst.write(path, data)
+
+
+def test_an_append_need_not_say_again_what_is_ragged(clips, path):
+    fst.write(path, {"x": clips}, ragged="x")
+    torch.save(list(map(torch.from_numpy, clips)), "clips.pt")
+    fst.write(path, "clips.pt", mode="a")
+    store = fst.write(path, {"x": [clip.tolist() for clip in clips]}, mode="a")
+    assert_holds(store, {"x": clips * 3})

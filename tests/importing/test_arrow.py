@@ -5,6 +5,7 @@ import decimal
 import os
 import pickle
 import uuid
+import warnings
 from pathlib import Path
 
 import datasets
@@ -104,7 +105,10 @@ def test_arrow_types_that_are_more_than_their_cells(path):
         "words": np.array([[["a"], ["b"]], [["c"], ["d"]]]),
     }
     connection = duckdb.connect()
-    assert_holds(fst.write(path, connection.sql(query)), expected)
+    with pytest.warns(UserWarning, match="decimals in 'price'"):
+        assert_holds(fst.write(path, connection.sql(query)), expected)
+    with warnings.catch_warnings(action="error"):
+        assert_holds(fst.write("t.zarr", fst.table(connection.sql(query), text="price")), expected)
     connection.sql(query).write_parquet("a.parquet")
     assert_holds(fst.write("b.zarr", "a.parquet"), expected)
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import xarray
+import zarr
 from oracles import assert_holds
 
 import featurestore as fst
@@ -181,3 +182,39 @@ def test_a_first_line_that_is_no_header_is_explained(path):
         fst.write(path, "t.csv")
     expected = {"x": [[0.5, 2], [1.5, 3]], "word": ["ant", "bee"]}
     assert_holds(fst.write(path, fst.table("t.csv", header=False)), expected)
+
+
+@pytest.mark.parametrize("name", ["a.h5", "a.zarr"])
+def test_a_group_that_holds_only_settings(name, path):
+    root = h5py.File(name, "w") if name.endswith(".h5") else zarr.open_group(name, mode="w")
+    root["x"] = np.ones((2, 2))
+    config = root.create_group("config")
+    config.attrs["lr"] = 0.5
+    config.create_group("model").attrs["layers"] = 3
+    getattr(root, "close", bool)()
+    expected = {"config": {"lr": 0.5}, "config_model": {"layers": 3}}
+    assert dict(fst.write(path, name).attrs) == expected
+
+
+def test_what_the_source_of_a_virtual_dataset_lacks(path):
+    def virtual(name, source, rows=4):
+        layout = h5py.VirtualLayout((rows, 2), "f8")
+        layout[:4] = h5py.VirtualSource(source, "x", (4, 2))
+        with h5py.File(name, "w") as file:
+            file.create_virtual_dataset("x", layout)
+        return name
+
+    with h5py.File("part.h5", "w") as file:
+        file.create_dataset("x", (4, 2), "f8", chunks=(2, 2))[:2] = 1
+    with pytest.warns(UserWarning, match="never written"):
+        fst.write(path, virtual("b.h5", virtual("a.h5", "part.h5")))
+
+    Path("x.raw").touch()
+    with h5py.File("part.h5", "w") as file:
+        file.create_dataset("x", data=np.ones((4, 2)), external=[("x.raw", 0, 64)])
+    assert_holds(fst.write(path, "b.h5", mode="w"), {"x": np.ones((4, 2))})
+    with pytest.warns(UserWarning, match="never written"):
+        fst.write(path, virtual("c.h5", "part.h5", rows=5), mode="w")
+    os.truncate("x.raw", 24)
+    with pytest.raises(fst.SourceError, match=r"x\.raw, which is cut short"):
+        fst.write(path, "b.h5", mode="w")

@@ -17,8 +17,8 @@ _KNOWN = {
         f"is sound or video. Such files {THROUGH_A_DATASET}"
     ),
     rb"\x1f\x8b|BZh|\xfd7zXZ|\x5d\0\0|\x28\xb5\x2f\xfd|\x04\x22\x4d\x18": (
-        "is compressed as a whole. Decompress it first; or, if joblib saved it, pass the result "
-        "of joblib.load to fst.write"
+        "is compressed as a whole. Decompress it first; or pass fst.write what its own library "
+        "reads, such as pandas.read_csv(path, chunksize=10_000) or joblib.load(path)"
     ),
     rb"ARROW1|FEA1": (
         "is an Arrow or Feather file. Pass pyarrow.dataset.dataset(path, format='arrow') to "

@@ -153,13 +153,20 @@ class _Group(Entries):
 
 class _Dataset(Chunked):
     def has_unwritten_values(self) -> bool:
-        dataset = self._array
-        if not dataset.size or dataset.is_virtual or dataset.external:
-            return False
-        if dataset.chunks is None:
-            return not dataset.id.get_storage_size()
-        grid = (-(-size // own) for size, own in zip(self.shape, dataset.chunks, strict=True))
-        return bool(dataset.id.get_num_chunks() < math.prod(grid))
+        return any(map(_has_unwritten_values, _with_sources(self._array, set())))
+
+
+def _has_unwritten_values(dataset: Any) -> bool:
+    if not dataset.size or dataset.external:
+        return False
+    if dataset.is_virtual:
+        mapped = (source.vspace.get_select_npoints() for source in dataset.virtual_sources())
+        # A mapping with no end has no number of values.
+        return None not in dataset.maxshape and bool(sum(mapped) < dataset.size)
+    if dataset.chunks is None:
+        return not dataset.id.get_storage_size()
+    grid = (-(-size // own) for size, own in zip(dataset.shape, dataset.chunks, strict=True))
+    return bool(dataset.id.get_num_chunks() < math.prod(grid))
 
 
 def _attributes(node: Any) -> dict[str, Any]:
@@ -222,8 +229,8 @@ def check_readable(dataset: Any) -> None:
                 "h5py lacks. Install hdf5plugin, and import it first"
             )
     if layout.get_layout() == h5py.h5d.VIRTUAL:
-        for source in dataset.virtual_sources():
-            _check_virtual_source(dataset, source)
+        for own in _with_sources(dataset, set()):
+            _check_external_files(own)
     elif layout.get_external_count():
         _check_external_files(dataset)
     elif (total := limits.array_bytes(dataset.shape, size)) > limits.FREE_BYTES:
@@ -236,7 +243,7 @@ def check_readable(dataset: Any) -> None:
 def _check_external_files(dataset: Any) -> None:
     prefix = os.fsdecode(dataset.id.get_access_plist().get_efile_prefix())
     left = dataset.size * dataset.id.get_type().get_size()
-    for name, offset, size in dataset.external:
+    for name, offset, size in dataset.external or ():
         path, needed = os.path.join(prefix, name), min(size, left)
         left -= needed
         if needed and not os.path.exists(path):
@@ -251,31 +258,41 @@ def _check_external_files(dataset: Any) -> None:
             )
 
 
-def _check_virtual_source(dataset: Any, source: Any) -> None:
+def _with_sources(dataset: Any, seen: set[tuple[str, str]]) -> Iterator[Any]:
+    """Yield a dataset and, if it is virtual, each one that it takes values from, once."""
+    yield dataset
+    for source in dataset.virtual_sources() if dataset.is_virtual else ():
+        # A name with % is a pattern, which stands for as many sources as there are.
+        if "%" not in source.file_name + source.dset_name:
+            with _opened_source(dataset, source) as found:
+                if (key := (os.path.realpath(found.file.filename), found.name)) not in seen:
+                    seen.add(key)
+                    yield from _with_sources(found, seen)
+
+
+@contextlib.contextmanager
+def _opened_source(dataset: Any, source: Any) -> Iterator[Any]:
     import h5py
 
-    # A name with % is a pattern, which stands for as many sources as there are.
-    if "%" in source.file_name + source.dset_name:
-        return
+    taken = f"takes {dataset.name!r} from {source.dset_name!r} in {source.file_name}, which is"
     with contextlib.ExitStack() as stack:
         file = dataset.file
         if source.file_name != ".":
             path = _beside(dataset, source.file_name)
             file = path and stack.enter_context(opened(path))
         found = file.get(source.dset_name) if file else None
-        shape = found.shape if isinstance(found, h5py.Dataset) else None
-    taken = f"takes {dataset.name!r} from {source.dset_name!r} in {source.file_name}, which is"
-    if shape is None:
-        raise FileProblemError(f"{taken} missing or cannot be read. Restore it")
-    # A mapping with no end follows its source's length.
-    if None in dataset.maxshape:
-        return
-    if source.src_space.get_select_type() == h5py.h5s.SEL_ALL:
-        short = math.prod(shape) < source.vspace.get_select_npoints()
-    else:
-        short = np.greater_equal(source.src_space.get_select_bounds()[1], shape).any()
-    if short:
-        raise FileProblemError(f"{taken} too short, with the shape {shape}. Restore it")
+        if not isinstance(found, h5py.Dataset) or (shape := found.shape) is None:
+            raise FileProblemError(f"{taken} missing or cannot be read. Restore it")
+        # A mapping with no end follows its source's length.
+        if None in dataset.maxshape:
+            short = False
+        elif source.src_space.get_select_type() == h5py.h5s.SEL_ALL:
+            short = math.prod(shape) < source.vspace.get_select_npoints()
+        else:
+            short = bool(np.greater_equal(source.src_space.get_select_bounds()[1], shape).any())
+        if short:
+            raise FileProblemError(f"{taken} too short, with the shape {shape}. Restore it")
+        yield found
 
 
 def _check_linked_file(group: Any, name: str) -> None:

@@ -3,13 +3,15 @@
 import abc
 import collections
 import contextlib
+import re
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from featurestore._base.arguments import listing
 from featurestore._base.rows import Array, Batch, Rows
-from featurestore._errors import ArgumentError
+from featurestore._errors import ArgumentError, warn
 from featurestore._ingest import batching, streams
 from featurestore._ingest.base import Batches, Named, Source, batch_length
 from featurestore._ingest.formats import parquet
@@ -196,6 +198,15 @@ class StreamedTable(_ArrowTables):
         with _naming(where):
             self._stream = streams.Stream(data)
         super().__init__(where, self._stream, options, strict)
+        # In SQL, 0.5 and a sum of integers are decimals, although nobody asked for one.
+        types = {field.name: str(field.type) for field in self._stream.schema}
+        kept = [self.names[place] for place in self.kept.values() if place not in self.text]
+        if decimals := [name for name in kept if re.search(r"decimal\d+\(", types.get(name, ""))]:
+            warn(
+                f"{where} has decimals in {listing(decimals)}, which are stored as text so that no "
+                "digit is lost. Cast them to a float or an integer, or name them in text= of "
+                "fst.table."
+            )
 
     def _tables(self) -> Generator[tuple[str, ArrowTable], None, None]:
         yield self.where, self._stream

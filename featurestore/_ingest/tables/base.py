@@ -35,8 +35,8 @@ class TableOptions:
     of it, and goes into `fingerprint`.
     """
 
-    files: Mapping[str, str] = field(default_factory=dict)
-    columns: Mapping[str, str] | None = None
+    files: Mapping[str, Any] = field(default_factory=dict)
+    columns: Mapping[str, Any] | None = None
     text: tuple[str, ...] = ()
     optional: tuple[str, ...] = ()
     separator: str | None = None
