@@ -63,6 +63,7 @@ def test_a_plain_header_gets_no_warning(text):
     [
         lambda text: text,
         lambda text: text.replace(",", ";").replace(".", ","),
+        lambda text: f"```csv\n{text}```\n",
         lambda text: "sep=|\n" + text.replace(",", "|"),
         lambda text: "\ufeff\n" + text.replace("\n", ",,\r\n\r\n"),
     ],
@@ -150,8 +151,9 @@ def test_the_separator_and_the_types(text, options, oracle):
         ("a.pt 0\nb.pt 1\n", {"columns": [0, 1]}, "separator=' '"),
         ("1\n2\n3\nX\n", {}, r"text=\[0\]"),
         ("a,u,\n" * 300 + "c,w,z\n", {}, r"optional=\[2\]"),
+        ("Irises\n5.1,setosa\n7.0,virginica\n", {}, "a title"),
     ],
-    ids=["spaces", "word", "late column"],
+    ids=["spaces", "word", "late column", "title"],
 )
 def test_a_refusal_names_the_option(text, options, advice):
     Path("t.txt").write_text(text)

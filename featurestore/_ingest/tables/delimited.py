@@ -47,7 +47,9 @@ class Delimited:
         separator, wanted, quoting = options.separator, options.wanted(), options.quoting
         if hint := _EXCEL_HINT.fullmatch("".join(lines[:1])):
             separator, lines = separator or hint[1], ["\n", *lines[1:]]
-        lines = [*lines[:1], *("\n" if text.FENCE.fullmatch(own) else own for own in lines[1:])]
+        # Above a header, a fence on the first line is a title like any other.
+        kept = lines[: options.header is not False]
+        lines = kept + ["\n" if text.FENCE.fullmatch(own) else own for own in lines[len(kept) :]]
 
         def head(separator: str) -> list[Row]:
             rows: list[Row] = []
@@ -103,7 +105,11 @@ class Delimited:
                 yield line, cells if len(cells) == width else (cells + [""] * width)[:width]
 
     def _too_wide(self, line: int, cells: list[str]) -> FileProblemError:
-        width, quote = len(self.header), f"Put quotes around a cell that holds {self.separator!r}"
+        width, advice = len(self.header), f"Put quotes around a cell that holds {self.separator!r}"
+        if self.quoting is False:
+            advice = "Leave out quoting=False"
+        if not self.has_header and width == 1:
+            advice = f"If that is a title, remove it. {advice}"
         above = f"its header on line {self.first_line}" if self.has_header else "its first row"
         names = (
             f". If each line starts with its row's name, as R's write.table saves, start the "
@@ -111,8 +117,7 @@ class Delimited:
         ) * (self.has_header and line == self.first_line + 1 and len(cells) == width + 1)
         return FileProblemError(
             f"has {headers.filled(cells)} cells on line {line:,}, but {above} has {width}. "
-            f"{'Leave out quoting=False' if self.quoting is False else quote}, or name the "
-            f"separator with separator={names}"
+            f"{advice}, or name the separator with separator={names}"
         )
 
     def is_corrected(self) -> bool:
