@@ -18,7 +18,7 @@ from featurestore._plan.view import View
 from featurestore._read.blocks import Blocks, align
 from featurestore._read.rows import read
 from featurestore._read.scan import make_plan, read_blocks
-from featurestore._write.features import NamedFeatures, from_named_rows, with_names
+from featurestore._write.features import NamedFeatures, warn_of_moved_labels, with_names
 from featurestore._write.options import WriteOptions
 from featurestore._write.values import UnfitError, as_array, as_columns, as_ragged, labels_of
 
@@ -58,11 +58,9 @@ class Arrays(Source):
         for name, value in columns.items():
             # Nested lists are converted at once, so that one dtype fits every batch.
             if isinstance(value, list | tuple) and not hasattr(value[0], "nbytes"):
+                warn_of_moved_labels(name, value, ())
                 with _naming(name):
-                    rows = from_named_rows(name, value, ragged=name in options.ragged)
-                    if rows is value:
-                        rows = as_ragged(value) if name in options.ragged else as_array(value)
-                    columns[name] = rows
+                    columns[name] = as_ragged(value) if name in options.ragged else as_array(value)
         step = batch_rows(sum(map(_row_bytes, columns.values())), options.memory)
         for first in range(start, max(self.count(), 1), step):
             yield {name: _cut(value, first, first + step) for name, value in columns.items()}

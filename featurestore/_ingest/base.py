@@ -106,6 +106,9 @@ class Named(Source):
         return inner and repr((self._name, inner))
 
     def batches(self, start: int, options: WriteOptions) -> Batches:
+        # The source's own name for its column may be that of another, which is ragged.
+        if self._name not in options.ragged:
+            options = replace(options, ragged=frozenset())
         with contextlib.closing(self._source.batches(start, options)) as batches:
             for batch in batches:
                 if len(batch) != 1:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import os
 import re
 from collections.abc import Callable, Container, Generator, Iterator, Mapping, Sequence
@@ -45,8 +46,9 @@ class Metadata:
     unwritten: dict[str, str] = field(default_factory=dict)
     # Each column's `Lazy.axes` in the first file that has it.
     axes: dict[str, Mapping[str, Sequence[Any]]] = field(default_factory=dict)
-    # For each column whose axes or labels are in another order in some file, the refusal.
-    misaligned: dict[str, str] = field(default_factory=dict)
+    # The refusal of axes or labels that are in another order in some file, by column and by whether
+    # they lie along the axis that would vary if it were ragged.
+    misaligned: dict[tuple[str, bool], str] = field(default_factory=dict)
     # The warning for two columns of one file whose rows lie on each other's inner axis.
     crossed: str = ""
     # Whether a record is a Series whose index holds data.
@@ -72,7 +74,7 @@ class Metadata:
             self.agree(found, first=not index)
         if len(files.paths) > MOST_SURVEYED:
             self.agree({}, first=False)
-        self.corrected = sorted(corrected | self.misaligned.keys())
+        self.corrected = sorted(corrected | {column for column, _ in self.misaligned})
         return self
 
     def _survey(
@@ -97,14 +99,18 @@ class Metadata:
         for name, leaf in columns.items():
             if isinstance(leaf, Lazy):
                 corrected.update([name] * leaf.corrected)
-                self._compare_axes(name, axes[name], path)
+                self._compare_axes(name, axes[name], path, stack=reading.stack)
                 if leaf.has_unwritten_values():
                     self.unwritten.setdefault(name, path)
         if reading.selection == Selection():
-            for name, group in _bare_groups(record, ""):
-                if own := self.storable(group.attributes()):
-                    self.dropped.update([name] * (name in found))
-                    found[name] = own
+            groups = {n: self.storable(own.attributes()) for n, own in _bare_groups(record, "")}
+            # Many or large ones are data, and would slow every opening of the store.
+            are_few = len(json.dumps(groups)) <= _MOST_VALUES
+            for name in filter(groups.get, groups):
+                if are_few and name not in found:
+                    found[name] = groups[name]
+                else:
+                    self.dropped.add(name)
         if (only := reading.selection.only) is not None:
             found |= self.storable(_of(columns[only]))
             self._note_scale(only, found)
@@ -128,14 +134,17 @@ class Metadata:
                     "Transpose one, if they are meant to line up."
                 )
 
-    def _compare_axes(self, column: str, axes: Mapping[str, Sequence[Any]], path: str) -> None:
+    def _compare_axes(
+        self, column: str, axes: Mapping[str, Sequence[Any]], path: str, *, stack: bool
+    ) -> None:
         """xarray would align the files by name and label, and rows are joined by position."""
         first = self.axes.setdefault(column, axes)
-        pairs = [(axes[name], first[name]) for name in axes if name in first]
-        pairs += [(list(axes), list(first))] * (axes.keys() == first.keys())
-        for ours, theirs in pairs:
-            if column not in self.misaligned and _have_moved(ours, theirs):
-                self.misaligned[column] = (
+        varying = list(axes)[not stack :][:1]
+        pairs = [(axes[name], first[name], name in varying) for name in axes if name in first]
+        pairs += [(list(axes), list(first), False)] * (axes.keys() == first.keys())
+        for ours, theirs, may_vary in pairs:
+            if (column, may_vary) not in self.misaligned and _have_moved(ours, theirs):
+                self.misaligned[column, may_vary] = (
                     f"{path} has the axes or labels {listing(ours, 4)} in column {column!r}, where "
                     f"{self.origin} has {listing(theirs, 4)}, so their values would not line up. "
                     "Align them first, as xarray.concat and anndata.concat do, or pass each file's "
@@ -169,8 +178,8 @@ class Metadata:
 
     def check_axes(self, ragged: Container[str]) -> None:
         """The labels along a ragged axis need not line up."""
-        for column, problem in self.misaligned.items():
-            if column not in ragged:
+        for (column, may_vary), problem in self.misaligned.items():
+            if not (may_vary and column in ragged):
                 raise MismatchError(problem)
 
     def warn(self) -> None:

@@ -29,7 +29,7 @@ from featurestore._plan.budget import appender_memory, source_batch_bytes
 from featurestore._storage.base import Storage
 from featurestore._write.appender import Appender
 from featurestore._write.claim import Claim
-from featurestore._write.features import aligned, from_named_rows
+from featurestore._write.features import aligned, warn_of_moved_labels
 from featurestore._write.options import WriteOptions
 from featurestore._write.values import (
     SparseRows,
@@ -53,6 +53,8 @@ class _Column:
     values: Appender
     offsets: Appender | None
     precision: Precision
+    # The labels of the first row that had any.
+    labels: Sequence[str] = ()
 
     @property
     def spec(self) -> ColumnSpec:
@@ -69,12 +71,15 @@ class _Column:
         return not self.values.length and self.values.compression is not None
 
     def map(self, step: Callable[[Appender], Appender]) -> "_Column":
-        return _Column(step(self.values), self.offsets and step(self.offsets), self.precision)
+        return replace(self, values=step(self.values), offsets=self.offsets and step(self.offsets))
 
     def extended(self, rows: Rows, given: Any = None) -> "_Column":
         """`given` is what the rows were made from, which may name their features."""
         spec, values, offsets = self.values.spec, self.values, self.offsets
-        if type(given) is not np.ndarray and len(rows):
+        labels = self.labels
+        if isinstance(given, list | tuple):
+            labels = warn_of_moved_labels(spec.name, given, labels or spec.feature_names())
+        elif isinstance(rows, np.ndarray) and rows is not given and len(rows):
             spec, rows = aligned(spec, given, rows)
             values = values if spec is values.spec else replace(values, spec=spec)
         items = rows.values if isinstance(rows, Ragged) else rows
@@ -84,7 +89,7 @@ class _Column:
             values = values.extended(items, to_stored, text_bytes(spec, items))
         if isinstance(rows, Ragged) and offsets is not None:
             offsets = offsets.extended(rows.bounds[1:] + self.values.length, np.ascontiguousarray)
-        return _Column(values, offsets, self.precision)
+        return _Column(values, offsets, self.precision, labels)
 
 
 @dataclass(frozen=True)
@@ -173,11 +178,8 @@ class Columns:
         name = ""
         try:
             given: dict[str, Rows | SparseRows] = {}
-            named = {}
-            for name, own in batch.items():
-                ragged = self._is_ragged(name, own)
-                named[name] = value = from_named_rows(name, own, ragged=ragged)
-                if ragged:
+            for name, value in batch.items():
+                if self._is_ragged(name, value):
                     given[name] = as_ragged(value)
                 else:
                     given[name] = as_sparse(value) or as_array(value)
@@ -188,7 +190,7 @@ class Columns:
                 for rows in whole.dense_batches(size) if isinstance(whole, SparseRows) else [whole]:
                     if name not in columns or (len(rows) and columns[name].is_undecided):
                         columns[name] = self._defined(name, rows, len(given))
-                    columns[name] = columns[name].extended(rows, named[name])
+                    columns[name] = columns[name].extended(rows, batch[name])
         except UnfitError as error:
             raise SchemaError(
                 f"{self.location}: column {name!r} {error}. Nothing was {self.verb}. {error.advice}"

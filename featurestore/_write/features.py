@@ -7,20 +7,20 @@ from typing import Any
 
 from featurestore._base.arguments import listing
 from featurestore._base.optional import is_instance
-from featurestore._base.rows import Array, Batch, Ragged, Rows
+from featurestore._base.rows import Array, Batch, dense
 from featurestore._errors import warn
 from featurestore._format.schema import FEATURES_KEY, ArraySpec
-from featurestore._write.values import UnfitError, as_array, as_ragged, labels_of
+from featurestore._write.values import UnfitError, labels_of
+
+_WITH_LABELS = ("pandas", "polars", "pyarrow", "xarray")
 
 
 @dataclass(frozen=True)
 class NamedFeatures:
-    """An array that keeps the names along its last axis when its rows are sliced."""
+    """A matrix that keeps the names of its columns when its rows are sliced."""
 
     values: Array
     names: Sequence[Any]
-    # Whether other names are a fault. Vectors may each have their own, as a top ten does.
-    strict: bool = True
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -41,27 +41,15 @@ class NamedFeatures:
         return self.values if dtype is None else self.values.astype(dtype)
 
 
-@dataclass(frozen=True)
-class NamedRagged(Ragged):
-    """The same for ragged rows, whose features lie on the last axis."""
-
-    names: Sequence[Any]
-
-    def __getitem__(self, key: Any) -> "NamedRagged":
-        found = super().__getitem__(key)
-        return NamedRagged(found.values, found.bounds, self.names)
-
-
-def aligned(spec: ArraySpec, value: Any, rows: Rows) -> tuple[ArraySpec, Rows]:
+def aligned(spec: ArraySpec, value: Any, rows: Array) -> tuple[ArraySpec, Array]:
     """Return a table's rows with their features in the array's order, which the first table sets.
 
     `rows` are the values of `value`. Anything without names goes by position.
     """
-    items = rows.values if isinstance(rows, Ragged) else rows
-    if not (names := feature_names(value, rows)) or items.shape[1:] != spec.row_shape:
+    if not (names := feature_names(value)) or rows.shape[1:] != spec.row_shape:
         return spec, rows
     if stored := spec.feature_names():
-        return spec, reordered(spec.name, value, rows, stored)
+        return spec, reordered(spec.name, rows, names, stored)
     record = json.loads(spec.provenance or "{}")
     record[FEATURES_KEY] = len(names) if names == list(map(str, range(len(names)))) else names
     return replace(spec, provenance=json.dumps(record)), rows
@@ -69,69 +57,26 @@ def aligned(spec: ArraySpec, value: Any, rows: Rows) -> tuple[ArraySpec, Rows]:
 
 def with_names(batch: Batch, features: Mapping[str, Sequence[str]]) -> dict[str, Any]:
     """Return a batch in which these columns say which features they hold."""
-    return {**batch, **{name: _named(batch[name], own) for name, own in features.items()}}
+    named = {name: NamedFeatures(dense(batch[name]), own) for name, own in features.items()}
+    return {**batch, **named}
 
 
-def _named(rows: Rows, names: Sequence[str], *, strict: bool = True) -> Any:
-    if isinstance(rows, Ragged):
-        return NamedRagged(rows.values, rows.bounds, names)
-    return NamedFeatures(rows, names, strict)
-
-
-def from_named_rows(column: str, value: Any, *, ragged: bool) -> Any:
-    """Return a list whose rows name their features as a named batch, and other values as given.
-
-    Such rows are a DataFrame for each clip, or a Series for each sample.
-    """
-    if not (isinstance(value, list | tuple) and value and (names := _names_in_row(value[0]))):
-        return value
-    # The labels of a ragged vector lie along the axis that varies.
-    if not (strict := len(value[0].shape) > 1) and ragged:
-        return value
-    rows, is_uniform = list(value), True
-    for place, row in enumerate(value):
-        if (own := _names_in_row(row)) != names and len(own) == len(names):
-            is_uniform &= set(own) == set(names)
-            array = as_array(row)
-            rows[place] = reordered(column, NamedFeatures(array, own, strict), array, names)
-    found = as_ragged(rows) if ragged else as_array(rows)
-    return _named(found, names, strict=strict) if is_uniform else found
-
-
-def _names_in_row(row: Any) -> list[str]:
-    """Only text counts. Numbers and dates along a row are likelier times than features."""
-    labels = labels_of(row) or []
-    if is_instance(row, "pandas", "Series"):
-        labels = row.index.tolist()
-    elif is_instance(row, "xarray", "DataArray") and row.ndim:
-        labels = list(row.indexes.get(row.dims[-1], ()))
-    are_names = all(isinstance(own, str) for own in labels) and len(set(labels)) == len(labels)
-    return labels if are_names else []
-
-
-def feature_names(value: Any, rows: Rows) -> list[str]:
+def feature_names(value: Any) -> list[str]:
     """Return the names of a table's features, or none if they do not tell its features apart."""
-    labels = value.names if isinstance(value, NamedFeatures | NamedRagged) else labels_of(value)
+    labels = value.names if isinstance(value, NamedFeatures) else labels_of(value)
     if is_instance(value, "xarray", "DataArray") and value.ndim == 2:
         labels = list(value.indexes.get(value.dims[1], ()))
     names = list(map(str, labels or ()))
-    # In a ragged column, each row of a plain table is a sequence.
-    are_features = isinstance(rows, Ragged) == isinstance(value, NamedRagged)
-    return names if are_features and len(set(names)) == len(names) else []
+    return names if len(set(names)) == len(names) else []
 
 
-def reordered(column: str, value: Any, rows: Rows, stored: list[str]) -> Rows:
-    """Return the rows of a value that names its features, in the order of the `stored` names."""
-    if (names := feature_names(value, rows)) == stored:
+def reordered(column: str, rows: Array, names: list[str], stored: list[str]) -> Array:
+    """Return rows whose features have these `names` in the order of the `stored` names."""
+    if names == stored:
         return rows
     places = {name: place for place, name in enumerate(names)}
     if not (missing := [name for name in stored if name not in places]):
-        order = [places[name] for name in stored]
-        if isinstance(rows, Ragged):
-            return Ragged(rows.values[..., order], rows.bounds)
-        return rows[..., order]
-    if isinstance(value, NamedFeatures) and not value.strict:
-        return rows
+        return rows[:, [places[name] for name in stored]]
     problem = f"has the features {listing(missing, 3)}, which this batch lacks"
     if any(places.get(name, place) != place for place, name in enumerate(stored)):
         raise UnfitError(
@@ -143,3 +88,33 @@ def reordered(column: str, value: Any, rows: Rows, stored: list[str]) -> Rows:
         ".to_numpy() if that is meant."
     )
     return rows
+
+
+def warn_of_moved_labels(column: str, value: Any, earlier: Sequence[str]) -> Sequence[str]:
+    """Warn if the rows in a list have the `earlier` rows' labels in another order.
+
+    Return the labels to compare later rows with. Such rows are not aligned, since their order may
+    be meant, as it is in ranked scores or in a matrix with the same labels on both axes.
+    """
+    kinds = set(map(type, value)) if isinstance(value, list | tuple) else ()
+    if not any(kind.__module__.startswith(_WITH_LABELS) for kind in kinds):
+        return earlier
+    for labels in filter(None, map(_text_labels, value)):
+        if labels != (earlier := earlier or labels) and set(labels) == set(earlier):
+            warn(
+                f"Column {column!r} has a row whose labels are those of earlier rows, "
+                f"{listing(earlier, 4)}, in another order. Its values are stored by position. Give "
+                "all rows one order, or pass .to_numpy() of each if that is meant."
+            )
+            break
+    return earlier
+
+
+def _text_labels(row: Any) -> list[str]:
+    """Return those on a row's last axis. Numbers and dates are likelier times than features."""
+    labels = labels_of(row) or []
+    if is_instance(row, "pandas", "Series"):
+        labels = row.index.tolist()
+    elif is_instance(row, "xarray", "DataArray") and row.ndim:
+        labels = list(row.indexes.get(row.dims[-1], ()))
+    return labels if labels and isinstance(labels[0], str) else []

@@ -187,29 +187,30 @@ ROWS = {
 }
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize(
-    ("kind", "ragged"), [*((kind, ()) for kind in ROWS), ("DataFrame", "x"), ("DataArray", "x")]
-)
-def test_rows_that_name_their_own_features(kind, ragged, rng, path):
-    frames = [
-        pd.DataFrame(rng.random((n if ragged else 2, 3)), columns=list(order))
-        for n, order in enumerate(["abc", "cab", "bca", "acb"], 1)
-    ]
+@pytest.mark.parametrize("kind", ROWS)
+def test_rows_whose_own_labels_have_moved(kind, rng, path):
+    frames = [pd.DataFrame(rng.random((2, 3)), columns=list(own)) for own in ("abc", "abc", "cab")]
     rows = list(map(ROWS[kind], frames))
-    expected = [np.asarray(ROWS[kind](frame[list("abc")])) for frame in frames]
-    expected = {"x": expected if ragged else np.array(expected)}
-    assert_holds(fst.write(path, {"x": rows}, ragged=ragged), expected)
+    expected = {"x": np.array(list(map(np.asarray, rows)))}
+    with warnings.catch_warnings(action="error"):
+        fst.write(path, {"x": rows[:2]})
+    for data, shuffle in (
+        ({"x": rows}, False),
+        (({"x": [row]} for row in rows), False),
+        (({"x": [row]} for row in rows), True),
+    ):
+        with pytest.warns(UserWarning, match="'a', 'b', 'c', in another order"):
+            store = fst.write(path, data, mode="w", shuffle=shuffle)
+        assert sorted(store["x"][:].tolist()) == sorted(expected["x"].tolist())
 
-    with fst.writer("rows.zarr", ragged=ragged) as writer:
-        for row in rows[:2]:
-            writer.append({"x": [row]})
-    fst.write("copy.zarr", fst.open("rows.zarr"))
-    assert_holds(fst.write("copy.zarr", {"x": rows[2:]}, mode="a"), expected)
 
-    batches = ({"x": [row], "n": [n]} for n, row in enumerate(rows))
-    shuffled = fst.write("shuffled.zarr", batches, ragged=ragged, shuffle=True, seed=0)
-    assert_holds(shuffled.take(np.argsort(shuffled["n"][:])).select("x"), expected)
+def test_labels_that_have_moved_since_a_table_or_after_an_empty_row(path):
+    frame = pd.DataFrame({"a": [1.0], "b": [2.0]})
+    fst.write(path, {"x": frame})
+    with pytest.warns(UserWarning, match="in another order"):
+        fst.write(path, {"x": [frame[["b", "a"]].iloc[0]]}, mode="a")
+    with pytest.warns(UserWarning, match="in another order"):
+        fst.write("b.zarr", {"x": [[], frame, frame[["b", "a"]]]}, ragged="x")
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
@@ -218,15 +219,25 @@ def test_labels_along_a_row_that_name_no_features(path):
     for first, second in (([0, 1], [1, 0]), (["cat", "dog"], ["dog", "cow"])):
         rows = [pd.Series(values[0], first), pd.Series(values[1], second)]
         assert_holds(fst.write(path, {"x": rows}, mode="w"), {"x": values})
-        assert_holds(fst.write(path, ({"x": [row]} for row in rows), mode="w"), {"x": values})
-    rows = [pd.Series(values[0], ["a", "b"]), pd.Series(values[1], ["b", "a"])]
-    assert_holds(fst.write(path, {"x": rows}, mode="w", ragged="x"), {"x": list(values)})
 
 
-def test_clips_whose_features_have_partly_moved(path):
-    clips = [pd.DataFrame({"a": [1], "b": [2]}), pd.DataFrame({"b": [2], "c": [3]})]
-    with pytest.raises(fst.SchemaError, match="in another order"):
-        fst.write(path, {"x": clips}, ragged="x")
+def test_only_the_labels_along_a_ragged_axis_may_move(path):
+    def save(name, steps, features):
+        labels = {"step": list(steps), "f": list(features)}
+        array = xarray.DataArray(np.ones((1, 2, 2)), labels, ("n", "step", "f"))
+        SAVERS[".nc"](array, name)
+        return name
+
+    first = save("a.nc", "uv", "ab")
+    assert len(fst.write(path, [first, save("b.nc", "vu", "ab")], ragged="x")) == 2
+    with pytest.raises(fst.SourceError, match="would not line up"):
+        fst.write(path, [first, save("c.nc", "uv", "ba")], mode="a")
+
+
+def test_a_file_whose_own_column_has_a_ragged_ones_name(clips, x, path):
+    np.savetxt("y.txt", x[:10, 0])
+    store = fst.write(path, {"x": clips, "y": "y.txt"}, ragged="x")
+    assert_holds(store, {"x": clips, "y": x[:10, 0].astype(float)})
 
 
 @pytest.mark.parametrize("suffix", SAVERS)

@@ -196,6 +196,19 @@ def test_a_group_that_holds_only_settings(name, path):
     assert dict(fst.write(path, name).attrs) == expected
 
 
+def test_groups_whose_attributes_are_too_many_or_have_a_name_that_is_taken(path):
+    with h5py.File("a.h5", "w") as file:
+        file["x"], file.attrs["config"] = [1, 2], "v1"
+        file.create_group("config").attrs["lr"] = 0.5
+    with pytest.warns(UserWarning, match="'config' of .* not stored"):
+        assert dict(fst.write(path, "a.h5").attrs) == {"config": "v1"}
+    with h5py.File("a.h5", "a") as file:
+        for epoch in range(9):
+            file.create_group(f"log{epoch}").attrs["loss"] = np.ones(5000)
+    with pytest.warns(UserWarning, match="'log0'.* not stored"):
+        assert dict(fst.write(path, "a.h5", mode="w").attrs) == {"config": "v1"}
+
+
 def test_what_the_source_of_a_virtual_dataset_lacks(path):
     def virtual(name, source, rows=4):
         layout = h5py.VirtualLayout((rows, 2), "f8")
@@ -208,6 +221,12 @@ def test_what_the_source_of_a_virtual_dataset_lacks(path):
         file.create_dataset("x", (4, 2), "f8", chunks=(2, 2))[:2] = 1
     with pytest.warns(UserWarning, match="never written"):
         fst.write(path, virtual("b.h5", virtual("a.h5", "part.h5")))
+
+    layout = h5py.VirtualLayout((2, 2), "f8")
+    layout[:] = h5py.VirtualSource("part.h5", "x", (4, 2))[:2]
+    with h5py.File("written.h5", "w") as file:
+        file.create_virtual_dataset("x", layout)
+    assert_holds(fst.write(path, "written.h5", mode="w"), {"x": np.ones((2, 2))})
 
     Path("x.raw").touch()
     with h5py.File("part.h5", "w") as file:

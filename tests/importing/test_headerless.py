@@ -167,6 +167,8 @@ def test_vectors_keep_their_padded_ids_and_take_options_in_any_case():
     assert_holds(quietly("t.txt"), expected)
     source = fst.table("t.txt", header=False, columns={"x": "X", "word": "Word"})
     assert_holds(quietly(source), expected)
+    Path("t.txt").write_text("09 0.5\n10 1.5\n")
+    assert_holds(quietly("t.txt"), {"x": [[9, 0.5], [10, 1.5]]})
     np.savetxt("t.txt", [[7, 8], [100, 9]], "%03d")
     assert_holds(quietly("t.txt"), {"x": [[7, 8], [100, 9]]})
 
@@ -175,6 +177,8 @@ def test_headers_that_are_no_rows():
     Path("t.csv").write_text(",Sales,Sales\ncountry,2019,2020\na,1,2\nb,3,4\n")
     source = fst.table("t.csv", columns=["2019", "2020"])
     assert_holds(quietly(source), {"2019": [1, 3], "2020": [2, 4]})
+    Path("t.csv").write_text("2021,12\nid,400,410\na,1,2\nb,3,4\n")
+    assert_holds(quietly(fst.table("t.csv", columns=["400"])), {"400": [1, 3]})
     Path("t.tsv").write_text("#id\tPC1\tPC2\t\na\t1.5\t2.5\t\nb\t3.5\t4.5\t\n")
     assert_holds(quietly("t.tsv"), by_pandas("t.tsv", header=0, usecols=range(3)))
 

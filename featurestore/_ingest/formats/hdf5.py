@@ -153,7 +153,7 @@ class _Group(Entries):
 
 class _Dataset(Chunked):
     def has_unwritten_values(self) -> bool:
-        return any(map(_has_unwritten_values, _with_sources(self._array, set())))
+        return any(map(_has_unwritten_values, _with_sources(self._array, set(), whole=True)))
 
 
 def _has_unwritten_values(dataset: Any) -> bool:
@@ -258,16 +258,22 @@ def _check_external_files(dataset: Any) -> None:
             )
 
 
-def _with_sources(dataset: Any, seen: set[tuple[str, str]]) -> Iterator[Any]:
-    """Yield a dataset and, if it is virtual, each one that it takes values from, once."""
+def _with_sources(
+    dataset: Any, seen: set[tuple[str, str]], *, whole: bool = False
+) -> Iterator[Any]:
+    """Yield a dataset and, once each, those that it takes values from, or if `whole` all values."""
     yield dataset
     for source in dataset.virtual_sources() if dataset.is_virtual else ():
         # A name with % is a pattern, which stands for as many sources as there are.
         if "%" not in source.file_name + source.dset_name:
             with _opened_source(dataset, source) as found:
-                if (key := (os.path.realpath(found.file.filename), found.name)) not in seen:
+                key = os.path.realpath(found.file.filename), found.name
+                is_part = (
+                    None in dataset.maxshape or source.vspace.get_select_npoints() < found.size
+                )
+                if key not in seen and not (whole and is_part):
                     seen.add(key)
-                    yield from _with_sources(found, seen)
+                    yield from _with_sources(found, seen, whole=whole)
 
 
 @contextlib.contextmanager

@@ -20,7 +20,8 @@ NOT_WHOLE = re.compile(r"[.eEnN]")
 _COUNTS = re.compile(r" *([0-9]+) +([0-9]+)\s*")
 # Words may hold any other kind of space.
 _FIELD = re.compile(r"[^ \t\r\n]+")
-_PADDED = re.compile(r"0[0-9]+$")
+# Two digits are likelier a month or an hour.
+_PADDED = re.compile(r"0[0-9]{2,}$")
 _QUOTED = re.compile(r'^"(.*)"$')
 _STARTS_QUOTED = re.compile(r'"(?:[^"]|"")*+"[,;\t]')
 _SPACES = " "

@@ -64,13 +64,13 @@ def could_be_a_row(header: list[str], below: Sequence[list[str]]) -> bool:
 def find_header(rows: Sequence[Row], options: TableOptions) -> Row:
     """The header is the first row that is as wide as the table. Any above it are titles."""
     wanted = options.wanted()
+    width = collections.Counter(filled(cells) for _, cells in rows).most_common(1)[0][0]
     for line, cells in rows:
         if _names_all(cells, wanted):
             return line, cells
         # Any row of numbers may have those that stand for the columns of a table with no header.
-        if len(cells) > 1 and _are_numbers(cells) and wanted and _are_numbers(wanted):
+        if filled(cells) >= max(width, 2) and _are_numbers(cells) and _are_numbers(wanted):
             break
-    width = collections.Counter(filled(cells) for _, cells in rows).most_common(1)[0][0]
     place = next(i for i, (_, cells) in enumerate(rows) if filled(cells) >= width)
     line, cells = rows[place]
     # A row of several cells right above may be the header, with too few names.
