@@ -261,7 +261,10 @@ def _check_external_files(dataset: Any) -> None:
 def _with_sources(
     dataset: Any, seen: set[tuple[str, str]], *, whole: bool = False
 ) -> Iterator[Any]:
-    """Yield a dataset and, once each, those that it takes values from, or if `whole` all values."""
+    """Yield a dataset and, if it is virtual, each one that it takes values from, once.
+
+    With `whole`, those of which it takes only a part are left out.
+    """
     yield dataset
     for source in dataset.virtual_sources() if dataset.is_virtual else ():
         # A name with % is a pattern, which stands for as many sources as there are.
