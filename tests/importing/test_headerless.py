@@ -96,6 +96,12 @@ def test_a_matrix_with_its_labels_in_a_column(rng):
     assert_holds(fst.open("c.zarr"), expected)
 
 
+def test_a_first_row_with_many_zeros_is_no_header():
+    Path("t.csv").write_text("9,0,0,5\n2,0,7,0\n")
+    with pytest.raises(fst.SourceError, match="header=False"):
+        quietly(fst.table("t.csv", columns={"y": 0}, gather={"x": "*"}))
+
+
 def test_a_list_of_files_with_their_labels(x):
     for row in range(3):
         np.save(f"{row}.npy", x[row])

@@ -66,10 +66,14 @@ def find_header(rows: Sequence[Row], options: TableOptions) -> Row:
     wanted = options.wanted()
     width = collections.Counter(filled(cells) for _, cells in rows).most_common(1)[0][0]
     for line, cells in rows:
-        if _names_all(cells, wanted):
-            return line, cells
         # Any row of numbers may have those that stand for the columns of a table with no header.
-        if filled(cells) >= max(width, 2) and _are_numbers(cells) and _are_numbers(wanted):
+        is_doubtful = (
+            filled(cells) >= max(width, 2) and _are_numbers(cells) and _are_numbers(wanted)
+        )
+        is_row = is_doubtful and cells.count(str(wanted[0])) > 1
+        if _names_all(cells, wanted) and not is_row:
+            return line, cells
+        if is_doubtful:
             break
     place = next(i for i, (_, cells) in enumerate(rows) if filled(cells) >= width)
     line, cells = rows[place]
