@@ -75,24 +75,25 @@ class _Threads:
     """Threads that Ctrl-C cannot orphan, provided that `join` is called in a `finally`."""
 
     def __init__(self) -> None:
-        self._started: list[tuple[threading.Thread, threading.Lock]] = []
+        self._started: list[tuple[threading.Thread, threading.Lock, _Stop]] = []
         self._process = os.getpid()
 
     def start(self, target: Callable[[], None], count: int = 1) -> None:
-        def run(running: threading.Lock) -> None:
+        def run(running: threading.Lock, ended: _Stop) -> None:
             try:
                 target()
             finally:
+                ended.is_set = True
                 running.release()
 
         with defer_interrupts():
             for _ in range(count):
                 (running := threading.Lock()).acquire()
                 thread = threading.Thread(
-                    target=run, args=(running,), name="featurestore", daemon=True
+                    target=run, args=(running, ended := _Stop()), name="featurestore", daemon=True
                 )
                 thread.start()
-                self._started.append((thread, running))
+                self._started.append((thread, running, ended))
 
     def check_process(self) -> None:
         if self._process != os.getpid():
@@ -114,11 +115,14 @@ class _Threads:
             raise
 
     def _wait(self) -> None:
-        for thread, running in self._started:
+        for thread, running, ended in self._started:
             if thread is not threading.current_thread():
-                # An interrupted `Thread.join` takes its thread for ended, up to Python 3.12.
-                with running:
-                    thread.join()
+                # An interrupted `Thread.join` takes its thread for ended, up to Python 3.12. The
+                # flag comes first, in case an earlier wait was interrupted while it held the lock.
+                if not ended.is_set:
+                    with running:
+                        pass
+                thread.join()
 
 
 def check_stopped() -> None:

@@ -1,6 +1,8 @@
 """Appends that encode on several threads."""
 
+import contextlib
 import errno
+import itertools
 import os
 import signal
 import threading
@@ -10,8 +12,10 @@ import tracemalloc
 import numpy as np
 import pytest
 from oracles import assert_same, our_threads, wait_until
+from safety import faults
 
 import featurestore as fst
+from featurestore._base import threads
 from featurestore._format import schema
 from featurestore._format.codecs import Codec
 from featurestore._storage import files
@@ -103,3 +107,19 @@ def test_a_large_batch_is_encoded_within_the_budget(path, rng, monkeypatch, make
         finally:
             tracemalloc.stop()
     assert np.array_equal(fst.open(path)["x"][:], x)
+
+
+@pytest.mark.timeout(60)
+def test_ctrl_c_at_every_line_of_the_wait_for_a_thread():
+    def interrupt():
+        raise KeyboardInterrupt
+
+    for line in itertools.count(1):
+        background = threads.Background()
+        background.start(lambda: time.sleep(0.01))
+        with contextlib.suppress(KeyboardInterrupt), faults.at_line(line, interrupt) as lines:
+            background.join()
+        background.join()
+        assert not our_threads()
+        if lines[0] < line:
+            break
