@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import linecache
 import os
 import random
 import secrets
@@ -102,7 +103,9 @@ def at_line(number, action):
     def trace(frame, event, argument):
         if event == "call":
             return trace if frame.f_code.co_filename.startswith(package) else None
-        if event == "line":
+        # `with lock:` is traced again just before the release, where Python handles no signal.
+        text = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0).strip()
+        if event == "line" and text not in ("with lock:", "with self._lock:"):
             count[0] += 1
             if count[0] == number:
                 action()
