@@ -4,6 +4,7 @@ import os
 import threading
 import time
 import tracemalloc
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -118,3 +119,9 @@ def wait_until(condition, seconds=30):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
+
+
+def quietly(source):
+    """Write to `t.zarr`, and fail on any warning."""
+    with warnings.catch_warnings(action="error"):
+        return fst.write("t.zarr", source, mode="w")

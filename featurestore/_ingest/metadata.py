@@ -103,14 +103,7 @@ class Metadata:
                 if leaf.has_unwritten_values():
                     self.unwritten.setdefault(name, path)
         if reading.selection == Selection():
-            groups = {n: self.storable(own.attributes()) for n, own in _bare_groups(record, "")}
-            # Many or large ones are data, and would slow every opening of the store.
-            are_few = len(json.dumps(groups)) <= _MOST_VALUES
-            for name in filter(groups.get, groups):
-                if are_few and name not in found:
-                    found[name] = groups[name]
-                else:
-                    self.dropped.add(name)
+            found |= self._of_bare_groups(record, columns, taken=found)
         if (only := reading.selection.only) is not None:
             found |= self.storable(_of(columns[only]))
             self._note_scale(only, found)
@@ -122,6 +115,19 @@ class Metadata:
                     self.dropped.update([name] * (name in found))
                     found[name] = own
         return found
+
+    def _of_bare_groups(
+        self, record: Any, columns: Container[str], taken: Container[str]
+    ) -> dict[str, Any]:
+        # Looking for groups opens each array again, which a file of only columns is spared.
+        if not isinstance(record, Entries) or all(name in columns for name in record):
+            return {}
+        groups = {name: self.storable(own.attributes()) for name, own in _bare_groups(record, "")}
+        # Many or large ones are data, and would slow every opening of the store.
+        are_few = len(json.dumps(groups)) <= _MOST_VALUES
+        kept = {name: own for name, own in groups.items() if own and are_few and name not in taken}
+        self.dropped.update(name for name, own in groups.items() if own and name not in kept)
+        return kept
 
     def _compare_rows(self, axes: Mapping[str, Sequence[str]], path: str) -> None:
         """xarray would line up two columns by their axes' names, and rows lie on the first."""
@@ -139,7 +145,7 @@ class Metadata:
     ) -> None:
         """xarray would align the files by name and label, and rows are joined by position."""
         first = self.axes.setdefault(column, axes)
-        varying = list(axes)[not stack :][:1]
+        varying = list(axes)[:1] if stack else list(axes)[1:2]
         pairs = [(axes[name], first[name], name in varying) for name in axes if name in first]
         pairs += [(list(axes), list(first), False)] * (axes.keys() == first.keys())
         for ours, theirs, may_vary in pairs:

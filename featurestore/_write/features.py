@@ -65,9 +65,14 @@ def feature_names(value: Any) -> list[str]:
     """Return the names of a table's features, or none if they do not tell its features apart."""
     labels = value.names if isinstance(value, NamedFeatures) else labels_of(value)
     if is_instance(value, "xarray", "DataArray") and value.ndim == 2:
-        labels = list(value.indexes.get(value.dims[1], ()))
+        labels = _last_index(value)
     names = list(map(str, labels or ()))
     return names if len(set(names)) == len(names) else []
+
+
+def _last_index(array: Any) -> list[Any]:
+    """Return the labels along a DataArray's last axis."""
+    return list(array.indexes.get(array.dims[-1], ()))
 
 
 def reordered(column: str, rows: Array, names: list[str], stored: list[str]) -> Array:
@@ -116,5 +121,5 @@ def _text_labels(row: Any) -> list[str]:
     if is_instance(row, "pandas", "Series"):
         labels = row.index.tolist()
     elif is_instance(row, "xarray", "DataArray") and row.ndim:
-        labels = list(row.indexes.get(row.dims[-1], ()))
+        labels = _last_index(row)
     return labels if labels and isinstance(labels[0], str) else []

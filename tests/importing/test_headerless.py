@@ -1,13 +1,12 @@
 """Tables of text with no header. The oracle is pandas, with `header=None`."""
 
-import warnings
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 from click.testing import CliRunner
-from oracles import assert_holds
+from oracles import assert_holds, quietly
 
 import featurestore as fst
 from featurestore._cli import main
@@ -20,11 +19,6 @@ TABLES = {
     "paths.csv": "3f.pt,cat\nx7c.pt,dog\n00.pt,dog\n",
     "sentences.tsv": "spam\tYou have won a big prize\nham\tSee you at the station\n",
 }
-
-
-def quietly(source):
-    with warnings.catch_warnings(action="error"):
-        return fst.write("t.zarr", source, mode="w")
 
 
 def by_pandas(name, **options):

@@ -1,23 +1,17 @@
 """Lines and cells of a text file that look like clutter, and may be data."""
 
-import warnings
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from oracles import assert_holds
+from oracles import assert_holds, quietly
 
 import featurestore as fst
 from featurestore._ingest.resolve import resolve
 
 NAN = np.nan
-
-
-def quietly(source):
-    with warnings.catch_warnings(action="error"):
-        return fst.write("t.zarr", source, mode="w")
 
 
 @pytest.mark.parametrize("kind", ["one-hot", "sorted one-hot", "ranks"])

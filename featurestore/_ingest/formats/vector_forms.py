@@ -112,14 +112,14 @@ def _is_vector(fields: Sequence[str]) -> bool:
 def find_form(
     path: str,
     head: Sequence[str],
-    header: bool | None = None,
     given: str | None = None,
     *,
+    headerless: bool = False,
     gaps: bool = False,
 ) -> Form | None:
     """Return the form of a file of vectors, or None if these first lines are a table's.
 
-    `header`, `gaps` and `given`, the possible separators, are what the user has said of the file.
+    The other arguments are what the user has said of the file. `given` has its possible separators.
     """
     lines = [line for line in head if line.strip()]
     if not lines:
@@ -149,7 +149,7 @@ def find_form(
         words = _start_with_words(vectors)
         is_cut_wrongly = separator == "," and all(re.search("[;\t]", own[0]) for own in vectors)
         # A name and one number are likelier an id and its label.
-        if is_cut_wrongly or (words and size <= 1 + (header is False)):
+        if is_cut_wrongly or (words and size <= (2 if headerless else 1)):
             return None
         above = lines[: lines.index(data[titles])]
         while above and _is_no_title(_fields(above[-1], separator), size, words=words):
@@ -158,7 +158,7 @@ def find_form(
         if separator == _SPACES:
             # "#" may be the first word.
             form = replace(form, above=0)
-        if header is False:
+        if headerless:
             return form
         if separator == _SPACES:
             return None if given and not _is_vector(first) else _spaced(form, path, first, vectors)

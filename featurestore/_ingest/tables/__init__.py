@@ -69,7 +69,7 @@ def _from_text(path: str, head: list[str], options: TableOptions) -> Table:
     is_table = options.header or options.gather or options.files or named - {"x", "word"}
     if headerless or not is_table:
         separators = options.separator or (";\t " if options.decimal == "," else None)
-        form = vector_forms.find_form(path, head, options.header, separators, gaps=gaps)
+        form = vector_forms.find_form(path, head, separators, headerless=headerless, gaps=gaps)
         if form and not is_table:
             return VectorTable(path, replace(form, quoting=options.quoting is not False), options)
         if form:

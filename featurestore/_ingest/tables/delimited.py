@@ -48,7 +48,7 @@ class Delimited:
         if hint := _EXCEL_HINT.fullmatch("".join(lines[:1])):
             separator, lines = separator or hint[1], ["\n", *lines[1:]]
         # Above a header, a fence on the first line is a title like any other.
-        kept = lines[: options.header is not False]
+        kept = [] if options.header is False else lines[:1]
         lines = kept + ["\n" if text.FENCE.fullmatch(own) else own for own in lines[len(kept) :]]
 
         def head(separator: str) -> list[Row]:

@@ -65,11 +65,10 @@ def find_header(rows: Sequence[Row], options: TableOptions) -> Row:
     """The header is the first row that is as wide as the table. Any above it are titles."""
     wanted = options.wanted()
     width = collections.Counter(filled(cells) for _, cells in rows).most_common(1)[0][0]
+    by_number = _are_numbers(wanted)
     for line, cells in rows:
         # Any row of numbers may have those that stand for the columns of a table with no header.
-        is_doubtful = (
-            filled(cells) >= max(width, 2) and _are_numbers(cells) and _are_numbers(wanted)
-        )
+        is_doubtful = by_number and filled(cells) >= max(width, 2) and _are_numbers(cells)
         is_row = is_doubtful and cells.count(str(wanted[0])) > 1
         if _names_all(cells, wanted) and not is_row:
             return line, cells
