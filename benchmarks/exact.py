@@ -29,7 +29,7 @@ from sklearn.preprocessing import StandardScaler
 
 import featurestore as fst
 import featurestore.sklearn
-from featurestore._training.data import ColumnData
+from featurestore._compute.data import ColumnData
 
 
 def features(name, part, rows=None):

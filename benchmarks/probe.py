@@ -17,7 +17,7 @@ from features import DATA
 from harness import in_fresh_process, machine, measure, print_table
 
 import featurestore as fst
-from featurestore._training.data import ColumnData
+from featurestore._compute.data import ColumnData
 
 LAYERS = ["layer1", "layer2", "layer3", "layer4"]
 SETTINGS = {"logistic": "C", "ridge": "alpha", "knn": "k"}

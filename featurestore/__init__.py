@@ -35,7 +35,7 @@ from featurestore._errors import (
     StoreLockedError,
 )
 from featurestore._format.precision import KeepBits
-from featurestore._ingest.specs import files, folders, table
+from featurestore._sources.specs import files, folders, table
 from featurestore._store import Store
 from featurestore._writer import Writer
 

@@ -10,16 +10,17 @@ from featurestore._column import Column
 from featurestore._errors import ArgumentTypeError
 from featurestore._export.files import warn_if_named_like_a_file
 from featurestore._format.snapshot import Snapshot
-from featurestore._ingest import cluster, ingest
-from featurestore._ingest.base import Source
-from featurestore._ingest.parts import open_view
-from featurestore._ingest.resolve import resolve, warn_of_coordinates
-from featurestore._ingest.shuffle import Shuffled
 from featurestore._plan import view as views
 from featurestore._plan.view import View
-from featurestore._read.blocks import active_client, warn_if_out_of_step
+from featurestore._read.alignment import require_same_order
+from featurestore._read.blocks import active_client
 from featurestore._read.opening import open_snapshot
 from featurestore._read.tags import open_tag
+from featurestore._sources import cluster, ingest
+from featurestore._sources.base import Source
+from featurestore._sources.parts import open_view
+from featurestore._sources.resolve import resolve, warn_of_coordinates
+from featurestore._sources.shuffle import Shuffled
 from featurestore._storage.base import is_url, refuse_url
 from featurestore._storage.cache import DiskCache
 from featurestore._storage.local import PathLike
@@ -188,7 +189,7 @@ def as_source(data: Any) -> Source:
         return value._view if isinstance(value, Store | Column) else value
 
     if isinstance(data, Mapping):
-        warn_if_out_of_step(data)
+        require_same_order(data)
         warn_of_coordinates(data)
         return resolve({name: unwrap(value) for name, value in data.items()})
     return resolve(unwrap(data))

@@ -8,8 +8,8 @@ from featurestore._api import as_source
 from featurestore._base.arguments import names_of
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._format.metadata import check_attrs
-from featurestore._ingest import ingest, joins
 from featurestore._plan.view import View
+from featurestore._sources import ingest, joins
 from featurestore._storage.base import refuse_url
 from featurestore._storage.local import PathLike
 from featurestore._store import Store

@@ -183,7 +183,7 @@ class Column:
         >>> useless = stats.query("std == 0 or missing > 0")
         >>> class_means = store["x"].describe(by="y")["mean"].unstack()
         """
-        from featurestore._explore.describe import describe
+        from featurestore._explore.stats.describe import describe
 
         view = self._view if self._parent is None else self._parent
         return describe(view, self.name, by, parse_size(memory), progress=progress)
@@ -209,7 +209,7 @@ class Column:
         >>> indices, values = store["x"].top(5)
         >>> strongest = store.take(indices[0])  # The rows that excite feature 0 most.
         """
-        from featurestore._explore.top import top
+        from featurestore._explore.stats.top import top
 
         return top(self._view, self.name, k, parse_size(memory), progress=progress)
 

@@ -10,13 +10,14 @@ import numpy as np
 
 from featurestore._base.optional import is_instance
 from featurestore._column import Column
+from featurestore._compute.data import ArrayData, ColumnData, Data, as_blocks, plain_dtype
 from featurestore._errors import ArgumentError, ArgumentTypeError, SchemaError
 from featurestore._format.schema import BYTES
 from featurestore._plan.budget import array_block_bytes, resident_bytes
 from featurestore._plan.view import View
-from featurestore._read.blocks import align, check_lengths, warn_if_out_of_step
+from featurestore._read.alignment import require_same_order
+from featurestore._read.blocks import align, check_lengths
 from featurestore._store import Store, view_of
-from featurestore._training.data import ArrayData, ColumnData, Data, as_blocks, plain_dtype
 
 
 def has_column(data: Any, name: Any) -> bool:
@@ -101,7 +102,7 @@ def _from_view(view: View, roles: Mapping[str, Any], memory: int) -> Data:
     columns = ColumnData(view, names).arrays(memory) if names and others else {}
     if "x" not in names or not all(_fits(array, memory) for array in others.values()):
         return _from_arrays({**roles, **columns}, memory)
-    warn_if_out_of_step(columns | others)
+    require_same_order(columns | others)
     # Only an array in memory can follow the store's own shuffle, which visits rows everywhere.
     in_memory = {role: np.asarray(array) for role, array in others.items()}
     check_lengths({"x": view} | in_memory)
@@ -119,7 +120,7 @@ def _fits(array: Any, memory: int) -> bool:
 
 def _from_arrays(roles: Mapping[str, Any], memory: int) -> Data:
     arrays = {role: _array(role, value, memory) for role, value in roles.items()}
-    warn_if_out_of_step(arrays)
+    require_same_order(arrays)
     for role, array in arrays.items():
         if isinstance(array, np.ndarray):
             rows = max(max(array_block_bytes(memory), 4096) // max(array[:1].nbytes, 1), 1)

@@ -21,7 +21,7 @@ from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Indices
 from featurestore._column import Column
 from featurestore._errors import ArgumentError, ArgumentTypeError
-from featurestore._explore.plots import Plots
+from featurestore._explore.plots.accessor import Plots
 from featurestore._explore.summary import store_summary
 from featurestore._export import arrow
 from featurestore._export.files import export
@@ -44,7 +44,7 @@ from featurestore._storage.local import PathLike
 if TYPE_CHECKING:
     import pandas as pd
 
-    from featurestore._explore.widget import Explorer
+    from featurestore._explore.widget.explorer import Explorer
 
 
 class Store:
@@ -394,7 +394,7 @@ class Store:
             the share of a row's 10 nearest in the sample, by cosine, that stay so. With `y`,
             `accuracy` (or `r2`, for fractions) scores a linear probe on a held-out quarter.
         """
-        from featurestore._explore.precision import precision_report
+        from featurestore._explore.stats.precision import precision_report
 
         budget = parse_size(memory)
         return precision_report(self._view, column, y, sample, seed, budget, progress=progress)
@@ -488,7 +488,7 @@ class Store:
         """
         for module in ("matplotlib", "ipywidgets", "anywidget"):
             require(module, "explore")
-        from featurestore._explore.widget import Explorer
+        from featurestore._explore.widget.explorer import Explorer
 
         options = {"k": k, "metric": metric, "reducer": reducer, "sample": sample, "seed": seed}
         budget = parse_size(memory)

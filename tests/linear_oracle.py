@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.pipeline import Pipeline
 
-from featurestore._training.data import ColumnData
+from featurestore._compute.data import ColumnData
 
 
 def make_columns(rows=600, width=12):

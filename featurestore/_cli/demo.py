@@ -147,7 +147,7 @@ def _compare(store: Store, columns: list[str], say: Callable[[str], None]) -> No
 def _sklearn(train: Store, test: Store) -> tuple[str, float]:
     from sklearn.linear_model import LogisticRegression
 
-    from featurestore._training.penalty import penalty_parameter
+    from featurestore._compute.penalty import penalty_parameter
 
     model = fst.sklearn.fit(LogisticRegression(**penalty_parameter(0.1), tol=1e-3), train)
     return "exact LogisticRegression", fst.sklearn.score(model, test)

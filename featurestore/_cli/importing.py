@@ -10,10 +10,10 @@ import click
 import featurestore as fst
 from featurestore._cli.inspecting import memory_option, printable
 from featurestore._format.codecs import COMPRESSIONS
-from featurestore._ingest.formats import is_zarr
-from featurestore._ingest.paths import natural_order, parquet_dataset
-from featurestore._ingest.records import key_column
-from featurestore._ingest.specs import is_table
+from featurestore._sources.formats import is_zarr
+from featurestore._sources.paths import natural_order, parquet_dataset
+from featurestore._sources.records import key_column
+from featurestore._sources.specs import is_table
 
 _OPTIONS = {
     "files": {"key", "stack", "label", "concat", "counted", "entries", "keep_types", "trust"},

@@ -11,8 +11,8 @@ from featurestore._base.arguments import DEFAULT_MEMORY, format_size, parse_size
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array, Ragged, Rows
 from featurestore._errors import TooLargeError
-from featurestore._explore.counts import count_values
 from featurestore._explore.markup import escaped
+from featurestore._explore.stats.counts import count_values
 from featurestore._plan.view import View
 from featurestore._read.rows import machine_memory, read, read_lengths
 from featurestore._read.scan import scan_values

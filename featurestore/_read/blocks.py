@@ -10,12 +10,13 @@ import numpy as np
 from featurestore._base.optional import is_instance
 from featurestore._base.rows import Array, Rows, bounds_of, dense
 from featurestore._base.threads import limit_threads, prefetch, thread_count
-from featurestore._errors import ArgumentError, SchemaError, warn
+from featurestore._errors import ArgumentError, SchemaError
 from featurestore._plan.plan import Plan
-from featurestore._read.rows import read
 from featurestore._read.windows import WindowReader
 
-_PLAN_KEY = "featurestore-plan-"
+# The names of a graph's layers tell `alignment.py` which order an array's rows are in.
+PLAN_KEY = "featurestore-plan-"
+SHUFFLED_KEY = "featurestore-shuffled-"
 
 
 def to_dask(plan: Plan) -> tuple[Any, ...]:
@@ -63,13 +64,17 @@ def map_windows(
     token = tokenize(
         plan.view.fingerprint, locations, repr(plan.order), plan.extra_bytes, plan.packed
     )
+    prefix = "featurestore-"
+    if plan.order.shuffle:
+        # Two calls give one order if their views are equally long and their first windows agree.
+        prefix = f"{SHUFFLED_KEY}{tokenize(plan.rows, plan.window(0).output)}-"
     return da.map_blocks(
         _block,
-        delayed(plan, name=_PLAN_KEY + token, traverse=False),
+        delayed(plan, name=PLAN_KEY + token, traverse=False),
         delayed(WindowReader)(plan.order.memory, dask_key_name=f"featurestore-reader-{token}"),
         column=column,
         function=function,
-        name=f"featurestore-{tokenize(token, column, function)}",
+        name=prefix + tokenize(token, column, function),
         chunks=(tuple(np.diff(plan.bounds).tolist()), *((size,) for size in row_shape)),
         dtype=dtype,
         meta=meta,
@@ -87,44 +92,6 @@ def _block(
     # dask runs a task on each core, so a block takes one thread unless `Blocks` offers more.
     with limit_threads(thread_count(default=1)):
         return function(slots if column is None else reader.read_column(plan, slots, column))
-
-
-def warn_if_out_of_step(arrays: Mapping[str, Any]) -> None:
-    """Warn if one array comes from `to_dask(shuffle=True)`, and another seems not to match it."""
-    plans = {name: _shuffled_plan(array) for name, array in arrays.items()}
-    for name, plan in plans.items():
-        if plan is None:
-            continue
-        for other, values in arrays.items():
-            if not _in_step(plan, plans[other], values):
-                warn(
-                    f"{name!r} comes from to_dask(shuffle=True), but {other!r} does not come from "
-                    "the same call, so their rows probably do not belong together. Take both from "
-                    "one call, as in x, y = store.to_dask('x', 'y', shuffle=True)."
-                )
-                break
-        return
-
-
-def _shuffled_plan(array: Any) -> Plan | None:
-    layers = array.dask.layers if is_instance(array, "dask.array", "Array") else {}
-    found = (layers[name][name] for name in layers if name.startswith(_PLAN_KEY))
-    plans = (getattr(plan, "value", plan) for plan in found)
-    return next((plan for plan in plans if plan.order.shuffle), None)
-
-
-def _in_step(plan: Plan, other: Plan | None, values: Any) -> bool:
-    """Whether values are shuffled as a plan is, or equal one of its columns in that order."""
-    shape = (len(values),) if isinstance(values, list) else getattr(values, "shape", ())
-    if other is plan or shape[:1] != (plan.rows,):
-        return True
-    first = plan.window(0).output[:1000]
-    if other is not None:
-        slots = other.window(0).output[:1000]
-        return np.array_equal(first[: len(slots)], slots[: len(first)])
-    alike = [name for name in plan.view.columns if plan.view.spec(name).row_shape == shape[1:]]
-    columns = read(plan.view.select(alike), first).values()
-    return any(np.array_equal(dense(rows), values[: len(first)]) for rows in columns)
 
 
 def active_client() -> Any:

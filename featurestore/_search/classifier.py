@@ -17,12 +17,12 @@ from sklearn.neural_network import MLPClassifier
 from featurestore._base.interrupts import defer_interrupts
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array, Indices, bounds_of
+from featurestore._compute.penalty import penalty_parameter
 from featurestore._plan.budget import doubt_sample_bytes, neighbor_read_memory
 from featurestore._plan.view import View
 from featurestore._search import features
 from featurestore._search.passes import map_rows
 from featurestore._search.projection import Projection
-from featurestore._training.penalty import penalty_parameter
 
 _FOLDS = 5
 _AXES = 512

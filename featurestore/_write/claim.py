@@ -34,8 +34,6 @@ class Claim:
     author: int
     fingerprint: str | None = None
     arrays: Mapping[str, Layout] = field(default_factory=dict)
-    # False for a write that release 0.1 began. Its shuffle had another order, which a rerun keeps.
-    uniform_shuffle: bool = True
 
     @classmethod
     def new(cls, fingerprint: str | None = None) -> Self:
@@ -78,7 +76,6 @@ class Claim:
             "author": f"{self.author:016x}",
             "fingerprint": self.fingerprint,
             "arrays": arrays,
-            "uniform_shuffle": self.uniform_shuffle,
         }
         return json.dumps(document, indent=1).encode()
 
@@ -97,8 +94,7 @@ class Claim:
                 )
                 for name, array in document["arrays"].items()
             }
-            author, uniform = int(document["author"], 16), "uniform_shuffle" in document
-            claim = cls(author, document["fingerprint"], arrays, uniform)
+            claim = cls(int(document["author"], 16), document["fingerprint"], arrays)
             if document["version"] != _VERSION or not 0 <= claim.author < 2**64:
                 raise ValueError("unknown version or author")
             if not all(len(a.id) == 16 and a.chunk_rows > 0 for a in arrays.values()):

@@ -12,12 +12,12 @@ from scipy import sparse
 
 from featurestore._base.arguments import DEFAULT_MEMORY, listing, parse_size, whole_number
 from featurestore._base.rows import Array
+from featurestore._compute.apply import through, transformed_lazily
+from featurestore._compute.data import Data
+from featurestore._compute.labels import count_labels
 from featurestore._errors import ArgumentError, SchemaError
 from featurestore._plan.budget import booster_read_memory
 from featurestore._read.blocks import active_client
-from featurestore._training.apply import through, transformed_lazily
-from featurestore._training.data import Data
-from featurestore._training.labels import count_labels
 from featurestore.sklearn import _estimators as estimators
 from featurestore.sklearn._options import Options
 

@@ -11,9 +11,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils.metaestimators import available_if
 
 from featurestore._base.rows import Array
-from featurestore._training.apply import apply
-from featurestore._training.batches import gather
-from featurestore._training.data import Data
+from featurestore._compute.apply import apply
+from featurestore._compute.batches import gather
+from featurestore._compute.data import Data
 from featurestore.sklearn._options import Options
 from featurestore.sklearn._predict import bound, check_model
 

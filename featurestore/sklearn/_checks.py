@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from featurestore._compute.data import ColumnData, Data
 from featurestore._errors import ArgumentError, warn
 from featurestore._plan import rowset
-from featurestore._training.data import ColumnData, Data
 from featurestore.sklearn import _estimators as estimators
 from featurestore.sklearn._linear import check_linear
 from featurestore.sklearn._options import Options

@@ -8,10 +8,10 @@ import numpy as np
 from sklearn.multioutput import MultiOutputClassifier
 
 from featurestore._base.arguments import listing
+from featurestore._compute.data import Block, Data
+from featurestore._compute.labels import count_labels, label_array
 from featurestore._errors import ArgumentError, SchemaError, warn
 from featurestore._plan.mixing import SAMPLE_ROWS, is_unmixed
-from featurestore._training.data import Block, Data
-from featurestore._training.labels import count_labels, label_array
 from featurestore.sklearn import _estimators as estimators
 
 

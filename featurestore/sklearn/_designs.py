@@ -10,12 +10,12 @@ from sklearn.utils.class_weight import compute_class_weight
 
 from featurestore._base.arguments import listing
 from featurestore._base.rows import Array, Indices
+from featurestore._compute.apply import first_rows
+from featurestore._compute.batches import require_finite
+from featurestore._compute.moments import Targets
+from featurestore._compute.passes import Features, transformed
 from featurestore._errors import SchemaError
-from featurestore._training.apply import first_rows
-from featurestore._training.batches import require_finite
-from featurestore._training.linear import Design, Scaler
-from featurestore._training.moments import Targets
-from featurestore._training.passes import Features, transformed
+from featurestore._solvers.linear import Design, Scaler
 from featurestore.sklearn import _estimators as estimators
 from featurestore.sklearn._jobs import Job, Shared, pick
 

@@ -10,11 +10,11 @@ from featurestore._base.arguments import (
     whole_number,
 )
 from featurestore._base.interrupts import interruptible
+from featurestore._compute.batches import gather
+from featurestore._compute.labels import require_same_kind
 from featurestore._errors import ArgumentError
 from featurestore._plan.plan import Order
 from featurestore._roles import has_column, resolve, resolve_held_out
-from featurestore._training.batches import gather
-from featurestore._training.labels import require_same_kind
 from featurestore.sklearn import _estimators as estimators
 from featurestore.sklearn._checks import check_estimator, check_options, warn_if_rows_differ
 from featurestore.sklearn._fitting import fit_all

@@ -12,11 +12,11 @@ from sklearn.decomposition import LatentDirichletAllocation
 from featurestore._base.arguments import whole_number
 from featurestore._base.interrupts import check_interrupt
 from featurestore._base.progress import note, progress_bar
+from featurestore._compute.apply import first_rows, through, widest_stage
+from featurestore._compute.batches import Stream, batch_rows, batches, cut, require_finite
+from featurestore._compute.data import Block, Data
 from featurestore._errors import ArgumentError, ArgumentTypeError, FeatureStoreError
 from featurestore._plan.budget import validation_memory
-from featurestore._training.apply import first_rows, through, widest_stage
-from featurestore._training.batches import Stream, batch_rows, batches, cut, require_finite
-from featurestore._training.data import Block, Data
 from featurestore.sklearn import _estimators as estimators
 from featurestore.sklearn._classes import Classes
 from featurestore.sklearn._options import Options

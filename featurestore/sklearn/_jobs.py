@@ -12,11 +12,11 @@ from sklearn.model_selection import check_cv
 from sklearn.pipeline import make_pipeline
 
 from featurestore._base.rows import Array, Indices
+from featurestore._compute.batches import gather, refuse_values
+from featurestore._compute.data import Data
+from featurestore._compute.labels import count_labels, label_array
+from featurestore._compute.passes import Passes
 from featurestore._errors import ArgumentError, ArgumentTypeError
-from featurestore._training.batches import gather, refuse_values
-from featurestore._training.data import Data
-from featurestore._training.labels import count_labels, label_array
-from featurestore._training.passes import Passes
 from featurestore.sklearn import _estimators as estimators
 from featurestore.sklearn._options import Options
 

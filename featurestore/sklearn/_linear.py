@@ -10,11 +10,11 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
 from featurestore._base.rows import Array
+from featurestore._compute.penalty import alpha_of, is_given
 from featurestore._errors import ArgumentError, warn
-from featurestore._training.linear import Design, Problem, Scaling, Solution, is_narrow
-from featurestore._training.logistic import solve_logistic
-from featurestore._training.penalty import alpha_of, is_given
-from featurestore._training.ridge import solve_ridge
+from featurestore._solvers.linear import Design, Problem, Scaling, Solution, is_narrow
+from featurestore._solvers.logistic import solve_logistic
+from featurestore._solvers.ridge import solve_ridge
 from featurestore.sklearn._designs import Designs, Labels
 from featurestore.sklearn._estimators import forget
 from featurestore.sklearn._jobs import Job, alive

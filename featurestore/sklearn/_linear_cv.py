@@ -16,10 +16,10 @@ from sklearn.linear_model._ridge import _IdentityClassifier, _IdentityRegressor
 from sklearn.metrics import check_scoring
 
 from featurestore._base.rows import Array
+from featurestore._compute.penalty import HAS_ALPHA, is_given, penalty_parameter
 from featurestore._errors import ArgumentError
-from featurestore._training.linear import Problem
-from featurestore._training.penalty import HAS_ALPHA, is_given, penalty_parameter
-from featurestore._training.ridge import LeftOut, leave_one_out
+from featurestore._solvers.linear import Problem
+from featurestore._solvers.ridge import LeftOut, leave_one_out
 from featurestore.sklearn._designs import Designs
 from featurestore.sklearn._jobs import Fold, Job, Shared, pick, raise_first_error
 from featurestore.sklearn._linear import (

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from featurestore._compute.data import Data
 from featurestore._plan.plan import Order
-from featurestore._training.data import Data
 
 
 @dataclass(frozen=True)

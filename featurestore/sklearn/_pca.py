@@ -20,11 +20,11 @@ from featurestore._base.arguments import (
     whole_number,
 )
 from featurestore._base.rows import Array
+from featurestore._compute.apply import summed
+from featurestore._compute.batches import batch_rows, require_finite, sample, scan
+from featurestore._compute.data import Data
 from featurestore._errors import ArgumentError, SchemaError
 from featurestore._roles import resolve
-from featurestore._training.apply import summed
-from featurestore._training.batches import batch_rows, require_finite, sample, scan
-from featurestore._training.data import Data
 
 # Up to this many features, or this many for each vector of a block, the covariance is formed.
 _EXACT_FEATURES, _EXACT_BLOCKS = 1024, 6

@@ -12,12 +12,12 @@ from sklearn.exceptions import NotFittedError
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size
 from featurestore._base.interrupts import interruptible
 from featurestore._base.rows import Array
+from featurestore._compute.apply import apply, apply_lazily
+from featurestore._compute.batches import gather, require_finite
+from featurestore._compute.data import Data
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._plan.plan import Order
 from featurestore._roles import has_column, resolve
-from featurestore._training.apply import apply, apply_lazily
-from featurestore._training.batches import gather, require_finite
-from featurestore._training.data import Data
 from featurestore.sklearn import _estimators as estimators
 from featurestore.sklearn._jobs import Job, Shared
 from featurestore.sklearn._options import Options

@@ -18,15 +18,15 @@ from featurestore._base.arguments import DEFAULT_MEMORY, Size, listing, names_of
 from featurestore._base.interrupts import interruptible
 from featurestore._base.progress import note
 from featurestore._base.rows import Array, Indices
+from featurestore._compute.batches import gather, require_finite
+from featurestore._compute.data import Data
+from featurestore._compute.labels import require_same_kind
+from featurestore._compute.penalty import penalty_parameter
 from featurestore._errors import ArgumentError, SchemaError
 from featurestore._plan.splits import stratified_parts
 from featurestore._roles import resolve
+from featurestore._search import knn as neighbors
 from featurestore._store import Store, view_of
-from featurestore._training import neighbors
-from featurestore._training.batches import gather, require_finite
-from featurestore._training.data import Data
-from featurestore._training.labels import require_same_kind
-from featurestore._training.penalty import penalty_parameter
 from featurestore.sklearn._fit import fit
 from featurestore.sklearn._predict import score
 

@@ -9,9 +9,9 @@ import numpy as np
 from scipy import sparse
 
 from featurestore._base.rows import Array, Indices
+from featurestore._compute.apply import first_rows, widest_stage
+from featurestore._compute.passes import Batch, transformed
 from featurestore._errors import ArgumentError
-from featurestore._training.apply import first_rows, widest_stage
-from featurestore._training.passes import Batch, transformed
 from featurestore.sklearn._jobs import Shared
 
 RESPONSES = ("predict", "predict_proba", "predict_log_proba", "decision_function", "score_samples")

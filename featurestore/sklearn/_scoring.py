@@ -15,10 +15,10 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.utils import get_tags
 
 from featurestore._base.rows import Array, Indices
+from featurestore._compute.batches import features
+from featurestore._compute.data import Data
 from featurestore._errors import ArgumentError, warn
 from featurestore._plan.budget import joint_models_bytes
-from featurestore._training.batches import features
-from featurestore._training.data import Data
 from featurestore.sklearn import _estimators as estimators
 from featurestore.sklearn._jobs import Job, Shared, pick
 from featurestore.sklearn._responses import RESPONSES, Request, respond

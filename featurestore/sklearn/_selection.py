@@ -8,11 +8,11 @@ from scipy import sparse, special, stats
 from sklearn.feature_selection import chi2, f_classif, f_regression, r_regression
 
 from featurestore._base.rows import Array
+from featurestore._compute.apply import first_rows, summed, through, widest_stage
+from featurestore._compute.batches import batch_rows, require_finite, scan
+from featurestore._compute.data import Data
+from featurestore._compute.labels import count_labels, label_array
 from featurestore._errors import ArgumentError, SchemaError, warn
-from featurestore._training.apply import first_rows, summed, through, widest_stage
-from featurestore._training.batches import batch_rows, require_finite, scan
-from featurestore._training.data import Data
-from featurestore._training.labels import count_labels, label_array
 from featurestore.sklearn._options import Options
 
 

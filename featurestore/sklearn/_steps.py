@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from featurestore._base.interrupts import interruptible
+from featurestore._compute.apply import first_rows, through
+from featurestore._compute.data import Data
 from featurestore._errors import ArgumentError, SchemaError, warn
-from featurestore._training.apply import first_rows, through
-from featurestore._training.data import Data
 from featurestore.sklearn import _estimators as estimators
 from featurestore.sklearn._advice import refusal
 from featurestore.sklearn._boosting import check_boosting, fit_boosting

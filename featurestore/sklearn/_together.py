@@ -7,8 +7,8 @@ import numpy as np
 
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array
-from featurestore._training.batches import Stream, batch_rows, batches, cut
-from featurestore._training.data import POSITION, Block
+from featurestore._compute.batches import Stream, batch_rows, batches, cut
+from featurestore._compute.data import POSITION, Block
 from featurestore.sklearn._incremental import Trainer
 from featurestore.sklearn._jobs import Job, Shared, alive
 

@@ -16,9 +16,9 @@ import xgboost as xgb
 from featurestore._base.interrupts import defer_interrupts
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array, Indices
+from featurestore._compute.batches import sample, scan
+from featurestore._compute.data import Data
 from featurestore._plan.budget import bin_sample_bytes, booster_read_memory
-from featurestore._training.batches import sample, scan
-from featurestore._training.data import Data
 
 # The sketch takes about 30 bytes a value, so one call takes about 30 MB.
 _SKETCH_VALUES = 1 << 20

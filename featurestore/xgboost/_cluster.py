@@ -15,9 +15,9 @@ from featurestore._base.interrupts import check_interrupt, defer_interrupts
 from featurestore._base.optional import is_instance
 from featurestore._base.progress import progress_bar
 from featurestore._base.threads import limit_threads
+from featurestore._compute.cluster import Opaque, split
+from featurestore._compute.data import Data
 from featurestore._errors import ArgumentError, ArgumentTypeError, WorkerError
-from featurestore._training.cluster import Opaque, split
-from featurestore._training.data import Data
 from featurestore.xgboost._cache import cache_parent
 from featurestore.xgboost._job import EachRound, Fold, Job
 

@@ -13,11 +13,11 @@ from xgboost.training import CVPack, _PackedBooster
 from featurestore._base.arguments import Size, whole_number
 from featurestore._base.interrupts import interruptible
 from featurestore._base.rows import Array, Indices
+from featurestore._compute.batches import gather
+from featurestore._compute.data import Data
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._read.blocks import active_client
 from featurestore._storage.local import PathLike
-from featurestore._training.batches import gather
-from featurestore._training.data import Data
 from featurestore.xgboost import _labels
 from featurestore.xgboost._job import Evals, Matrices
 from featurestore.xgboost._matrix import SKETCH_ROWS, query_sizes

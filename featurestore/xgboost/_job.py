@@ -10,8 +10,8 @@ import xgboost as xgb
 
 from featurestore._base.interrupts import check_interrupt, defer_interrupts, interruptible
 from featurestore._base.progress import progress_bar
+from featurestore._compute.data import Data
 from featurestore._storage.local import PathLike
-from featurestore._training.data import Data
 from featurestore.xgboost._bins import Grid
 from featurestore.xgboost._cache import cache_parent
 from featurestore.xgboost._errors import plain_errors

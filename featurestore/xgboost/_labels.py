@@ -9,10 +9,10 @@ import xgboost as xgb
 
 from featurestore._base.arguments import listing
 from featurestore._base.rows import Array
+from featurestore._compute.batches import gather
+from featurestore._compute.data import Data
+from featurestore._compute.labels import count_labels
 from featurestore._errors import ArgumentError, SchemaError
-from featurestore._training.batches import gather
-from featurestore._training.data import Data
-from featurestore._training.labels import count_labels
 
 # The booster's attribute that holds the labels, as a JSON list. Saved models keep attributes.
 ATTRIBUTE = "featurestore_classes"

@@ -14,12 +14,12 @@ from featurestore._base.interrupts import check_interrupt, defer_interrupts
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array
 from featurestore._base.threads import thread_count
+from featurestore._compute.batches import gather, refuse_values, scan
+from featurestore._compute.data import POSITION, Block, Data
 from featurestore._errors import ArgumentError, ArgumentTypeError, SchemaError
 from featurestore._plan.budget import booster_read_memory
 from featurestore._roles import resolve
 from featurestore._storage.local import PathLike
-from featurestore._training.batches import gather, refuse_values, scan
-from featurestore._training.data import POSITION, Block, Data
 from featurestore.xgboost import _bins, _labels
 from featurestore.xgboost._budget import Shape, page_rows
 from featurestore.xgboost._cache import cache_folder, cache_parent

@@ -8,9 +8,9 @@ import xgboost as xgb
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size
 from featurestore._base.interrupts import interruptible
 from featurestore._base.rows import Array
+from featurestore._compute.apply import Function, apply
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._roles import resolve
-from featurestore._training.apply import Function, apply
 from featurestore.xgboost import _labels
 from featurestore.xgboost._errors import plain_errors
 from featurestore.xgboost._estimator import BoosterClassifier, as_estimator

@@ -8,8 +8,8 @@ import xgboost as xgb
 
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size, whole_number
 from featurestore._base.threads import thread_count
+from featurestore._compute.data import Data
 from featurestore._storage.local import PathLike
-from featurestore._training.data import Data
 from featurestore.xgboost._bins import Grid
 from featurestore.xgboost._budget import default_leeway
 from featurestore.xgboost._cluster import check_client, run_on_cluster

@@ -10,11 +10,11 @@ import xgboost as xgb
 
 from featurestore._base.arguments import Size
 from featurestore._base.interrupts import interruptible
+from featurestore._compute.data import Data
+from featurestore._compute.labels import require_same_kind
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._roles import resolve, resolve_held_out
 from featurestore._storage.local import PathLike
-from featurestore._training.data import Data
-from featurestore._training.labels import require_same_kind
 from featurestore.xgboost import _labels
 from featurestore.xgboost._job import Evals, Matrices
 from featurestore.xgboost._matrix import SKETCH_ROWS, check_data

@@ -13,8 +13,8 @@ from scipy import stats
 
 import featurestore as fst
 from featurestore._format import schema
-from featurestore._ingest import shuffle
-from featurestore._ingest.arrays import Arrays
+from featurestore._sources import shuffle
+from featurestore._sources.arrays import Arrays
 from featurestore._write.options import WriteOptions
 
 

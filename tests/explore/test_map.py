@@ -16,7 +16,10 @@ from sklearn.decomposition import PCA
 from sklearn.manifold import TSNE
 
 import featurestore as fst
-from featurestore._explore import colors, embedding, neighbors, widget
+from featurestore._explore.plots import colors
+from featurestore._explore.stats import embedding
+from featurestore._explore.widget import explorer as widget
+from featurestore._explore.widget import neighbors
 
 ROWS = 600
 EVERYWHERE = [[-99, -99], [99, -99], [99, 99], [-99, 99]]

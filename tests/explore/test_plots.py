@@ -125,7 +125,7 @@ def class_colors(ax):
 @pytest.mark.parametrize("classes", [6, 300, 3000])
 @pytest.mark.parametrize("kind", [int, str])
 def test_a_class_has_one_colour_in_every_view(path, classes, kind, monkeypatch):
-    monkeypatch.setattr("featurestore._explore.colors._MOST_CLASSES", 1000)
+    monkeypatch.setattr("featurestore._explore.plots.colors._MOST_CLASSES", 1000)
     y = np.arange(6000) % classes
     store = fst.write(path, {"x": np.c_[y, y], "y": y.astype(kind)})
     options = {"color": "y", "reducer": lambda rows: rows}

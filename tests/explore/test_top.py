@@ -86,6 +86,6 @@ def test_refusals(path, monkeypatch):
     for k in (0, -1, 2.5):
         with pytest.raises(ValueError, match="k must be"):
             store["x"].top(k)
-    monkeypatch.setattr("featurestore._explore.top.machine_memory", lambda: 100_000)
+    monkeypatch.setattr("featurestore._explore.stats.top.machine_memory", lambda: 100_000)
     with pytest.raises(MemoryError, match="smaller k"):
         store["x"].top(100)

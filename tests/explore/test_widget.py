@@ -5,7 +5,7 @@ import pytest
 from oracles import shard_files
 
 import featurestore as fst
-from featurestore._explore import widget
+from featurestore._explore.widget import explorer as widget
 
 
 @pytest.fixture

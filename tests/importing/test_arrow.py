@@ -20,7 +20,7 @@ import pytest
 from oracles import assert_holds, assert_same
 
 import featurestore as fst
-from featurestore._ingest.resolve import resolve
+from featurestore._sources.resolve import resolve
 from featurestore._write.options import WriteOptions
 
 COLUMNS = {

@@ -21,8 +21,8 @@ from hypothesis import strategies as st
 from oracles import assert_holds, assert_same, shard_files
 
 import featurestore as fst
-from featurestore._ingest.formats import lazy
-from featurestore._ingest.resolve import resolve
+from featurestore._sources.formats import lazy
+from featurestore._sources.resolve import resolve
 from featurestore._write.options import WriteOptions
 
 T = torch.from_numpy

@@ -27,9 +27,9 @@ from oracles import assert_holds
 from PIL import Image
 
 import featurestore as fst
-from featurestore._ingest import paths
-from featurestore._ingest.formats import limits, skim, text, unpickle
-from featurestore._ingest.resolve import resolve
+from featurestore._sources import paths
+from featurestore._sources.formats import limits, skim, text, unpickle
+from featurestore._sources.resolve import resolve
 from featurestore._write.options import WriteOptions
 
 pytest.importorskip("resource")

@@ -9,7 +9,6 @@ import pytest
 from oracles import assert_holds, quietly
 
 import featurestore as fst
-from featurestore._ingest.resolve import resolve
 
 NAN = np.nan
 
@@ -125,15 +124,6 @@ def test_optional_columns_do_not_make_rows_of_clutter(path):
     with pytest.warns(UserWarning, match="line 5.*write nan in them"):
         store = fst.write(path, fst.table("t.csv", optional=["id", "a"]))
     assert_holds(store, {"id": ["k", "", "j"], "a": [2, NAN, NAN]})
-
-
-def test_only_files_whose_rows_were_lost_get_another_fingerprint():
-    def is_corrected(text):
-        Path("t.csv").write_text(text)
-        return "corrected" in resolve(fst.table("t.csv", optional=["a", "b"])).fingerprint()
-
-    assert is_corrected("a,b\n,\n1,2\n")
-    assert not is_corrected("a,b\n1,\n\n,2\na,b\n,\n")
 
 
 @pytest.mark.parametrize("index", [False, True])

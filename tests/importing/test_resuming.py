@@ -17,7 +17,7 @@ from oracles import assert_holds, tree
 
 import featurestore as fst
 from featurestore._cli import main
-from featurestore._ingest import formats
+from featurestore._sources import formats
 from featurestore._write.transaction import Transaction
 
 ROWS = 120

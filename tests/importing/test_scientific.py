@@ -21,9 +21,9 @@ import zarr
 from oracles import assert_holds, assert_same
 
 import featurestore as fst
-from featurestore._ingest.formats import archive, lazy, pt, unpickle
-from featurestore._ingest.formats import safetensors as our_safetensors
-from featurestore._ingest.resolve import resolve
+from featurestore._sources.formats import archive, lazy, pt, unpickle
+from featurestore._sources.formats import safetensors as our_safetensors
+from featurestore._sources.resolve import resolve
 from featurestore._write.options import WriteOptions
 
 

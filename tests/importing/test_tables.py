@@ -9,7 +9,7 @@ import torch
 from oracles import assert_holds, assert_same
 
 import featurestore as fst
-from featurestore._ingest import formats
+from featurestore._sources import formats
 
 CLEAN = "path,id,label,weight,n\n0.pt,007,NA,0.5,1\n1.pt,8,née,1.25,2\nsub/2.pt,010,None,-3e2,30\n"
 EXPECTED = {

@@ -29,7 +29,7 @@ from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import MinMaxScaler, Normalizer, PolynomialFeatures, StandardScaler
 
 import featurestore as fst
-from featurestore._training import curvature, linear
+from featurestore._solvers import curvature, linear
 from featurestore.sklearn import fit
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -54,7 +54,7 @@ def store(tmp_path_factory):
 
 @pytest.fixture
 def small_batches(monkeypatch):
-    monkeypatch.setattr("featurestore._training.batches._BATCH_BYTES", (8192, 8192))
+    monkeypatch.setattr("featurestore._compute.batches._BATCH_BYTES", (8192, 8192))
 
 
 @pytest.fixture

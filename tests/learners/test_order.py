@@ -9,9 +9,9 @@ from oracles import assert_same
 from sklearn.linear_model import SGDClassifier
 
 import featurestore as fst
+from featurestore._compute.batches import Stream
 from featurestore._plan.plan import Order
 from featurestore._roles import resolve
-from featurestore._training.batches import Stream
 
 MEMORY = "256KB"
 

@@ -15,7 +15,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, KBinsDiscretizer, StandardScaler
 
 import featurestore as fst
-from featurestore._training import batches
+from featurestore._compute import batches
 from featurestore.sklearn import pca, predict, score, transform
 
 RNG = np.random.default_rng(0)

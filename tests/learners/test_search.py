@@ -28,7 +28,7 @@ from sklearn.preprocessing import MinMaxScaler, StandardScaler
 from xgboost import XGBClassifier
 
 import featurestore as fst
-from featurestore._training import linear
+from featurestore._solvers import linear
 from featurestore.sklearn import cross_val_predict, cross_validate, fit
 
 COLUMNS = make_columns()
@@ -55,7 +55,7 @@ def store(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
-    monkeypatch.setattr("featurestore._training.batches._BATCH_BYTES", (16384, 16384))
+    monkeypatch.setattr("featurestore._compute.batches._BATCH_BYTES", (16384, 16384))
 
 
 SEARCHES = {

@@ -14,7 +14,7 @@ from oracles import assert_holds, assert_same, wait_until
 
 import featurestore as fst
 from featurestore._format import schema
-from featurestore._ingest import cluster
+from featurestore._sources import cluster
 from featurestore._write.local import LocalTarget
 
 distributed = pytest.importorskip("distributed")

@@ -14,7 +14,7 @@ import zarr
 from oracles import assert_holds, assert_same, our_threads
 
 import featurestore as fst
-from featurestore._ingest.arrays import Arrays
+from featurestore._sources.arrays import Arrays
 from featurestore._storage import clients
 from featurestore._storage.base import is_url
 

@@ -10,7 +10,7 @@ import numpy as np
 from oracles import read_with_zarr
 
 import featurestore as fst
-from featurestore._ingest.base import Source
+from featurestore._sources.base import Source
 
 # With `small_shards`, x and s have shards of 8 rows, and appends write chunks as they go.
 LAYOUT = {"chunk_size": 512, "memory": 4096}

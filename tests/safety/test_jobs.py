@@ -9,7 +9,7 @@ import pytest
 from safety.jobs import LAYOUT, contents, listing, plain, rows
 
 import featurestore as fst
-from featurestore._ingest.base import Source
+from featurestore._sources.base import Source
 
 pytestmark = pytest.mark.usefixtures("small_shards")
 

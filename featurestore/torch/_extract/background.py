@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from featurestore._format.snapshot import Snapshot
-from featurestore._ingest.base import Batches, Source, SourceBatch
-from featurestore._ingest.ingest import ingest
+from featurestore._sources.base import Batches, Source, SourceBatch
+from featurestore._sources.ingest import ingest
 from featurestore._storage.local import PathLike
 from featurestore._write.options import WriteOptions
 

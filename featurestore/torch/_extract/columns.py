@@ -17,11 +17,11 @@ from featurestore._base.arguments import listing
 from featurestore._base.rows import Ragged
 from featurestore._errors import ArgumentError, SchemaError, StoreExistsError, warn
 from featurestore._format.snapshot import Snapshot
-from featurestore._ingest.base import Batches, SourceBatch, batch_length
-from featurestore._ingest.ingest import add_columns
 from featurestore._plan.view import View
 from featurestore._read.opening import open_snapshot
 from featurestore._read.rows import read
+from featurestore._sources.base import Batches, SourceBatch, batch_length
+from featurestore._sources.ingest import add_columns
 from featurestore._storage.base import refuse_url
 from featurestore._storage.local import PathLike
 from featurestore._write import alter, resume

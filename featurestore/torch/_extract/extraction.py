@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from featurestore._base.caching import cached_property
 from featurestore._errors import SourceError, warn
 from featurestore._format.snapshot import Snapshot
-from featurestore._ingest.base import Batches
+from featurestore._sources.base import Batches
 from featurestore.torch._extract.forward import Forward
 from featurestore.torch._extract.identity import describe_dataset, describe_model, digest
 from featurestore.torch._extract.model import unwrapped

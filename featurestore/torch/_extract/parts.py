@@ -14,11 +14,11 @@ from typing import Any
 
 from featurestore._errors import FeatureStoreError, StorageError, StoreExistsError
 from featurestore._format.snapshot import Snapshot
-from featurestore._ingest.arrays import Viewed
-from featurestore._ingest.base import Batches
 from featurestore._plan.budget import source_memory
 from featurestore._plan.view import View
 from featurestore._read.opening import open_snapshot
+from featurestore._sources.arrays import Viewed
+from featurestore._sources.base import Batches
 from featurestore._storage.local import LocalStorage, PathLike
 from featurestore._write import resume
 from featurestore._write.options import WriteOptions

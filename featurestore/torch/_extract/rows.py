@@ -6,9 +6,9 @@ from typing import Any
 
 from featurestore._errors import FeatureStoreError, StoreExistsError
 from featurestore._format.snapshot import Snapshot
-from featurestore._ingest.base import Batches
-from featurestore._ingest.ingest import ingest
 from featurestore._read.opening import open_snapshot
+from featurestore._sources.base import Batches
+from featurestore._sources.ingest import ingest
 from featurestore._storage.base import is_url
 from featurestore._storage.local import PathLike
 from featurestore._write import resume

@@ -1,0 +1,1 @@
+"""`store.plot`: matplotlib figures."""

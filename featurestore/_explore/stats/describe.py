@@ -1,0 +1,197 @@
+"""Statistics of every feature, in all rows or in those of each class, from one pass."""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from featurestore._base.arguments import format_size
+from featurestore._base.rows import Array, Batch, Indices, Ragged, dense
+from featurestore._errors import TooLargeError
+from featurestore._explore.frames import label_index
+from featurestore._explore.stats.reduction import reduce_rows
+from featurestore._plan.budget import class_statistics_bytes
+from featurestore._plan.view import View
+from featurestore._read.scan import check_labels, encode_labels, unique
+from featurestore._search.features import as_matrix, numeric_spec, tiles
+
+_WINDOW_BYTES = 8 << 20
+# Each class in a window costs a merge, so with classes the windows are larger.
+_CLASS_WINDOW_BYTES = 32 << 20
+_MOMENTS_BYTES = 48
+_MOST_CLASSES = 100_000
+
+
+def describe(view: View, name: str, by: str | None, memory: int, *, progress: bool) -> pd.DataFrame:
+    array = numeric_spec(view, name, "describe").values
+    levels = [pd.RangeIndex(array.row_items, name="feature")]
+    if len(array.row_shape) > 1:
+        levels = [pd.RangeIndex(n, name=f"{name}_{i + 1}") for i, n in enumerate(array.row_shape)]
+    if by is None:
+        view, labels, window = view.select([name]), np.zeros(1), _WINDOW_BYTES
+    else:
+        labels = _classes(view, by, array.row_items, memory, progress=progress)
+        view, window = view.select([name, by]), _CLASS_WINDOW_BYTES
+        levels.insert(0, label_index(labels, by))
+    empty = functools.partial(_Statistics, name, by, labels, array.row_items)
+    size = len(labels) * array.row_items * _MOMENTS_BYTES
+    label = "Describing" if progress else None
+    columns = reduce_rows(view, empty, size, memory, window=window, label=label).finish()
+    index = pd.MultiIndex.from_product(levels) if len(levels) > 1 else levels[0]
+    return pd.DataFrame(columns, index, copy=False)
+
+
+def _classes(view: View, by: str, width: int, memory: int, *, progress: bool) -> Array:
+    check_labels(view, by, "by")
+    limit = class_statistics_bytes(memory)
+    most = min(limit // (max(width, 1) * _MOMENTS_BYTES), _MOST_CLASSES)
+    labels = unique(view, by, memory, label="Finding classes" if progress else None, most=most)
+    if len(labels) <= most:
+        return labels
+    reason, advice = "which is the most that describe takes", "or by a coarser label"
+    if most < _MOST_CLASSES:
+        reason = f"whose statistics of {width:,} features would take over {format_size(limit)}"
+        advice = "or pass a larger memory="
+    raise TooLargeError(
+        f"{view.location}: column {by!r} has more than {most:,} classes, {reason}. Describe a view "
+        f"of fewer classes, as in store.filter(store[{by!r}].isin(...)), {advice}."
+    )
+
+
+class _Moments(NamedTuple):
+    """Of each feature's finite values: their number, bounds, mean and sum of squared deviations.
+
+    The mean is kept as its height above `low`, so that a large offset costs no precision.
+    """
+
+    finite: Array
+    zeros: Array
+    low: Array
+    high: Array
+    height: Array
+    squares: Array
+
+    @classmethod
+    def of(cls, tile: Array) -> "_Moments":
+        values = tile.astype(np.float64)
+        # NumPy compares float16 slowly, and other narrow types faster than float64.
+        quick = values if tile.dtype == np.float16 else tile
+        low, high = quick.min(0).astype(np.float64), quick.max(0).astype(np.float64)
+        zeros = (quick == 0).sum(0, np.int32).astype(np.int64)
+        count, absent = np.full(tile.shape[1], len(tile)), None
+        if not (np.isfinite(low).all() and np.isfinite(high).all()):
+            absent = ~np.isfinite(values)
+            values[absent] = np.nan
+            low, high = np.fmin.reduce(values), np.fmax.reduce(values)
+            count -= absent.sum(0)
+        values -= low
+        if absent is not None:
+            values[absent] = 0
+        height = values.sum(0) / np.maximum(count, 1)
+        values -= height
+        if absent is not None:
+            values[absent] = 0
+        return cls(count, zeros, low, high, height, np.einsum("ij,ij->j", values, values))
+
+    def merged(self, other: "_Moments") -> "_Moments":
+        """Combine two parts, by the pairwise update of Chan, Golub and LeVeque."""
+        count, low = self.finite + other.finite, np.fmin(self.low, other.low)
+        # fmax makes 0 of the NaN that a part without values has for `low`.
+        ours = np.fmax(self.low - low, 0) + self.height
+        step = np.fmax(other.low - low, 0) + other.height - ours
+        shift = step * (other.finite / np.maximum(count, 1))
+        return _Moments(
+            count,
+            self.zeros + other.zeros,
+            low,
+            np.fmax(self.high, other.high),
+            ours + shift,
+            self.squares + other.squares + self.finite * shift * step,
+        )
+
+
+class _Statistics:
+    """The moments of each class, as matrices of classes by features. Without `by` there is one."""
+
+    def __init__(self, name: str, by: str | None, labels: Array, width: int) -> None:
+        self.name, self.by, self.labels, self.width = name, by, labels, width
+        self.items = np.zeros(len(labels), np.int64)
+        blanks = 0, 0, np.nan, np.nan, 0.0, 0.0
+        self.moments = _Moments(*(np.full((len(labels), width), blank) for blank in blanks))
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def add(self, batch: Batch, positions: Indices, room: int) -> None:
+        rows = batch[self.name]
+        items = as_matrix(rows.values if isinstance(rows, Ragged) else rows)
+        if self.by is None:
+            self.items += len(items)
+            for tile in tiles(items, room // 2):
+                self._merge_into(slice(1), _Moments.of(tile))
+            return
+        codes = encode_labels(dense(batch[self.by]).ravel(), self.labels)
+        # A narrow ragged column has far more items than its window has room for their numbers.
+        step = max(room // 64, 1)
+        for start in range(0, len(items), step):
+            some = np.arange(start, min(start + step, len(items)))
+            if isinstance(rows, Ragged):
+                some = rows.bounds[1:].searchsorted(some, "right")
+            groups = _equal_groups(codes[some], self._step(room), room // (16 * self.width))
+            for classes, members in groups:
+                self.items[classes] += len(members)
+                tile = items[members + start].reshape(len(members), -1)
+                self._merge_into(classes, _Moments.of(tile))
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def merge(self, other: "_Statistics", room: int) -> None:
+        self.items += other.items
+        for start in range(0, len(self.labels), step := self._step(room)):
+            classes = slice(start, start + step)
+            self._merge_into(classes, other._of(classes))
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def finish(self) -> dict[str, Array]:
+        """Return the columns of the result, which take over the moments' memory."""
+        finite, zeros, low, high, height, squares = self.moments
+        columns = {
+            "mean": np.add(low, height, out=height),
+            "std": np.sqrt(np.divide(squares, finite, out=squares), out=squares),
+            "min": low,
+            "max": high,
+            "zeros": zeros,
+            "missing": np.subtract(self.items[:, None], finite, out=finite),
+        }
+        return {name: values.ravel() for name, values in columns.items()}
+
+    def _step(self, room: int) -> int:
+        """The classes that are merged at a time. Their temporaries should stay in the cache."""
+        return max(min(room // 256, 1 << 14) // self.width, 1)
+
+    def _of(self, classes: slice | Indices) -> _Moments:
+        return _Moments(*(field[classes].ravel() for field in self.moments))
+
+    def _merge_into(self, classes: slice | Indices, moments: _Moments) -> None:
+        for field, merged in zip(self.moments, self._of(classes).merged(moments), strict=True):
+            field[classes] = merged.reshape(-1, self.width)
+
+
+def _equal_groups(codes: Indices, most: int, rows: int) -> Iterator[tuple[Indices, Indices]]:
+    """Yield up to `most` classes, and a matrix with as many members of each in its columns.
+
+    Classes of one size are reduced side by side as if they were further features, so that
+    thousands of them need few calls. A matrix has at most `rows` entries, and at least one.
+    """
+    order = np.argsort(codes, kind="stable")
+    starts = np.flatnonzero(np.diff(codes[order], prepend=-1))
+    sizes = np.diff(starts, append=len(codes))
+    for size in np.unique(sizes).tolist():
+        alike, height = starts[sizes == size], max(min(size, rows), 1)
+        step = max(min(rows // height, most), 1)
+        for first in range(0, len(alike), step):
+            some = alike[first : first + step]
+            for done in range(0, size, height):
+                yield (
+                    codes[order[some]],
+                    order[np.arange(done, min(done + height, size))[:, None] + some],
+                )

@@ -1,0 +1,1 @@
+"""`store.explore()`: the widget."""

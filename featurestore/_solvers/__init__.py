@@ -1,0 +1,1 @@
+"""Exact solvers of linear models and PCA, from streamed passes. None imports scikit-learn."""

@@ -1,0 +1,215 @@
+"""Preconditioners: approximate inverses of a linear model's second derivatives.
+
+Each step of an iterative solver is a pass, so these decide what a fit costs.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from scipy import linalg
+
+from featurestore._base.rows import Array
+from featurestore._compute.moments import Moments
+from featurestore._compute.passes import Batch, Features, Passes
+from featurestore._plan.budget import sketch_bytes
+from featurestore._solvers.linear import NARROW_FEATURES, Design, Scaling
+
+# A share of the diagonal that is added to it. Directions that hardly vary are often those of a few
+# rows, whose loss is far from quadratic. This keeps steps along them short.
+_DAMPING = 0.01
+# A share that keeps a singular matrix positive definite in spite of rounding in float32.
+_ROUNDING = 1e-4
+
+
+class Covariance(Protocol):
+    """The covariance of a design's scaled features, or something near it."""
+
+    def solve(self, right: Array, factors: Array, penalty: Array | float) -> Array:
+        """Solve `(factor * covariance + penalty) @ x = right`, with a factor for each column."""
+
+
+class FullCovariance:
+    """From the scatter matrix of all rows."""
+
+    def __init__(self, moments: Moments, scale: Array, dtype: Any) -> None:
+        matrix = moments.scatter / (moments.weight * scale)
+        matrix /= scale[:, None]
+        matrix[np.diag_indices_from(matrix)] *= 1 + _DAMPING
+        values, vectors = linalg.eigh(matrix, lower=False, overwrite_a=True, driver="evd")
+        self._values = np.maximum(values, 1e-14 * values[-1] or 1)
+        self._vectors = vectors.astype(dtype, copy=False)
+
+    def solve(self, right: Array, factors: Array, penalty: Array | float) -> Array:
+        turned = self._vectors.T @ right.astype(self._vectors.dtype)
+        turned /= np.outer(self._values, factors) + penalty
+        return np.asarray(self._vectors @ turned, np.float64)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The features of a few rows, less `shift`."""
+
+    positions: Array
+    rows: Array
+    shift: Array
+
+
+def read_samples(
+    passes: Passes, designs: Sequence[Design], dtype: Any, label: str
+) -> dict[Features, Sample]:
+    """Return training rows from all over the data, as many as `memory` holds, in one pass."""
+    used: dict[Features, Array] = {}
+    for design in designs:
+        used[design.features] = used.get(design.features, False) | (design.weights > 0)
+    if not used:
+        return {}
+    row_bytes = np.dtype(dtype).itemsize * sum(features.width for features in used)
+    count = int(np.clip(sketch_bytes(passes.memory) // row_bytes, 16, NARROW_FEATURES))
+    generator = np.random.default_rng(0)
+    chosen = {f: np.sort(generator.permutation(np.flatnonzero(m))[:count]) for f, m in used.items()}
+    partitions = passes.map(
+        functools.partial(_collect, chosen, dtype), label, width=max(f.width for f in used)
+    )
+    samples = {}
+    for features, parts in zip(chosen, zip(*partitions, strict=True), strict=True):
+        rows = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        shift = rows.mean(0, np.float64).astype(dtype)
+        rows -= shift
+        samples[features] = Sample(chosen[features], rows, shift)
+    return samples
+
+
+def _collect(chosen: dict[Features, Array], dtype: Any, batches: Iterator[Batch]) -> list[Array]:
+    # A partition fills only its own rows, and pages that are never written take no memory.
+    out = [np.empty((len(positions), f.width), dtype) for f, positions in chosen.items()]
+    counts = [0] * len(out)
+    for batch in batches:
+        start, stop = batch.positions.start, batch.positions.stop
+        for number, (features, positions) in enumerate(chosen.items()):
+            here = positions[slice(*positions.searchsorted([start, stop]))] - start
+            if len(here):
+                out[number][counts[number] :][: len(here)] = features(batch.x[here])
+                counts[number] += len(here)
+    return [rows[:count] for rows, count in zip(out, counts, strict=True)]
+
+
+class SampledCovariance:
+    """From a sample, with its least variance standing in for all the directions that it lacks.
+
+    The eigenvectors are kept as combinations of the sample's rows, which all folds share. Only
+    training rows take part, so steps stay within the span of those, as the solution does.
+    """
+
+    def __init__(self, sample: Sample, design: Design, mean: Array, scale: Array) -> None:
+        self._rows, self._gap, self._scale = sample.rows, mean - sample.shift, scale[:, None]
+        dtype = sample.rows.dtype
+        weights = design.weights[sample.positions].astype(np.float64)
+        roots = np.sqrt(weights / (weights.sum() or 1))
+        kernel = np.zeros((len(roots),) * 2, dtype, "F")
+        syrk = linalg.get_blas_funcs("syrk", dtype=dtype)
+        for start in range(0, len(scale), 1024):
+            part = slice(start, start + 1024)
+            columns = sample.rows[:, part] - self._gap[part].astype(dtype)
+            columns /= scale[part].astype(dtype)
+            columns *= roots.astype(dtype)[:, None]
+            syrk(1, columns.T, beta=1, c=kernel, trans=True, overwrite_c=True)
+        values, vectors = linalg.eigh(kernel, lower=False, overwrite_a=True, driver="evd")
+        # `solve` subtracts, and would lose the largest directions if the range were wider.
+        kept = values > max(values[-1], 0) * np.finfo(dtype).eps ** 0.6
+        self._values = values[kept].astype(np.float64)
+        self._least = self._values[0] if kept.any() else 1.0
+        self._mix = (roots[:, None] * vectors[:, kept] / np.sqrt(self._values)).astype(dtype)
+
+    def solve(self, right: Array, factors: Array, penalty: Array | float) -> Array:
+        dtype, rest = self._rows.dtype, 1 / (self._least * factors + penalty)
+        scaled = right / self._scale
+        turned = self._mix.T @ (self._rows @ scaled.astype(dtype) - self._gap @ scaled).astype(
+            dtype
+        )
+        turned *= 1 / (np.outer(self._values, factors) + penalty) - rest
+        mixed = self._mix @ turned
+        within = (mixed.T @ self._rows).T - np.outer(self._gap, mixed.sum(0))
+        return np.asarray(within / self._scale + right * rest)
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """The coordinates in which a design is solved: scaled, and centred if it has an intercept.
+
+    A point has a column for each target: its coefficients, and last its value at the centre.
+    """
+
+    design: Design
+    scaling: Scaling
+    weight: float
+    mean: Array
+    covariance: Covariance
+    # If `covariance` is that within classes: the mean of each, in a column, less `mean`.
+    class_gaps: Array | None = None
+
+    @property
+    def center(self) -> Array:
+        return self.mean if self.design.intercept else self.scaling.offset
+
+    def point(self, coef: Array, intercept: Array) -> Array:
+        at_center = intercept + coef @ self._scaled(self.center)
+        return np.vstack([coef.T, at_center * self.design.intercept], dtype=np.float64)
+
+    def model(self, point: Array) -> tuple[Array, Array]:
+        """Return the coefficients and the intercepts."""
+        return point[:-1].T, point[-1] - self._scaled(self.center) @ point[:-1]
+
+    def precondition(self, gradient: Array, factors: Array, penalty: Array | float) -> Array:
+        """Return Newton's step, if each column's rows had equal curvature, summing to `factors`."""
+        solve = functools.partial(self.covariance.solve, factors=factors, penalty=penalty)
+        gaps = (self.mean - self.center)[:, None]
+        if self.class_gaps is not None:
+            gaps = gaps + self.class_gaps
+        gaps /= self.scaling.scale[:, None]
+        return _newton_step(gradient, solve, gaps, factors, self.design.intercept)
+
+    def _scaled(self, features: Array) -> Array:
+        return np.asarray((features - self.scaling.offset) / self.scaling.scale)
+
+
+class ByColumn:
+    """A preconditioner with a matrix for each column, from rows weighted by its own curvature."""
+
+    def __init__(self, frame: Frame, moments: Iterable[Moments], penalty: Array) -> None:
+        scale, self._intercept = frame.scaling.scale, frame.design.intercept
+        self._factors, gaps, totals = [], [], []
+        for each in moments:
+            matrix = each.scatter
+            matrix /= scale.astype(matrix.dtype)
+            matrix /= scale.astype(matrix.dtype)[:, None]
+            diagonal = matrix.diagonal() * (1 + _ROUNDING) + penalty
+            np.fill_diagonal(matrix, np.where(diagonal > 0, diagonal, each.weight))
+            self._factors.append(linalg.cholesky(matrix, overwrite_a=True, check_finite=False))
+            gaps.append((each.mean - frame.center) / scale)
+            totals.append(each.weight)
+        self._gaps, self._totals = np.transpose(gaps), np.array(totals)
+
+    def __call__(self, gradient: Array) -> Array:
+        return _newton_step(gradient, self._solve, self._gaps, self._totals, self._intercept)
+
+    def _solve(self, right: Array) -> Array:
+        # For one vector, this is several times as fast as `cho_solve`.
+        trsv = linalg.get_blas_funcs("trsv", self._factors[:1])
+        pairs = zip(self._factors, right.T, strict=True)
+        return np.array([trsv(f, trsv(f, column, trans=1)) for f, column in pairs], np.float64).T
+
+
+def _newton_step(
+    gradient: Array, solve: Callable[[Array], Array], gaps: Array, totals: Array, intercept: bool
+) -> Array:
+    """`solve` inverts the scatter about means that lie `gaps` away from the frame's centre."""
+    if intercept:
+        step = solve(gradient[:-1] - gaps * gradient[-1])
+        return np.vstack([step, gradient[-1] / totals - np.sum(gaps * step, axis=0)])
+    # Uncentred, the matrix has one more term, which the Sherman-Morrison formula adds.
+    step, along = solve(gradient[:-1]), solve(np.broadcast_to(gaps, gradient[:-1].shape))
+    step -= along * np.sum(gaps * step, axis=0) / (1 / totals + np.sum(gaps * along, axis=0))
+    return np.pad(step, ((0, 1), (0, 0)))

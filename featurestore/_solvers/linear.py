@@ -1,0 +1,149 @@
+"""What the solvers of linear models are given, and what they return."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from featurestore._base.rows import Array
+from featurestore._compute.moments import Moments, Request, Targets, find_moments
+from featurestore._compute.passes import Features, Passes
+from featurestore._plan.budget import joint_models_bytes, scatter_bytes
+
+# A scatter matrix of this many features takes 128 MB, and seconds to factorise.
+NARROW_FEATURES = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class Scaler:
+    """Standardising, as a part of the model. `counts` says how often each row is in its fit."""
+
+    counts: Array
+    center: bool
+    scale: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Design:
+    """All of a fit but its penalty. Problems with the same design share most of their work.
+
+    `weights` has a value for each row of the data, which is zero outside the training rows.
+    """
+
+    features: Features
+    targets: Targets
+    weights: Array
+    intercept: bool
+    scaler: Scaler | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """`penalty` multiplies the squared coefficients. It is one number, or one for each target.
+
+    `tol`, `max_iter` and `start`, a pair of coefficients and intercepts, are for iterative solvers.
+    """
+
+    design: Design
+    penalty: Any
+    tol: float = 1e-4
+    max_iter: int = 1000
+    start: tuple[Array, Array] | None = None
+    positive: bool = False
+
+
+class Scaling(NamedTuple):
+    """The model's input is `(features - offset) / scale`. `moments` are those of its scaler."""
+
+    offset: Array
+    scale: Array
+    moments: Moments | None
+    # Whether the input's mean is much larger than its spread.
+    is_far: bool
+
+
+@dataclass(frozen=True)
+class Solution:
+    """`coef` has a row for each target. `iterations` is None for a direct solve."""
+
+    coef: Array
+    intercept: Array
+    scaling: Scaling
+    iterations: int | None = None
+    converged: bool = True
+    singular_values: Array | None = None
+    rank: int | None = None
+
+
+def is_narrow(width: int, memory: int) -> bool:
+    """Whether the scatter matrix is formed."""
+    return width <= NARROW_FEATURES or 8 * width**2 <= scatter_bytes(memory)
+
+
+def summarise(
+    passes: Passes,
+    problems: Sequence[Problem],
+    label: str,
+    *,
+    matrix: Callable[[Design], type | None],
+    targets: bool,
+) -> Iterator[tuple[Design, Moments, Scaling]]:
+    """Make one pass, and yield the moments and the scaling of each design."""
+    designs = dict.fromkeys(problem.design for problem in problems)
+    own = {
+        d: Request(d.features, d.weights, d.targets if targets else None, matrix(d))
+        for d in designs
+    }
+    # A scaler takes no weights, and needs float64, so it may need sums of its own.
+    scalers = {
+        d: Request(d.features, d.scaler.counts)
+        for d in designs
+        if d.scaler and (matrix(d) is np.float32 or (d.scaler.counts != d.weights).any())
+    }
+    found = find_moments(passes, [*own.values(), *scalers.values()], label)
+    for design in designs:
+        moments = found[own[design]]()
+        unweighted = found[scalers[design]]() if design in scalers else moments
+        yield design, moments, _scaling(design, unweighted)
+
+
+def _scaling(design: Design, moments: Moments) -> Scaling:
+    scaler, width = design.scaler, design.features.width
+    mean, variance, rows = moments.mean, moments.variance, moments.weight
+    offset, scale, own = np.zeros(width), np.ones(width), None
+    if scaler is not None:
+        # A variance within the rounding error of the mean is that of a constant.
+        varies = variance > (rows * np.finfo(np.float64).eps * mean) ** 2
+        offset, scale = mean * scaler.center, np.where(varies & scaler.scale, np.sqrt(variance), 1)
+        own = Moments(rows, mean, variance * rows, np.empty(0), np.empty((width, 0)))
+    is_far = np.sum(((mean - offset) / scale) ** 2) > 100**2 * np.sum(variance / scale**2)
+    return Scaling(offset, scale, own, bool(is_far))
+
+
+def in_groups(
+    problems: Sequence[Problem], memory: int, *, matrices: int, vectors: int
+) -> Iterator[list[Problem]]:
+    """Yield the problems in as few groups as fit in memory. A group shares its passes.
+
+    A narrow design holds `matrices` of features by features, and a problem `vectors` of features by
+    targets, counted in float64.
+    """
+    by_design: dict[Design, list[Problem]] = {}
+    for problem in problems:
+        by_design.setdefault(problem.design, []).append(problem)
+    group: list[Problem] = []
+    held = 0
+    for design, members in by_design.items():
+        width = design.features.width
+        shared = 8 * matrices * (width if is_narrow(width, memory) else NARROW_FEATURES // 2) ** 2
+        each = 8 * vectors * width * design.targets.width
+        for problem in members:
+            is_new = not group or group[-1].design is not design
+            if group and held + each + shared * is_new > joint_models_bytes(memory):
+                yield group
+                group, held, is_new = [], 0, True
+            group.append(problem)
+            held += each + shared * is_new
+    if group:
+        yield group

@@ -1,0 +1,284 @@
+"""Logistic regression by preconditioned L-BFGS, with a pass for each step.
+
+The first preconditioner takes every row to have the same curvature. As the model learns, only the
+rows near a class's borders keep any, so where memory allows, each class gets a matrix of those.
+Many classes share one matrix, of the scatter within classes, which each takes about its own mean.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import special
+
+from featurestore._base.rows import Array
+from featurestore._compute.moments import Moments, Sums
+from featurestore._compute.passes import Batch, Passes
+from featurestore._plan.budget import class_scatter_bytes, equal_share, history_bytes
+from featurestore._solvers.curvature import (
+    ByColumn,
+    Covariance,
+    Frame,
+    FullCovariance,
+    SampledCovariance,
+    read_samples,
+)
+from featurestore._solvers.descent import Solver, descend, working_dtype
+from featurestore._solvers.lbfgs import minimise
+from featurestore._solvers.linear import (
+    Design,
+    Problem,
+    Solution,
+    in_groups,
+    is_narrow,
+    summarise,
+)
+
+# How many steps L-BFGS remembers: as many as `memory` holds, within these bounds.
+_HISTORY = (8, 40)
+# Up to this many classes, the preconditioner knows which are mistaken for which, and may have a
+# matrix for each.
+_FEW_CLASSES = 128
+# The steps before which those matrices are made anew. Each time takes a pass.
+_REFRESH = (5, 12, 30, 60)
+# The rows that are drawn for such a matrix, for each feature.
+_ROWS_PER_FEATURE = 3
+# The weight in it of all other rows, which may come near the border in the next steps.
+_FLOOR = 0.05
+# A feature that few rows have gains much curvature when one of them nears a border, and a step that
+# does not expect it overshoots. So this share of such a row's squared value is added as damping.
+_SPIKE = 0.025
+# Among many classes, each is mistaken for a few similar ones, and a step that moves those together
+# meets little curvature. So only this share of a class's own is expected.
+_MANY_CLASS_SHARE = 0.3
+
+
+def solve_logistic(passes: Passes, problems: Sequence[Problem], label: str) -> list[Solution]:
+    """Minimise the weighted sum of log losses plus half the penalty, for each problem."""
+    found: dict[Problem, Solution] = {}
+    for group in in_groups(problems, passes.memory, matrices=1, vectors=10 + _HISTORY[0]):
+        dtype = working_dtype(group)
+        frames = _frames(passes, group, dtype, label)
+        fits = [_Fit(problem, *frames[problem.design], dtype) for problem in group]
+        history = equal_share(history_bytes(passes.memory), len(group))
+        solvers = [(fit.frame, fit.solve(history)) for fit in fits]
+        refresh = functools.partial(_refresh, passes, fits, label)
+        solutions = descend(passes, solvers, _log_loss, dtype, label, refresh)
+        found.update(zip(group, solutions, strict=True))
+    return [found[problem] for problem in problems]
+
+
+def _frames(
+    passes: Passes, problems: Sequence[Problem], dtype: Any, label: str
+) -> dict[Design, tuple[Frame, Moments]]:
+    def matrix(design: Design) -> Any:
+        return dtype if is_narrow(design.features.width, passes.memory) else None
+
+    wide = [problem.design for problem in problems if not matrix(problem.design)]
+    many = any(matrix(p.design) and p.design.targets.width > _FEW_CLASSES for p in problems)
+    summaries = list(summarise(passes, problems, label, matrix=matrix, targets=many))
+    samples = read_samples(passes, wide, dtype, label)
+    frames = {}
+    for design, moments, scaling in summaries:
+        covariance: Covariance
+        mean, scale, gaps = moments.mean, scaling.scale, None
+        if not matrix(design):
+            covariance = SampledCovariance(samples[design.features], design, mean, scale)
+        elif design.targets.width > _FEW_CLASSES:
+            gaps, within = _within_classes(design, moments)
+            covariance = FullCovariance(within, scale, dtype)
+        else:
+            covariance = FullCovariance(moments, scale, dtype)
+        frames[design] = Frame(design, scaling, moments.weight, mean, covariance, gaps), moments
+    return frames
+
+
+def _within_classes(design: Design, moments: Moments) -> tuple[Array, Moments]:
+    """Return how far each class's mean is from the mean of all, and the scatter about those."""
+    assert design.targets.codes is not None
+    totals = np.bincount(design.targets.codes, design.weights, design.targets.width)
+    # Targets are 1 and -1, so a class's cross products are twice the sum of its centred rows.
+    gaps = moments.cross / np.where(totals > 0, 2 * totals, 1)
+    # Some of the spread between classes stays, as classes of one row have none within.
+    scatter = moments.scatter - (1 - _FLOOR) * (gaps * totals) @ gaps.T
+    return gaps, replace(moments, scatter=scatter)
+
+
+def _log_loss(outputs: Array, design: Design, positions: slice) -> tuple[Array, ...]:
+    """Return the loss, and its second derivatives by the outputs, both summed over rows."""
+    assert design.targets.codes is not None
+    codes, weights = (
+        design.targets.codes[positions],
+        design.weights[positions].astype(outputs.dtype),
+    )
+    if design.targets.width == 1:
+        signs = (2.0 * codes - 1).astype(outputs.dtype)
+        margins = outputs * signs
+        losses = -special.log_expit(margins[:, 0])
+        wrong = special.expit(-np.minimum(margins, 40))
+        np.multiply(wrong, -signs * weights, out=outputs)
+        curvature = (wrong * (1 - wrong)) @ weights
+    else:
+        right = (slice(None), codes, np.arange(len(codes)))
+        outputs -= outputs.max(1, keepdims=True)
+        losses = -outputs[right]
+        # Smaller probabilities would turn into subnormal numbers, which are slow to multiply.
+        shares = np.exp(np.maximum(outputs, -40))
+        totals = shares.sum(1, keepdims=True)
+        losses += np.log(totals[:, 0])
+        shares /= totals
+        np.multiply(shares, weights, out=outputs)
+        if design.targets.width > _FEW_CLASSES:
+            curvature = np.einsum("pkr,pkr->pk", outputs, 1 - shares)
+        else:
+            curvature = -(outputs @ shares.mT)
+        outputs[right] -= weights
+    return losses.astype(np.float64) @ weights, curvature.astype(np.float64)
+
+
+class _Fit:
+    """One problem's objective. `point` is the best so far, and None once it is solved."""
+
+    def __init__(self, problem: Problem, frame: Frame, moments: Moments, dtype: Any) -> None:
+        self.problem, self.frame, self.moments, self.dtype = problem, frame, moments, dtype
+        self.weight = frame.weight
+        self.point: Array | None = self._start()
+        self.curvature = np.empty(0)
+        self.by_class: ByColumn | None = None
+
+    def _start(self) -> Array:
+        design, classes = self.problem.design, self.problem.design.targets.width
+        if self.problem.start is not None:
+            return _centred(self.frame.point(*self.problem.start))
+        assert design.targets.codes is not None
+        totals = np.bincount(design.targets.codes, design.weights, max(classes, 2))
+        logs = np.log(np.maximum(totals / self.weight, 1e-9))
+        point = np.zeros((design.features.width + 1, classes))
+        point[-1] = design.intercept * (logs if classes > 1 else logs[1] - logs[0])
+        return _centred(point)
+
+    def solve(self, history_size: int) -> Solver:
+        problem = self.problem
+        assert self.point is not None
+        steps = history_size // (2 * self.point.size * np.dtype(self.dtype).itemsize)
+        point, iterations, converged = yield from minimise(
+            self,
+            self.point,
+            tol=problem.tol,
+            max_iter=problem.max_iter,
+            memory=int(np.clip(steps, *_HISTORY)),
+            dtype=self.dtype,
+        )
+        self.point = self.by_class = None
+        return Solution(*self.frame.model(point), self.frame.scaling, iterations, converged)
+
+    def evaluate(self, point: Array, sums: Any) -> tuple[float, Array]:
+        (gradient, loss, _), coef, penalty = sums, point[:-1], self.problem.penalty
+        gradient = np.array(gradient, order="C")
+        gradient[:-1] += penalty * coef
+        return float(loss + penalty / 2 * np.vdot(coef, coef)), gradient
+
+    def preconditioner(self, point: Array, sums: Any) -> Callable[[Array], Array]:
+        self.point, curvature = point, sums[2]
+        if curvature.ndim == 2:
+            # Each row sums to zero, which gives the diagonal without the loss of a subtraction.
+            np.fill_diagonal(curvature, 0)
+            np.fill_diagonal(curvature, -curvature.sum(1))
+        self.curvature = self._positive(curvature.diagonal() if curvature.ndim == 2 else curvature)
+        if (by_class := self.by_class) is not None:
+            return lambda gradient: _centred(by_class(gradient))
+        apply = functools.partial(self.frame.precondition, penalty=self.problem.penalty)
+        if curvature.ndim == 1:
+            factors = self.curvature
+            if self.frame.class_gaps is not None:
+                # A class that is predicted far too seldom has hardly any curvature, and would get
+                # a huge step. The gradient of its intercept is the weight that it lacks.
+                factors = _MANY_CLASS_SHARE * (factors + np.abs(sums[0][-1]))
+            return lambda gradient: _centred(apply(gradient, factors))
+        # The second derivatives are taken for the product of a matrix of classes and the features'.
+        values, turn = np.linalg.eigh(curvature + self.curvature.mean() / len(curvature))
+        return lambda gradient: _centred(apply(gradient @ turn, self._positive(values)) @ turn.T)
+
+    def _positive(self, curvature: Array) -> Array:
+        return np.asarray(np.maximum(curvature, 1e-6 * curvature.max() + 1e-12 * self.weight))
+
+
+def _centred(point: Array) -> Array:
+    """Adding the same to all classes changes no probability, and the optimum has none of it."""
+    return point - point.mean(1, keepdims=True) if point.shape[1] > 1 else point
+
+
+class _Model(NamedTuple):
+    """What a worker needs of a fit. Its curvature times `rates` is a row's chance to be drawn."""
+
+    design: Design
+    coef: Array
+    at_mean: Array
+    rates: Array
+    mean: Array
+    deviation: Array
+
+
+def _refresh(passes: Passes, fits: Sequence[_Fit], label: str, step: int) -> None:
+    """Make a pass to give the unsolved fits a matrix for each class, if it is time and they fit."""
+    fits = [fit for fit in fits if fit.point is not None]
+    sizes = [fit.moments.scatter.nbytes * len(fit.curvature) for fit in fits]
+    if (
+        step not in _REFRESH
+        or sum(sizes) > class_scatter_bytes(passes.memory)
+        or any(fit.moments.scatter.ndim == 1 or len(fit.curvature) > _FEW_CLASSES for fit in fits)
+    ):
+        return
+    models = []
+    for fit in fits:
+        frame, point, fit.by_class = fit.frame, fit.point, None
+        assert point is not None
+        coef = (point[:-1] / frame.scaling.scale[:, None]).astype(fit.dtype)
+        rates = max(_ROWS_PER_FEATURE * len(coef), 2000) / fit.curvature
+        deviation = np.sqrt(np.where(fit.moments.variance > 0, fit.moments.variance, 1))
+        at_mean = point[-1] + (frame.mean - frame.center) @ coef
+        spread = (frame.mean.astype(fit.dtype), deviation.astype(fit.dtype))
+        models.append(_Model(frame.design, coef, at_mean, rates, *spread))
+    width = max(len(model.coef) for model in models)
+    work = functools.partial(_class_moments, models)
+    found = passes.sum(work, f"{label}, curvature", width=width, columns=width)
+    for fit in fits:
+        # The squared value of the rows that make up a feature's variance, times their weight.
+        spikes = found.pop(0) / fit.weight * fit.moments.variance / fit.frame.scaling.scale**2
+        moments = [found.pop(0) + fit.moments.with_weight(_FLOOR * c) for c in fit.curvature]
+        # If rounding has spoilt a matrix, the first preconditioner goes on serving.
+        with suppress(np.linalg.LinAlgError):
+            fit.by_class = ByColumn(fit.frame, moments, fit.problem.penalty + _SPIKE * spikes)
+
+
+def _class_moments(models: list[_Model], batches: Iterator[Batch]) -> list[Any]:
+    """Return for each model the sums of standardised fourth powers, then each class's moments."""
+    totals = [[Sums(len(m.coef), 0, m.coef.dtype.type) for _ in m.rates] for m in models]
+    fourths = [np.zeros(len(model.coef)) for model in models]
+    for batch in batches:
+        # Multiples of the golden ratio are spread evenly, and the same however rows are divided.
+        draws = np.arange(batch.positions.start, batch.positions.stop) * 0.6180339887498949 % 1
+        for model, sums, fourth in zip(models, totals, fourths, strict=True):
+            weights = model.design.weights[batch.positions].astype(model.coef.dtype)
+            if not (used := weights > 0).any():
+                continue
+            rows = model.design.features(batch.x[used])
+            centred = rows - model.mean
+            outputs = centred @ model.coef + model.at_mean
+            centred /= model.deviation
+            np.square(centred, out=centred)
+            np.add(fourth, weights[used] ** 2 @ np.square(centred, out=centred), out=fourth)
+            shares = special.softmax(outputs, 1) if len(sums) > 1 else special.expit(outputs)
+            curvature = shares * (1 - shares) * weights[used, None]
+            chances = np.minimum(curvature * model.rates, 1)
+            for number, drawn in enumerate(draws[used] + 1e-9 < chances.T):
+                if drawn.any():
+                    sums[number].add(rows[drawn], curvature[drawn, number] / chances[drawn, number])
+    return [
+        each
+        for fourth, sums in zip(fourths, totals, strict=True)
+        for each in (fourth, *map(Sums.finish, sums))
+    ]

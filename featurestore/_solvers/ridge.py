@@ -1,0 +1,209 @@
+"""Least squares with an L2 penalty, solved directly from one pass's sums."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import linalg, optimize
+
+from featurestore._base.rows import Array
+from featurestore._compute.moments import Moments, add_square
+from featurestore._compute.passes import Batch, Passes
+from featurestore._solvers.conjugate import solve_iteratively
+from featurestore._solvers.linear import (
+    Design,
+    Problem,
+    Scaling,
+    Solution,
+    in_groups,
+    is_narrow,
+    summarise,
+)
+
+# An eigendecomposition serves every penalty, and takes about as long as this many Cholesky factors.
+_MANY_PENALTIES = 16
+# Below this fraction of the largest, a scatter matrix's eigenvalue in float64 is rounding error.
+_RESOLUTION = 1e-14
+# Where one feature's squares are this many times another's, the small eigenvalues lose too many
+# digits. A Cholesky factor is as accurate whatever the features' scales.
+_SCALE_RATIO = 1e10
+
+
+def solve_ridge(passes: Passes, problems: Sequence[Problem], label: str) -> list[Solution]:
+    """Minimise the weighted sum of squared errors plus the penalty, for each problem.
+
+    Without a penalty, singular values below `tol` times the largest count as zero, and the solution
+    is the shortest one.
+    """
+    wide = [p for p in problems if not is_narrow(p.design.features.width, passes.memory)]
+    found = dict(zip(wide, solve_iteratively(passes, wide, label), strict=True))
+    narrow = [problem for problem in problems if problem not in found]
+    for group in in_groups(narrow, passes.memory, matrices=1, vectors=2):
+        for system in _systems(passes, group, label):
+            members = [problem for problem in group if problem.design is system.design]
+            for problem in members:
+                found[problem] = system.solve(problem, many=len(members) >= _MANY_PENALTIES)
+    return [found[problem] for problem in problems]
+
+
+def _systems(passes: Passes, problems: Sequence[Problem], label: str) -> Iterator["System"]:
+    for found in summarise(passes, problems, label, matrix=lambda _: np.float64, targets=True):
+        yield System(*found)
+
+
+class System:
+    """The normal equations of one design."""
+
+    def __init__(self, design: Design, moments: Moments, scaling: Scaling) -> None:
+        self.design, self.scaling, self.weight = design, scaling, moments.weight
+        # The fitted plane passes through this point.
+        self.center = moments.mean if design.intercept else scaling.offset
+        self.target_center = moments.target_mean * design.intercept
+        matrix, right = moments.scatter.copy("F"), moments.cross
+        if not design.intercept:
+            gap = moments.mean - scaling.offset
+            matrix = add_square(matrix, moments.weight, gap)
+            right = right + moments.weight * np.outer(gap, moments.target_mean)
+        matrix /= scaling.scale
+        matrix /= scaling.scale[:, None]
+        self._matrix, self._right = matrix, right / scaling.scale[:, None]
+
+    @cached_property
+    def spectrum(self) -> tuple[Array, Array, Array]:
+        """The eigenvalues, the eigenvectors, and the right-hand side in their terms."""
+        values, vectors = linalg.eigh(self._matrix, lower=False, driver="evd", check_finite=False)
+        return np.maximum(values, 0), vectors, vectors.T @ self._right
+
+    def solve(self, problem: Problem, *, many: bool) -> Solution:
+        penalties = np.broadcast_to(problem.penalty, self._right.shape[1])
+        coef = singular_values = rank = None
+        if problem.positive:
+            coef = self._solve_positive(penalties)
+        elif penalties.min() > 0:
+            squares = self._matrix.diagonal() + penalties.min()
+            if not (many or np.ptp(penalties)) or squares.max() > _SCALE_RATIO * squares.min():
+                coef = self._solve_by_cholesky(penalties)
+        if coef is None:
+            values, vectors, right = self.spectrum
+            least = np.where(penalties > 0, 0, max(problem.tol**2, _RESOLUTION) * values[-1])
+            divisors = values[:, None] + penalties
+            coef = vectors @ (right / np.where(divisors > least, divisors, np.inf))
+            singular_values, rank = np.sqrt(values[::-1]), int((values > least.max()).sum())
+        center = (self.center - self.scaling.offset) / self.scaling.scale
+        intercept = self.target_center - center @ coef
+        return Solution(coef.T, intercept, self.scaling, singular_values=singular_values, rank=rank)
+
+    def _solve_by_cholesky(self, penalties: Array) -> Array | None:
+        coef, matrix = np.empty_like(self._right), np.empty_like(self._matrix)
+        for penalty in np.unique(penalties):
+            matrix[:] = self._matrix
+            matrix[np.diag_indices_from(matrix)] += penalty
+            try:
+                factor = linalg.cho_factor(matrix, overwrite_a=True, check_finite=False)
+            except linalg.LinAlgError:  # The penalty is lost in the rounding of a singular matrix.
+                return None
+            targets = penalties == penalty
+            coef[:, targets] = linalg.cho_solve(factor, self._right[:, targets], check_finite=False)
+        return coef
+
+    def _solve_positive(self, penalties: Array) -> Array:
+        """A square root of the matrix stands in for the rows, with the same squared errors."""
+        values, vectors, right = self.spectrum
+        coef = np.zeros_like(right)
+        for target, penalty in enumerate(penalties):
+            kept = values + penalty > _RESOLUTION * values[-1]
+            if kept.any():
+                roots = np.sqrt(values[kept] + penalty)
+                rows = (vectors[:, kept] * roots).T
+                coef[:, target] = optimize.nnls(rows, right[kept, target] / roots)[0]
+        return coef
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """The errors of each row under the model that is fitted to all others.
+
+    `squares` is their weighted sum of squares, by target and penalty. `errors`, if asked for, has
+    them by row, target and penalty. `solve` fits all rows with a penalty.
+    """
+
+    squares: Array
+    errors: Array | None
+    solve: Callable[[Array], Solution]
+
+
+def leave_one_out(
+    passes: Passes, problems: Sequence[Problem], label: str, *, keep_errors: bool
+) -> Iterator[tuple[Problem, LeftOut]]:
+    """Try each of a problem's penalties on all targets, in two passes. Designs must be narrow."""
+    for group in in_groups(problems, passes.memory, matrices=3, vectors=4):
+        systems = {system.design: system for system in _systems(passes, group, label)}
+        each = [_Leverages.of(systems[p.design], np.asarray(p.penalty, float)) for p in group]
+        width = max(design.features.width for design in systems)
+        partitions = passes.map(
+            functools.partial(_left_out_errors, each, keep_errors),
+            f"{label}, leaving one out",
+            width=max([width] + [p.design.targets.width * len(p.penalty) for p in group]),
+            columns=width,
+            y=any(design.targets.codes is None for design in systems),
+        )
+        for problem, parts in zip(group, zip(*partitions, strict=True), strict=True):
+            errors = np.concatenate([e for _, part in parts for e in part]) if keep_errors else None
+            solve = functools.partial(_solve_with, systems[problem.design])
+            yield problem, LeftOut(np.sum([part[0] for part in parts], axis=0), errors, solve)
+
+
+def _solve_with(system: System, penalty: Array) -> Solution:
+    return system.solve(Problem(system.design, penalty), many=True)
+
+
+@dataclass(frozen=True)
+class _Leverages:
+    """What a worker needs of a system: left out, a row's error grows by 1 / (1 - leverage)."""
+
+    design: Design
+    center: Array
+    target_center: Array
+    of_intercept: float
+    vectors: Array
+    right: Array
+    inverses: Array
+
+    @classmethod
+    def of(cls, system: System, penalties: Array) -> "_Leverages":
+        values, vectors, right = system.spectrum
+        return cls(
+            system.design,
+            system.center,
+            system.target_center,
+            system.design.intercept / system.weight,
+            vectors / system.scaling.scale[:, None],
+            right,
+            1 / (values[:, None] + penalties),
+        )
+
+    def errors(self, batch: Batch) -> Array:
+        design = self.design
+        rows = (design.features(batch.x) - self.center) @ self.vectors
+        y = design.targets(batch) - self.target_center
+        errors = np.stack([y - (rows * each) @ self.right for each in self.inverses.T], axis=2)
+        leverages = np.square(rows, out=rows) @ self.inverses + self.of_intercept
+        leverages *= design.weights[batch.positions, None]
+        return np.asarray(errors / (1 - leverages[:, None]))
+
+
+def _left_out_errors(
+    models: list[_Leverages], keep: bool, batches: Iterator[Batch]
+) -> list[tuple[Array, list[Array]]]:
+    found: list[tuple[Array, list[Array]]] = [
+        (np.zeros((model.right.shape[1], model.inverses.shape[1])), []) for model in models
+    ]
+    for batch in batches:
+        for model, (squares, kept) in zip(models, found, strict=True):
+            errors = model.errors(batch)
+            squares[:] += np.tensordot(model.design.weights[batch.positions], errors**2, 1)
+            if keep:
+                kept.append(errors)
+    return found

@@ -1,0 +1,302 @@
+"""From the columns of a record to batches of rows that agree with each other."""
+
+import datetime
+import decimal
+import math
+import uuid
+from collections.abc import Container, Generator, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from featurestore._base.arguments import format_size, listing
+from featurestore._base.optional import is_instance
+from featurestore._base.rows import Batch, Ragged, Rows, dense, join_rows
+from featurestore._format.limits import MAX_CHUNK_BYTES
+from featurestore._format.schema import NUMBER_TYPES
+from featurestore._plan.budget import file_read_bytes
+from featurestore._sources.formats.lazy import MOST_UNEVEN_ROWS, Lazy
+from featurestore._sources.problems import FileProblemError, UnevenError
+from featurestore._write.options import WriteOptions
+from featurestore._write.values import UnfitError, as_array, as_ragged, convert, data_type_of
+
+# Batches of this size stay in the processor's cache between being read and being encoded.
+_READ_BYTES = 16 << 20
+# Joining no more than this keeps a progress bar moving.
+_MOST_JOINED = 512
+_NUMBERS = frozenset(map(np.dtype, NUMBER_TYPES))
+_SPELLED_OUT = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, uuid.UUID)
+
+
+def read_bytes(options: WriteOptions) -> int:
+    return min(file_read_bytes(options.memory), _READ_BYTES)
+
+
+def nbytes(batch: Batch) -> int:
+    """Return about the memory that a batch takes."""
+    total = 0
+    for rows in batch.values():
+        values = rows.values if isinstance(rows, Ragged) else rows
+        total += 200 + rows.nbytes + (sum(map(len, values.flat)) if values.dtype == object else 0)
+    return total
+
+
+def count_rows(columns: Mapping[str, Any]) -> int:
+    """Return the rows in a record that is a batch."""
+    counts = {}
+    by_entry = '. If each entry is one row, pass entries="rows"'
+    for name, leaf in columns.items():
+        shape = (len(leaf),) if isinstance(leaf, list | tuple) else getattr(leaf, "shape", ())
+        if not shape:
+            entry, choose = f" as {name!r}", f", or choose arrays with key={by_entry}"
+            if len(columns) == 1:
+                entry = choose = ""
+            raise FileProblemError(
+                f"holds a single value{entry}, and a scalar has no rows. If each file or record is "
+                f"one row, pass stack=True to fst.files{choose}"
+            )
+        counts[name] = int(shape[0])
+    if len(set(counts.values())) > 1:
+        lengths = ", ".join(f"{name!r} has {n:,}" for name, n in list(counts.items())[:12])
+        raise UnevenError(
+            f"holds arrays of unequal length, but columns need equally many rows: {lengths}. "
+            "Choose some with fst.files(..., key=), or pass stack=True if the file is one row"
+            + by_entry
+        )
+    return counts.popitem()[1]
+
+
+def is_written_as_text(value: Any) -> bool:
+    """Whether a Python object is one that no column holds, and that its text spells out."""
+    return isinstance(value, _SPELLED_OUT) or any(
+        is_instance(value, "pandas", kind) for kind in ("Period", "Interval")
+    )
+
+
+@dataclass(frozen=True)
+class Batcher:
+    """Makes batches of records. Dates and bytes become text, unless `keep_types`."""
+
+    ragged: Container[str]
+    keep_types: bool = False
+
+    def cut(
+        self, columns: Mapping[str, Any], start: int, size: int
+    ) -> Generator[Batch, None, None]:
+        """Yield a record's rows from `start` on, about `size` bytes at a time, at least once."""
+        count = count_rows(columns)
+        leaves = {name: self._sliceable(name, leaf) for name, leaf in columns.items()}
+        for name, leaf in leaves.items():
+            _check_row_size(name, getattr(leaf, "shape", ())[1:])
+        step = max(size // max(sum(map(_row_bytes, leaves.values())), 1), 1)
+        if any(isinstance(leaf, Lazy) and leaf.uneven for leaf in leaves.values()):
+            step = min(step, MOST_UNEVEN_ROWS)
+        for first in range(start, max(count, start + 1), step):
+            stop = min(first + step, count)
+            yield {name: self._cut(name, leaf, first, stop) for name, leaf in leaves.items()}
+
+    def _cut(self, name: str, leaf: Any, start: int, stop: int) -> Rows:
+        if not isinstance(leaf, Lazy):
+            return self.rows(name, leaf[start:stop])
+        rows = leaf.read(start, stop)
+        return self.listed(name, rows) if leaf.lists_may_be_regular else self.rows(name, rows)
+
+    def listed(self, name: str, rows: Any) -> Rows:
+        """Return rows from Arrow, whose lists are of one length unless the column is ragged."""
+        if not isinstance(rows, Ragged):
+            return self.rows(name, rows)
+        values = dense(replace(self, ragged=()).rows(name, rows.values))
+        if name in self.ragged:
+            return Ragged(values, rows.bounds)
+        if len(lengths := np.unique(rows.lengths)) > 1:
+            raise UnevenError(
+                f"has lists of different lengths in column {name!r}, such as {lengths[0]:,} and "
+                f"{lengths[-1]:,}. Pass ragged=[{name!r}]"
+            )
+        return values.reshape(len(rows), int(lengths.max(initial=0)), *values.shape[1:])
+
+    def one_row(self, columns: Mapping[str, Any]) -> Batch:
+        """Return a record that is one row, as a batch."""
+        batch = {}
+        for name, leaf in columns.items():
+            if name not in self.ragged:
+                _check_row_size(name, getattr(leaf, "shape", ()))
+            row: Any = self._loaded(leaf)
+            row = row.tolist() if isinstance(row, Ragged) else row
+            plain = type(row) is np.ndarray and row.dtype != object and name not in self.ragged
+            batch[name] = self.rows(name, row[np.newaxis] if plain else [row])
+        return batch
+
+    def _sliceable(self, name: str, leaf: Any) -> Any:
+        if hasattr(leaf, "tocsr"):
+            return leaf.tocsr()
+        if is_instance(leaf, "torch", "Tensor") and "strided" not in str(leaf.layout):
+            return leaf.to_dense()
+        if is_instance(leaf, "pandas", "Series"):
+            # `as_array` refuses integers that pandas has rounded to mark gaps among them.
+            values = leaf.to_numpy()
+            return as_array(leaf) if values.dtype.kind == "f" else values
+        # Numbers are converted at once, so that the dtype does not depend on where a batch ends.
+        if isinstance(leaf, list | tuple) and not any(hasattr(item, "shape") for item in leaf):
+            return self.rows(name, leaf)
+        return leaf
+
+    def _loaded(self, value: Any) -> Any:
+        """Return a value with its lazy arrays read, and as text what is to be text."""
+        if isinstance(value, Lazy):
+            value = value.load()
+        if isinstance(value, list | tuple):
+            plain = set(map(type, value)) <= {int, float, str}
+            return value if plain else list(map(self._loaded, value))
+        if isinstance(value, np.ndarray):
+            if value.dtype.kind == "M" and not self.keep_types:
+                return np.datetime_as_string(value).astype(object)
+            if value.dtype.kind == "m" and not self.keep_types:
+                unit, _ = np.datetime_data(value.dtype)
+                text = np.strings.add(value.astype(np.int64).astype(str), f" {unit}")
+                return np.where(np.isnat(value), "NaT", text).astype(object)
+            if value.dtype.kind in "SO" and value.size:
+                return self._loaded(value.tolist())
+            return value
+        if isinstance(value, bytes) and not self.keep_types:
+            try:
+                return value.decode()
+            except UnicodeDecodeError:
+                raise UnfitError(
+                    "can hold text, but got other bytes",
+                    "Leave that entry out, or keep it as bytes with keep_types=True.",
+                ) from None
+        return str(value) if is_written_as_text(value) else value
+
+    def rows(self, name: str, value: Any) -> Rows:
+        """Return a batch of one column as the writer would store it."""
+        if isinstance(value, Ragged):
+            return value
+        plain = name not in self.ragged
+        if plain and type(value) is np.ndarray and value.dtype in _NUMBERS and value.ndim:
+            return value
+        try:
+            value = self._loaded(value)
+            rows = as_ragged(value) if name in self.ragged else as_array(value)
+            values = rows.values if isinstance(rows, Ragged) else rows
+            if values.dtype.kind in "UTS" and (values.dtype.kind != "S" or not values.size):
+                values = values.astype(object)
+            data_type_of(values)
+            return Ragged(values, rows.bounds) if isinstance(rows, Ragged) else values
+        except UnfitError as error:
+            advice = error.advice.removesuffix(".")
+            if isinstance(value, list) and len(value) > 1 and "different shapes" in str(error):
+                advice += ". If a list holds batches and not rows, pass concat=True to fst.files"
+            raise UnevenError(f"cannot be stored: column {name!r} {error}. {advice}") from None
+
+
+def _check_row_size(name: str, shape: tuple[int, ...]) -> None:
+    """Refuse a row that no store holds before reading it, which could take any amount of memory."""
+    if math.prod(shape) > MAX_CHUNK_BYTES:
+        raise FileProblemError(
+            f"has rows of shape {tuple(shape)} in column {name!r}, over the limit of "
+            f"{format_size(MAX_CHUNK_BYTES)} for a row. Check that rows lie on the first axis"
+        )
+
+
+def _row_bytes(leaf: Any) -> int:
+    if isinstance(leaf, Lazy):
+        return leaf.row_bytes
+    if isinstance(leaf, list | tuple):
+        sizes = (math.prod(getattr(i, "shape", ())) * getattr(i, "itemsize", 8) for i in leaf)
+        return 200 + max(sizes, default=0)
+    if isinstance(leaf, Ragged):
+        return leaf.nbytes // max(len(leaf), 1)
+    return math.prod(leaf.shape[1:]) * max(getattr(leaf.dtype, "itemsize", 8), 4)
+
+
+class FirstRows:
+    """The columns of the first rows, which all others must fit.
+
+    The writer checks this too, but cannot say which file or sample is at fault. `on_shapes` is
+    further advice for rows of another shape.
+    """
+
+    def __init__(self, options: WriteOptions, on_shapes: Sequence[str] = ()) -> None:
+        self._rounded, self._on_shapes = options.precision, on_shapes
+        self._forms: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] | None = None
+        self._origin = self._first = ""
+
+    def fit(self, batch: Batch, origin: str) -> Batch:
+        """Return the batch in the first one's dtypes, or refuse it."""
+        forms = _forms(batch)
+        if self._forms is None:
+            self._forms, self._origin = forms, origin
+        if forms == self._forms:
+            return batch
+        self._first = "an earlier part of it" if origin == self._origin else self._origin
+        if forms.keys() != self._forms.keys():
+            raise UnevenError(
+                f"has the columns {listing(forms)}, but {self._first} has {listing(self._forms)}. "
+                "Choose those that all have, with key="
+            )
+        return {name: self._fitted(name, batch[name], *form) for name, form in self._forms.items()}
+
+    def _fitted(self, name: str, rows: Rows, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Rows:
+        values = rows.values if isinstance(rows, Ragged) else rows
+        if isinstance(rows, Ragged) and not len(values):
+            return Ragged(np.empty((0, *shape), dtype), rows.bounds)
+        if values.shape[1:] != shape:
+            if isinstance(rows, Ragged):
+                found, first = (None, *values.shape[1:]), (None, *shape)
+                advice = (
+                    "Only a row's first axis may vary. If the arrays have a batch axis in front, "
+                    "leave out stack=True"
+                )
+            else:
+                found, first = values.shape[1:], shape
+                advice = f"If only their first axes differ, pass ragged=[{name!r}]"
+            raise UnevenError(
+                f"has rows of shape {found} in column {name!r}, but {self._first} has rows of "
+                f"shape {first}. {'. '.join([advice, *self._on_shapes])}"
+            )
+        if (values.dtype.kind == "O") != (dtype.kind == "O"):
+            raise UnevenError(
+                f"has {data_type_of(values)} in column {name!r}, but {self._first} has "
+                f"{data_type_of(np.empty(0, dtype))}. Make them all text, or all numbers"
+            )
+        if self._rounded.get(name) is not None:
+            return rows
+        try:
+            values = convert(values, dtype, None)
+        except UnfitError as error:
+            raise UnevenError(
+                f"does not fit: after {self._first}, column {name!r} {error}. Save them all with "
+                f"one dtype{', or round them with precision=' * (dtype.kind == 'f')}"
+            ) from None
+        return Ragged(values, rows.bounds) if isinstance(rows, Ragged) else values
+
+
+def _forms(batch: Batch) -> dict[str, tuple[np.dtype[Any], tuple[int, ...]]]:
+    arrays = ((n, rows.values if isinstance(rows, Ragged) else rows) for n, rows in batch.items())
+    return {name: (values.dtype.newbyteorder("="), values.shape[1:]) for name, values in arrays}
+
+
+def joined(batches: Iterable[Batch], size: int) -> Generator[Batch, None, None]:
+    """Yield small batches together, in batches of up to `size` bytes."""
+    held: list[Batch] = []
+    total = 0
+
+    def flush() -> Batch:
+        taken, held[:] = held[:], []
+        if len(taken) == 1:
+            return taken[0]
+        return {name: join_rows([own[name] for own in taken]) for name in taken[0]}
+
+    for batch in batches:
+        own = nbytes(batch)
+        if held and (total + own > size or _forms(batch) != _forms(held[0])):
+            yield flush()
+        total = total + own if held else own
+        held.append(batch)
+        del batch
+        if total >= size // 2 or len(held) == _MOST_JOINED:
+            yield flush()
+    if held:
+        yield flush()

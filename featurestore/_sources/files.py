@@ -1,0 +1,269 @@
+"""Files end to end, as a source."""
+
+import os
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from featurestore._base.caching import cached_property
+from featurestore._base.progress import progress_bar
+from featurestore._base.rows import Batch, dense
+from featurestore._base.threads import ordered_map, prefetch, thread_count
+from featurestore._errors import ArgumentError
+from featurestore._plan.budget import file_prefetch
+from featurestore._sources import batching, formats
+from featurestore._sources.base import Batches, Source, batch_length
+from featurestore._sources.doubts import Doubts
+from featurestore._sources.fingerprints import import_fingerprint
+from featurestore._sources.metadata import MOST_SURVEYED, Metadata
+from featurestore._sources.partitions import Partitions
+from featurestore._sources.paths import Listing
+from featurestore._sources.problems import FileProblemError, blaming
+from featurestore._sources.reading import File, Reading
+from featurestore._write.options import WriteOptions
+
+_FILES_A_TASK = 32
+_MATLAB_VECTORS = (
+    "A MATLAB matrix of one row is read as a vector: if a file has such a one, append the arrays "
+    "of scipy.io.loadmat to fst.writer instead"
+)
+
+# Batches, each with the number of the file that it is from.
+Numbered = Generator[tuple[int, Batch], None, None]
+
+
+class Files(Source):
+    """`globbed` says that the order comes from the files' names, and not from the user."""
+
+    def __init__(
+        self,
+        listing: Listing,
+        reading: Reading,
+        *,
+        globbed: bool = False,
+        partitions: Partitions | None = None,
+    ) -> None:
+        self.listing, self.reading, self.globbed = listing, reading, globbed
+        self._partitions = partitions
+        self._counts: dict[int, int] = {}
+
+    def as_column(self, name: str) -> Source:
+        if self.reading.label:
+            raise ArgumentError(
+                f"With label=, fst.files gives two columns, so it cannot be column {name!r}. Pass "
+                "it to fst.write by itself, not in a dict."
+            )
+        reading = replace(self.reading, selection=replace(self.reading.selection, only=name))
+        return Files(self.listing, reading, globbed=self.globbed, partitions=self._partitions)
+
+    def fingerprint(self) -> str:
+        return import_fingerprint("files", files=self.listing.digest, **self.reading.state())
+
+    def input_bytes(self) -> int:
+        return sum(self.listing.sizes)
+
+    def attrs(self) -> Mapping[str, Any]:
+        return self._metadata.attrs
+
+    def entry_names(self) -> Iterator[Any] | None:
+        is_named = self.reading.entries and self.reading.selection.only is not None
+        return self._entry_names() if is_named else None
+
+    def _entry_names(self) -> Iterator[Any]:
+        for index in range(len(self.listing.paths)):
+            with blaming(self.listing.name(index)):
+                for entries in self.reading.containers(self._file(index)):
+                    yield from entries
+
+    @cached_property
+    def _metadata(self) -> Metadata:
+        return Metadata.of(self.listing, self._file, self.reading)
+
+    def _file(self, index: int) -> File:
+        paths, partitions = self.listing.paths, self._partitions
+        partition = partitions.of(paths[index]) if partitions else None
+        return File(paths[index], self.listing.sizes[index], len(paths) == 1, partition)
+
+    def count(self) -> int | None:
+        count = len(self.listing.paths)
+        if self._one_row_each:
+            return count
+        if count > MOST_SURVEYED or not all(map(self._counts_cheaply, range(count))):
+            return None
+        return sum(map(self._rows_in, range(count)))
+
+    def counts(self, options: WriteOptions) -> list[int]:
+        """Return the rows in each file. Pickles have to be read for this."""
+        count, found = len(self.listing.paths), []
+        with progress_bar("Counting", count, enabled=options.progress, unit="files") as advance:
+            for index in range(count):
+                found.append(self._rows_in(index))
+                advance(1)
+        return found
+
+    def batches(self, start: int, options: WriteOptions) -> Batches:
+        self._metadata.check_axes(options.ragged)
+        self._metadata.warn()
+        doubts = Doubts(self.listing.name(0), self.reading, options.ragged)
+        with closing(self._fitted(start, options, doubts)) as fitted:
+            batches = prefetch(batching.joined(fitted, batching.read_bytes(options)))
+            with closing(batches):
+                for batch in batches:
+                    doubts.warn(finished=False)
+                    yield batch
+                    del batch
+        doubts.warn(finished=True)
+
+    @cached_property
+    def _one_row_each(self) -> bool:
+        paths = self.listing.paths
+        if (
+            self.reading.single
+            or not self.reading.stack
+            or self.reading.concat
+            or self.reading.entries
+        ):
+            return self.reading.single
+        # Judged by the first file. Any other that turns out to hold more is refused.
+        with blaming(self.listing.name(0)):
+            same = len({os.path.splitext(path)[1] for path in paths}) == 1
+            return same and formats.holds_one_record(paths[0])
+
+    def _counts_cheaply(self, index: int) -> bool:
+        with blaming(self.listing.name(index)):
+            return index in self._counts or formats.counts_cheaply(self.listing.paths[index])
+
+    def _rows_in(self, index: int) -> int:
+        if self._one_row_each:
+            return 1
+        if index not in self._counts:
+            with blaming(self.listing.name(index)):
+                self._counts[index] = self.reading.count(self._file(index))
+        return self._counts[index]
+
+    def _fitted(
+        self, start: int, options: WriteOptions, doubts: Doubts
+    ) -> Generator[Batch, None, None]:
+        with blaming(self.listing.name(0)):
+            advice = [_MATLAB_VECTORS] * formats.is_matlab(self.listing.paths[0])
+        layout, empty, found = batching.FirstRows(options, advice), None, False
+        # The store took its dtypes from the first rows of all, so a resumed run looks at those.
+        first = self._read(range(len(self.listing.paths)), 0, 1, options, None)
+        with closing(first), closing(self._read_from(start, options, doubts)) as rest:
+            for index, batch in first if start else ():
+                if batch_length(batch):
+                    layout.fit(batch, self.listing.name(index))
+                    break
+            first.close()
+            for index, batch in rest:
+                if not batch_length(batch):
+                    empty = empty or batch
+                    continue
+                name = self.listing.name(index)
+                if self.reading.entries and "id" in batch:
+                    name = f"Entry {dense(batch['id'])[0]!s:.80} of {name}"
+                with blaming(name):
+                    held = [layout.fit(batch, name)]
+                del batch
+                found = True
+                yield held.pop()
+        if empty and not found and not start:
+            yield empty
+
+    def _read_from(self, start: int, options: WriteOptions, doubts: Doubts) -> Numbered:
+        """Small files are read ahead on threads. Large ones are streamed, one at a time."""
+        count = len(self.listing.paths)
+        first, skip = (start, 0) if self._one_row_each else (0, start)
+        while skip and first < count - 1 and skip >= (rows := self._rows_in(first)):
+            first, skip = first + 1, skip - rows
+        # Most of the wait is for the disk or the network, so more threads than cores pay.
+        threads = min(4 * thread_count(), 16)
+        share, ahead = file_prefetch(options.memory, max(self.listing.sizes) + 1024, threads)
+        size = batching.read_bytes(options)
+
+        def begin(group: range) -> tuple[list[tuple[int, Batch]], Numbered]:
+            own_skip = skip if group[0] == first else 0
+            if self.listing.sizes[group[0]] > share:
+                return [], self._read(group, own_skip, size, options, doubts)
+            # A small file may inflate to any size, so what is past the share is left for later.
+            rest, taken, total = self._read(group, own_skip, share, options, doubts), [], 0
+            while total <= share and (found := next(rest, None)) is not None:
+                taken.append(found)
+                total += batching.nbytes(found[1])
+            return taken, rest
+
+        tasks = ordered_map(begin, self._groups(first, share), min(threads, ahead), ahead=ahead)
+        with closing(tasks):
+            for taken, rest in tasks:
+                with closing(rest):
+                    yield from taken
+                    taken.clear()
+                    yield from rest
+
+    def _groups(self, first: int, share: int) -> Iterator[range]:
+        sizes, total = self.listing.sizes, 0
+        for index in range(first, len(sizes)):
+            if index > first and (total + sizes[index] > share or index - first == _FILES_A_TASK):
+                yield range(first, index)
+                first, total = index, 0
+            total += sizes[index]
+        if first < len(sizes):
+            yield range(first, len(sizes))
+
+    def _read(
+        self,
+        group: Sequence[int],
+        skip: int,
+        size: int,
+        options: WriteOptions,
+        doubts: Doubts | None,
+    ) -> Numbered:
+        batcher = batching.Batcher(options.ragged, self.reading.keep_types)
+        for index in group:
+            records = self.reading.records(self._file(index))
+            with blaming(self.listing.name(index)), closing(records):
+                for columns, rows in records:
+                    if skip and skip >= rows:
+                        skip -= rows
+                    elif self.reading.stack or self.reading.entries:
+                        held = [batcher.one_row(columns)]
+                        # Before the row is handed over, as a resumed run would skip its file.
+                        if self._one_row_each and next(records, None) is not None:
+                            raise FileProblemError(
+                                "holds several records, where one row was expected. Import it by "
+                                "itself, with fst.files"
+                            )
+                        yield index, self._labelled(held.pop(), index)
+                    else:
+                        if doubts is not None:
+                            doubts.see(columns)
+                        for batch in batcher.cut(columns, skip, size):
+                            self._refuse_labelled_vector(batch)
+                            yield index, self._labelled(batch, index)
+                        skip = 0
+                    del columns
+
+    def _refuse_labelled_vector(self, batch: Batch) -> None:
+        """One sample's vector would otherwise become a labelled row for each of its values."""
+        rows = next(iter(batch.values()))
+        vector = len(batch) == 1 and isinstance(rows, np.ndarray) and rows.ndim == 1
+        if self.reading.label is not None and vector and np.asarray(rows).dtype.kind == "f":
+            raise FileProblemError(
+                "holds one vector, so label= would give each of its values a row. If the file is "
+                "one sample, pass stack=True; if not, save it with the shape (n, 1)"
+            )
+
+    def _labelled(self, batch: Batch, index: int) -> Batch:
+        if self.reading.label is None:
+            return batch
+        if "y" in batch:
+            raise FileProblemError(
+                "has a column 'y' of its own, where label= would put the name. Choose the "
+                "features with key="
+            )
+        folder, name = os.path.split(os.path.normpath(self.listing.paths[index]))
+        labels = {"stem": os.path.splitext(name)[0], "parent": os.path.basename(folder)}
+        return batch | {"y": np.full(batch_length(batch), labels[self.reading.label], object)}

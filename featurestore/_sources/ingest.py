@@ -1,0 +1,137 @@
+"""From a source into a transaction: the path that every `write`, import and extraction takes."""
+
+import contextlib
+import functools
+import itertools
+import json
+import shutil
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from featurestore._base.arguments import format_size
+from featurestore._errors import FeatureStoreError, warn
+from featurestore._format.snapshot import Snapshot
+from featurestore._plan.view import View
+from featurestore._read.opening import open_snapshot
+from featurestore._read.scan import scan_values
+from featurestore._sources import cluster
+from featurestore._sources.arrays import Viewed
+from featurestore._sources.attrs import adopted
+from featurestore._sources.base import Batches, Source
+from featurestore._sources.joins import joined
+from featurestore._sources.paired import check_same_order
+from featurestore._sources.spooling import read_source
+from featurestore._storage.base import is_url, refuse_url
+from featurestore._storage.local import PathLike
+from featurestore._write import alter, resume
+from featurestore._write.options import WriteOptions
+from featurestore._write.transaction import Change, Transaction
+
+
+def ingest(
+    path: PathLike, source: Source, options: WriteOptions, *, label: str = "Writing"
+) -> Snapshot:
+    """Write a source. One with a fingerprint resumes its earlier run; others are atomic."""
+    if options.mode != "x":
+        refuse_url(path, f'mode="{options.mode}"')
+    fingerprint = resume.fingerprint(source.fingerprint(), options)
+    if (finished := _finished(path, fingerprint, options)) is not None:
+        return _with_attrs(finished, options)
+    with Transaction.begin(path, options, fingerprint, resumable=source.resumes) as transaction:
+        assert transaction.run is not None
+        transaction.provenance = source.provenance
+        state, start = transaction.state, transaction.run.first_missing
+        offered = {name: own for name, own in source.attrs().items() if name not in options.attrs}
+        transaction.state = adopted(state, offered, all_rows=state.rows <= start)
+        # An append need not repeat which columns are ragged, and sources have to know.
+        ragged = options.ragged | {column.name for column in state.columns if column.is_ragged}
+        read = functools.partial(read_source, options=replace(options, ragged=ragged), label=label)
+        if isinstance(source, cluster.Clustered) and not state.columns:
+            cluster.write(transaction, source, read)
+        else:
+            with contextlib.closing(read(source, start=start)) as batches:
+                transaction.write(_minding_the_disk(batches, source, transaction))
+        return transaction.close()
+
+
+def _finished(path: PathLike, fingerprint: str | None, options: WriteOptions) -> Snapshot | None:
+    """Look without the lock, so that a finished store may lie where this user cannot write."""
+    if fingerprint is not None and options.mode == "x":
+        with contextlib.suppress(FeatureStoreError):
+            earlier = open_snapshot(path, options.storage_options)
+            if earlier.complete and resume.is_own(earlier, fingerprint):
+                return earlier
+    return None
+
+
+def _with_attrs(finished: Snapshot, options: WriteOptions) -> Snapshot:
+    if json.dumps(finished.attrs | options.attrs) == json.dumps(finished.attrs):
+        return finished
+    if not is_url(finished.location):
+        return alter.update_attrs(finished.location, options)
+    warn(
+        f"{finished.location} already holds these rows with other attrs, and keeps those, since a "
+        "store on an object store is never changed. For the new attrs, write to another prefix."
+    )
+    return finished
+
+
+def _minding_the_disk(batches: Batches, source: Source, transaction: Transaction) -> Batches:
+    """Warn once the first rows show that the rest is unlikely to fit on the disk."""
+    assert transaction.run is not None
+    base = transaction.run.base
+    for batch in batches:
+        yield batch
+        if (rows := transaction.rows - base.rows) and not base.storage.is_remote:
+            if (count := source.count()) is None:
+                # As if the files held their rows uncompressed, as those of arrays and pickles do.
+                size = sum(getattr(value, "nbytes", 0) for value in batch.values())
+                count = size and (source.input_bytes() or 0) * rows // size
+            left = count - transaction.run.first_missing - rows
+            needed = left * transaction.columns.stored_row_bytes()
+            if needed > (free := shutil.disk_usage(base.location).free):
+                warn(
+                    f"{transaction.target.location}: the rows still to come need about "
+                    f"{format_size(needed)}, judged by the first, and the disk has "
+                    f"{format_size(free)} free. Make room, write to another disk, or store less "
+                    "with precision=."
+                )
+            del batch
+            break
+        del batch
+    yield from batches
+
+
+def _ids(stored: Snapshot, options: WriteOptions) -> Iterator[Any]:
+    return itertools.chain.from_iterable(scan_values(View.of(stored), "id", options.memory))
+
+
+def add_columns(
+    path: PathLike,
+    source: Source,
+    options: WriteOptions,
+    *,
+    on: str | None,
+    overwrite: bool,
+    fill: Mapping[str, Any] | None = None,
+) -> Snapshot:
+    with Change(path, options) as change, contextlib.ExitStack() as stack:
+        stored, change.provenance = change.state, source.provenance
+        offered = source.attrs()
+        if on is not None:
+            source = Viewed(
+                stack.enter_context(joined(View.of(stored), source, on, fill or {}, options))
+            )
+        elif "id" in stored.by_name and source.entry_names():
+            check_same_order(functools.partial(_ids, stored, options), source.entry_names)
+        if (count := source.count()) not in (None, stored.rows):
+            raise alter.length_error(stored, f"{count:,}")
+        batches = stack.enter_context(contextlib.closing(read_source(source, options, "Adding")))
+        first = list(itertools.islice(batches, 1))
+        # What a file says of a column replaces what was said of the one that it overwrites.
+        renewed = {n: offered[n] for batch in first for n in batch if overwrite and n in offered}
+        change.state = adopted(
+            replace(stored, attrs=stored.attrs | renewed), offered, all_rows=True
+        )
+        return alter.add(change, itertools.chain(first, batches), overwrite=overwrite)

@@ -1,0 +1,210 @@
+"""Finding files, putting them in order, and noticing when they change."""
+
+import fnmatch
+import hashlib
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from stat import S_ISDIR, S_ISREG
+from typing import Any
+
+from featurestore._errors import ArgumentTypeError, SourceError, warn
+from featurestore._sources.formats import is_zarr
+from featurestore._sources.problems import ForbiddenFileError, MissingFileError, blaming
+
+_NUMBER = re.compile(r"([0-9]+)")
+_WILDCARD = re.compile(r"[*?[]")
+_PARQUET_SUFFIXES = (".parquet", ".pq", ".parq")
+# The folder that `save_to_disk` makes has one of these.
+_HUGGING_FACE = ("dataset_info.json", "dataset_dict.json")
+
+
+def is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def absolute(path: Any) -> str:
+    if not is_path(path):
+        raise ArgumentTypeError(f"A path must be text or a Path, not {path!r:.80}.")
+    text = os.fsdecode(path).removeprefix("file://")
+    if re.match(r"\w\w+://", text):
+        raise SourceError(
+            f"{text} is not a local path. Download the files first. If it is a feature store, "
+            "pass fst.open(url) in its place."
+        )
+    # Not abspath, which takes "link/.." for the folder that holds the link.
+    return os.path.join(os.getcwd(), os.path.expanduser(text))
+
+
+def natural_order(path: str) -> tuple[list[list[Any]], str]:
+    """A sort key that puts `tensor_2.pt` before `tensor_10.pt`."""
+    names = [_NUMBER.split(name) for name in path.split(os.sep)]
+    return [[int(p) if i % 2 else p for i, p in enumerate(name)] for name in names], path
+
+
+def expand(pattern: Any) -> list[str]:
+    """Return the file that a path names, or those of a glob or of a Parquet dataset's folder.
+
+    They are in natural order.
+    """
+    path = absolute(pattern)
+    if os.path.lexists(path):
+        return parquet_dataset(path) or [path]
+    found = [match for match in glob(pattern) if not os.path.isdir(match) or is_zarr(match)]
+    if not found:
+        raise MissingFileError(
+            f"No file matches {path}. Check the path or pattern. (Text that stands for data is "
+            "taken as a path. A column of text is a list.)"
+        )
+    return sorted(set(found), key=natural_order)
+
+
+def is_glob(text: str) -> bool:
+    return _WILDCARD.search(text) is not None
+
+
+def glob(pattern: Any) -> Iterator[str]:
+    """Yield the absolute paths of the files and folders that match."""
+    return _matches(*_split_glob(pattern), ())
+
+
+def folder_of(pattern: Any) -> str:
+    """Return the deepest folder that a path or a glob names, and does not just match."""
+    if not os.path.lexists(path := absolute(pattern)):
+        return _split_glob(pattern)[0]
+    return path if os.path.isdir(path) else os.path.dirname(path)
+
+
+def _split_glob(pattern: Any) -> tuple[str, list[str]]:
+    """Return the folder before a glob's first wildcard, and the names from there on."""
+    # The working directory is no part of the pattern, whatever brackets its name has.
+    folder = os.path.expanduser(os.fsdecode(pattern).removeprefix("file://"))
+    names: list[str] = []
+    while _WILDCARD.search(folder) and (split := os.path.split(folder))[0] != folder:
+        folder, names = split[0], [split[1], *names]
+    return os.path.join(os.getcwd(), folder), names
+
+
+def _matches(folder: str, names: Sequence[str], above: tuple[str, ...]) -> Iterator[str]:
+    """Yield what `glob.iglob` would, which takes a folder that it cannot list for an empty one."""
+    if not names:
+        yield from [folder] * os.path.lexists(folder)
+        return
+    name, *rest = names
+    if not _WILDCARD.search(name):
+        yield from _matches(os.path.join(folder, name), rest, above)
+        return
+    if name == "**" and (real := os.path.realpath(folder)) in above:
+        return
+    try:
+        entries = _listed(folder) if os.path.isdir(folder) else []
+    except ForbiddenFileError as error:
+        warn(f"{error} Any files in it that match the pattern are left out.")
+        return
+    if name == "**":
+        yield from _matches(folder, rest, above)
+    for own, is_folder in entries:
+        path = os.path.join(folder, own)
+        if (own.startswith(".") and not name.startswith(".")) or (rest and not is_folder):
+            continue
+        if name == "**" and is_folder:
+            yield from _matches(path, names, (*above, real))
+        elif fnmatch.fnmatch(own, name):
+            yield from _matches(path, rest, above) if rest else [path]
+
+
+def _listed(folder: str) -> list[tuple[str, bool]]:
+    """Return the names in a folder, and whether each is a folder."""
+    with blaming(folder), os.scandir(folder) as scan:
+        return [(entry.name, entry.is_dir()) for entry in scan]
+
+
+def parquet_dataset(folder: str) -> list[str]:
+    """Return a folder's files if they are all Parquet, in it or in partitions such as `y=0`."""
+
+    def under(parent: str) -> Iterator[str | None]:
+        for name, is_folder in _listed(parent):
+            path = os.path.join(parent, name)
+            # Spark and dask leave such files as _SUCCESS and _metadata.
+            if name.startswith((".", "_")) and "=" not in name:
+                continue
+            if is_folder and "=" in name:
+                yield from under(path)
+            else:
+                yield path if not is_folder and name.lower().endswith(_PARQUET_SUFFIXES) else None
+
+    if os.path.isdir(os.path.join(folder, "_delta_log")):
+        raise SourceError(
+            f"{folder} is a Delta table, whose files also hold rows that were deleted or replaced. "
+            "Pass deltalake.DeltaTable(path).to_pyarrow_dataset() to fst.write."
+        )
+    found = []
+    for path in under(folder) if os.path.isdir(folder) else ():
+        if path is None:
+            return []
+        found.append(path)
+    return sorted(found, key=natural_order)
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Files as they were at one moment."""
+
+    paths: Sequence[str]
+    sizes: Sequence[int]
+    # Changes with any file's place, size or time of modification.
+    digest: str
+    # What to call the i-th file in a message.
+    name: Callable[[int], str]
+
+    @classmethod
+    def of(cls, paths: Sequence[str], name: Callable[[int], str] | None = None) -> "Listing":
+        name = name or paths.__getitem__
+        total, sizes = hashlib.sha256(), []
+        folders: dict[str, str] = {}
+        for index, path in enumerate(paths):
+            folder, base = os.path.split(path.rstrip(os.sep))
+            if folder not in folders:
+                folders[folder] = os.path.realpath(folder)
+            with blaming(name(index)):
+                stamps = list(_stamps(path, name(index)))
+            sizes.append(sum(size for _, size, _ in stamps))
+            total.update(ascii((folders[folder], base, stamps)).encode())
+        return cls(paths, sizes, total.hexdigest(), name)
+
+
+def _stamps(path: str, name: str) -> Iterator[tuple[str, int, int]]:
+    status = os.stat(path)
+    if S_ISREG(status.st_mode):
+        yield "", status.st_size, status.st_mtime_ns
+    elif not S_ISDIR(status.st_mode):
+        raise SourceError(f"{name} is not a regular file. Save its contents to one first.")
+    elif not is_zarr(path):
+        if any(os.path.exists(os.path.join(path, own)) for own in _HUGGING_FACE):
+            raise SourceError(
+                f"{name} is a Hugging Face dataset. Pass datasets.load_from_disk(path), or one of "
+                "its splits, to fst.write."
+            )
+        raise SourceError(
+            f"{name} is a folder, and not Zarr data. Name its files with a pattern, such as "
+            f"{os.path.join(path, '*.pt')!r}; or, for a folder per class, use fst.folders."
+        )
+    else:
+        for inner in sorted(files_under(path, hidden=True)):
+            status = os.stat(os.path.join(path, inner))
+            yield inner, status.st_size, status.st_mtime_ns
+
+
+def files_under(folder: str, *, hidden: bool, above: Iterable[str] = ()) -> Iterator[str]:
+    """Yield paths relative to a folder, through links but not around their loops."""
+    if (real := os.path.realpath(folder)) in above:
+        return
+    for name, is_folder in _listed(folder):
+        if not hidden and (name.startswith(".") or name == "__MACOSX"):
+            continue
+        if is_folder:
+            inner = files_under(os.path.join(folder, name), hidden=hidden, above=(*above, real))
+            yield from (os.path.join(name, path) for path in inner)
+        else:
+            yield name

@@ -1,0 +1,162 @@
+"""The source for whatever users pass as data. Stores and Columns arrive here as views."""
+
+import itertools
+import os
+from collections.abc import Iterator, Mapping, Sized
+from typing import Any
+
+import numpy as np
+
+from featurestore._base.arguments import listing
+from featurestore._base.optional import is_instance
+from featurestore._errors import ArgumentTypeError, SchemaError, warn
+from featurestore._format.limits import MAX_COLUMNS
+from featurestore._plan.view import View
+from featurestore._sources import streams
+from featurestore._sources.arrays import Arrays, DaskArrays, Iterated, Viewed
+from featurestore._sources.base import Source, check_equal_counts
+from featurestore._sources.datasets import Samples
+from featurestore._sources.doubts import warn_of_indices
+from featurestore._sources.formats import RARER_SUFFIXES, SUFFIXES
+from featurestore._sources.paired import Paired
+from featurestore._sources.paths import is_path
+from featurestore._sources.records import index_columns
+from featurestore._sources.specs import SourceSpec, files, shorthand
+from featurestore._sources.tables.arrow import StreamedTable
+from featurestore._sources.tables.base import TableOptions, too_many_columns
+from featurestore._write.values import as_columns
+
+
+def resolve(data: Any) -> Source:
+    if is_path(data):
+        data = shorthand(data)
+    elif isinstance(data, list | tuple) and data and all(map(is_path, data)):
+        data = files(data)
+    if isinstance(data, SourceSpec):
+        return data._source()
+    if isinstance(data, Source):
+        return data
+    if isinstance(data, View):
+        return Viewed(data)
+    if streams.is_table(data):
+        return StreamedTable(data, TableOptions(keep_types=True), strict=False)
+    if is_instance(data, "dask.dataframe", "DataFrame"):
+        data = (partition.compute() for partition in data.partitions)
+    if is_instance(data, "pandas", "DataFrame"):
+        _check_frame(data)
+    if (columns := as_columns(data)) is not None:
+        return _side_by_side(columns)
+    if isinstance(data, Iterator):
+        return Iterated(_checking_the_first(data))
+    if Samples.takes(data) or streams.needs_decoding(data):
+        return Samples(data)
+    if hasattr(data, "shape") and not is_instance(data, "pandas", "DataFrame"):
+        return _side_by_side({"x": data})
+    raise ArgumentTypeError(
+        f"Cannot write a {type(data).__name__}. Pass a dict of columns such as {{'x': x, 'y': y}}, "
+        "a DataFrame with distinct column names, an Arrow stream, a Store, a path, fst.files(...), "
+        "a torch Dataset, or an iterator of dicts."
+    )
+
+
+def _check_frame(frame: Any) -> None:
+    if len(frame.columns) > MAX_COLUMNS:
+        raise SchemaError(
+            f"The DataFrame {too_many_columns(frame.columns)}, or {{'x': frame.to_numpy()}}."
+        )
+    if index := index_columns(frame):
+        warn(
+            f"The DataFrame's index ({listing(index)}) is not stored. Call reset_index() to keep "
+            "it as a column, or reset_index(drop=True) to say that it is not wanted."
+        )
+
+
+def _checking_the_first(batches: Iterator[Any]) -> Iterator[Any]:
+    for batch in itertools.islice(batches, 1):
+        if is_instance(batch, "pandas", "DataFrame"):
+            _check_frame(batch)
+        yield batch
+        del batch
+    # Not `yield from`, which would close the caller's generator along with this one.
+    yield from itertools.chain(batches)
+
+
+def warn_of_coordinates(dataset: Any) -> None:
+    """xarray leaves the labels of the rows out of a Dataset's items."""
+    if not is_instance(dataset, "xarray", "Dataset"):
+        return
+    rows = {variable.dims[:1] for variable in dataset.data_vars.values()}
+    if labels := [name for name, own in dataset.coords.items() if own.dims and own.dims in rows]:
+        warn(
+            f"The Dataset's coordinates ({listing(labels)}) are not stored. To keep them as "
+            "columns, pass dict(dataset.variables); or drop them to say that they are not wanted."
+        )
+
+
+def _check_file_names(columns: Mapping[str, Any]) -> None:
+    """A list of names is stored as text, which is seldom meant where it stands for features."""
+    named = [name for name, value in columns.items() if _names_array_files(value)]
+    if not named:
+        return
+    lengths = {n: len(own) for n, own in columns.items() if _is_listed(own) or _has_rows(own)}
+    # One other column of names is likely meant as such, to say where each row came from.
+    meant = "x" not in named and not len(named) == len(columns) > 1
+    if meant and len(set(lengths.values())) == 1:
+        return
+    name = "x" if "x" in named else named[0]
+    first = next(iter(columns[name]))
+    found = f"Column {name!r} holds the names of files, such as {str(first)!r}"
+    advice = (
+        f"To read the files, pass {{{name!r}: fst.files(names)}}, with stack=True if each is one "
+        "row."
+    )
+    if not isinstance(first, str):
+        raise SchemaError(f"{found}. {advice} To store the names, convert them to str.")
+    check_equal_counts(lengths, f"{found}. {advice}")
+    warn(f"{found}, and only the names are stored. {advice}")
+
+
+def _is_listed(value: Any) -> bool:
+    return isinstance(value, list | tuple) or is_instance(value, "pandas", "Series")
+
+
+def _has_rows(value: Any) -> bool:
+    return isinstance(value, Sized) and bool(getattr(value, "ndim", 0))
+
+
+def _names_array_files(value: Any) -> bool:
+    if not _is_listed(value) and not (isinstance(value, np.ndarray) and value.ndim == 1):
+        return False
+    first = next(iter(value), None)
+    suffixes = (*SUFFIXES, *RARER_SUFFIXES)
+    return is_path(first) and str(first).lower().endswith(suffixes) and os.path.isfile(str(first))
+
+
+def _side_by_side(columns: Mapping[str, Any]) -> Source:
+    if not columns:
+        raise SchemaError("There are no columns to write. Pass at least one, as in {'x': x}.")
+    _check_file_names(columns)
+    warn_of_indices(columns)
+    sources: list[Source] = []
+    lazy, arrays = {}, {}
+    for name, value in columns.items():
+        if isinstance(value, Source | View | SourceSpec) or is_path(value):
+            sources.append(resolve(value).as_column(name))
+        elif is_instance(value, "datasets", "Dataset"):
+            raise ArgumentTypeError(
+                f"{name!r} is a whole Hugging Face dataset. Pass it to fst.write by itself, as in "
+                f"fst.write(path, data[{name!r}]), or pass one of its columns."
+            )
+        elif any(is_instance(value, "dask.dataframe", own) for own in ("DataFrame", "Series")):
+            raise ArgumentTypeError(
+                f"{name!r} is a dask {type(value).__name__}, whose length is unknown. Pass its "
+                "to_dask_array(lengths=True), or a dask DataFrame by itself."
+            )
+        elif is_instance(value, "torch.utils.data", "Dataset"):
+            sources.append(Samples(value).as_column(name))
+        elif is_instance(value, "dask.array", "Array"):
+            lazy[name] = value
+        else:
+            arrays[name] = value
+    sources += [kind(group) for kind, group in ((DaskArrays, lazy), (Arrays, arrays)) if group]
+    return sources[0] if len(sources) == 1 else Paired(sources, list(columns))
