@@ -75,3 +75,8 @@ def _from_text(path: str, head: list[str], options: TableOptions) -> Table:
         if form:
             options = replace(options, separator=form.separator)
     return TextTable(path, head, options)
+
+
+def stream(data: Any) -> Source:
+    """Return the source for an Arrow stream that is passed straight to `fst.write`."""
+    return StreamedTable(data, TableOptions(keep_types=True), strict=False)

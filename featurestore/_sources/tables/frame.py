@@ -16,6 +16,17 @@ from featurestore._write.options import WriteOptions
 from featurestore._write.values import as_array
 
 
+def with_index(frame: Any) -> Any:
+    """Return a DataFrame whose first columns are the levels of its index that hold data."""
+    if index := index_columns(frame):
+        frame = frame.reset_index(drop=True)
+    for place, (name, level) in enumerate(index.items()):
+        # No column holds periods, intervals or dates with a time zone.
+        is_text = getattr(level.dtype, "tz", None) or level.dtype.name.startswith(("per", "inter"))
+        frame.insert(place, name, (level.astype(str) if is_text else level).array)
+    return frame
+
+
 class Frame(Table):
     def __init__(self, frame: Any, options: TableOptions) -> None:
         self._frame, index = frame, index_columns(frame)
