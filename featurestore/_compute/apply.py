@@ -4,18 +4,17 @@ import functools
 import itertools
 import operator
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import dask.array as da
 import numpy as np
 from dask.delayed import delayed
 
-from featurestore._base.interrupts import check_interrupt
 from featurestore._base.rows import Array
-from featurestore._compute.batches import batch_rows, features, scan
-from featurestore._compute.cluster import on_partitions
-from featurestore._compute.data import ArrayData, Data
+from featurestore._compute.batches import batch_rows, collect, features, scan
+from featurestore._compute.data import ArrayData, Block, Data
+from featurestore._compute.passes import map_partitions, partition_bounds, run_pass
 from featurestore._plan.budget import input_memory
 from featurestore._read.blocks import active_client, align
 
@@ -51,8 +50,13 @@ def summed(
     """
     if (client := active_client()) is None:
         return function(data, *arguments, label)
-    found = on_partitions(client, function, data, *arguments, label=label)
-    return functools.reduce(lambda a, b: tuple(map(operator.add, a, b)), found)
+    totals = run_pass(
+        lambda start, stop, _: function(data.partition(start, stop), *arguments),
+        partition_bounds(len(data), client=client),
+        label,
+        on_dask=True,
+    )
+    return functools.reduce(lambda a, b: tuple(map(operator.add, a, b)), totals)
 
 
 def _no_rows(function: Function, data: Data, memory: int) -> Array:
@@ -69,31 +73,12 @@ def apply(function: Function, data: Data, memory: int, *, label: str | None) -> 
     """Return the function's rows in the data's order. It runs on the active client, if any."""
     if not len(data):
         return _no_rows(function, data, memory)
-    if (client := active_client()) is None:
-        return _apply(data.only("x"), function, memory, label)
-    results = on_partitions(client, _apply, data.only("x"), function, memory, label=label)
-    return np.concatenate(list(results))
 
+    def work(partition: Data, batches: Iterator[Block]) -> Array:
+        return collect((function(batch["x"]) for batch in batches), len(partition))
 
-def _apply(data: Data, function: Function, memory: int, label: str | None = None) -> Array:
-    out, done = None, 0
-    with scan(data, memory, label=label) as batches:
-        for batch in batches:
-            rows = function(batch["x"])
-            out = _put(out, len(data), done, rows)
-            done += len(batch["x"])
-            check_interrupt()
-    assert out is not None
-    return out
-
-
-def _put(out: Array | None, total: int, start: int, rows: Array) -> Array:
-    if out is None:
-        out = np.empty((total, *rows.shape[1:]), rows.dtype)
-    # A later batch may hold longer strings than the first.
-    out = out.astype(np.result_type(out, rows), copy=False)
-    out[start : start + len(rows)] = rows
-    return out
+    parts = list(map_partitions(data.only("x"), work, memory, label))
+    return np.concatenate(parts) if len(parts) > 1 else parts[0]
 
 
 def apply_lazily(function: Function, data: Data, memory: int) -> Any:

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
+from typing import TypeAlias
 
 import numpy as np
 
+from featurestore._base.interrupts import check_interrupt
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array
 from featurestore._base.threads import limit_threads, prefetch, thread_count
@@ -12,6 +14,9 @@ from featurestore._compute.data import POSITION, Block, Data, LazyBlock
 from featurestore._errors import SchemaError
 from featurestore._plan.budget import minibatch_bytes
 from featurestore._plan.plan import Order
+
+# Is told how many more rows are done.
+Advance: TypeAlias = Callable[[int], object]
 
 # Batches of this size make a call's overhead small, and still fit in the CPU's cache.
 _BATCH_BYTES = (1 << 20, 16 << 20)
@@ -94,9 +99,7 @@ class Stream:
         self._blocks.close()
 
 
-def batches(
-    stream: Stream, sizes: Iterable[int], advance: Callable[[int], object]
-) -> Generator[Block, None, None]:
+def batches(stream: Stream, sizes: Iterable[int], advance: Advance) -> Generator[Block, None, None]:
     """Yield batches in the form that a learner takes. Widening a batch at a time saves memory."""
     for size in sizes:
         yield {
@@ -108,21 +111,40 @@ def batches(
 
 @contextmanager
 def scan(
-    data: Data, memory: int, *, size: int | None = None, label: str | None = None
+    data: Data,
+    memory: int,
+    *,
+    size: int | None = None,
+    label: str | None = None,
+    advance: Advance | None = None,
 ) -> Iterator[Iterator[Block]]:
     """Give the batches of one pass in the data's own order. With a `label`, show progress."""
     size = size or batch_rows(data.width() if "x" in data else 8, memory)
     with (
         closing(Stream(data.blocks(Order(memory)))) as stream,
-        progress_bar(label or "", len(data), enabled=bool(label)) as advance,
+        progress_bar(label or "", len(data), enabled=bool(label)) as bar,
     ):
-        yield batches(stream, cut(len(data), size), advance)
+        yield batches(stream, cut(len(data), size), advance or bar)
+
+
+def collect(parts: Iterable[Array], most: int) -> Array:
+    """Concatenate arrays of at most so many rows in all, without holding them all twice."""
+    out, done = None, 0
+    for rows in parts:
+        out = np.empty((most, *rows.shape[1:]), rows.dtype) if out is None else out
+        if rows.dtype != out.dtype:  # Later rows may hold longer strings than the first.
+            out = out.astype(np.result_type(out, rows), copy=False)
+        out[done : done + len(rows)] = rows
+        done += len(rows)
+        check_interrupt()
+    assert out is not None
+    return out[:done]
 
 
 def gather(data: Data, role: str, memory: int) -> Array:
     """Return all the values of a narrow role, such as the labels."""
-    with scan(data.only(role), memory) as found:
-        return np.concatenate([batch[role] for batch in found])
+    with scan(data.only(role), memory) as blocks:
+        return collect((block[role] for block in blocks), len(data))
 
 
 def sample(data: Data, count: int, generator: np.random.Generator) -> Data:
@@ -136,8 +158,8 @@ def sample(data: Data, count: int, generator: np.random.Generator) -> Data:
 def require_finite(data: Data, role: str, memory: int) -> None:
     """Refuse NaN and infinity, naming the first row that holds one. It reads up to that row."""
     done = 0
-    with scan(data.only(role), memory) as found:
-        for batch in found:
+    with scan(data.only(role), memory) as blocks:
+        for batch in blocks:
             refuse_values(data, role, done, batch[role], ~np.isfinite(batch[role]))
             done += len(batch[role])
 

@@ -5,9 +5,8 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
-import dask.array as da
 import numpy as np
 
 from featurestore._base.caching import cached_property
@@ -67,9 +66,8 @@ class Data(ABC):
         """Yield a function for each block, epoch after epoch. Call them in turn."""
 
     def partition(self, start: int, stop: int) -> "Data":
-        part: Any = self.take(slice(start, stop))
-        found: Data = replace(part, first_row=self.first_row + start)
-        return found
+        rows: Any = self if stop - start == len(self) else self.take(slice(start, stop))
+        return cast(Data, replace(rows, first_row=self.first_row + start))
 
     def whole(self) -> "Data":
         """Return every row of the underlying stores."""
@@ -223,6 +221,8 @@ def _row_bytes(values: Array) -> int:
 
 def as_blocks(values: Array, rows: int | tuple[int, ...]) -> Any:
     """Return a NumPy array as a dask array, with so many whole rows in each block."""
+    import dask.array as da
+
     return da.from_array(values, chunks=(rows, *values.shape[1:]), name=False)
 
 
@@ -260,6 +260,8 @@ class ArrayData(Data):
         return replace(self, aligned={r: self.aligned[r] for r in roles if r in self.aligned})
 
     def take(self, rows: slice | Indices) -> Data:
+        import dask.array as da
+
         if isinstance(rows, slice):
             return ArrayData({role: array[rows] for role, array in self.aligned.items()})
         # Indexing by dask would gather from many blocks at once. These positions ascend.

@@ -1,6 +1,7 @@
 """The classes in a target column."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,46 +11,47 @@ from featurestore._base.rows import Array
 from featurestore._compute.batches import scan
 from featurestore._compute.data import Data
 from featurestore._errors import SchemaError
+from featurestore._read.labels import Counts, Tally
 
 
-def count_labels(data: Data, memory: int, *, progress: bool) -> list[Counter[Any]]:
-    """Return how often each label occurs, for each target."""
-    counts: list[Counter[Any]] = [Counter() for _ in range(data.width("y"))]
+def count_classes(data: Data, memory: int, *, progress: bool = False) -> list[Counts]:
+    """Return the classes of each target, in the dtype of a batch, and their counts."""
+    tallies = [Tally(data.empty("y").dtype) for _ in range(data.width("y"))]
     with scan(data.only("y"), memory, label="Finding classes" if progress else None) as batches:
         for batch in batches:
             labels = batch["y"].reshape(len(batch["y"]), -1)
-            if labels.dtype.kind == "f" and not (whole := _is_whole(labels)).all():
-                raise SchemaError(
-                    f"{data.where}: {data.name('y')} holds {labels[~whole][0]}, which is no class "
-                    "label. Leave such rows out with filter, or use a regressor."
-                )
-            for count, column in zip(counts, labels.T, strict=True):
-                if column.dtype == object:
-                    count.update(column)
-                else:
-                    values, numbers = np.unique(column, return_counts=True)
-                    count.update(dict(zip(values.tolist(), numbers.tolist(), strict=True)))
-    if data.empty("y").dtype == object:
-        for count in counts:
-            _require_sortable(data, count)
-    return counts
-
-
-def _require_sortable(data: Data, labels: Counter[Any]) -> None:
-    """pandas marks a gap among texts with None, NaN or NA, and classes have to be sorted."""
+            if labels.dtype.kind == "f":
+                _require_whole(data, labels)
+            for tally, column in zip(tallies, labels.T, strict=True):
+                tally.add(column)
     try:
-        sorted(labels)
+        return [tally.result() for tally in tallies]
     except TypeError:
-        others = [label for label in labels if not isinstance(label, str)]
+        # pandas marks a gap among texts with None, NaN or NA, and classes have to be sorted.
+        gaps = [label for tally in tallies for label in tally.objects if not isinstance(label, str)]
         raise SchemaError(
-            f"{data.where}: {data.name('y')} holds {listing(others, 3)}, which cannot be sorted "
+            f"{data.where}: {data.name('y')} holds {listing(gaps, 3)}, which cannot be sorted "
             "with its other labels. Leave out rows without a label, or fill the gaps."
         ) from None
 
 
-def _is_whole(values: Array) -> Array:
-    whole: Array = np.isfinite(values) & (values == np.floor(values))
-    return whole
+def classes_in(parts: Iterable[Data], memory: int, *, progress: bool) -> list[Any]:
+    """Return the sorted labels of all the parts, as Python's own numbers or strings."""
+    counted = (each for part in parts for each in count_classes(part, memory, progress=progress))
+    return sorted({label for each in counted for label in each.values.tolist()})
+
+
+def _require_whole(data: Data, labels: Array) -> None:
+    if (bad := ~np.isfinite(labels) | (labels != np.floor(labels))).any():
+        raise SchemaError(
+            f"{data.where}: {data.name('y')} holds {labels[bad][0]}, which is no class label. "
+            "Leave such rows out with filter, or use a regressor."
+        )
+
+
+def count_labels(data: Data, memory: int, *, progress: bool) -> list[Counter[Any]]:
+    counted = count_classes(data, memory, progress=progress)
+    return [Counter(dict(zip(v.tolist(), n.tolist(), strict=True))) for v, n in counted]
 
 
 def label_array(labels: Any, data: Data) -> Array:

@@ -1,27 +1,218 @@
-"""Passes that serve many models at once, here or on the active dask cluster."""
+"""Passes over rows: on this thread, on several, or on the user's dask scheduler or cluster.
+
+`run_pass` runs them all. The functions below it say how the rows are divided and read.
+"""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from itertools import pairwise
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
-from scipy import sparse
 from threadpoolctl import ThreadpoolController
 
-from featurestore._base.rows import Array
-from featurestore._base.threads import thread_count
-from featurestore._compute.batches import batch_rows, scan
-from featurestore._compute.cluster import on_partitions
-from featurestore._compute.data import POSITION, Data
-from featurestore._plan.budget import kept_rows_bytes
+from featurestore._base import rows as base
+from featurestore._base.progress import progress_bar
+from featurestore._base.rows import Array, Indices, Ragged, Rows
+from featurestore._base.threads import check_stopped, limit_threads, ordered_map, thread_count
+from featurestore._compute.batches import Advance, batch_rows, collect, scan
+from featurestore._compute.data import POSITION, Block, Data
+from featurestore._plan import budget
+from featurestore._plan.plan import Order
+from featurestore._plan.view import View
 from featurestore._read.blocks import active_client
+from featurestore._read.rows import read
+from featurestore._read.scan import make_plan
 
 T = TypeVar("T")
 
 # Each batch reads and writes a whole matrix of sums, which fewer rows would not repay.
 MATRIX_ROWS = 256
+
+
+def run_pass(
+    work: Callable[[int, int, Advance], T],
+    bounds: Sequence[int],
+    label: str | None,
+    *,
+    threads: int = 1,
+    on_dask: bool = False,
+) -> Generator[T, None, None]:
+    """Yield `work(start, stop, advance)` for each range of rows between `bounds`.
+
+    Results come in order, so that their sum is rounded alike on every run. `work` tells `advance`
+    of the rows that it has done, which a bar shows if there is a `label`. Close it to stop early.
+    """
+    ranges = list(pairwise(bounds))
+    with progress_bar(label or "", bounds[-1], enabled=bool(label)) as advance:
+        if not on_dask:
+            yield from ordered_map(lambda each: work(*each, advance), ranges, threads)
+            return
+        from dask.base import compute
+        from dask.delayed import delayed
+
+        # As a task, and not scattered, it can be sent again when a worker dies.
+        shared = delayed(Opaque(work), pure=False, traverse=False)
+        tasks = [delayed(_task, pure=False)(shared, *each) for each in ranges]
+        if (client := active_client()) is None:
+            yield from compute(*tasks)
+            return
+        futures = client.compute(tasks)
+        try:
+            for (start, stop), future in zip(ranges, futures, strict=True):
+                yield future.result()
+                advance(stop - start)
+        finally:
+            client.cancel(futures)
+
+
+class Opaque:
+    """Keeps dask from looking into a value, and from computing the arrays that it finds."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def _task(work: Opaque, start: int, stop: int) -> Any:
+    with limit_threads(1):
+        return work.value(start, stop, lambda rows: None)
+
+
+def partition_bounds(count: int, threads: int = 1, client: Any = None) -> list[int]:
+    """Divide `count` evenly among the threads, or among a client's. No partition is empty."""
+    threads = threads if client is None else max(sum(client.nthreads().values()), 1)
+    return [*map(int, np.linspace(0, count, min(threads, count) + 1))]
+
+
+def blas_threads(most: int | None) -> AbstractContextManager[Any]:
+    """Keep BLAS's threads from fighting ours for the cores. Finding them takes a millisecond."""
+    if most is None:
+        return nullcontext()
+    blas = ThreadpoolController().select(user_api="blas")
+    allowed = [library["num_threads"] for library in blas.info()]
+    limits: AbstractContextManager[Any] = blas.limit(limits=min([max(most, 1), *allowed]))
+    return limits
+
+
+# ---- Search and statistics: each thread reads small windows of a view, and uses them itself.
+
+
+def as_matrix(rows: Rows) -> Array:
+    """Return one flat row for each row. A ragged row gives its mean, or NaN if it is empty."""
+    if isinstance(rows, Ragged):
+        means = np.full((len(rows), *rows.values.shape[1:]), np.nan)
+        bounds = rows.bounds.tolist()
+        with np.errstate(invalid="ignore", over="ignore"):
+            for row in np.flatnonzero(rows.lengths).tolist():
+                means[row] = rows.values[bounds[row] : bounds[row + 1]].mean(0, np.float64)
+        rows = means
+    return rows.reshape(len(rows), int(np.prod(rows.shape[1:])))
+
+
+def map_matrices(
+    view: View,
+    name: str,
+    work: Callable[[Array, int], T],
+    memory: int,
+    label: str | None = None,
+    *,
+    multiplies: bool = True,
+) -> Generator[T, None, None]:
+    """Yield `work(matrix, position of its first row)` for each window of a column, in order."""
+    threads, window = budget.matrix_shares(memory, thread_count())
+    plan = make_plan(view.select([name]), Order(budget.memory_for_window(window)))
+    threads = min(threads, max(len(plan), 1))
+
+    def use(start: int, stop: int, advance: Advance) -> T:
+        with limit_threads(1):
+            rows = read(plan.view, np.arange(start, stop))[name]
+        result = work(as_matrix(rows), start)
+        advance(stop - start)
+        return result
+
+    with blas_threads(1 if multiplies and threads > 1 else None):
+        yield from run_pass(use, plan.bounds.tolist(), label, threads=threads)
+
+
+def map_rows(
+    view: View, name: str, work: Callable[[Array], Array], memory: int, label: str | None = None
+) -> Array:
+    """Return what `work` makes of each row, in one array. The view must have rows."""
+    with closing(map_matrices(view, name, lambda rows, _: work(rows), memory, label)) as results:
+        return collect(results, len(view))
+
+
+class Accumulator(Protocol):
+    """What is known of the rows so far. Its temporaries may take about `room` bytes."""
+
+    def add(self, batch: base.Batch, positions: Indices, room: int) -> None:
+        """Take in rows that follow all earlier ones."""
+
+    def merge(self, other: Self, room: int) -> None:
+        """Take in what another knows of later rows."""
+
+
+A = TypeVar("A", bound=Accumulator)
+
+
+def reduce_rows(
+    view: View, empty: Callable[[], A], size: int, memory: int, *, window: int, label: str | None
+) -> A:
+    """Return an accumulator of all rows. Each takes `size` bytes, and a window at most `window`."""
+    import dask.config
+
+    threads, share = budget.reduction_shares(memory, size, thread_count())
+    plan = make_plan(view, Order(budget.memory_for_window(min(share, window))))
+
+    def accumulate(start: int, stop: int, advance: Advance) -> A:
+        total = empty()
+        for number in range(*plan.bounds.searchsorted([start, stop])):
+            check_stopped()
+            positions = plan.window(number).output
+            with limit_threads(1):
+                total.add(read(plan.view, positions), positions, plan.window_bytes)
+            advance(len(positions))
+        return total
+
+    if not len(view):
+        return empty()
+    bounds = plan.bounds[partition_bounds(len(plan), threads, active_client())].tolist()
+    on_dask = bool(dask.config.get("scheduler", None))
+    totals = run_pass(accumulate, bounds, label, threads=min(threads, len(plan)), on_dask=on_dask)
+    with closing(totals):
+        total = next(totals)
+        for other in totals:
+            total.merge(other, plan.window_bytes)
+    return total
+
+
+# ---- Learners: minibatches of dask blocks, here or in a partition for each thread of a cluster.
+
+
+def map_partitions(
+    data: Data,
+    work: Callable[[Data, Iterator[Block]], T],
+    memory: int,
+    label: str | None,
+    *,
+    size: int | None = None,
+) -> Generator[T, None, None]:
+    """Yield `work(partition, its batches)` in order. With no active client, all rows are one."""
+    client = active_client()
+    # Persisted blocks come through other tasks, so this one must give up its place on the worker.
+    secedes = client is not None and data.is_persisted
+
+    def stream(start: int, stop: int, advance: Advance) -> T:
+        partition, place = data.partition(start, stop), nullcontext
+        if secedes:
+            from distributed import worker_client as place  # type: ignore[assignment]
+        with place(), scan(partition, memory, size=size, advance=advance) as batches:
+            return work(partition, batches)
+
+    bounds = partition_bounds(len(data), client=client)
+    return run_pass(stream, bounds, label, on_dask=client is not None)
 
 
 class Batch(NamedTuple):
@@ -33,6 +224,11 @@ class Batch(NamedTuple):
     positions: slice
     x: Array
     y: Array | None
+
+    def among(self, positions: Indices) -> Indices:
+        """Return where in the batch those of the ascending `positions` lie that it holds."""
+        start, stop = self.positions.start, self.positions.stop
+        return np.asarray(positions[slice(*positions.searchsorted([start, stop]))] - start)
 
 
 Work: TypeAlias = Callable[[Iterator[Batch]], T]
@@ -48,7 +244,7 @@ class Features:
 
     def __call__(self, rows: Array) -> Array:
         out = transformed(self.functions, rows)
-        return np.asarray(out.toarray() if sparse.issparse(out) else out)
+        return np.asarray(out.toarray() if hasattr(out, "toarray") else out)
 
 
 def transformed(functions: Sequence[Callable[[Any], Any]], rows: Array) -> Any:
@@ -60,7 +256,7 @@ def transformed(functions: Sequence[Callable[[Any], Any]], rows: Array) -> Any:
 
 
 class Passes:
-    """Runs functions over the batches of the data, in its own order."""
+    """Repeated passes over the same data, which is read only once if it is small."""
 
     def __init__(self, data: Data, memory: int, *, progress: bool) -> None:
         self.data, self.memory, self._progress = data, memory, progress
@@ -74,22 +270,30 @@ class Passes:
         `width` is that of the widest rows that it makes, and `columns` that of a matrix which it
         adds to for each batch. Batches have targets only if `y` is set.
         """
-        data = self.data.only("x", "y") if y else self.data.only("x")
-        size = batch_rows(max(width, columns, data.width()), self.memory)
+        data, memory = self.data.only("x", "y") if y else self.data.only("x"), self.memory
+        size = batch_rows(max(width, columns, data.width()), memory)
         size = max(size, min(columns, MATRIX_ROWS))
-        shown = label if self._progress else None
-        arguments = (data.first_row, self.memory, size)
-        if (client := active_client()) is not None:
-            yield from on_partitions(client, _run, data, work, *arguments, label=shown)
-        elif self._fits(data):
-            if (size, y) not in self._kept:
-                self._kept.clear()
-                self._kept[size, y] = _run(data, list, *arguments, shown)
-            yield work(iter(self._kept[size, y]))
-        else:
-            with _leaving_cores_to_read():
-                result = _run(data, work, *arguments, shown)
-            yield result
+
+        def numbered(block: Block) -> Batch:
+            start = int(block[POSITION][0]) - data.first_row
+            return Batch(slice(start, start + len(block["x"])), block["x"], block.get("y"))
+
+        def run(work: Work[Any]) -> Iterator[Any]:
+            shown = label if self._progress else None
+            return map_partitions(
+                data, lambda _, blocks: work(map(numbered, blocks)), memory, shown, size=size
+            )
+
+        if active_client() is not None:
+            return run(work)
+        if not self._fits(data):
+            # BLAS threads spin between the short products of a pass, and would starve the reader.
+            with blas_threads(thread_count() // 2):
+                return iter(list(run(work)))
+        if (size, y) not in self._kept:
+            self._kept.clear()
+            (self._kept[size, y],) = run(list)
+        return iter([work(iter(self._kept[size, y]))])
 
     def sum(self, work: Work[list[T]], label: str, **options: Any) -> list[T]:
         """Make one pass, and add up the partitions' results item by item."""
@@ -104,24 +308,4 @@ class Passes:
         # Values of float16 are widened, and the size of texts is unknown.
         size = sum(max(empty.itemsize, 4) * np.prod(empty.shape[1:]) for empty in empties)
         numbers = all(empty.dtype.kind in "biuf" for empty in empties)
-        return numbers and bool(len(data) * size <= kept_rows_bytes(self.memory))
-
-
-def _leaving_cores_to_read() -> Any:
-    """BLAS threads spin between the short products of a pass, and would starve the reader."""
-    blas = ThreadpoolController().select(user_api="blas")
-    allowed = [library["num_threads"] for library in blas.info()]
-    return blas.limit(limits=min([max(thread_count() // 2, 1), *allowed]))
-
-
-def _run(
-    data: Data, work: Work[T], origin: int, memory: int, size: int, label: str | None = None
-) -> T:
-    def numbered() -> Any:
-        with scan(data, memory, size=size, label=label) as batches:
-            for batch in batches:
-                start = int(batch[POSITION][0]) - origin
-                yield Batch(slice(start, start + len(batch["x"])), batch["x"], batch.get("y"))
-
-    with closing(numbered()) as batches:
-        return work(batches)
+        return numbers and bool(len(data) * size <= budget.kept_rows_bytes(self.memory))

@@ -261,6 +261,15 @@ def pooled_sample_bytes(memory: int) -> int:
     return 4 * memory
 
 
+# ---- Searching a column: each thread has a window, widened copies, scores and candidates.
+
+
+def matrix_shares(memory: int, most: int) -> tuple[int, int]:
+    """Return the threads and their windows, which gain no speed beyond 8 MB."""
+    threads = threads_within(memory, 32 << 20, most)
+    return threads, min(equal_share(memory, 8 * threads), 8 << 20)
+
+
 # ---- Statistics of each feature: each thread has its partial result, a window and temporaries.
 
 

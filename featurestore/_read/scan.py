@@ -1,14 +1,14 @@
-"""One pass over a view in its own order, and what can be learned of a column in such a pass."""
+"""One pass over a view in its own order."""
 
 from collections.abc import Generator
 from contextlib import closing
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array, Batch, Indices, Ragged
-from featurestore._errors import ArgumentError
 from featurestore._plan.budget import scan_batch_bytes
 from featurestore._plan.plan import Order, Plan
 from featurestore._plan.view import View
@@ -66,57 +66,17 @@ def scan_values(
             yield rows.values if isinstance(rows, Ragged) else rows
 
 
-def unique(
-    view: View, name: str, memory: int, *, label: str | None = None, most: float = np.inf
-) -> Array:
-    """Return a column's distinct values, sorted. It stops early once it has more than `most`."""
-    spec = view.spec(name)
-    with closing(scan_values(view, name, memory, label=label)) as blocks:
-        if spec.values.is_text:
-            texts: set[str] = set()
-            for block in blocks:
-                texts.update(block.flat)
-                if len(texts) > most:
-                    break
-            return np.array(sorted(texts), object)
-        found = [np.empty(0, spec.dtype)]
-        for block in blocks:
-            found.append(np.unique(block))
-            # Merging only when the new values outnumber the old keeps the work near n log n.
-            if sum(map(len, found[1:])) > len(found[0]):
-                found = [np.unique(np.concatenate(found))]
-                if len(found[0]) > most:
-                    break
-    return np.unique(np.concatenate(found))
+def __getattr__(name: str) -> Any:
+    """The names that have moved to `labels.py`, until their importers follow."""
+    if name not in ("check_labels", "encode_labels", "read_codes", "unique"):
+        raise AttributeError(name)
+    from featurestore._read import labels
 
+    def unique(*arguments: Any, most: float = np.inf, **options: Any) -> Any:
+        try:
+            return labels.count_values(*arguments, most=most, **options).values
+        except labels.TooManyValuesError:
+            return np.arange(most + 1)
 
-def check_labels(view: View, name: str, purpose: str) -> None:
-    """Refuse a column that does not hold one value a row."""
-    spec = view.spec(name, purpose)
-    if spec.is_ragged or spec.values.row_items != 1:
-        raise ArgumentError(
-            f"{view.location}: {purpose} needs a column with one value in each row, but {name!r} "
-            f"holds {spec.describe()}."
-        )
-
-
-def encode_labels(values: Array, labels: Array) -> Indices:
-    """Return the place of each value among the sorted `labels`, which must hold them all."""
-    if labels.dtype != object:
-        return labels.searchsorted(values)
-    distinct = list(set(values.flat))
-    codes = dict(zip(distinct, labels.searchsorted(np.array(distinct, object)), strict=True))
-    found = np.fromiter(map(codes.__getitem__, values.flat), np.int64, values.size)
-    return found.reshape(values.shape)
-
-
-def read_codes(view: View, name: str, memory: int, purpose: str) -> Indices:
-    """Return, for each row, the place of its label among the view's sorted labels."""
-    check_labels(view, name, purpose)
-    labels = unique(view, name, memory)
-    codes, done = np.empty(len(view), np.min_scalar_type(-len(labels) - 1)), 0
-    with closing(scan_values(view, name, memory)) as blocks:
-        for block in blocks:
-            codes[done : done + len(block)] = encode_labels(block.ravel(), labels)
-            done += len(block)
-    return codes
+    moved = {"unique": unique, "read_codes": lambda *given: labels.read_labels(*given)[1]}
+    return moved.get(name) or getattr(labels, name)

@@ -4,6 +4,7 @@ import threading
 import uuid
 from contextlib import suppress
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -15,8 +16,8 @@ from featurestore._base.interrupts import check_interrupt, defer_interrupts
 from featurestore._base.optional import is_instance
 from featurestore._base.progress import progress_bar
 from featurestore._base.threads import limit_threads
-from featurestore._compute.cluster import Opaque, split
 from featurestore._compute.data import Data
+from featurestore._compute.passes import Opaque, partition_bounds
 from featurestore._errors import ArgumentError, ArgumentTypeError, WorkerError
 from featurestore.xgboost._cache import cache_parent
 from featurestore.xgboost._job import EachRound, Fold, Job
@@ -80,11 +81,15 @@ def run_on_cluster(client: Any, job: Job, threads: int) -> Any:
 
 
 def _partitions(job: Job, threads: list[int]) -> list[Opaque]:
+    def split(data: Data) -> list[Data]:
+        bounds = partition_bounds(len(data), len(threads))
+        return [data.partition(start, stop) for start, stop in pairwise(bounds)]
+
     def divide(fold: Fold) -> list[Fold]:
-        evals = [(data and split(data, len(threads)), name) for data, name in fold.evals]
+        evals = [(data and split(data), name) for data, name in fold.evals]
         return [
             Fold(data, [(each[rank] if each else None, name) for each, name in evals], fold.grid)
-            for rank, data in enumerate(split(fold.data, len(threads)))
+            for rank, data in enumerate(split(fold.data))
         ]
 
     settings = replace(job.settings, progress=False)

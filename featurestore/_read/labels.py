@@ -1,0 +1,115 @@
+"""The classes of a column: its distinct values, their counts, and each row's code among them."""
+
+import math
+from collections import Counter
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from featurestore._base.rows import Array, Indices
+from featurestore._errors import ArgumentError
+from featurestore._plan.view import View
+from featurestore._read.scan import scan_values
+
+# Towards a limit on distinct values, this many characters of text count as one more value.
+_CHARACTERS = 100
+
+
+class Counts(NamedTuple):
+    """Distinct values, sorted, and how often each occurs. All NaNs are one value, the last."""
+
+    values: Array
+    counts: Indices
+
+
+class TooManyValuesError(Exception):
+    """A column has more distinct values than the caller would hold."""
+
+
+class Tally:
+    """Counts the values of one array after another, and gives up past `most` distinct ones."""
+
+    def __init__(self, dtype: np.dtype[Any], most: float = math.inf) -> None:
+        self.objects: Counter[Any] = Counter()
+        self._parts, self._most = [Counts(np.empty(0, dtype), np.empty(0, np.int64))], most
+
+    def add(self, values: Array) -> None:
+        if values.dtype == object:
+            self.objects.update(values.ravel().tolist())
+        else:
+            self._parts.append(Counts(*np.unique(values, return_counts=True)))
+        # Merging only when the new values outnumber the old keeps the work near n log n.
+        if sum(len(part.values) for part in self._parts[1:]) > len(self._parts[0].values):
+            self._merge()
+        self._check()
+
+    def result(self) -> Counts:
+        if self.objects:
+            values = sorted(self.objects)
+            counts = np.fromiter(map(self.objects.__getitem__, values), np.int64, len(values))
+            return Counts(np.array(values, object), counts)
+        self._merge()
+        self._check()
+        return self._parts[0]
+
+    def _merge(self) -> None:
+        if len(parts := [part for part in self._parts if len(part.values)]) > 1:
+            values, counts = map(np.concatenate, zip(*parts, strict=True))
+            order = np.argsort(values, kind="stable")
+            distinct, starts = np.unique(values[order], return_index=True)
+            parts = [Counts(distinct, np.add.reduceat(counts[order], starts))]
+        self._parts = parts or self._parts[:1]
+
+    def _check(self) -> None:
+        if self._most < math.inf:
+            text = sum(map(len, self.objects)) / _CHARACTERS
+            if max(len(self._parts[0].values), len(self.objects), text) > self._most:
+                raise TooManyValuesError
+
+
+def count_values(
+    view: View, name: str, memory: int, *, most: float = math.inf, label: str | None = None
+) -> Counts:
+    """Count a column's values, or a ragged one's items. Past `most`, raise TooManyValuesError."""
+    tally = Tally(view.spec(name).dtype, most)
+    with closing(scan_values(view, name, memory, label=label)) as blocks:
+        for block in blocks:
+            tally.add(block)
+    return tally.result()
+
+
+def unique(view: View, name: str, memory: int, *, label: str | None = None) -> Array:
+    return count_values(view, name, memory, label=label).values
+
+
+def check_labels(view: View, name: str, purpose: str) -> None:
+    """Refuse a column that does not hold one value a row."""
+    spec = view.spec(name, purpose)
+    if spec.is_ragged or spec.values.row_items != 1:
+        raise ArgumentError(
+            f"{view.location}: {purpose} needs a column with one value in each row, but {name!r} "
+            f"holds {spec.describe()}."
+        )
+
+
+def encode_labels(values: Array, classes: Array) -> Indices:
+    """Return the place of each value among the sorted `classes`, which must hold them all."""
+    if classes.dtype != object:
+        return classes.searchsorted(values)
+    distinct = list(set(values.flat))
+    places = dict(zip(distinct, classes.searchsorted(np.array(distinct, object)), strict=True))
+    codes = np.fromiter(map(places.__getitem__, values.flat), np.int64, values.size)
+    return codes.reshape(values.shape)
+
+
+def read_labels(view: View, name: str, memory: int, purpose: str) -> tuple[Array, Indices]:
+    """Return a column's sorted classes, and each row's code, in the smallest signed dtype."""
+    check_labels(view, name, purpose)
+    classes = unique(view, name, memory)
+    codes, done = np.empty(len(view), np.min_scalar_type(-len(classes) - 1)), 0
+    with closing(scan_values(view, name, memory)) as blocks:
+        for block in blocks:
+            codes[done : done + len(block)] = encode_labels(block.ravel(), classes)
+            done += len(block)
+    return classes, codes
