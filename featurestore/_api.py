@@ -14,12 +14,12 @@ from featurestore._plan import view as views
 from featurestore._plan.view import View
 from featurestore._read.alignment import require_same_order
 from featurestore._read.blocks import active_client
+from featurestore._read.globs import open_view
 from featurestore._read.opening import open_snapshot
 from featurestore._read.tags import open_tag
 from featurestore._sources import cluster, ingest
 from featurestore._sources.base import Source
-from featurestore._sources.parts import open_view
-from featurestore._sources.resolve import resolve, warn_of_coordinates
+from featurestore._sources.resolve import resolve, with_coordinates
 from featurestore._sources.shuffle import Shuffled
 from featurestore._storage.base import is_url, refuse_url
 from featurestore._storage.cache import DiskCache
@@ -190,6 +190,5 @@ def as_source(data: Any) -> Source:
 
     if isinstance(data, Mapping):
         require_same_order(data)
-        warn_of_coordinates(data)
-        return resolve({name: unwrap(value) for name, value in data.items()})
+        return resolve({name: unwrap(value) for name, value in with_coordinates(data).items()})
     return resolve(unwrap(data))

@@ -12,6 +12,7 @@ from featurestore._base.progress import progress_bar
 from featurestore._errors import ArgumentError, ArgumentTypeError, SchemaError
 from featurestore._explore.summary import Summary, writer_summary
 from featurestore._storage.local import PathLike
+from featurestore._write.alignment import by_index
 from featurestore._write.options import WriteOptions
 from featurestore._write.transaction import Transaction
 from featurestore._write.values import as_columns
@@ -76,10 +77,11 @@ class Writer:
             )
         if twice := given.keys() & columns.keys():
             raise SchemaError(f"Column {twice.pop()!r} is given twice. Nothing was appended.")
+        aligned = by_index(given | columns)
 
         def append(transaction: Transaction) -> None:
             before = transaction.rows
-            transaction.append(given | columns)
+            transaction.append(aligned)
             self._shared.start_timer()
             self._advance(transaction.rows - before)
             transaction.commit_if_due()

@@ -2,6 +2,7 @@
 
 import difflib
 import hashlib
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -18,8 +19,8 @@ from featurestore._errors import (
     MissingKeyError,
     RowIndexError,
     SchemaError,
-    warn,
 )
+from featurestore._format.meanings import check_meanings, feature_difference
 from featurestore._format.schema import ColumnSpec
 from featurestore._format.snapshot import Snapshot
 from featurestore._plan import rowset
@@ -196,6 +197,9 @@ def concat(views: Sequence[View]) -> View:
     snapshots = tuple(snapshot for view in views for snapshot in view.snapshots)
     for name in first.columns:
         _compare_features(snapshots, name)
+        described = [snapshot for snapshot in snapshots if name in snapshot.attrs]
+        for a, b in itertools.pairwise(described):
+            check_meanings({name: a.attrs[name]}, b.attrs, f"{a.location} and {b.location}")
     rows = rowset.joined([view.rows for view in views], [int(view.bounds[-1]) for view in views])
     return View(snapshots, rows, first.columns, lacking)
 
@@ -206,19 +210,10 @@ def _compare_features(snapshots: Sequence[Snapshot], name: str) -> None:
     distinct = {s.by_name[name].values.provenance: s for s in snapshots}.values()
     known = {tuple(s.by_name[name].values.feature_names()): s.location for s in distinct}
     known.pop((), None)
-    places: dict[str, tuple[int, str]] = {}
-    for features, location in known.items():
-        for place, feature in enumerate(features):
-            if (first := places.setdefault(feature, (place, location)))[0] != place:
-                raise SchemaError(
-                    f"Cannot concat: {feature!r} is feature {first[0]} of column {name!r} in "
-                    f"{first[1]}, but feature {place} in {location}. Append one store to the other "
-                    'with fst.write(path, store, mode="a"), which aligns features by name.'
-                )
-    if len(known) > 1:
-        (ours, here), (theirs, there), *_ = known.items()
-        a, b = next((a, b) for a, b in zip(ours, theirs, strict=True) if a != b)
-        warn(
-            f"The features of column {name!r} are matched by position, although {here} has {a!r} "
-            f"where {there} has {b!r}."
-        )
+    for (ours, here), (theirs, there) in itertools.combinations(known.items(), 2):
+        if difference := feature_difference(ours, theirs):
+            raise SchemaError(
+                f"Cannot concat: column {name!r} has the feature {difference[0]!r} in {here} where "
+                f"{there} has {difference[1]!r}. If only their order differs, append one store to "
+                'the other with fst.write(path, store, mode="a"), which aligns features by name.'
+            )

@@ -19,7 +19,7 @@ from featurestore._read.rows import read
 from featurestore._read.scan import make_plan, read_blocks
 from featurestore._sources.base import Batches, Named, Source, batch_rows, check_equal_counts
 from featurestore._sources.fingerprints import import_fingerprint
-from featurestore._write.features import NamedFeatures, warn_of_moved_labels, with_names
+from featurestore._write.features import NamedFeatures, feature_names, with_names
 from featurestore._write.options import WriteOptions
 from featurestore._write.values import UnfitError, as_array, as_columns, as_ragged, labels_of
 
@@ -59,9 +59,10 @@ class Arrays(Source):
         for name, value in columns.items():
             # Nested lists are converted at once, so that one dtype fits every batch.
             if isinstance(value, list | tuple) and not hasattr(value[0], "nbytes"):
-                warn_of_moved_labels(name, value, ())
+                ragged = name in options.ragged
                 with _naming(name):
-                    columns[name] = as_ragged(value) if name in options.ragged else as_array(value)
+                    if not feature_names(value, ragged=ragged):
+                        columns[name] = as_ragged(value) if ragged else as_array(value)
         step = batch_rows(sum(map(_row_bytes, columns.values())), options.memory)
         for first in range(start, max(self.count(), 1), step):
             yield {name: _cut(value, first, first + step) for name, value in columns.items()}

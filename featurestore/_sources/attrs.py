@@ -6,14 +6,16 @@ from typing import Any
 
 from featurestore._base.arguments import listing
 from featurestore._errors import warn
+from featurestore._format.meanings import check_meanings
 from featurestore._format.snapshot import Snapshot
 
 
 def adopted(store: Snapshot, offered: Mapping[str, Any], *, all_rows: bool) -> Snapshot:
     """Return the store with the attributes that it lacks, if they hold for `all_rows`.
 
-    A warning names the others, as a difference may mean another model or other classes.
+    A warning names the others. The rows are right without them, unless they say what values mean.
     """
+    check_meanings(store.attrs, offered, f"{store.location} and the new rows")
     attrs = dict(offered) | store.attrs if all_rows else store.attrs
     if lost := [name for name, value in offered.items() if (name, value) not in attrs.items()]:
         name = lost[0]

@@ -144,15 +144,14 @@ class Zipped(Source):
         return sum(source.input_bytes() or 0 for source in self._sources) or None
 
     def attrs(self) -> Mapping[str, Any]:
-        found: dict[str, Any] = {}
-        for name, value in (item for source in self._sources for item in source.attrs().items()):
-            if found.get(name, value) != value:
-                warn(
-                    f"The columns' sources disagree on the attribute {name!r}. {value!r:.80} is "
-                    f"stored, and not {found[name]!r:.80}."
-                )
-            found[name] = value
-        return found
+        offered = [item for source in self._sources for item in source.attrs().items()]
+        merged = dict(offered)
+        if disputed := {name: value for name, value in offered if merged[name] != value}:
+            warn(
+                f"The columns' sources disagree on the attributes {listing(disputed)}, so those "
+                "are left out. Pass attrs= to store one."
+            )
+        return {name: value for name, value in merged.items() if name not in disputed}
 
     def batches(self, start: int, options: WriteOptions) -> Batches:
         share = replace(options, memory=equal_share(options.memory, len(self._sources)))

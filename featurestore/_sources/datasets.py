@@ -1,6 +1,6 @@
 """A torch Dataset or DataLoader, or anything else that has a length and gives samples by number."""
 
-from collections.abc import Generator, Iterator, Sized
+from collections.abc import Generator, Iterator, Sequence, Sized
 from typing import Any
 
 from featurestore._base.optional import is_instance
@@ -10,6 +10,7 @@ from featurestore._sources import batching
 from featurestore._sources.base import Batches, Source
 from featurestore._sources.problems import FileProblemError, blaming
 from featurestore._sources.records import Selection, place_name
+from featurestore._write.features import feature_names, row_labels, same_labels
 from featurestore._write.options import WriteOptions
 from featurestore._write.values import as_array
 
@@ -94,10 +95,15 @@ class Samples(Source):
     def _batches(self, options: WriteOptions) -> Generator[Batch, None, None]:
         first, batcher, number = batching.FirstRows(options), batching.Batcher(options.ragged), -1
         kind = type(self._data).__name__
+        labels: dict[str, Sequence[str]] = {}
         for number, item in enumerate(self._items()):
             name = f"{'Batch' if self._batched else 'Sample'} {number:,} of the {kind}"
             with blaming(name):
                 columns = self._columns(item)
+                for column, value in columns.items():
+                    labelled = feature_names if self._batched else row_labels
+                    given = labelled(value, ragged=column in options.ragged)
+                    labels[column] = same_labels(labels.get(column, ()), given)
                 if self._batched:
                     found = next(batcher.cut(columns, 0, 1 << 62))
                 else:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from featurestore._base.arguments import format_size
-from featurestore._errors import FeatureStoreError, warn
+from featurestore._errors import FeatureStoreError, StoreExistsError, warn
 from featurestore._format.snapshot import Snapshot
 from featurestore._plan.view import View
 from featurestore._read.opening import open_snapshot
@@ -68,13 +68,12 @@ def _finished(path: PathLike, fingerprint: str | None, options: WriteOptions) ->
 def _with_attrs(finished: Snapshot, options: WriteOptions) -> Snapshot:
     if json.dumps(finished.attrs | options.attrs) == json.dumps(finished.attrs):
         return finished
-    if not is_url(finished.location):
-        return alter.update_attrs(finished.location, options)
-    warn(
-        f"{finished.location} already holds these rows with other attrs, and keeps those, since a "
-        "store on an object store is never changed. For the new attrs, write to another prefix."
-    )
-    return finished
+    if is_url(finished.location):
+        raise StoreExistsError(
+            f"{finished.location} already holds these rows with other attrs, and a store on an "
+            "object store is never changed. Write to another prefix, or leave out attrs=."
+        )
+    return alter.update_attrs(finished.location, options)
 
 
 def _minding_the_disk(batches: Batches, source: Source, transaction: Transaction) -> Batches:

@@ -1,6 +1,5 @@
 """Finding files, putting them in order, and noticing when they change."""
 
-import fnmatch
 import hashlib
 import os
 import re
@@ -9,12 +8,12 @@ from dataclasses import dataclass
 from stat import S_ISDIR, S_ISREG
 from typing import Any
 
-from featurestore._errors import ArgumentTypeError, SourceError, warn
+from featurestore._errors import ArgumentTypeError, SourceError
 from featurestore._sources.formats import is_zarr
-from featurestore._sources.problems import ForbiddenFileError, MissingFileError, blaming
+from featurestore._sources.problems import MissingFileError, blaming
+from featurestore._storage.globbing import glob, split_glob
+from featurestore._storage.globbing import natural_order as natural_order
 
-_NUMBER = re.compile(r"([0-9]+)")
-_WILDCARD = re.compile(r"[*?[]")
 _PARQUET_SUFFIXES = (".parquet", ".pq", ".parq")
 # The folder that `save_to_disk` makes has one of these.
 _HUGGING_FACE = ("dataset_info.json", "dataset_dict.json")
@@ -37,12 +36,6 @@ def absolute(path: Any) -> str:
     return os.path.join(os.getcwd(), os.path.expanduser(text))
 
 
-def natural_order(path: str) -> tuple[list[list[Any]], str]:
-    """A sort key that puts `tensor_2.pt` before `tensor_10.pt`."""
-    names = [_NUMBER.split(name) for name in path.split(os.sep)]
-    return [[int(p) if i % 2 else p for i, p in enumerate(name)] for name in names], path
-
-
 def expand(pattern: Any) -> list[str]:
     """Return the file that a path names, or those of a glob or of a Parquet dataset's folder.
 
@@ -51,7 +44,8 @@ def expand(pattern: Any) -> list[str]:
     path = absolute(pattern)
     if os.path.lexists(path):
         return parquet_dataset(path) or [path]
-    found = [match for match in glob(pattern) if not os.path.isdir(match) or is_zarr(match)]
+    with blaming(path):
+        found = [match for match in glob(pattern) if not os.path.isdir(match) or is_zarr(match)]
     if not found:
         raise MissingFileError(
             f"No file matches {path}. Check the path or pattern. (Text that stands for data is "
@@ -60,58 +54,11 @@ def expand(pattern: Any) -> list[str]:
     return sorted(set(found), key=natural_order)
 
 
-def is_glob(text: str) -> bool:
-    return _WILDCARD.search(text) is not None
-
-
-def glob(pattern: Any) -> Iterator[str]:
-    """Yield the absolute paths of the files and folders that match."""
-    return _matches(*_split_glob(pattern), ())
-
-
 def folder_of(pattern: Any) -> str:
     """Return the deepest folder that a path or a glob names, and does not just match."""
     if not os.path.lexists(path := absolute(pattern)):
-        return _split_glob(pattern)[0]
+        return split_glob(pattern)[0]
     return path if os.path.isdir(path) else os.path.dirname(path)
-
-
-def _split_glob(pattern: Any) -> tuple[str, list[str]]:
-    """Return the folder before a glob's first wildcard, and the names from there on."""
-    # The working directory is no part of the pattern, whatever brackets its name has.
-    folder = os.path.expanduser(os.fsdecode(pattern).removeprefix("file://"))
-    names: list[str] = []
-    while _WILDCARD.search(folder) and (split := os.path.split(folder))[0] != folder:
-        folder, names = split[0], [split[1], *names]
-    return os.path.join(os.getcwd(), folder), names
-
-
-def _matches(folder: str, names: Sequence[str], above: tuple[str, ...]) -> Iterator[str]:
-    """Yield what `glob.iglob` would, which takes a folder that it cannot list for an empty one."""
-    if not names:
-        yield from [folder] * os.path.lexists(folder)
-        return
-    name, *rest = names
-    if not _WILDCARD.search(name):
-        yield from _matches(os.path.join(folder, name), rest, above)
-        return
-    if name == "**" and (real := os.path.realpath(folder)) in above:
-        return
-    try:
-        entries = _listed(folder) if os.path.isdir(folder) else []
-    except ForbiddenFileError as error:
-        warn(f"{error} Any files in it that match the pattern are left out.")
-        return
-    if name == "**":
-        yield from _matches(folder, rest, above)
-    for own, is_folder in entries:
-        path = os.path.join(folder, own)
-        if (own.startswith(".") and not name.startswith(".")) or (rest and not is_folder):
-            continue
-        if name == "**" and is_folder:
-            yield from _matches(path, names, (*above, real))
-        elif fnmatch.fnmatch(own, name):
-            yield from _matches(path, rest, above) if rest else [path]
 
 
 def _listed(folder: str) -> list[tuple[str, bool]]:

@@ -14,9 +14,8 @@ from featurestore._format.limits import MAX_COLUMNS
 from featurestore._plan.view import View
 from featurestore._sources import streams
 from featurestore._sources.arrays import Arrays, DaskArrays, Iterated, Viewed
-from featurestore._sources.base import Source, check_equal_counts
+from featurestore._sources.base import Source
 from featurestore._sources.datasets import Samples
-from featurestore._sources.doubts import warn_of_indices
 from featurestore._sources.formats import RARER_SUFFIXES, SUFFIXES
 from featurestore._sources.paired import Paired
 from featurestore._sources.paths import is_path
@@ -81,39 +80,30 @@ def _checking_the_first(batches: Iterator[Any]) -> Iterator[Any]:
     yield from itertools.chain(batches)
 
 
-def warn_of_coordinates(dataset: Any) -> None:
-    """xarray leaves the labels of the rows out of a Dataset's items."""
-    if not is_instance(dataset, "xarray", "Dataset"):
-        return
-    rows = {variable.dims[:1] for variable in dataset.data_vars.values()}
-    if labels := [name for name, own in dataset.coords.items() if own.dims and own.dims in rows]:
-        warn(
-            f"The Dataset's coordinates ({listing(labels)}) are not stored. To keep them as "
-            "columns, pass dict(dataset.variables); or drop them to say that they are not wanted."
-        )
+def with_coordinates(columns: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Add the labels of an xarray Dataset's rows, which are not among its items."""
+    if not is_instance(columns, "xarray", "Dataset"):
+        return columns
+    dataset: Any = columns
+    rows = {variable.dims[:1] for variable in dataset.data_vars.values()} - {()}
+    return {**dataset, **{name: own for name, own in dataset.coords.items() if own.dims in rows}}
 
 
 def _check_file_names(columns: Mapping[str, Any]) -> None:
-    """A list of names is stored as text, which is seldom meant where it stands for features."""
+    """Refuse a list of names where it seems to stand for the features in those files."""
     named = [name for name, value in columns.items() if _names_array_files(value)]
     if not named:
         return
-    lengths = {n: len(own) for n, own in columns.items() if _is_listed(own) or _has_rows(own)}
-    # One other column of names is likely meant as such, to say where each row came from.
-    meant = "x" not in named and not len(named) == len(columns) > 1
-    if meant and len(set(lengths.values())) == 1:
+    lengths = {len(own) for own in columns.values() if _is_listed(own) or _has_rows(own)}
+    # Beside the features, a column of names says where each row came from.
+    if "x" not in named and not len(named) == len(columns) > 1 and len(lengths) == 1:
         return
     name = "x" if "x" in named else named[0]
-    first = next(iter(columns[name]))
-    found = f"Column {name!r} holds the names of files, such as {str(first)!r}"
-    advice = (
-        f"To read the files, pass {{{name!r}: fst.files(names)}}, with stack=True if each is one "
-        "row."
+    raise SchemaError(
+        f"Column {name!r} holds the names of files, such as {str(next(iter(columns[name])))!r}. To "
+        f"read the files, pass {{{name!r}: fst.files(names)}}, with stack=True if each is one row. "
+        "To store the names, pass fst.table(pandas.DataFrame(columns)), with the names as str."
     )
-    if not isinstance(first, str):
-        raise SchemaError(f"{found}. {advice} To store the names, convert them to str.")
-    check_equal_counts(lengths, f"{found}. {advice}")
-    warn(f"{found}, and only the names are stored. {advice}")
 
 
 def _is_listed(value: Any) -> bool:
@@ -136,7 +126,6 @@ def _side_by_side(columns: Mapping[str, Any]) -> Source:
     if not columns:
         raise SchemaError("There are no columns to write. Pass at least one, as in {'x': x}.")
     _check_file_names(columns)
-    warn_of_indices(columns)
     sources: list[Source] = []
     lazy, arrays = {}, {}
     for name, value in columns.items():

@@ -6,7 +6,7 @@ The order depends on the seed and the number of rows, and on nothing else.
 """
 
 import itertools
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
@@ -32,7 +32,7 @@ from featurestore._sources.base import Batches, Source, batch_length, check_equa
 from featurestore._sources.fingerprints import import_fingerprint
 from featurestore._sources.spooling import read_source
 from featurestore._storage.local import PathLike
-from featurestore._write.features import feature_names, reordered, warn_of_moved_labels, with_names
+from featurestore._write.features import aligned, feature_names, with_names
 from featurestore._write.options import WriteOptions
 from featurestore._write.transaction import Transaction
 from featurestore._write.values import UnfitError, as_array, as_ragged
@@ -82,17 +82,15 @@ def _keyed(
     batches: Batches, keys: np.random.PCG64, options: WriteOptions, features: dict[str, list[str]]
 ) -> Iterator[Batch]:
     """`features` gets the names in each column's first table, by which later ones are aligned."""
-    labels: dict[str, Sequence[str]] = {}
     for batch in batches:
         columns: Batch = {}
         for name, value in batch.items():
-            labels[name] = warn_of_moved_labels(name, value, labels.get(name, ()))
             try:
                 ragged = name in options.ragged or isinstance(value, Ragged)
                 columns[name] = as_ragged(value) if ragged else as_array(value)
-                names = [] if ragged or not len(columns[name]) else feature_names(value)
-                if names and len(first := features.setdefault(name, names)) == len(names):
-                    columns[name] = reordered(name, dense(columns[name]), names, first)
+                if len(columns[name]) and (names := feature_names(value, ragged=ragged)):
+                    first = features.setdefault(name, names)
+                    columns[name] = aligned(columns[name], value, names, first)
             except UnfitError as error:
                 raise SchemaError(f"Column {name!r} {error}. {error.advice}") from None
         check_equal_counts({name: len(rows) for name, rows in columns.items()})

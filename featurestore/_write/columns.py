@@ -29,7 +29,7 @@ from featurestore._plan.budget import appender_memory, source_batch_bytes
 from featurestore._storage.base import Storage
 from featurestore._write.appender import Appender
 from featurestore._write.claim import Claim
-from featurestore._write.features import aligned, warn_of_moved_labels
+from featurestore._write.features import aligned, feature_names, with_feature_names
 from featurestore._write.options import WriteOptions
 from featurestore._write.values import (
     SparseRows,
@@ -53,8 +53,6 @@ class _Column:
     values: Appender
     offsets: Appender | None
     precision: Precision
-    # The labels of the first row that had any.
-    labels: Sequence[str] = ()
 
     @property
     def spec(self) -> ColumnSpec:
@@ -76,12 +74,12 @@ class _Column:
     def extended(self, rows: Rows, given: Any = None) -> "_Column":
         """`given` is what the rows were made from, which may name their features."""
         spec, values, offsets = self.values.spec, self.values, self.offsets
-        labels = self.labels
-        if isinstance(given, list | tuple):
-            labels = warn_of_moved_labels(spec.name, given, labels or spec.feature_names())
-        elif isinstance(rows, np.ndarray) and rows is not given and len(rows):
-            spec, rows = aligned(spec, given, rows)
-            values = values if spec is values.spec else replace(values, spec=spec)
+        names = [] if rows is given else feature_names(given, ragged=offsets is not None)
+        if names and len(rows):
+            if stored := spec.feature_names():
+                rows = aligned(rows, given, names, stored)
+            else:
+                values = replace(values, spec=with_feature_names(spec, names))
         items = rows.values if isinstance(rows, Ragged) else rows
         if len(items):
             _check_fit(spec, items, ragged=offsets is not None)
@@ -89,7 +87,7 @@ class _Column:
             values = values.extended(items, to_stored, text_bytes(spec, items))
         if isinstance(rows, Ragged) and offsets is not None:
             offsets = offsets.extended(rows.bounds[1:] + self.values.length, np.ascontiguousarray)
-        return _Column(values, offsets, self.precision, labels)
+        return _Column(values, offsets, self.precision)
 
 
 @dataclass(frozen=True)

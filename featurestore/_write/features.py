@@ -5,10 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from featurestore._base.arguments import listing
 from featurestore._base.optional import is_instance
-from featurestore._base.rows import Array, Batch, dense
-from featurestore._errors import warn
+from featurestore._base.rows import Array, Batch, Rows, dense
+from featurestore._format.meanings import are_numbered, feature_difference
 from featurestore._format.schema import FEATURES_KEY, ArraySpec
 from featurestore._write.values import UnfitError, labels_of
 
@@ -41,85 +43,83 @@ class NamedFeatures:
         return self.values if dtype is None else self.values.astype(dtype)
 
 
-def aligned(spec: ArraySpec, value: Any, rows: Array) -> tuple[ArraySpec, Array]:
-    """Return a table's rows with their features in the array's order, which the first table sets.
-
-    `rows` are the values of `value`. Anything without names goes by position.
-    """
-    if not (names := feature_names(value)) or rows.shape[1:] != spec.row_shape:
-        return spec, rows
-    if stored := spec.feature_names():
-        return spec, reordered(spec.name, rows, names, stored)
-    record = json.loads(spec.provenance or "{}")
-    record[FEATURES_KEY] = len(names) if names == list(map(str, range(len(names)))) else names
-    return replace(spec, provenance=json.dumps(record)), rows
-
-
 def with_names(batch: Batch, features: Mapping[str, Sequence[str]]) -> dict[str, Any]:
     """Return a batch in which these columns say which features they hold."""
-    named = {name: NamedFeatures(dense(batch[name]), own) for name, own in features.items()}
+    named = {
+        name: NamedFeatures(rows, names)
+        for name, names in features.items()
+        if names and isinstance(rows := batch[name], np.ndarray)
+    }
     return {**batch, **named}
 
 
-def feature_names(value: Any) -> list[str]:
-    """Return the names of a table's features, or none if they do not tell its features apart."""
-    labels = value.names if isinstance(value, NamedFeatures) else labels_of(value)
-    if is_instance(value, "xarray", "DataArray") and value.ndim == 2:
-        labels = _last_index(value)
-    names = list(map(str, labels or ()))
+def with_feature_names(spec: ArraySpec, names: list[str]) -> ArraySpec:
+    record = json.loads(spec.provenance or "{}")
+    record[FEATURES_KEY] = len(names) if are_numbered(names) else names
+    return replace(spec, provenance=json.dumps(record))
+
+
+def feature_names(value: Any, *, ragged: bool = False) -> list[str]:
+    """Return the names along a batch's last axis, or none if they do not tell its features apart.
+
+    A table has them, and so has a list whose rows are labelled alike.
+    """
+    if isinstance(value, list | tuple):
+        labels: Sequence[Any] = ()
+        if any(kind.__module__.startswith(_WITH_LABELS) for kind in set(map(type, value))):
+            for row in value:
+                labels = same_labels(labels, row_labels(row, ragged=ragged))
+    elif ragged:
+        labels = ()
+    elif is_instance(value, "xarray", "DataArray"):
+        labels = _last_index(value) if value.ndim == 2 else row_labels(value, ragged=True)
+    else:
+        labels = value.names if isinstance(value, NamedFeatures) else labels_of(value) or ()
+    names = list(map(str, labels))
     return names if len(set(names)) == len(names) else []
 
 
+def row_labels(row: Any, *, ragged: bool) -> list[str]:
+    """Return the text on a row's last axis. Numbers and dates are likelier times than features."""
+    labels = labels_of(row) or []
+    # The first axis of a ragged row holds its items, whose labels may be anything.
+    if is_instance(row, "pandas", "Series") and not ragged:
+        labels = row.index.tolist()
+    elif is_instance(row, "xarray", "DataArray") and row.ndim > ragged:
+        labels = _last_index(row)
+    return labels if labels and isinstance(labels[0], str) else []
+
+
 def _last_index(array: Any) -> list[Any]:
-    """Return the labels along a DataArray's last axis."""
     return list(array.indexes.get(array.dims[-1], ()))
 
 
-def reordered(column: str, rows: Array, names: list[str], stored: list[str]) -> Array:
-    """Return rows whose features have these `names` in the order of the `stored` names."""
-    if names == stored:
-        return rows
-    places = {name: place for place, name in enumerate(names)}
-    if not (missing := [name for name in stored if name not in places]):
-        return rows[:, [places[name] for name in stored]]
-    problem = f"has the features {listing(missing, 3)}, which this batch lacks"
-    if any(places.get(name, place) != place for place, name in enumerate(stored)):
+def same_labels(earlier: Sequence[str], labels: Sequence[str]) -> Sequence[str]:
+    """Return the labels that later rows must have.
+
+    Rows are not aligned by their labels, since their order may be meant, as it is in ranked scores
+    or in a matrix with the same labels on both axes.
+    """
+    if earlier and labels and list(labels) != list(earlier):
         raise UnfitError(
-            f"{problem}, and the others are in another order",
+            f"has rows with the labels {listing(earlier, 4)}, and others with {listing(labels, 4)}",
+            "Give all rows the same labels in one order, as with .reindex, or pass .to_numpy() of "
+            "each to go by position.",
+        )
+    return earlier or labels
+
+
+def aligned(rows: Rows, value: Any, names: list[str], stored: list[str]) -> Rows:
+    """Return the rows of `value`, whose features have these `names`, in the `stored` order."""
+    if names == stored or len(names) != len(stored):
+        return rows
+    is_table = isinstance(rows, np.ndarray) and rows.ndim == 2
+    if is_table and not isinstance(value, list | tuple) and set(names) == set(stored):
+        places = {name: place for place, name in enumerate(names)}
+        return dense(rows)[:, [places[name] for name in stored]]
+    if difference := feature_difference(stored, names):
+        raise UnfitError(
+            f"has the feature {difference[0]!r} where this batch has {difference[1]!r}",
             "Give each batch the same features, or pass .to_numpy() to go by position.",
         )
-    warn(
-        f"Column {column!r} {problem}, so its features are matched by position. Pass "
-        ".to_numpy() if that is meant."
-    )
     return rows
-
-
-def warn_of_moved_labels(column: str, value: Any, earlier: Sequence[str]) -> Sequence[str]:
-    """Warn if the rows in a list have the `earlier` rows' labels in another order.
-
-    Return the labels to compare later rows with. Such rows are not aligned, since their order may
-    be meant, as it is in ranked scores or in a matrix with the same labels on both axes.
-    """
-    kinds = set(map(type, value)) if isinstance(value, list | tuple) else ()
-    if not any(kind.__module__.startswith(_WITH_LABELS) for kind in kinds):
-        return earlier
-    for labels in filter(None, map(_text_labels, value)):
-        if labels != (earlier := earlier or labels) and set(labels) == set(earlier):
-            warn(
-                f"Column {column!r} has a row whose labels are those of earlier rows, "
-                f"{listing(earlier, 4)}, in another order. Its values are stored by position. Give "
-                "all rows one order, or pass .to_numpy() of each if that is meant."
-            )
-            break
-    return earlier
-
-
-def _text_labels(row: Any) -> list[str]:
-    """Return those on a row's last axis. Numbers and dates are likelier times than features."""
-    labels = labels_of(row) or []
-    if is_instance(row, "pandas", "Series"):
-        labels = row.index.tolist()
-    elif is_instance(row, "xarray", "DataArray") and row.ndim:
-        labels = _last_index(row)
-    return labels if labels and isinstance(labels[0], str) else []

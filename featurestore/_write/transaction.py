@@ -14,7 +14,6 @@ from featurestore._errors import (
     CorruptStoreError,
     FeatureStoreError,
     StorageError,
-    warn,
 )
 from featurestore._format.codecs import FormatError
 from featurestore._format.snapshot import Snapshot
@@ -27,7 +26,7 @@ from featurestore._write.columns import Columns
 from featurestore._write.local import LocalTarget
 from featurestore._write.options import WriteOptions
 from featurestore._write.remote import RemoteTarget
-from featurestore._write.resume import Run, has_unfinished_job, refuse_unfinished_job
+from featurestore._write.resume import Run, refuse_unfinished_job
 from featurestore._write.target import Target, TemporaryTarget
 
 # A commit rewrites each array's last shard, so timed ones are kept this far apart.
@@ -136,11 +135,8 @@ class Transaction:
 
     def append(self, batch: Mapping[str, Any], *, overlap: bool = False) -> None:
         run = self.run
-        if run and not run.origin and self.rows == run.base.rows and has_unfinished_job(run.base):
-            warn(
-                f"{self.target.location} holds an unfinished import or extraction. Once other "
-                "rows are appended to it, running that again will not continue it."
-            )
+        if run and not run.origin:
+            refuse_unfinished_job(run.base, "appending other rows")
         with self.guard("append"):
             # This one assignment is what makes an append all or nothing.
             self.columns = self.columns.extended(batch)

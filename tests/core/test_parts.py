@@ -113,12 +113,12 @@ def test_feature_names_are_compared(tmp_path):
     first, same, swapped, other = map(named, (1, 2, 3, 4), ("abc", "abc", "acb", "abd"))
     assert len(fst.concat([plain, first, same])) == 3
     assert len(fst.concat([first.select("y"), swapped.select("y")])) == 2
-    message = r"'c' is feature 2 of column 'x' in .*2.zarr, but feature 1 in .*3.zarr"
+    message = r"'x' has the feature 'b' in .*2.zarr where .*3.zarr has 'c'"
     with pytest.raises(fst.SchemaError, match=message):
         fst.concat([fst.concat([plain, same]), swapped])
     with pytest.raises(fst.SchemaError, match=message):
         fst.open(str(tmp_path / "*.zarr"))
-    with pytest.warns(UserWarning, match="matched by position.*'c'.*'d'"):
-        assert len(fst.concat([first, other])) == 2
+    with pytest.raises(fst.SchemaError, match=r"feature 'c' in .* has 'd'"):
+        fst.concat([first, other])
     aligned = fst.write(tmp_path / "1.zarr", swapped, mode="a")
     assert aligned["x"][:].tolist() == [[97, 98, 99]] * 2

@@ -5,7 +5,6 @@ import errno
 import os
 import pickle
 import tracemalloc
-import warnings
 
 import numpy as np
 import pandas as pd
@@ -267,14 +266,14 @@ def test_update_attrs_keeps_the_others(path, store):
 @pytest.mark.parametrize(
     "edit", ["a['note'] = 1", "a.update(b=1)", "del a['c']", "a['c']['layers'] = [2]"]
 )
-def test_changing_the_copy_of_the_attrs_warns(path, edit):
+def test_attrs_refuse_a_change_that_would_not_be_stored(path, edit):
     store = fst.write(path, {"y": [0]}, attrs=(attrs := {"c": {"layers": [1]}}))
-    with pytest.warns(UserWarning, match="update_attrs"):
-        exec(edit, {"a": (edited := store.attrs)})
-    assert edited != store.attrs == attrs
-    with warnings.catch_warnings(action="error"):
-        for own in (copy.deepcopy(store.attrs), pickle.loads(pickle.dumps(store.attrs))):
-            exec(edit, {"a": own})
+    with pytest.raises(TypeError, match="update_attrs"):
+        exec(edit, {"a": store.attrs})
+    assert store.attrs == attrs
+    for own in (copy.deepcopy(store.attrs), pickle.loads(pickle.dumps(store.attrs))):
+        exec(edit, {"a": own})
+        assert own != attrs
 
 
 def test_attrs_can_be_saved_wherever_a_dict_can(path, tmp_path):

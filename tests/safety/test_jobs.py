@@ -48,7 +48,7 @@ def leave_writer(path):
 
 
 def refused_batch(path):
-    with pytest.raises(fst.SchemaError), warnings.catch_warnings(action="ignore"):
+    with pytest.raises((fst.SchemaError, FileExistsError)):
         fst.write(path, {"z": [1]}, mode="a")
 
 
@@ -100,11 +100,12 @@ def test_edits_refuse_an_unfinished_job_and_disown_a_finished_one(path, unfinish
         fst.write(path, Files(), **LAYOUT)
 
 
-def test_rows_appended_by_hand_end_a_job_with_a_warning(path, unfinished):
-    with pytest.warns(UserWarning, match="unfinished import"):
-        assert fst.write(path, {"x": X[:1], "y": [0]}, mode="a").complete
-    with pytest.raises(FileExistsError):
-        fst.write(path, Files(), **LAYOUT)
+def test_rows_appended_by_hand_cannot_end_a_job(path, unfinished):
+    with pytest.raises(FileExistsError, match="unfinished import"):
+        fst.write(path, {"x": X[:1], "y": [0]}, mode="a")
+    with fst.writer(path, mode="a") as writer, pytest.raises(FileExistsError, match="unfinished"):
+        writer.append(x=X[:1], y=[0])
+    assert contents(fst.write(path, Files(), **LAYOUT)) == plain({"x": X, "y": np.arange(40)})
 
 
 def test_a_job_takes_over_a_store_with_no_columns(path):

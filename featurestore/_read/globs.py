@@ -12,8 +12,8 @@ from featurestore._errors import ArgumentError, StoreNotFoundError, warn
 from featurestore._format.snapshot import Snapshot
 from featurestore._plan.view import View, concat
 from featurestore._read.opening import UnstartedError
-from featurestore._sources.paths import glob, is_glob, natural_order
 from featurestore._storage.base import is_url
+from featurestore._storage.globbing import glob, is_glob, natural_order
 from featurestore._storage.local import LocalStorage, PathLike
 from featurestore._storage.remote import RemoteStorage
 from featurestore._storage.swap import Swap
