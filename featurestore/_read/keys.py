@@ -11,7 +11,8 @@ from featurestore._errors import MissingKeyError, SchemaError
 from featurestore._format.schema import ArraySpec
 from featurestore._format.times import TimeError, comparable
 from featurestore._plan.view import View, index_array
-from featurestore._read.scan import check_labels, scan_values
+from featurestore._read.labels import check_labels
+from featurestore._read.scan import scan_values
 
 
 def key_array(keys: Any) -> Array:

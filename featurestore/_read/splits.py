@@ -15,7 +15,7 @@ from featurestore._plan.items import is_repeated
 from featurestore._plan.plan import Order, Plan
 from featurestore._plan.rowset import BLOCK, Runs
 from featurestore._plan.view import View
-from featurestore._read.scan import check_labels, read_codes
+from featurestore._read.labels import check_labels, read_labels
 from featurestore._read.stream import SlotRange, read_batches
 
 
@@ -56,20 +56,22 @@ class Splitter:
             return masks, view.filter_packed
         # Each run is the items of one row, and so in one group. Its first item speaks for it.
         lengths = runs.extents[1]
-        codes = read_codes(view.take(bounds_of(lengths)[:-1]), self.groups, self.memory, "groups")
+        codes = read_labels(view.take(bounds_of(lengths)[:-1]), self.groups, self.memory, "groups")[
+            1
+        ]
         parts = splits.grouped_parts(codes, shares, self.seed, lengths)
         masks = splits.pack_parts(parts, len(lengths), len(shares))
         return masks, lambda mask: replace(view, rows=runs.keep(mask))
 
     def _parts(self, view: View, shares: splits.Shares) -> Iterator[Array]:
         if self.stratify is not None:
-            codes = read_codes(view, self.stratify, self.memory, "stratify")
+            codes = read_labels(view, self.stratify, self.memory, "stratify")[1]
             if self.groups is not None:
-                groups = read_codes(view, self.groups, self.memory, "groups")
+                groups = read_labels(view, self.groups, self.memory, "groups")[1]
                 return splits.stratified_group_parts(codes, groups, shares, self.seed)
             return splits.stratified_parts(codes, shares, self.seed)
         if self.groups is not None:
-            codes = read_codes(view, self.groups, self.memory, "groups")
+            codes = read_labels(view, self.groups, self.memory, "groups")[1]
             return splits.grouped_parts(codes, shares, self.seed)
         if self.key is not None:
             return splits.keyed_parts(self._keys(view, self.key), shares, self.seed)

@@ -19,7 +19,7 @@ from featurestore._sources import cluster
 from featurestore._sources.arrays import Viewed
 from featurestore._sources.attrs import adopted
 from featurestore._sources.base import Batches, Source
-from featurestore._sources.joins import joined
+from featurestore._sources.joins import join_by_key
 from featurestore._sources.paired import check_same_order
 from featurestore._sources.spooling import read_source
 from featurestore._storage.base import is_url, refuse_url
@@ -120,7 +120,7 @@ def add_columns(
         offered = source.attrs()
         if on is not None:
             source = Viewed(
-                stack.enter_context(joined(View.of(stored), source, on, fill or {}, options))
+                stack.enter_context(join_by_key(View.of(stored), source, on, fill or {}, options))
             )
         elif "id" in stored.by_name and source.entry_names():
             check_same_order(functools.partial(_ids, stored, options), source.entry_names)

@@ -14,8 +14,8 @@ from featurestore._format.schema import ColumnSpec
 from featurestore._format.snapshot import Snapshot
 from featurestore._plan.view import View, concat, index_array
 from featurestore._read.keys import absent_error, check_distinct, find
+from featurestore._read.labels import check_labels
 from featurestore._read.rows import read
-from featurestore._read.scan import check_labels
 from featurestore._sources.arrays import Iterated
 from featurestore._sources.base import Source
 from featurestore._sources.spooling import conformed, spooled
@@ -92,7 +92,7 @@ def _check_insert(stored: View, values: View, on: str, keys: Array, *, insert: b
 
 
 @contextlib.contextmanager
-def joined(
+def join_by_key(
     stored: View, source: Source, on: str, fill: Mapping[str, Any], options: WriteOptions
 ) -> Iterator[View]:
     """Yield a source's other columns, in the order of the stored rows that have the same keys."""

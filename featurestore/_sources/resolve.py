@@ -1,15 +1,13 @@
 """The source for whatever users pass as data. Stores and Columns arrive here as views."""
 
-import itertools
 import os
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
 
-from featurestore._base.arguments import listing
 from featurestore._base.optional import is_instance
-from featurestore._errors import ArgumentTypeError, SchemaError, warn
+from featurestore._errors import ArgumentTypeError, SchemaError
 from featurestore._format.limits import MAX_COLUMNS
 from featurestore._plan.view import View
 from featurestore._sources import streams
@@ -19,7 +17,6 @@ from featurestore._sources.datasets import Samples
 from featurestore._sources.formats import RARER_SUFFIXES, SUFFIXES
 from featurestore._sources.paired import Paired
 from featurestore._sources.paths import is_path
-from featurestore._sources.records import index_columns
 from featurestore._sources.specs import SourceSpec, files, shorthand
 from featurestore._sources.tables.arrow import StreamedTable
 from featurestore._sources.tables.base import TableOptions, too_many_columns
@@ -41,12 +38,14 @@ def resolve(data: Any) -> Source:
         return StreamedTable(data, TableOptions(keep_types=True), strict=False)
     if is_instance(data, "dask.dataframe", "DataFrame"):
         data = (partition.compute() for partition in data.partitions)
-    if is_instance(data, "pandas", "DataFrame"):
-        _check_frame(data)
+    if is_instance(data, "pandas", "DataFrame") and len(data.columns) > MAX_COLUMNS:
+        raise SchemaError(
+            f"The DataFrame {too_many_columns(data.columns)}, or {{'x': frame.to_numpy()}}."
+        )
     if (columns := as_columns(data)) is not None:
         return _side_by_side(columns)
     if isinstance(data, Iterator):
-        return Iterated(_checking_the_first(data))
+        return Iterated(data)
     if Samples.takes(data) or streams.needs_decoding(data):
         return Samples(data)
     if hasattr(data, "shape") and not is_instance(data, "pandas", "DataFrame"):
@@ -56,28 +55,6 @@ def resolve(data: Any) -> Source:
         "a DataFrame with distinct column names, an Arrow stream, a Store, a path, fst.files(...), "
         "a torch Dataset, or an iterator of dicts."
     )
-
-
-def _check_frame(frame: Any) -> None:
-    if len(frame.columns) > MAX_COLUMNS:
-        raise SchemaError(
-            f"The DataFrame {too_many_columns(frame.columns)}, or {{'x': frame.to_numpy()}}."
-        )
-    if index := index_columns(frame):
-        warn(
-            f"The DataFrame's index ({listing(index)}) is not stored. Call reset_index() to keep "
-            "it as a column, or reset_index(drop=True) to say that it is not wanted."
-        )
-
-
-def _checking_the_first(batches: Iterator[Any]) -> Iterator[Any]:
-    for batch in itertools.islice(batches, 1):
-        if is_instance(batch, "pandas", "DataFrame"):
-            _check_frame(batch)
-        yield batch
-        del batch
-    # Not `yield from`, which would close the caller's generator along with this one.
-    yield from itertools.chain(batches)
 
 
 def with_coordinates(columns: Mapping[str, Any]) -> Mapping[str, Any]:

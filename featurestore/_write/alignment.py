@@ -1,6 +1,6 @@
-"""Columns from pandas and xarray, whose rows have labels that must agree."""
+"""The labels that pandas and xarray give to rows: which are data, and whether they agree."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,25 @@ def by_index(columns: Mapping[str, Any]) -> dict[str, Any]:
             )
         aligned[name] = getattr(columns[name], "iloc", columns[name])[places]
     return aligned
+
+
+def index_columns(frame: Any) -> dict[Any, Any]:
+    """Return the levels of a pandas index that are data. Unnamed integers only number the rows."""
+    levels: dict[Any, Any] = {}
+    columns = set(getattr(frame, "columns", ()))
+    for level, name in enumerate(frame.index.names):
+        values = frame.index.get_level_values(level)
+        if name is None and values.inferred_type not in ("integer", "empty"):
+            levels[index_name(columns | levels.keys())] = values.to_series(index=frame.index)
+        elif name is not None and name not in columns:
+            levels[name] = values.to_series(index=frame.index)
+    return levels
+
+
+def index_name(taken: Collection[Any]) -> str:
+    """Return the column for an index that has no name."""
+    names = (f"index_{n}" if n else "index" for n in range(len(taken) + 1))
+    return next(name for name in names if name not in taken)
 
 
 def _index(value: Any) -> Any:

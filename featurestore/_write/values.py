@@ -13,7 +13,7 @@ from featurestore._base.rows import Array, Ragged
 from featurestore._format.precision import NotFiniteError, Precision, finite_float32, round_to
 from featurestore._format.schema import BYTES, NUMBER_TYPES, TEXT, without_unit
 from featurestore._format.times import TIME_OBJECTS, TimeError, in_unit, times_of
-from featurestore._write.alignment import by_index
+from featurestore._write.alignment import by_index, index_columns
 
 _KINDS = "numbers, bools, text, bytes, dates or durations"
 _TO_LIST = ("to_pylist", "as_py", "tolist", "to_list")
@@ -58,7 +58,8 @@ def _is_scipy(value: Any) -> bool:
 def as_columns(data: Any) -> dict[str, Any] | None:
     """Return the columns of a dict or a table, and None for anything else."""
     if (labels := labels_of(data)) is not None and len(set(labels)) == len(labels):
-        return dict(zip(labels, _series_of(data), strict=True))
+        index = index_columns(data) if is_instance(data, "pandas", "DataFrame") else {}
+        return index | dict(zip(labels, _series_of(data), strict=True))
     return by_index(data) if isinstance(data, Mapping) else None
 
 

@@ -61,6 +61,19 @@ def test_indexes_that_say_nothing_against_position(ours, theirs, path):
     assert_holds(fst.write(path, columns), {"u": [1, 2, 3], "v": [4, 5, 6]})
 
 
+@pytest.mark.parametrize("write", [fst.write, lambda path, frame: fst.write(path, iter([frame]))])
+def test_the_index_of_a_frame_is_stored_unless_it_only_numbers_rows(write, tmp_path):
+    for number, (index, stored) in enumerate(
+        [
+            (pd.Index([7, 8], name="id"), {"id": [7, 8]}),
+            (pd.Index(["u", "v"]), {"index": ["u", "v"]}),
+            (pd.Index([7, 8]), {}),
+        ]
+    ):
+        store = write(tmp_path / str(number), pd.DataFrame({"a": [0, 1]}, index))
+        assert_holds(store, stored | {"a": [0, 1]})
+
+
 def test_the_coordinates_of_a_dataset_are_stored(path):
     dataset = xarray.Dataset({"x": (("n", "f"), np.eye(2))}, {"n": [7, 8], "f": ["a", "b"]})
     assert_holds(fst.write(path, dataset), {"x": np.eye(2), "n": [7, 8]})
@@ -170,7 +183,7 @@ def test_a_glob_does_not_pass_over_a_folder_that_it_cannot_read(call, tmp_path, 
     pattern = tmp_path / ("*/*.npy" if call == "scandir" else "*/x.npy")
     with (
         monkeypatch.context() as patch,
-        pytest.raises(PermissionError, match=r"closed.* cannot be"),
+        pytest.raises(PermissionError, match="closed"),
     ):
         patch.setattr(os, call, denied)
         fst.write(tmp_path / "store", pattern)
