@@ -22,13 +22,14 @@ from featurestore._read.keys import comparable_to, isin, key_array
 from featurestore._read.pooling import pool
 from featurestore._read.rows import read_lengths
 from featurestore._read.scan import scan, scan_values, unique
+from featurestore._state import PickledAsState
 from featurestore._storage.local import PathLike
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-class Column:
+class Column(PickledAsState):
     """One column of a `Store`. It is indexed like a NumPy array, and reads only what is asked for.
 
     Every result is a fresh, writable array. Text and bytes come as Python objects. Comparing a
@@ -40,11 +41,8 @@ class Column:
     >>> first_feature = store["x"][:, 0]
     """
 
-    # The view with the store's other columns, which a released pickle lacks.
-    _parent: View | None = None
-
     def __init__(self, view: View, name: str) -> None:
-        self._parent = view
+        self._parent = view  # It has the store's other columns, for `describe(by=...)`.
         self._view = view.select([name])
         self._spec = view.spec(name)
 
@@ -185,8 +183,7 @@ class Column:
         """
         from featurestore._explore.stats.describe import describe
 
-        view = self._view if self._parent is None else self._parent
-        return describe(view, self.name, by, parse_size(memory), progress=progress)
+        return describe(self._parent, self.name, by, parse_size(memory), progress=progress)
 
     def top(
         self, k: int = 10, *, memory: Size = DEFAULT_MEMORY, progress: bool = True

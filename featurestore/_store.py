@@ -39,6 +39,7 @@ from featurestore._read.stream import SlotRange, read_batches
 from featurestore._read.tags import tag_order
 from featurestore._read.verify import verify
 from featurestore._read.windows import WindowReader
+from featurestore._state import PickledAsState
 from featurestore._storage.local import PathLike
 
 if TYPE_CHECKING:
@@ -47,11 +48,12 @@ if TYPE_CHECKING:
     from featurestore._explore.widget.explorer import Explorer
 
 
-class Store:
+class Store(PickledAsState):
     """An immutable snapshot of a feature store, or a lazy view of one. Get one from `fst.open`.
 
     A Store holds no open file and no rows, so it is cheap to pickle and safe to share between
-    threads and processes. Rows that are appended later do not appear in it.
+    threads and processes. Rows that are appended later do not appear in it. A pickle holds no
+    secret from `storage_options`, and is for the same release of featurestore.
     """
 
     def __init__(self, view: View) -> None:
@@ -320,8 +322,8 @@ class Store:
         if shuffle:
             order = Order(order.memory, True, resolve_seed(seed), whole_number(epoch, "epoch"))
         arrays = dict(zip(view.columns, to_dask(Plan(view, order)), strict=True))
-        found = tuple(arrays[name] for name in columns or self.columns)
-        return found[0] if len(columns) == 1 else found
+        ordered = tuple(arrays[name] for name in columns or self.columns)
+        return ordered[0] if len(columns) == 1 else ordered
 
     def verify(self, *, memory: Size = DEFAULT_MEMORY, progress: bool = True) -> None:
         """Read and check every chunk of this view's columns.
@@ -437,8 +439,8 @@ class Store:
 
         Examples
         --------
-        >>> found = store.audit("x", y="y")
-        >>> doubtful = store.take(found["doubt"].nlargest(10).index)
+        >>> report = store.audit("x", y="y")
+        >>> doubtful = store.take(report["doubt"].nlargest(10).index)
         """
         from featurestore._search.audit import audit
 

@@ -134,17 +134,19 @@ class _Cell:
 
 
 class _Samples:
-    """A dataset with what fastai looks for: a vocabulary, a loss, decoding and an empty copy."""
+    """A dataset with what fastai looks for: a vocabulary, a loss, decoding and an empty copy.
 
-    # The Store, the DataFrame or the values that the rows come from.
-    _source: Any = ()
-    # Set where the labels come from a DataFrame, and `_rows` holds only inputs.
-    _targets: list[Any] | None = None
+    An exported learner names this class, `_DataLoaders` and `_DataLoader`, and holds the attributes
+    of `new_empty()`. So those names are a stored format.
+    """
 
     def __init__(
         self, store: Store, reading: dict[str, Any], labels: Array | None, split_idx: int
     ) -> None:
-        self._source = store
+        # The Store, the DataFrame or the values that the rows come from.
+        self._source: Any = store
+        # Set where the labels come from a DataFrame, and `_rows` holds only inputs.
+        self._targets: list[Any] | None = None
         self._rows: Any = Dataset(store, **reading)
         self._reading, self._input_dtype = reading, self._rows._converter.fields[0].dtype
         self._classifies = labels is not None
@@ -278,13 +280,13 @@ class _DataLoader(TfmdDL):  # type: ignore[misc]
             _patch_top_losses(module.Interpretation)
 
     def show_batch(self, b: Any = None, max_n: int = 9, show: bool = True, **options: Any) -> Any:
-        found = super().show_batch(b, max_n=max_n, show=False, **options)
-        return _show(self._table(found[2])) if show else found
+        shown = super().show_batch(b, max_n=max_n, show=False, **options)
+        return _show(self._table(shown[2])) if show else shown
 
     def show_results(self, b: Any, out: Any, max_n: int = 9, show: bool = True, **_: Any) -> Any:
-        found = super().show_results(b, out, max_n=max_n, show=False)
-        predicted = [_plain(outputs[0]) for outputs in found[3]]
-        return _show(self._table(found[2]).assign(predicted=predicted)) if show else found
+        shown = super().show_results(b, out, max_n=max_n, show=False)
+        predicted = [_plain(outputs[0]) for outputs in shown[3]]
+        return _show(self._table(shown[2]).assign(predicted=predicted)) if show else shown
 
     def _table(self, samples: Any) -> Any:
         rows = [[_plain(value) for value in (s[0], *s[self.n_inp :])] for s in samples]
@@ -308,7 +310,7 @@ def _patch_top_losses(interpretation: Any) -> None:
 def _top_losses(interpretation: Any, k: Any, largest: bool) -> Any:
     dataset = interpretation.dl.dataset
     chosen = slice(k) if isinstance(k, numbers.Integral) else list(k)
-    losses, positions = (found[chosen] for found in interpretation.top_losses(None, largest))
+    losses, positions = (ranked[chosen] for ranked in interpretation.top_losses(None, largest))
     _, scores, _, decoded, _ = interpretation[positions]
     table = dataset.items.iloc[positions.tolist()].drop(columns=dataset._reading["columns"][0])
     if dataset._classifies:

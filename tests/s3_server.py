@@ -1,7 +1,10 @@
 """moto's S3 server on loopback, behind a layer that counts, delays and breaks requests."""
 
 import contextlib
+import hashlib
+import hmac
 import logging
+import re
 import secrets
 import socket
 import threading
@@ -28,7 +31,10 @@ class Seen:
 
 
 class S3Server:
-    """`fault` may name, for each request, one of the failures in `_answer`."""
+    """`fault` may name, for each request, one of the failures in `_answer`.
+
+    `accounts` maps access keys to secrets. If it is set, a request must be signed by one of them.
+    """
 
     def __init__(self):
         from moto.server import create_backend_app
@@ -49,7 +55,7 @@ class S3Server:
         }
 
     def reset(self):
-        self.delay, self.fault = 0.0, lambda seen: None
+        self.delay, self.fault, self.accounts = 0.0, lambda seen: None, None
         self.seen, self.most_at_once, self._at_once = [], 0, 0
 
     def close(self):
@@ -78,7 +84,8 @@ class S3Server:
             self.seen.append(seen)
             self._at_once += 1
             self.most_at_once = max(self.most_at_once, self._at_once)
-            fault = self.fault(seen)
+            is_allowed = self.accounts is None or _is_signed(environ, self.accounts)
+            fault = self.fault(seen) if is_allowed else 403
         try:
             time.sleep(self.delay)
             return self._answer(environ, start_response, seen, fault)
@@ -119,6 +126,32 @@ class S3Server:
             environ["werkzeug.socket"].shutdown(socket.SHUT_RDWR)
             return []
         return response(environ, start_response)
+
+
+def _is_signed(environ, accounts):
+    """Check AWS Signature Version 4."""
+    from werkzeug.datastructures import EnvironHeaders
+
+    headers = EnvironHeaders(environ)
+    pattern = r"Credential=([^/]+)/(\S+), SignedHeaders=(\S+), Signature=(\w+)"
+    if not (match := re.search(pattern, headers.get("Authorization", ""))):
+        return False
+    access_key, scope, names, signature = match.groups()
+    path, _, query = environ["RAW_URI"].partition("?")
+    request = [
+        environ["REQUEST_METHOD"],
+        path,
+        "&".join(sorted(query.split("&"))),
+        "".join(f"{name}:{headers.get(name)}\n" for name in names.split(";")),
+        names,
+        headers["X-Amz-Content-SHA256"],
+    ]
+    digest = hashlib.sha256("\n".join(request).encode()).hexdigest()
+    text = f"AWS4-HMAC-SHA256\n{headers['X-Amz-Date']}\n{scope}\n{digest}"
+    key = f"AWS4{accounts.get(access_key)}".encode()
+    for part in (*scope.split("/"), text):
+        key = hmac.digest(key, part.encode(), "sha256")
+    return key.hex() == signature
 
 
 def _hang_up(environ, start_response):

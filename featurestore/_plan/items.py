@@ -47,7 +47,8 @@ def explode(view: View, names: tuple[str, ...], read_lengths: ReadLengths) -> Vi
     parts = [items.snapshot(part) for part in range(len(view.snapshots))]
     copies = range(int(items.copies().max(initial=0)) + 1)
     snapshots = tuple(replace(part, copy=copy) for copy in copies for part in parts)
-    return View(snapshots, rowset.Runs(items.extents), (*kept, ROW, POSITION), view.lacks_parts)
+    rows = rowset.Runs(Items.extents, (items,))
+    return View(snapshots, rows, (*kept, ROW, POSITION), view.lacks_parts)
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,12 +65,14 @@ class Items:
     @cached_property
     def bounds(self) -> list[dict[str, Indices]]:
         """Where each stored row's items start, by snapshot. Columns that agree share one array."""
-        found = []
-        for snapshot in self.parent.snapshots:
-            own = {n: bounds_of(self.read_lengths(View.of(snapshot), n)) for n in self.names}
-            first = own[self.names[0]]
-            found.append({n: first if np.array_equal(b, first) else b for n, b in own.items()})
-        return found
+        by_snapshot = []
+        for view in map(View.of, self.parent.snapshots):
+            bounds = {name: bounds_of(self.read_lengths(view, name)) for name in self.names}
+            first = bounds[self.names[0]]
+            by_snapshot.append(
+                bounds | {n: first for n in bounds if np.array_equal(bounds[n], first)}
+            )
+        return by_snapshot
 
     def check_lengths(self) -> None:
         lengths = self._lengths(self.names[0])[self._rows()]
@@ -174,9 +177,9 @@ class ItemSnapshot(Snapshot):
 
     def locate(self, name: str, rows: Indices) -> tuple[ArraySpec | None, Indices]:
         by_name = self.items.bounds[self.part]
-        bounds, own = by_name[self.items.names[0]], by_name.get(name)
+        bounds, offsets = by_name[self.items.names[0]], by_name.get(name)
         array = None if name in (ROW, POSITION) else self.stored.by_name[name].values
-        if own is bounds:
+        if offsets is bounds:
             return array, rows
         holders, counts = _counted_holders(bounds, rows)
         if name == ROW:
@@ -185,10 +188,10 @@ class ItemSnapshot(Snapshot):
         if name == POSITION:
             return None, rows - bounds[holders].repeat(counts)
         holders = holders.repeat(counts)
-        if own is None:
+        if offsets is None:
             return array, holders
         # This column's lengths differ from the first's, though only in rows that the parent lacks.
-        entries = np.minimum(own[holders] + rows - bounds[holders], own[holders + 1] - 1)
+        entries = np.minimum(offsets[holders] + rows - bounds[holders], offsets[holders + 1] - 1)
         return array, np.maximum(entries, 0)
 
     def stored_rows(self, name: str, entries: Indices) -> Indices:

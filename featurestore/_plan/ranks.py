@@ -10,7 +10,7 @@ from typing import Any, Self, TypeAlias
 # Ranges of slots, as (start, stop). They are read as one sequence, end to end.
 Slots: TypeAlias = tuple[tuple[int, int], ...]
 
-# The names of a layout's fields in checkpoints and pickles.
+# The names of a layout's fields in a loader's state, which is a stored format.
 _STORED_KEYS = ("batch_size", "ranks", "lanes", "equal", "drop_last", "unit")
 
 
@@ -20,23 +20,24 @@ def size_of(slots: Slots) -> int:
 
 def cut(slots: Slots, start: int, stop: int | None = None) -> Slots:
     """Return a slice of the sequence."""
-    found, before = [], 0
+    ranges, before = [], 0
     for first, end in slots:
         low = first + max(start - before, 0)
         high = end if stop is None else min(first + stop - before, end)
         if low < high:
-            found.append((low, high))
+            ranges.append((low, high))
         before += end - first
-    return tuple(found)
+    return tuple(ranges)
 
 
-def joined(ranges: Iterable[tuple[int, int]]) -> Slots:
+def coalesced(ranges: Iterable[tuple[int, int]]) -> Slots:
     """Return the same sequence in the fewest ranges."""
-    found: list[tuple[int, int]] = []
+    merged: list[tuple[int, int]] = []
     for start, stop in ranges:
         if start < stop:
-            found.append((found.pop()[0] if found and found[-1][1] == start else start, stop))
-    return tuple(found)
+            touches = merged and merged[-1][1] == start
+            merged.append((merged.pop()[0] if touches else start, stop))
+    return tuple(merged)
 
 
 def without(slots: Slots, removed: Iterable[tuple[int, int]]) -> Slots:
@@ -68,11 +69,6 @@ class Layout:
     def from_state(cls, state: Mapping[str, Any]) -> Self:
         return cls(*(state[key] for key in _STORED_KEYS))
 
-    __getstate__ = to_state
-
-    def __setstate__(self, state: Mapping[str, Any]) -> None:
-        vars(self).update(vars(self.from_state(state)))
-
     def share(self, slots: Slots, rank: int) -> Slots:
         """Return a rank's slots. No rank has more batches than rank 0."""
         count = size_of(slots)
@@ -84,7 +80,9 @@ class Layout:
         whole = count // (self.ranks * self.batch_size) * self.batch_size
         short = 0 if self.drop_last else count // self.ranks - whole
         tail = self.ranks * whole + rank * short
-        return joined(cut(slots, rank * whole, (rank + 1) * whole) + cut(slots, tail, tail + short))
+        return coalesced(
+            cut(slots, rank * whole, (rank + 1) * whole) + cut(slots, tail, tail + short)
+        )
 
     def batches(self, slots: Slots, rank: int) -> int:
         return -(-size_of(self.share(slots, rank)) // self.batch_size)
@@ -92,15 +90,15 @@ class Layout:
     def split(self, slots: Slots, rank: int, done: int) -> list[tuple[Slots, Slots]]:
         """Return what each of a rank's workers has given after `done` batches, and has left."""
         share, total, size = self.share(slots, rank), self.batches(slots, rank), self.batch_size
-        found, start = {}, 0
+        shares, start = {}, 0
         # The worker whose turn comes last takes the end of the share, where a batch may be short.
         for worker in ((total + step) % self.workers for step in range(self.workers)):
             middle = start + len(range(worker, min(done, total), self.workers)) * size
             stop = start + len(range(worker, total, self.workers)) * size
-            found[worker], start = (cut(share, start, middle), cut(share, middle, stop)), stop
-        return [found[worker] for worker in range(self.workers)]
+            shares[worker], start = (cut(share, start, middle), cut(share, middle, stop)), stop
+        return [shares[worker] for worker in range(self.workers)]
 
     def unseen(self, slots: Slots, done: int) -> Slots:
         """Return the slots that no rank has given out after `done` batches."""
         shares = (share for rank in range(self.ranks) for share in self.split(slots, rank, done))
-        return without(slots, joined(sorted(span for seen, _ in shares for span in seen)))
+        return without(slots, coalesced(sorted(span for seen, _ in shares for span in seen)))

@@ -3,7 +3,6 @@
 A position is a place in the sequence; a row is the number found there.
 """
 
-import functools
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -68,9 +67,9 @@ class Bitmap:
         if 8 * (last - first) <= len(positions):
             bits = np.unpackbits(self.words[first : last + 1].view(np.uint8), bitorder="little")
             members = np.flatnonzero(bits.view(bool))
-            found: Indices = members[positions - self._before[first]] + 64 * first
-            return found
-        # Find each position's word, then halve the word until one bit is left.
+            rows: Indices = members[positions - self._before[first]] + 64 * first
+            return rows
+        # A select query: find each position's word, and then its bit by binary search.
         index = self._before.searchsorted(positions, "right") - 1
         word, skip, rows = self.words[index], positions - self._before[index], 64 * index
         for width in (32, 16, 8, 4, 2, 1):
@@ -125,22 +124,20 @@ class Listed:
 class Runs:
     """Runs of consecutive rows, in any order, of which no two overlap.
 
-    `find` returns their starts and lengths. It is pickled in their place, and called on first use.
+    `find(*arguments)` returns their starts and lengths. It is called on first use, so a pickle
+    holds the call and not its result.
     """
 
-    find: Callable[[], tuple[Indices, Indices]]
+    find: Callable[..., tuple[Indices, Indices]]
+    arguments: tuple[Any, ...]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Runs, (self.find,)
-
-    @classmethod
-    def of(cls, find: Callable[..., tuple[Indices, Indices]], *arguments: Any) -> "Runs":
-        return cls(functools.partial(find, *arguments))
+        return Runs, (self.find, self.arguments)
 
     @cached_property
     def extents(self) -> tuple[Indices, Indices]:
         """The starts and lengths of the runs that are not empty."""
-        starts, lengths = self.find()
+        starts, lengths = self.find(*self.arguments)
         return starts[lengths > 0], lengths[lengths > 0]
 
     @cached_property
@@ -179,11 +176,11 @@ class Runs:
     def sorted(self) -> tuple["Runs", "Runs"]:
         """Return the rows in ascending order, and the positions that they have here."""
         order = np.argsort(self.extents[0])
-        return Runs.of(_picked, self, order), Runs.of(_picked_positions, self, order)
+        return Runs(_picked, (self, order)), Runs(_picked_positions, (self, order))
 
     def keep(self, packed: Array) -> "Runs":
         """Return the runs that are set in a packed mask, with a bit for each of `extents`."""
-        return Runs.of(_kept, self, packed)
+        return Runs(_kept, (self, packed))
 
 
 def _picked(runs: Runs, key: Array) -> tuple[Indices, Indices]:
@@ -273,12 +270,12 @@ def sliced(rows: RowSet, key: slice) -> RowSet:
     if positions.step == 1 and isinstance(rows, Range):
         return Range(rows.start + positions.start, rows.start + positions.stop)
     if positions.step == 1 and isinstance(rows, Runs):
-        return Runs.of(_between, rows, positions.start, positions.stop)
+        return Runs(_between, (rows, positions.start, positions.stop))
     if positions.step < 0 or isinstance(rows, Listed) or not ascends(rows):
         return from_rows(rows.at(np.arange(positions.start, positions.stop, positions.step)))
     parts = (positions[i : i + BLOCK] for i in range(0, len(positions), BLOCK))
-    found = (rows.at(np.arange(part.start, part.stop, part.step)) for part in parts)
-    return _from_blocks(found, rows.row(positions[-1]) + 1)
+    kept = (rows.at(np.arange(part.start, part.stop, part.step)) for part in parts)
+    return _from_blocks(kept, rows.row(positions[-1]) + 1)
 
 
 def masked(rows: RowSet, packed: Array) -> RowSet:
@@ -306,7 +303,7 @@ def joined(sets: Sequence[RowSet], sizes: Sequence[int]) -> RowSet:
         return Range(0, sum(sizes))
     offsets = bounds_of(sizes).tolist()
     if all(isinstance(rows, Runs) for rows in sets):
-        return Runs.of(_end_to_end, tuple(sets), offsets)
+        return Runs(_end_to_end, (tuple(sets), offsets))
     shifted = (
         block + offset
         for rows, offset in zip(sets, offsets, strict=False)

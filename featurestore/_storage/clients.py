@@ -5,7 +5,6 @@ Messages are built here from what a client reports, less anything that could be 
 
 import contextlib
 import hashlib
-import json
 import os
 import random
 import re
@@ -22,6 +21,7 @@ from featurestore._errors import (
     StorageError,
     StoragePermissionError,
 )
+from featurestore._storage.credentials import StorageOptions
 
 T = TypeVar("T")
 
@@ -42,22 +42,12 @@ _TRANSIENT_ERRORS = (
     ("botocore.parsers", "ResponseParserError"),
 )
 _S3_PROTOCOLS = ("s3", "s3a")
+# botocore reads these once, so a change needs a new client.
 _AWS_VARIABLES = (
-    "AWS_ACCESS_KEY_ID",
-    "AWS_SECRET_ACCESS_KEY",
-    "AWS_SESSION_TOKEN",
-    "AWS_PROFILE",
-    "AWS_DEFAULT_PROFILE",
-    "AWS_DEFAULT_REGION",
-    "AWS_ENDPOINT_URL",
-    "AWS_ENDPOINT_URL_S3",
+    *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_DEFAULT_REGION"),
+    *("AWS_PROFILE", "AWS_DEFAULT_PROFILE", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"),
 )
-_AWS_FILES = {
-    "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials",
-    "AWS_CONFIG_FILE": "~/.aws/config",
-}
-_HARMLESS_OPTIONS = ("endpoint_url", "region_name")
-# What the file systems call the facts that change when an object does.
+# The keys of fsspec's `info` that identify an object's version, in one file system or another.
 _VERSION_FIELDS = ("etag", "generation", "last-modified", "last_modified", "mtime", "created")
 
 
@@ -114,18 +104,18 @@ class Client:
         """Return the URLs of the prefixes that a glob matches."""
         self.fs.invalidate_cache()
         start = pattern.removesuffix(self.fs._strip_protocol(pattern).lstrip("/"))
-        found = self.fs.glob(pattern, detail=True).items()
-        return [start + name.strip("/") for name, info in found if info["type"] == "directory"]
+        matches = self.fs.glob(pattern, detail=True).items()
+        return [start + name.strip("/") for name, info in matches if info["type"] == "directory"]
 
     def sizes(self, url: str, *, deep: bool) -> dict[str, int]:
         """Return the size of each key under a prefix; or else of each name at its top."""
         self.fs.invalidate_cache()
         try:
-            found = self.fs.find(url, detail=True).values() if deep else self.fs.ls(url, True)
+            infos = self.fs.find(url, detail=True).values() if deep else self.fs.ls(url, True)
         except FileNotFoundError:
             return {}
         root = self.fs._strip_protocol(url).strip("/")
-        sizes = {info["name"].lstrip("/")[len(root) :]: info["size"] or 0 for info in found}
+        sizes = {info["name"].lstrip("/")[len(root) :]: info["size"] or 0 for info in infos}
         # Consoles put an empty object whose key ends in a slash to show a folder.
         return {
             name.strip("/"): size
@@ -204,92 +194,80 @@ def _exactly(data: bytes, length: int) -> bytes:
     return data
 
 
-class Access:
-    """A protocol and its `storage_options`. It pickles with them, and never shows them."""
+def call(options: StorageOptions, action: str, attempt: Callable[[Client], T]) -> T:
+    """Make a request, and again while its failure is transient.
 
-    def __init__(self, protocol: str, options: Mapping[str, Any]) -> None:
-        self._protocol, self._options = protocol, dict(options)
-        # An object's repr may hide the very secret in which two of them differ.
-        text = json.dumps([protocol, self._options], default=id, skipkeys=True)
-        self._token = hashlib.sha256(text.encode()).digest()
+    FileNotFoundError and FileExistsError are answers and come through. Other errors are ours.
+    """
+    client, pauses = client_for(options), iter(PAUSES)
+    # Keys from a credentials file may have been renewed since the client read them.
+    may_reconnect = isinstance(client, S3Client) and options.resolve()[0] is None
+    while True:
+        try:
+            return attempt(client)
+        except MissingDependencyError:
+            raise
+        except Exception as error:
+            transient, denied = _is_transient(error), _is_denied(error)
+            if denied and may_reconnect:
+                client, may_reconnect = client_for(options, stale=client), False
+                continue
+            if not (transient or denied) and isinstance(error, FileNotFoundError | FileExistsError):
+                raise
+            if not transient or (pause := next(pauses, None)) is None:
+                raise _explained(error, options, action) from None
+        # Not the shared generator, which users seed.
+        time.sleep(pause * random.SystemRandom().uniform(0.5, 1))
 
-    def __repr__(self) -> str:
-        return f"<access to {self._protocol}>"
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Access) and self._token == other._token
+def _explained(error: Exception, options: StorageOptions, action: str) -> StorageError:
+    failure, cause = f"{options.location}: could not {action}", _scrubbed(error, options)
+    if _is_transient(error):
+        return StorageError(
+            f"{failure} in {len(PAUSES) + 1} attempts: {cause}. Check the network and the "
+            "endpoint in storage_options, and try again."
+        )
+    if _is_denied(error):
+        advice = options.advice or (
+            "Check the credentials in storage_options or the environment. Without the permission "
+            "to list a bucket, a missing key is denied too."
+        )
+        return StoragePermissionError(f"{failure}: {cause}. {advice}")
+    advice = options.advice or "Check the URL and storage_options."
+    return StorageError(f"{failure}: {cause}. {advice}")
 
-    def __hash__(self) -> int:
-        return hash(self._token)
 
-    def call(self, location: str, action: str, attempt: Callable[[Client], T]) -> T:
-        """Make a request, and again while its failure is transient.
+def _scrubbed(error: Exception, options: StorageOptions) -> str:
+    text = str(error)
+    for secret in sorted(options.secrets(), key=len, reverse=True):
+        text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", text)
+    text = re.sub(r"(?<=://)[^/\s]*@|\?\S+", "", text)
+    return f"{type(error).__name__}: {text}".rstrip(".: ")
 
-        FileNotFoundError and FileExistsError are answers and come through. Other errors are ours.
-        """
-        client, pauses = self.client(location), iter(PAUSES)
-        while True:
+
+def client_for(options: StorageOptions, stale: Client | None = None) -> Client:
+    """Return this process's client for a host or bucket. If that is `stale`, make a new one."""
+    (ticket, keywords), process = options.resolve(), os.getpid()
+    # With sftp:// or abfs://, say, a client is bound to a host, and ignores the one in a URL.
+    protocol, _, host = options.location.split("/")[:3]
+    key = process, protocol, host, ticket or options.public, *map(os.environ.get, _AWS_VARIABLES)
+    with _locks.setdefault(process, threading.Lock()):
+        if _clients.get(key, stale) is stale:
             try:
-                return attempt(client)
+                _clients[key] = _connect(protocol.removesuffix(":"), keywords, options.location)
             except MissingDependencyError:
                 raise
             except Exception as error:
-                transient = _is_transient(error)
-                if not transient and isinstance(error, FileNotFoundError | FileExistsError):
-                    raise
-                if not transient or (pause := next(pauses, None)) is None:
-                    raise self._explained(error, f"{location}: could not {action}") from None
-            # Not the shared generator, which users seed.
-            time.sleep(pause * random.SystemRandom().uniform(0.5, 1))
-
-    def _explained(self, error: Exception, failure: str) -> StorageError:
-        cause = self._scrubbed(error)
-        if _is_transient(error):
-            return StorageError(
-                f"{failure} in {len(PAUSES) + 1} attempts: {cause}. Check the network and the "
-                "endpoint in storage_options, and try again."
-            )
-        denied = (
-            isinstance(error, PermissionError)
-            or _status(error) in (401, 403)
-            or is_instance(error, "botocore.exceptions", "NoCredentialsError")
-        )
-        if denied:
-            return StoragePermissionError(
-                f"{failure}: {cause}. Check the credentials in storage_options or the environment. "
-                "Without the permission to list a bucket, a missing key is denied too."
-            )
-        return StorageError(f"{failure}: {cause}. Check the URL and storage_options.")
-
-    def _scrubbed(self, error: Exception) -> str:
-        text = str(error)
-        for secret in sorted(_secrets(self._options), key=len, reverse=True):
-            text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", "***", text)
-        text = re.sub(r"(?<=://)[^/\s]*@|\?\S+", "", text)
-        return f"{type(error).__name__}: {text}".rstrip(".: ")
-
-    def client(self, location: str) -> Client:
-        """Return this process's client for the host or bucket of a location."""
-        # With sftp:// or abfs://, say, a client is bound to a host, and ignores the one in a URL.
-        key = (os.getpid(), self._token, location.split("/")[2])
-        settings = _aws_settings() if self._protocol in _S3_PROTOCOLS else None
-        with _locks.setdefault(key[0], threading.Lock()):
-            if key not in _clients or _clients[key][1] != settings:
-                try:
-                    _clients[key] = _connect(self._protocol, self._options, location), settings
-                except MissingDependencyError:
-                    raise
-                except Exception as error:
-                    raise ArgumentError(
-                        f"{location}: cannot connect: {self._scrubbed(error)}. Check the URL's "
-                        "protocol and storage_options."
-                    ) from None
-            return _clients[key][0]
+                advice = options.advice or "Check the URL's protocol and storage_options."
+                raise ArgumentError(
+                    f"{options.location}: cannot connect: {_scrubbed(error, options)}. {advice}"
+                ) from None
+        return _clients[key]
 
 
 # By process id. A forked child keeps its parent's clients without using them: collecting one would
 # close connections that the parent still has.
-_clients: dict[tuple[int, bytes, str], tuple[Client, object]] = {}
+_clients: dict[tuple[object, ...], Client] = {}
 _locks: dict[int, threading.Lock] = {}
 
 
@@ -301,16 +279,6 @@ def _forget_event_loop() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_event_loop)
-
-
-def _aws_settings() -> object:
-    """Return a value that changes when keys are renewed. botocore reads fixed keys only once."""
-    settings: list[object] = [(name, os.environ.get(name)) for name in _AWS_VARIABLES]
-    for variable, default in _AWS_FILES.items():
-        with contextlib.suppress(OSError):
-            found = os.stat(os.path.expanduser(os.environ.get(variable, default)))
-            settings.append((variable, found.st_ino, found.st_size, found.st_mtime_ns))
-    return settings
 
 
 def _connect(protocol: str, options: Mapping[str, Any], location: str) -> Client:
@@ -336,14 +304,6 @@ def _connect(protocol: str, options: Mapping[str, Any], location: str) -> Client
     return S3Client(filesystem)
 
 
-def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
-    for name, value in options.items():
-        if isinstance(value, Mapping):
-            yield from _secrets(value)
-        elif isinstance(value, str) and value.strip() and name not in _HARMLESS_OPTIONS:
-            yield value.strip()
-
-
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
@@ -359,6 +319,15 @@ def _status(error: BaseException) -> int | None:
             if isinstance(status := getattr(cause, name, None), int):
                 return status
     return None
+
+
+def _is_denied(error: Exception) -> bool:
+    # fsspec's HTTP file system raises FileNotFoundError for any status.
+    return (
+        isinstance(error, PermissionError)
+        or _status(error) in (401, 403)
+        or is_instance(error, "botocore.exceptions", "NoCredentialsError")
+    )
 
 
 def _is_transient(error: Exception) -> bool:

@@ -10,7 +10,8 @@ from urllib.parse import quote
 from featurestore._errors import ArgumentError, ArgumentTypeError, StorageError
 from featurestore._storage.base import Buffer, Read, shown_url
 from featurestore._storage.cache import DiskCache
-from featurestore._storage.clients import Access, Part
+from featurestore._storage.clients import Part, call, client_for
+from featurestore._storage.credentials import StorageOptions
 
 # Marks a prefix as taken by a write, finished or not.
 CLAIM_KEY = ".fst-claim"
@@ -55,8 +56,8 @@ class RemoteBlob:
     def _get(self, offset: int, length: int) -> Part:
         location, key, pinned = self._storage.location, self._key, self._version
         url = self._storage.url(key)
-        part = self._storage.access.call(
-            location, f"read {key}", lambda client: client.get(url, offset, length, pinned)
+        part = call(
+            self._storage.options, f"read {key}", lambda c: c.get(url, offset, length, pinned)
         )
         if pinned not in (None, part.version) or (part.size and offset < 0 and not part.data):
             raise ObjectChangedError(
@@ -72,7 +73,7 @@ class RemoteStorage:
     """It reads, and puts keys that are not there yet. Nothing here overwrites or deletes data."""
 
     location: str
-    access: Access
+    options: StorageOptions
     cache: DiskCache | None = None
     is_remote = True
 
@@ -102,9 +103,9 @@ class RemoteStorage:
                 f"storage_options must be a dict, not a {type(options).__name__}."
             )
         location = f"{protocol.lower()}://{rest.rstrip('/')}"
-        access = Access(protocol.lower(), options or {})
-        access.client(location)
-        return cls(location, access, cache)
+        storage = cls(location, StorageOptions.of(location, options or {}), cache)
+        client_for(storage.options)
+        return storage
 
     def url(self, key: str) -> str:
         # A column's name may hold "#" or "%". Other file systems take a key as it is.
@@ -125,13 +126,11 @@ class RemoteStorage:
 
     def sizes(self, *, deep: bool) -> dict[str, int]:
         """Return the size of every key; or else of each name at the top of the prefix."""
-        return self.access.call(
-            self.location, "list its keys", lambda client: client.sizes(self.location, deep=deep)
-        )
+        return call(self.options, "list its keys", lambda c: c.sizes(self.location, deep=deep))
 
     def matching_folders(self) -> list[str]:
         """Return the URLs of the prefixes that the location matches as a glob."""
-        return self.access.call(self.location, "list its keys", lambda c: c.folders(self.location))
+        return call(self.options, "list its keys", lambda c: c.folders(self.location))
 
     def put_once(self, key: str, file: str, *, look_first: bool = False) -> bool:
         """Put a file at a key unless that is taken. Return whether the key holds the file's bytes.
@@ -145,7 +144,7 @@ class RemoteStorage:
             except FileNotFoundError:
                 pass
         try:
-            self.access.call(self.location, f"write {key}", lambda c: c.put_new(url, file))
+            call(self.options, f"write {key}", lambda c: c.put_new(url, file))
         except FileExistsError:
             return self._holds(key, file)
         except FileNotFoundError:
@@ -159,11 +158,11 @@ class RemoteStorage:
         """Delete the claim, if these credentials allow it."""
         url = self.url(CLAIM_KEY)
         with contextlib.suppress(OSError):
-            self.access.call(self.location, "delete its claim", lambda c: c.fs.rm_file(url))
+            call(self.options, "delete its claim", lambda c: c.fs.rm_file(url))
 
     def _holds(self, key: str, file: str) -> bool:
         url = self.url(key)
-        if self.access.call(self.location, f"check {key}", lambda c: c.has_digest(url, file)):
+        if call(self.options, f"check {key}", lambda c: c.has_digest(url, file)):
             return True
         blob = self.open(key)
         if blob.tail(1)[1] != os.path.getsize(file):

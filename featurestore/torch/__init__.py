@@ -6,6 +6,6 @@ _require("torch", "fst.torch")
 
 from featurestore.torch._dataset import Dataset  # noqa: E402
 from featurestore.torch._extract.extract import extract  # noqa: E402
-from featurestore.torch._loader import loader  # noqa: E402
+from featurestore.torch._loader.options import loader  # noqa: E402
 
 __all__ = ["Dataset", "extract", "loader"]

@@ -16,6 +16,7 @@ from featurestore._base.threads import limit_threads, thread_count
 from featurestore._plan.view import index_array
 from featurestore._read.epochs import Padding
 from featurestore._read.rows import read, read_lengths, read_row
+from featurestore._state import PickledAsState
 from featurestore._store import Store, view_of
 from featurestore.torch._tensors import Converter, Names, Transform, stack_samples
 
@@ -27,7 +28,7 @@ class LazyBatch:
     read: Callable[[], Any]
 
 
-class Dataset(torch.utils.data.Dataset[Any]):
+class Dataset(PickledAsState, torch.utils.data.Dataset[Any]):
     """A map-style dataset over a store or a view. A sample is a tuple of CPU tensors.
 
     It holds no rows and no open file, so it pickles small and works in any kind of worker. Each

@@ -90,9 +90,9 @@ class Ranks:
         return [result for result, _ in outcomes]
 
     def _exchange(self, value: Any) -> list[Any]:
-        found: list[Any] = [None] * self.size
-        dist.all_gather_object(found, value, group=self.group)
-        return found
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.group)
+        return values
 
 
 @contextmanager

@@ -22,7 +22,7 @@ Transform: TypeAlias = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
-class _Field:
+class Field:
     """One place in a sample. Without a `dtype` it is text or bytes."""
 
     name: str
@@ -61,10 +61,10 @@ class _Field:
 class Converter:
     """Makes samples and batches. `transform` sees ragged rows cut, but not yet padded."""
 
-    fields: tuple[_Field, ...]
+    fields: tuple[Field, ...]
     padding: Padding
     transform: Transform | None
-    as_dict: bool = False
+    as_dict: bool
     collate: Transform | None = None
 
     @classmethod
@@ -110,7 +110,7 @@ class Converter:
                         f"dtype. For integer codes, pass encode={spec.name!r}."
                     )
                 dtype = _torch_dtype(dtypes[spec.name])
-            fields.append(_Field(spec.name, view.location, dtype, spec.is_ragged, labels))
+            fields.append(Field(spec.name, view.location, dtype, spec.is_ragged, labels))
         return cls(tuple(fields), padding, transform, as_dict)
 
     @property
@@ -266,14 +266,14 @@ def _default_dtype(spec: ColumnSpec) -> torch.dtype | None:
 
 def _torch_dtype(given: Any) -> torch.dtype:
     """Take a torch dtype, the name of one, or a NumPy dtype."""
-    found = given
+    dtype = given
     if isinstance(given, str):
-        found = getattr(torch, given.removeprefix("torch."), None)
+        dtype = getattr(torch, given.removeprefix("torch."), None)
     elif isinstance(given, np.dtype | type):
-        found = getattr(torch, np.dtype(given).name, None)
-    if not isinstance(found, torch.dtype):
+        dtype = getattr(torch, np.dtype(given).name, None)
+    if not isinstance(dtype, torch.dtype):
         raise ArgumentTypeError(f"dtypes takes dtypes such as torch.float16, not {given!r:.80}.")
-    return found
+    return dtype
 
 
 def _is_text(item: Any) -> bool:

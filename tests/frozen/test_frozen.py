@@ -1,24 +1,27 @@
 """Stores written by earlier releases. They are never written again; a new format adds one.
 
 Each was written by `write_store`, below, with at most 8 chunks in a shard.
-`stores.pickle` holds views of version 1 that release 0.1 pickled after reading them, so their
-cached properties are inside. A pickle names private classes and lacks every field added since.
 """
 
-import pickle
 import shutil
-import struct
 from pathlib import Path
 
 import numpy as np
 import pytest
-from oracles import assert_holds, assert_other_tools_agree, assert_same
+from oracles import assert_holds, assert_other_tools_agree
 
 import featurestore as fst
 from featurestore._format.metadata import VERSION, encode_root
 
 FROZEN = sorted(Path(__file__).parent.glob("v*.zarr"))
 ROWS = 21
+DIGESTS = {
+    "store": "423fa03ba7404767c6013b06b220d1ce",
+    "range": "86cf06bbcca2ded2a07cbf29e3cef481",
+    "bitmap": "af6747734ccd9e4ba5f6402eff934e70",
+    "listed": "32629189318d1f07759c33f7fd5728e8",
+    "concat": "78f51b6eec51511a99d3d6bcf27e7d03",
+}
 
 
 def rows(start, stop, version=1):
@@ -103,39 +106,14 @@ def test_the_current_version_is_frozen():
     assert [path.stem for path in FROZEN] == [f"v{n + 1}" for n in range(VERSION)]
 
 
-PICKLED_ROWS = {
-    "store": range(ROWS),
-    "range": range(3, 17),
-    "bitmap": [n for n in range(ROWS) if n % 3],
-    "listed": [20, 0, 7, 7, 13],
-    "concat": [*range(15, ROWS), 4, 2],
-}
-
-
-@pytest.fixture
-def pickled():
-    def unicode_opcode(text):
-        return pickle.BINUNICODE + struct.pack("<I", len(text.encode())) + text.encode()
-
-    data = Path(__file__).with_name("stores.pickle").read_bytes()
-    here = str(FROZEN[0].resolve())
-    return pickle.loads(data.replace(unicode_opcode("/PATH/v1.zarr"), unicode_opcode(here)))
-
-
-@pytest.mark.parametrize("kind", PICKLED_ROWS)
-def test_a_store_pickled_by_the_first_release_loads_and_reads(pickled, kind, path):
-    store = pickled["views"][kind]
-    expected = {n: [values[i] for i in PICKLED_ROWS[kind]] for n, values in rows(0, ROWS).items()}
-    assert_holds(store, expected)
-    assert_holds(pickle.loads(pickle.dumps(store)), expected)
-    assert_holds(fst.write(path, store), expected)
-    assert_same(np.concatenate([batch["lz4"] for batch in store.batches(4)]), expected["lz4"])
-    assert_same(store.to_dask("raw").compute(), expected["raw"])
-    assert "bfloat" in repr(store)
-    assert store.attrs == {"model": "none", "layers": [1, 2]}
-    assert store._view.fingerprint == pickled["fingerprints"][kind]
-    store.verify()
-
-
-def test_a_column_pickled_by_the_first_release_loads_and_reads(pickled):
-    assert_same(pickled["column"][:], rows(0, ROWS)["raw"][PICKLED_ROWS["bitmap"]])
+def test_the_digest_of_a_view_keeps_its_value():
+    """A loader's state holds it."""
+    store = fst.open(FROZEN[0])
+    views = {
+        "store": store,
+        "range": store.take(slice(3, 17)),
+        "bitmap": store.filter(np.arange(ROWS) % 3 > 0),
+        "listed": store.take([20, 0, 7, 7, 13]),
+        "concat": fst.concat([store.take(slice(15, None)), store.take([4, 2])]),
+    }
+    assert {kind: view._view.fingerprint for kind, view in views.items()} == DIGESTS

@@ -1,4 +1,6 @@
+import pickletools
 import shutil
+import zipfile
 
 import numpy as np
 import pandas as pd
@@ -52,6 +54,12 @@ def test_a_learner_fits_predicts_and_exports_from_a_table_of_files(tmp_path, pat
     learn.export("model.pkl")
     shutil.rmtree(path)
     assert str(path).encode() not in (tmp_path / "model.pkl").read_bytes()
+    with zipfile.ZipFile(tmp_path / "model.pkl") as archive:
+        opcodes = pickletools.genops(archive.read("model/data.pkl"))
+        named = {name for opcode, name, _ in opcodes if opcode.name == "GLOBAL"}
+    assert {name for name in named if "featurestore" in name} == {
+        f"featurestore.fastai {name}" for name in ("_DataLoaders", "_DataLoader", "_Samples")
+    }
     loaded = load_learner(tmp_path / "model.pkl")
     for item in (rows[50], rows[50].double().numpy(), (rows[50],)):
         for learner in (learn, loaded):

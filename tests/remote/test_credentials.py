@@ -6,10 +6,13 @@ from s3_server import SECRET
 
 import featurestore as fst
 from featurestore._read import remote
+from featurestore._storage.clients import client_for
 
 
 @pytest.fixture(params=["environment", "file"])
-def renew(request, monkeypatch, tmp_path):
+def renew(request, s3, monkeypatch, tmp_path):
+    """Give out a new key, and let the earlier one expire."""
+
     def renew(key):
         if request.param == "environment":
             monkeypatch.setenv("AWS_ACCESS_KEY_ID", key)
@@ -18,6 +21,7 @@ def renew(request, monkeypatch, tmp_path):
             file = tmp_path / "credentials"
             file.write_text(f"[default]\naws_access_key_id={key}\naws_secret_access_key={SECRET}\n")
             monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(file))
+        s3.accounts = {key: SECRET}
 
     return renew
 
@@ -32,11 +36,12 @@ def test_renewed_keys_are_used(s3, bucket, data, renew):
     store = fst.open(bucket.url, storage_options=without_keys(s3))
     assert s3.seen[-1].access_key == "dummy-old"
     renew("dummy-newer")
-    s3.reset()
     remote.forget()
     assert_holds(store, data)
     assert_holds(fst.open(bucket.url, storage_options=without_keys(s3)), data)
-    assert {seen.access_key for seen in s3.seen} == {"dummy-newer"}
+    s3.accounts = {}
+    with pytest.raises(PermissionError, match="Check the credentials"):
+        store["x"][:]
 
 
 @pytest.mark.parametrize("renew", ["file"], indirect=True)
@@ -48,11 +53,10 @@ def test_a_running_worker_follows_the_credentials_file(s3, bucket, rng, renew):
         assert len(list(loader)) == 4
         renew("dummy-newer")
         assert sum(len(list(loader)) for _ in range(5)) == 20
-    assert s3.seen[-1].access_key == "dummy-newer"
 
 
 def test_a_client_that_would_drop_the_condition_does_not_write(s3, bucket, data, monkeypatch):
-    model = bucket.write(data)._view.snapshots[0].storage.access.client(bucket.url).fs.s3.meta
+    model = client_for(bucket.write(data)._view.snapshots[0].storage.options).fs.s3.meta
     members = model.service_model.operation_model("PutObject").input_shape.members
     monkeypatch.delitem(members, "IfNoneMatch")
     s3.reset()

@@ -1,5 +1,6 @@
 """A store behind a plain web server."""
 
+import pickle
 import threading
 
 import pytest
@@ -11,23 +12,27 @@ from featurestore._storage import clients
 
 @pytest.fixture
 def site(tmp_path, monkeypatch):
-    from werkzeug.exceptions import ServiceUnavailable
+    from werkzeug.exceptions import ServiceUnavailable, Unauthorized
     from werkzeug.serving import make_server
     from werkzeug.utils import send_from_directory
-    from werkzeug.wrappers import Request
+    from werkzeug.wrappers import Request, Response
 
     @Request.application
     def serve(request):
         server.requests += 1
         if server.requests in server.failing:
             raise ServiceUnavailable
+        if request.headers.get("Authorization") != server.authorization:
+            raise Unauthorized
         if not server.ranges:
             request.environ.pop("HTTP_RANGE", None)
-        return send_from_directory(tmp_path, request.path[1:], request.environ)
+        # Read whole, or a client that hangs up would leave the file open.
+        with send_from_directory(tmp_path, request.path[1:], request.environ) as response:
+            return Response(b"".join(response.response), response.status, response.headers)
 
     monkeypatch.setattr(clients, "PAUSES", (0.001,) * 6)
     server = make_server("127.0.0.1", 0, serve, threaded=True)
-    server.requests, server.failing, server.ranges = 0, (), True
+    server.requests, server.failing, server.ranges, server.authorization = 0, (), True, None
     server.url = f"http://127.0.0.1:{server.port}/store.zarr"
     thread = threading.Thread(target=server.serve_forever, args=(0.05,))
     thread.start()
@@ -43,6 +48,17 @@ def test_it_is_read_through_failures(site, path, data):
     fst.write(path, data)
     site.requests, site.failing = 0, (1, 2, 4, 9, 10, 15)
     assert_holds(fst.open(site.url), data)
+
+
+def test_a_header_gives_access_and_stays_out_of_a_pickle(site, path, data):
+    fst.write(path, data)
+    site.authorization = "Bearer dummy-token"
+    with pytest.raises(PermissionError, match="Check the credentials"):
+        fst.open(site.url)
+    options = {"headers": {"Authorization": site.authorization}}
+    pickled = pickle.dumps(fst.open(site.url, storage_options=options))
+    assert b"dummy-token" not in pickled
+    assert_holds(pickle.loads(pickled), data)
 
 
 def test_a_server_that_ignores_ranges_gives_an_error_and_no_data(site, path, data):

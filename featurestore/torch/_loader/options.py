@@ -13,7 +13,7 @@ from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._read.epochs import Epochs, row_weights
 from featurestore._store import Store, view_of
 from featurestore.torch._dataset import Dataset
-from featurestore.torch._loader.passes import Loader, Settings
+from featurestore.torch._loader.loader import Loader, Settings
 from featurestore.torch._loader.reader import Reader
 from featurestore.torch._tensors import Names, Transform, check_callable
 
@@ -140,7 +140,7 @@ def loader(
         size,
         whole_number(num_workers, "num_workers"),
         worker_init_fn,
-        _positive(prefetch_factor, "prefetch_factor") or Reader.prefetch_factor,
+        _positive(prefetch_factor, "prefetch_factor") or 2,
     )
     settings = Settings(
         rank=None if rank is None else whole_number(rank, "rank"),

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from featurestore._base.rows import Batch
 from featurestore._plan.budget import loader_queue_bytes
-from featurestore._plan.ranks import Layout, Slots, cut, joined, size_of
+from featurestore._plan.ranks import Layout, Slots, coalesced, cut, size_of
 from featurestore._read.epochs import Epochs
 from featurestore._read.stream import SlotRange, read_batches
 from featurestore.torch._loader.cursor import Cursor
@@ -44,8 +44,8 @@ class Reader:
     batch_transform: Transform | None
     batch_size: int
     workers: int
-    worker_init: Callable[[int], object] | None = None
-    prefetch_factor: int = 2
+    worker_init: Callable[[int], object] | None
+    prefetch_factor: int
 
     @property
     def has_transforms(self) -> bool:
@@ -65,7 +65,7 @@ class Reader:
         return max(min(fitting - 2, self.prefetch_factor * (self.workers or 1)), 1)
 
     def start_of(self, seed: int, epoch: int, layout: Layout) -> Cursor:
-        slots = joined([(0, len(self.epochs.view))])
+        slots = coalesced([(0, len(self.epochs.view))])
         return Cursor(self.epochs.order(seed, epoch), layout, slots)
 
     def next_epoch(self, cursor: Cursor) -> Cursor:

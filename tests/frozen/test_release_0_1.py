@@ -1,4 +1,4 @@
-"""Loader states, pickles and an exported learner that release 0.1 made.
+"""Loader states and an exported learner that release 0.1 made.
 
 `freeze`, below, wrote the folder `loaders` under that release. It is never written again.
 """
@@ -6,7 +6,6 @@
 import itertools
 import json
 import os
-import pickle
 from pathlib import Path
 
 import numpy as np
@@ -67,12 +66,6 @@ def freeze():
     store = fst.write(STORE, data, ragged="clip", chunk_size=128)
     train, expected = train_rows(store), {}
 
-    def dump(name, value):
-        # A pickled Store holds its absolute path. Protocol 2 has no frames, so that can be edited.
-        paths = [text.encode() for text in (str(FOLDER.resolve() / STORE), STORE)]
-        absolute, relative = (len(path).to_bytes(4, "little") + path for path in paths)
-        Path(f"{name}.pkl").write_bytes(pickle.dumps(value, 2).replace(absolute, relative))
-
     for name, options in CASES.items():
         case = expected[name] = {"seen": [], "rest": [], "next": []}
         for rank in ranks_of(options):
@@ -83,17 +76,6 @@ def freeze():
                 case["state"] = loader.state_dict()
                 case["rest"].append(rows_of(batches))
                 case["next"].append(rows_of(loader))
-
-    loaders = {}
-    for name in ("shuffled", "workers and ranks", "balance", "bucket"):
-        loaders[name] = fst.torch.loader(train, 16, rank=0, **CASES[name])
-        loaders[name].load_state_dict(expected[name]["state"])
-    options = {"columns": ("x", "name"), "encode": "name", "dtypes": {"x": torch.float64}}
-    used = fst.torch.loader(train, 50, shuffle=True, balance="name", transform=tuple, **options)
-    list(used)
-    dump("loaders", loaders | {"used": used})
-    expected["used"] = values_of(used)
-    dump("dataset", fst.torch.Dataset(train, columns=("clip", "name", "y"), encode="name", pad=-1))
 
     torch.manual_seed(0)
     learn = Learner(fst.fastai.dataloaders(train, train, y="name", bs=16), torch.nn.Linear(8, 2))
@@ -134,29 +116,6 @@ def test_a_state_resumes_on_another_layout(train, expected, name):
         loader.load_state_dict(expected[name]["state"])
         rows = [*np.ravel(expected[name]["seen"]), *itertools.chain(*rows_of(loader))]
     assert sorted(rows) == train.indices.tolist()
-
-
-def test_pickled_loaders_go_on(expected):
-    loaders = pickle.loads(Path("loaders.pkl").read_bytes())
-    with loaders.pop("used") as used:
-        assert values_of(used) == expected["used"]
-    for name, released in loaders.items():
-        for loader in (pickle.loads(pickle.dumps(released)), released):
-            with loader:
-                assert loader.state_dict() == expected[name]["state"]
-                assert rows_of(loader) == expected[name]["rest"][0]
-                assert rows_of(loader) == expected[name]["next"][0]
-
-
-def test_a_pickled_dataset_gives_its_rows(train, expected):
-    dataset = pickle.loads(Path("dataset.pkl").read_bytes())
-    clips, lengths, codes, rows = dataset[:]
-    assert rows.tolist() == train.indices.tolist()
-    assert torch.equal(lengths, rows % 11)
-    assert torch.equal(codes, (rows < 20).long())
-    real = torch.arange(10) < lengths[:, None]
-    assert torch.equal(clips[..., 0], torch.where(real, rows[:, None], -1).float())
-    assert torch.equal(dataset[5][0], clips[5])
 
 
 @pytest.mark.filterwarnings("ignore:load_learner")

@@ -16,6 +16,7 @@ from featurestore._base.interrupts import run_in_destructor
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._plan.plan import Order
 from featurestore._plan.ranks import Layout, size_of
+from featurestore._state import PickledAsState
 from featurestore.torch._dataset import Dataset, LazyBatch
 from featurestore.torch._loader.cursor import Cursor, from_state, order_digest, to_state
 from featurestore.torch._loader.pipeline import Pipeline
@@ -30,12 +31,12 @@ class Settings:
     drop_last: bool
     pin_memory: bool
     start_method: str | None
-    persistent_workers: bool = True
-    timeout: float = 0
+    persistent_workers: bool
+    timeout: float
 
 
 @dataclass
-class _Progress:
+class Progress:
     """`done` moves on with each batch that is handed out."""
 
     start: Cursor
@@ -47,12 +48,8 @@ class _Progress:
         return replace(self.start, done=self.done)
 
 
-class Loader:
+class Loader(PickledAsState):
     """What `fst.torch.loader` returns. As a context manager, it closes itself."""
-
-    # Whether another run of the program gets the same seed.
-    _seed_repeats = True
-    _mixing_is_checked = False
 
     def __init__(
         self,
@@ -68,12 +65,12 @@ class Loader:
         self._location = reader.epochs.view.location
         self._seed_is_drawn = seed is None
         seed = generated if seed is None else seed
+        # Whether another run of the program gets the same seed.
         self._seed_repeats = seed is not None
-        self._digests: dict[Order, int] = {}
+        self._mixing_is_checked = False
         self._move_to(reader.start_of(resolve_seed(seed), 0, self._layout()[0]))
         if rank_and_size() is None:  # Under a launcher, a process group may yet be made.
             self._needs_common_seed()
-        self._own_pipelines()
 
     def __len__(self) -> int:
         """The batches that this rank gets in a whole epoch."""
@@ -100,7 +97,7 @@ class Loader:
         Between two batches all ranks have the same place, so rank 0's state serves them all.
         """
         cursor = self._progress.cursor
-        return to_state(cursor, self._data, self._digest(cursor))
+        return to_state(cursor, self._data_digest, self._digest(cursor))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next pass give the rest of a saved epoch, with the saved seed from then on.
@@ -108,7 +105,7 @@ class Loader:
         With the same ranks, workers and batch size it gives the very batches of an unbroken run.
         With others, it gives each row that no rank had seen.
         """
-        cursor, digest = from_state(state, self._data, self._location)
+        cursor, digest = from_state(state, self._data_digest, self._location)
         if cursor.order.shuffle != self._progress.start.order.shuffle:
             raise ArgumentError(
                 f"{self._location}: this state is from a loader with "
@@ -133,13 +130,6 @@ class Loader:
 
     def __exit__(self, *error: object) -> None:
         self.close()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_pipelines": None, "_progress": replace(self._progress)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._own_pipelines()
 
     # What other libraries look for in a DataLoader. To skip batches, accelerate makes a plain one
     # from `dataset`, `batch_sampler`, `collate_fn` and `prefetch_factor`.
@@ -204,7 +194,7 @@ class Loader:
         if self._progress is progress:
             self._move_to(self._reader.next_epoch(start))
 
-    def _begin(self, skip: int | None) -> tuple[_Progress, int]:
+    def _begin(self, skip: int | None) -> tuple[Progress, int]:
         (layout, rank), reader = self._layout(), self._reader
         cursor = self._progress.cursor
         if self._progress.begun:
@@ -216,7 +206,7 @@ class Loader:
                 "load that run's loader.state_dict(). Always pass a seed to a loader for a Trainer."
             )
         if self._needs_common_seed():
-            seed = agree(cursor.order.seed, self._data)
+            seed = agree(cursor.order.seed, self._data_digest)
             cursor = replace(cursor, order=replace(cursor.order, seed=seed))
             # Before there is a group, one rank may be looking at a batch by itself.
             self._seed_is_drawn = not has_group()
@@ -231,15 +221,18 @@ class Loader:
         return self._progress, rank
 
     def _move_to(self, cursor: Cursor) -> None:
-        self._progress = _Progress(cursor, cursor.done)
+        self._progress = Progress(cursor, cursor.done)
 
-    def _own_pipelines(self) -> None:
-        self._pipelines: list[Pipeline] = []
-        weakref.finalize(self, run_in_destructor, functools.partial(_close_all, self._pipelines))
+    @cached_property
+    def _pipelines(self) -> list[Pipeline]:
+        """Like every cached property it is left out of a pickle, so a copy starts its own."""
+        pipelines: list[Pipeline] = []
+        weakref.finalize(self, run_in_destructor, functools.partial(_close_all, pipelines))
+        return pipelines
 
     def _idle_pipeline(self) -> Pipeline:
         """There is more than one pipeline only if passes overlap, or after a fork."""
-        idle = (found for found in self._pipelines if not (found.busy or found.inherited))
+        idle = (each for each in self._pipelines if not (each.busy or each.inherited))
         return next(idle, None) or self._new_pipeline()
 
     def _new_pipeline(self) -> Pipeline:
@@ -281,7 +274,7 @@ class Loader:
         return needed
 
     @cached_property
-    def _data(self) -> str:
+    def _data_digest(self) -> str:
         """Identify the rows and how they are drawn."""
         epochs, rows = self._reader.epochs, self.dataset._view.fingerprint
         if epochs.weights is not None:
@@ -297,8 +290,13 @@ class Loader:
         if untouched or not (order.shuffle or order.bucket):
             return None
         if order not in self._digests:
-            self._digests = {order: order_digest(self._reader.epochs.plan_for(order))}
+            self._digests.clear()
+            self._digests[order] = order_digest(self._reader.epochs.plan_for(order))
         return self._digests[order]
+
+    @cached_property
+    def _digests(self) -> dict[Order, int]:
+        return {}
 
 
 @dataclass(frozen=True)
