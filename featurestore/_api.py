@@ -52,8 +52,8 @@ def open(
     tag
         Open the store as it was when `fst.tag` gave it this name.
     storage_options
-        Keywords for the fsspec file system, such as credentials. They travel with a pickled Store,
-        so that workers can read, and appear nowhere else.
+        Keywords for the fsspec file system, such as credentials. Secrets appear in no message and
+        no pickle. Child processes and dask workers get them separately.
     cache_dir
         A local folder that keeps what is read. Processes and stores may share it, and what it
         holds never goes stale.

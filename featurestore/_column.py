@@ -19,9 +19,10 @@ from featurestore._plan.view import View
 from featurestore._read.blocks import to_dask
 from featurestore._read.indexing import index
 from featurestore._read.keys import comparable_to, isin, key_array
+from featurestore._read.labels import unique
 from featurestore._read.pooling import pool
 from featurestore._read.rows import read_lengths
-from featurestore._read.scan import scan, scan_values, unique
+from featurestore._read.scan import scan, scan_values
 from featurestore._state import PickledAsState
 from featurestore._storage.local import PathLike
 

@@ -15,7 +15,7 @@ from featurestore._base.arguments import (
     resolve_seed,
     whole_number,
 )
-from featurestore._base.copies import warning_copy
+from featurestore._base.copies import read_only_copy
 from featurestore._base.optional import require
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Indices
@@ -93,8 +93,8 @@ class Store(PickledAsState):
 
     @property
     def attrs(self) -> dict[str, Any]:
-        """A copy of the attributes; after `concat`, the first store's. See `fst.update_attrs`."""
-        attrs: dict[str, Any] = warning_copy(self._view.snapshots[0].attrs)
+        """The read-only attributes; after `concat`, the first store's. See `fst.update_attrs`."""
+        attrs: dict[str, Any] = read_only_copy(self._view.snapshots[0].attrs)
         return attrs
 
     @property

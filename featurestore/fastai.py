@@ -19,7 +19,7 @@ from featurestore._base.rows import Array
 from featurestore._errors import ArgumentError, SchemaError
 from featurestore._explore.markup import printable
 from featurestore._plan.view import View
-from featurestore._read.scan import unique
+from featurestore._read.labels import unique
 from featurestore._store import Store, view_of
 
 require("fastai", "fst.fastai")

@@ -24,7 +24,8 @@ from featurestore._plan.mixing import (
 )
 from featurestore._plan.plan import Order, Plan, balanced_positions, weighted_positions
 from featurestore._plan.view import View
-from featurestore._read.scan import check_labels, ragged_bytes, read_codes, scan_values
+from featurestore._read.labels import check_labels, read_labels
+from featurestore._read.scan import ragged_bytes, scan_values
 from featurestore._read.windows import WindowReader
 
 
@@ -111,7 +112,7 @@ class Epochs:
     @cached_property
     def _codes(self) -> Indices:
         assert self.balance is not None
-        return read_codes(self.view, self.balance, self.memory, "balance")
+        return read_labels(self.view, self.balance, self.memory, "balance")[1]
 
 
 def row_weights(view: View, given: Any, memory: int) -> Array | None:

@@ -15,7 +15,7 @@ from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._format.schema import ColumnSpec
 from featurestore._plan.view import View
 from featurestore._read.epochs import Padding, lengths_name
-from featurestore._read.scan import encode_labels, unique
+from featurestore._read.labels import encode_labels, unique
 
 Names: TypeAlias = str | Iterable[str]
 Transform: TypeAlias = Callable[[Any], Any]

@@ -110,8 +110,9 @@ def test_a_finished_import_is_recognised(s3, bucket, data):
 
 def test_other_attrs_for_a_finished_import_are_not_dropped_silently(bucket, data):
     bucket.write(Fingerprinted(data, "one"), attrs={"a": 1})
-    with pytest.warns(UserWarning, match="other attrs"):
-        assert bucket.write(Fingerprinted(data, "one"), attrs={"a": 2}).attrs == {"a": 1}
+    with pytest.raises(FileExistsError, match="other attrs"):
+        bucket.write(Fingerprinted(data, "one"), attrs={"a": 2})
+    assert bucket.open().attrs == {"a": 1}
 
 
 def test_a_tag_that_was_copied_up_opens_by_name(bucket, data, path):
