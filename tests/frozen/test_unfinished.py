@@ -116,3 +116,14 @@ def test_so_does_one_that_was_killed():
 @pytest.mark.parametrize("name", ON_RANKS)
 def test_so_does_one_of_two_ranks(name):
     assert_resumes(name, f"ranks/{name}", [*range(16, 24), *range(32, ROWS)])
+
+
+@pytest.mark.parametrize(("path", "store"), [("extraction", ""), ("ranks", ".fst-parts/0")])
+def test_an_extraction_of_release_0_1_opens_and_is_run_again_only_with_mode_w(path, store):
+    path, expected = f"0.1/{path}", EXTRACTIONS["plain"][2]
+    assert_holds(fst.open(path + store), {n: rows[:COMMITTED] for n, rows in expected.items()})
+    files = tree("0.1")
+    with pytest.raises(FileExistsError, match=r'release 0\.1.*mode="w"'):
+        extract("plain", path)
+    assert tree("0.1") == files
+    assert_finished(extract("plain", path, mode="w")[0], expected)

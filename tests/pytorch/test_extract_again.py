@@ -11,7 +11,6 @@ from torch import nn
 from torch.utils.data import IterableDataset, TensorDataset
 
 import featurestore as fst
-from featurestore.torch._extract.extraction import Extraction
 
 ROWS = 40
 X = torch.randn(ROWS, 3, 8, generator=torch.Generator().manual_seed(0))
@@ -142,43 +141,16 @@ def test_the_parts_of_ranks_are_checked(path, on_ranks):
     assert all("x: Net" in summary for summary in on_ranks(2, work))
 
 
-class TestStoresOfTheFirstRelease:
-    """They have the same fingerprint, and no provenance."""
-
-    @pytest.fixture
-    def release(self, monkeypatch):
-        def store(path, model, dataset, rows, **options):
-            with monkeypatch.context() as patch:
-                patch.setattr(Extraction, "batches", lambda *_: (batch for batch in [rows]))
-                fst.torch.extract(model, dataset, path, **options)
-
-        return store
-
-    def test_one_row_with_its_padding_is_found(self, tmp_path, release):
-        class Masked(nn.Module):
-            def forward(self, x, attention_mask):
-                return x
-
-        mask = torch.ones(ROWS, 3)
-        mask[22, 2] = 0
-        dataset, y = TensorDataset(X, mask, torch.arange(ROWS)), np.arange(ROWS)
-        right, options = (X * mask[..., None]).sum(1) / mask.sum(1, True), {"pool": "mean"}
-        release(tmp_path / "a", Masked(), dataset, {"x": right, "y": y}, **options)
-        assert len(fst.torch.extract(Masked(), dataset, tmp_path / "a", **options)) == ROWS
-        release(tmp_path / "b", Masked(), dataset, {"x": X.mean(1), "y": y}, **options)
-        with pytest.raises(FileExistsError, match="'x' differs"):
-            fst.torch.extract(Masked(), dataset, tmp_path / "b", batch_size=5, **options)
-
-    @pytest.mark.parametrize("was_on", [False, True])
-    def test_autocast_is_told_from_the_values(self, path, release, was_on):
-        with torch.autocast("cpu", torch.bfloat16, enabled=was_on):
-            release(path, Net(), X, {"x": Net()(X)})
-        for is_on in (False, True):
-            refusal = (
-                contextlib.nullcontext() if is_on == was_on else pytest.raises(FileExistsError)
-            )
-            with torch.autocast("cpu", torch.bfloat16, enabled=is_on), refusal:
-                fst.torch.extract(Net(), X, path)
+@pytest.mark.parametrize("was_on", [False, True])
+def test_autocast_is_told_from_the_values_of_an_append_without_provenance(path, was_on):
+    fst.write(path, {"x": -X[:7], "y": np.arange(7)})
+    with torch.autocast("cpu", torch.bfloat16, enabled=was_on):
+        begin(path, False, mode="a")
+    other = torch.autocast("cpu", torch.bfloat16, enabled=not was_on)
+    with other, pytest.raises(FileExistsError, match="other values"):
+        fst.torch.extract(Net(), DATASET, path, mode="a")
+    with torch.autocast("cpu", torch.bfloat16, enabled=was_on):
+        assert len(fst.torch.extract(Net(), DATASET, path, mode="a")) == 7 + ROWS
 
 
 def test_the_summary_says_what_made_each_column(path):
@@ -260,10 +232,34 @@ class TestColumns:
         with pytest.raises(ValueError, match="num_workers=1"):
             fst.torch.extract(Net(), Stream(), path, num_workers=2, **MORE)
 
-    def test_other_labels_warn_of_another_order(self, path):
-        with pytest.warns(UserWarning, match="'y' differs.*the store's order"):
-            store = fst.torch.extract(Net(), TensorDataset(X, -torch.arange(ROWS)), path, **MORE)
+    @pytest.mark.parametrize("labels", [[*range(ROWS - 2), 39, 38], list(map(str, range(ROWS)))])
+    def test_other_labels_are_refused_unless_they_are_left_out(self, path, labels):
+        before = tree(path)
+        with pytest.raises(fst.SchemaError, match=r"'y' differs.*leave 'y' out"):
+            fst.torch.extract(Net(), list(zip(X, labels, strict=True)), path, **MORE)
+        assert tree(path) == before
+        close(fst.torch.extract(Net(), X, path, **MORE)["early"][:], Net().first(X)[:, -1])
+
+    def test_ids_decide_the_order_where_labels_were_corrected(self, path):
+        fst.add_columns(path, {"id": [f"clip{row}" for row in range(ROWS)]})
+        samples = [{"x": x, "y": 0, "id": f"clip{row}"} for row, x in enumerate(X)]
+        with pytest.raises(fst.SchemaError, match="'id' differs"):
+            fst.torch.extract(Net(), samples[::-1], path, **MORE)
+        store = fst.torch.extract(Net(), samples, path, **MORE)
         assert store["y"][:].tolist() == list(range(ROWS))
+        close(store["early"][:], Net().first(X)[:, -1])
+
+    def test_labels_are_compared_as_they_are_stored(self, tmp_path):
+        rounded, targets = tmp_path / "rounded", X[:, 0, 0]
+        begin(rounded, True, TensorDataset(X, targets), precision={"y": "float16"})
+        with pytest.raises(fst.SchemaError, match="'y' differs"):
+            fst.torch.extract(Net(), TensorDataset(X, targets.flip(0)), rounded, **MORE)
+        assert "early" in fst.torch.extract(Net(), TensorDataset(X, targets), rounded, **MORE)
+
+        masks = torch.arange(3) <= torch.arange(ROWS)[:, None] % 3
+        padded = [{"x": x, "attention_mask": m, "y": m * 5} for x, m in zip(X, masks, strict=True)]
+        begin(tmp_path / "ragged", True, padded, ragged=["x", "y"])
+        assert "early" in fst.torch.extract(Net(), padded, tmp_path / "ragged", **MORE)
 
     @pytest.mark.parametrize(
         ("options", "error", "message"),

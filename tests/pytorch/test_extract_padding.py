@@ -1,4 +1,7 @@
-"""The oracle is each sample run alone through the model, without padding."""
+"""The oracle is each sample run alone through the model, without padding.
+
+Running samples one at a time warns, so a test that expects no warning shows that batches ran.
+"""
 
 import warnings
 
@@ -10,9 +13,6 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
 from torch.utils.data import TensorDataset
 
 import featurestore as fst
-
-# Running samples one at a time warns, so a test that expects no warning shows that batches ran.
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 # In batches of four, the first has no padding, and as many steps as rows and features.
 LENGTHS = [4, 4, 4, 4, 2, 4, 1, 3, 4, 2, 3]

@@ -55,12 +55,12 @@ def test_token_ids_and_masks_that_the_model_changes_are_not_the_features(path):
     close(fst.torch.extract(Apply(embed), samples, path, pool="mean")["x"][:], X[:, 0])
 
 
-def test_a_dict_from_forward_beside_layers_warns(path):
-    with pytest.warns(UserWarning, match="not the 'extra' that forward returns"):
-        store = fst.torch.extract(
-            nn.Sequential(nn.ReLU()), X, path, layers="0", forward=lambda m, x: {"extra": m(x)}
-        )
+def test_with_layers_what_forward_returns_is_not_stored(path):
+    store = fst.torch.extract(
+        nn.Sequential(nn.ReLU()), X, path, layers="0", forward=lambda m, x: {"extra": -m(x)}
+    )
     assert store.columns == ("x",)
+    close(store["x"][:], X.relu())
 
 
 class Stream(IterableDataset):
@@ -114,7 +114,6 @@ def test_rows_that_depend_on_their_batch_are_run_alone(path, model):
     close(store["x"][:], torch.cat([a[0] if isinstance(a, tuple) else a for a in alone]))
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
 class TestInBatches:
     def test_rows_on_the_second_axis_of_as_many_steps(self, path):
         store = fst.torch.extract(Apply(lambda x: x.transpose(0, 1)), X, path, batch_size=4)
@@ -184,7 +183,6 @@ def test_a_collate_fn_that_sorts_leaves_the_rows_in_order(path):
     close(store["x"][:], X)
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("kind", [torch.tensor, np.array, list])
 def test_a_collate_fn_that_gives_targets_runs_in_batches(path, kind):
     def collate(rows):
@@ -195,7 +193,6 @@ def test_a_collate_fn_that_gives_targets_runs_in_batches(path, kind):
     assert store["y"][:].tolist() == list(range(10))
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
 def test_a_collate_fn_that_squeezes(path):
     def collate(samples):
         return [torch.stack(values).squeeze() for values in zip(*samples, strict=True)]
@@ -207,7 +204,6 @@ def test_a_collate_fn_that_squeezes(path):
     close(store["y"][:], X[:, 1])
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
 def test_a_model_that_squeezes_and_so_mistakes_a_batch_of_one(path):
     model = Apply(lambda x: x.squeeze().mean(1))
     close(fst.torch.extract(model, X[:, None, :3], path)["x"][:], X[:, :3].mean(1))
@@ -267,6 +263,7 @@ def test_a_head_that_cannot_run_is_not_needed(path):
     close(fst.torch.extract(model, X, path, layers="0")["x"][:], X.tanh())
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.*is deprecated")
 def test_compiled_and_scripted_models(tmp_path):
     class Masked(nn.Module):
         def forward(self, x, attention_mask):

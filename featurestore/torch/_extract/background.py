@@ -4,6 +4,7 @@ The model stays on the caller's thread, because autocast, the CUDA device and Ct
 """
 
 import contextvars
+import functools
 import queue
 from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError, ThreadPoolExecutor
@@ -22,15 +23,15 @@ _END, _STOP = "end", "stop"
 
 @dataclass
 class Computed(Source):
-    """Rows from a function, which takes the first row that is wanted."""
+    """A source of the dataset's `rows`, which are None for an iterable dataset."""
 
-    rows: int | None
+    rows: range | None
     identity: str | None
-    compute: Callable[[int], Batches]
+    compute: Callable[[range | None], Batches]
     made_by: Callable[[], Mapping[str, Any]]
 
     def count(self) -> int | None:
-        return self.rows
+        return None if self.rows is None else len(self.rows)
 
     def fingerprint(self) -> str | None:
         return self.identity
@@ -39,38 +40,35 @@ class Computed(Source):
         return self.made_by()
 
     def batches(self, start: int, options: WriteOptions) -> Batches:
-        return self.compute(start)
+        return self.compute(self.rows and self.rows[start:])
 
 
 def ingest_in_background(path: PathLike, source: Computed, options: WriteOptions) -> Snapshot:
     """Like `ingest`, but each batch is written while the next is computed."""
-    # From the writer: the first row that it lacks, again whenever it takes a batch; then None.
-    requests: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+    # From the writer: the rows that it lacks, again whenever it takes a batch; then _END.
+    requests: queue.SimpleQueue[range | str | None] = queue.SimpleQueue()
     replies: queue.SimpleQueue[SourceBatch | str] = queue.SimpleQueue()
 
-    def receive(start: int) -> Batches:
-        requests.put(start)
+    def receive(rows: range | None) -> Batches:
+        requests.put(rows)
         while not isinstance(batch := replies.get(), str):
-            requests.put(start)
+            requests.put(rows)
             yield batch
             del batch
         if batch == _STOP:
             raise CancelledError
 
-    queued = replace(source, compute=receive)
+    write = functools.partial(ingest, path, replace(source, compute=receive), options)
     with ThreadPoolExecutor(1, thread_name_prefix="featurestore") as pool:
         try:
-            context = contextvars.copy_context()
-            written = pool.submit(
-                context.run, lambda: ingest(path, queued, options, label="Extracting")
-            )
-            written.add_done_callback(lambda _: requests.put(None))
-            if (start := requests.get()) is not None:
-                with closing(source.compute(start)) as batches:
+            written = pool.submit(contextvars.copy_context().run, lambda: write(label="Extracting"))
+            written.add_done_callback(lambda _: requests.put(_END))
+            if not isinstance(rows := requests.get(), str):
+                with closing(source.compute(rows)) as batches:
                     for batch in batches:
                         replies.put(batch)
                         del batch
-                        if requests.get() is None:
+                        if requests.get() == _END:
                             break
             replies.put(_END)
         finally:

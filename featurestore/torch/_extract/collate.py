@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 import os
 from collections import UserDict
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -15,17 +16,10 @@ from torch.utils.data import default_collate
 
 from featurestore._base.arguments import listing
 from featurestore._errors import ArgumentError, FeatureStoreError, SchemaError, SourceError
-from featurestore.torch._extract.compare import agree
 from featurestore.torch._extract.inputs import Inputs
 from featurestore.torch._extract.masks import find_padding, names_padding
-from featurestore.torch._extract.nested import (
-    Path,
-    is_flat,
-    is_opaque,
-    leaves,
-    map_leaves,
-    row_axis,
-)
+from featurestore.torch._extract.nested import batch_axis, is_flat, is_opaque, leaves, map_leaves
+from featurestore.torch._extract.tolerance import agree
 
 _TARGET_KEYS = ("y", "label", "labels", "target", "targets")
 # The first samples are all collated by themselves too. Of each later batch, two are.
@@ -39,40 +33,32 @@ class Group(NamedTuple):
 
     inputs: Inputs
     columns: dict[str, Any]
-
-
-class Feed(NamedTuple):
-    """One batch of samples, and why they were collated one at a time, if they were."""
-
-    groups: list[Group]
-    why_apart: str | None = None
+    # Whether its batch was collated one sample at a time, as `collate_fn` failed its check.
+    collated_apart: bool = False
 
 
 @dataclass
 class Collate:
     """`parameters` are the model's names for the inputs in a tuple."""
 
-    given: Callable[[Any], Any] | None
+    collate_fn: Callable[[Any], Any] | None
     kept: tuple[str, ...]
     parameters: tuple[str, ...]
     _seen: int = 0
     _apart: bool = False
     # How many axes each tensor has in a batch of several samples.
-    _ndims: dict[Path, int] = field(default_factory=dict)
+    _ndims: dict[Any, int] = field(default_factory=dict)
 
-    def __call__(self, samples: list[Any]) -> Feed:
-        if self.given is None:
-            return Feed(self._stacked(samples))
+    def __call__(self, samples: list[Any]) -> list[Group]:
+        if self.collate_fn is None:
+            return self._stacked(samples)
         if not self._apart:
             batch = self._collated(samples)
             if checked := batch if len(samples) == 1 else self._checked(batch, samples):
-                return Feed([checked])
+                return [checked]
             self._apart = True
-        return Feed(
-            [self._collated(samples[row : row + 1]) for row in range(len(samples))],
-            "collate_fn gives a sample other values in a batch than by itself: it may pad with no "
-            "mask or lengths, sort the batch, or draw random numbers.",
-        )
+        singles = (self._collated(samples[row : row + 1]) for row in range(len(samples)))
+        return [single._replace(collated_apart=True) for single in singles]
 
     def _stacked(self, samples: list[Any]) -> list[Group]:
         """Padding would change a model's output, so only neighbours of equal shape go together."""
@@ -87,13 +73,13 @@ class Collate:
         return groups
 
     def _collated(self, samples: list[Any]) -> Group:
-        assert self.given is not None
+        assert self.collate_fn is not None
         rows = len(samples)
         # A collate_fn may pop labels or pad in place, and may see a sample more than once.
-        batch = self._separated(self.given(_copied(samples)), samples)
+        batch = self._separated(self.collate_fn(_copied(samples)), samples)
         values, columns = self._unsqueezed(batch, rows)
         for name, column in columns.items():
-            if isinstance(column, Tensor) and row_axis(column, rows):
+            if isinstance(column, Tensor) and batch_axis(column, rows):
                 columns[name] = column.transpose(0, 1)
             elif not hasattr(column, "__len__") or not getattr(column, "ndim", 1):
                 columns[name] = [column]
@@ -106,7 +92,7 @@ class Collate:
         return self._group(values, rows, columns)
 
     def _unsqueezed(self, batch: Any, rows: int) -> Any:
-        """Put back the axis of the rows, which `squeeze()` takes from a batch of one."""
+        """Put back the batch axis, which `squeeze()` drops from a batch of one."""
         ndims = {path: leaf.ndim for path, leaf in leaves(batch) if isinstance(leaf, Tensor)}
         if rows > 1:
             self._ndims = ndims
@@ -163,8 +149,8 @@ class Collate:
                 return None
             steps = [[p.steps for p in each.inputs.paddings] for each in (sliced, single)]
             prepadded &= not sliced.inputs.kind.pads or steps[0] == steps[1]
-        own = [single.inputs for single in singles.values()] if opaque else []
-        return Group(replace(inputs, prepadded=prepadded, singles=own), batch.columns)
+        alone = [single.inputs for single in singles.values()] if opaque else []
+        return Group(replace(inputs, prepadded=prepadded, singles=alone), batch.columns)
 
     def _separated(self, item: Any, samples: list[Any]) -> tuple[Any, dict[str, Any]]:
         """Split a sample, or the batch of these `samples`, into inputs and columns."""
@@ -231,7 +217,7 @@ def unpadded_columns(
 def joined_columns(groups: Sequence[dict[str, Any]]) -> dict[str, Any]:
     if len(groups) == 1:
         return groups[0]
-    return {name: [_plain(value) for own in groups for value in own[name]] for name in groups[0]}
+    return {name: [_plain(value) for each in groups for value in each[name]] for name in groups[0]}
 
 
 def _separate(item: Any) -> tuple[Any, dict[str, Any]]:
@@ -274,15 +260,10 @@ def _copied(item: Any) -> Any:
     return copy.copy(item) if isinstance(item, np.ndarray | list | UserDict) else item
 
 
-def _size(item: Any) -> int:
+def _size(sample: Any) -> int:
     """The smallest sample is the likeliest to be padded."""
-    if isinstance(item, Mapping):
-        return sum(map(_size, item.values()))
-    if isinstance(item, list | tuple) and item and not isinstance(item[0], int | float):
-        return sum(map(_size, item))
-    if isinstance(item, Tensor | np.ndarray):
-        return int(np.prod(item.shape))
-    return len(item) if isinstance(item, str | list | tuple) else 0
+    sized = (leaf for _, leaf in leaves(sample) if isinstance(leaf, Tensor | np.ndarray | Sequence))
+    return sum(len(leaf) if isinstance(leaf, Sequence) else math.prod(leaf.shape) for leaf in sized)
 
 
 def _is_numbers(item: Any) -> bool:

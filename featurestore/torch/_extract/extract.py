@@ -12,15 +12,17 @@ from featurestore._plan.view import View
 from featurestore._storage.base import is_url
 from featurestore._storage.local import PathLike
 from featurestore._store import Store
-from featurestore._write import resume
 from featurestore._write.options import ColumnOptions, Mode, WriteOptions
-from featurestore.torch._extract.columns import NewColumns
-from featurestore.torch._extract.extraction import Extraction
-from featurestore.torch._extract.forward import Forward, Layers
+from featurestore.torch._extract.collate import Collate
+from featurestore.torch._extract.forward import Forward, Layers, check_model
+from featurestore.torch._extract.job import Job
+from featurestore.torch._extract.loading import Samples
+from featurestore.torch._extract.model import parameter_names
+from featurestore.torch._extract.new_columns import NewColumns
+from featurestore.torch._extract.new_rows import write_rows
 from featurestore.torch._extract.pooling import Pool
-from featurestore.torch._extract.rows import write_rows
-from featurestore.torch._extract.samples import Samples
 from featurestore.torch._ranks import Ranks, all_ranks
+from featurestore.torch._tensors import check_callable
 
 
 class _Options(ColumnOptions, total=False):
@@ -86,7 +88,7 @@ def extract(
         range of rows, and rank 0 merges them. False has this process do all the work by itself.
     mode
         As for `fst.writer`; or `"columns"`, which adds the features to a store that has a row for
-        each sample, in one commit, and leaves its `y` and `id` alone.
+        each sample, in one commit. The dataset's `id`, or else its `y`, must be the store's.
     **options
         Those of `fst.writer`. Name outputs whose length varies in `ragged`.
 
@@ -107,35 +109,35 @@ def extract(
             f"columns), not {mode!r}."
         )
     checked = WriteOptions.check({**options, "mode": "x" if mode == "columns" else mode})
-    kept = _check_keep(keep)
-    call = Forward.check(model, layers, pool, forward, checked.ragged, kept)
-    samples = Samples.check(dataset, batch_size, num_workers, collate_fn, kept, call.parameters)
-    extraction = Extraction(call, samples, device)
+    kept = () if keep is None else tuple(names_of(keep))
+    if not all(isinstance(name, str) for name in kept):
+        raise ArgumentTypeError(f"keep takes names of the samples' entries, not {keep!r:.80}.")
+    kept = tuple(dict.fromkeys(kept))
+    check_callable(forward, "forward")
+    check_callable(collate_fn, "collate_fn")
+    call = Forward(*check_model(model, layers), pool, forward, checked.ragged, kept)
+    # `forward` may pass a tuple's items on in any order, so the model's names say nothing of them.
+    collate = Collate(collate_fn, kept, () if forward else parameter_names(call.model))
+    samples = Samples(dataset, batch_size, num_workers, collate)
     if distributed:
-        _share_buffers(model)
-    with (
-        all_ranks() if distributed else contextlib.nullcontext(Ranks()) as ranks,
-        contextlib.closing(extraction),
-    ):
+        _broadcast_buffers(model)
+    with contextlib.ExitStack() as cleanup:
+        ranks = cleanup.enter_context(all_ranks()) if distributed else Ranks()
+        job = Job(call, samples, device, checked, ranks, cleanup)
         if ranks.size > 1:
-            _check_ranks(extraction, path, checked, ranks)
-        if mode == "columns":
-            snapshot = NewColumns(extraction, path, checked, ranks).write()
-        else:
-            snapshot = write_rows(extraction, path, checked, ranks)
+            _check_ranks(job, path)
+        snapshot = NewColumns(job, path).write() if mode == "columns" else write_rows(job, path)
     return Store(View.of(snapshot))
 
 
-def _check_ranks(
-    extraction: Extraction, path: PathLike, options: WriteOptions, ranks: Ranks
-) -> None:
-    if is_url(path) or extraction.rows is None:
+def _check_ranks(job: Job, path: PathLike) -> None:
+    if is_url(path) or job.samples.rows is None:
         raise ArgumentError(
             "Ranks can share an extraction only from a dataset that has a length and an index, and "
             "only into a folder that they all see. Otherwise call extract on one rank, with "
             "distributed=False."
         )
-    if len(set(ranks.gather(lambda: resume.fingerprint(extraction.identity, options)))) > 1:
+    if len(set(job.ranks.gather(lambda: job.fingerprint))) > 1:
         raise ArgumentError(
             f"{path}: the ranks differ in their weights, dataset or options, so their rows do not "
             "belong in one store. Load the same weights on each, and seed any that are drawn at "
@@ -143,14 +145,7 @@ def _check_ranks(
         )
 
 
-def _check_keep(keep: Any) -> tuple[str, ...]:
-    names = () if keep is None else names_of(keep)
-    if not all(isinstance(name, str) for name in names):
-        raise ArgumentTypeError(f"keep takes names of the samples' entries, not {keep!r:.80}.")
-    return tuple(dict.fromkeys(names))
-
-
-def _share_buffers(model: torch.nn.Module) -> None:
+def _broadcast_buffers(model: torch.nn.Module) -> None:
     """After training, batch-norm statistics differ by rank until DDP's next forward pass."""
     if isinstance(model, torch.nn.parallel.DistributedDataParallel) and model.broadcast_buffers:
         for buffer in model.module.buffers():

@@ -1,6 +1,7 @@
 """The inputs of one forward pass, and the other forms in which their rows can be run."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -9,10 +10,17 @@ from torch import Tensor
 
 from featurestore._base.caching import cached_property
 from featurestore.torch._extract.masks import Padding, extents
-from featurestore.torch._extract.nested import Path, is_flat, leaves, map_leaves, row_axis, take_row
+from featurestore.torch._extract.nested import (
+    Path,
+    batch_axis,
+    is_flat,
+    leaves,
+    map_leaves,
+    take_row,
+)
 
 
-class Kind(NamedTuple):
+class PaddingKind(NamedTuple):
     """How a batch is padded. A model may be right with one kind and wrong with another."""
 
     masked: bool
@@ -36,20 +44,20 @@ class Inputs:
     singles: Sequence[Self] = ()
 
     @cached_property
-    def kind(self) -> Kind:
+    def kind(self) -> PaddingKind:
         left = right = between = False
         for padding in self.paddings:
             starts, stops = extents(padding.real)
             left |= any(starts)
             right |= min(stops) < padding.steps
             between |= sum(stops) - sum(starts) > int(padding.real.sum())
-        return Kind(bool(self.paddings), left, right, between)
+        return PaddingKind(bool(self.paddings), left, right, between)
 
     @property
     def has_tensors(self) -> bool:
         return any(isinstance(leaf, Tensor) for _, leaf in leaves(self.values))
 
-    def shortfalls(self) -> list[int]:
+    def padding_amounts(self) -> list[int]:
         """Return how much padding each row has, or how many characters less than the longest."""
         if self.paddings:
             return torch.stack([(~each.real).sum(1) for each in self.paddings]).sum(0).tolist()
@@ -64,17 +72,19 @@ class Inputs:
             return self.singles[row]
         # A mask that the model made from text says nothing of the text by itself.
         paddings = [replace(p, real=p.real[row : row + 1]) for p in self.paddings if p.axes]
-        return replace(
-            self, values=take_row(self.values, row, self.rows), rows=1, paddings=paddings
-        )
+        values = take_row(self.values, row, self.rows)
+        return replace(self, values=values, rows=1, paddings=paddings)
 
-    def stripped(self) -> Self:
-        """Return a batch of one without the padding at its ends."""
-        return self._narrowed(lambda start, stop: stop)
-
-    def halved(self) -> Self:
-        """Return a batch of one with the first half of its real steps."""
-        return self._narrowed(lambda start, stop: (start + stop + 1) // 2)
+    def stripped(self, *, halved: bool = False) -> Self:
+        """Return a batch of one without the padding at its ends, or its first half."""
+        values, paddings = self.values, list(self.paddings)
+        for number, padding in enumerate(self.paddings):
+            (start,), (stop,) = extents(padding.real)
+            if stop and padding.axes:
+                stop = (start + stop + 1) // 2 if halved else stop
+                values = map_leaves(functools.partial(_narrowed, padding, start, stop), values)
+                paddings[number] = replace(padding, real=padding.real[:, start:stop])
+        return replace(self, values=values, paddings=paddings)
 
     def padded_on_the_right(self) -> Self:
         """Return the batch with each row's real steps first, where their positions count from 0."""
@@ -82,7 +92,7 @@ class Inputs:
         starts, _ = extents(padding.real)
 
         def rolled(tensor: Tensor, axes: tuple[int, ...]) -> Tensor:
-            axis = row_axis(tensor, self.rows) or 0
+            axis = batch_axis(tensor, self.rows) or 0
             rows = zip(tensor.split(1, axis), starts, strict=True)
             return torch.cat([row.roll([-start] * len(axes), axes) for row, start in rows], axis)
 
@@ -90,31 +100,15 @@ class Inputs:
             lambda path, leaf: rolled(leaf, padding.axes[path]) if path in padding.axes else leaf,
             self.values,
         )
-        return replace(
-            self, values=values, paddings=[replace(padding, real=rolled(padding.real, (1,)))]
-        )
-
-    def _narrowed(self, end: Callable[[int, int], int]) -> Self:
-        values, paddings = self.values, []
-        for padding in self.paddings:
-            (start,), (stop,) = extents(padding.real)
-            if stop == 0 or not padding.axes:
-                paddings.append(padding)
-            else:
-                stop = end(start, stop)
-                values = _narrow(values, padding, start, stop)
-                paddings.append(replace(padding, real=padding.real[:, start:stop]))
-        return replace(self, values=values, paddings=paddings)
+        moved = replace(padding, real=rolled(padding.real, (1,)))
+        return replace(self, values=values, paddings=[moved])
 
 
-def _narrow(values: Any, padding: Padding, start: int, stop: int) -> Any:
-    def narrow(path: Path, leaf: Any) -> Any:
-        if path != padding.lengths:
-            for axis in padding.axes.get(path, ()):
-                leaf = leaf.narrow(axis, start, stop - start)
-            return leaf
-        if not isinstance(leaf, Tensor):
-            return [stop - start]
-        return torch.full_like(leaf, 1 if leaf.is_floating_point() and leaf <= 1 else stop - start)
-
-    return map_leaves(narrow, values)
+def _narrowed(padding: Padding, start: int, stop: int, path: Path, leaf: Any) -> Any:
+    if path != padding.lengths:
+        for axis in padding.axes.get(path, ()):
+            leaf = leaf.narrow(axis, start, stop - start)
+        return leaf
+    if not isinstance(leaf, Tensor):
+        return [stop - start]
+    return torch.full_like(leaf, 1 if leaf.is_floating_point() and leaf <= 1 else stop - start)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from featurestore.torch._extract.nested import Path, is_flat, leaves, row_axis
+from featurestore.torch._extract.nested import Path, batch_axis, is_flat, leaves
 
 # The names of Hugging Face and of torch.nn. Each fixes which values of the mask mean padding.
 STANDARD = re.compile(r"(?!global_|cross_)(\w*)(attention_mask|key_padding_mask)")
@@ -36,6 +36,12 @@ class Padding:
     @property
     def pads(self) -> bool:
         return not self.real.all()
+
+    @property
+    def named_inputs(self) -> list[Path]:
+        """The inputs behind it that have the name of a mask or of lengths."""
+        paths = [self.lengths] if self.lengths else list(self.axes)
+        return [path for path in paths if names_padding(str(path[-1]))]
 
 
 class _Input(NamedTuple):
@@ -89,17 +95,13 @@ def _tensors(values: Any, rows: int, parameters: Sequence[str]) -> Iterator[_Inp
         tensor = torch.tensor(leaf) if counts else leaf
         usable = isinstance(tensor, Tensor) and tensor.layout == torch.strided
         usable = usable and not tensor.is_nested and tensor.numel() > 0
-        if usable and row_axis(tensor, rows) is not None:
+        if usable and batch_axis(tensor, rows) is not None:
             yield _Input(path, name if isinstance(name, str) else "", tensor)
-
-
-def _rows_first(tensor: Tensor, rows: int) -> Tensor:
-    return tensor.movedim(row_axis(tensor, rows) or 0, 0)
 
 
 def _flags(tensor: Tensor, rows: int) -> Tensor | None:
     """Return a mask as bools of shape (rows, steps). In an additive one, zeros are real."""
-    tensor = _rows_first(tensor, rows)
+    tensor = tensor.movedim(batch_axis(tensor, rows) or 0, 0)
     if tensor.ndim < 2 or sum(size > 1 for size in tensor.shape[1:]) > 1 or tensor.is_complex():
         return None
     tensor = tensor.reshape(rows, -1).cpu()
@@ -169,7 +171,7 @@ def _count(lengths: _Input, inputs: list[_Input], rows: int) -> Tensor | None:
     for data in (one.tensor for one in inputs if one is not lengths):
         for axis, steps in enumerate(data.shape):
             counts = (given * steps).round() if fractions and given.max() <= 1 else given
-            if axis == row_axis(data, rows) or counts.max() > steps:
+            if axis == batch_axis(data, rows) or counts.max() > steps:
                 continue
             right = torch.arange(steps) < counts[:, None]
             for real in (right, right.flip(1)):
@@ -181,13 +183,14 @@ def _count(lengths: _Input, inputs: list[_Input], rows: int) -> Tensor | None:
 
 def _filler(data: Tensor, real: Tensor, axis: int) -> int:
     """Rate how much the steps that are not real look like padding: 0, 1 or, for zeros, 2."""
-    steps = data.movedim((row_axis(data, len(real)) or 0, axis), (0, 1))[~real.to(data.device)]
+    steps = data.movedim((batch_axis(data, len(real)) or 0, axis), (0, 1))[~real.to(data.device)]
     if not len(steps):
         return 0
     if not steps.any():
         return 2
-    same = (steps == steps[0]) | (steps != steps)
-    return int(steps.numel() > 1 and bool(same.all()) and (len(steps) > 1 or _is_even(steps)))
+    # A lone step has no other to equal, so it must be constant.
+    same = (steps == steps[0]) | (steps != steps) if len(steps) > 1 else steps == steps.flatten()[0]
+    return int(steps.numel() > 1 and bool(same.all()))
 
 
 def _has_border(data: Tensor, rows: int, axis: int) -> bool:
@@ -197,13 +200,9 @@ def _has_border(data: Tensor, rows: int, axis: int) -> bool:
     return data.ndim > 3 and _filler(data, inside, axis) > 0
 
 
-def _is_even(step: Tensor) -> bool:
-    return bool((step == step.flatten()[0]).all())
-
-
 def _step_axis(data: Tensor, real: Tensor) -> int | None:
     rows, steps = real.shape
-    axes = [a for a, size in enumerate(data.shape) if size == steps and a != row_axis(data, rows)]
+    axes = [a for a, size in enumerate(data.shape) if size == steps and a != batch_axis(data, rows)]
     if len(axes) > 1:
         return max(axes, key=lambda axis: _filler(data, real, axis))
     return axes[0] if axes else None
@@ -216,7 +215,9 @@ def _with_inputs(
     paddings = {}
     for source, real in found:
         tensor, steps = source.tensor, real.shape[1]
-        own = [a for a, n in enumerate(tensor.shape) if n == steps and a != row_axis(tensor, rows)]
+        own = [
+            a for a, n in enumerate(tensor.shape) if n == steps and a != batch_axis(tensor, rows)
+        ]
         padding = Padding(real, {source.path: tuple(own)} if own else {})
         paddings[source.path] = padding if own else replace(padding, lengths=source.path)
     for place, one in enumerate(inputs):

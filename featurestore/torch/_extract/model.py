@@ -5,17 +5,19 @@ import difflib
 import inspect
 import itertools
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from featurestore._base.arguments import listing
 from featurestore._base.optional import is_instance
-from featurestore._errors import ArgumentError
+from featurestore._errors import ArgumentError, FeatureStoreError
 from featurestore.torch._extract.masks import names_padding
 from featurestore.torch._extract.nested import is_flat
 from featurestore.torch._seeds import seeded
+
+Device: TypeAlias = str | int | torch.device | None
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -88,7 +90,7 @@ def _is_offloaded(model: nn.Module, name: str) -> bool:
 
 
 @contextlib.contextmanager
-def evaluating(model: nn.Module, device: Any) -> Iterator[torch.device]:
+def evaluating(model: nn.Module, device: Device) -> Iterator[torch.device]:
     """Put the model in eval mode on a device, and afterwards back. Yield where its inputs go."""
     tensors = itertools.chain(model.parameters(), model.buffers())
     homes = list(dict.fromkeys(tensor.device for tensor in tensors))
@@ -113,14 +115,11 @@ def _restore_modes(model: nn.Module, modes: dict[nn.Module, bool]) -> None:
 
 
 @contextlib.contextmanager
-def leaving_no_trace(model: nn.Module, attempt: int = 0) -> Iterator[None]:
-    """Keep passes that are only checks from advancing a model's counters, caches and random draws.
-
-    Each `attempt` draws other random numbers.
-    """
+def leaving_no_trace(model: nn.Module, seed: int = 0) -> Iterator[None]:
+    """Keep passes that are only checks from advancing a model's counters, caches and generators."""
     saved = [(m, type(m), dict(vars(m)), dict(m.named_buffers("", False))) for m in model.modules()]
     try:
-        with seeded("check", attempt):
+        with seeded("check", seed):
             yield
     finally:
         for module, kind, attributes, buffers in saved:
@@ -128,6 +127,18 @@ def leaving_no_trace(model: nn.Module, attempt: int = 0) -> Iterator[None]:
             if type(module) is kind and not isinstance(module, torch.jit.ScriptModule):
                 vars(module).update(attributes)
                 module._buffers.update(buffers)
+
+
+@contextlib.contextmanager
+def trial(model: nn.Module, seed: int = 0) -> Iterator[None]:
+    """A check that is skipped if the model cannot run it, as on one row or on so few steps."""
+    try:
+        with leaving_no_trace(model, seed):
+            yield
+    except (FeatureStoreError, Warning):
+        raise
+    except Exception:
+        pass
 
 
 def call(model: nn.Module, inputs: Any, kept: Collection[str]) -> Any:

@@ -27,23 +27,23 @@ def given_in(item: Any) -> list[Given]:
 
 
 def features_in(
-    output: Any, who: str, given: Sequence[Given] = (), *, by_step: bool = False
+    output: Any, who: str, given: Sequence[Given] = (), by_step: bool = False
 ) -> Tensor:
     """Return the first tensor that has an axis, which leaves out a loss, and is no input.
 
-    `by_step` says that the column is pooled or ragged.
+    It is a copy, as the next layer may work in place, and the next pass may reuse the memory.
     """
-    found = list(_tensors(output))
-    # `squeeze()` leaves no axis of one number for one row.
-    found = [(key, tensor) for key, tensor in found if tensor.ndim] or found
-    if not found:
+    tensors = list(_tensors(output))
+    # `squeeze()` turns one row of one number into a scalar.
+    tensors = [(key, tensor) for key, tensor in tensors if tensor.ndim] or tensors
+    if not tensors:
         raise SchemaError(f"{who} must return a tensor of rows, but returned {output!r:.80}.")
-    if len(found) > 1:
-        found = [pair for pair in found if not _is_input(*pair, given)] or found
+    if len(tensors) > 1:
+        tensors = [pair for pair in tensors if not _is_input(*pair, given)] or tensors
     # A SentenceTransformer adds its tokens' states first, and its result last.
-    named = dict(found)
+    named = dict(tensors)
     wanted = ["token_embeddings"] * by_step + ["sentence_embedding"]
-    return next((named[key] for key in wanted if key in named), found[0][1])
+    return next((named[key] for key in wanted if key in named), tensors[0][1]).clone()
 
 
 def _tensors(item: Any, key: Any = None) -> Iterator[tuple[Any, Tensor]]:

@@ -1,12 +1,19 @@
-"""From a model's output to a column's rows: cutting off padding, and reducing over steps."""
+"""From a model's output to a column's rows: finding its axes, removing padding, and pooling.
 
+Sizes alone do not show which axis is the batch and which the steps, as a batch of 64 may have 64
+steps or 64 channels. What shows it is how the shape changes with the rows and steps that went in.
+"""
+
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from featurestore._errors import SchemaError, SourceError
+from featurestore.torch._extract.inputs import Inputs
 from featurestore.torch._extract.masks import extents
 
 Pool: TypeAlias = str | Callable[[Tensor], Tensor] | None
@@ -22,60 +29,137 @@ class Output(NamedTuple):
     steps: tuple[int, ...] = ()
 
 
-def without_padding(output: Output, real: Tensor) -> list[Output]:
-    """Return each row by itself, with its real steps only."""
-    rows = []
-    counts = real.sum(1).tolist()
-    for row, (start, stop) in enumerate(zip(*extents(real), strict=True)):
-        tensor = output.tensor[row : row + 1]
-        for axis in output.steps:
-            if stop - start == counts[row]:
-                tensor = tensor.narrow(axis, start, stop - start)
-            else:
-                tensor = tensor.index_select(axis, real[row].nonzero()[:, 0].to(tensor.device))
-        rows.append(Output(tensor, output.steps))
-    return rows
+@dataclass
+class FeatureColumn:
+    name: str
+    pool: Pool
+    ragged: bool
+    # The axes of the steps, with the batch first. None until lengths have clearly differed.
+    steps: tuple[int, ...] | None = None
+    # Whether a batch of one has come without its batch axis, and in another shape.
+    squeezes: bool = False
+    _batch_axis: int = 0
+    _row_shape: tuple[int, ...] | None = None
+    # The steps and the output's shape of the first batch that had a mask.
+    _first_masked: tuple[int, tuple[int, ...]] | None = None
 
+    @property
+    def by_step(self) -> bool:
+        """Whether it is made of real steps: pooled over them, or ragged."""
+        return self.pool in OVER_STEPS or (self.ragged and self.pool != "flatten")
 
-def pooled(name: str, output: Output, how: Pool) -> Tensor:
-    tensor, axes = output
-    if how == "flatten":
-        return tensor.reshape(len(tensor), -1)
-    if how not in OVER_STEPS or (tensor.ndim < 3 and not axes):
-        return tensor
-    if tensor.ndim > 3 and 1 not in axes:
-        tensor, axes = tensor.flatten(2), (2,)
-    axes = axes or (1,)
-    if not all(tensor.shape[axis] for axis in axes):
-        raise SourceError(
-            f"A sample has no real step, so pool={how!r} has no value for column {name!r}. Leave "
-            f"out empty samples, or pass ragged=[{name!r}] in place of pool."
-        )
-    if how in ("mean", "max"):
-        return tensor.mean(axes) if how == "mean" else tensor.amax(axes)
-    for axis in reversed(axes):
-        tensor = tensor.select(axis, 0 if how == "first" else -1)
-    return tensor.clone()
+    def learn_axes(self, tensor: Tensor, inputs: Inputs) -> None:
+        shape = tuple(self._batch_first(tensor, inputs.rows).shape)
+        if inputs.rows > 1:
+            self._row_shape = shape[1:]
+        if not inputs.paddings:
+            return
+        steps = sum(padding.steps for padding in inputs.paddings)
+        self._first_masked = steps_before, before = self._first_masked or (steps, shape)
+        if steps == steps_before or len(shape) != len(before):
+            return
+        changed = {axis for axis in range(1, len(shape)) if shape[axis] != before[axis]}
+        # With a stride, a few more input steps need not give another frame.
+        if changed or 3 * min(steps, steps_before) <= 2 * max(steps, steps_before):
+            self.steps = tuple(sorted(changed.union(self.steps or ())))
 
+    def _batch_first(self, tensor: Tensor, rows: int) -> Tensor:
+        if rows == 1 and self._row_shape is not None:
+            # `squeeze()` drops the batch axis of a batch of one.
+            lost = tensor.ndim <= len(self._row_shape)
+            if (lost or 1 not in tensor.shape[:2]) and tensor.numel() == math.prod(self._row_shape):
+                return tensor.reshape(1, *self._row_shape)
+            if tensor.ndim == len(self._row_shape):
+                self.squeezes = True
+                return tensor[None]
+        sizes = tensor.shape[: 2 if tensor.ndim > 2 else 1]
+        if rows not in sizes:
+            raise SchemaError(
+                f"Column {self.name!r} got an output of shape {tuple(tensor.shape)} for {rows} "
+                f"sample{'s' * (rows > 1)}, but it needs one row for each, on the first axis (or "
+                "on the second of three or more). Rearrange it with a function as pool=, and "
+                "check that collate_fn neither drops nor adds rows."
+            )
+        if sizes.count(rows) == 1:
+            self._batch_axis = sizes.index(rows)
+        return tensor.movedim(self._batch_axis, 0)
 
-def steps_first(name: str, output: Output) -> Tensor:
-    """A ragged column's rows vary in their first axis."""
-    if len(output.steps) > 1:
-        raise SchemaError(
-            f"Column {name!r} has steps on the axes {output.steps} of an output of shape "
-            f"{tuple(output.tensor.shape)}, but a ragged column varies in one. Reduce the others "
-            "with a function as pool=."
-        )
-    return output.tensor.movedim(output.steps[0], 1) if output.steps else output.tensor
+    def unpadded(self, tensor: Tensor, inputs: Inputs) -> list[Output] | None:
+        """Return the rows without padding, or None if it cannot be told from the real steps."""
+        tensor = self._batch_first(tensor, inputs.rows)
+        if not self.by_step:
+            return [Output(tensor)]
+        if not inputs.paddings:
+            # A model that tokenizes text has to pad it, and may not show its mask.
+            hidden = inputs.rows > 1 and tensor.ndim == 3 and not inputs.has_tensors
+            return None if hidden else [Output(tensor, self.steps or ())]
+        padding, steps = inputs.paddings[0], self.steps
+        if steps is None:
+            sized = [axis for axis in range(1, tensor.ndim) if tensor.shape[axis] == padding.steps]
+            steps = tuple(sized[:1] if tensor.ndim == 3 else sized)
+        if not any(each.pads for each in inputs.paddings):
+            return [Output(tensor, steps)]
+        if not steps:
+            has_none = self.steps is not None or (tensor.ndim < 3 and not self.ragged)
+            return [Output(tensor)] if has_none else None
+        if len(inputs.paddings) > 1 or any(tensor.shape[axis] != padding.steps for axis in steps):
+            return None
+        rows, counts = [], padding.real.sum(1).tolist()
+        for number, (start, stop) in enumerate(zip(*extents(padding.real), strict=True)):
+            row = tensor[number : number + 1]
+            for axis in steps:
+                if stop - start == counts[number]:
+                    row = row.narrow(axis, start, stop - start)
+                else:
+                    row = row[(*[slice(None)] * axis, padding.real[number])]
+            rows.append(Output(row, steps))
+        return rows
 
+    def finished(self, outputs: list[Output]) -> list[Tensor]:
+        """Return the rows as they are stored, on the CPU."""
+        finish = self._pooled if isinstance(self.pool, str) else self._steps_first
+        tensors = [finish(*output) for output in outputs]
+        return [tensor.cpu() for tensor in (tensors if self.ragged else [self._stacked(tensors)])]
 
-def joined(name: str, parts: list[Tensor]) -> Tensor:
-    """Return the rows of a column that is not ragged as one tensor."""
-    if len(shapes := {tuple(part.shape[1:]) for part in parts}) > 1:
-        raise SchemaError(
-            f"Column {name!r} got rows of different shapes, such as "
-            f"{' and '.join(map(str, sorted(shapes)[:2]))}. Pass ragged=[{name!r}] to keep them "
-            'whole, or pool="mean" for one vector each. Without a mask, both take the steps to '
-            "come first; if they come last, pass pool=lambda t: t.mean(2), or t.mT with ragged."
-        )
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
+    def joined(self, tensors: list[Tensor]) -> Tensor | list[Tensor]:
+        return [row for rows in tensors for row in rows] if self.ragged else self._stacked(tensors)
+
+    def _pooled(self, tensor: Tensor, axes: tuple[int, ...]) -> Tensor:
+        if self.pool == "flatten":
+            return tensor.reshape(len(tensor), -1)
+        if tensor.ndim < 3 and not axes:
+            return tensor
+        if tensor.ndim > 3 and 1 not in axes:
+            tensor, axes = tensor.flatten(2), (2,)
+        axes = axes or (1,)
+        if not all(tensor.shape[axis] for axis in axes):
+            raise SourceError(
+                f"A sample has no real step, so pool={self.pool!r} has no value for column "
+                f"{self.name!r}. Leave out empty samples, or pass ragged=[{self.name!r}] in place "
+                "of pool."
+            )
+        if self.pool in ("mean", "max"):
+            return tensor.mean(axes) if self.pool == "mean" else tensor.amax(axes)
+        for axis in reversed(axes):
+            tensor = tensor.select(axis, 0 if self.pool == "first" else -1)
+        return tensor.clone()
+
+    def _steps_first(self, tensor: Tensor, axes: tuple[int, ...]) -> Tensor:
+        if len(axes) > 1:
+            raise SchemaError(
+                f"Column {self.name!r} has steps on the axes {axes} of an output of shape "
+                f"{tuple(tensor.shape)}, but a ragged column varies in one. Reduce the others "
+                "with a function as pool=."
+            )
+        return tensor.movedim(axes[0], 1) if axes else tensor
+
+    def _stacked(self, tensors: list[Tensor]) -> Tensor:
+        if len(shapes := {tuple(tensor.shape[1:]) for tensor in tensors}) > 1:
+            raise SchemaError(
+                f"Column {self.name!r} got rows of different shapes, such as "
+                f"{' and '.join(map(str, sorted(shapes)[:2]))}. Pass ragged=[{self.name!r}] to "
+                'keep them whole, or pool="mean" for one vector each. Without a mask, both take '
+                "the steps to come first; if they come last, pass pool=lambda t: t.mean(2), or "
+                "t.mT with ragged."
+            )
+        return tensors[0] if len(tensors) == 1 else torch.cat(tensors)

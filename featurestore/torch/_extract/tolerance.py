@@ -1,4 +1,4 @@
-"""Whether two results are the same but for rounding."""
+"""Tolerances: whether two results are the same but for rounding."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,18 +7,20 @@ import numpy as np
 import torch
 
 from featurestore._base.rows import Array
+from featurestore._format.precision import KeepBits, Precision
 
 # How far kernels that sum in another order move a deep network's output, relative to its size.
-# Accelerators multiply float32 with the mantissa of float16, and add in float32.
+# Accelerators multiply in TF32, which has the mantissa of float16.
 _CPU, _ACCELERATOR = 1e-4, 2e-3
 _NARROW = {torch.float16: 5e-3, torch.bfloat16: 4e-2}
-# Single values stray further than their mean does.
+# One value's error may be this many times the mean error.
 _OUTLIER = 10
-# A result that should be zero, such as the mean of normalised values, is all rounding.
+# The absolute tolerance, for a result that should be zero, such as the mean of normalised values.
 _FLOOR = 1e-7
+_MANTISSA_BITS = {"float16": 10, "bfloat16": 7}
 
 
-def rounding_of(dtypes: Iterable[torch.dtype], device: torch.device) -> float:
+def tolerance_of(dtypes: Iterable[torch.dtype], device: torch.device) -> float:
     """Return the tolerance for a model that computes with these dtypes."""
     least = _CPU if device.type == "cpu" else _ACCELERATOR
     return max([least, *(_NARROW.get(dtype, 0) for dtype in dtypes)])
@@ -34,9 +36,9 @@ def to_array(value: Any) -> Array:
 
 
 def agree(
-    ours: Iterable[Any], theirs: Iterable[Any], tolerance: float, slack: Iterable[Any] = ()
+    ours: Iterable[Any], theirs: Iterable[Any], tolerance: float, precision: Precision = None
 ) -> bool:
-    """Compare rows. Each value may also be off by its `slack`, which is an array for each row."""
+    """Compare rows within a mean relative error. `ours` may have been stored with a `precision`."""
     pairs = [(to_array(a), to_array(b)) for a, b in zip(ours, theirs, strict=True)]
     if any(a.shape != b.shape for a, b in pairs):
         return False
@@ -50,7 +52,7 @@ def agree(
     if not np.array_equal(a[~finite], b[~finite], equal_nan=True):
         return False
     wide = np.result_type(a, b, np.float64)
-    allowed = np.concatenate([np.ravel(part) for part in slack] or [np.zeros(a.size)])[finite]
+    allowed = np.concatenate([_rounding(row, precision).ravel() for _, row in pairs])[finite]
     a, b = a[finite].astype(wide), b[finite].astype(wide)
     error, size = np.maximum(abs(a - b) - allowed - _FLOOR, 0), abs(b)
     typical = np.sqrt(np.sum(size**2) / max(size.size, 1))
@@ -58,3 +60,14 @@ def agree(
         error.sum() <= tolerance * size.sum()
         and np.all(error <= _OUTLIER * tolerance * (size + typical))
     )
+
+
+def _rounding(row: Array, precision: Precision) -> Array:
+    """Return the most that storing with a precision moves each value."""
+    if precision is None:
+        return np.zeros(row.shape)
+    size = np.abs(np.nan_to_num(row)).astype(np.float64)
+    if precision == "int8":
+        return np.full(row.shape, size.max(initial=0) / 127)
+    bits = precision.bits if isinstance(precision, KeepBits) else _MANTISSA_BITS[str(precision)]
+    return np.asarray(size / 2 ** (bits + 1))

@@ -1,0 +1,188 @@
+"""Batch invariance: each row is what its sample gives alone, without padding.
+
+A model may ignore a mask, count positions from the padding, or mix the rows of a batch. None of
+that can be read off it. So a few rows of a batch are also run alone, and each column is taken from
+the fastest way to run the batch that agrees with them. The last way is one sample at a time.
+"""
+
+from collections import defaultdict
+from typing import Any, Literal, TypeAlias
+
+from torch import Tensor
+
+from featurestore._base.arguments import listing
+from featurestore._errors import SchemaError
+from featurestore.torch._extract.collate import Group, joined_columns, unpadded_columns
+from featurestore.torch._extract.forward import Pass, Passes
+from featurestore.torch._extract.inputs import Inputs, PaddingKind
+from featurestore.torch._extract.model import trial
+from featurestore.torch._extract.pooling import FeatureColumn, Output
+from featurestore.torch._extract.tolerance import agree
+
+# Each column's rows: one Output that holds them all, or one for each row.
+Outputs: TypeAlias = dict[str, list[Output]]
+# What some rows of a batch give alone, by row and column.
+Expected: TypeAlias = dict[int, dict[str, Output]]
+Way: TypeAlias = Literal["as given", "padded on the right"]
+
+_COLLATED_APART = (
+    "collate_fn gives a sample other values in a batch than by itself: it may pad with no mask or "
+    "lengths, sort the batch, or draw random numbers."
+)
+
+
+class InvariantRunner:
+    """Turns batches into columns. It learns about the model, so use one for a whole run."""
+
+    def __init__(self, passes: Passes) -> None:
+        self.passes, self._forward = passes, passes.forward
+        # Empty until a pass has run.
+        self.columns: dict[str, FeatureColumn] = {}
+        # Why samples that came in a batch had to run one at a time, if any did.
+        self.why_slow: str | None = None
+        self._has_halved = False
+        # For each kind of padding, the most of it that a checked row had.
+        self._checked: dict[PaddingKind, int] = {}
+        # For each kind of padding and way to run a batch, the columns that come out wrong.
+        self._wrong: defaultdict[tuple[PaddingKind, Way], set[str]] = defaultdict(set)
+
+    def __call__(self, groups: list[Group]) -> dict[str, Any]:
+        """Return a batch's features, on the CPU, and then its other columns."""
+        features, others = defaultdict[str, list[Tensor]](list), []
+        for group in groups:
+            outputs, inputs = self._outputs(group.inputs)
+            others.append(unpadded_columns(group.columns, inputs, self._forward.ragged))
+            for name, column in self.columns.items():
+                features[name] += column.finished(outputs.pop(name))
+            self.why_slow = _COLLATED_APART if group.collated_apart else self.why_slow
+        if clashes := [name for name in others[0] if name in features]:
+            raise SchemaError(
+                f"The dataset already gives the column {listing(clashes)}. Store the features "
+                "under another name."
+            )
+        joined = {name: column.joined(features[name]) for name, column in self.columns.items()}
+        return joined | joined_columns(others)
+
+    def _outputs(self, inputs: Inputs) -> tuple[Outputs, Inputs]:
+        """Return each column's rows, and the inputs with all the padding that is known."""
+        done, outputs = None, Outputs()
+        may_make_mask = self.passes.makes_masks and not inputs.paddings
+        if may_make_mask or not self.columns or self._wanted(inputs, "as given", outputs):
+            done = self._run(inputs)
+            inputs = done.inputs
+        expected = self._expected(inputs)
+        if done is not None:
+            self._take(done, inputs, "as given", expected, outputs)
+        movable = inputs.kind.left and len(inputs.paddings) == 1 and inputs.paddings[0].axes
+        if movable and self._wanted(inputs, "padded on the right", outputs):
+            done = self._run(inputs.padded_on_the_right())
+            self._take(done, inputs, "padded on the right", expected, outputs)
+        if missing := [name for name in self.columns if name not in outputs]:
+            for alone in map(self._alone, map(inputs.row, range(inputs.rows))):
+                for name in missing:
+                    outputs.setdefault(name, []).append(alone[name])
+            self.why_slow = _cause(missing, inputs) if inputs.rows > 1 else self.why_slow
+        return outputs, inputs
+
+    def _wanted(self, inputs: Inputs, way: Way, outputs: Outputs) -> list[str]:
+        """Return the columns that are still missing, and that this way has not got wrong."""
+        if inputs.rows == 1 and inputs.kind.pads:
+            return []
+        wrong = self._wrong[inputs.kind, way]
+        return [name for name in self.columns if name not in outputs and name not in wrong]
+
+    def _take(self, done: Pass, inputs: Inputs, way: Way, expected: Expected, to: Outputs) -> None:
+        """Take the columns that a pass got right, and remember those that it got wrong."""
+        for name in self._wanted(inputs, way, to):
+            rows = self.columns[name].unpadded(done.tensors[name], done.inputs)
+            if rows is not None and self._passes_check(name, rows, inputs, expected):
+                to[name] = rows
+            else:
+                self._wrong[inputs.kind, way].add(name)
+
+    def _run(self, inputs: Inputs) -> Pass:
+        done = self.passes(inputs)
+        self.columns = self.columns or {name: self._forward.column(name) for name in done.tensors}
+        if done.tensors.keys() != self.columns.keys():
+            raise SchemaError(
+                f"forward returned {listing(done.tensors)}, and {listing(self.columns)} before. "
+                "Return the same keys for every batch."
+            )
+        for name, tensor in done.tensors.items():
+            self.columns[name].learn_axes(tensor, done.inputs)
+        return done
+
+    def _alone(self, single: Inputs) -> dict[str, Output]:
+        """Return what a batch of one gives without its padding."""
+        failure, runs, pads = None, [], single.kind.pads
+        try:
+            runs.append(self._run(single.stripped()))
+        except Exception as error:
+            # A model with a fixed number of steps runs only with its padding.
+            if not pads:
+                raise
+            failure = error
+        # Samples that come padded give a column of fixed shape, unless it is pooled or ragged.
+        whole = {n for n, column in self.columns.items() if column.steps and not column.by_step}
+        whole = whole if pads and single.prepadded else set()
+        if failure or whole:
+            runs.append(self._run(single))
+        outputs = {}
+        for name, column in self.columns.items():
+            done = runs[-1 if name in whole else 0]
+            if (rows := column.unpadded(tensor := done.tensors[name], done.inputs)) is None:
+                raise SchemaError(
+                    f"Column {name!r} got an output of shape {tuple(tensor.shape)} for a mask of "
+                    f"{done.inputs.paddings[0].steps} steps, and the sample cannot be run without "
+                    "its padding, so the padding cannot be told from the real steps. Cut or pool "
+                    "the output in forward=, or leave the mask out to store every step."
+                ) from failure
+            outputs[name] = rows[0]
+        return outputs
+
+    def _expected(self, inputs: Inputs) -> Expected:
+        """Run a few rows alone, if no batch like this one has been checked."""
+        kind, amounts, expected = inputs.kind, inputs.padding_amounts(), Expected()
+        if inputs.paddings and inputs.paddings[0].steps > 1 and not self._has_halved:
+            # Half a row shows the axes of the steps, even if no row is padded yet.
+            self._has_halved = True
+            with trial(self._forward.model):
+                self._run(inputs.row(amounts.index(min(amounts))).stripped(halved=True))
+        # More padding can show an effect that a little hid in the rounding.
+        if inputs.rows > 1 and (most := max(amounts)) > 2 * self._checked.get(kind, -1):
+            self._checked[kind] = most
+            for row in sorted({0, inputs.rows - 1, amounts.index(most)}):
+                with trial(self._forward.model):
+                    expected[row] = self._alone(inputs.row(row))
+        return expected
+
+    def _passes_check(
+        self, name: str, rows: list[Output], inputs: Inputs, expected: Expected
+    ) -> bool:
+        """Whether a column's rows agree with the single ones, or those prove nothing."""
+        if not expected:
+            return True
+        batched = [rows[0].tensor[at] if len(rows) == 1 else rows[at].tensor[0] for at in expected]
+        singles = [alone[name].tensor[0] for alone in expected.values()]
+        if (agrees := agree(batched, singles, self.passes.tolerance)) or inputs.kind.pads:
+            return agrees
+        # A model that calls `squeeze()` mistakes the axes of a batch of one.
+        reshaped = singles[0].shape != rows[0].tensor.shape[1:]
+        if self.columns[name].squeezes and reshaped and inputs.has_tensors:
+            return True
+        # A random model disagrees with itself under another seed.
+        with trial(self._forward.model, seed=1):
+            again = self._alone(inputs.row(next(iter(expected))))[name].tensor[0]
+            return not agree([again], singles[:1], self.passes.tolerance)
+        return False
+
+
+def _cause(names: list[str], inputs: Inputs) -> str:
+    if inputs.kind.pads:
+        return f"Padding changes what the model gives for {listing(names)}, or cannot be cut off."
+    if not inputs.has_tensors:
+        return f"The model may pad a batch to give {listing(names)}, and shows no mask."
+    return (
+        f"What the model gives for {listing(names)} depends on the other samples of a batch. It "
+        "may take the first axis for time (batch_first=False), or use a batch's statistics."
+    )

@@ -1,0 +1,147 @@
+"""Storing an extraction as further columns of a store.
+
+Columns are added in one commit, which cannot be resumed. So their rows are first written to parts,
+which can.
+"""
+
+import contextlib
+import glob
+import os
+import shutil
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from featurestore._base.arguments import listing
+from featurestore._base.rows import Ragged
+from featurestore._errors import ArgumentError, SchemaError, StoreExistsError
+from featurestore._format.snapshot import Snapshot
+from featurestore._plan.view import View
+from featurestore._read.opening import open_snapshot
+from featurestore._read.rows import read
+from featurestore._sources.base import Batches, SourceBatch, batch_length
+from featurestore._sources.ingest import add_columns
+from featurestore._storage.base import refuse_url
+from featurestore._storage.local import PathLike
+from featurestore._write import alter, resume
+from featurestore.torch._extract.background import Computed
+from featurestore.torch._extract.job import Job, Provenance, provenance_in
+from featurestore.torch._extract.rank_parts import FOR_COLUMNS, Parts, parts_folder
+from featurestore.torch._extract.recheck import Stored, recheck
+from featurestore.torch._extract.tolerance import agree
+
+# The store keeps its own. The first that the dataset has too must show that the rows line up.
+_LABELS = ("id", "y")
+
+
+class NewColumns:
+    # Set by `_is_done`: the store, and those of its columns that this job has added before.
+    _target: Snapshot
+    _added: list[str]
+
+    def __init__(self, job: Job, path: PathLike) -> None:
+        refuse_url(path, 'mode="columns"')
+        self._job, self._path = job, path
+
+    def write(self) -> Snapshot:
+        """Call this on every rank."""
+        job = self._job
+        if all(job.ranks.gather(self._is_done)):
+            return self._target
+        source = Computed(job.samples.rows, job.identity, self._batches, self._provenance)
+        if source.rows is None:
+            return self._merge(source)
+        # Parts fit only the rows that the store had, and only the columns that it lacked.
+        key = resume.fingerprint(repr((job.identity, self._added)), job.options)
+        folder = os.path.join(parts_folder(self._path), f"{_prefix(self._target)}{key:.16}")
+        parts, advice = Parts(job, folder, source), f"Delete {folder} to start again."
+        job.ranks.gather(lambda: recheck(job, parts.stored(), advice, some_columns=True))
+        return parts.write(self._path, self._merge)
+
+    def _is_done(self) -> bool:
+        job, rows = self._job, self._job.samples.rows
+        self._target = target = open_snapshot(self._path)
+        resume.refuse_unfinished_job(target, "adding columns")
+        if rows is not None and len(rows) != target.rows:
+            raise SchemaError(
+                f"{target.location} has {target.rows:,} rows, but the dataset has {len(rows):,} "
+                "samples. Nothing was added. Pass the dataset that the store was made from."
+            )
+        if rows is None and job.samples.num_workers > 1:
+            raise ArgumentError(
+                "Several workers interleave the samples of an IterableDataset, so they would not "
+                f"line up with the rows of {target.location}. Pass num_workers=1."
+            )
+        # Ragged targets equal the store's only without their padding.
+        job.forward.ragged |= {c.name for c in target.columns if c.is_ragged and c.name in _LABELS}
+        records = provenance_in(target).items() if job.fingerprint else ()
+        self._added = [name for name, record in records if record.get("job") == job.fingerprint]
+        self._refuse_taken([*job.forward.layers, *job.forward.kept])
+        if not self._added:
+            return False
+        added = replace(target, columns=tuple(map(target.by_name.__getitem__, self._added)))
+        advice = f"To compute {listing(self._added)} again, first call fst.drop_columns."
+        names = recheck(job, [Stored(added, range(target.rows))], advice, some_columns=True)
+        return not self._to_add(names)
+
+    def _to_add(self, names: Iterable[str]) -> list[str]:
+        features = [*self._job.forward.layers, *self._job.provenance]
+        skipped = [*self._added, *(name for name in _LABELS if name not in features)]
+        return [name for name in names if name not in skipped]
+
+    def _refuse_taken(self, names: Iterable[str]) -> None:
+        if taken := [name for name in self._to_add(names) if name in self._target.by_name]:
+            raise StoreExistsError(
+                f"{self._target.location} already has {listing(taken)}, and not from this model, "
+                "dataset and options. Nothing was added. Choose another name, as in "
+                "layers={'name': ...}, or first call fst.drop_columns."
+            )
+
+    def _batches(self, rows: range | None) -> Batches:
+        start = rows.start if rows else 0
+        with contextlib.closing(self._job.batches(rows)) as batches:
+            for batch in batches:
+                self._refuse_taken(batch)
+                self._check_order(batch, start, start := start + batch_length(batch))
+                yield {name: batch[name] for name in self._to_add(batch)}
+                del batch
+
+    def _check_order(self, batch: SourceBatch, start: int, stop: int) -> None:
+        target = self._target
+        name = next((name for name in _LABELS if name in batch and name in target.by_name), None)
+        if name is None or stop > target.rows:
+            return
+        stored = read(View.of(target).select([name]), np.arange(start, stop), cached=True)[name]
+        labels = stored.tolist() if isinstance(stored, Ragged) else stored
+        if not agree(labels, batch[name], 1e-6, target.by_name[name].precision):
+            raise SchemaError(
+                f"{target.location}: the dataset's {name!r} differs from the store's in the rows "
+                f"{start}:{stop}, and features are added by position. Nothing was added. Put the "
+                f"dataset in the store's order or, if it is, leave {name!r} out of its samples."
+            )
+
+    def _provenance(self) -> Provenance:
+        job = self._job
+        mark = {"job": job.fingerprint} if job.fingerprint else {}
+        names = self._to_add([*job.provenance, *job.forward.kept])
+        return {name: made for name in names if (made := {**job.provenance.get(name, {}), **mark})}
+
+    def _merge(self, source: Computed) -> Snapshot:
+        def when_locked(rows: range | None) -> Batches:
+            if _prefix(open_snapshot(self._path)) != (prefix := _prefix(self._target)):
+                raise StoreExistsError(f"{self._target.location} has just changed. Run this again.")
+            for folder in glob.glob(f"{glob.escape(parts_folder(self._path))}/{FOR_COLUMNS}*"):
+                if not os.path.basename(folder).startswith(prefix):
+                    shutil.rmtree(folder)
+            return source.compute(rows)
+
+        checked, options = replace(source, compute=when_locked), self._job.options
+        snapshot = add_columns(self._path, checked, options, on=None, overwrite=False)
+        return alter.update_attrs(self._path, options) if options.attrs else snapshot
+
+
+def _prefix(target: Snapshot) -> str:
+    """Return a name that stays while columns are added, and changes with the store's rows."""
+    first = next(iter(target.by_name), None)
+    return f"{FOR_COLUMNS}{target.digest(first).hex()[:16] if first else ''}-"
