@@ -18,6 +18,7 @@ from featurestore._format.schema import NUMBER_TYPES
 from featurestore._plan.budget import file_read_bytes
 from featurestore._sources.formats.lazy import MOST_UNEVEN_ROWS, Lazy
 from featurestore._sources.problems import FileProblemError, UnevenError
+from featurestore._write.features import feature_names, row_labels, same_labels
 from featurestore._write.options import WriteOptions
 from featurestore._write.values import UnfitError, as_array, as_ragged, convert, data_type_of
 
@@ -67,6 +68,17 @@ def count_rows(columns: Mapping[str, Any]) -> int:
     return counts.popitem()[1]
 
 
+def check_labels(
+    labels: dict[str, Sequence[str]], columns: Mapping[str, Any], ragged: Container[str], *, stack: bool
+) -> None:
+    """Refuse rows from pandas or xarray that lack the `labels` of earlier ones, and note theirs."""
+    for name, leaf in columns.items():
+        if not isinstance(leaf, Lazy):
+            given = (row_labels if stack else feature_names)(leaf, ragged=name in ragged)
+            if given:
+                same_labels(labels.setdefault(name, given), given)
+
+
 def is_written_as_text(value: Any) -> bool:
     """Whether a Python object is one that no column holds, and that its text spells out."""
     return isinstance(value, _SPELLED_OUT) or any(
@@ -97,10 +109,7 @@ class Batcher:
             yield {name: self._cut(name, leaf, first, stop) for name, leaf in leaves.items()}
 
     def _cut(self, name: str, leaf: Any, start: int, stop: int) -> Rows:
-        if not isinstance(leaf, Lazy):
-            return self.rows(name, leaf[start:stop])
-        rows = leaf.read(start, stop)
-        return self.listed(name, rows) if leaf.lists_may_be_regular else self.rows(name, rows)
+        return self.rows(name, leaf.read(start, stop) if isinstance(leaf, Lazy) else leaf[start:stop])
 
     def listed(self, name: str, rows: Any) -> Rows:
         """Return rows from Arrow, whose lists are of one length unless the column is ragged."""
@@ -247,7 +256,7 @@ class FirstRows:
                 found, first = (None, *values.shape[1:]), (None, *shape)
                 advice = (
                     "Only a row's first axis may vary. If the arrays have a batch axis in front, "
-                    "leave out stack=True"
+                    "pass stack=False"
                 )
             else:
                 found, first = values.shape[1:], shape

@@ -10,7 +10,6 @@ from featurestore._sources import batching
 from featurestore._sources.base import Batches, Source
 from featurestore._sources.problems import FileProblemError, blaming
 from featurestore._sources.records import Selection, place_name
-from featurestore._write.features import feature_names, row_labels, same_labels
 from featurestore._write.options import WriteOptions
 from featurestore._write.values import as_array
 
@@ -100,10 +99,7 @@ class Samples(Source):
             name = f"{'Batch' if self._batched else 'Sample'} {number:,} of the {kind}"
             with blaming(name):
                 columns = self._columns(item)
-                for column, value in columns.items():
-                    labelled = feature_names if self._batched else row_labels
-                    given = labelled(value, ragged=column in options.ragged)
-                    labels[column] = same_labels(labels.get(column, ()), given)
+                batching.check_labels(labels, columns, options.ragged, stack=not self._batched)
                 if self._batched:
                     found = next(batcher.cut(columns, 0, 1 << 62))
                 else:

@@ -16,10 +16,8 @@ from featurestore._errors import ArgumentError
 from featurestore._plan.budget import file_prefetch
 from featurestore._sources import batching, formats
 from featurestore._sources.base import Batches, Source, batch_length
-from featurestore._sources.doubts import Doubts
 from featurestore._sources.fingerprints import import_fingerprint
 from featurestore._sources.metadata import MOST_SURVEYED, Metadata
-from featurestore._sources.partitions import Partitions
 from featurestore._sources.paths import Listing
 from featurestore._sources.problems import FileProblemError, blaming
 from featurestore._sources.reading import File, Reading
@@ -38,17 +36,10 @@ Numbered = Generator[tuple[int, Batch], None, None]
 class Files(Source):
     """`globbed` says that the order comes from the files' names, and not from the user."""
 
-    def __init__(
-        self,
-        listing: Listing,
-        reading: Reading,
-        *,
-        globbed: bool = False,
-        partitions: Partitions | None = None,
-    ) -> None:
+    def __init__(self, listing: Listing, reading: Reading, *, globbed: bool = False) -> None:
         self.listing, self.reading, self.globbed = listing, reading, globbed
-        self._partitions = partitions
         self._counts: dict[int, int] = {}
+        self._labels: dict[str, Sequence[str]] = {}
 
     def as_column(self, name: str) -> Source:
         if self.reading.label:
@@ -57,7 +48,7 @@ class Files(Source):
                 "it to fst.write by itself, not in a dict."
             )
         reading = replace(self.reading, selection=replace(self.reading.selection, only=name))
-        return Files(self.listing, reading, globbed=self.globbed, partitions=self._partitions)
+        return Files(self.listing, reading, globbed=self.globbed)
 
     def fingerprint(self) -> str:
         return import_fingerprint("files", files=self.listing.digest, **self.reading.state())
@@ -75,17 +66,12 @@ class Files(Source):
     def _entry_names(self) -> Iterator[Any]:
         for index in range(len(self.listing.paths)):
             with blaming(self.listing.name(index)):
-                for entries in self.reading.containers(self._file(index)):
+                for entries in self.reading.containers(File.of(self.listing, index)):
                     yield from entries
 
     @cached_property
     def _metadata(self) -> Metadata:
-        return Metadata.of(self.listing, self._file, self.reading)
-
-    def _file(self, index: int) -> File:
-        paths, partitions = self.listing.paths, self._partitions
-        partition = partitions.of(paths[index]) if partitions else None
-        return File(paths[index], self.listing.sizes[index], len(paths) == 1, partition)
+        return Metadata.of(self.listing, self.reading)
 
     def count(self) -> int | None:
         count = len(self.listing.paths)
@@ -97,62 +83,55 @@ class Files(Source):
 
     def counts(self, options: WriteOptions) -> list[int]:
         """Return the rows in each file. Pickles have to be read for this."""
-        count, found = len(self.listing.paths), []
+        self._settle_stack(options)
+        count = len(self.listing.paths)
         with progress_bar("Counting", count, enabled=options.progress, unit="files") as advance:
             for index in range(count):
-                found.append(self._rows_in(index))
+                self._rows_in(index)
                 advance(1)
-        return found
+        return list(map(self._rows_in, range(count)))
 
     def batches(self, start: int, options: WriteOptions) -> Batches:
-        self._metadata.check_axes(options.ragged)
+        self._settle_stack(options)
+        self._metadata.check(options)
         self._metadata.warn()
-        doubts = Doubts(self.listing.name(0), self.reading, options.ragged)
-        with closing(self._fitted(start, options, doubts)) as fitted:
-            batches = prefetch(batching.joined(fitted, batching.read_bytes(options)))
-            with closing(batches):
-                for batch in batches:
-                    doubts.warn(finished=False)
-                    yield batch
-                    del batch
-        doubts.warn(finished=True)
+        with closing(self._fitted(start, options)) as fitted:
+            yield from prefetch(batching.joined(fitted, batching.read_bytes(options)))
+
+    def _settle_stack(self, options: WriteOptions) -> None:
+        if self.reading.holds_clips(self.listing, options.ragged):
+            # Each file then has several records, so `_one_row_each` stays false.
+            self.reading, self._counts = replace(self.reading, stack=True), {}
 
     @cached_property
     def _one_row_each(self) -> bool:
-        paths = self.listing.paths
-        if (
-            self.reading.single
-            or not self.reading.stack
-            or self.reading.concat
-            or self.reading.entries
-        ):
-            return self.reading.single
+        reading, paths = self.reading, self.listing.paths
+        if reading.single or not reading.stack or reading.concat or reading.entries:
+            return reading.single
         # Judged by the first file. Any other that turns out to hold more is refused.
         with blaming(self.listing.name(0)):
             same = len({os.path.splitext(path)[1] for path in paths}) == 1
-            return same and formats.holds_one_record(paths[0])
+            return same and formats.format_of(paths[0]).has_one_record
 
     def _counts_cheaply(self, index: int) -> bool:
         with blaming(self.listing.name(index)):
-            return index in self._counts or formats.counts_cheaply(self.listing.paths[index])
+            return index in self._counts or formats.format_of(self.listing.paths[index]).counts_cheaply
 
     def _rows_in(self, index: int) -> int:
         if self._one_row_each:
             return 1
         if index not in self._counts:
             with blaming(self.listing.name(index)):
-                self._counts[index] = self.reading.count(self._file(index))
+                self._counts[index] = self.reading.count(File.of(self.listing, index))
         return self._counts[index]
 
-    def _fitted(
-        self, start: int, options: WriteOptions, doubts: Doubts
-    ) -> Generator[Batch, None, None]:
+    def _fitted(self, start: int, options: WriteOptions) -> Generator[Batch, None, None]:
         with blaming(self.listing.name(0)):
-            advice = [_MATLAB_VECTORS] * formats.is_matlab(self.listing.paths[0])
-        layout, empty, found = batching.FirstRows(options, advice), None, False
+            is_matlab = formats.format_of(self.listing.paths[0]) in formats.MATLAB
+        layout, empty, has_rows = batching.FirstRows(options, [_MATLAB_VECTORS] * is_matlab), None, False
         # The store took its dtypes from the first rows of all, so a resumed run looks at those.
-        first = self._read(range(len(self.listing.paths)), 0, 1, options, None)
-        with closing(first), closing(self._read_from(start, options, doubts)) as rest:
+        first = self._read(range(len(self.listing.paths)), 0, 1, options)
+        with closing(first), closing(self._read_from(start, options)) as rest:
             for index, batch in first if start else ():
                 if batch_length(batch):
                     layout.fit(batch, self.listing.name(index))
@@ -168,12 +147,12 @@ class Files(Source):
                 with blaming(name):
                     held = [layout.fit(batch, name)]
                 del batch
-                found = True
+                has_rows = True
                 yield held.pop()
-        if empty and not found and not start:
+        if empty and not has_rows and not start:
             yield empty
 
-    def _read_from(self, start: int, options: WriteOptions, doubts: Doubts) -> Numbered:
+    def _read_from(self, start: int, options: WriteOptions) -> Numbered:
         """Small files are read ahead on threads. Large ones are streamed, one at a time."""
         count = len(self.listing.paths)
         first, skip = (start, 0) if self._one_row_each else (0, start)
@@ -187,12 +166,12 @@ class Files(Source):
         def begin(group: range) -> tuple[list[tuple[int, Batch]], Numbered]:
             own_skip = skip if group[0] == first else 0
             if self.listing.sizes[group[0]] > share:
-                return [], self._read(group, own_skip, size, options, doubts)
+                return [], self._read(group, own_skip, size, options)
             # A small file may inflate to any size, so what is past the share is left for later.
-            rest, taken, total = self._read(group, own_skip, share, options, doubts), [], 0
-            while total <= share and (found := next(rest, None)) is not None:
-                taken.append(found)
-                total += batching.nbytes(found[1])
+            rest, taken, total = self._read(group, own_skip, share, options), [], 0
+            while total <= share and (numbered := next(rest, None)) is not None:
+                taken.append(numbered)
+                total += batching.nbytes(numbered[1])
             return taken, rest
 
         tasks = ordered_map(begin, self._groups(first, share), min(threads, ahead), ahead=ahead)
@@ -213,22 +192,20 @@ class Files(Source):
         if first < len(sizes):
             yield range(first, len(sizes))
 
-    def _read(
-        self,
-        group: Sequence[int],
-        skip: int,
-        size: int,
-        options: WriteOptions,
-        doubts: Doubts | None,
-    ) -> Numbered:
+    def _read(self, group: range, skip: int, size: int, options: WriteOptions) -> Numbered:
         batcher = batching.Batcher(options.ragged, self.reading.keep_types)
+        stack = bool(self.reading.stack or self.reading.entries)
         for index in group:
-            records = self.reading.records(self._file(index))
+            records = self.reading.records(File.of(self.listing, index))
             with blaming(self.listing.name(index)), closing(records):
                 for columns, rows in records:
+                    batching.check_labels(self._labels, columns, options.ragged, stack=stack)
+                    if index >= MOST_SURVEYED or self.reading.entries:
+                        self._metadata.compare(columns, self.listing.paths[index], stack=stack)
+                        self._metadata.check(options)
                     if skip and skip >= rows:
                         skip -= rows
-                    elif self.reading.stack or self.reading.entries:
+                    elif stack:
                         held = [batcher.one_row(columns)]
                         # Before the row is handed over, as a resumed run would skip its file.
                         if self._one_row_each and next(records, None) is not None:
@@ -238,8 +215,6 @@ class Files(Source):
                             )
                         yield index, self._labelled(held.pop(), index)
                     else:
-                        if doubts is not None:
-                            doubts.see(columns)
                         for batch in batcher.cut(columns, skip, size):
                             self._refuse_labelled_vector(batch)
                             yield index, self._labelled(batch, index)

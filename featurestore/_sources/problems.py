@@ -55,6 +55,11 @@ class UntrustedError(FileProblemError):
         )
 
 
+class JoblibError(UntrustedError):
+    def __init__(self) -> None:
+        super().__init__("arrays in joblib's own format, which only joblib.load reads")
+
+
 def damaged(detail: str) -> FileProblemError:
     return FileProblemError(f"is cut short or damaged ({detail}). Copy or save it again")
 

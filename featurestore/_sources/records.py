@@ -11,17 +11,19 @@ from featurestore._base.optional import is_instance
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._format.limits import MAX_COLUMNS
 from featurestore._sources.batching import is_written_as_text
-from featurestore._sources.formats.arrow import index_name
-from featurestore._sources.formats.lazy import Field, Held, Lazy, Unreadable
+from featurestore._sources.formats.lazy import Field, Lazy
 from featurestore._sources.formats.netcdf import UNNAMED
 from featurestore._sources.formats.pt import TensorDataset
 from featurestore._sources.problems import FileProblemError, UnevenError
+from featurestore._write.alignment import index_columns
 
 Key: TypeAlias = str | int | Sequence[str | int] | Mapping[str, str | int] | None
 
 # Longer tuples and lists are taken for rows, and not for the parts of a sample.
 _MOST_PARTS = 8
 _SCALARS = (int, float, complex, str, bytes, np.generic)
+# The name of a Series that is a level of a DataFrame's index, and not one of its columns.
+_INDEX = object()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,28 +58,25 @@ class Selection:
 
     def columns(self, record: Any) -> dict[str, Any]:
         if self.keys is None:
-            found = _leaves(record, "")
+            columns = _leaves(record, "")
         else:
-            found = {}
+            columns = {}
             for name, key in self.keys.items():
                 # A single key that names a group stands for the group's own columns.
                 leaves = _leaves(_entry(record, key), name if len(self.keys) > 1 else "")
-                _add(found, {name: leaves.popitem()[1]} if len(leaves) == 1 else leaves)
+                _add(columns, {name: leaves.popitem()[1]} if len(leaves) == 1 else leaves)
         if self.only is not None:
-            if self.only not in found and len(found) > 1:
-                found = {k: v for k, v in found.items() if not (isinstance(v, Lazy) and v.implied)}
-            if len(found) != 1 and self.only not in found:
+            if self.only not in columns and len(columns) > 1:
+                columns = {k: v for k, v in columns.items() if not _is_index(v)}
+            if len(columns) != 1 and self.only not in columns:
                 raise FileProblemError(
-                    f"holds {listing(found)}, but column {self.only!r} needs one array. Choose it "
+                    f"holds {listing(columns)}, but column {self.only!r} needs one array. Choose it "
                     f"with key=, which takes {listing(_parts(record) or ())}"
                 )
-            found = {self.only: found[self.only] if self.only in found else found.popitem()[1]}
-        if not found:
+            columns = {self.only: columns[self.only] if self.only in columns else columns.popitem()[1]}
+        if not columns:
             raise FileProblemError("holds no arrays. Check that it is the right file")
-        for leaf in found.values():
-            if isinstance(leaf, Unreadable):
-                raise leaf.error
-        return found
+        return columns
 
     def entries(self, record: Any) -> tuple[Mapping[Any, Any], "Selection"]:
         """Return the container whose entries are rows, and the selection to make from each.
@@ -109,21 +108,8 @@ class Selection:
             yield columns | {"id": name} if self.only in (None, "id") else columns
 
 
-def index_columns(frame: Any) -> dict[Any, Any]:
-    """Return the levels of pandas' index that are data. Unnamed integers only number rows."""
-    found: dict[Any, Any] = {}
-    taken = set(getattr(frame, "columns", ()))
-    for level, name in enumerate(frame.index.names):
-        values = frame.index.get_level_values(level)
-        if name is None and values.inferred_type not in ("integer", "empty"):
-            found[index_name(taken | found.keys())] = values.to_series()
-        elif name is not None and name not in taken:
-            found[name] = values.to_series()
-    return found
-
-
-class _Index(Held):
-    implied = True
+def _is_index(leaf: Any) -> bool:
+    return getattr(leaf, "name", None) is _INDEX
 
 
 def place_name(place: int) -> str:
@@ -163,23 +149,23 @@ def _leaves(node: Any, name: str) -> dict[str, Any]:
     if (parts := _parts(node)) is None:
         return {name or "x": node}
     _check_count(len(parts), node)
-    found: dict[str, Any] = {}
+    columns: dict[str, Any] = {}
     by_place = not name and not isinstance(node, Mapping)
     for key, part in parts.items():
         own = key_column(key if by_place and isinstance(key, int) else str(key))
         own = "x" if own == UNNAMED else own
         # A Hugging Face output has None for whatever was not asked for.
         if part is not None:
-            _add(found, _leaves(part, f"{name}_{own}" if name else own))
-            _check_count(len(found), node)
-    return found
+            _add(columns, _leaves(part, f"{name}_{own}" if name else own))
+            _check_count(len(columns), node)
+    return columns
 
 
 def _check_count(count: int, node: Any) -> None:
     if count <= MAX_COLUMNS:
         return
     advice = 'If each entry is one row, pass entries="rows" to fst.files'
-    if is_instance(node, "pandas", "DataFrame") or getattr(node, "is_table", False):
+    if is_instance(node, "pandas", "DataFrame"):
         advice = "Make one column of the features, as in fst.table(..., gather={'x': 'f*'})"
     raise UnevenError(
         f"holds {count:,} arrays or more, and a store has at most {MAX_COLUMNS:,} columns. "
@@ -187,19 +173,19 @@ def _check_count(count: int, node: Any) -> None:
     )
 
 
-def _add(found: dict[str, Any], leaves: dict[str, Any]) -> None:
-    if twice := [name for name in leaves if name in found]:
+def _add(columns: dict[str, Any], leaves: dict[str, Any]) -> None:
+    if twice := [name for name in leaves if name in columns]:
         raise FileProblemError(
             f"has two entries that would both be column {twice.pop()!r}. Name them with a dict "
             "for key="
         )
-    found |= leaves
+    columns |= leaves
 
 
 def _parts(node: Any) -> Mapping[Any, Any] | None:
     """Return a container's entries, or None if the node is the values of one column."""
     if isinstance(node, Lazy):
-        return {name: Field(node, name) for name in node.fields} or None
+        return {name: Field(node, name) for name in node.dtype.names or ()} or None
     if isinstance(node, np.ndarray):
         return {name: node[name] for name in node.dtype.names or ()} or None
     if isinstance(node, Mapping):
@@ -207,7 +193,7 @@ def _parts(node: Any) -> Mapping[Any, Any] | None:
     if is_instance(node, "pandas", "DataFrame"):
         if not node.columns.is_unique:
             raise FileProblemError("holds a DataFrame with two columns of one name. Rename one")
-        index = {name: _Index(own.to_numpy()) for name, own in index_columns(node).items()}
+        index = {name: level.rename(_INDEX) for name, level in index_columns(node).items()}
         return dict(node.items()) | index
     if isinstance(node, tuple) and hasattr(node, "_asdict"):
         return dict(node._asdict())
@@ -253,9 +239,7 @@ def _parts_of_sequence(items: Sequence[Any]) -> dict[Any, Any] | None:
         for name, part in parts.items():
             columns[name].append(part)
     # The indices of DataFrames in a list say nothing of the list's own rows.
-    return {
-        name: _Rows(values) for name, values in columns.items() if not isinstance(values[0], _Index)
-    }
+    return {name: _Rows(values) for name, values in columns.items() if not _is_index(values[0])}
 
 
 class _Rows(list[Any]):

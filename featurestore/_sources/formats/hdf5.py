@@ -4,25 +4,20 @@ import contextlib
 import functools
 import math
 import os
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from featurestore._base.optional import require
-from featurestore._sources.formats import limits, netcdf
-from featurestore._sources.formats.lazy import Chunked, Entries, Held, Lazy, Unreadable
-from featurestore._sources.formats.sparse import Sparse
+from featurestore._sources.formats import anndata, limits, netcdf
+from featurestore._sources.formats.lazy import Chunked, Entries, Lazy
 from featurestore._sources.problems import FileProblemError
-
-# HDF5 counts its cache in the file's bytes, and an object takes some twenty times that in memory.
-_OBJECT_CACHE_BYTES = 1 << 18
 
 
 def records(path: str, trust: bool) -> Generator[Any, None, None]:
     with opened(path) as file:
         marked = any(name in file.attrs for name in ("_NCProperties", "_nc3_strict", "Conventions"))
-        _limit_cache(file, 8 * _OBJECT_CACHE_BYTES)
         yield _Group(file["/"], (), is_netcdf=marked or path.lower().endswith((".nc", ".nc4")))
 
 
@@ -39,118 +34,69 @@ def opened(path: str) -> Any:
         raise
 
 
-def _limit_cache(file: Any, size: int) -> None:
-    config = file.id.get_mdc_config()
-    config.set_initial_size = True
-    # HDF5 allows no more than this.
-    config.initial_size = config.min_size = config.max_size = min(size, 128 << 20)
-    file.id.set_mdc_config(config)
-
-
 class _Group(Entries):
-    def __init__(self, group: Any, above: tuple[Any, ...], *, is_netcdf: bool) -> None:
-        if len(above) > limits.MAX_NESTING:
-            raise limits.too_deep()
-        super().__init__(len(group), self._links)
+    def __init__(self, group: Any, above: tuple["_Group", ...], *, is_netcdf: bool) -> None:
+        limits.check_nesting(len(above))
+        if "pandas_type" in group.attrs:
+            raise FileProblemError(
+                f"has a DataFrame at {group.name!r}, in a layout of pandas' own. Pass "
+                "pandas.read_hdf(path) to fst.write"
+            )
+        names = _names(group)
+        if is_netcdf:
+            names = [name for name in names if not _is_axis(group.get(name))]
+        super().__init__(names, self._entry, functools.cache(lambda: _attributes(group)))
         self._group, self._above, self._is_netcdf = group, above, is_netcdf
 
-    def attributes(self) -> Mapping[str, Any]:
-        return _attributes(self._group)
-
-    def __contains__(self, name: object) -> bool:
-        plain = isinstance(name, str) and name not in ("", ".") and "/" not in name
-        return plain and bool(self._group.id.links.exists(str(name).encode()))
-
-    def __getitem__(self, name: str) -> Any:
-        if name not in self:
-            raise KeyError(name)
-        return self._open(name)
-
-    def items(self) -> Any:
-        if not self._is_netcdf:
-            return super().items()
-        found = {name: self._open(name) for name in self if not _is_axis(self._group.get(name))}
-        return found.items()
-
-    def _links(self) -> Iterator[tuple[str, Callable[[], Any]]]:
-        """h5py's own iterator starts from the first link for each next one."""
-        from h5py import h5, h5o
-
-        names, group = bytearray(), self._group.id
-        if len(self) > 1000:
-            heap = h5o.get_info(group).meta_size.obj.heap_size
-            # The group's names are one entry of the cache, which every lookup needs.
-            _limit_cache(self._group.file, _OBJECT_CACHE_BYTES + heap)
-        tracked = group.get_create_plist().get_link_creation_order()
-        group.links.iterate(
-            lambda name: names.extend(name + b"\0"),
-            idx_type=h5.INDEX_CRT_ORDER if tracked else h5.INDEX_NAME,
-        )
-        start = 0
-        while (stop := names.find(0, start)) >= 0:
-            try:
-                name, start = names[start:stop].decode(), stop + 1
-            except UnicodeDecodeError as error:
-                raise FileProblemError(
-                    f"has a name that is not UTF-8, {bytes(error.object)!r:.80}. Rename it"
-                ) from None
-            yield name, functools.partial(self._open, name)
-
-    def _open(self, name: str) -> Any:
+    def _entry(self, name: str) -> Any:
         import h5py
 
         # Not through h5py's Group, which takes longer to open a small dataset than to read it.
         try:
-            found = h5py.h5o.open(self._group.id, name.encode())
+            handle = h5py.h5o.open(self._group.id, name.encode())
         except KeyError:
             _check_linked_file(self._group, name)
-            return Unreadable(FileProblemError(f"has a broken link, {name!r}. Restore it"))
-        if isinstance(found, h5py.h5d.DatasetID):
-            return self._with_genes(name, self._array(h5py.Dataset(found, readonly=True)))
-        if not isinstance(found, h5py.h5g.GroupID):
+            raise FileProblemError(f"has a broken link, {name!r}. Restore it") from None
+        if isinstance(handle, h5py.h5d.DatasetID):
+            entry = self._array(h5py.Dataset(handle, readonly=True))
+        elif isinstance(handle, h5py.h5g.GroupID):
+            node, above = h5py.Group(handle), (*self._above, self)
+            if any(node == group._group for group in above):
+                return None
+            entry = anndata.decoded(node, _Group(node, above, is_netcdf=self._is_netcdf))
+        else:
             return None
-        if (node := h5py.Group(found)) in (*self._above, self._group):
-            return None
-        group = _Group(node, (*self._above, self._group), is_netcdf=self._is_netcdf)
-        return self._with_genes(name, _encoded(node, group)) if len(node.attrs) else group
-
-    def _with_genes(self, name: str, entry: Any) -> Any:
-        """AnnData names the features of `X` in the index of `var`."""
-        if name == "X" and isinstance(entry, Lazy):
-            var = self._group.get("var")
-            index = var.get(var.attrs["_index"]) if var and "_index" in var.attrs else None
-            if hasattr(index, "dtype"):
-                entry.axes = functools.partial(netcdf.labelled_axes, ("obs", "var"), {"var": index})
-        return entry
+        return anndata.with_genes(name, entry, self)
 
     def _array(self, dataset: Any) -> Lazy | None:
         if dataset.shape is None:
             return None
-        try:
-            check_readable(dataset)
-        except FileProblemError as error:
-            return Unreadable(error)
+        check_readable(dataset, whole=not self._is_netcdf)
         if not self._is_netcdf:
-            return _Dataset(dataset, functools.partial(self._attributes_of, dataset))
+            return Chunked(dataset, functools.partial(self._attributes_of, dataset))
         variable = netcdf.variable(dataset.name, dataset, _attributes(dataset))
         variable.axes = functools.partial(_axes, dataset)
         return variable
 
     def _attributes_of(self, dataset: Any) -> Mapping[str, Any]:
         """Return a dataset's attributes, over those of the groups between it and the root."""
-        import h5py
-
-        found: dict[str, Any] = {}
-        for node in (*self._above, self._group, dataset)[1:]:
-            found |= _attributes(node)
-        if names := h5py.check_enum_dtype(dataset.dtype):
-            found.setdefault("names", names)
-        return found
+        groups = (*self._above, self)[1:]
+        return {k: v for group in groups for k, v in group.attributes().items()} | _attributes(dataset)
 
 
-class _Dataset(Chunked):
-    def has_unwritten_values(self) -> bool:
-        return any(map(_has_unwritten_values, _with_sources(self._array, set(), whole=True)))
+def _names(group: Any) -> list[str]:
+    """h5py's own iterator starts from the first link for each next one."""
+    from h5py import h5
+
+    names: list[bytes] = []
+    is_tracked = group.id.get_create_plist().get_link_creation_order()
+    group.id.links.iterate(names.append, idx_type=h5.INDEX_CRT_ORDER if is_tracked else h5.INDEX_NAME)
+    try:
+        return [name.decode() for name in names]
+    except UnicodeDecodeError as error:
+        raise FileProblemError(
+            f"has a name that is not UTF-8, {error.object!r:.80}. Rename it"
+        ) from None
 
 
 def _has_unwritten_values(dataset: Any) -> bool:
@@ -167,14 +113,16 @@ def _has_unwritten_values(dataset: Any) -> bool:
 
 
 def _attributes(node: Any) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for name in netcdf.described(dict.fromkeys(node.attrs)):
+    from h5py import h5a
+
+    attributes: dict[str, Any] = {}
+    for name in netcdf.described(dict.fromkeys(node.attrs)) if h5a.get_num_attrs(node.id) else ():
         try:
-            found[name] = node.attrs[name]
+            attributes[name] = node.attrs[name]
         except (OSError, TypeError) as error:
             # h5py has no type for it. No store can keep this either, so it is reported as dropped.
-            found[name] = error
-    return found
+            attributes[name] = error
+    return attributes
 
 
 def _is_axis(node: Any) -> bool:
@@ -194,26 +142,11 @@ def _axes(dataset: Any) -> Mapping[str, Any]:
     return netcdf.labelled_axes(list(scales), labels)
 
 
-def _encoded(node: Any, group: _Group) -> Any:
-    """Return the column that a group of AnnData stands for, or else the group."""
-    if "pandas_type" in node.attrs:
-        problem = FileProblemError(
-            f"has a DataFrame at {node.name!r}, in a layout of pandas' own. Pass "
-            "pandas.read_hdf(path) to fst.write"
-        )
-        return Entries.of({**group, "DataFrame": Unreadable(problem)}, {})
-    kind = node.attrs.get("encoding-type")
-    if kind in ("csr_matrix", "csc_matrix"):
-        return Sparse(kind[:3], node.attrs["shape"], dict(group.items()))
-    if kind == "categorical":
-        if ((codes := group["codes"].load()) < 0).any():
-            return Unreadable(FileProblemError(f"has gaps in {node.name!r}. Fill them in"))
-        return Held(group["categories"].load()[codes])
-    return group
+def check_readable(dataset: Any, *, whole: bool = False) -> None:
+    """Refuse a dataset that HDF5 would read as zeros with no error, or could not decode.
 
-
-def check_readable(dataset: Any) -> None:
-    """Refuse a dataset that HDF5 would read as zeros with no error, or could not decode."""
+    With `whole`, every value must have been written. netCDF and MATLAB leave some out on purpose.
+    """
     import h5py
 
     layout, size = dataset.id.get_create_plist(), dataset.dtype.itemsize
@@ -233,6 +166,12 @@ def check_readable(dataset: Any) -> None:
         if dataset.chunks:
             stored = dataset.id.get_num_chunks() * math.prod(dataset.chunks) * size
         limits.check_expansion(total, stored, f"values of {dataset.name!r} that were never written")
+    if whole and any(map(_has_unwritten_values, _with_sources(dataset, set(), whole=True))):
+        raise FileProblemError(
+            f"has room for values of {dataset.name!r} that were never written, so the job that "
+            "saved it may not have ended. If the fill value is meant there, pass the dataset "
+            f"itself, as in fst.write(..., {{'x': h5py.File(path)[{dataset.name!r}]}})"
+        )
 
 
 def _check_external_files(dataset: Any) -> None:

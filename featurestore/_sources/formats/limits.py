@@ -11,6 +11,8 @@ MAX_NESTING = 64
 # A file may stand for this many bytes, and `MAX_EXPANSION` more for each that it stores.
 FREE_BYTES = 1 << 30
 MAX_EXPANSION = 1000
+# What each pickled object counts for, towards that limit.
+OBJECT_BYTES = 64
 MAX_LINE_CHARACTERS = 1 << 26
 
 
@@ -35,8 +37,9 @@ def check_expansion(size: int, stored: int, how: str) -> None:
         )
 
 
-def too_deep() -> FileProblemError:
-    return FileProblemError(
-        f"has containers that are nested past the limit of {MAX_NESTING} levels, or that hold "
-        "themselves. Save the arrays in a plain dict or list"
-    )
+def check_nesting(levels: int) -> None:
+    if levels > MAX_NESTING:
+        raise FileProblemError(
+            f"has containers that are nested past the limit of {MAX_NESTING} levels, or that hold "
+            "themselves. Save the arrays in a plain dict or list"
+        )

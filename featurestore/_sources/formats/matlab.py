@@ -4,15 +4,15 @@ Every array of MATLAB has two axes or more. A row or column vector comes out wit
 with none.
 """
 
-import functools
-from collections.abc import Callable, Generator, Iterator
+import io
+from collections.abc import Generator, Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from featurestore._base.rows import Array
 from featurestore._sources.formats import hdf5, limits
-from featurestore._sources.formats.lazy import Chunked, Entries, Held, Lazy, Unreadable
+from featurestore._sources.formats.lazy import Chunked, Entries, Held, Lazy
 from featurestore._sources.formats.sparse import Sparse
 from featurestore._sources.problems import FileProblemError
 
@@ -28,37 +28,34 @@ def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(n for n in shape if n != 1) if len(shape) == 2 else shape
 
 
-def _unreadable(name: str) -> Unreadable:
-    return Unreadable(
-        FileProblemError(
-            f"has {name!r} as an object that only MATLAB reads, such as a string array or a "
-            "table. Save it with cellstr or table2array, or leave it out with key="
-        )
-    )
-
-
-def _simplified(value: Any) -> Any:
+def _simplified(value: Any, name: str) -> Any:
     """Return a variable with its vectors flat, its cells as lists and its structs as dicts."""
     if isinstance(value, dict):
-        return {name: _simplified(field) for name, field in value.items()}
+        return Entries(value, lambda field: _simplified(value[field], f"{name}/{field}"))
+    # SciPy gives objects as subclasses of ndarray, and `_Loader` gives None.
+    if value is None or (isinstance(value, np.ndarray) and type(value) is not np.ndarray):
+        raise FileProblemError(
+            f"has {name!r} as an object that only MATLAB reads, such as a string array or a table. "
+            "Save it with cellstr or table2array, or leave it out with key="
+        )
     if not isinstance(value, np.ndarray):
         return value
-    if value.dtype.names:
-        fields = {name: value[name] for name in value.dtype.names}
-        return _simplified({k: v.item() for k, v in fields.items()} if value.size == 1 else fields)
+    if fields := value.dtype.names:
+        is_one = value.size == 1
+        return _simplified({k: value[k].item() if is_one else value[k] for k in fields}, name)
     if value.dtype.kind == "U":
         # The rows of a matrix of characters are filled out with spaces.
         return np.strings.rstrip(value, " ") if value.size > 1 else str(next(value.flat, ""))
     if value.dtype != object:
         return value.reshape(_squeezed(value.shape))
     if len(_squeezed(value.shape)) > 1:
-        return [_simplified(row[np.newaxis]) for row in value]
+        return [_simplified(row[np.newaxis], name) for row in value]
     cells = list(value.flat)
     numeric = [
         cell for cell in cells if isinstance(cell, np.ndarray) and cell.dtype.kind in "biufc"
     ]
     if len(numeric) < len(cells):
-        return [_simplified(cell) for cell in cells]
+        return [_simplified(cell, name) for cell in cells]
     # An axis goes only if every cell can spare it, so a clip of one frame stays a matrix.
     if all(cell.ndim == 2 for cell in cells):
         spare = tuple(a for a in (0, 1) if all(c.shape[a] == 1 or c.shape == (0, 0) for c in cells))
@@ -68,30 +65,46 @@ def _simplified(value: Any) -> Any:
 
 def records(file: BinaryIO, trust: bool) -> Generator[Any, None, None]:
     """Yield the variables of a file of version 7 or older. Each is held whole once it is chosen."""
-    from scipy import io
+    from scipy.io import loadmat
 
-    def variable(name: str, kind: str) -> Any:
-        if kind not in (*_DTYPES, "char", "cell", "struct", "sparse"):
-            return _unreadable(name)
-        value = io.loadmat(file, variable_names=[name])[name]
+    def variable(name: str) -> Any:
+        kind = kinds[name]
+        value = loadmat(file, variable_names=[name]).get(name)
         # MATLAB stores doubles and bools in the narrowest type that holds them. SciPy's option to
         # undo that drops imaginary parts.
         if kind in ("cell", "struct") and not _has_complex(value, 0):
-            value = io.loadmat(file, variable_names=[name], mat_dtype=True)[name]
+            value = loadmat(file, variable_names=[name], mat_dtype=True)[name]
         elif kind in _DTYPES and value.dtype.kind != "c":
             value = value.astype(_DTYPES[kind], copy=False)
-        return _simplified(value)
+        return _simplified(value, name)
 
-    def scan() -> Iterator[tuple[str, Callable[[], Any]]]:
-        return ((name, functools.partial(variable, name, kind)) for name, kind in kinds.items())
+    kinds = {name: kind for name, _, kind in _variables(file) if not name.startswith("__")}
+    yield Entries(kinds, variable)
 
-    kinds = {name: kind for name, _, kind in io.whosmat(file) if not name.startswith("__")}
-    yield Entries(len(kinds), scan)
+
+def _variables(file: BinaryIO) -> Iterator[tuple[str, Any, str]]:
+    """Yield names, shapes and classes. SciPy fails to list an object, so it gets each alone."""
+    from scipy.io import loadmat, whosmat
+
+    header = file.read(128)
+    if not header.startswith(b"MATLAB "):
+        yield from whosmat(file)
+        return
+    while tag := file.read(8):
+        size = int.from_bytes(tag[4:], "little" if header.endswith(b"IM") else "big")
+        start = file.tell()
+        try:
+            yield from whosmat(io.BytesIO(header + tag + file.read(min(size, 1 << 18))))
+        except TypeError:
+            file.seek(start)
+            *_, (name, value) = loadmat(io.BytesIO(header + tag + file.read(size))).items()
+            # An object's name is in its first field, where SciPy does not look for it.
+            yield value["s0"][0].decode() if name == "None" else name, (), "object"
+        file.seek(start + size)
 
 
 def _has_complex(value: Any, depth: int) -> bool:
-    if depth > limits.MAX_NESTING:
-        raise limits.too_deep()
+    limits.check_nesting(depth)
     if not isinstance(value, np.ndarray) or not value.dtype.hasobject:
         return bool(value.dtype.kind == "c") if hasattr(value, "dtype") else False
     inner = [value[name] for name in value.dtype.names] if value.dtype.names else value.flat
@@ -104,16 +117,12 @@ def hdf5_records(path: str, trust: bool) -> Generator[Any, None, None]:
     def variable(name: str) -> Any:
         node = file[name]
         if _class_of(node) not in _DTYPES or not _is_array(node) or node.size == 1:
-            return _simplified(_Loader(name).value(node, 0))
+            return _simplified(_Loader().value(node, 0), name)
         hdf5.check_readable(node)
         return Chunked(_Reversed(node))
 
-    def scan() -> Iterator[tuple[str, Callable[[], Any]]]:
-        return ((name, functools.partial(variable, name)) for name in names)
-
     with hdf5.opened(path) as file:
-        names = [name for name in file if not name.startswith("#")]
-        yield Entries(len(names), scan)
+        yield Entries((name for name in file if not name.startswith("#")), variable)
 
 
 def _class_of(node: Any) -> str:
@@ -151,12 +160,10 @@ class _Reversed:
 class _Loader:
     """Loads a variable of version 7.3 whole, in the form that SciPy gives to older ones."""
 
-    def __init__(self, name: str) -> None:
-        self._name, self._expanded = name, 0
+    _expanded = 0
 
     def value(self, node: Any, depth: int) -> Any:
-        if depth > limits.MAX_NESTING:
-            raise limits.too_deep()
+        limits.check_nesting(depth)
         # Cells refer to their contents, so one may be named many times. Each visit is slow.
         self._expanded += 1 << 14
         limits.check_expansion(self._expanded, node.file.id.get_filesize(), "repeating cells")
@@ -167,7 +174,7 @@ class _Loader:
             return {name: self.value(field, depth + 1) for name, field in node.items()}
         # The fields of an array of structs are references with no class.
         if kind not in (*_DTYPES, "char", "cell", "canonical empty", ""):
-            return _unreadable(self._name)
+            return None
         if not _is_array(node):
             return np.empty((0, 0), "U1" if kind == "char" else _DTYPES.get(kind, "float64"))
         hdf5.check_readable(node)

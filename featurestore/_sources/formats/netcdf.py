@@ -25,6 +25,7 @@ _ENCODING = (*SCALING, *_GAPS, "_Unsigned", "_Encoding", "dtype", "calendar")
 _STRUCTURE = {
     *("_ARRAY_DIMENSIONS", "coordinates", "_NCProperties", "_nc3_strict", "_Netcdf4Dimid"),
     *("_Netcdf4Coordinates", "CLASS", "NAME", "DIMENSION_LIST", "REFERENCE_LIST"),
+    *("encoding-type", "encoding-version", "column-order"),
 }
 
 
@@ -120,7 +121,7 @@ def classic_records(path: str, trust: bool) -> Generator[Any, None, None]:
         }
         for name, array in arrays.items():
             array.axes = functools.partial(labelled_axes, axes[name], dataset.variables)
-        yield Entries.of(arrays, dataset.attrs)
+        yield Entries(arrays, arrays.__getitem__, dataset.attrs.copy)
 
 
 class _Loading:

@@ -45,7 +45,8 @@ def array_at(span: Span, place: int, trust: bool) -> tuple[Any, int]:
         array = array.load() if hasattr(array, "load") else array
         # np.save wraps a dict, or any other object, in an array of no dimensions.
         return array if array.ndim else array.item(), place + rest.tell()
-    strides = row_major(shape[::-1])[::-1] if fortran else row_major(shape)
+    order = -1 if fortran else 1
+    strides = row_major(shape[::order], dtype.itemsize)[::order]
     return Strided(span, place, dtype, shape, strides), place + math.prod(shape) * dtype.itemsize
 
 

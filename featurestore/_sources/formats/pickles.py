@@ -1,13 +1,19 @@
 """A file of one pickle, or of many that were appended to it, or of what joblib made of one."""
 
+import bz2
+import gzip
 import io
+import lzma
 import pickle
 from collections.abc import Generator
 from typing import Any, BinaryIO
 
 from featurestore._sources.formats import pt, unpickle
 from featurestore._sources.formats.lazy import whole_file
-from featurestore._sources.problems import UntrustedError, damaged
+from featurestore._sources.problems import FileProblemError, JoblibError, UntrustedError
+
+# By a file's first byte. joblib's default is bare zlib, which it opens itself.
+_OPENERS: dict[bytes, Any] = {b"\x1f": gzip.open, b"B": bz2.open, b"\xfd": lzma.open, b"]": lzma.open}
 
 
 class _Trusting(pickle.Unpickler):
@@ -15,60 +21,47 @@ class _Trusting(pickle.Unpickler):
         # torch's own function would put a tensor back on the GPU that saved it.
         if (module, name) == ("torch.storage", "_load_from_bytes"):
             return lambda data: pt.load_with_torch(io.BytesIO(data))
-        if module.startswith("joblib.numpy_pickle"):
-            raise unpickle.JoblibError
-        try:
-            return super().find_class(module, name)
-        except (ImportError, AttributeError) as error:
-            raise pt.missing_class(error) from error
+        return super().find_class(module, name)
 
 
-def load(file: BinaryIO, trust: bool, by_entry: bool = False) -> Any:
-    """With `by_entry`, a dict of many entries stays in the file, and reading it moves the file."""
+def load(file: BinaryIO, trust: bool) -> Any:
     start = file.tell()
-
-    def unpickler() -> unpickle.Unpickler:
-        file.seek(start)
-        return unpickle.Unpickler(file, pt.NAMES)
-
     try:
-        return unpickle.record_or_entries(unpickler) if by_entry else unpickler().load()
-    except UntrustedError:
+        return unpickle.load(file, pt.NAMES)
+    except UntrustedError as error:
         if not trust:
             raise
-    try:
-        file.seek(start)
-        return _Trusting(file, encoding="latin-1").load()
-    except unpickle.JoblibError:
-        file.seek(start)
-        return _load_with_joblib(file)
+        is_joblib = isinstance(error, JoblibError)
+    file.seek(start)
+    with pt.naming_missing_classes():
+        return _load_with_joblib(file) if is_joblib else _Trusting(file, encoding="latin-1").load()
 
 
 def _load_with_joblib(file: BinaryIO) -> Any:
     import joblib
 
-    try:
-        return joblib.load(file)
-    except (ImportError, AttributeError) as error:
-        raise pt.missing_class(error) from error
+    return joblib.load(file)
 
 
-def joblib_records(file: BinaryIO, trust: bool) -> Generator[Any, None, None]:
-    """Yield the one record of a file that joblib compressed."""
-    if not trust:
-        raise unpickle.JoblibError
-    yield _load_with_joblib(file)
-
-
-def records(file: BinaryIO, trust: bool, by_entry: bool = False) -> Generator[Any, None, None]:
-    size, number = whole_file(file).size, 0
-    # Only the size tells the end of the file from a record that stops between two instructions.
+def records(file: BinaryIO, trust: bool) -> Generator[Any, None, None]:
+    size = whole_file(file).size
+    # Only the size tells the end of the file from a record that stops between two opcodes.
     while file.tell() < size:
-        number += 1
-        try:
-            held = [load(file, trust, by_entry)]
-        except (EOFError, pickle.UnpicklingError) as error:
-            raise damaged(f"in record {number:,}: {error}") from error
-        end = file.tell()
-        yield held.pop()
-        file.seek(end)
+        yield load(file, trust)
+
+
+def compressed_records(file: BinaryIO, trust: bool) -> Generator[Any, None, None]:
+    if not trust:
+        raise FileProblemError(
+            "is compressed as a whole. Decompress it first; or, if it is a pickle or from "
+            "joblib.dump, and you trust it to run any code, pass trust=True to fst.files"
+        )
+    opener = _OPENERS.get(file.read(1))
+    file.seek(0)
+    with pt.naming_missing_classes():
+        if opener is None:
+            yield _load_with_joblib(file)
+            return
+        with opener(file) as stream:
+            while stream.peek(1):
+                yield _load_with_joblib(stream)

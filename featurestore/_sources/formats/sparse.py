@@ -20,8 +20,7 @@ def is_npz(arrays: Mapping[str, Any]) -> bool:
 
 
 def from_npz(arrays: Mapping[str, Lazy]) -> Lazy:
-    kind = arrays["format"].load().item()
-    kind = kind.decode() if isinstance(kind, bytes) else kind
+    kind = arrays["format"].load().astype(str).item()
     return Sparse(kind, arrays["shape"].load().tolist(), arrays)
 
 

@@ -5,7 +5,7 @@ import functools
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,8 @@ from featurestore._format.schema import offsets_name
 from featurestore._plan.view import View
 from featurestore._read.opening import open_snapshot
 from featurestore._read.rows import read
-from featurestore._sources.formats import limits, netcdf
-from featurestore._sources.formats.lazy import Chunked, Entries, Lazy, Unreadable
+from featurestore._sources.formats import anndata, limits, netcdf
+from featurestore._sources.formats.lazy import Chunked, Entries, Lazy
 from featurestore._sources.problems import FileProblemError, UntrustedError, damaged
 from featurestore._storage.local import LocalStorage
 from featurestore._write.recover import survey
@@ -38,17 +38,19 @@ def intact_store(path: str) -> View | None:
     return View.of(snapshot)
 
 
-def record(path: str, trust: bool) -> Any:
+def records(path: str, trust: bool) -> Generator[Any, None, None]:
     if (view := intact_store(path)) is not None:
-        columns = {name: _Column(view.select([name])) for name in view.columns}
-        return Entries.of(columns, view.snapshots[0].attrs)
+        attrs = view.snapshots[0].attrs
+        yield Entries(view.columns, lambda name: _Column(view.select([name])), lambda: attrs)
+        return
     import zarr
 
     try:
         if _is_array(path):
-            return _array(zarr.open_array(path, mode="r"), trust)
-        # Consolidated metadata is often older than the arrays that it describes.
-        return _tree(zarr.open_group(path, mode="r", use_consolidated=False), trust)
+            yield _array(zarr.open_array(path, mode="r"), trust)
+        else:
+            # Consolidated metadata is often older than the arrays that it describes.
+            yield _tree(zarr.open_group(path, mode="r", use_consolidated=False), trust)
     except ValueError as error:
         raise FileProblemError(
             f"has metadata that zarr cannot use ({error!s:.300}). If it is not damaged, save it "
@@ -74,18 +76,26 @@ def _tree(group: Any, trust: bool) -> Entries:
     arrays = {name: node for name, node in nodes.items() if isinstance(node, zarr.Array)}
     axes = {name: own for name, array in arrays.items() if (own := _axes(array))}
     safe = {name: own for name, own in arrays.items() if trust or not _has_pickles(own)}
-    tree: dict[str, Any] = {
-        name: _array(node, trust) if name in arrays else _tree(node, trust)
-        for name, node in nodes.items()
-        if not netcdf.labels_an_inner_axis(name, axes)
-    }
-    for name, array in arrays.items():
-        if name in tree and all(axes.get(name, [None])):
-            tree[name].axes = functools.partial(netcdf.labelled_axes, axes[name], safe)
-        ours = array.attrs.get(OURS)
-        if isinstance(ours, dict) and ours.get("kind") == "ragged" and offsets_name(name) in tree:
-            tree[name] = _RaggedArray(tree[name], tree.pop(offsets_name(name)))
-    return Entries.of(tree, _attributes(group))
+    ragged = {name for name in arrays if _is_ragged(arrays[name]) and offsets_name(name) in arrays}
+
+    def open_entry(name: str) -> Any:
+        if name not in arrays:
+            entry = anndata.decoded(nodes[name], _tree(nodes[name], trust))
+        elif name in ragged:
+            entry = _RaggedArray(*(_array(arrays[n], trust) for n in (name, offsets_name(name))))
+        else:
+            entry = _array(arrays[name], trust)
+            if all(axes.get(name, [None])):
+                entry.axes = functools.partial(netcdf.labelled_axes, axes[name], safe)
+        return anndata.with_genes(name, entry, tree)
+
+    inner = {n for n in nodes if netcdf.labels_an_inner_axis(n, axes)} | {*map(offsets_name, ragged)}
+    tree = Entries((n for n in nodes if n not in inner), open_entry, lambda: _attributes(group))
+    return tree
+
+
+def _is_ragged(array: Any) -> bool:
+    return isinstance(ours := array.attrs.get(OURS), dict) and ours.get("kind") == "ragged"
 
 
 def _axes(array: Any) -> tuple[str, ...]:
@@ -96,22 +106,17 @@ def _axes(array: Any) -> tuple[str, ...]:
 def _array(array: Any, trust: bool) -> Lazy:
     # We write every shard, so that plain zarr's fill value can only stand for lost rows.
     if is_marked(array.attrs) and array.shards and (number := _missing_shard(array)) is not None:
-        return Unreadable(
-            FileProblemError(
-                f"is missing shard {number} of {array.path!r}. Restore it; or, if its rows really "
-                "are zeros, pass dict(zarr.open_group(this_path).arrays()) to fst.write"
-            )
+        raise FileProblemError(
+            f"is missing shard {number} of {array.path!r}. Restore it; or, if its rows really "
+            "are zeros, pass dict(zarr.open_group(this_path).arrays()) to fst.write"
         )
     if not trust and _has_pickles(array):
-        return Unreadable(UntrustedError("an array whose chunks are pickles"))
+        raise UntrustedError("an array whose chunks are pickles")
     if (size := limits.array_bytes(array.shape, array.dtype.itemsize)) > limits.FREE_BYTES:
         # A chunk that was never written takes no room, so each file counts for what it can hold.
         files = sum(len(names) for *_, names in os.walk(os.path.join(array.store.root, array.path)))
         stored = (files - 1) * math.prod(array.shards or array.chunks) * array.dtype.itemsize
-        try:
-            limits.check_expansion(size, stored, "chunks that were never written")
-        except FileProblemError as error:
-            return Unreadable(error)
+        limits.check_expansion(size, stored, "chunks that were never written")
     if is_marked(array.attrs) or not _axes(array):
         return Chunked(array, lambda: _attributes(array))
     return netcdf.variable(array.path, array, _attributes(array) | _fill_value(array))

@@ -1,0 +1,96 @@
+"""The limits that a pickle must keep before Python's unpickler runs it.
+
+That unpickler has no place for a check. It allocates whatever a length or a memo index asks for,
+and hashing a key that is a deeply nested tuple crashes it or takes for ever.
+"""
+
+import pickletools
+from typing import BinaryIO
+
+from featurestore._sources.formats import limits
+from featurestore._sources.formats.lazy import whole_file
+from featurestore._sources.problems import FileProblemError, JoblibError, damaged
+
+# The bytes that give an argument's length, by pickletools' code for the kind of argument.
+_PREFIXES = {-2: 1, -3: 4, -4: 4, -5: 8}
+# The number of objects in anything but a tuple or a frozenset, and its levels of those.
+_LEAF = (1, 0)
+
+
+def _describe(opcode: pickletools.OpcodeInfo) -> tuple[str, int, bool, int, int]:
+    """Return its kind, its argument's size, whether it pops to a mark, and its pops and pushes."""
+    kinds = {"PUT": "PUT", "MEMOIZE": "PUT", "GET": "GET", "TUPLE": "TUPLE", "FROZENSET": "TUPLE"}
+    kind = next((kind for part, kind in kinds.items() if part in opcode.name), opcode.name)
+    marked = pickletools.markobject in opcode.stack_before
+    pops = [*opcode.stack_before, pickletools.markobject].index(pickletools.markobject)
+    return kind, opcode.arg.n if opcode.arg else 0, marked, pops, len(opcode.stack_after)
+
+
+_OPCODES = {opcode.code.encode("latin-1"): _describe(opcode) for opcode in pickletools.opcodes}
+
+
+def check_opcodes(file: BinaryIO) -> int:
+    """Follow the next pickle's stack without making its objects, and return where it ends."""
+    read, size, place = file.read, whole_file(file).size, file.tell()
+    stack: list[tuple[int, int]] = []
+    marks: list[int] = []
+    memo: dict[int, tuple[int, int]] = {}
+    frame_end = objects = 0
+    while (code := read(1)) in _OPCODES:
+        kind, width, marked, pops, pushes = _OPCODES[code]
+        start, is_text = place, width == pickletools.UP_TO_NEWLINE
+        if kind == "BINFLOAT":
+            # A run of floats counts as one opcode, which keeps lists of numbers fast.
+            codes = read(9 * 1000)[8::9]
+            pushes += len(codes) - len(codes.lstrip(code))
+            argument, width = b"", 9 * pushes - 1
+            file.seek(place + 1 + width)
+        elif width >= 0:
+            argument = read(width)
+        elif is_text:
+            argument = file.readline() + (file.readline() if kind in ("GLOBAL", "INST") else b"")
+            width = len(argument)
+        else:
+            length = int.from_bytes(read(_PREFIXES[width]), "little")
+            argument, width = read(min(length, 255)), _PREFIXES[width] + length
+            if length > 255:
+                file.seek(min(place + 1 + width, size))
+        place += 1 + width
+        # The unpickler would lose its place at the end of a wrong frame.
+        if place > size or start < frame_end < place:
+            break
+        if kind == "PUT" or kind == "GET":
+            index = int(argument) if is_text else int.from_bytes(argument, "little")
+            if index > max(size, 255):
+                raise FileProblemError(
+                    f"is damaged: it numbers an object {index:,}, and the limit is the pickle's "
+                    f"size, {size:,} bytes. Copy or save it again"
+                )
+            if kind == "PUT":
+                memo[index if width else len(memo)] = stack[-1]
+            else:
+                stack.append(memo[index])
+                objects += stack[-1][0]
+        elif kind == "MARK":
+            marks.append(len(stack))
+        elif kind == "STOP":
+            limits.check_expansion(limits.OBJECT_BYTES * objects, size, "repeating values")
+            return place
+        elif kind == "FRAME":
+            if frame_end > start or (frame_end := place + int.from_bytes(argument, "little")) > size:
+                break
+        elif width > 18 and argument.startswith(b"joblib.numpy_pickle"):
+            # What follows is no pickle, as joblib writes raw arrays between the opcodes.
+            raise JoblibError
+        else:
+            first = (marks.pop() if marked else len(stack)) - pops
+            if first < (marks[-1] if marks else 0):
+                break
+            result = stack[first] if first < len(stack) else _LEAF
+            if kind == "TUPLE":
+                counts, levels = zip(*stack[first:], (1, 0), strict=True)
+                result = sum(counts), max(levels) + 1
+                limits.check_nesting(result[1])
+            stack[first:] = [result] * pushes
+            objects += result[0]
+    raise damaged("a pickle ends too early, or has bytes that are no opcode")
