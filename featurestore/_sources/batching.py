@@ -69,7 +69,11 @@ def count_rows(columns: Mapping[str, Any]) -> int:
 
 
 def check_labels(
-    labels: dict[str, Sequence[str]], columns: Mapping[str, Any], ragged: Container[str], *, stack: bool
+    labels: dict[str, Sequence[str]],
+    columns: Mapping[str, Any],
+    ragged: Container[str],
+    *,
+    stack: bool,
 ) -> None:
     """Refuse rows from pandas or xarray that lack the `labels` of earlier ones, and note theirs."""
     for name, leaf in columns.items():
@@ -109,7 +113,11 @@ class Batcher:
             yield {name: self._cut(name, leaf, first, stop) for name, leaf in leaves.items()}
 
     def _cut(self, name: str, leaf: Any, start: int, stop: int) -> Rows:
-        return self.rows(name, leaf.read(start, stop) if isinstance(leaf, Lazy) else leaf[start:stop])
+        if getattr(leaf, "lists_may_be_regular", False):
+            return self.listed(name, leaf.read(start, stop))
+        return self.rows(
+            name, leaf.read(start, stop) if isinstance(leaf, Lazy) else leaf[start:stop]
+        )
 
     def listed(self, name: str, rows: Any) -> Rows:
         """Return rows from Arrow, whose lists are of one length unless the column is ragged."""

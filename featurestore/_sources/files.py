@@ -115,7 +115,9 @@ class Files(Source):
 
     def _counts_cheaply(self, index: int) -> bool:
         with blaming(self.listing.name(index)):
-            return index in self._counts or formats.format_of(self.listing.paths[index]).counts_cheaply
+            return (
+                index in self._counts or formats.format_of(self.listing.paths[index]).counts_cheaply
+            )
 
     def _rows_in(self, index: int) -> int:
         if self._one_row_each:
@@ -128,7 +130,11 @@ class Files(Source):
     def _fitted(self, start: int, options: WriteOptions) -> Generator[Batch, None, None]:
         with blaming(self.listing.name(0)):
             is_matlab = formats.format_of(self.listing.paths[0]) in formats.MATLAB
-        layout, empty, has_rows = batching.FirstRows(options, [_MATLAB_VECTORS] * is_matlab), None, False
+        layout, empty, has_rows = (
+            batching.FirstRows(options, [_MATLAB_VECTORS] * is_matlab),
+            None,
+            False,
+        )
         # The store took its dtypes from the first rows of all, so a resumed run looks at those.
         first = self._read(range(len(self.listing.paths)), 0, 1, options)
         with closing(first), closing(self._read_from(start, options)) as rest:

@@ -81,7 +81,9 @@ class Metadata:
         if has_groups and reading.selection == Selection():
             groups = {name: self.storable(own) for name, own in _bare_groups(record, "") if own}
             # Many or large ones are data, and would slow every opening of the store.
-            lost = groups if len(json.dumps(groups)) > _MOST_VALUES else groups.keys() & attrs.keys()
+            lost = (
+                groups if len(json.dumps(groups)) > _MOST_VALUES else groups.keys() & attrs.keys()
+            )
             attrs |= {name: own for name, own in groups.items() if own and name not in lost}
             self._dropped.update(lost)
         return attrs | by_column
@@ -126,7 +128,9 @@ class Metadata:
                 rows, *inner = axes
                 by_rows[rows] = inner
                 # xarray would line up two columns by their axes' names.
-                if crossed := [axis for axis in inner if rows in by_rows.get(axis, ()) and not stack]:
+                if crossed := [
+                    axis for axis in inner if rows in by_rows.get(axis, ()) and not stack
+                ]:
                     self._refusals["", name] = (
                         f"{path} has the rows of column {name!r} on the axis {rows!r}, and those of "
                         f"another on {crossed[0]!r}. Transpose one, or leave it out with key=."

@@ -10,11 +10,12 @@ import numpy as np
 
 from featurestore._base.arguments import listing
 from featurestore._base.optional import is_instance
+from featurestore._errors import SchemaError
 from featurestore._sources import formats
 from featurestore._sources.batching import count_rows
 from featurestore._sources.formats.lazy import Field, Lazy
 from featurestore._sources.paths import Listing
-from featurestore._sources.problems import FileProblemError, MismatchError, blaming
+from featurestore._sources.problems import FileProblemError, MismatchError, UnevenError, blaming
 from featurestore._sources.records import Selection
 from featurestore._write.alignment import by_index
 
@@ -167,7 +168,7 @@ class Reading:
             if not all(isinstance(leaf, list) for leaf in columns.values()):
                 raise FileProblemError("does not hold lists of batches. Leave out concat=True")
             for number in range(count_rows(columns)):
-                yield by_index({name: leaf[number] for name, leaf in columns.items()})
+                yield _aligned({name: leaf[number] for name, leaf in columns.items()})
 
     def _selected(self, record: Any) -> dict[str, Any]:
         if self.stack:
@@ -177,7 +178,7 @@ class Reading:
         columns = self.selection.columns(record)
         if self.entries is None and self.selection.keys is None and isinstance(record, Mapping):
             _refuse_samples_as_columns(columns)
-        return by_index(columns)
+        return _aligned(columns)
 
     def _split_head(self, records: Iterator[Any], file: File) -> tuple[int | None, Iterator[Any]]:
         """Return the count at the head of a file, if it has one, and the records after it."""
@@ -217,6 +218,17 @@ class Reading:
                 "a count. If the first is a row like the others, pass counted=False to fst.files"
             )
         return head == count
+
+
+def _aligned(columns: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return by_index(columns)
+    except SchemaError as error:
+        # The first sentence is the cause. The rest is about objects in memory.
+        cause = str(error).partition(". Nothing was written")[0]
+        raise UnevenError(
+            f"has rows that do not line up. {cause}. Save them with one index"
+        ) from None
 
 
 def _refuse_samples_as_columns(columns: Mapping[str, Any]) -> None:

@@ -73,7 +73,9 @@ class Selection:
                     f"holds {listing(columns)}, but column {self.only!r} needs one array. Choose it "
                     f"with key=, which takes {listing(_parts(record) or ())}"
                 )
-            columns = {self.only: columns[self.only] if self.only in columns else columns.popitem()[1]}
+            columns = {
+                self.only: columns[self.only] if self.only in columns else columns.popitem()[1]
+            }
         if not columns:
             raise FileProblemError("holds no arrays. Check that it is the right file")
         return columns

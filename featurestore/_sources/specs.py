@@ -17,7 +17,6 @@ from featurestore._sources.files import Files
 from featurestore._sources.formats import TEXT_SUFFIXES, is_zarr
 from featurestore._sources.formats.text import DEFAULT_ENCODING
 from featurestore._sources.formats.zarr import intact_store
-from featurestore._sources.partitions import Partitions
 from featurestore._sources.paths import Listing, absolute, expand, is_path
 from featurestore._sources.problems import blaming
 from featurestore._sources.reading import Reading
@@ -143,9 +142,7 @@ def files(
                 if is_zarr(found[0]) and (view := intact_store(found[0])) is not None:
                     return Stored(view)
         listing = Listing.of(found)
-        # With label= or stack=True, the user has said what the folders and the files stand for.
-        partitions = None if label or stack else Partitions.find(patterns, found)
-        return Files(listing, reading, globbed=len(patterns) == 1, partitions=partitions)
+        return Files(listing, reading, globbed=len(patterns) == 1)
 
     return SourceSpec(f"fst.files({patterns[0]!r}{', ...' * (len(patterns) > 1)})", source)
 

@@ -1,7 +1,5 @@
 """Values keep their shapes, and stay with their rows and features, whatever library holds them."""
 
-import warnings
-
 import dask.dataframe as dd
 import datasets
 import h5py
@@ -17,6 +15,7 @@ import xarray
 from oracles import assert_holds
 
 import featurestore as fst
+from featurestore._sources import files, metadata
 
 
 def labelled(values, features):
@@ -83,24 +82,36 @@ def test_entries_are_not_paired_across_their_names(path):
     assert_holds(store, {"x": expected["x"], "id": ["b", "a"], "y": [[0], [1]], "z": [[0], [1]]})
 
 
-def test_pandas_objects_whose_indices_are_in_another_order(path):
-    x, y = pd.DataFrame({"a": [1.0, 2.0]}, ["p", "q"]), pd.Series([2, 1], ["q", "p"])
-    with pytest.warns(UserWarning, match="'x' and 'y' have the same index in another order"):
-        fst.write(path, {"x": x, "y": y})
-    with warnings.catch_warnings(action="error"):
-        for aligned in (y.loc[x.index], y.reset_index(drop=True)):
-            fst.write(path, {"x": x, "y": aligned}, mode="w")
-
-
-def test_the_indices_of_pickled_series(path):
-    series = pd.Series([1.5, 2.5], ["a", "b"])
-    series.to_pickle("a.pkl")
+def test_the_index_of_a_pickled_series_is_a_column(path):
+    pd.Series([1.5, 2.5], ["a", "b"]).to_pickle("a.pkl")
     source = fst.files("a.pkl", trust=True)
-    with pytest.warns(UserWarning, match="Series, whose index is not stored.*reset_index"):
-        assert_holds(fst.write(path, source), {"x": [1.5, 2.5]})
-    pd.to_pickle({"x": series, "y": series[::-1]}, "a.pkl")
-    with pytest.warns(UserWarning, match="same index in another order"):
-        fst.write("b.zarr", source)
+    assert_holds(fst.write(path, source), {"x": [1.5, 2.5], "index": ["a", "b"]})
+    assert_holds(fst.write("b.zarr", {"v": source}), {"v": [1.5, 2.5]})
+
+
+def test_pickled_pandas_objects_are_paired_by_label(path):
+    u, v = pd.Series([1, 2, 3], list("abc")), pd.Series([30, 10, 20], list("cab"))
+    source = fst.files("a.pkl", trust=True)
+    pd.to_pickle({"u": u, "t": v.to_frame("v")}, "a.pkl")
+    expected = {"u": [1, 2, 3], "t_v": [10, 20, 30], "t_index": list("abc")}
+    assert_holds(fst.write(path, source), expected)
+    pd.to_pickle({"u": [u], "v": [v]}, "a.pkl")
+    batches = fst.files("a.pkl", trust=True, concat=True)
+    assert_holds(fst.write("b.zarr", batches), {"u": [1, 2, 3], "v": [10, 20, 30]})
+    pd.to_pickle({"u": u, "v": v, "w": np.arange(3)}, "a.pkl")
+    with pytest.raises(fst.SourceError, match=r"a\.pkl has rows that do not line up.*one index"):
+        fst.write("c.zarr", source)
+
+
+def test_pickled_rows_whose_labels_have_moved(path):
+    rows = [pd.Series([1, 2], list(labels)) for labels in ("ab", "ab", "ba")]
+    for number, row in enumerate(rows):
+        row.to_pickle(f"{number}.pkl")
+    pd.to_pickle(rows, "list.pkl")
+    assert len(fst.write("b.zarr", fst.files("[01].pkl", stack=True, trust=True))) == 2
+    for source in (fst.files("?.pkl", stack=True, trust=True), fst.files("list.pkl", trust=True)):
+        with pytest.raises(fst.SourceError, match="same labels in one order"):
+            fst.write(path, source)
 
 
 def test_labels_along_a_ragged_axis_may_be_in_any_order(path):
@@ -109,24 +120,34 @@ def test_labels_along_a_ragged_axis_may_be_in_any_order(path):
     assert fst.write(path, "part?.zarr", ragged="x")["x"].lengths.tolist() == [2, 2, 3]
 
 
-def test_anndata_files_whose_genes_are_in_another_order(path):
-    for name, genes in (("a", ["g1", "g2"]), ("b", ["g1", "g2"]), ("c", ["g2", "g1"])):
-        with h5py.File(f"{name}.h5", "w") as file:
-            file["X"], file["var/gene"] = np.ones((3, 2)), genes
-            file["var"].attrs["_index"] = "gene"
-    assert len(fst.write(path, fst.files("[ab].h5", key="X"))) == 6
-    with pytest.raises(fst.SourceError, match=r"c\.h5 has the axes or labels .*g2.*anndata"):
-        fst.write("b.zarr", fst.files("*.h5", key="X"))
-
-
-@pytest.mark.parametrize("key", ["names", "units"])
-def test_files_whose_values_mean_different_things(key, path):
+@pytest.mark.parametrize(("node", "key"), [("y", "names"), ("y", "units"), ("/", "classes")])
+def test_files_whose_values_mean_different_things(node, key, path):
     for name, meaning in (("a.h5", "m"), ("b.h5", "km")):
         with h5py.File(name, "w") as file:
-            file.create_dataset("y", data=[0, 1]).attrs[key] = meaning
-    with pytest.warns(UserWarning) as caught:
+            file["y"] = [0, 1]
+            file[node].attrs[key] = meaning
+    name = "y" if node == "y" else key
+    with pytest.raises(fst.SourceError, match=rf"{key} 'm' .*'km' in .*b\.h5.*attrs=.'{name}'"):
         fst.write(path, "*.h5")
-    assert any(f"'y' has the {key} 'm' in" in str(own.message) for own in caught)
+    assert not path.exists()
+    with pytest.warns(UserWarning, match="not stored"):
+        assert fst.write(path, "*.h5", attrs={name: "m"}).attrs == {name: "m"}
+
+
+@pytest.mark.parametrize("where", ["files", "late files", "fields", "entries"])
+@pytest.mark.filterwarnings("ignore:The attributes 'cat', 'dog'", "ignore:The attributes 'names'")
+def test_enums_that_number_their_classes_differently(where, path, monkeypatch):
+    if where == "late files":
+        for module in (files, metadata):
+            monkeypatch.setattr(module, "MOST_SURVEYED", 1)
+    for name, codes in (("a", {"cat": 0, "dog": 1}), ("b", {"dog": 0, "cat": 1})):
+        dtype = h5py.enum_dtype(codes, "i1")
+        with h5py.File("a.h5" if where == "entries" else f"{name}.h5", "a") as file:
+            labels = np.zeros(2, [("y", dtype)] if where == "fields" else dtype)
+            file[name if where == "entries" else "y"] = labels
+    with pytest.raises(fst.SourceError, match="would not mean the same"):
+        fst.write(path, fst.files("*.h5", entries="rows" if where == "entries" else "columns"))
+    assert not path.exists()
 
 
 def test_columns_of_arrow_and_polars_in_a_dict(path, x):
@@ -179,48 +200,6 @@ def test_refusals_that_name_their_cause(path):
         fst.write("b.zarr", "*.npy")
 
 
-ROWS = {
-    "Series": lambda frame: frame.iloc[0],
-    "DataFrame": lambda frame: frame,
-    "Polars": pl.from_pandas,
-    "DataArray": lambda frame: labelled(frame, list(frame.columns)),
-}
-
-
-@pytest.mark.parametrize("kind", ROWS)
-def test_rows_whose_own_labels_have_moved(kind, rng, path):
-    frames = [pd.DataFrame(rng.random((2, 3)), columns=list(own)) for own in ("abc", "abc", "cab")]
-    rows = list(map(ROWS[kind], frames))
-    expected = {"x": np.array(list(map(np.asarray, rows)))}
-    with warnings.catch_warnings(action="error"):
-        fst.write(path, {"x": rows[:2]})
-    for data, shuffle in (
-        ({"x": rows}, False),
-        (({"x": [row]} for row in rows), False),
-        (({"x": [row]} for row in rows), True),
-    ):
-        with pytest.warns(UserWarning, match="'a', 'b', 'c', in another order"):
-            store = fst.write(path, data, mode="w", shuffle=shuffle)
-        assert sorted(store["x"][:].tolist()) == sorted(expected["x"].tolist())
-
-
-def test_labels_that_have_moved_since_a_table_or_after_an_empty_row(path):
-    frame = pd.DataFrame({"a": [1.0], "b": [2.0]})
-    fst.write(path, {"x": frame})
-    with pytest.warns(UserWarning, match="in another order"):
-        fst.write(path, {"x": [frame[["b", "a"]].iloc[0]]}, mode="a")
-    with pytest.warns(UserWarning, match="in another order"):
-        fst.write("b.zarr", {"x": [[], frame, frame[["b", "a"]]]}, ragged="x")
-
-
-@pytest.mark.filterwarnings("error::UserWarning")
-def test_labels_along_a_row_that_name_no_features(path):
-    values = np.arange(4.0).reshape(2, 2)
-    for first, second in (([0, 1], [1, 0]), (["cat", "dog"], ["dog", "cow"])):
-        rows = [pd.Series(values[0], first), pd.Series(values[1], second)]
-        assert_holds(fst.write(path, {"x": rows}, mode="w"), {"x": values})
-
-
 def test_only_the_labels_along_a_ragged_axis_may_move(path):
     def save(name, steps, features):
         labels = {"step": list(steps), "f": list(features)}
@@ -244,8 +223,9 @@ def test_a_file_whose_own_column_has_a_ragged_ones_name(clips, x, path):
 def test_variables_whose_rows_lie_on_each_others_axes(suffix, path):
     square = np.array([[1.0, 2], [3, 4]])
     SAVERS[suffix](xarray.Dataset({"u": (("t", "f"), square), "v": (("f", "t"), square.T)}), "a")
-    with pytest.warns(UserWarning, match="Transpose one"):
+    with pytest.raises(fst.SourceError, match=r"Transpose one.*key="):
         fst.write(path, "a")
+    assert_holds(fst.write(path, fst.files("a", key="u")), {"x": square})
 
 
 def test_a_partition_chosen_for_one_column(path):

@@ -11,13 +11,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import xarray
 import zarr
 from oracles import assert_holds
 
 import featurestore as fst
-
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 def save_h5(name, column="z", unit="logit", **attributes):
@@ -71,19 +68,16 @@ def test_the_metadata_of_parquet_files(read, path):
     assert fst.write(path, read("0.parquet")).attrs == {"model": "m", "y": names}
     assert fst.write("z.zarr", {"z": read("0.parquet")}).attrs == {"z": {"model": "m"} | names}
     save_labels("1.parquet", ["dog", "cat"], model="m")
-    with (
-        pytest.warns(UserWarning, match="'names' .* not stored"),
-        pytest.warns(UserWarning, match=r"'y' has the names \['cat', 'dog'\].*\['dog', 'cat'\]"),
-    ):
-        assert fst.write("both.zarr", read("*.parquet")).attrs == {"model": "m"}
+    with pytest.raises(fst.SourceError, match=r"names \['cat', 'dog'\].*\['dog', 'cat'\]"):
+        fst.write("both.zarr", read("*.parquet"))
 
 
 def test_stores_side_by_side(path):
     for name in "ab":
         fst.write(name, {name: [1]}, attrs={"model": name})
     assert fst.write(path, {"z": "a"}).attrs == {"z": {"model": "a"}}
-    with pytest.warns(UserWarning, match="disagree on the attribute 'model'"):
-        fst.write("c", {"a": "a", "b": "b"})
+    with pytest.warns(UserWarning, match="'model'"):
+        assert "model" not in fst.write("c", {"a": "a", "b": "b"}).attrs
 
 
 def test_attributes_of_a_pickled_frame_and_of_fields(path):
@@ -100,21 +94,14 @@ def test_attributes_of_a_pickled_frame_and_of_fields(path):
 def test_hdf5_that_a_job_did_not_fill(chunks, written, path):
     with h5py.File("a.h5", "w") as file:
         file.create_dataset("x", (5,), "f4", chunks=chunks)[:written] = 1
-    with pytest.warns(UserWarning, match=r"'x' was never written to .*a\.h5"):
-        assert fst.write(path, "a.h5")["x"][:].sum() == written
+    for source in ("a.h5", fst.files("a.h5", entries="rows")):
+        with pytest.raises(fst.SourceError, match=r"a\.h5 .*'/x' that were never written.*h5py"):
+            fst.write(path, source)
+    with h5py.File("a.h5") as file:
+        assert fst.write(path, {"x": file["/x"]})["x"][:].sum() == written
     with h5py.File("a.h5", "a") as file:
         file["x"][:] = 0
     fst.write("full.zarr", "a.h5")
-
-
-def test_labels_beside_the_columns_are_not_dropped_in_silence(path):
-    frames = (pd.DataFrame({"a": [n]}, pd.Index([name], name="id")) for n, name in enumerate("uv"))
-    with pytest.warns(UserWarning, match=r"index \('id'\) is not stored"):
-        assert_holds(fst.write(path, frames), {"a": [0, 1]})
-    dataset = xarray.Dataset({"x": ("n", [0.5, 1.5])}, {"n": [7, 8]})
-    with pytest.warns(UserWarning, match=r"coordinates \('n'\)"):
-        fst.write("x.zarr", dataset)
-    assert_holds(fst.write("n.zarr", dict(dataset.variables)), {"x": [0.5, 1.5], "n": [7, 8]})
 
 
 def test_a_delta_table_is_more_than_its_files(path):
@@ -123,19 +110,6 @@ def test_a_delta_table_is_more_than_its_files(path):
     for source in ("delta", fst.table("delta")):
         with pytest.raises(fst.SourceError, match="Delta table"):
             fst.write(path, source)
-
-
-def test_rows_that_r_saved_with_their_names(path):
-    words = '"a","b"\n"r1","u","v"\n"r2","w","z"\n'
-    Path("t.csv").write_text(words)
-    with pytest.raises(fst.SourceError, match="give the first column a name"):
-        fst.write(path, "t.csv")
-    assert fst.write("titled.zarr", fst.table("t.csv", header=True)).columns == ("r1", "u", "v")
-    Path("t.tsv").write_text(numbers := "a\tb\nr1\t1\t2\nr2\t3\t4\n")
-    with pytest.raises(fst.SourceError, match=r"write\.table"):
-        fst.write(path, "t.tsv")
-    Path("t.tsv").write_text("\t" + numbers)
-    assert_holds(fst.write(path, "t.tsv"), {"index": ["r1", "r2"], "a": [1, 3], "b": [2, 4]})
 
 
 def test_sound_files_that_cannot_be_read_are_not_called_damaged(path):
@@ -155,33 +129,6 @@ def test_names_of_files_beside_their_labels(path):
     np.save("a.npy", np.zeros((2, 3)))
     with pytest.raises(fst.SchemaError, match=r"'features': fst\.files\(names\)"):
         fst.write(path, {"features": ["a.npy"], "y": np.arange(2)})
-
-
-def test_a_label_with_a_no_break_space(path):
-    Path("t.csv").write_text("y;n\nsea lion;1\xa0200,5\nsea\xa0lion;3,5\n", "utf-8")
-    expected = {"y": ["sea lion", "sea\xa0lion"], "n": [1200.5, 3.5]}
-    with pytest.warns(UserWarning, match=r"no-break space .* line 3.*text=\['y'\]"):
-        assert_holds(fst.write(path, "t.csv"), expected)
-    assert_holds(fst.write("meant.zarr", fst.table("t.csv", text="y")), expected)
-
-
-@pytest.mark.parametrize("wanted", ["f*", ["f1", "f2", "f10"]])
-def test_features_in_an_unexpected_order(wanted, path):
-    Path("t.csv").write_text("f1,f10,f2\n1,10,2\n")
-    with pytest.warns(UserWarning, match="order in which the table has them: 'f1', 'f10', 'f2'"):
-        assert_holds(fst.write(path, fst.table("t.csv", gather={"x": wanted})), {"x": [[1, 10, 2]]})
-    fst.write("meant.zarr", fst.table("t.csv", gather={"x": ["f1", "f10", "f2"]}))
-
-
-def test_a_first_line_that_is_no_header_is_explained(path):
-    Path("t.csv").write_text("0.5,#DIV/0!,2\n1.5,2.5,3\n")
-    with pytest.raises(fst.SourceError, match="correct '#DIV/0!'"):
-        fst.write(path, "t.csv")
-    Path("t.csv").write_text("ant,0.5,2\nbee,1.5,3\n")
-    with pytest.raises(fst.SourceError, match="header=False"):
-        fst.write(path, "t.csv")
-    expected = {"x": [[0.5, 2], [1.5, 3]], "word": ["ant", "bee"]}
-    assert_holds(fst.write(path, fst.table("t.csv", header=False)), expected)
 
 
 @pytest.mark.parametrize("name", ["a.h5", "a.zarr"])
@@ -219,7 +166,7 @@ def test_what_the_source_of_a_virtual_dataset_lacks(path):
 
     with h5py.File("part.h5", "w") as file:
         file.create_dataset("x", (4, 2), "f8", chunks=(2, 2))[:2] = 1
-    with pytest.warns(UserWarning, match="never written"):
+    with pytest.raises(fst.SourceError, match="never written"):
         fst.write(path, virtual("b.h5", virtual("a.h5", "part.h5")))
 
     layout = h5py.VirtualLayout((2, 2), "f8")
@@ -232,7 +179,7 @@ def test_what_the_source_of_a_virtual_dataset_lacks(path):
     with h5py.File("part.h5", "w") as file:
         file.create_dataset("x", data=np.ones((4, 2)), external=[("x.raw", 0, 64)])
     assert_holds(fst.write(path, "b.h5", mode="w"), {"x": np.ones((4, 2))})
-    with pytest.warns(UserWarning, match="never written"):
+    with pytest.raises(fst.SourceError, match="never written"):
         fst.write(path, virtual("c.h5", "part.h5", rows=5), mode="w")
     os.truncate("x.raw", 24)
     with pytest.raises(fst.SourceError, match=r"x\.raw, which is cut short"):

@@ -265,22 +265,44 @@ def test_labels_that_several_runs_appended(path):
 
 
 @pytest.mark.parametrize("count", [3, 10])
-def test_frames_that_become_rows_are_warned_of(count, path, clips):
-    dump("a.pkl", count, *clips[:count])
-    with pytest.warns(UserWarning, match=r"all have length 4.*stack=True") as caught:
-        fst.write(path, "a.pkl", ragged="x")
-    assert [warning.filename for warning in caught] == [__file__]
-    dump("b.pkl", *(clip.T for clip in clips[2:]))
-    with warnings.catch_warnings(action="error"):
-        fst.write(path, "b.pkl", ragged="x", mode="w")
+def test_counted_clips_are_rows_of_a_ragged_column(count, path, clips):
+    clips = clips[:count]
+    dump("a0.pkl", count, *clips)
+    assert_holds(fst.write(path, "a0.pkl", ragged="x"), {"x": clips})
+    dump("a1.pkl", 2, *clips[:2])
+    dump("y0.pkl", np.arange(count))
+    dump("y1.pkl", np.arange(2))
+    store = fst.write("b.zarr", {"x": "a?.pkl", "y": "y?.pkl"}, ragged="x")
+    assert_holds(store, {"x": clips + clips[:2], "y": [*range(count), 0, 1]})
+
+
+def test_arrays_that_could_be_clips_or_batches(path, clips):
+    def write(source):
+        return fst.write(path, source, ragged="x", mode="w")
+
+    frames = list(np.concatenate(clips))
+    dump("a.pkl", *clips)
+    for number, clip in enumerate(clips):
+        np.save(f"{number}.npy", clip)
+    for name in ("a.pkl", "*.npy"):
+        with pytest.raises(fst.SourceError, match=r"3 rows of length 4.*stack=True.*stack=False"):
+            write(name)
+        assert_holds(write(fst.files(name, stack=True)), {"x": clips})
+        assert_holds(write(fst.files(name, stack=False)), {"x": frames})
+    # A count of rows settles it, as do rows whose lengths vary.
+    dump("b.pkl", len(frames), *clips)
+    assert_holds(write("b.pkl"), {"x": frames})
+    dump("c.pkl", 8, *(clip.T for clip in clips[2:]))
+    assert_holds(write("c.pkl"), {"x": [row for clip in clips[2:] for row in clip.T]})
 
 
 def test_lists_of_file_names_point_to_files(path, x, y):
     save_parts("tensor_{}.pt", x, [10])
     save_parts("target_{}.pt", y, [10])
     names = {"x": ["tensor_0.pt", "tensor_1.pt"], "y": ["target_0.pt", "target_1.pt"]}
-    with pytest.warns(UserWarning, match=r"only the names are stored.*fst\.files"):
-        assert_holds(fst.write(path, names), names)
+    with pytest.raises(fst.SchemaError, match=r"fst\.files"):
+        fst.write(path, names)
+    assert_holds(fst.write(path, fst.table(pd.DataFrame(names))), names)
     for columns in ({"x": list(map(Path, names["x"]))}, {"x": [Path("no.pt")]}, names | {"y": y}):
         with pytest.raises(fst.SchemaError, match=r"fst\.files\((names|paths)\)"):
             fst.write("b.zarr", columns)

@@ -6,18 +6,14 @@ import glob
 import io
 import os
 import pickle
-import pickletools
-import random
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import h5py
 import numpy as np
 import pandas as pd
 import pytest
-import safetensors.numpy
 import scipy.sparse
 import torch
 import zarr
@@ -28,9 +24,7 @@ from PIL import Image
 
 import featurestore as fst
 from featurestore._sources import paths
-from featurestore._sources.formats import limits, skim, text, unpickle
-from featurestore._sources.resolve import resolve
-from featurestore._write.options import WriteOptions
+from featurestore._sources.formats import unpickle
 
 pytest.importorskip("resource")
 
@@ -46,6 +40,10 @@ def save_bombs():
     Path("key.pkl").write_bytes(b"\x80\x02})" + b"\x85" * 10**6 + b"K\x01s.")
     Path("small.pkl").write_bytes(b"\x80\x02})" + b"\x85" * 1000 + b"K\x01s.")
     Path("doubled.pkl").write_bytes(b"\x80\x02})" + b"q\x00h\x00\x86" * 60 + b"K\x01s.")
+    Path("dup.pkl").write_bytes(b"\x80\x02})" + b"2\x86" * 60 + b"K\x01s.")
+    Path("built.pkl").write_bytes(b"\x80\x02})" + b"\x85Nb" * 10**6 + b"K\x01s.")
+    Path("deep.pkl").write_bytes(b"\x80\x02" + b"]" * 10**5 + b"a" * (10**5 - 1) + b".")
+    torch.save([torch.zeros(10**5)] * 10**5, "tensors.pt")
     Path("memo.pkl").write_bytes(b"\x80\x02]r" + (10**8).to_bytes(4, "little") + b".")
     Path("lists.pkl").write_bytes(pickle.dumps(repeated(list)))
     tuples = pickle.dumps(repeated(tuple), 2)[2:-1]
@@ -101,13 +99,6 @@ def test_repeats_within_the_limits_are_imported(path):
     assert len(fst.write(path, "a.pt")) == 5000
 
 
-def test_a_line_with_no_end(monkeypatch, path):
-    monkeypatch.setattr(text, "MAX_LINE_CHARACTERS", 100)
-    Path("t.csv").write_text("a,b\n" + "1" * 200)
-    with pytest.raises(fst.SourceError, match="limit of 100 characters"):
-        fst.write(path, "t.csv")
-
-
 PLAIN = st.recursive(
     st.none()
     | st.booleans()
@@ -124,113 +115,21 @@ PLAIN = st.recursive(
 def test_our_unpickler_gives_what_pickle_does(value, protocol):
     value = [value, value, [n / 7 for n in range(1500)], {(1, "a"): frozenset([2])}]
     file = io.BytesIO(pickle.dumps(value, protocol) + b"G")
-    assert unpickle.Unpickler(file, unpickle.NAMES).load() == value
+    assert unpickle.load(file, unpickle.NAMES) == value
     assert file.read() == b"G"
 
 
-@settings(max_examples=100)
-@given(PLAIN, st.integers(2, 5), st.integers(0, 20))
-def test_a_skim_finds_the_instructions_that_pickletools_does(value, protocol, repeats):
-    late = [str(n) for n in range(300 * (repeats == 20))]
-    data = pickle.dumps([value, late, late[-1:], *[[]] * repeats], protocol)
-    gets = [number for code, number, _ in pickletools.genops(data) if "GET" in code.name]
-    file = io.BytesIO(data + b"j\xff\xff\0\0.")
-    assert skim.referenced(file) == {*range(256), *gets}
-    if skim.take_if_harmless(file) is None:
-        assert file.tell() == 0
-    else:
-        assert (file.tell(), len(gets) <= 14) == (len(data), True)
-        file.seek(0)
-        assert unpickle.Unpickler(file, unpickle.NAMES).load() == pickle.loads(data)
-
-
-@pytest.mark.parametrize("zipped", [True, False])
-def test_a_sample_in_a_pt_file_is_not_unpickled_in_python(zipped, path, x, monkeypatch):
-    sample = {"x": torch.tensor(x), "y": torch.tensor(3), "name": "h.j"}
-    torch.save(sample, "a.pt", _use_new_zipfile_serialization=zipped)
-    monkeypatch.delattr(unpickle.Unpickler, "_interpret")
-    assert_holds(
-        fst.write(path, fst.files("a.pt", stack=True)), {"x": x[None], "y": [3], "name": ["h.j"]}
+def test_a_pickle_from_python_2(path):
+    """Protocol 0 has an array's bytes as a quoted string."""
+    Path("a.pkl").write_bytes(
+        b"cnumpy.core.multiarray\n_reconstruct\np0\n(cnumpy\nndarray\np1\n(I0\ntp2\nS'b'\np3\ntp4\n"
+        b"Rp5\n(I1\n(I2\ntp6\ncnumpy\ndtype\np7\n(S'u1'\np8\nI0\nI1\ntp9\nRp10\n(I3\nS'|'\np11\n"
+        b"NNNI-1\nI-1\nI0\ntp12\nbI00\nS'\\xff\\x01'\np13\ntp14\nb."
     )
+    assert_holds(fst.write(path, "a.pkl"), {"x": [255, 1]})
 
 
 X = np.arange(24, dtype=np.float32).reshape(6, 4)
-
-
-def save_pickle(name, protocol):
-    record = {"x": X, "t": torch.tensor(X), "y": [0.5] * 6, "s": np.array(list("abcdef"), object)}
-    Path(name).write_bytes(pickle.dumps(6, protocol) + pickle.dumps(record, protocol))
-
-
-def save_unchecked_pt(name):
-    """With no checksums, so that damage reaches the unpickler."""
-    torch.serialization.set_crc32_options(False)
-    try:
-        torch.save({"x": torch.tensor(X).T.contiguous().T, "y": list(range(6))}, name)
-    finally:
-        torch.serialization.set_crc32_options(True)
-
-
-FUZZED = {
-    "a.npy": lambda name: np.save(name, np.asfortranarray(X)),
-    "a.npz": lambda name: np.savez_compressed(name, x=X, y=np.arange(6)),
-    "sparse.npz": lambda name: scipy.sparse.save_npz(name, scipy.sparse.csr_array(X), False),
-    "a.pt": save_unchecked_pt,
-    "old.pt": lambda name: torch.save(torch.tensor(X), name, _use_new_zipfile_serialization=False),
-    "0.pkl": lambda name: save_pickle(name, 0),
-    "5.pkl": lambda name: save_pickle(name, 5),
-    "a.safetensors": lambda name: safetensors.numpy.save_file({"x": X, "y": X[:, 0].copy()}, name),
-    "a.csv": lambda name: Path(name).write_text('id,f0,f1,s\n007,0.5,1,"a,\nb"\n8,-2e3,4,c\n' * 2),
-    "a.vec": lambda name: Path(name).write_text("3 2\nant 0.5 -1.25\n# 1e3 nan\nb c 2 3\n"),
-    "a.txt": lambda name: np.savetxt(name, X, "%g", header="note"),
-}
-EXTREMES = [
-    b"\0",
-    b"\xff",
-    b"\x7f",
-    b"\xff" * 4,
-    b"\0" * 4,
-    b"9" * 19,
-    b"-",
-    b'"',
-    b"\n",
-    b",",
-    b" ",
-]
-
-
-def mutated(data, chance):
-    data = bytearray(data)
-    for _ in range(chance.choice([1, 1, 1, 2, 5])):
-        at, other = chance.randrange(len(data)), chance.randrange(len(data))
-        new = chance.choice([chance.randbytes(1), chance.choice(EXTREMES), data[other:][:16], b""])
-        data[at : at + chance.choice([len(new), len(new), len(new), 0, 1])] = new
-    return data
-
-
-@pytest.mark.parametrize("name", FUZZED)
-def test_damage_gives_rows_or_an_error_that_names_the_file(name, monkeypatch):
-    """Set FEATURESTORE_FUZZ to a larger number of files for a longer run."""
-    monkeypatch.setattr(limits, "FREE_BYTES", 1 << 20)
-    FUZZED[name](name)
-    data, chance = Path(name).read_bytes(), random.Random(name)
-    options, refused = WriteOptions.check({"progress": False}), 0
-    for _ in range(int(os.environ.get("FEATURESTORE_FUZZ", "150"))):
-        Path(name).write_bytes(mutated(data, chance))
-        gather = name == "a.csv" and chance.random() < 0.5
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                source = resolve(fst.table(name, gather={"x": "f*"}) if gather else name)
-                batches = list(source.batches(0, options))
-        except fst.SourceError as error:
-            refused += 1
-            assert name in str(error)
-            # Our parsers of text know every way in which it can be wrong.
-            assert "Error: " not in str(error) or not name.endswith((".csv", ".vec", ".txt"))
-        else:
-            assert all(len({len(rows) for rows in batch.values()}) == 1 for batch in batches)
-            assert sum(len(rows) for batch in batches for rows in batch.values()) < 1 << 20
-    assert refused
 
 
 # Imports each file with fewer and fewer descriptors to spare.

@@ -1,11 +1,14 @@
 """HDF5, netCDF, MATLAB, sparse matrices and joblib, and files with an entry for each row."""
 
+import gzip
 import pickle
-import tracemalloc
+import struct
 import warnings
 import zipfile
+import zlib
 from pathlib import Path
 
+import anndata
 import h5py
 import hdf5storage
 import joblib
@@ -21,8 +24,6 @@ import zarr
 from oracles import assert_holds, assert_same
 
 import featurestore as fst
-from featurestore._sources.formats import archive, lazy, pt, unpickle
-from featurestore._sources.formats import safetensors as our_safetensors
 from featurestore._sources.resolve import resolve
 from featurestore._write.options import WriteOptions
 
@@ -56,13 +57,9 @@ def test_an_entry_for_each_row(name, path, x, clips, monkeypatch):
     SAVERS[name](name, dict(zip(ids, x[:, 0].copy(), strict=True)))
     source = fst.files(name, entries="rows")
     assert_holds(fst.write(path, source), {"x": x[:, 0], "id": ids})
-    with pytest.warns(UserWarning, match='40 arrays .* entries="rows"'):
-        assert len(rows_of(name)) == 40
-    # As for a file whose index is too large to hold.
-    monkeypatch.setattr(lazy, "MAX_COLUMNS", 4)
-    monkeypatch.setattr(unpickle, "MAX_COLUMNS", 4)
-    monkeypatch.setattr(archive, "_MOST_HELD", 4)
-    monkeypatch.setattr(our_safetensors, "_STEP_BYTES", 7)
+    with pytest.raises(fst.SourceError, match=r'40 arrays .* entries="rows".*entries="columns"'):
+        rows_of(name)
+    assert list(rows_of(fst.files(name, entries="columns"))) == ids
     assert rows_of(source, 33)["id"].tolist() == ids[33:]
     assert_same(rows_of({"z": source})["z"], x[:, 0])
 
@@ -84,11 +81,9 @@ def test_entries_in_a_group_or_with_several_arrays(x):
 
 
 @pytest.mark.parametrize("protocol", [2, 4])
-def test_a_large_dict_of_tensors_is_not_held(protocol, monkeypatch):
-    monkeypatch.setattr(pt, "MAX_COLUMNS", 100)
-    monkeypatch.setattr(unpickle, "MAX_COLUMNS", 100)
+def test_a_large_dict_of_tensors(protocol):
     x = torch.arange(2500.0 * 4).reshape(2500, 4)
-    # Long names, for a pickle that is streamed; views; and a late object that is used again.
+    # Views, and a late object that is used again.
     entries = {f"{n:0500}": row if n % 2 else row.clone() for n, row in enumerate(x)}
     entries["again"] = entries[f"{1200:0500}"]
     torch.save(entries, "a.pt", pickle_protocol=protocol)
@@ -99,37 +94,11 @@ def test_a_large_dict_of_tensors_is_not_held(protocol, monkeypatch):
     assert_same(rows_of(fst.files("b.pt", key=f"0/{7:0500}"))["x"], x[7])
 
 
-@pytest.mark.parametrize("protocol", [2, 4, 5])
-def test_large_dicts_in_a_file_of_pickles_are_not_held(protocol, rng, monkeypatch):
-    monkeypatch.setattr(unpickle, "MAX_COLUMNS", 10)
-    # The pickler in Python hands over entries in batches of a size that can be set.
-    monkeypatch.setattr(pickle._Pickler, "_BATCHSIZE", 10)
-    x = rng.integers(0, 100, (400, 1 << 15), np.uint8)
-    entries = {f"P{n}": row for n, row in enumerate(x)}
-    entries["again"] = entries["P300"]
-    with open("a.pkl", "wb") as file:
-        for record in (entries, {"last": x[0]}):
-            pickle._dump(record, file, protocol)
-    expected = iter([*entries.items(), ("last", x[0])])
-    source = resolve(fst.files("a.pkl", entries="rows"))
-    tracemalloc.start()
-    try:
-        for batch in source.batches(0, WriteOptions.check({"memory": "1MB"})):
-            for found in zip(batch["id"], batch["x"], strict=True):
-                np.testing.assert_equal(found, next(expected))
-        assert tracemalloc.get_traced_memory()[1] < x.nbytes / 2
-    finally:
-        tracemalloc.stop()
-    assert next(expected, None) is None
-
-
 def test_more_entries_than_a_store_has_columns(monkeypatch):
     names = [f"{'long' * 60}{number}" for number in range(4200)]
     # Offsets and sizes as in an archive of over 4 GB.
     monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 100)
     np.savez("a.npz", **dict(zip(names, np.arange(4200), strict=True)))
-    with zipfile.ZipFile("a.npz") as file:
-        assert Path("a.npz").stat().st_size - file.start_dir > archive._STEP_BYTES
     with pytest.raises(fst.SchemaError, match=r'4,096 columns.*entries="rows"'):
         rows_of("a.npz")
     found = rows_of(fst.files("a.npz", entries="rows"), 4190)
@@ -152,10 +121,10 @@ def test_hdf5_attributes_are_kept_or_reported(path, x, y):
     with h5py.File("a.h5", "a") as file:
         file.attrs.update(link=file["x"].ref, bad=np.nan)
         file["x"].attrs["scale_factor"] = 2
-    with pytest.warns(UserWarning) as caught:
-        assert_same(fst.write("c.zarr", "a.h5")["x"][:], x)
-    assert "'bad', 'link'" in str(caught[0].message)
-    assert "scale_factor" in str(caught[1].message)
+    with pytest.raises(fst.SourceError, match=r"scale_factor.*attrs=\{'x'"):
+        fst.write("c.zarr", "a.h5")
+    with pytest.warns(UserWarning, match="'bad', 'link'"):
+        assert_same(fst.write("c.zarr", "a.h5", attrs={"x": {"scale_factor": 2}})["x"][:], x)
 
 
 def test_hdf5_whose_values_are_in_a_file_that_is_cut_short(x):
@@ -178,17 +147,34 @@ def test_hdf5_whose_values_are_in_a_file_that_is_cut_short(x):
             rows_of("b.h5")
 
 
-def test_hdf5_of_anndata_pandas_and_unknown_filters(x):
-    matrix = scipy.sparse.csr_array(np.maximum(x[:3, 0], 0))
-    arrays = {f"X/{name}": getattr(matrix, name) for name in ("data", "indices", "indptr")}
-    save_h5("a.h5", arrays | {"y/codes": [1, 0, 1], "y/categories": ["cat", "dog"]})
-    with h5py.File("a.h5", "a") as file:
-        file["X"].attrs.update({"encoding-type": "csr_matrix", "shape": matrix.shape})
-        file["y"].attrs["encoding-type"] = "categorical"
-    found = rows_of("a.h5")
-    assert_same(found["X"], matrix.toarray())
-    assert found["y"].tolist() == ["dog", "cat", "dog"]
-    with h5py.File("a.h5", "a") as file:
+@pytest.mark.filterwarnings("ignore:Writing zarr v2", "ignore:Consolidated metadata")
+@pytest.mark.parametrize("suffix", ["h5ad", "zarr"])
+@pytest.mark.parametrize("layout", [np.asarray, scipy.sparse.csr_matrix, scipy.sparse.csc_matrix])
+def test_anndata(suffix, layout, path, x, y):
+    def save(name, genes):
+        labels = {"y": pd.Categorical(names), "n": pd.array(y, "Int64")}
+        labels["gaps"] = pd.Categorical([None, *names[1:]])
+        data = anndata.AnnData(layout(dense), pd.DataFrame(labels, ids), pd.DataFrame(index=genes))
+        data.obsm["pca"] = x[:, 1]
+        (data.write_zarr if suffix == "zarr" else data.write_h5ad)(f"{name}.{suffix}")
+
+    dense, names, ids = np.maximum(x[:, 0], 0), [f"type {n}" for n in y], list(map(str, range(40)))
+    # anndata 0.12 cannot write the text of pandas 3.
+    with pd.option_context("future.infer_string", False):
+        for name, genes in (("a", "pqrst"), ("b", "pqrst"), ("c", "qprst")):
+            save(name, list(genes))
+    key = {"x": "X", "y": "obs/y", "n": "obs/n", "id": "obs/_index", "pca": "obsm/pca"}
+    expected = {"x": dense, "y": names, "n": y, "id": ids, "pca": x[:, 1]}
+    assert_holds(fst.write(path, fst.files(f"a.{suffix}", key=key), memory="16KB"), expected)
+    assert_same(rows_of(fst.files(f"[ab].{suffix}", key="X"), 47)["x"], dense[7:])
+    with pytest.raises(fst.SourceError, match=r"has the axes or labels 'q', 'p'.*anndata"):
+        rows_of(fst.files(f"?.{suffix}", key="X"))
+    with pytest.raises(fst.SourceError, match="has gaps in '/obs/gaps'"):
+        rows_of(fst.files(f"a.{suffix}", key="obs/gaps"))
+
+
+def test_hdf5_of_pandas_and_unknown_filters():
+    with h5py.File("a.h5", "w") as file:
         file.create_group("frame").attrs["pandas_type"] = "frame"
         file.create_dataset("z", (3,), "f4", compression=32999, allow_unknown_filter=True)
     for key, message in (("frame", "pandas.read_hdf"), ("z", "filter 32999.*hdf5plugin")):
@@ -293,6 +279,37 @@ def test_matlab_4_and_sparse_matrices(x):
     assert_same(rows_of(fst.files("b.mat", key="s"))["x"], dense)
     with pytest.raises(fst.SourceError, match="table2array"):
         rows_of("b.mat")
+
+
+def mat_element(kind, *parts):
+    data = b"".join(parts)
+    return struct.pack("<II", kind, len(data)) + data + bytes(-len(data) % 8)
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+def test_a_matlab_object_beside_an_array(compressed, x):
+    def flags(matlab_class):
+        return mat_element(6, struct.pack("<II", matlab_class, 0))
+
+    # A string array, as MATLAB saves one: its name, its class, and a number that refers to it.
+    shape = mat_element(5, struct.pack("<ii", 1, 1))
+    number = mat_element(14, flags(13), shape, mat_element(1), mat_element(6, bytes(4)))
+    texts = (mat_element(1, text) for text in (b"names", b"MCOS", b"string"))
+    opaque = mat_element(14, flags(17), *texts, number)
+    if compressed:
+        opaque = struct.pack("<II", 15, len(packed := zlib.compress(opaque))) + packed
+    scipy.io.savemat("a.mat", {"x": x}, do_compression=compressed)
+    data = Path("a.mat").read_bytes()
+    Path("a.mat").write_bytes(data[:128] + opaque + data[128:] + opaque)
+    assert_same(rows_of(fst.files("a.mat", key="x"))["x"], x)
+    for key in (None, "names"):
+        with pytest.raises(fst.SourceError, match=r"'names' as an object.*key="):
+            rows_of(fst.files("a.mat", key=key))
+
+
+def test_appended_pickles_that_were_compressed(x):
+    Path("a.pkl.gz").write_bytes(gzip.compress(pickle.dumps(x[:7]) + pickle.dumps(x[7:])))
+    assert_same(rows_of(fst.files("a.pkl.gz", trust=True))["x"], x)
 
 
 @pytest.mark.parametrize("compress", [0, 3, "gzip", "bz2", "xz", "lzma"])

@@ -17,6 +17,7 @@ import featurestore as fst
 from featurestore._base.checksums import crc32c
 from featurestore._format import limits
 from featurestore._format.codecs import checksum
+from featurestore._format.schema import offsets_name
 from featurestore._read.chunks import cache
 
 pytestmark = pytest.mark.usefixtures("small_shards")
@@ -51,9 +52,9 @@ def mutated(data, chance):
 
 
 def exercise(path, *, truth=None):
-    """Use a store in each way. With `truth`, whatever can be read must equal it."""
+    """Use a store in each way, and return the columns that were read. They must equal `truth`."""
     cache.reset()
-    ours = contextlib.suppress(fst.FeatureStoreError)
+    ours, readable = contextlib.suppress(fst.FeatureStoreError), set()
     with ours:
         store = fst.open(path)
         repr(store)
@@ -61,20 +62,33 @@ def exercise(path, *, truth=None):
             store.verify()
         for name in store.columns:
             with ours:
-                found = contents(store.select(name).take(slice(7)))
-                assert truth is None or found == {name: truth[name]}
+                column = contents(store.select(name).take(slice(7)))
+                assert truth is None or column == {name: truth[name]}
+                readable.add(name)
             with ours:
                 store[name][-1]
+    return readable
+
+
+def spared_by(file, path):
+    """Return the columns that damage to an array's file must leave readable."""
+    array = file.relative_to(path).parts[0]
+    return {name for name in TRUTH if array not in (name, offsets_name(name))}
 
 
 def test_mutated_bytes_give_the_right_rows_or_our_error(path):
-    chance = random.Random(0)
+    chance, refused = random.Random(0), 0
     files = sorted(file for file in path.rglob("*") if file.is_file())
     for _ in range(TRIALS):
         file = chance.choice([*files, *[path / "zarr.json"] * 6])
         file.write_bytes(mutated(original := file.read_bytes(), chance))
-        exercise(path, truth=TRUTH)
+        readable = exercise(path, truth=TRUTH)
+        if file != path / "zarr.json":
+            assert readable >= spared_by(file, path)
+        refused += readable != set(TRUTH)
         file.write_bytes(original)
+    assert refused > TRIALS / 2
+    assert exercise(path, truth=TRUTH) == set(TRUTH)
 
 
 def places(node):
@@ -109,6 +123,7 @@ def test_odd_values_under_a_right_checksum_give_only_our_errors(path):
     chance, text = random.Random(0), (path / "zarr.json").read_text()
     write_root(path, json.loads(text))
     assert contents(fst.open(path)) == TRUTH
+    harmless = 0
     for trial in range(3 * TRIALS):
         root = json.loads(text)
         found = list(places(root))
@@ -121,7 +136,10 @@ def test_odd_values_under_a_right_checksum_give_only_our_errors(path):
             if chance.random() < 0.2:
                 del node[key]
         write_root(path, root)
-        exercise(path)
+        harmless += exercise(path) == set(TRUTH)
+    # Sizes that are only reported, attributes and the like say nothing of the rows.
+    print("HARMLESS", harmless / (3 * TRIALS))
+    assert 0.05 < harmless / (3 * TRIALS) < 0.5
 
 
 def checked_parts(data, chunks):
@@ -154,8 +172,9 @@ def test_mutated_shards_under_right_checksums_give_only_our_errors(path):
             data[listed : listed + 4] = data[stop : stop + 4]
             data[last : last + 4] = checksum(bytes(data[first:last]))
         file.write_bytes(data)
-        exercise(path)
+        assert exercise(path) >= spared_by(file, path)
         file.write_bytes(original)
+    assert exercise(path, truth=TRUTH) == set(TRUTH)
 
 
 def claim(path, *, rows=7, width=32, chunk_rows=4, shard_rows=8, stored_bytes=2**62):

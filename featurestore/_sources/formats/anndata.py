@@ -22,7 +22,9 @@ def decoded(node: Any, group: Entries) -> Entries | Lazy:
     dict(group)
     values = require("anndata.io", f"Decoding {node.name!r}").read_elem(node)
     if values.isna().any():
-        raise FileProblemError(f"has gaps in {node.name!r}. Fill them in, or leave it out with key=")
+        raise FileProblemError(
+            f"has gaps in {node.name!r}. Fill them in, or leave it out with key="
+        )
     return Held(as_array(values.tolist()))
 
 

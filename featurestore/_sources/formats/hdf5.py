@@ -81,7 +81,9 @@ class _Group(Entries):
     def _attributes_of(self, dataset: Any) -> Mapping[str, Any]:
         """Return a dataset's attributes, over those of the groups between it and the root."""
         groups = (*self._above, self)[1:]
-        return {k: v for group in groups for k, v in group.attributes().items()} | _attributes(dataset)
+        return {k: v for group in groups for k, v in group.attributes().items()} | _attributes(
+            dataset
+        )
 
 
 def _names(group: Any) -> list[str]:
@@ -90,7 +92,9 @@ def _names(group: Any) -> list[str]:
 
     names: list[bytes] = []
     is_tracked = group.id.get_create_plist().get_link_creation_order()
-    group.id.links.iterate(names.append, idx_type=h5.INDEX_CRT_ORDER if is_tracked else h5.INDEX_NAME)
+    group.id.links.iterate(
+        names.append, idx_type=h5.INDEX_CRT_ORDER if is_tracked else h5.INDEX_NAME
+    )
     try:
         return [name.decode() for name in names]
     except UnicodeDecodeError as error:

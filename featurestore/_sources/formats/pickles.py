@@ -13,7 +13,12 @@ from featurestore._sources.formats.lazy import whole_file
 from featurestore._sources.problems import FileProblemError, JoblibError, UntrustedError
 
 # By a file's first byte. joblib's default is bare zlib, which it opens itself.
-_OPENERS: dict[bytes, Any] = {b"\x1f": gzip.open, b"B": bz2.open, b"\xfd": lzma.open, b"]": lzma.open}
+_OPENERS: dict[bytes, Any] = {
+    b"\x1f": gzip.open,
+    b"B": bz2.open,
+    b"\xfd": lzma.open,
+    b"]": lzma.open,
+}
 
 
 class _Trusting(pickle.Unpickler):

@@ -89,7 +89,9 @@ def _tree(group: Any, trust: bool) -> Entries:
                 entry.axes = functools.partial(netcdf.labelled_axes, axes[name], safe)
         return anndata.with_genes(name, entry, tree)
 
-    inner = {n for n in nodes if netcdf.labels_an_inner_axis(n, axes)} | {*map(offsets_name, ragged)}
+    inner = {n for n in nodes if netcdf.labels_an_inner_axis(n, axes)} | {
+        *map(offsets_name, ragged)
+    }
     tree = Entries((n for n in nodes if n not in inner), open_entry, lambda: _attributes(group))
     return tree
 

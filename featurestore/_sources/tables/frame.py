@@ -10,8 +10,8 @@ from featurestore._sources.arrays import Arrays
 from featurestore._sources.base import Batches
 from featurestore._sources.batching import is_written_as_text
 from featurestore._sources.problems import blaming, too_long_for_gaps
-from featurestore._sources.records import index_columns
 from featurestore._sources.tables.base import Table, TableOptions
+from featurestore._write.alignment import index_columns
 from featurestore._write.options import WriteOptions
 from featurestore._write.values import as_array
 
