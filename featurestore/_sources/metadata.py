@@ -110,7 +110,7 @@ class Metadata:
         self.attrs = agreed
 
     def compare(self, columns: Mapping[str, Any], path: str, *, stack: bool) -> None:
-        """Note whatever keeps a record's arrays from being joined to the earlier ones as they are."""
+        """Note whatever keeps a record's arrays from being joined to the earlier ones."""
         by_rows: dict[str, list[str]] = {}
         for name, leaf in columns.items():
             if not isinstance(leaf, Lazy):
@@ -128,12 +128,11 @@ class Metadata:
                 rows, *inner = axes
                 by_rows[rows] = inner
                 # xarray would line up two columns by their axes' names.
-                if crossed := [
-                    axis for axis in inner if rows in by_rows.get(axis, ()) and not stack
-                ]:
+                if not stack and any(rows in by_rows.get(axis, ()) for axis in {*inner} - {rows}):
                     self._refusals["", name] = (
-                        f"{path} has the rows of column {name!r} on the axis {rows!r}, and those of "
-                        f"another on {crossed[0]!r}. Transpose one, or leave it out with key=."
+                        f"{path} has the axes {listing(axes)} in column {name!r}, and another "
+                        "column has them in another order, but rows lie on the first. Transpose "
+                        "one, or leave it out with key=."
                     )
 
     def _compare_meanings(self, name: str, attributes: Mapping[str, Any], path: str) -> None:
@@ -142,9 +141,9 @@ class Metadata:
             if (first := self._first.setdefault((name, key), value)) != value:
                 self._refusals.setdefault(
                     ("attrs", name),
-                    f"{name!r} has the {key} {first!r:.80} at first, and {value!r:.80} in {path}, so "
-                    f"equal values would not mean the same. Save them all with the same {key}; or, "
-                    f"if they do mean the same, say what with attrs={{{name!r}: ...}}.",
+                    f"{name!r} has the {key} {first!r:.80} at first, and {value!r:.80} in {path}, "
+                    f"so equal values would not mean the same. Save them all with the same {key}; "
+                    f"or, if they do mean the same, say what with attrs={{{name!r}: ...}}.",
                 )
 
     def _compare_axes(

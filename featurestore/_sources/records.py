@@ -70,12 +70,10 @@ class Selection:
                 columns = {k: v for k, v in columns.items() if not _is_index(v)}
             if len(columns) != 1 and self.only not in columns:
                 raise FileProblemError(
-                    f"holds {listing(columns)}, but column {self.only!r} needs one array. Choose it "
-                    f"with key=, which takes {listing(_parts(record) or ())}"
+                    f"holds {listing(columns)}, but column {self.only!r} needs one array. Choose "
+                    f"it with key=, which takes {listing(_parts(record) or ())}"
                 )
-            columns = {
-                self.only: columns[self.only] if self.only in columns else columns.popitem()[1]
-            }
+            columns = {self.only: columns.get(self.only, next(iter(columns.values())))}
         if not columns:
             raise FileProblemError("holds no arrays. Check that it is the right file")
         return columns

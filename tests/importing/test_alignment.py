@@ -17,6 +17,9 @@ from oracles import assert_holds
 import featurestore as fst
 from featurestore._sources import files, metadata
 
+# xarray saves labels in a data type that zarr warns of.
+pytestmark = pytest.mark.filterwarnings("ignore:The data type .FixedLengthUTF32")
+
 
 def labelled(values, features):
     return xarray.DataArray(np.array(values, float), {"f": features}, ("n", "f"))

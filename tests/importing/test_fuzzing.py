@@ -98,5 +98,4 @@ def test_damage_gives_rows_or_an_error_that_names_the_file(name, monkeypatch):
         if name in CHECKSUMMED:
             np.testing.assert_equal(columns, original)
     # Some mutations fall on dates, padding or unchecked values, and those files must be read.
-    print("HARMLESS", name, harmless / TRIALS)
-    assert 0.02 <= harmless / TRIALS <= 0.7
+    assert 0.04 <= harmless / TRIALS <= 0.5

@@ -148,6 +148,7 @@ def test_hdf5_whose_values_are_in_a_file_that_is_cut_short(x):
 
 
 @pytest.mark.filterwarnings("ignore:Writing zarr v2", "ignore:Consolidated metadata")
+@pytest.mark.filterwarnings("ignore:The 'future.infer_string' option")
 @pytest.mark.parametrize("suffix", ["h5ad", "zarr"])
 @pytest.mark.parametrize("layout", [np.asarray, scipy.sparse.csr_matrix, scipy.sparse.csc_matrix])
 def test_anndata(suffix, layout, path, x, y):

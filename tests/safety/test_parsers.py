@@ -138,7 +138,6 @@ def test_odd_values_under_a_right_checksum_give_only_our_errors(path):
         write_root(path, root)
         harmless += exercise(path) == set(TRUTH)
     # Sizes that are only reported, attributes and the like say nothing of the rows.
-    print("HARMLESS", harmless / (3 * TRIALS))
     assert 0.05 < harmless / (3 * TRIALS) < 0.5
 
 

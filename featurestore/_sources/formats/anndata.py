@@ -11,7 +11,7 @@ from featurestore._write.values import as_array
 
 
 def decoded(node: Any, group: Entries) -> Entries | Lazy:
-    """Return the column that a group of h5py or zarr encodes, or else the `group` of its entries."""
+    """Return the column that a group of h5py or zarr encodes, or else its entries."""
     kind = str(node.attrs.get("encoding-type"))
     if kind in ("csr_matrix", "csc_matrix"):
         # anndata would hand unchecked indices to SciPy, and a damaged one crashes it.

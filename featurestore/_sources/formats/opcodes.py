@@ -77,10 +77,8 @@ def check_opcodes(file: BinaryIO) -> int:
             limits.check_expansion(limits.OBJECT_BYTES * objects, size, "repeating values")
             return place
         elif kind == "FRAME":
-            if (
-                frame_end > start
-                or (frame_end := place + int.from_bytes(argument, "little")) > size
-            ):
+            earlier_end, frame_end = frame_end, place + int.from_bytes(argument, "little")
+            if earlier_end > start or frame_end > size:
                 break
         elif width > 18 and argument.startswith(b"joblib.numpy_pickle"):
             # What follows is no pickle, as joblib writes raw arrays between the opcodes.
