@@ -112,7 +112,7 @@ def _public(options: Mapping[str, Any]) -> dict[str, Any]:
         if name in _PUBLIC_GROUPS and isinstance(value, Mapping):
             public[name] = _public(value)
         elif name in _PUBLIC_OPTIONS and isinstance(value, str | int | None):
-            public[name] = shown_url(value) if isinstance(value, str) else value
+            public[name] = shown_url(value).rpartition("@")[2] if isinstance(value, str) else value
     return public
 
 

@@ -109,6 +109,7 @@ def test_ragged_inputs_are_padded(path):
     assert learn.predict(np.ones((9, 2)))[0] == "yes"
 
 
+@pytest.mark.filterwarnings("ignore:Your generator is empty")
 def test_no_validation_set_and_no_target(path, rng):
     store = fst.write(path, {"x": rng.normal(size=(9, 2)), "y": np.arange(9) % 2})
     learn = Learner(fst.fastai.dataloaders(store, bs=4), torch.nn.Linear(2, 2))

@@ -72,6 +72,7 @@ def test_no_serialiser_writes_a_secret_and_copies_in_this_process_read(private, 
             }
         },
         {"endpoint_url": "http://127.0.0.1:9", "headers": {"host": "dummy-hidden"}},
+        {"endpoint_url": "http://127.0.0.1:9", "host": "name:dummy-hidden@127.0.0.1"},
         {"endpoint_url": "http://127.0.0.1:9", "unheard_of": ["dummy-hidden"]},
     ],
 )
