@@ -34,6 +34,3 @@ def read_only_copy(value: Any) -> Any:
         for representer in (yaml.representer.SafeRepresenter, yaml.representer.Representer):
             representer.add_representer(_Attrs, representer.represent_dict)
     return _Attrs({key: read_only_copy(item) for key, item in value.items()})
-
-
-warning_copy = read_only_copy
