@@ -1,18 +1,19 @@
-"""Weighted means and scatter matrices, for many sets of rows in one pass."""
+"""Means, variances and scatter matrices that can be merged, and a pass that finds many at once."""
 
 import functools
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from scipy import linalg
+import scipy  # Its subpackages load on first use, and `describe` needs none.
 
 from featurestore._base.rows import Array
 from featurestore._compute.batches import require_finite
-from featurestore._compute.passes import MATRIX_ROWS, Batch, Features, Passes
+from featurestore._compute.data import Block, Data
+from featurestore._compute.passes import MATRIX_ROWS, Batch, Features, Passes, map_partitions
 from featurestore._errors import SchemaError
 
 
@@ -20,8 +21,8 @@ from featurestore._errors import SchemaError
 class Targets:
     """What a linear model is fitted to: the data's own `y`, or a class number for each row.
 
-    Classes become a column each, of 1 and -1. Two classes ratio one column. Codes with two
-    axes are tags, of which a row may have several.
+    Classes are coded one-vs-rest, as 1 and -1, and two classes need only one column. Codes with
+    two axes are a multilabel indicator matrix.
     """
 
     width: int
@@ -44,27 +45,39 @@ class Moments:
     """Sums of products about the means: of features with features, and with targets.
 
     `scatter` is the diagonal alone, or a matrix of which only the upper triangle is filled.
+    `weight` is a float, or where values may be missing, a count for each feature.
     """
 
-    weight: float
+    weight: Any
     mean: Array
     scatter: Array
-    target_mean: Array
-    cross: Array
+    target_mean: Array = field(default_factory=lambda: np.empty(0))
+    cross: Array = field(default_factory=lambda: np.empty(0))
+
+    @classmethod
+    def of_columns(cls, values: Array, missing: Array | None) -> "Moments":
+        """Return each column's moments without its `missing` values. It overwrites `values`."""
+        count = np.full(values.shape[1], len(values))
+        if missing is not None:
+            count -= missing.sum(0)
+            values[missing] = 0
+        values -= (mean := values.sum(0) / np.maximum(count, 1))
+        if missing is not None:
+            values[missing] = 0
+        return cls(count, mean, np.einsum("ij,ij->j", values, values))
 
     def __add__(self, other: "Moments") -> "Moments":
-        if not (self.weight and other.weight):
-            return self if self.weight else other
-        weight = self.weight + other.weight
-        gap, target_gap = other.mean - self.mean, other.target_mean - self.target_mean
-        between = self.weight * other.weight / weight
-        return Moments(
-            weight,
-            self.mean + gap * (other.weight / weight),
-            add_square(self.scatter + other.scatter, between, gap),
-            self.target_mean + target_gap * (other.weight / weight),
-            self.cross + other.cross + np.outer(between * gap, target_gap),
-        )
+        """Merge two sets of rows, by the pairwise update of Chan, Golub and LeVeque."""
+        if not (np.any(self.weight) and np.any(other.weight)):
+            return self if np.any(self.weight) else other
+        weight, gap = self.weight + other.weight, other.mean - self.mean
+        share = other.weight / np.where(weight, weight, 1)
+        between, target_mean, cross = self.weight * share, self.target_mean, self.cross
+        if len(target_gap := other.target_mean - target_mean):
+            target_mean = target_mean + target_gap * share
+            cross = cross + other.cross + np.outer(between * gap, target_gap)
+        scatter = add_square(self.scatter + other.scatter, between, gap)
+        return Moments(weight, self.mean + gap * share, scatter, target_mean, cross)
 
     def with_weight(self, weight: float) -> "Moments":
         """Return the moments of the same rows, with their weights scaled to this total."""
@@ -81,7 +94,7 @@ def add_square(scatter: Array, weight: float, vector: Array) -> Array:
     """Add a vector's weighted square to a scatter. It works in place where it can."""
     if scatter.ndim == 1:
         return np.asarray(scatter + weight * vector**2)
-    syr = linalg.get_blas_funcs("syr", [scatter])
+    syr = scipy.linalg.get_blas_funcs("syr", [scatter])
     return np.asarray(syr(weight, vector, a=scatter, overwrite_a=True))
 
 
@@ -114,17 +127,17 @@ def find_moments(
         summed += [replace(group[0], weights=each) for each in weights]
     width = max(request.features.width for request in requests)
     targets = [request.targets for request in requests if request.targets is not None]
-    found = passes.sum(
+    totals = passes.sum(
         functools.partial(_sum, summed),
         label,
         width=width,
         columns=width if any(r.matrix for r in requests) else max([1] + [t.width for t in targets]),
         y=any(each.codes is None for each in targets),
     )
-    for moments in found:
-        _require_finite(passes, moments)
+    for moments in totals:
+        require_finite_moments(moments, passes.data, passes.memory)
     return {
-        request: functools.partial(functools.reduce, operator.add, [found[n] for n in numbers])
+        request: functools.partial(functools.reduce, operator.add, [totals[n] for n in numbers])
         for request, numbers in members.items()
     }
 
@@ -158,69 +171,96 @@ def _sum(requests: list[Request], batches: Iterator[Batch]) -> list[Moments]:
 
 
 class Sums:
-    """Sums over rows less a shift near their mean, so that a large mean costs no digits."""
+    """Accumulates the moments of batches, by the shifted-data algorithm.
 
-    def __init__(self, width: int, targets: int, matrix: Any) -> None:
-        self._dtype = matrix or np.float64
+    Dense rows are summed less a shift near their mean, so that a large mean costs no digits.
+    `matrix` is the dtype of a full scatter matrix. With None only its diagonal is kept, and each
+    batch is summed in `dtype`. Sparse rows or targets can have no weights, and no full matrix.
+    """
+
+    def __init__(
+        self, width: int, targets: int = 0, matrix: Any = None, dtype: Any = np.float64
+    ) -> None:
         self._weight = 0.0
-        self._shift, self._sum = np.zeros((2, width))
+        self._shift, self._sum = np.zeros(width, matrix or dtype), np.zeros(width)
         self._target_shift, self._target_sum = np.zeros((2, targets))
-        self._scatter: Array = np.zeros((width, width) if matrix else width, self._dtype, "F")
+        self._scatter: Array = np.zeros((width, width) if matrix else width, matrix, "F")
         self._cross = np.zeros((width, targets))
         self._pending: list[Array] = []
 
-    def add(self, rows: Array, weights: Array, y: Array | None = None) -> None:
-        weights, y = weights.astype(np.float64), np.empty((len(rows), 0)) if y is None else y
-        with np.errstate(all="ignore"):  # Values that are not finite are reported after the pass.
-            if not self._weight:
-                # A median is one of the values, so a constant feature sums to exactly zero.
-                self._shift, self._target_shift = _middle(rows, self._dtype), _middle(y, np.float64)
-            self._weight += weights.sum()
-            rows, y = np.subtract(rows, self._shift, dtype=self._dtype), y - self._target_shift
-            self._sum += weights.astype(self._dtype) @ rows
-            self._target_sum += weights @ y
-            self._cross += rows.T @ (weights[:, None] * y)
-            if (weights != 1).any():
-                rows *= np.sqrt(weights).astype(self._dtype)[:, None]
-            if self._scatter.ndim == 1:
-                self._scatter += np.einsum("ij,ij->j", rows, rows)
-            else:
-                self._pending.append(rows)
-                if sum(map(len, self._pending)) >= min(MATRIX_ROWS, len(self._scatter)):
-                    self._flush()
+    @np.errstate(all="ignore")  # Values that are not finite are reported after the pass.
+    def add(self, rows: Any, weights: Array | None = None, y: Any = None) -> None:
+        rows = self._shifted(rows, self._shift)
+        y = self._shifted(np.empty((rows.shape[0], 0)) if y is None else y, self._target_shift)
+        if weights is not None:
+            weights = weights.astype(np.float64)
+            y *= weights[:, None]
+        self._weight += rows.shape[0] if weights is None else weights.sum()
+        self._sum += rows.sum(0) if weights is None else weights.astype(rows.dtype) @ rows
+        if y.shape[1]:
+            self._target_sum += y.sum(0)
+            cross = rows.T @ y
+            self._cross += cross.toarray() if scipy.sparse.issparse(cross) else cross
+        if weights is not None and (weights != 1).any():
+            rows *= np.sqrt(weights).astype(rows.dtype)[:, None]
+        if scipy.sparse.issparse(rows):
+            self._scatter += (rows * rows).sum(0)
+        elif self._scatter.ndim == 1:
+            self._scatter += np.einsum("ij,ij->j", rows, rows)
+        else:
+            self._pending.append(rows)
+            if sum(map(len, self._pending)) >= min(MATRIX_ROWS, len(self._scatter)):
+                self._flush()
+
+    def _shifted(self, values: Any, shift: Array) -> Any:
+        """Return a copy of values less `shift`, which the first batch sets."""
+        if scipy.sparse.issparse(values):
+            return scipy.sparse.csr_array(values, dtype=shift.dtype)
+        if not self._weight:
+            # This median is one of the values, so a constant feature sums to exactly zero.
+            first = np.sort(values[:9].astype(shift.dtype), axis=0)
+            shift[:] = first[len(first) // 2]
+        return np.subtract(values, shift, dtype=shift.dtype)
 
     def _flush(self) -> None:
         if self._pending:
             rows = np.concatenate(self._pending) if len(self._pending) > 1 else self._pending[0]
-            syrk = linalg.get_blas_funcs("syrk", dtype=self._dtype)
+            syrk = scipy.linalg.get_blas_funcs("syrk", [self._scatter])
             syrk(1, rows.T, beta=1, c=self._scatter, overwrite_c=True)
             self._pending = []
 
+    @np.errstate(all="ignore")
     def finish(self) -> Moments:
         self._flush()
         mean, target_mean = self._sum / (self._weight or 1), self._target_sum / (self._weight or 1)
-        with np.errstate(all="ignore"):
-            return Moments(
-                self._weight,
-                self._shift + mean,
-                add_square(self._scatter, -self._weight, mean),
-                self._target_shift + target_mean,
-                self._cross - np.outer(self._sum, target_mean),
-            )
+        return Moments(
+            self._weight,
+            self._shift + mean,
+            add_square(self._scatter, -self._weight, mean),
+            self._target_shift + target_mean,
+            self._cross - np.outer(self._sum, target_mean),
+        )
 
 
-def _middle(rows: Array, dtype: Any) -> Array:
-    few = np.sort(rows[:9].astype(dtype), axis=0)
-    return np.array(few[len(few) // 2])
+def sum_pass(
+    data: Data,
+    work: Callable[[Iterator[Block]], list[Any]],
+    memory: int,
+    label: str | None,
+    size: int | None = None,
+) -> list[Any]:
+    """Make one pass with batches that `work` may overwrite, and add up its lists item by item."""
+    results = map_partitions(data, lambda _, batches: work(batches), memory, label, size=size)
+    return functools.reduce(lambda a, b: list(map(operator.iadd, a, b)), results)
 
 
-def _require_finite(passes: Passes, moments: Moments) -> None:
-    data = passes.data
+def require_finite_moments(moments: Moments, data: Data, memory: int) -> None:
+    """Name the first row that is not finite, if that is what has spoilt these moments."""
     if not np.isfinite(moments.target_mean).all():
-        require_finite(data, "y", passes.memory)
+        require_finite(data, "y", memory)
     if moments.weight and not np.isfinite(moments.variance).all():
         if data.empty("x").dtype.kind == "f":
-            require_finite(data, "x", passes.memory)
+            require_finite(data, "x", memory)
         raise SchemaError(
             f"{data.where}: the features that reach the model are NaN, infinite or too large to "
             "square. Check the steps before it, or scale the values down."

@@ -10,10 +10,11 @@ import pandas as pd
 from featurestore._base.arguments import DEFAULT_MEMORY, format_size, parse_size
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array, Ragged, Rows
+from featurestore._compute.batches import collect
 from featurestore._errors import TooLargeError
 from featurestore._explore.markup import escaped
-from featurestore._explore.stats.counts import count_values
 from featurestore._plan.view import View
+from featurestore._read.labels import count_values
 from featurestore._read.rows import machine_memory, read, read_lengths
 from featurestore._read.scan import scan_values
 
@@ -36,6 +37,7 @@ class _Head(pd.DataFrame):  # type: ignore[misc]
         return html and f'<div class="tex2jax_ignore mathjax_ignore">{html}</div>'
 
     def __reduce__(self) -> tuple[Any, ...]:
+        # A saved frame must open without this package.
         return pd.DataFrame, (pd.DataFrame(self),)
 
 
@@ -82,16 +84,11 @@ def to_pandas(view: View, memory: int | None, *, progress: bool) -> pd.DataFrame
 
 def _read_all(view: View) -> Rows:
     (name,) = view.columns
-    spec = view.spec(name)
-    if spec.row_shape:
+    if view.spec(name).row_shape or not len(view):
         return read(view, np.arange(len(view)))[name]
     # Read at once, a column of single values would need several times its size in row numbers.
-    out, done = np.empty(len(view), spec.dtype), 0
     with closing(scan_values(view, name, parse_size(DEFAULT_MEMORY))) as blocks:
-        for block in blocks:
-            out[done : done + len(block)] = block
-            done += len(block)
-    return out
+        return collect(blocks, len(view))
 
 
 def _cells(rows: Rows) -> Array:

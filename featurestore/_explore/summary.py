@@ -66,7 +66,7 @@ def store_summary(view: View) -> Summary:
 
 def _indexes(view: View) -> list[str]:
     """Name the indexes that a view of one store would use. An object store lists none."""
-    snapshot, found = view.snapshots[0], []
+    snapshot, descriptions = view.snapshots[0], []
     for name in view.columns[:_MOST_COLUMNS]:
         arrays = snapshot.by_name[name].arrays
         for array in arrays:
@@ -74,8 +74,8 @@ def _indexes(view: View) -> list[str]:
             for metric, key in index_keys(array.name).items():
                 with suppress(OSError):
                     size = format_size(os.path.getsize(f"{snapshot.location}/{key}"))
-                    found.append(f"{printable(name)} ({kind}{metric}, {size})")
-    return found
+                    descriptions.append(f"{printable(name)} ({kind}{metric}, {size})")
+    return descriptions
 
 
 def _summary(view: View) -> Summary:

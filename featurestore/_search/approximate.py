@@ -1,7 +1,7 @@
 """Searching a view through its stores' indexes.
 
 An index only proposes candidates, and their distances come from the store. Rows that it does not
-speak for, because they are new or their shard has changed, are searched exactly.
+cover, because they are new or their shard has changed, are searched exactly.
 """
 
 import math
@@ -15,6 +15,7 @@ import numpy as np
 from featurestore._base.lru import LRUCache
 from featurestore._base.rows import Array, Indices, expand_ranges
 from featurestore._base.threads import ordered_map, thread_count
+from featurestore._compute.passes import as_matrix, blas_threads
 from featurestore._errors import ArgumentError, warn
 from featurestore._plan import rowset
 from featurestore._plan.budget import candidate_pairs, rescored_rows_bytes
@@ -22,10 +23,8 @@ from featurestore._plan.items import ItemSnapshot
 from featurestore._plan.view import View
 from featurestore._read.rows import read
 from featurestore._search import exact
-from featurestore._search.exact import Found, Neighbors
-from featurestore._search.features import as_matrix
+from featurestore._search.exact import Candidates, Neighbors
 from featurestore._search.index import Index, indexed_arrays, open_index
-from featurestore._search.passes import one_blas_thread
 from featurestore._search.quantizer import NO_LIST
 
 # The queries of one thread's task.
@@ -68,10 +67,10 @@ class _Coverage:
         for number, (snapshot, index) in enumerate(zip(view.snapshots, indexes, strict=True)):
             if index is not None:
                 mask = index.current(snapshot.storage, indexed_arrays(snapshot, name))
-                own = wanted[view.bounds[number] : view.bounds[number + 1]][: len(mask)]
-                mask[len(own) :] = False
-                mask[: len(own)] &= own
-                own &= ~mask[: len(own)]
+                in_view = wanted[view.bounds[number] : view.bounds[number + 1]][: len(mask)]
+                mask[len(in_view) :] = False
+                mask[: len(in_view)] &= in_view
+                in_view &= ~mask[: len(in_view)]
                 has_unlisted |= bool((mask & (index.codes.lists == NO_LIST)).any())
                 allowed = None if mask.all() else np.packbits(mask, bitorder="little")
                 parts.append(_Part(number, allowed, index.codes.sizes_of(mask)))
@@ -102,19 +101,22 @@ class IndexedView:
         self._coverage: _Coverage = coverage
 
     @classmethod
-    def find(cls, view: View, name: str, metric: str) -> "IndexedView | None":
+    def find(
+        cls, view: View, name: str, metric: str, least_recall: float = 0
+    ) -> "IndexedView | None":
         indexes = [
             open_index(snapshot.storage, arrays, metric)
             if (arrays := indexed_arrays(snapshot, name))
             else None
             for snapshot in view.snapshots
         ]
+        indexes = [i if i and i.effort.recall >= least_recall else None for i in indexes]
         return cls(view, name, metric, indexes) if any(indexes) else None
 
     @classmethod
     def of(cls, view: View, name: str, metric: str) -> "IndexedView":
-        if (found := cls.find(view, name, metric)) is not None:
-            return found
+        if (indexed := cls.find(view, name, metric)) is not None:
+            return indexed
         if not any(indexed_arrays(snapshot, name) for snapshot in view.snapshots):
             raise ArgumentError(
                 f"{view.location}: an exploded view uses only the index of a ragged column's own "
@@ -149,13 +151,13 @@ class IndexedView:
         quick: bool = False,
     ) -> Neighbors:
         """Search as `exact.search` does. A `quick` search is sure only of what is very near."""
-        found = Neighbors(np.empty((len(queries), k), np.int64), np.empty((len(queries), k)))
-        each = k + sum(self._work(part, k, quick)[0] for part in self._coverage.parts)
-        step = max(candidate_pairs(memory) // max(each, 1), 1)
+        result = Neighbors(np.empty((len(queries), k), np.int64), np.empty((len(queries), k)))
+        per_query = k + sum(self._work(part, k, quick)[0] for part in self._coverage.parts)
+        step = max(candidate_pairs(memory) // max(per_query, 1), 1)
         for at in range(0, len(queries) if k else 0, step):
-            some = self._search(queries[at : at + step], k, memory, quick, advance)
-            found.positions[at : at + step], found.distances[at : at + step] = some
-        return found
+            group = self._search(queries[at : at + step], k, memory, quick, advance)
+            result.positions[at : at + step], result.distances[at : at + step] = group
+        return result
 
     def _work(self, part: _Part, k: int, quick: bool) -> tuple[int, int]:
         """Return how many of a part's rows to rescore, and how many to scan."""
@@ -181,17 +183,19 @@ class IndexedView:
             parts.append((which, distances.ravel(), rest[places].ravel()))
         which, distances, positions = exact.first_of_each(parts, k)
         is_full = np.bincount(which, minlength=len(queries)) == k
-        found = Neighbors(np.zeros((len(queries), k), np.int64), np.full((len(queries), k), np.nan))
-        found.positions[is_full] = positions[is_full[which]].reshape(-1, k)
-        found.distances[is_full] = distances[is_full[which]].reshape(-1, k)
+        result = Neighbors(
+            np.zeros((len(queries), k), np.int64), np.full((len(queries), k), np.nan)
+        )
+        result.positions[is_full] = positions[is_full[which]].reshape(-1, k)
+        result.distances[is_full] = distances[is_full[which]].reshape(-1, k)
         # Too few candidates, or rows of zeros, which are in no list and at a cosine distance of 1.
-        unsure = ~np.isfinite(found.distances[:, -1])
+        unsure = ~np.isfinite(result.distances[:, -1])
         if metric == "cosine":
-            unsure |= ~queries.any(1) | (found.distances[:, -1] >= 1) & self._coverage.has_unlisted
+            unsure |= ~queries.any(1) | (result.distances[:, -1] >= 1) & self._coverage.has_unlisted
         if unsure.any():
             again = exact.search(view, name, queries[unsure], k, metric, memory)
-            found.positions[unsure], found.distances[unsure] = again
-        return found
+            result.positions[unsure], result.distances[unsure] = again
+        return result
 
     def _candidates(
         self, queries: Array, k: int, quick: bool, advance: Callable[[int], object]
@@ -200,26 +204,26 @@ class IndexedView:
         view, coverage = self._view, self._coverage
 
         def propose(start: int) -> tuple[Indices, Indices]:
-            some, found = queries[start : start + _TASK_QUERIES], [(exact.NOTHING[0],) * 2]
+            group, proposed = queries[start : start + _TASK_QUERIES], [(exact.NOTHING[0],) * 2]
             for part in coverage.parts:
                 index, (count, scanned) = self._indexes[part.snapshot], self._work(part, k, quick)
                 if index is not None and count:
-                    rows = index.codes.candidates(some, count, scanned, part.sizes, part.allowed)
+                    rows = index.codes.candidates(group, count, scanned, part.sizes, part.allowed)
                     which = (rows >= 0).nonzero()[0] + start
-                    found.append((which, rows[rows >= 0] + view.bounds[part.snapshot]))
-            which, rows = map(np.concatenate, zip(*found, strict=True))
+                    proposed.append((which, rows[rows >= 0] + view.bounds[part.snapshot]))
+            which, rows = map(np.concatenate, zip(*proposed, strict=True))
             return which, rows
 
-        starts, found = range(0, len(queries), _TASK_QUERIES), []
+        starts, proposed = range(0, len(queries), _TASK_QUERIES), []
         threads = min(thread_count(), len(starts))
         with (
-            one_blas_thread(threads > 1),
+            blas_threads(1 if threads > 1 else None),
             closing(ordered_map(propose, starts, threads)) as results,
         ):
             for start, pairs in zip(starts, results, strict=True):
-                found.append(pairs)
+                proposed.append(pairs)
                 advance(min(_TASK_QUERIES, len(queries) - start))
-        which, rows = map(np.concatenate, zip(*found, strict=True))
+        which, rows = map(np.concatenate, zip(*proposed, strict=True))
         if coverage.order is None:
             return which, view.rows.rank(rows)
         known, positions = coverage.order
@@ -227,7 +231,9 @@ class IndexedView:
         counts = np.minimum(known.searchsorted(rows, "right") - first, k)
         return which.repeat(counts), positions[expand_ranges(first, counts)]
 
-    def _rescored(self, queries: Array, which: Indices, positions: Indices, memory: int) -> Found:
+    def _rescored(
+        self, queries: Array, which: Indices, positions: Indices, memory: int
+    ) -> Candidates:
         """Measure pairs, with one read of each row, in the view's order."""
         view, order = self._view, np.argsort(positions)
         which, positions = which[order], positions[order]

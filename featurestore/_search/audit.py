@@ -12,27 +12,30 @@ import pandas as pd
 
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array, Indices
+from featurestore._compute import matrices
+from featurestore._compute.passes import map_matrices, map_rows
 from featurestore._errors import ArgumentError, SchemaError, warn
 from featurestore._plan.budget import audit_query_bytes, neighbor_read_memory
 from featurestore._plan.view import View
 from featurestore._read.rows import check_fits
-from featurestore._search import exact, features
+from featurestore._search import exact
 from featurestore._search.approximate import IndexedView, build_call
-from featurestore._search.doubt import Labels, doubts
 from featurestore._search.exact import Neighbors
+from featurestore._search.index import LEAST_RECALL
+from featurestore._search.label_errors import Labels, score_labels
 from featurestore._search.nearest import check_metric
-from featurestore._search.passes import map_rows, map_windows
 
 _K = 10
-_ROW_BYTES = 300
+# What an audit holds for each row, beyond `memory`.
+_HELD_BYTES = 300
 # What a query takes during a search, beyond its values.
 _QUERY_BYTES = 1024
 # An exact search of this many products takes minutes.
 _SLOW_PRODUCTS = 2e13
 # Without an index, a pass serves this many queries. More would save little, and stall the bar.
 _EXACT_QUERIES = 8192
-# The rows that tell how far apart another view's usually are.
-_USUAL_ROWS = 256
+# The sample that estimates another view's median distance to a nearest neighbour.
+_SPACING_ROWS = 256
 # A crowd of near copies is compared this many by this many at a time.
 _TILE_ROWS = 256
 # A cosine distance that is only rounding: the rows are multiples of each other.
@@ -63,41 +66,42 @@ def audit(
         out[finite] = values[slots]
         return out
 
-    own = _Searcher(rows, *options)
-    near = own.neighbors()
-    usual = _usual(near.distances, metric)
+    searcher = _Searcher(rows, *options)
+    near = searcher.neighbors()
+    spacing = _median_spacing(near.distances, metric)
     ratio = threshold if metric == "cosine" else threshold**0.5
-    earlier = for_all(distinct[own.first_near(near, _radius(metric, ratio, usual))], -1)
+    earlier = for_all(distinct[searcher.first_near(near, _radius(metric, ratio, spacing))], -1)
     columns = {"duplicate_of": np.where(earlier < np.arange(len(view)), earlier, -1)}
     if against is not None:
-        columns["leak"] = for_all(_Searcher(against, *options).leaks(rows, usual, ratio), -1)
+        columns["leak"] = for_all(_Searcher(against, *options).leaks(rows, spacing, ratio), -1)
     spread = near.distances.sum(1, dtype=np.float64)
     scale = np.median(spread[spread > 0]) if spread.any() else 1.0
     columns["outlier"] = for_all(spread / scale, np.inf)
     neighbors = near.positions
     del near, first, earlier, spread
     if labels is not None:
-        found = doubts(view, name, labels, distinct, finite, slots, neighbors, memory, progress)
-        columns["doubt"], columns["suggested"] = found
+        columns["doubt"], columns["suggested"] = score_labels(
+            view, name, labels, distinct, finite, slots, neighbors, memory, progress
+        )
     return pd.DataFrame(columns, pd.RangeIndex(len(view), name="position"))
 
 
 def _check(view: View, name: str, against: View | None, metric: str, threshold: float) -> None:
-    spec = features.numeric_spec(view, name, "audit")
-    features.require_rows(view, "audit")
+    spec = matrices.numeric_spec(view, name, "audit")
+    matrices.require_rows(view, "audit")
     check_metric(metric)
     if metric == "dot":
         raise ArgumentError("audit needs a distance, so its metric is 'cosine' or 'l2', not 'dot'.")
     if not isinstance(threshold, Real) or not 0 <= threshold < 1:
         raise ArgumentError(f"threshold must be at least 0 and below 1, not {threshold!r:.60}.")
     if against is not None:
-        other = features.numeric_spec(against, name, "audit")
+        other = matrices.numeric_spec(against, name, "audit")
         if other.values.row_items != spec.values.row_items:
             raise SchemaError(
                 f"Column {name!r} holds {spec.describe()} in {view.location}, but "
                 f"{other.describe()} in {against.location}, so their rows cannot be compared."
             )
-    check_fits(view, _ROW_BYTES * len(view))
+    check_fits(view, _HELD_BYTES * len(view))
 
 
 def _digests(rows: Array, dtype: np.dtype[Any] | None = None) -> Array:
@@ -105,8 +109,8 @@ def _digests(rows: Array, dtype: np.dtype[Any] | None = None) -> Array:
     values = rows if dtype is None else rows.astype(dtype, copy=False)
     # Adding zero turns -0.0 into 0.0.
     values = values + values.dtype.type(0) if values.dtype.kind == "f" else values
-    found = np.array([hashlib.sha256(row).digest() for row in values], "S16")
-    return np.where(np.isfinite(rows).all(1), found, b"")
+    digests = np.array([hashlib.sha256(row).digest() for row in values], "S16")
+    return np.where(np.isfinite(rows).all(1), digests, b"")
 
 
 def _first_copies(view: View, name: str, memory: int, label: str | None) -> tuple[Indices, Array]:
@@ -114,18 +118,18 @@ def _first_copies(view: View, name: str, memory: int, label: str | None) -> tupl
 
     Only first copies are searched. Otherwise a row's ten nearest could all be one row.
     """
-    found = map_rows(view, name, _digests, memory, label)
-    _, first, inverse = np.unique(found, return_index=True, return_inverse=True)
-    return first[inverse], found != b""
+    digests = map_rows(view, name, _digests, memory, label)
+    _, first, inverse = np.unique(digests, return_index=True, return_inverse=True)
+    return first[inverse], digests != b""
 
 
-def _radius(metric: str, ratio: float, *usual: float | None) -> float:
-    """Return the distance within which rows are duplicates, by the least of the known `usual`."""
-    least = min((each for each in usual if each is not None), default=0)
+def _radius(metric: str, ratio: float, *spacing: float | None) -> float:
+    """Return the distance within which rows are duplicates, by the least of the known `spacing`."""
+    least = min((each for each in spacing if each is not None), default=0)
     return max(ratio * least, _ROUNDING * (metric == "cosine"))
 
 
-def _usual(distances: Array, metric: str) -> float | None:
+def _median_spacing(distances: Array, metric: str) -> float | None:
     """Return the median distance from a row to the nearest one that differs from it."""
     differs = distances > _ROUNDING * (metric == "cosine")
     nearest = distances.min(1, initial=np.inf, where=differs)
@@ -146,13 +150,13 @@ class _Searcher:
     def neighbors(self) -> Neighbors:
         """Return each row's nearest others."""
         k = min(_K, max(len(self.view) - 1, 0))
-        found = Neighbors(np.empty((len(self.view), k), np.int64), np.empty((len(self.view), k)))
+        near = Neighbors(np.empty((len(self.view), k), np.int64), np.empty((len(self.view), k)))
         for span, (positions, distances) in self._each(self.view, k + 1, "Neighbours"):
             is_self = positions == np.arange(span.start, span.stop)[:, None]
             is_self[:, -1] |= ~is_self.any(1)
-            found.positions[span] = positions[~is_self].reshape(len(positions), k)
-            found.distances[span] = distances[~is_self].reshape(len(positions), k)
-        return found
+            near.positions[span] = positions[~is_self].reshape(len(positions), k)
+            near.distances[span] = distances[~is_self].reshape(len(positions), k)
+        return near
 
     def first_near(self, near: Neighbors, radius: float) -> Indices:
         """Return the first row within `radius` of each, which may be the row itself."""
@@ -162,11 +166,11 @@ class _Searcher:
         crowded = np.flatnonzero(within.all(1) & within.any(1))
         suspects = np.flatnonzero(within.any(1))
         for span, queries in self._groups(self.view.take(crowded)):
-            found = self._first_within(suspects, queries, radius)
-            first[crowded[span]] = np.minimum(first[crowded[span]], found)
+            earliest = self._first_within(suspects, queries, radius)
+            first[crowded[span]] = np.minimum(first[crowded[span]], earliest)
         return first
 
-    def leaks(self, rows: View, usual: float | None, ratio: float) -> Indices:
+    def leaks(self, rows: View, spacing: float | None, ratio: float) -> Indices:
         """Return the nearest of this view's rows to each of `rows`, if it is near enough, or -1."""
         if not len(self.view) or not len(rows):
             return np.full(len(rows), -1)
@@ -174,7 +178,7 @@ class _Searcher:
         leaks = self._copies(rows)
         others = np.flatnonzero(leaks < 0)
         # In a larger store a row's nearest is nearer, without being any more of a duplicate.
-        radius = _radius(self.metric, ratio, usual, self._sampled_usual())
+        radius = _radius(self.metric, ratio, spacing, self._sampled_spacing())
         for span, (positions, distances) in self._each(rows.take(others), 1, "Leaks"):
             leaks[others[span]] = np.where(distances[:, 0] <= radius, positions[:, 0], -1)
         return leaks
@@ -184,26 +188,26 @@ class _Searcher:
         specs = [view.spec(self.name) for view in (rows, self.view)]
         dtype = np.result_type(*(np.float64 if spec.is_ragged else spec.dtype for spec in specs))
         label = "Comparing" if self.progress else None
-        ours = map_rows(rows, self.name, lambda some: _digests(some, dtype), self._reading, label)
-        order, first = np.argsort(ours), np.full(len(rows), len(self.view))
+        wanted = map_rows(rows, self.name, lambda some: _digests(some, dtype), self._reading, label)
+        order, first = np.argsort(wanted), np.full(len(rows), len(self.view))
 
         def match(some: Array, start: int) -> tuple[Indices, Indices]:
-            theirs = _digests(some, dtype)
-            places = order[ours.searchsorted(theirs, sorter=order) % len(ours)]
-            hits = np.flatnonzero(ours[places] == theirs)
+            digests = _digests(some, dtype)
+            places = order[wanted.searchsorted(digests, sorter=order) % len(wanted)]
+            hits = np.flatnonzero(wanted[places] == digests)
             return places[hits], start + hits
 
-        with closing(map_windows(self.view, self.name, match, self._reading, label)) as windows:
+        with closing(map_matrices(self.view, self.name, match, self._reading, label)) as windows:
             for places, positions in windows:
                 np.minimum.at(first, places, positions)
         return np.where(first < len(self.view), first, -1)
 
-    def _sampled_usual(self) -> float | None:
-        drawn = self.view.take(np.sort(features.draw(self.view, _USUAL_ROWS, 0)))
-        finite = map_rows(drawn, self.name, features.finite_rows, self._reading)
+    def _sampled_spacing(self) -> float | None:
+        drawn = self.view.take(np.sort(matrices.draw(self.view, _SPACING_ROWS, 0)))
+        finite = map_rows(drawn, self.name, matrices.finite_rows, self._reading)
         groups = self._each(drawn.filter(finite), min(_K, len(self.view)), None)
-        distances = [found.distances for _, found in groups]
-        return _usual(np.concatenate(distances), self.metric) if distances else None
+        distances = [near.distances for _, near in groups]
+        return _median_spacing(np.concatenate(distances), self.metric) if distances else None
 
     @property
     def _reading(self) -> int:
@@ -222,22 +226,22 @@ class _Searcher:
     def _each(self, rows: View, k: int, label: str | None) -> Iterator[tuple[slice, Neighbors]]:
         """Yield the `k` nearest in this view to each of `rows`, a group at a time."""
         view, name, metric = self.view, self.name, self.metric
-        indexed = IndexedView.find(view, name, metric)
+        indexed = IndexedView.find(view, name, metric, least_recall=LEAST_RECALL)
         products = len(rows) * len(view) * view.spec(name).values.row_items
         if indexed is None and products > _SLOW_PRODUCTS:
             warn(
                 f"{view.location}: with no index, audit compares {len(rows):,} rows with each of "
                 f"{len(view):,}, which takes long. It is far quicker after "
-                f"{build_call(view, name, metric)}."
+                f"{build_call(view, name, metric)}, unless that warns of low recall."
             )
         with progress_bar(label or "", len(rows), enabled=self.progress and bool(label)) as advance:
             for span, queries in self._groups(rows, None if indexed else _EXACT_QUERIES):
                 if indexed is None:
-                    found = exact.search(view, name, queries, k, metric, self._reading, advance)
+                    near = exact.search(view, name, queries, k, metric, self._reading, advance)
                 else:
-                    found = indexed.search(queries, k, self._reading, advance, quick=True)
+                    near = indexed.search(queries, k, self._reading, advance, quick=True)
                 del queries
-                yield span, found
+                yield span, near
 
     def _first_within(self, among: Indices, queries: Array, radius: float) -> Indices:
         """Return the first of some positions within `radius` of each query, or the view's length.
@@ -246,7 +250,7 @@ class _Searcher:
         """
         first, pending = np.full(len(queries), len(self.view)), np.arange(len(queries))
         limit = 2 * radius if self.metric == "cosine" else radius**2
-        windows = map_windows(self.view.take(among), self.name, lambda *pair: pair, self._reading)
+        windows = map_matrices(self.view.take(among), self.name, lambda *pair: pair, self._reading)
         with closing(windows):
             for rows, start in windows:
                 for at in range(0, len(rows), _TILE_ROWS):

@@ -3,9 +3,7 @@
 Logistic regressions and a small network compete on the first fold, and the best is used for all.
 """
 
-import functools
 import warnings
-from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -17,11 +15,11 @@ from sklearn.neural_network import MLPClassifier
 from featurestore._base.interrupts import defer_interrupts
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array, Indices, bounds_of
+from featurestore._compute import matrices
+from featurestore._compute.passes import map_rows
 from featurestore._compute.penalty import penalty_parameter
 from featurestore._plan.budget import doubt_sample_bytes, neighbor_read_memory
 from featurestore._plan.view import View
-from featurestore._search import features
-from featurestore._search.passes import map_rows
 from featurestore._search.projection import Projection
 
 _FOLDS = 5
@@ -60,78 +58,64 @@ class _Model(NamedTuple):
         return np.asarray(special.softmax(logits, 1))
 
 
-# Fits a model to the rows outside a mask, given their classes, of which there must be several.
-_Way = Callable[[Array, Indices], _Model]
+class _Fold:
+    """Rows to learn from, but for the `held` ones. `x` has their components, over `spread`."""
 
+    def __init__(self, x: Array, y: Indices, spread: Array, classes: int, held: Array) -> None:
+        self.x, self.y, self.spread, self.classes, self.held = x, y, spread, classes, held
+        self.known = np.unique(y[~held])
 
-class _Sample(NamedTuple):
-    """The rows to learn from. `x` holds their components, divided by `spread`."""
-
-    x: Array
-    y: Indices
-    spread: Array
-    classes: int
-
-    def logistic(self, held: Array, known: Indices, c: float) -> _Model:
+    def logistic(self, c: float) -> _Model:
         model = LogisticRegression(max_iter=100, tol=1e-3, **penalty_parameter(c))
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", ConvergenceWarning)
-            warnings.filterwarnings("ignore", "The number of unique classes")
-            # Rows are held out by a weight of zero, since a copy would double the memory.
-            model.fit(self.x, np.where(held, known[0], self.y), (~held).astype(np.float32))
-        return _Model([((model.coef_ / self.spread).T, model.intercept_)], known)
+        # Rows are held out by a weight of zero, since a copy would double the memory.
+        model.fit(self.x, np.where(self.held, self.known[0], self.y), (~self.held).astype("f4"))
+        return _Model([((model.coef_ / self.spread).T, model.intercept_)], self.known)
 
-    def network(self, held: Array, known: Indices) -> _Model:
+    def network(self) -> _Model:
         model = MLPClassifier(
             _HIDDEN, alpha=0.03, learning_rate_init=2e-3, shuffle=False, random_state=0
         )
-        rng, rows = np.random.default_rng(0), np.flatnonzero(~held)
+        rng, rows = np.random.default_rng(0), np.flatnonzero(~self.held)
         # Components are of length 1 in all, and the network learns best from ten times that.
         scale = 10 * self.spread
         for size in np.repeat(_BATCH_SIZES, np.clip(_STAGE_ROWS // len(rows), 1, 8)).tolist():
             for block in np.array_split(rng.permutation(rows), -(-len(rows) // _BLOCK_ROWS)):
                 model.set_params(batch_size=min(size, len(block)))
                 # scikit-learn would catch Ctrl-C, and return as if it had finished.
-                with defer_interrupts(), warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", "The number of unique classes")
-                    model.partial_fit(self.x[block] * scale, self.y[block], classes=known)
+                with defer_interrupts():
+                    model.partial_fit(self.x[block] * scale, self.y[block], classes=self.known)
         weights = [10 * model.coefs_[0], *model.coefs_[1:]]
-        return _Model(list(zip(weights, model.intercepts_, strict=True)), known)
+        return _Model(list(zip(weights, model.intercepts_, strict=True)), self.known)
 
-    def fit(self, way: _Way, held: Array) -> _Model:
-        known = np.unique(self.y[~held])
-        if len(known) > 1:
-            return way(held, known)
-        return _Model([], known if len(known) else np.arange(self.classes))
+    def fit(self, c: float | None) -> tuple[_Model, Array]:
+        """Fit a logistic regression, or with None the network.
 
-    def chances(self, model: _Model, held: Array) -> Array:
-        """Return the probability of each held-out row's own label."""
-        found = []
-        for block in np.array_split(np.flatnonzero(held), held.sum() // _BLOCK_ROWS + 1):
+        Also return the probability of each held-out row's own label.
+        """
+        model = _Model([], self.known if len(self.known) else np.arange(self.classes))
+        if len(self.known) > 1:
+            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+                warnings.filterwarnings("ignore", "The number of unique classes")
+                model = self.network() if c is None else self.logistic(c)
+        chances = []
+        for block in np.array_split(np.flatnonzero(self.held), self.held.sum() // _BLOCK_ROWS + 1):
             each = model.probabilities(self.x[block] * self.spread, self.classes)
-            found.append(each[np.arange(len(block)), self.y[block]])
-        return np.concatenate(found)
+            chances.append(each[np.arange(len(block)), self.y[block]])
+        return model, np.concatenate(chances)
 
-    def choose(self, held: Array) -> tuple[_Way, _Model]:
-        """Return the way to fit that best predicts the held-out rows, and its model for them."""
-        ways, models, scores = [], [], []
-
-        def attempt(way: _Way) -> None:
-            ways.append(way)
-            models.append(self.fit(way, held))
-            scores.append(log_score(self.chances(models[-1], held)))
-
-        for c in _CS:
-            attempt(functools.partial(self.logistic, c=c))
-            if scores[-1] <= max(scores[:-1], default=-np.inf):
+    def choose(self) -> tuple[float | None, tuple[_Model, Array]]:
+        """Return the argument of `fit` that best predicts the held-out rows, and its result."""
+        chosen, best = _CS[0], self.fit(_CS[0])
+        for c in _CS[1:]:
+            if log_score((fitted := self.fit(c))[1]) <= log_score(best[1]):
                 break
-        attempt(self.network)
-        best = int(np.argmax(scores))
-        return ways[best], models[best]
+            chosen, best = c, fitted
+        fitted = self.fit(None)
+        return (None, fitted) if log_score(fitted[1]) > log_score(best[1]) else (chosen, best)
 
 
 def log_score(chances: Array) -> float:
-    """The floor is for the wrong labels, which no model should be rewarded for expecting."""
+    """Return the log-likelihood, with a floor that keeps wrong labels from dominating it."""
     return float(np.log(chances + 1e-2).sum())
 
 
@@ -152,32 +136,32 @@ class Classifier(NamedTuple):
         if classes > _MOST_CLASSES or np.count_nonzero(codes >= 0) < _FOLDS:
             return None
         reading = neighbor_read_memory(memory)
-        some = features.sample_matrix(view, name, _AXES_ROWS, 0, reading, progress=False)[1]
+        some = matrices.sample_matrix(view, name, _AXES_ROWS, 0, reading, progress=False)[1]
         projection = Projection.fit(some, "l2", _AXES, standardise=True)
         del some
         axes = projection.matrix.shape[1]
         row_bytes = _VALUE_BYTES * axes + _CLASS_BYTES * classes + _SOLVER_BYTES
         room = max(doubt_sample_bytes(memory) // row_bytes, _FOLDS * classes)
-        folds, learned = _deal(codes, room)
+        folds, learned = _stratified_folds(codes, room)
 
-        def shortened(rows: Array) -> Array:
-            """A wild row would decide the fit by itself."""
+        def clipped(rows: Array) -> Array:
+            """Clip each row's norm, since an outlier would decide the fit by itself."""
             points = projection(rows)
             points /= np.maximum(np.linalg.norm(points, axis=1, keepdims=True) / 10, 1)
             return points
 
-        x = map_rows(view.take(learned), name, shortened, reading)
+        x = map_rows(view.take(learned), name, clipped, reading)
         # Whitening halfway takes few steps to fit, and still shrinks the weak components most.
         spread = (np.einsum("ij,ij->j", x, x) / len(x) + 1e-8) ** 0.25
         x /= spread
-        sample = _Sample(x, codes[learned], spread, classes)
         self = cls(projection, classes, folds, [], learned, np.empty(len(learned)))
         with progress_bar("Learning labels", _FOLDS, enabled=progress, unit="folds") as advance:
-            way, first = sample.choose(folds[learned] == 0)
-            for fold in range(_FOLDS):
-                held = folds[learned] == fold
-                self.models.append(sample.fit(way, held) if fold else first)
-                self.held_out[held] = sample.chances(self.models[-1], held)
+            for number in range(_FOLDS):
+                fold = _Fold(x, codes[learned], spread, classes, folds[learned] == number)
+                if number == 0:
+                    c, first = fold.choose()
+                model, self.held_out[fold.held] = fold.fit(c) if number else first
+                self.models.append(model)
                 advance(1)
         return self
 
@@ -185,13 +169,13 @@ class Classifier(NamedTuple):
         """Return each class's probability, by the model that has not seen the row's label."""
         points, out = self.projection(rows), np.empty((len(rows), self.classes))
         for fold, model in enumerate(self.models):
-            own = np.flatnonzero(self.folds[positions] == fold)
-            for block in np.array_split(own, len(own) // _BLOCK_ROWS + 1):
+            held = np.flatnonzero(self.folds[positions] == fold)
+            for block in np.array_split(held, len(held) // _BLOCK_ROWS + 1):
                 out[block] = model.probabilities(points[block], self.classes)
         return out
 
 
-def _deal(codes: Indices, most: int) -> tuple[Indices, Indices]:
+def _stratified_folds(codes: Indices, most: int) -> tuple[Indices, Indices]:
     """Deal each class's rows to the folds. Also return the first of every class, to learn from."""
     order = np.lexsort((np.random.default_rng(0).random(len(codes)), codes))
     ranks = np.arange(len(codes)) - bounds_of(np.bincount(codes + 1))[codes[order] + 1]

@@ -12,16 +12,20 @@ from typing import NamedTuple
 import numpy as np
 
 from featurestore._base.rows import Array, Indices, bounds_of
-from featurestore._base.threads import check_stopped
+from featurestore._base.threads import check_stopped, thread_count
+from featurestore._compute.matrices import tiles
+from featurestore._compute.passes import map_matrices
+from featurestore._plan.budget import matrix_shares
 from featurestore._plan.view import View
-from featurestore._search.features import tiles
-from featurestore._search.passes import WINDOW_BYTES, map_windows, window_size
 
 # What screening takes for each pair of a query and a row.
 _PAIR_BYTES = 32
 # This many queries are quicker one by one than in a matrix product.
-_FEW = 2
-_SHORT = 32
+_FEW_QUERIES = 2
+# Rows with fewer values are multiplied without BLAS.
+_SHORT_ROW = 32
+# A matrix in memory is screened this much at a time.
+_MATRIX_BYTES = 8 << 20
 # Pairs are measured in tiles that stay in the CPU's cache.
 _TILE_BYTES = 256 << 10
 # From a distance to the score that screens it, and back. The cosine's is the squared chord.
@@ -32,8 +36,8 @@ _SCORES: dict[str, tuple[Callable[[Array], Array], Callable[[Array], Array]]] = 
 }
 
 # For each candidate: its query, its distance and its position.
-Found = tuple[Indices, Array, Indices]
-NOTHING: Found = (np.empty(0, np.int64), np.empty(0), np.empty(0, np.int64))
+Candidates = tuple[Indices, Array, Indices]
+NOTHING: Candidates = (np.empty(0, np.int64), np.empty(0), np.empty(0, np.int64))
 
 
 class Neighbors(NamedTuple):
@@ -57,16 +61,18 @@ def search(
 
     With a `label`, a bar counts the rows. `advance` is told of the same progress in queries.
     """
-    job, done = _Search(queries, k, metric, window_size(memory)), 0
+    job, done = _Search(queries, k, metric, matrix_shares(memory, thread_count())[1]), 0
 
-    def screen(rows: Array, start: int) -> tuple[Found, int]:
+    def screen(rows: Array, start: int) -> tuple[Candidates, int]:
         return job.screen(rows, start), (start + len(rows)) * len(queries) // len(view)
 
     if len(queries):
-        windows = map_windows(view, name, screen, memory, label, multiplies=len(queries) > _FEW)
+        windows = map_matrices(
+            view, name, screen, memory, label, multiplies=len(queries) > _FEW_QUERIES
+        )
         with closing(windows):
-            for found, reached in windows:
-                job.best.add(found)
+            for candidates, reached in windows:
+                job.best.add(candidates)
                 if advance:
                     advance(reached - done)
                 done = reached
@@ -75,8 +81,8 @@ def search(
 
 def search_matrix(matrix: Array, queries: Array, k: int, metric: str) -> Neighbors:
     """Search rows that are in memory, for several finite queries."""
-    job, start = _Search(queries, min(k, len(matrix)), metric, WINDOW_BYTES // 2), 0
-    for tile in tiles(matrix, WINDOW_BYTES):
+    job, start = _Search(queries, min(k, len(matrix)), metric, _MATRIX_BYTES // 2), 0
+    for tile in tiles(matrix, _MATRIX_BYTES):
         job.best.add(job.screen(tile, start))
         start += len(tile)
     return job.result()
@@ -104,7 +110,7 @@ def measure(rows: Array, places: Indices, queries: Array, which: Indices, metric
 
 @np.errstate(all="ignore")
 def _distances(rows: Array, queries: Array, metric: str) -> Array:
-    """Return the distance of each row from its own query. Both are `prepared`; `rows` is spoilt."""
+    """Return the distance of each row from its own query. Both are `prepared`; `rows` is changed."""
     if metric == "dot":
         products = np.einsum("ij,ij->i", rows, queries)
         return np.where(np.isfinite(rows).all(1), 0.0 - products, np.nan)
@@ -117,7 +123,7 @@ def _distances(rows: Array, queries: Array, metric: str) -> Array:
     return np.where(zero & ~np.isnan(squares), 1.0, squares / 2)
 
 
-def first_of_each(parts: list[Found], k: int) -> Found:
+def first_of_each(parts: list[Candidates], k: int) -> Candidates:
     """Keep each query's first `k`: by distance with NaN last, then by position."""
     which, distances, positions = map(np.concatenate, zip(*parts, strict=True))
     order = np.lexsort((positions, distances, which))
@@ -160,24 +166,24 @@ class _Best:
 
     def __init__(self, k: int, limits: Array) -> None:
         self._k, self.limits = k, limits
-        self._found: list[Found] = [NOTHING]
+        self._parts: list[Candidates] = [NOTHING]
         self._waiting = 0
 
-    def add(self, found: Found) -> None:
-        self._found.append(found)
-        self._waiting += len(found[0])
+    def add(self, candidates: Candidates) -> None:
+        self._parts.append(candidates)
+        self._waiting += len(candidates[0])
         # Merging only when enough is waiting keeps the work near n log n for a large k.
-        if self._waiting > len(self._found[0][0]) // 8:
+        if self._waiting > len(self._parts[0][0]) // 8:
             self.merged()
 
-    def merged(self) -> Found:
+    def merged(self) -> Candidates:
         if self._waiting:
-            best = first_of_each(self._found, self._k)
-            self._found, self._waiting = [best], 0
+            best = first_of_each(self._parts, self._k)
+            self._parts, self._waiting = [best], 0
             if self._k and len(best[1]) == self._k * len(self.limits):
                 # Replaced whole, so a thread sees older limits or newer ones, and both are safe.
                 self.limits = np.fmin(best[1][self._k - 1 :: self._k], self.limits)
-        return self._found[0]
+        return self._parts[0]
 
 
 class _Search:
@@ -190,9 +196,9 @@ class _Search:
         self._only = self._prepared(0) if len(queries) <= self._group else None
         self.best = _Best(k, np.full(len(queries), np.inf))
 
-    def screen(self, rows: Array, start: int) -> Found:
+    def screen(self, rows: Array, start: int) -> Candidates:
         """Return the rows that may be among the best, where the first is at position `start`."""
-        found = [NOTHING]
+        parts = [NOTHING]
         for first in range(0, len(self._queries), self._group):
             queries = self._prepared(first) if self._only is None else self._only
             group = slice(first, first + len(queries))
@@ -206,8 +212,8 @@ class _Search:
                 )
                 best.add((which, distances, places + at))
             which, distances, places = best.merged()
-            found.append((which + first, distances, places + start))
-        which, distances, positions = map(np.concatenate, zip(*found, strict=True))
+            parts.append((which + first, distances, places + start))
+        which, distances, positions = map(np.concatenate, zip(*parts, strict=True))
         return which, distances, positions
 
     def result(self) -> Neighbors:
@@ -219,12 +225,12 @@ class _Search:
         return prepared(self._queries[first : first + self._group], self._metric)
 
     @np.errstate(all="ignore")
-    def _measure(self, rows: Array, given: Array, queries: Array, limits: Array) -> Found:
+    def _measure(self, rows: Array, given: Array, queries: Array, limits: Array) -> Candidates:
         """Measure the pairs that pass the screen. It lowers `limits` as far as they allow."""
         passed = self._passing(*self._estimate(_widened(rows), queries), limits)
         many = np.count_nonzero(passed) > len(rows) + 2 * self._k * len(queries)
         if many and self._metric != "dot":
-            # A large offset leaves the first screen few digits. Without it, there are plenty.
+            # A large offset causes cancellation in the first screen, so screen again, centred.
             wide, centre = prepared(rows, self._metric), queries.mean(0)
             zero = ~wide.any(1) | ~queries.any(1, keepdims=True)
             wide -= centre
@@ -274,16 +280,16 @@ def _rounding(rows: Array) -> float:
 
 def _squares(rows: Array) -> Array:
     # vecdot calls BLAS for each row, which only pays for long ones.
-    short = rows.shape[1] < _SHORT
+    short = rows.shape[1] < _SHORT_ROW
     squares: Array = np.einsum("ij,ij->i", rows, rows) if short else np.vecdot(rows, rows)
     return squares
 
 
 def _dots(rows: Array, queries: Array) -> Array:
     narrow = queries.astype(rows.dtype, copy=False)
-    if len(narrow) > _FEW:
+    if len(narrow) > _FEW_QUERIES:
         return np.asarray(narrow @ rows.T)
-    if rows.shape[1] < _SHORT:
+    if rows.shape[1] < _SHORT_ROW:
         return np.asarray(np.einsum("qj,ij->qi", narrow, rows))
     return np.asarray(np.vecdot(narrow[:, None], rows))
 

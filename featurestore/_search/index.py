@@ -1,4 +1,4 @@
-"""The file of an index, and which of a store's rows it still speaks for.
+"""The file of an index, and which of a store's rows it still covers.
 
 The file holds plain arrays, so it outlasts versions of faiss, and faiss parses none of it.
 """
@@ -39,6 +39,8 @@ from featurestore._search.quantizer import (
 )
 from featurestore._storage.base import Blob, Storage, explain_failures
 
+# An index with less recall serves only searches that ask for it.
+LEAST_RECALL = 0.9
 _VERSION = 1
 # The footer's length, and the crc32c of all that comes before this checksum.
 _END = struct.Struct("<II")
@@ -61,10 +63,11 @@ class Source(NamedTuple):
 
 @dataclass(frozen=True)
 class Effort:
-    """How many rows a search for ten scans and rescores."""
+    """How many rows a search for ten scans and rescores, and the recall that this reached."""
 
     scanned: int
     candidates: int
+    recall: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -248,7 +251,7 @@ def _load(blob: Blob, size: int, arrays: tuple[ArraySpec, ...], metric: str) -> 
     quantizer = Quantizer(Projection(metric, *parts[:3]), *parts[3:])
     scanned, candidates = (within(footer[key], 1, rows) for key in ("scanned", "candidates"))
     codes = Codes(quantizer, read_records(read, at, rows, record))
-    return Index(codes, sources, Effort(scanned, candidates))
+    return Index(codes, sources, Effort(scanned, candidates, float(footer.get("recall", 1))))
 
 
 def _source(document: dict[str, Any]) -> Source:

@@ -7,13 +7,14 @@ import numpy as np
 from featurestore._base.arguments import listing, whole_number
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array, Indices, Ragged
+from featurestore._compute.matrices import numeric_spec
+from featurestore._compute.passes import as_matrix
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._format.schema import METRICS
 from featurestore._plan.view import View
 from featurestore._read.rows import check_fits
 from featurestore._search.approximate import IndexedView
 from featurestore._search.exact import search
-from featurestore._search.features import as_matrix, numeric_spec
 from featurestore._write.values import UnfitError, as_array
 
 

@@ -6,11 +6,11 @@ from typing import Self
 import numpy as np
 
 from featurestore._base.rows import Array
+from featurestore._compute.matrices import finite_rows, tiles
 from featurestore._search.exact import prepared
-from featurestore._search.features import finite_rows, tiles
 
-# A row this many times as far out as is usual would decide every mean by itself.
-WILD = 100.0
+# An outlier, this many times as far out as the 98th percentile, would decide every mean by itself.
+OUTLIER = 100.0
 
 
 def placeable(rows: Array, metric: str) -> Array:
@@ -40,9 +40,9 @@ class Projection:
         mean = np.concatenate([np.median(tile, 1) for tile in tiles(sample.T)]).astype(np.float64)
         sample -= mean
         sizes = np.concatenate([np.abs(tile).max(1) for tile in tiles(sample)])
-        # Not the median: beside one tight crowd, all other rows would count as wild.
+        # Not the median: beside one tight crowd, all other rows would count as outliers.
         usual = float(np.quantile(sizes[sizes > 0], 0.98, method="lower")) if sizes.any() else 1.0
-        sample[~(sizes <= WILD * usual)] = 0
+        sample[~(sizes <= OUTLIER * usual)] = 0
         sample /= usual
         sample -= (rest := sample.mean(0, np.float64))
         variances = np.einsum("ij,ij->j", sample, sample).astype(np.float64) / len(sample)
@@ -70,7 +70,7 @@ class Projection:
             wide = prepared(rows[at : at + step], self.metric)
             wide -= self.mean
             wide /= self.scale
-            scaled = wide.astype(np.float32).clip(-(WILD**3), WILD**3)
+            scaled = wide.astype(np.float32).clip(-(OUTLIER**3), OUTLIER**3)
             scaled[np.isnan(scaled)] = 0
             np.matmul(scaled, self.matrix, out=out[at : at + step])
         return out

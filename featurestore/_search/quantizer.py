@@ -1,6 +1,6 @@
 """All that faiss does for an index: it trains the quantizer, encodes rows, and scans their codes.
 
-A projected row goes into the list of its nearest centroid, and what the centroid leaves of it is
+A projected row goes into the list of its nearest centroid, and its residual is
 kept in four bits for each pair of values: IVF with a fast-scan product quantizer.
 """
 
@@ -16,7 +16,7 @@ import numpy as np
 
 from featurestore._base.optional import require
 from featurestore._base.rows import Array, Indices, bounds_of
-from featurestore._search.projection import WILD, Projection, placeable
+from featurestore._search.projection import OUTLIER, Projection, placeable
 
 VALUES_PER_BYTE = 4
 BITS = 4
@@ -59,8 +59,8 @@ def record_type(size: int) -> np.dtype[Any]:
 def rotated(projection: Projection, size: int) -> Projection:
     """Spread the variance evenly over the values of a code, since each gets as many bits."""
     values = size * VALUES_PER_BYTE
-    turn = np.linalg.qr(np.random.default_rng(0).normal(size=(values, values)))[0]
-    matrix = projection.matrix @ turn[: projection.matrix.shape[1]].astype(np.float32)
+    rotation = np.linalg.qr(np.random.default_rng(0).normal(size=(values, values)))[0]
+    matrix = projection.matrix @ rotation[: projection.matrix.shape[1]].astype(np.float32)
     return Projection(projection.metric, projection.mean, projection.scale, _as_stored(matrix))
 
 
@@ -79,7 +79,7 @@ class Quantizer:
     def train(cls, projection: Projection, sample: Array, lists: int) -> Self:
         """Train on projected rows. It changes the sample."""
         values = sample.shape[1]
-        sample[np.einsum("ij,ij->i", sample, sample) > WILD**2] = 0
+        sample[np.einsum("ij,ij->i", sample, sample) > OUTLIER**2] = 0
         with using_faiss() as faiss:
             means = faiss.Kmeans(
                 values, min(lists, len(sample)), niter=_KMEANS_STEPS, min_points_per_centroid=1
@@ -140,9 +140,9 @@ class Codes:
             faiss.copy_array_to_vector(quantizer.codebook.ravel(), plain.pq.centroids)
             plain.is_trained = True
             plain.precompute_table()
-            found, done = [np.empty(0, np.uint16)], 0
+            assignments, done = [np.empty(0, np.uint16)], 0
             for records in batches:
-                found.append(lists := records["list"].copy())
+                assignments.append(lists := records["list"].copy())
                 order = np.argsort(lists, kind="stable")
                 codes, rows = records["code"][order], order + done
                 bounds = bounds_of(np.bincount(lists, minlength=count)[:count]).tolist()
@@ -154,7 +154,7 @@ class Codes:
             plain.ntotal = done
             self._index = faiss.IndexIVFPQFastScan(plain)
             self._index.orig_invlists = None  # They go with `plain`.
-        self.lists = np.concatenate(found)
+        self.lists = np.concatenate(assignments)
 
     @property
     def nbytes(self) -> int:

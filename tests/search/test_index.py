@@ -379,10 +379,13 @@ def test_it_names_the_missing_package(path, x, monkeypatch):
         fst.build_index(path)
 
 
-def test_poor_recall_is_a_warning(path, rng):
-    fst.write(path, {"x": clusters(rng, 5000) * np.exp(3 * rng.normal(size=(5000, 1)))})
+def test_poor_recall_is_a_warning_and_keeps_the_index_out_of_audits(path, rng):
+    store = fst.write(path, {"x": clusters(rng, 5000) * np.exp(3 * rng.normal(size=(5000, 1)))})
+    expected = store.audit(metric="l2")
     with pytest.warns(UserWarning, match=r"finds only \d+% of the ten nearest"):
-        fst.build_index(path, metric="l2", progress=False)
+        store = fst.build_index(path, metric="l2", progress=False)
+    assert store.audit(metric="l2").equals(expected)
+    assert store["x"].nearest(store["x"][7], metric="l2", exact=False)[0].shape == (10,)
 
 
 def test_a_store_from_before_a_replacement_is_told_to_reopen(path, store, x):

@@ -8,6 +8,8 @@ import numpy as np
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size, whole_number
 from featurestore._base.optional import require
 from featurestore._base.rows import Array, Indices
+from featurestore._compute import matrices
+from featurestore._compute.passes import as_matrix
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._explore.markup import counted, printable, sample_note
 from featurestore._explore.plots import drawing, pictures
@@ -15,8 +17,8 @@ from featurestore._explore.plots.colors import check_color, coloring
 from featurestore._explore.stats.embedding import embed
 from featurestore._plan.budget import sample_bytes, sample_read_memory
 from featurestore._plan.view import View
-from featurestore._read.scan import check_labels, scan_values
-from featurestore._search import features
+from featurestore._read.labels import check_labels
+from featurestore._read.scan import scan_values
 
 _MOST_ROWS = 1024
 _MOST_BINS = 10_000
@@ -70,11 +72,11 @@ class Plots:
         # A mistake here should not wait for a slow reducer.
         source = None if color is None else check_color(view, color, categorical)
         most = whole_number(sample, "sample", minimum=1)
-        found = embed(view, column, reducer, most, seed, budget, progress=progress)
+        placed = embed(view, column, reducer, most, seed, budget, progress=progress)
         if source is None:
-            return drawing.scatter(ax, found, None)
-        colors = coloring(view, source, found.positions, categorical, budget)
-        return drawing.scatter(ax, found, colors)
+            return drawing.scatter(ax, placed, None)
+        colors = coloring(view, source, placed.positions, categorical, budget)
+        return drawing.scatter(ax, placed, colors)
 
     def distribution(
         self,
@@ -104,25 +106,25 @@ class Plots:
         spec = view.spec(column)
         if spec.values.is_text:
             return self.balance(column, ax=ax, memory=memory, progress=progress)
-        width = features.numeric_spec(view, column, "a histogram").values.row_items
+        width = matrices.numeric_spec(view, column, "a histogram").values.row_items
         if whole_number(bins, "bins", minimum=1) > _MOST_BINS:
             raise ArgumentError(f"bins is at most {_MOST_BINS:,}, not {bins:,}.")
         if feature is not None and whole_number(feature, "feature") >= width:
             raise ArgumentError(
                 f"{view.location}: column {column!r} has features 0 to {width - 1}, not {feature}."
             )
-        positions = features.within(
-            view, column, features.draw(view, sample, seed), sample_bytes(budget)
+        positions = matrices.within(
+            view, column, matrices.draw(view, sample, seed), sample_bytes(budget)
         )
         label, parts, missing = "Sampling" if progress else None, [], 0
         with closing(
             scan_values(view.take(positions), column, sample_read_memory(budget), label=label)
         ) as blocks:
             for block in blocks:
-                values = block if feature is None else features.as_matrix(block)[:, feature]
+                values = block if feature is None else as_matrix(block)[:, feature]
                 parts.append(values[np.isfinite(values)])
                 missing += values.size - len(parts[-1])
-        whole = features.is_label(spec) and spec.dtype.kind != "f"
+        whole = matrices.is_label(spec) and spec.dtype.kind != "f"
         if whole and len(np.unique(np.concatenate(parts))) <= min(bins, drawing.NAMED_BARS):
             return self.balance(column, ax=ax, memory=memory, progress=progress)
         note = sample_note(len(positions), len(view))
@@ -156,14 +158,14 @@ class Plots:
             three or four channels first or last, or with none.
         """
         view = self._checked(column, ax)
-        spec = features.numeric_spec(view, column, "a picture of rows")
+        spec = matrices.numeric_spec(view, column, "a picture of rows")
         if images and pictures.image_axes(spec) is None:
             raise ArgumentError(
                 f"{view.location}: column {column!r} holds {spec.describe()}, but an image is "
                 "(height, width), or has 1, 3 or 4 channels first or last. Leave out images=True."
             )
         if indices is None:
-            positions = np.sort(features.draw(view, sample, seed))
+            positions = np.sort(matrices.draw(view, sample, seed))
             note = sample_note(len(positions), len(view))
         else:
             positions = view.check_positions(indices)
@@ -199,7 +201,7 @@ class Plots:
 
     def _checked(self, column: str, ax: Any) -> View:
         self._view.spec(column)
-        features.require_rows(self._view, "a plot")
+        matrices.require_rows(self._view, "a plot")
         axes = require("matplotlib.axes", "Plotting").Axes
         if ax is not None and not isinstance(ax, axes):
             raise ArgumentTypeError(f"ax must be one matplotlib Axes, not a {type(ax).__name__}.")
@@ -211,7 +213,7 @@ def _row_names(view: View, label: Any, positions: Indices, *, chosen: bool) -> t
     if label is None:
         return "row", positions
     if isinstance(label, str):
-        return label, features.labels_at(view, label, positions, "label")
+        return label, matrices.labels_at(view, label, positions, "label")
     names = np.asarray(label, object)
     if not chosen or names.shape != positions.shape:
         given = f"{len(positions):,} indices" if chosen else "no indices"
@@ -237,6 +239,6 @@ def _count(parts: list[Array], bins: int) -> tuple[Array, Array]:
         low, high = low - 0.5, low - 0.5 + bins * step
     counts = np.zeros(bins, np.int64)
     for part in parts:
-        for tile in features.tiles(part[:, None]):
+        for tile in matrices.tiles(part[:, None]):
             counts += np.histogram(tile.astype(np.float64), bins, (low, high))[0]
     return counts, np.linspace(low, high, bins + 1)

@@ -2,7 +2,9 @@
 
 import colorsys
 import functools
+import itertools
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -11,12 +13,18 @@ from typing import Any
 import numpy as np
 
 from featurestore._base.rows import Array, Indices
+from featurestore._compute.matrices import is_label
 from featurestore._errors import ArgumentError, CorruptStoreError
 from featurestore._explore.markup import counted, printable
-from featurestore._explore.stats.counts import TooManyValuesError, count_values, encode_texts
 from featurestore._plan.view import View, index_array
-from featurestore._read.scan import check_labels, encode_labels, scan_values
-from featurestore._search.features import is_label
+from featurestore._read.labels import (
+    Tally,
+    TooManyValuesError,
+    check_labels,
+    count_values,
+    encode_labels,
+)
+from featurestore._read.scan import scan_values
 
 PLAIN = "#1f77b4"
 MISSING = "#9e9e9e"
@@ -192,12 +200,12 @@ def _flags(view: View, source: Source, positions: Indices, memory: int) -> Class
     if source.values is None:
         with closing(scan_values(view, source.name, memory)) as blocks:
             count = sum(np.count_nonzero(is_set(block)) for block in blocks)
-        found = _read(view, source.name, positions, is_set, memory)
+        flagged = _read(view, source.name, positions, is_set, memory)
     else:
-        count, found = np.count_nonzero(is_set(source.values)), is_set(source.values[positions])
+        count, flagged = np.count_nonzero(is_set(source.values)), is_set(source.values[positions])
     return Classes(
         printable(source.name, 40),
-        found.astype(np.uint8),
+        flagged.astype(np.uint8),
         np.array(["False", "True"] if plain else ["none", "flagged"], object),
         np.array([len(view) - count, count]),
         np.arange(2, dtype=np.uint8),
@@ -216,16 +224,28 @@ def _classes(
         return names, counts, codes[positions].astype(np.int32)
     if values is not None:
         # An array of objects may mix text with None or NaN, which cannot be sorted together.
-        names, codes = encode_texts([list(map(str, values))])
+        names, codes = _encode_texts([list(map(str, values))])
     elif view.spec(name).values.is_text and len(positions) >= len(view) // 2:
         # Text is slow to read, and with a code for most rows anyway, once is enough.
         with closing(scan_values(view, name, memory)) as blocks:
-            names, codes = encode_texts((b.ravel().tolist() for b in blocks), _MOST_CLASSES)
+            names, codes = _encode_texts((b.ravel().tolist() for b in blocks), _MOST_CLASSES)
     else:
         names, counts = count_values(view, name, memory, most=_MOST_CLASSES)
         codes = _read(view, name, positions, lambda b: encode_labels(b, names), memory)
         return names, counts, codes.astype(np.int32)
     return names, np.bincount(codes), codes[positions]
+
+
+def _encode_texts(blocks: Iterable[list[str]], most: float = np.inf) -> tuple[Array, Array]:
+    """Return the distinct texts, sorted, and each text's place among them."""
+    seen: defaultdict[str, int] = defaultdict(itertools.count().__next__)
+    tally, parts = Tally(np.dtype(object), most), []
+    for block in blocks:
+        parts.append(np.fromiter(map(seen.__getitem__, block), np.int32, len(block)))
+        tally.add(np.array(list(seen)[len(tally.objects) :], object))
+    names = tally.result().values
+    places = np.argsort([seen[name] for name in names]).astype(np.int32)
+    return names, places[np.concatenate(parts)]
 
 
 def _class_shades(view: View, source: Source, names: Array, memory: int) -> Array:

@@ -1,4 +1,4 @@
-"""Each plot, drawn on matplotlib Axes. `plots.py` has the calls that users see."""
+"""Each plot, drawn on matplotlib Axes. `accessor.py` has the calls that users see."""
 
 import math
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ import numpy as np
 
 from featurestore._base.optional import require
 from featurestore._base.rows import Array, Indices, Ragged, bounds_of
+from featurestore._compute.passes import as_matrix
 from featurestore._explore.markup import counted, printable
 from featurestore._explore.plots import pictures
 from featurestore._explore.plots.colors import MISSING, PLAIN, Classes, Numbers
@@ -18,7 +19,6 @@ from featurestore._plan.budget import sample_bytes
 from featurestore._plan.view import View
 from featurestore._read.rows import read_lengths
 from featurestore._read.scan import scan
-from featurestore._search.features import as_matrix
 
 # Users' text is never a formula.
 _AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}

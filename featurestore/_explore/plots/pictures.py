@@ -3,8 +3,8 @@
 import numpy as np
 
 from featurestore._base.rows import Array
+from featurestore._compute.matrices import is_numeric
 from featurestore._format.schema import ColumnSpec
-from featurestore._search.features import is_numeric
 
 _CHANNELS = (1, 3, 4)
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -9,13 +10,14 @@ import pandas as pd
 
 from featurestore._base.arguments import format_size
 from featurestore._base.rows import Array, Batch, Indices, Ragged, dense
+from featurestore._compute.matrices import numeric_spec, tiles
+from featurestore._compute.moments import Moments
+from featurestore._compute.passes import as_matrix, reduce_rows
 from featurestore._errors import TooLargeError
 from featurestore._explore.frames import label_index
-from featurestore._explore.stats.reduction import reduce_rows
 from featurestore._plan.budget import class_statistics_bytes
 from featurestore._plan.view import View
-from featurestore._read.scan import check_labels, encode_labels, unique
-from featurestore._search.features import as_matrix, numeric_spec, tiles
+from featurestore._read.labels import TooManyValuesError, check_labels, count_values, encode_labels
 
 _WINDOW_BYTES = 8 << 20
 # Each class in a window costs a merge, so with classes the windows are larger.
@@ -47,9 +49,9 @@ def _classes(view: View, by: str, width: int, memory: int, *, progress: bool) ->
     check_labels(view, by, "by")
     limit = class_statistics_bytes(memory)
     most = min(limit // (max(width, 1) * _MOMENTS_BYTES), _MOST_CLASSES)
-    labels = unique(view, by, memory, label="Finding classes" if progress else None, most=most)
-    if len(labels) <= most:
-        return labels
+    with suppress(TooManyValuesError):
+        label = "Finding classes" if progress else None
+        return count_values(view, by, memory, most=most, label=label).values
     reason, advice = "which is the most that describe takes", "or by a coarser label"
     if most < _MOST_CLASSES:
         reason = f"whose statistics of {width:,} features would take over {format_size(limit)}"
@@ -60,56 +62,41 @@ def _classes(view: View, by: str, width: int, memory: int, *, progress: bool) ->
     )
 
 
-class _Moments(NamedTuple):
+class _Summary(NamedTuple):
     """Of each feature's finite values: their number, bounds, mean and sum of squared deviations.
 
     The mean is kept as its height above `low`, so that a large offset costs no precision.
     """
 
-    finite: Array
     zeros: Array
     low: Array
     high: Array
+    finite: Array
     height: Array
     squares: Array
 
     @classmethod
-    def of(cls, tile: Array) -> "_Moments":
-        values = tile.astype(np.float64)
+    def of(cls, tile: Array) -> "_Summary":
+        values, missing = tile.astype(np.float64), None
         # NumPy compares float16 slowly, and other narrow types faster than float64.
         quick = values if tile.dtype == np.float16 else tile
         low, high = quick.min(0).astype(np.float64), quick.max(0).astype(np.float64)
         zeros = (quick == 0).sum(0, np.int32).astype(np.int64)
-        count, absent = np.full(tile.shape[1], len(tile)), None
         if not (np.isfinite(low).all() and np.isfinite(high).all()):
-            absent = ~np.isfinite(values)
-            values[absent] = np.nan
+            values[missing := ~np.isfinite(values)] = np.nan
             low, high = np.fmin.reduce(values), np.fmax.reduce(values)
-            count -= absent.sum(0)
         values -= low
-        if absent is not None:
-            values[absent] = 0
-        height = values.sum(0) / np.maximum(count, 1)
-        values -= height
-        if absent is not None:
-            values[absent] = 0
-        return cls(count, zeros, low, high, height, np.einsum("ij,ij->j", values, values))
+        moments = Moments.of_columns(values, missing)
+        return cls(zeros, low, high, moments.weight, moments.mean, moments.scatter)
 
-    def merged(self, other: "_Moments") -> "_Moments":
-        """Combine two parts, by the pairwise update of Chan, Golub and LeVeque."""
-        count, low = self.finite + other.finite, np.fmin(self.low, other.low)
+    def merged(self, other: "_Summary") -> "_Summary":
+        low, high = np.fmin(self.low, other.low), np.fmax(self.high, other.high)
+        both = self._above(low) + other._above(low)
+        return _Summary(self.zeros + other.zeros, low, high, both.weight, both.mean, both.scatter)
+
+    def _above(self, low: Array) -> Moments:
         # fmax makes 0 of the NaN that a part without values has for `low`.
-        ours = np.fmax(self.low - low, 0) + self.height
-        step = np.fmax(other.low - low, 0) + other.height - ours
-        shift = step * (other.finite / np.maximum(count, 1))
-        return _Moments(
-            count,
-            self.zeros + other.zeros,
-            low,
-            np.fmax(self.high, other.high),
-            ours + shift,
-            self.squares + other.squares + self.finite * shift * step,
-        )
+        return Moments(self.finite, np.fmax(self.low - low, 0) + self.height, self.squares)
 
 
 class _Statistics:
@@ -118,8 +105,8 @@ class _Statistics:
     def __init__(self, name: str, by: str | None, labels: Array, width: int) -> None:
         self.name, self.by, self.labels, self.width = name, by, labels, width
         self.items = np.zeros(len(labels), np.int64)
-        blanks = 0, 0, np.nan, np.nan, 0.0, 0.0
-        self.moments = _Moments(*(np.full((len(labels), width), blank) for blank in blanks))
+        blanks = 0, np.nan, np.nan, 0, 0.0, 0.0
+        self.moments = _Summary(*(np.full((len(labels), width), blank) for blank in blanks))
 
     @np.errstate(over="ignore", invalid="ignore")
     def add(self, batch: Batch, positions: Indices, room: int) -> None:
@@ -128,7 +115,7 @@ class _Statistics:
         if self.by is None:
             self.items += len(items)
             for tile in tiles(items, room // 2):
-                self._merge_into(slice(1), _Moments.of(tile))
+                self._merge_into(slice(1), _Summary.of(tile))
             return
         codes = encode_labels(dense(batch[self.by]).ravel(), self.labels)
         # A narrow ragged column has far more items than its window has room for their numbers.
@@ -141,7 +128,7 @@ class _Statistics:
             for classes, members in groups:
                 self.items[classes] += len(members)
                 tile = items[members + start].reshape(len(members), -1)
-                self._merge_into(classes, _Moments.of(tile))
+                self._merge_into(classes, _Summary.of(tile))
 
     @np.errstate(over="ignore", invalid="ignore")
     def merge(self, other: "_Statistics", room: int) -> None:
@@ -153,7 +140,7 @@ class _Statistics:
     @np.errstate(over="ignore", invalid="ignore")
     def finish(self) -> dict[str, Array]:
         """Return the columns of the result, which take over the moments' memory."""
-        finite, zeros, low, high, height, squares = self.moments
+        zeros, low, high, finite, height, squares = self.moments
         columns = {
             "mean": np.add(low, height, out=height),
             "std": np.sqrt(np.divide(squares, finite, out=squares), out=squares),
@@ -168,10 +155,10 @@ class _Statistics:
         """The classes that are merged at a time. Their temporaries should stay in the cache."""
         return max(min(room // 256, 1 << 14) // self.width, 1)
 
-    def _of(self, classes: slice | Indices) -> _Moments:
-        return _Moments(*(field[classes].ravel() for field in self.moments))
+    def _of(self, classes: slice | Indices) -> _Summary:
+        return _Summary(*(field[classes].ravel() for field in self.moments))
 
-    def _merge_into(self, classes: slice | Indices, moments: _Moments) -> None:
+    def _merge_into(self, classes: slice | Indices, moments: _Summary) -> None:
         for field, merged in zip(self.moments, self._of(classes).merged(moments), strict=True):
             field[classes] = merged.reshape(-1, self.width)
 

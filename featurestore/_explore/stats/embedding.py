@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from featurestore._base.rows import Array, Indices
+from featurestore._compute import matrices
+from featurestore._compute.passes import blas_threads, map_rows
 from featurestore._errors import ArgumentError, ArgumentTypeError, TooLargeError
 from featurestore._explore.markup import counted, printable, sample_note
 from featurestore._plan.view import View
-from featurestore._search import features
-from featurestore._search.passes import map_rows, one_blas_thread
 
 # To place every row, a projection is fitted to this many.
 _FITTED_ROWS = 5000
@@ -46,8 +46,8 @@ def embed(
     progress: bool,
 ) -> Embedding:
     """Place a sample of `most` rows. With None, place all rows, on axes of no particular scale."""
-    spec = features.numeric_spec(view, name, "an embedding")
-    features.require_rows(view, "an embedding")
+    spec = matrices.numeric_spec(view, name, "an embedding")
+    matrices.require_rows(view, "an embedding")
     usable = callable(getattr(reducer, "fit_transform", reducer)) and not isinstance(reducer, type)
     if reducer is not None and not usable:
         raise ArgumentTypeError(
@@ -60,19 +60,19 @@ def embed(
             f"{len(view):,} rows. Give sample= a number, or narrow the view with take or filter."
         )
     count = _FITTED_ROWS if most is None else most
-    sample, matrix = features.sample_matrix(view, name, count, seed, memory, progress=progress)
+    sample, matrix = matrices.sample_matrix(view, name, count, seed, memory, progress=progress)
     streamed = most is None and len(sample) < len(view)
     count = len(view) if streamed else len(sample)
-    finite = features.finite_rows(matrix)
+    finite = matrices.finite_rows(matrix)
     if not finite.any():
         raise ArgumentError(
             f"{view.location}: every sampled row of {name!r} is empty or holds NaN or infinity, so "
             f"none can be placed. store[{name!r}].describe() shows which features are missing."
         )
-    sample, matrix = sample[finite], features.keep_rows(matrix, finite)
+    sample, matrix = sample[finite], matrices.keep_rows(matrix, finite)
     if reducer is None:
         # NumPy and SciPy each have a pool of BLAS threads, which spin while the other works.
-        with one_blas_thread(streamed):
+        with blas_threads(1 if streamed else None):
             points, shares, project = _principal_components(matrix)
         method, axes = "PCA", [f"PC {i + 1} ({s:.1%} of variance)" for i, s in enumerate(shares)]
     else:
@@ -136,7 +136,7 @@ def _reduce(
     one_thread = threading.Lock()
 
     def project(rows: Array) -> Array:
-        points, finite = np.full((len(rows), 2), np.nan), features.finite_rows(rows)
+        points, finite = np.full((len(rows), 2), np.nan), matrices.finite_rows(rows)
         if finite.any():
             transform = model if is_function else model.transform
             with one_thread:
@@ -179,18 +179,18 @@ def _principal_components(matrix: Array) -> tuple[Array, Array, _Projection]:
     components, shares = np.zeros((2, matrix.shape[1]), matrix.dtype), np.zeros(2)
     if scale := float(max(matrix.max(), -matrix.min())):
         matrix /= scale  # So that no square overflows.
-        total = sum(np.square(tile, dtype=np.float64).sum() for tile in features.tiles(matrix))
+        total = sum(np.square(tile, dtype=np.float64).sum() for tile in matrices.tiles(matrix))
         _, values, right = randomized_svd(matrix, min(2, *matrix.shape), random_state=0)
         components[: len(values)] = right
         shares[: len(values)] = np.square(values) / total
-    # A large offset would leave the products few digits. A small one is cheaper to take off after.
+    # A large mean must be subtracted first, to avoid cancellation. A small one is cheaper after.
     centre, is_small = mean.astype(matrix.dtype), np.abs(mean).max() < 16 * scale
 
     def project(rows: Array) -> Array:
         # A dot product for each row takes half the time of a product with so narrow a matrix.
         if is_small and rows.dtype == components.dtype:
             return np.asarray(np.vecdot(rows[:, None], components) - components @ mean)
-        tiles = features.tiles(rows)
+        tiles = matrices.tiles(rows)
         return np.concatenate([np.vecdot((tile - centre)[:, None], components) for tile in tiles])
 
     return (matrix @ components.T).astype(np.float64) * scale, shares, project

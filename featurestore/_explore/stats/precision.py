@@ -11,6 +11,9 @@ import pandas as pd
 from featurestore._base.arguments import format_size, resolve_seed
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array, Ragged, Rows
+from featurestore._compute import matrices
+from featurestore._compute.moments import Sums
+from featurestore._compute.passes import as_matrix
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._explore.markup import sample_note
 from featurestore._format.codecs import Codec, choose_codec
@@ -26,9 +29,8 @@ from featurestore._format.schema import ColumnSpec, choose_layout
 from featurestore._format.versions import first_codec
 from featurestore._plan.budget import report_chunks_bytes, report_sample_bytes
 from featurestore._plan.view import View
+from featurestore._read.labels import check_labels
 from featurestore._read.rows import read, read_lengths
-from featurestore._read.scan import check_labels
-from featurestore._search import features
 from featurestore._search.exact import search_matrix
 
 _SETTINGS: tuple[Precision, ...] = (None, *NAMED_PRECISIONS, *map(KeepBits, (10, 5, 3, 2, 1)))
@@ -57,16 +59,16 @@ def precision_report(
             f"{view.location}: precision is for floats, but column {name!r} holds "
             f"{spec.describe()}. Choose a column of floats."
         )
-    features.require_rows(view, "precision_report")
+    matrices.require_rows(view, "precision_report")
     if y is not None:
         check_labels(view, y, "the probe")
     seed = resolve_seed(seed)
-    drawn, width = features.draw(view, sample, seed), spec.values.row_items
+    drawn, width = matrices.draw(view, sample, seed), spec.values.row_items
     # The probe also holds a Gram matrix and its factors.
     cells = _COPIES * width + (0 if y is None else 2 * min(width, len(drawn)))
-    cost = cells * features.float_type(spec.dtype).itemsize
-    drawn = features.affordable(view, name, drawn, cost, memory)
-    positions = features.within(view, name, drawn, report_sample_bytes(memory))
+    cost = cells * matrices.float_type(spec.dtype).itemsize
+    drawn = matrices.affordable(view, name, drawn, cost, memory)
+    positions = matrices.within(view, name, drawn, report_sample_bytes(memory))
     rng = np.random.default_rng(seed)
     # In random order, so that any range of the sample is a sample too.
     positions = rng.permutation(positions)
@@ -76,7 +78,7 @@ def precision_report(
     with progress_bar("Trying", len(settings), enabled=progress, unit="settings") as advance:
         sizes = _Sizes(column, rng, memory)
         rows = read(column, positions)[name]
-        labels = None if y is None else features.labels_at(view, y, positions, "the probe")
+        labels = None if y is None else matrices.labels_at(view, y, positions, "the probe")
         quality = _Quality(rows, labels, f"{view.location}: column {y!r}")
         for setting in settings:
             try:
@@ -156,8 +158,8 @@ class _Quality:
 
     def __init__(self, rows: Rows, labels: Array | None, where: str) -> None:
         self._rows = rows
-        matrix = features.as_matrix(rows)
-        self._usable = features.finite_rows(matrix)
+        matrix = as_matrix(rows)
+        self._usable = matrices.finite_rows(matrix)
         self._neighbours = _neighbours(matrix[self._usable])
         self._labels = None if labels is None else labels[self._usable]
         if self._labels is not None:
@@ -169,10 +171,10 @@ class _Quality:
                 )
 
     def measure(self, setting: Precision) -> dict[str, float]:
-        exact = features.as_matrix(_values(self._rows))
-        rounded = np.empty(exact.shape, features.float_type(exact.dtype))
+        exact = as_matrix(_values(self._rows))
+        rounded = np.empty(exact.shape, matrices.float_type(exact.dtype))
         worst = wrong = total = 0.0
-        for tile, out in zip(features.tiles(exact), features.tiles(rounded), strict=True):
+        for tile, out in zip(matrices.tiles(exact), matrices.tiles(rounded), strict=True):
             out[:] = round_to(tile, setting)
             finite = np.isfinite(tile)
             values = tile[finite].astype(np.float64)
@@ -180,10 +182,10 @@ class _Quality:
             worst = max(worst, errors.max(initial=0))
             wrong, total = wrong + np.square(errors).sum(), total + np.square(values).sum()
         if isinstance(self._rows, Ragged):
-            rounded = features.as_matrix(replace(self._rows, values=rounded))
-        matrix = features.keep_rows(rounded, self._usable)
+            rounded = as_matrix(replace(self._rows, values=rounded))
+        matrix = matrices.keep_rows(rounded, self._usable)
         pairs = zip(self._neighbours, _neighbours(matrix), strict=True)
-        shares = [len(true & found) / len(true) for true, found in pairs if true]
+        shares = [len(before & after) / len(before) for before, after in pairs if before]
         record = {
             "error": math.sqrt(wrong / total) if total else 0.0,
             "max_error": worst,
@@ -194,8 +196,8 @@ class _Quality:
 
 def _neighbours(matrix: Array) -> list[set[int]]:
     """Return the nearest other rows, by cosine, of each of the first rows."""
-    found = search_matrix(matrix, matrix[:_QUERIES], _NEIGHBOURS + 1, "cosine")[0].tolist()
-    return [set([n for n in row if n != own][:_NEIGHBOURS]) for own, row in enumerate(found)]
+    nearest = search_matrix(matrix, matrix[:_QUERIES], _NEIGHBOURS + 1, "cosine")[0].tolist()
+    return [set([n for n in row if n != query][:_NEIGHBOURS]) for query, row in enumerate(nearest)]
 
 
 def _probe(matrix: Array, labels: Array) -> dict[str, float]:
@@ -203,13 +205,13 @@ def _probe(matrix: Array, labels: Array) -> dict[str, float]:
     from sklearn.linear_model import Ridge
 
     known = labels == labels
-    matrix, labels = features.keep_rows(matrix, known), labels[known]
+    matrix, labels = matrices.keep_rows(matrix, known), labels[known]
     cut = len(matrix) * 3 // 4
-    matrix -= matrix[:cut].mean(0, np.float64)
-    spread = np.sqrt(
-        sum(np.square(t, dtype="f8").sum(0) for t in features.tiles(matrix[:cut])) / cut
-    )
-    matrix /= np.where(spread > 0, spread, np.inf)
+    sums = Sums(matrix.shape[1])
+    for tile in matrices.tiles(matrix[:cut]):
+        sums.add(tile)
+    matrix -= (moments := sums.finish()).mean
+    matrix /= np.sqrt(np.where(moments.variance > 0, moments.variance, np.inf))
     # A closed form and a fixed penalty, so that settings differ by their rounding alone.
     model: Any = Ridge(alpha=matrix.shape[1], solver="cholesky", copy_X=False)
     if labels.dtype.kind == "f" and (labels % 1).any():

@@ -12,6 +12,7 @@ from matplotlib.path import Path
 
 from featurestore._base.arguments import resolve_seed, whole_number
 from featurestore._base.rows import Array, Indices
+from featurestore._compute import matrices
 from featurestore._errors import ArgumentError, FeatureStoreError
 from featurestore._explore.markup import counted, printable
 from featurestore._explore.plots.colors import SCORES, Numbers, Source, check_color, coloring
@@ -22,7 +23,6 @@ from featurestore._explore.widget.neighbors import neighbors
 from featurestore._explore.widget.scatter import Panel, Scatter
 from featurestore._format.schema import METRICS
 from featurestore._plan.view import View
-from featurestore._search import features
 from featurestore._search.index import has_index
 from featurestore._search.nearest import check_metric
 
@@ -72,7 +72,7 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
         self._legend = Legend(self._embedding(column, progress=progress), None)
         self._selected = _Selection()
 
-        numeric = [name for name in view.columns if features.is_numeric(view.spec(name))]
+        numeric = [name for name in view.columns if matrices.is_numeric(view.spec(name))]
         self._column = _menu("Column", numeric, column)
         self._color = _menu("Colour", ["", *self._sources], first_color)
         self._metric = _menu("Metric", list(METRICS), metric)
@@ -104,8 +104,8 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
     @property
     def positions(self) -> Indices:
         """Where the rows of `selection` are in the explored view, as `audit` numbers them."""
-        found = self._selected.positions
-        return np.sort(found) if self._selected.distances is None else found.copy()
+        selected = self._selected.positions
+        return np.sort(selected) if self._selected.distances is None else selected.copy()
 
     def pick(self, position: int) -> None:
         """Select a row and its neighbours, as a click does. It need not be in the sample."""
@@ -126,10 +126,10 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
 
     def _embedding(self, name: str, *, progress: bool = False) -> Embedding:
         if name not in self._embeddings:
-            found = embed(self._view, name, *self._sampling, self._memory, progress=progress)
-            if found.points.dtype != np.float32:
-                found = replace(found, points=standardizer(found.points)(found.points))
-            self._embeddings[name] = found
+            placed = embed(self._view, name, *self._sampling, self._memory, progress=progress)
+            if placed.points.dtype != np.float32:
+                placed = replace(placed, points=standardizer(placed.points)(placed.points))
+            self._embeddings[name] = placed
         return self._embeddings[name]
 
     def _show_column(self) -> None:
@@ -152,8 +152,10 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
         self._legend = Legend(embedding, None)
         try:
             if source := self._sources.get(self._color.value):
-                found = coloring(self._view, source, embedding.positions, categorical, self._memory)
-                self._legend = Legend(embedding, found, is_score=source.name in SCORES)
+                colors = coloring(
+                    self._view, source, embedding.positions, categorical, self._memory
+                )
+                self._legend = Legend(embedding, colors, is_score=source.name in SCORES)
         finally:
             # If the colours cannot be read, the map is plain rather than in the last ones.
             self._show_filtered()
@@ -172,8 +174,8 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
         name, metric = self._column.value, self._metric.value
         sample = None if self._everywhere.value else self._embedding(name).sample
         self._table.value = panels.message("Searching…")
-        found = neighbors(self._view, name, position, self._k, metric, sample, self._memory)
-        self._select(_Selection(found.positions, (found.heading, found.advice), found.distances))
+        pick = neighbors(self._view, name, position, self._k, metric, sample, self._memory)
+        self._select(_Selection(pick.positions, (pick.heading, pick.advice), pick.distances))
         self._offer_scope()
 
     def _pick_again(self) -> None:
@@ -280,7 +282,7 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
 
 def _color_sources(view: View, color: Any) -> tuple[dict[str, Source], str]:
     """Return all that the map can be coloured by, under their titles, and the title to start on."""
-    sources = {name: Source(name) for name in view.columns if features.is_label(view.spec(name))}
+    sources = {name: Source(name) for name in view.columns if matrices.is_label(view.spec(name))}
     if color is None:
         return sources, "y" if "y" in sources else ""
     if isinstance(color, str):
@@ -316,7 +318,7 @@ def _in_view_order(view: View, table: Any) -> Any:
 
 def _first_column(view: View) -> str:
     """Return "x", or else the column of numbers that has most of them."""
-    numeric = [name for name in view.columns if features.is_numeric(view.spec(name))]
+    numeric = [name for name in view.columns if matrices.is_numeric(view.spec(name))]
     if not numeric:
         raise ArgumentError(f"{view.location}: explore needs a column of numbers, and has none.")
     return "x" if "x" in numeric else max(numeric, key=lambda n: view.spec(n).values.row_items)

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from featurestore._base.rows import Array, Indices
+from featurestore._compute.matrices import row_matrix
 from featurestore._errors import CorruptStoreError, MissingDependencyError
 from featurestore._explore.markup import counted, printable, sample_note
 from featurestore._plan.view import View
 from featurestore._search.approximate import build_call
-from featurestore._search.features import row_matrix
 from featurestore._search.index import has_index
 from featurestore._search.nearest import nearest
 
@@ -33,15 +33,15 @@ def neighbors(
 
     def search(rows: Indices | None, among: str, *, exact: bool = True) -> Pick:
         searched = view if rows is None else view.take(rows)
-        found, distances = nearest(
+        positions, distances = nearest(
             searched, name, query, k + 1, metric, memory, progress=False, exact=exact
         )
-        found = found if rows is None else rows[found]
-        others = np.flatnonzero(found != position)[:k]
-        own = -np.square(query, dtype=np.float64).sum() if metric == "dot" else 0.0
+        positions = positions if rows is None else rows[positions]
+        others = np.flatnonzero(positions != position)[:k]
+        self_distance = -np.square(query, dtype=np.float64).sum() if metric == "dot" else 0.0
         return Pick(
-            np.append(position, found[others]),
-            np.append(own, distances[others]),
+            np.append(position, positions[others]),
+            np.append(self_distance, distances[others]),
             f"Row {position} and its {len(others)} nearest by {metric}, in {among}",
             advice,
         )

@@ -12,13 +12,13 @@ from matplotlib import colormaps
 from PIL import Image
 
 from featurestore._base.rows import Array, Indices, Ragged
+from featurestore._compute import matrices
 from featurestore._explore.frames import preview
 from featurestore._explore.markup import escaped, printable, render
 from featurestore._explore.plots import pictures
 from featurestore._explore.plots.colors import SCORES, Source
 from featurestore._plan.view import View
 from featurestore._read.rows import read, read_row
-from featurestore._search import features
 
 PAGE_ROWS = 25
 _MOST_COLUMNS = 100
@@ -144,7 +144,7 @@ def _cell(value: Any) -> _Cell:
 
 def _strips(view: View, name: str, positions: Indices) -> list[_Cell]:
     step = -(-view.spec(name).values.row_items // _STRIP_CELLS)
-    rows = (features.row_matrix(view, name, position) for position in positions.tolist())
+    rows = (matrices.row_matrix(view, name, position) for position in positions.tolist())
     strips = np.stack([pictures.narrowed(row, step, 1) for row in rows])
     images = colormaps["viridis"](pictures.to_rgb(strips)[..., 0], bytes=True)
     return [_picture(Image.fromarray(image), "strip") for image in images]

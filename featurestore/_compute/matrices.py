@@ -1,19 +1,22 @@
 """Columns as matrices of features, and samples of their rows."""
 
 from collections.abc import Iterator
+from contextlib import closing
 from typing import Any
 
 import numpy as np
 
 from featurestore._base.arguments import format_size, resolve_seed, whole_number
-from featurestore._base.progress import progress_bar
-from featurestore._base.rows import Array, Indices, Ragged, Rows
+from featurestore._base.rows import Array, Indices
+from featurestore._compute.batches import collect
+from featurestore._compute.passes import as_matrix
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._format.schema import ColumnSpec
 from featurestore._plan.budget import pooled_sample_bytes, sample_read_memory
 from featurestore._plan.view import View
+from featurestore._read.labels import check_labels
 from featurestore._read.rows import read, read_lengths
-from featurestore._read.scan import check_labels, scan
+from featurestore._read.scan import scan
 
 
 def is_label(spec: ColumnSpec) -> bool:
@@ -46,18 +49,6 @@ def require_rows(view: View, purpose: str) -> None:
 def float_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """Return float32 if it holds every value of `dtype`, and otherwise float64."""
     return np.promote_types(dtype, np.float32)
-
-
-def as_matrix(rows: Rows) -> Array:
-    """Return one flat row for each row. A ragged row gives its mean, or NaN if it is empty."""
-    if isinstance(rows, Ragged):
-        means = np.full((len(rows), *rows.values.shape[1:]), np.nan)
-        bounds = rows.bounds.tolist()
-        with np.errstate(invalid="ignore", over="ignore"):
-            for row in np.flatnonzero(rows.lengths).tolist():
-                means[row] = rows.values[bounds[row] : bounds[row + 1]].mean(0, np.float64)
-        rows = means
-    return rows.reshape(len(rows), int(np.prod(rows.shape[1:])))
 
 
 def row_matrix(view: View, name: str, position: int) -> Array:
@@ -103,14 +94,11 @@ def sample_matrix(
         view, name, draw(view, most, seed), 2 * (width * dtype.itemsize + 64), memory
     )
     positions = within(view, name, drawn, pooled_sample_bytes(memory))
-    matrix, done = np.empty((len(positions), width), dtype), 0
-    with progress_bar("Sampling", len(positions), enabled=progress) as advance:
-        for block in scan(view.select([name]).take(positions), sample_read_memory(memory)):
-            rows = as_matrix(block[name])
-            matrix[done : done + len(rows)] = rows
-            done += len(rows)
-            advance(len(rows))
-    return positions, matrix
+    label = "Sampling" if progress else None
+    rows = view.select([name]).take(positions)
+    with closing(scan(rows, sample_read_memory(memory), label=label)) as blocks:
+        parts = (as_matrix(block[name]).astype(dtype, copy=False) for block in blocks)
+        return positions, collect(parts, len(positions))
 
 
 def tiles(matrix: Array, size: int = 1 << 20) -> Iterator[Array]:

@@ -11,12 +11,12 @@ import numpy as np
 from scipy import sparse
 
 from featurestore._base.rows import Array, Indices
+from featurestore._compute.passes import map_matrices
 from featurestore._errors import SchemaError
 from featurestore._plan.budget import neighbor_read_memory
 from featurestore._plan.view import View
-from featurestore._read.scan import check_labels, encode_labels, unique
+from featurestore._read.labels import read_labels
 from featurestore._search.classifier import Classifier, log_score
-from featurestore._search.passes import map_rows, map_windows
 
 _VOTING_ROWS = 8192
 
@@ -29,8 +29,7 @@ class Labels(NamedTuple):
 
     @classmethod
     def read(cls, view: View, y: str, memory: int) -> "Labels":
-        check_labels(view, y, "audit")
-        classes = unique(view, y, memory)
+        classes, codes = read_labels(view, y, memory, "audit")
         if classes.dtype.kind == "f":
             classes = classes[~np.isnan(classes)]
         if classes.dtype.kind == "c" or (classes.dtype.kind == "f" and (classes % 1 != 0).any()):
@@ -43,11 +42,10 @@ class Labels(NamedTuple):
                 f"{view.location}: column {y!r} has fewer than two classes in these rows, so no "
                 "label can be doubted. Leave y out."
             )
-        codes = map_rows(view, y, lambda rows: encode_labels(rows[:, 0], classes), memory)
-        return cls(classes, np.where(codes < len(classes), codes, -1))
+        return cls(classes, np.where(codes < len(classes), codes.astype(np.int64), -1))
 
 
-def doubts(
+def score_labels(
     view: View,
     name: str,
     labels: Labels,
@@ -80,29 +78,29 @@ def doubts(
                 some = matrix[at - start : stop - start]
                 shares += share * (classifier.predict(some, np.arange(at, stop)) - shares)
             span = slice(*slots.searchsorted([at, stop]))
-            own, places = positions[span], slots[span] - at
-            given, best = labels.codes[own], shares.argmax(1)[places]
-            doubt[own] = np.where(given >= 0, 1 - shares[places, given], np.nan)
+            judged, places = positions[span], slots[span] - at
+            given, best = labels.codes[judged], shares.argmax(1)[places]
+            doubt[judged] = np.where(given >= 0, 1 - shares[places, given], np.nan)
             is_best = (given >= 0) & (shares[places, given] >= shares[places, best])
-            suggested[own] = np.where(is_best, given, best)
+            suggested[judged] = np.where(is_best, given, best)
 
     label = "Judging labels" if progress else None
-    with closing(map_windows(rows, name, judge, neighbor_read_memory(memory), label)) as windows:
+    with closing(map_matrices(rows, name, judge, neighbor_read_memory(memory), label)) as windows:
         for _ in windows:
             pass
-    found = labels.classes[suggested]
+    likeliest = labels.classes[suggested]
     if (unknown := ~finite & (labels.codes < 0)).any():
-        found[unknown] = np.nan
-    return doubt.clip(0, 1), found
+        likeliest[unknown] = np.nan
+    return doubt.clip(0, 1), likeliest
 
 
-def _votes(theirs: Indices, classes: int) -> sparse.csr_array:
+def _votes(labels_near: Indices, classes: int) -> sparse.csr_array:
     """Return each class's share of the labels of each row's neighbours. The nearer weigh more."""
-    weights = (theirs >= 0) / np.arange(3, 3 + theirs.shape[1])
+    weights = (labels_near >= 0) / np.arange(3, 3 + labels_near.shape[1])
     weights /= np.maximum(weights.sum(1, keepdims=True), 1e-9)
-    bounds = np.arange(len(theirs) + 1) * theirs.shape[1]
+    bounds = np.arange(len(labels_near) + 1) * labels_near.shape[1]
     return sparse.csr_array(
-        (weights.ravel(), theirs.clip(0).ravel(), bounds), (len(theirs), classes)
+        (weights.ravel(), labels_near.clip(0).ravel(), bounds), (len(labels_near), classes)
     )
 
 
@@ -114,6 +112,6 @@ def _share(classifier: Classifier, neighbors: Indices, codes: Indices) -> float:
         return np.ravel(votes[np.arange(len(rows)), codes[rows]])
 
     parts = np.array_split(classifier.learned, len(classifier.learned) // _VOTING_ROWS + 1)
-    theirs, shares = np.concatenate(list(map(votes_for_own, parts))), np.linspace(0.05, 0.95, 10)
-    scores = [log_score(share * classifier.held_out + (1 - share) * theirs) for share in shares]
+    votes, shares = np.concatenate(list(map(votes_for_own, parts))), np.linspace(0.05, 0.95, 10)
+    scores = [log_score(share * classifier.held_out + (1 - share) * votes) for share in shares]
     return float(shares[np.argmax(scores)])
