@@ -31,15 +31,13 @@ def write(folder, part):
 
 def run(folder, model, layer, memory):
     train, test = (fst.open(f"{folder}/{part}.zarr") for part in ("train", "test"))
-    probe, read_block, rows = fst.sklearn.probe, ColumnData._block, []
+    probe, blocks, rows = fst.sklearn.probe, ColumnData.blocks, []
 
-    def counted(data, *arguments):
-        block = read_block(data, *arguments)
-        if "x" in block and data.where.endswith("train.zarr"):
-            rows.append(len(block["x"]))
-        return block
+    def counted(data, order, epochs=1):
+        rows.append(epochs * len(data) * ("x" in data and data.where.endswith("train.zarr")))
+        return blocks(data, order, epochs)
 
-    with mock.patch.object(ColumnData, "_block", counted), measure() as cost:
+    with mock.patch.object(ColumnData, "blocks", counted), measure() as cost:
         found = probe(train, test, x=layer, model=model, memory=memory, progress=False).loc[layer]
     return [
         model,

@@ -35,19 +35,19 @@ def resolve(data: Any, memory: int, *, x: Any, **others: Any) -> Data:
     roles = {"x": x if isinstance(data, Store) else data}
     roles |= {role: value for role, value in others.items() if value is not None}
     if isinstance(data, Store):
-        found = _from_view(view_of(data, "data"), roles, memory)
+        rows = _from_view(view_of(data, "data"), roles, memory)
     elif isinstance(data, Column) and not any(isinstance(value, str) for value in roles.values()):
-        found = _from_view(data._view, roles, memory)
+        rows = _from_view(data._view, roles, memory)
     else:
-        found = _from_arrays(roles, memory)
+        rows = _from_arrays(roles, memory)
     for role in roles.keys() - {"x", "y"}:
-        if found.width(role) != 1:
-            raise SchemaError(f"{found.where}: {role} needs one value in each row.")
-    if "y" in found and found.empty("y").dtype.kind in "mM":
-        found.require_numbers("y")
-    if "sample_weight" in found:
-        found.require_numbers("sample_weight")
-    return found
+        if rows.width(role) != 1:
+            raise SchemaError(f"{rows.where}: {role} needs one value in each row.")
+    if "y" in rows and rows.empty("y").dtype.kind in "mM":
+        rows.require_numbers("y")
+    if "sample_weight" in rows:
+        rows.require_numbers("sample_weight")
+    return rows
 
 
 def resolve_held_out(given: Any, what: str, memory: int, **roles: Any) -> Data:

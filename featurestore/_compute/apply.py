@@ -13,6 +13,7 @@ from dask.delayed import delayed
 
 from featurestore._base.rows import Array
 from featurestore._compute.batches import batch_rows, collect, features, scan
+from featurestore._compute.batches import through as through
 from featurestore._compute.data import ArrayData, Block, Data
 from featurestore._compute.passes import map_partitions, partition_bounds, run_pass
 from featurestore._plan.budget import input_memory
@@ -25,13 +26,6 @@ def first_rows(data: Data, memory: int) -> Array:
     """Return the features of up to two rows, as a batch holds them."""
     with scan(data.only("x").take(slice(2)), memory, size=2) as batches:
         return next(batches)["x"]
-
-
-def through(steps: Sequence[Any], rows: Any) -> Any:
-    """Return the output of fitted transformers in turn, which may be sparse."""
-    for step in steps:
-        rows = step.transform(rows)
-    return rows
 
 
 def widest_stage(steps: Sequence[Any], rows: Any) -> int:
@@ -65,8 +59,7 @@ def _no_rows(function: Function, data: Data, memory: int) -> Array:
     if not len(data):
         row = np.full((1, *empty.shape[1:]), "" if empty.dtype == object else 1, empty.dtype)
         return function(features(row))[:0]
-    with scan(data.only("x").take(slice(1)), memory) as batches:
-        return function(next(batches)["x"])[:0]
+    return function(first_rows(data, memory))[:0]
 
 
 def apply(function: Function, data: Data, memory: int, *, label: str | None) -> Array:

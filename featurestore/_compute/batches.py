@@ -1,8 +1,8 @@
 """Minibatches, sliced from blocks while the next block is read."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -47,6 +47,22 @@ def targets(rows: Array) -> Array:
     """Return 1-D values for one target, and 2-D for several."""
     flat = features(rows)
     return flat.ravel() if flat.size == len(flat) else flat
+
+
+def through(steps: Sequence[Any], rows: Any, *, copy: bool = False) -> Any:
+    """Return the output of fitted transformers in turn, which may be sparse.
+
+    Pass `copy` if others will use the rows, which a transformer with copy=False would change.
+    """
+    out = rows.copy() if copy and steps else rows
+    for step in steps:
+        out = step.transform(out)
+    return out
+
+
+def as_dense(rows: Any) -> Array:
+    """Return a model's output, which may be a sparse matrix or a DataFrame, as an array."""
+    return np.asarray(rows.toarray() if hasattr(rows, "toarray") else rows)
 
 
 class Stream:

@@ -3,13 +3,12 @@
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, cast
 
 import numpy as np
 
-from featurestore._base.caching import cached_property
 from featurestore._base.rows import Array, Indices, bounds_of
 from featurestore._errors import ArgumentError, SchemaError
 from featurestore._format.schema import STRING_OVERHEAD
@@ -18,7 +17,7 @@ from featurestore._plan.mixing import REMEDY
 from featurestore._plan.plan import Order, Plan
 from featurestore._plan.rowset import BLOCK
 from featurestore._plan.view import View
-from featurestore._read.blocks import Blocks, is_persisted, positions, to_dask
+from featurestore._read.blocks import Blocks, epoch_blocks, is_persisted, to_dask
 from featurestore._read.sparse import column_to_csr, packed_among, to_csr, values_stored
 
 # Rows by role: "x", "y", "sample_weight" and so on. The caller may change them in place.
@@ -73,16 +72,16 @@ class Data(ABC):
         """Return every row of the underlying stores."""
         return self
 
-    def packed_blocks(self, order: Order, epochs: int = 1) -> Iterator[LazyBlock]:
-        """Like `blocks`, but a packed `x` is left as records, which only `to_csr` can use."""
-        return self.blocks(order, epochs)
+    def packed(self) -> "Data":
+        """Return the data with a packed `x` left as records, which only `to_csr` can use."""
+        return self
 
     def to_csr(self, x: Array) -> Any:
         """Return the `x` of a batch as a CSR matrix."""
         return to_csr(x)
 
     def stored_width(self) -> int:
-        """Return about how many values a row of `x` has in `packed_blocks`."""
+        """Return about how many values a row of `x` has when it is `packed`."""
         return self.width()
 
     @property
@@ -111,9 +110,9 @@ class Data(ABC):
 
     def require_numbers(self, role: str) -> None:
         if (dtype := self.empty(role).dtype).kind not in "biuf":
-            found = "strings" if dtype.kind in "OUST" else dtype
+            kind = "strings" if dtype.kind in "OUST" else dtype
             raise SchemaError(
-                f"{self.where}: {self.name(role)} holds {found}, but {role} must be real numbers."
+                f"{self.where}: {self.name(role)} holds {kind}, but {role} must be real numbers."
             )
 
     def require_features(self, expected: int | None) -> None:
@@ -132,6 +131,7 @@ class ColumnData(Data):
     columns: Mapping[str, str]
     in_memory: Mapping[str, Array] = field(default_factory=dict)
     first_row: int = 0
+    records: tuple[str, ...] = ()
 
     @property
     def where(self) -> str:
@@ -168,17 +168,25 @@ class ColumnData(Data):
         return self if "y" in self.in_memory else ColumnData(self.view.whole(), self.columns)
 
     def arrays(self, memory: int) -> dict[str, Any]:
-        arrays = self._arrays(self._plan(Order(memory)))
+        plan = self._plan(Order(memory))
+        arrays = self._by_role(plan, to_dask(plan))
         rows = next(iter(arrays.values())).chunks[0]
         return arrays | {role: as_blocks(values, rows) for role, values in self.in_memory.items()}
 
     def blocks(self, order: Order, epochs: int = 1) -> Iterator[LazyBlock]:
-        return self._blocks(order, epochs, ())
+        plan = self._plan(order)
 
-    def packed_blocks(self, order: Order, epochs: int = 1) -> Iterator[LazyBlock]:
+        def block(compute: Callable[[], list[Array]]) -> Block:
+            positions, *columns = compute()
+            held = {role: rows[positions] for role, rows in self.in_memory.items()}
+            return self._by_role(plan, columns) | held | {POSITION: positions + self.first_row}
+
+        yield from (functools.partial(block, compute) for compute in epoch_blocks(plan, epochs))
+
+    def packed(self) -> Data:
         # An autoencoder's target is the same column, and is needed as values.
         others = {name for role, name in self.columns.items() if role != "x"}
-        return self._blocks(order, epochs, packed_among(self.view, {self.columns["x"]} - others))
+        return replace(self, records=packed_among(self.view, {self.columns["x"]} - others))
 
     def to_csr(self, x: Array) -> Any:
         return column_to_csr(self.view, self.columns["x"], x)
@@ -186,28 +194,12 @@ class ColumnData(Data):
     def stored_width(self) -> int:
         return values_stored(self.view, self.columns["x"])
 
-    def _blocks(self, order: Order, epochs: int, packed: tuple[str, ...]) -> Iterator[LazyBlock]:
-        for epoch in range(epochs):
-            plan = replace(self._plan(replace(order, epoch=epoch)), packed=packed)
-            blocks = Blocks([positions(plan), *self._arrays(plan).values()])
-            yield from (functools.partial(self._block, blocks, n) for n in range(len(blocks)))
-
-    def _block(self, blocks: Blocks, number: int) -> Block:
-        found, *values = blocks.block(number)
-        block = dict(zip(self.columns, values, strict=True))
-        block |= {role: rows[found] for role, rows in self.in_memory.items()}
-        return block | {POSITION: found + self.first_row}
-
     def _plan(self, order: Order) -> Plan:
-        return Plan(self.view.select(self.columns.values()), order, extra_bytes=self._extra_bytes)
+        view, extra = self.view.select(self.columns.values()), self.in_memory.values()
+        return Plan(view, order, extra_bytes=sum(map(_row_bytes, extra)), packed=self.records)
 
-    @cached_property
-    def _extra_bytes(self) -> int:
-        return sum(map(_row_bytes, self.in_memory.values()))
-
-    def _arrays(self, plan: Plan) -> dict[str, Any]:
-        arrays = dict(zip(plan.view.columns, to_dask(plan), strict=True))
-        return {role: arrays[name] for role, name in self.columns.items()}
+    def _by_role(self, plan: Plan, columns: Sequence[Any]) -> dict[str, Any]:
+        return {role: columns[plan.view.columns.index(name)] for role, name in self.columns.items()}
 
 
 def _row_bytes(values: Array) -> int:

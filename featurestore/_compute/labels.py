@@ -35,7 +35,7 @@ def count_classes(data: Data, memory: int, *, progress: bool = False) -> list[Co
         ) from None
 
 
-def classes_in(parts: Iterable[Data], memory: int, *, progress: bool) -> list[Any]:
+def classes_in(parts: Iterable[Data], memory: int, *, progress: bool = False) -> list[Any]:
     """Return the sorted labels of all the parts, as Python's own numbers or strings."""
     counted = (each for part in parts for each in count_classes(part, memory, progress=progress))
     return sorted({label for each in counted for label in each.values.tolist()})

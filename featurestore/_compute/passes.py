@@ -17,7 +17,7 @@ from featurestore._base import rows as base
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array, Indices, Ragged, Rows
 from featurestore._base.threads import check_stopped, limit_threads, ordered_map, thread_count
-from featurestore._compute.batches import Advance, batch_rows, collect, scan
+from featurestore._compute.batches import Advance, as_dense, batch_rows, collect, scan, through
 from featurestore._compute.data import POSITION, Block, Data
 from featurestore._plan import budget
 from featurestore._plan.plan import Order
@@ -236,23 +236,14 @@ Work: TypeAlias = Callable[[Iterator[Batch]], T]
 
 @dataclass(frozen=True, eq=False)
 class Features:
-    """What a model sees of the rows: the output of these functions, applied in turn."""
+    """What a model sees of the rows: the output of these fitted transformers."""
 
-    functions: tuple[Callable[[Any], Any], ...]
+    steps: Sequence[Any]
     width: int
     dtype: np.dtype[Any]
 
     def __call__(self, rows: Array) -> Array:
-        out = transformed(self.functions, rows)
-        return np.asarray(out.toarray() if hasattr(out, "toarray") else out)
-
-
-def transformed(functions: Sequence[Callable[[Any], Any]], rows: Array) -> Any:
-    # A transformer with copy=False would change rows that other models have yet to see.
-    out = rows.copy() if functions else rows
-    for function in functions:
-        out = function(out)
-    return out
+        return as_dense(through(self.steps, rows, copy=True))
 
 
 class Passes:

@@ -1,8 +1,10 @@
 """Views as dask arrays, a window to a block; and any dask arrays, one block after another."""
 
+import functools
 import itertools
 import sys
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,12 +13,13 @@ from featurestore._base.optional import is_instance
 from featurestore._base.rows import Array, Rows, bounds_of, dense
 from featurestore._base.threads import limit_threads, prefetch, thread_count
 from featurestore._errors import ArgumentError, SchemaError
-from featurestore._plan.plan import Plan
+from featurestore._plan.plan import Plan, Window
 from featurestore._read.windows import WindowReader
 
 # The names of a graph's layers tell `alignment.py` which order an array's rows are in.
 PLAN_KEY = "featurestore-plan-"
 SHUFFLED_KEY = "featurestore-shuffled-"
+_READER_KEY = "featurestore-reader-"
 
 
 def to_dask(plan: Plan) -> tuple[Any, ...]:
@@ -36,9 +39,29 @@ def to_dask(plan: Plan) -> tuple[Any, ...]:
     )
 
 
-def positions(plan: Plan) -> Any:
-    """Return the dask array of each slot's position in the view."""
-    return map_windows(plan, None, dense, (), np.dtype(np.int64))
+def epoch_blocks(plan: Plan, epochs: int) -> Iterator[Callable[[], list[Array]]]:
+    """Yield a function for each block of each epoch, which gives its positions and its columns.
+
+    One graph serves all epochs. Its inputs are the epoch's plan, and a reader that they all share.
+    """
+    positions = map_windows(plan, None, dense, (), np.dtype(np.int64))
+    blocks = Blocks([positions, *to_dask(plan)], has_inputs=True)
+    token, reader = _token(plan), _BlockReader(plan.order.memory)
+    for epoch in range(epochs):
+        inputs = {
+            PLAN_KEY + token: replace(plan, order=replace(plan.order, epoch=epoch)),
+            _READER_KEY + token: reader,
+        }
+        yield from (functools.partial(blocks.block, n, inputs) for n in range(len(blocks)))
+
+
+def _token(plan: Plan) -> str:
+    from dask.base import tokenize
+
+    locations = [snapshot.location for snapshot in plan.view.snapshots]
+    return tokenize(
+        plan.view.fingerprint, locations, repr(plan.order), plan.extra_bytes, plan.packed
+    )
 
 
 def map_windows(
@@ -60,18 +83,14 @@ def map_windows(
     meta = np.empty((0, *row_shape), dtype)
     if not plan.rows:
         return da.from_array(meta, chunks=-1)
-    locations = [snapshot.location for snapshot in plan.view.snapshots]
-    token = tokenize(
-        plan.view.fingerprint, locations, repr(plan.order), plan.extra_bytes, plan.packed
-    )
-    prefix = "featurestore-"
+    token, prefix = _token(plan), "featurestore-"
     if plan.order.shuffle:
         # Two calls give one order if their views are equally long and their first windows agree.
         prefix = f"{SHUFFLED_KEY}{tokenize(plan.rows, plan.window(0).output)}-"
     return da.map_blocks(
         _block,
         delayed(plan, name=PLAN_KEY + token, traverse=False),
-        delayed(WindowReader)(plan.order.memory, dask_key_name=f"featurestore-reader-{token}"),
+        delayed(_BlockReader)(plan.order.memory, dask_key_name=_READER_KEY + token),
         column=column,
         function=function,
         name=prefix + tokenize(token, column, function),
@@ -81,17 +100,34 @@ def map_windows(
     )
 
 
+class _BlockReader(WindowReader):
+    """Remembers the last window, since each of its columns is a task that needs its permutation."""
+
+    _last: tuple[Plan, int, Window] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _BlockReader, (self._memory,)
+
+    def column(self, plan: Plan, number: int, name: str | None) -> Rows:
+        """Return a column of a window, or its positions. Rows are decoded into their places."""
+        if (last := self._last) is None or last[0] is not plan or last[1] != number:
+            last = self._last = plan, number, plan.window(number)
+        window = last[2]
+        if name is None:
+            return window.output
+        return self._read(plan, window.positions, [name], order=window.order)[name]
+
+
 def _block(
     plan: Plan,
-    reader: WindowReader,
+    reader: _BlockReader,
     column: str | None,
     function: Callable[[Rows], Array],
     block_id: tuple[int, ...],
 ) -> Array:
-    slots = plan.window(block_id[0]).output
     # dask runs a task on each core, so a block takes one thread unless `Blocks` offers more.
     with limit_threads(thread_count(default=1)):
-        return function(slots if column is None else reader.read_column(plan, slots, column))
+        return function(reader.column(plan, block_id[0], column))
 
 
 def active_client() -> Any:
@@ -135,41 +171,45 @@ def check_lengths(arrays: Mapping[str, Any]) -> None:
 class Blocks:
     """The row blocks of aligned dask arrays, computed one at a time in this process.
 
-    Results that every block needs, such as the mean in `x - x.mean(0)`, are computed once.
+    Results that every block needs, such as the mean in `x - x.mean(0)`, are computed once. A graph
+    that `has_inputs` is left as it is, and `block` is given the values of some of its keys.
     """
 
-    def __init__(self, arrays: Sequence[Any]) -> None:
+    def __init__(self, arrays: Sequence[Any], *, has_inputs: bool = False) -> None:
         from dask.base import optimize
 
         self.lengths: tuple[int, ...] = arrays[0].chunks[0] if len(arrays[0]) else ()
         self.bounds = bounds_of(self.lengths)
         # Such blocks can only be had through the client, and `optimize` would drop their futures.
-        self._persisted = is_persisted(arrays)
-        optimized = arrays if self._persisted else optimize(*arrays)
+        self._persisted = not has_inputs and is_persisted(arrays)
+        optimized = arrays if self._persisted or has_inputs else optimize(*arrays)
         self._graph = {key: task for array in optimized for key, task in array.dask.items()}
         self._keys = [
             [(array.name, number, *(0,) * (array.ndim - 1)) for array in optimized]
             for number in range(len(self.lengths))
         ]
-        self._shared_done = len(self.lengths) < 3
+        self._culled: dict[Any, dict[Any, Any]] = {}
+        self._shared_done = has_inputs or len(self.lengths) < 3
 
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def block(self, number: int) -> list[Any]:
+    def block(self, number: int, inputs: Mapping[str, Any] | None = None) -> list[Any]:
         """Return one block of every array."""
         self._compute_shared()
-        return self._get(self._keys[number])
+        return self._get(self._keys[number], inputs or {})
 
-    def compute(self, numbers: Iterable[int] | None = None) -> Generator[list[Any], None, None]:
+    def compute(self) -> Generator[list[Any], None, None]:
         """Yield one block of every array at a time, while the next is computed on a thread."""
-        return prefetch(map(self.block, range(len(self)) if numbers is None else numbers))
+        return prefetch(map(self.block, range(len(self))))
 
-    def _get(self, keys: list[Any]) -> list[Any]:
+    def _get(self, keys: list[Any], inputs: Mapping[str, Any]) -> list[Any]:
         from dask.local import get_sync
         from dask.optimization import cull
 
-        graph = cull(self._graph, keys)[0]
+        if (wanted := tuple(keys)) not in self._culled:
+            self._culled[wanted] = cull(self._graph, keys)[0]
+        graph = self._culled[wanted] | _as_tasks(inputs)
         if self._persisted:
             return list(sys.modules["distributed"].get_client().get(graph, keys))
         with limit_threads(thread_count()):
@@ -177,7 +217,6 @@ class Blocks:
 
     def _compute_shared(self) -> None:
         from dask.optimization import cull
-        from dask.task_spec import DataNode
 
         if self._shared_done:
             return
@@ -188,6 +227,11 @@ class Blocks:
             return set(itertools.chain.from_iterable(needs[k] for k in needs.keys() - common))
 
         if shared := list(common & inputs(first) & inputs(last)):
-            results = self._get(shared)
-            self._graph |= {k: DataNode(k, value) for k, value in zip(shared, results, strict=True)}
+            self._graph |= _as_tasks(dict(zip(shared, self._get(shared, {}), strict=True)))
         self._shared_done = True
+
+
+def _as_tasks(values: Mapping[Any, Any]) -> dict[Any, Any]:
+    from dask.task_spec import DataNode
+
+    return {key: DataNode(key, value) for key, value in values.items()}

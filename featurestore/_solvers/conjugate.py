@@ -7,14 +7,14 @@ import numpy as np
 from featurestore._base.rows import Array
 from featurestore._compute.moments import Moments
 from featurestore._compute.passes import Passes
-from featurestore._solvers.curvature import Frame, SampledCovariance, read_samples
 from featurestore._solvers.descent import Solver, descend, working_dtype
-from featurestore._solvers.linear import Design, Problem, Solution, in_groups, summarise
+from featurestore._solvers.preconditioners import Frame, SampledCovariance, read_samples
+from featurestore._solvers.problems import Design, Problem, Solution, in_groups, summarise
 
 
 def solve_iteratively(passes: Passes, problems: Sequence[Problem], label: str) -> list[Solution]:
     """Take two passes to prepare, and one for each step."""
-    found: dict[Problem, Solution] = {}
+    solved: dict[Problem, Solution] = {}
     for group in in_groups(problems, passes.memory, matrices=1, vectors=8):
         dtype = working_dtype(group)
         summaries = list(summarise(passes, group, label, matrix=lambda _: None, targets=True))
@@ -26,8 +26,8 @@ def solve_iteratively(passes: Passes, problems: Sequence[Problem], label: str) -
             frame = Frame(design, scaling, moments.weight, moments.mean, covariance)
             solvers |= {p: (frame, _solve(p, frame, moments)) for p in group if p.design is design}
         solutions = descend(passes, list(solvers.values()), _squares, dtype, label)
-        found.update(zip(solvers, solutions, strict=True))
-    return [found[problem] for problem in problems]
+        solved.update(zip(solvers, solutions, strict=True))
+    return [solved[problem] for problem in problems]
 
 
 def _squares(outputs: Array, design: Design, positions: slice) -> tuple[Array, ...]:
@@ -38,15 +38,12 @@ def _squares(outputs: Array, design: Design, positions: slice) -> tuple[Array, .
 
 def _solve(problem: Problem, frame: Frame, moments: Moments) -> Solver:
     """Each target has its own recurrence. Centring settles the intercept, so it stays zero."""
-    right = moments.cross + np.outer(
-        frame.weight * (frame.mean - frame.center), moments.target_mean
-    )
+    gap = frame.weight * (frame.mean - frame.center)
+    right = moments.cross + np.outer(gap, moments.target_mean)
     residual = np.pad(right / frame.scaling.scale[:, None], ((0, 1), (0, 0)))
     factors = np.full(right.shape[1], frame.weight)
-    point, direction = (
-        np.zeros_like(residual),
-        frame.precondition(residual, factors, problem.penalty),
-    )
+    point = np.zeros_like(residual)
+    direction = frame.precondition(residual, factors, problem.penalty)
     size = np.sum(residual * direction, axis=0)
     goal, steps = max(problem.tol, 1e-13) ** 2 * size, 0
     while (active := size > goal).any() and steps < problem.max_iter:

@@ -11,13 +11,13 @@ import numpy as np
 
 from featurestore._base.rows import Array
 from featurestore._compute.passes import Batch, Features, Passes
-from featurestore._solvers.curvature import Frame
-from featurestore._solvers.linear import Design, Problem, Solution
+from featurestore._solvers.preconditioners import Frame
+from featurestore._solvers.problems import Design, Problem, Solution
 
 # Takes a batch's outputs by problem, target and row, and overwrites them with the derivatives of
-# the loss. It returns sums of its own, each with an entry for every problem.
+# the loss. It returns further sums, each with an entry for every problem.
 Loss: TypeAlias = Callable[[Array, Design, slice], tuple[Array, ...]]
-# Yields points, and is sent the loss's gradient at each, and the loss's own sums.
+# Yields points, and is sent the loss's gradient at each, and the further sums.
 Solver: TypeAlias = Generator[Array, tuple[Any, ...], Solution]
 
 
@@ -55,8 +55,7 @@ def descend(
         for number in points:
             numbers[solvers[number][0]].append(number)
         stacks = {frame: np.stack([points.pop(n).T for n in ns]) for frame, ns in numbers.items()}
-        found = _evaluate(passes, stacks, loss, dtype, f"{label}, step {count}")
-        for frame, sums in found:
+        for frame, sums in _evaluate(passes, stacks, loss, dtype, f"{label}, step {count}"):
             for number, *answer in zip(numbers[frame], *sums, strict=True):
                 advance(number, answer)
     return [solutions[number] for number in range(len(solvers))]
@@ -76,11 +75,13 @@ class _Product(NamedTuple):
 class _Sums:
     gradient: Array
     of_intercept: Array
-    own: list[list[Array]]
+    further: list[list[Array]]
 
     def __add__(self, other: "_Sums") -> "_Sums":
-        own = [_add(*pair) for pair in zip(self.own, other.own, strict=True)]
-        return _Sums(self.gradient + other.gradient, self.of_intercept + other.of_intercept, own)
+        further = [_add(*pair) for pair in zip(self.further, other.further, strict=True)]
+        return _Sums(
+            self.gradient + other.gradient, self.of_intercept + other.of_intercept, further
+        )
 
 
 def _add(sums: list[Array], more: Sequence[Array]) -> list[Array]:
@@ -102,16 +103,21 @@ def _evaluate(
         columns=max(len(product.coef) for product in products),
     )
     for frames, product, sums in zip(groups.values(), products, totals, strict=True):
-        for frame, (design, part), own in zip(frames, product.designs, sums.own, strict=True):
+        for frame, (design, part), further in zip(
+            frames, product.designs, sums.further, strict=True
+        ):
             total = sums.of_intercept[part, None]
             gradient = sums.gradient[part] + total * (product.shift - frame.center)
             gradient = np.hstack([gradient / frame.scaling.scale, total * design.intercept])
-            yield frame, [gradient.reshape(-1, design.targets.width, gradient.shape[1]).mT, *own]
+            yield (
+                frame,
+                [gradient.reshape(-1, design.targets.width, gradient.shape[1]).mT, *further],
+            )
 
 
 def _product(stacks: dict[Frame, Array], dtype: Any) -> _Product:
     first = next(iter(stacks))
-    # Rows are centred before they are multiplied, so that a large mean costs no digits.
+    # Rows are centred before they are multiplied, to avoid cancellation with a large mean.
     shift = first.mean.astype(dtype)
     coefs, intercepts, designs, start = [], [], [], 0
     for frame, stack in stacks.items():
@@ -138,7 +144,9 @@ def _sum(products: list[_Product], loss: Loss, batches: Iterator[Batch]) -> list
             outputs += product.intercept[:, None]
             for number, (design, part) in enumerate(product.designs):
                 each = outputs[part].reshape(-1, design.targets.width, len(rows))
-                sums.own[number] = _add(sums.own[number], loss(each, design, batch.positions))
+                sums.further[number] = _add(
+                    sums.further[number], loss(each, design, batch.positions)
+                )
             sums.gradient += outputs @ rows
             sums.of_intercept += outputs.sum(1, np.float64)
     return totals

@@ -10,7 +10,7 @@ from featurestore._base.rows import Array
 
 # Progress is judged over this many steps.
 _RECENT = 5
-# How often a step is shortened before the search gives up.
+# How often the line search backtracks before it gives up.
 _TRIALS = 20
 
 
@@ -23,7 +23,7 @@ class Objective(Protocol):
         """Return the value and the gradient, given what a pass found at the point."""
 
     def preconditioner(self, point: Array, sums: Any) -> Callable[[Array], Array]:
-        """Return something like the inverse of the second derivatives at a point stepped to."""
+        """Return an approximate inverse of the Hessian at an accepted point."""
 
 
 class Minimum(NamedTuple):
@@ -64,7 +64,7 @@ def minimise(
             new_value, new_gradient = objective.evaluate(trial, sums)
             if new_value <= value + 1e-4 * step * slope + noise:
                 break
-            # The lowest point of the parabola through what is known, within safe bounds.
+            # Armijo's condition fails, so backtrack by safeguarded quadratic interpolation.
             lowest = -slope * step / (2 * (new_value - value - slope * step))
             step *= min(lowest, 0.5) if lowest > 0.1 else 0.1
         else:
@@ -84,14 +84,14 @@ def _direction(
 ) -> Array:
     """The two-loop recursion. `history` has steps, the gradient's changes, and their products."""
     direction: Array = -gradient.astype(dtype, order="C")
-    shares = []
+    alphas = []
     for moved, change, product in reversed(history):
-        shares.append(float(np.vdot(moved, direction)) / product)
-        direction -= shares[-1] * change
+        alphas.append(float(np.vdot(moved, direction)) / product)
+        direction -= alphas[-1] * change
     direction = precondition(direction).astype(dtype, order="C")
     if history:
         _, change, product = history[-1]
         direction *= product / float(np.vdot(change, precondition(change)))
     for moved, change, product in history:
-        direction += (shares.pop() - float(np.vdot(change, direction)) / product) * moved
+        direction += (alphas.pop() - float(np.vdot(change, direction)) / product) * moved
     return direction

@@ -1,8 +1,9 @@
 """Logistic regression by preconditioned L-BFGS, with a pass for each step.
 
-The first preconditioner takes every row to have the same curvature. As the model learns, only the
-rows near a class's borders keep any, so where memory allows, each class gets a matrix of those.
-Many classes share one matrix, of the scatter within classes, which each takes about its own mean.
+The first preconditioner is a Kronecker product: the Hessian of the loss by the logits, times the
+features' covariance. As the model learns, only rows near a decision boundary keep any curvature.
+So where memory allows, each class gets its own block of the Hessian, from an importance sample.
+Many classes share one block, the pooled within-class scatter, centred on each class's mean.
 """
 
 import functools
@@ -18,17 +19,17 @@ from featurestore._base.rows import Array
 from featurestore._compute.moments import Moments, Sums
 from featurestore._compute.passes import Batch, Passes
 from featurestore._plan.budget import class_scatter_bytes, equal_share, history_bytes
-from featurestore._solvers.curvature import (
-    ByColumn,
+from featurestore._solvers.descent import Solver, descend, working_dtype
+from featurestore._solvers.lbfgs import minimise
+from featurestore._solvers.preconditioners import (
+    BlockDiagonal,
     Covariance,
     Frame,
     FullCovariance,
     SampledCovariance,
     read_samples,
 )
-from featurestore._solvers.descent import Solver, descend, working_dtype
-from featurestore._solvers.lbfgs import minimise
-from featurestore._solvers.linear import (
+from featurestore._solvers.problems import (
     Design,
     Problem,
     Solution,
@@ -39,26 +40,26 @@ from featurestore._solvers.linear import (
 
 # How many steps L-BFGS remembers: as many as `memory` holds, within these bounds.
 _HISTORY = (8, 40)
-# Up to this many classes, the preconditioner knows which are mistaken for which, and may have a
-# matrix for each.
+# Up to this many classes, the Hessian by the logits is a full matrix, and not just its diagonal,
+# and each class may have its own block.
 _FEW_CLASSES = 128
-# The steps before which those matrices are made anew. Each time takes a pass.
+# The steps before which those blocks are estimated anew. Each time takes a pass.
 _REFRESH = (5, 12, 30, 60)
-# The rows that are drawn for such a matrix, for each feature.
+# The size of a block's importance sample, for each feature.
 _ROWS_PER_FEATURE = 3
-# The weight in it of all other rows, which may come near the border in the next steps.
+# A block is shrunk towards the covariance of all rows, which may near the boundary in later steps.
 _FLOOR = 0.05
-# A feature that few rows have gains much curvature when one of them nears a border, and a step that
-# does not expect it overshoots. So this share of such a row's squared value is added as damping.
+# A rare feature gains much curvature when one of its rows nears a boundary, and a step that does
+# not expect it overshoots. So this share of such a row's squared value is added as damping.
 _SPIKE = 0.025
-# Among many classes, each is mistaken for a few similar ones, and a step that moves those together
-# meets little curvature. So only this share of a class's own is expected.
+# Among many classes, each is confused with a few similar ones, and a step that moves those together
+# meets little curvature. So the Hessian's diagonal is scaled by this.
 _MANY_CLASS_SHARE = 0.3
 
 
 def solve_logistic(passes: Passes, problems: Sequence[Problem], label: str) -> list[Solution]:
     """Minimise the weighted sum of log losses plus half the penalty, for each problem."""
-    found: dict[Problem, Solution] = {}
+    solved: dict[Problem, Solution] = {}
     for group in in_groups(problems, passes.memory, matrices=1, vectors=10 + _HISTORY[0]):
         dtype = working_dtype(group)
         frames = _frames(passes, group, dtype, label)
@@ -67,8 +68,8 @@ def solve_logistic(passes: Passes, problems: Sequence[Problem], label: str) -> l
         solvers = [(fit.frame, fit.solve(history)) for fit in fits]
         refresh = functools.partial(_refresh, passes, fits, label)
         solutions = descend(passes, solvers, _log_loss, dtype, label, refresh)
-        found.update(zip(group, solutions, strict=True))
-    return [found[problem] for problem in problems]
+        solved.update(zip(group, solutions, strict=True))
+    return [solved[problem] for problem in problems]
 
 
 def _frames(
@@ -108,12 +109,10 @@ def _within_classes(design: Design, moments: Moments) -> tuple[Array, Moments]:
 
 
 def _log_loss(outputs: Array, design: Design, positions: slice) -> tuple[Array, ...]:
-    """Return the loss, and its second derivatives by the outputs, both summed over rows."""
+    """Return the loss, and its Hessian by the logits, both summed over rows."""
     assert design.targets.codes is not None
-    codes, weights = (
-        design.targets.codes[positions],
-        design.weights[positions].astype(outputs.dtype),
-    )
+    codes = design.targets.codes[positions]
+    weights = design.weights[positions].astype(outputs.dtype)
     if design.targets.width == 1:
         signs = (2.0 * codes - 1).astype(outputs.dtype)
         margins = outputs * signs
@@ -126,15 +125,15 @@ def _log_loss(outputs: Array, design: Design, positions: slice) -> tuple[Array, 
         outputs -= outputs.max(1, keepdims=True)
         losses = -outputs[right]
         # Smaller probabilities would turn into subnormal numbers, which are slow to multiply.
-        shares = np.exp(np.maximum(outputs, -40))
-        totals = shares.sum(1, keepdims=True)
+        softmax = np.exp(np.maximum(outputs, -40))
+        totals = softmax.sum(1, keepdims=True)
         losses += np.log(totals[:, 0])
-        shares /= totals
-        np.multiply(shares, weights, out=outputs)
+        softmax /= totals
+        np.multiply(softmax, weights, out=outputs)
         if design.targets.width > _FEW_CLASSES:
-            curvature = np.einsum("pkr,pkr->pk", outputs, 1 - shares)
+            curvature = np.einsum("pkr,pkr->pk", outputs, 1 - softmax)
         else:
-            curvature = -(outputs @ shares.mT)
+            curvature = -(outputs @ softmax.mT)
         outputs[right] -= weights
     return losses.astype(np.float64) @ weights, curvature.astype(np.float64)
 
@@ -147,7 +146,7 @@ class _Fit:
         self.weight = frame.weight
         self.point: Array | None = self._start()
         self.curvature = np.empty(0)
-        self.by_class: ByColumn | None = None
+        self.by_class: BlockDiagonal | None = None
 
     def _start(self) -> Array:
         design, classes = self.problem.design, self.problem.design.targets.width
@@ -198,21 +197,22 @@ class _Fit:
                 # a huge step. The gradient of its intercept is the weight that it lacks.
                 factors = _MANY_CLASS_SHARE * (factors + np.abs(sums[0][-1]))
             return lambda gradient: _centred(apply(gradient, factors))
-        # The second derivatives are taken for the product of a matrix of classes and the features'.
-        values, turn = np.linalg.eigh(curvature + self.curvature.mean() / len(curvature))
-        return lambda gradient: _centred(apply(gradient @ turn, self._positive(values)) @ turn.T)
+        # The Kronecker product separates in the eigenbasis of its factor for the classes.
+        values, basis = np.linalg.eigh(curvature + self.curvature.mean() / len(curvature))
+        factors = self._positive(values)
+        return lambda gradient: _centred(apply(gradient @ basis, factors) @ basis.T)
 
     def _positive(self, curvature: Array) -> Array:
         return np.asarray(np.maximum(curvature, 1e-6 * curvature.max() + 1e-12 * self.weight))
 
 
 def _centred(point: Array) -> Array:
-    """Adding the same to all classes changes no probability, and the optimum has none of it."""
+    """Softmax is invariant to a shift of all classes, and the optimum sums to zero over them."""
     return point - point.mean(1, keepdims=True) if point.shape[1] > 1 else point
 
 
 class _Model(NamedTuple):
-    """What a worker needs of a fit. Its curvature times `rates` is a row's chance to be drawn."""
+    """What a worker needs for importance sampling: a row's probability is curvature * `rates`."""
 
     design: Design
     coef: Array
@@ -223,7 +223,7 @@ class _Model(NamedTuple):
 
 
 def _refresh(passes: Passes, fits: Sequence[_Fit], label: str, step: int) -> None:
-    """Make a pass to give the unsolved fits a matrix for each class, if it is time and they fit."""
+    """Make a pass to estimate the unsolved fits' Hessian blocks, if it is time and they fit."""
     fits = [fit for fit in fits if fit.point is not None]
     sizes = [fit.moments.scatter.nbytes * len(fit.curvature) for fit in fits]
     if (
@@ -244,14 +244,14 @@ def _refresh(passes: Passes, fits: Sequence[_Fit], label: str, step: int) -> Non
         models.append(_Model(frame.design, coef, at_mean, rates, *spread))
     width = max(len(model.coef) for model in models)
     work = functools.partial(_class_moments, models)
-    found = passes.sum(work, f"{label}, curvature", width=width, columns=width)
+    sums = passes.sum(work, f"{label}, curvature", width=width, columns=width)
     for fit in fits:
-        # The squared value of the rows that make up a feature's variance, times their weight.
-        spikes = found.pop(0) / fit.weight * fit.moments.variance / fit.frame.scaling.scale**2
-        moments = [found.pop(0) + fit.moments.with_weight(_FLOOR * c) for c in fit.curvature]
+        # Kurtosis times variance: about the weighted square of a feature in the rows that have it.
+        spikes = sums.pop(0) / fit.weight * fit.moments.variance / fit.frame.scaling.scale**2
+        moments = [sums.pop(0) + fit.moments.with_weight(_FLOOR * c) for c in fit.curvature]
         # If rounding has spoilt a matrix, the first preconditioner goes on serving.
         with suppress(np.linalg.LinAlgError):
-            fit.by_class = ByColumn(fit.frame, moments, fit.problem.penalty + _SPIKE * spikes)
+            fit.by_class = BlockDiagonal(fit.frame, moments, fit.problem.penalty + _SPIKE * spikes)
 
 
 def _class_moments(models: list[_Model], batches: Iterator[Batch]) -> list[Any]:
@@ -259,7 +259,7 @@ def _class_moments(models: list[_Model], batches: Iterator[Batch]) -> list[Any]:
     totals = [[Sums(len(m.coef), 0, m.coef.dtype.type) for _ in m.rates] for m in models]
     fourths = [np.zeros(len(model.coef)) for model in models]
     for batch in batches:
-        # Multiples of the golden ratio are spread evenly, and the same however rows are divided.
+        # A low-discrepancy sequence by position, so that draws do not depend on the partitions.
         draws = np.arange(batch.positions.start, batch.positions.stop) * 0.6180339887498949 % 1
         for model, sums, fourth in zip(models, totals, fourths, strict=True):
             weights = model.design.weights[batch.positions].astype(model.coef.dtype)
@@ -271,8 +271,8 @@ def _class_moments(models: list[_Model], batches: Iterator[Batch]) -> list[Any]:
             centred /= model.deviation
             np.square(centred, out=centred)
             np.add(fourth, weights[used] ** 2 @ np.square(centred, out=centred), out=fourth)
-            shares = special.softmax(outputs, 1) if len(sums) > 1 else special.expit(outputs)
-            curvature = shares * (1 - shares) * weights[used, None]
+            predicted = special.softmax(outputs, 1) if len(sums) > 1 else special.expit(outputs)
+            curvature = predicted * (1 - predicted) * weights[used, None]
             chances = np.minimum(curvature * model.rates, 1)
             for number, drawn in enumerate(draws[used] + 1e-9 < chances.T):
                 if drawn.any():

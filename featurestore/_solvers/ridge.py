@@ -1,7 +1,7 @@
 """Least squares with an L2 penalty, solved directly from one pass's sums."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,7 +12,7 @@ from featurestore._base.rows import Array
 from featurestore._compute.moments import Moments, add_square
 from featurestore._compute.passes import Batch, Passes
 from featurestore._solvers.conjugate import solve_iteratively
-from featurestore._solvers.linear import (
+from featurestore._solvers.problems import (
     Design,
     Problem,
     Scaling,
@@ -35,22 +35,22 @@ def solve_ridge(passes: Passes, problems: Sequence[Problem], label: str) -> list
     """Minimise the weighted sum of squared errors plus the penalty, for each problem.
 
     Without a penalty, singular values below `tol` times the largest count as zero, and the solution
-    is the shortest one.
+    is that of minimum norm.
     """
     wide = [p for p in problems if not is_narrow(p.design.features.width, passes.memory)]
-    found = dict(zip(wide, solve_iteratively(passes, wide, label), strict=True))
-    narrow = [problem for problem in problems if problem not in found]
+    solved = dict(zip(wide, solve_iteratively(passes, wide, label), strict=True))
+    narrow = [problem for problem in problems if problem not in solved]
     for group in in_groups(narrow, passes.memory, matrices=1, vectors=2):
         for system in _systems(passes, group, label):
             members = [problem for problem in group if problem.design is system.design]
             for problem in members:
-                found[problem] = system.solve(problem, many=len(members) >= _MANY_PENALTIES)
-    return [found[problem] for problem in problems]
+                solved[problem] = system.solve(problem, many=len(members) >= _MANY_PENALTIES)
+    return [solved[problem] for problem in problems]
 
 
 def _systems(passes: Passes, problems: Sequence[Problem], label: str) -> Iterator["System"]:
-    for found in summarise(passes, problems, label, matrix=lambda _: np.float64, targets=True):
-        yield System(*found)
+    for summary in summarise(passes, problems, label, matrix=lambda _: np.float64, targets=True):
+        yield System(*summary)
 
 
 class System:
@@ -109,7 +109,7 @@ class System:
         return coef
 
     def _solve_positive(self, penalties: Array) -> Array:
-        """A square root of the matrix stands in for the rows, with the same squared errors."""
+        """Non-negative least squares, with a square root of the matrix in place of the rows."""
         values, vectors, right = self.spectrum
         coef = np.zeros_like(right)
         for target, penalty in enumerate(penalties):
@@ -123,15 +123,15 @@ class System:
 
 @dataclass(frozen=True)
 class LeftOut:
-    """The errors of each row under the model that is fitted to all others.
+    """Leave-one-out errors: each row under the model that is fitted to all others.
 
     `squares` is their weighted sum of squares, by target and penalty. `errors`, if asked for, has
-    them by row, target and penalty. `solve` fits all rows with a penalty.
+    them by row, target and penalty. `system` fits all rows with a chosen penalty.
     """
 
     squares: Array
     errors: Array | None
-    solve: Callable[[Array], Solution]
+    system: System
 
 
 def leave_one_out(
@@ -151,12 +151,8 @@ def leave_one_out(
         )
         for problem, parts in zip(group, zip(*partitions, strict=True), strict=True):
             errors = np.concatenate([e for _, part in parts for e in part]) if keep_errors else None
-            solve = functools.partial(_solve_with, systems[problem.design])
-            yield problem, LeftOut(np.sum([part[0] for part in parts], axis=0), errors, solve)
-
-
-def _solve_with(system: System, penalty: Array) -> Solution:
-    return system.solve(Problem(system.design, penalty), many=True)
+            squares = np.sum([part[0] for part in parts], axis=0)
+            yield problem, LeftOut(squares, errors, systems[problem.design])
 
 
 @dataclass(frozen=True)
@@ -197,13 +193,13 @@ class _Leverages:
 def _left_out_errors(
     models: list[_Leverages], keep: bool, batches: Iterator[Batch]
 ) -> list[tuple[Array, list[Array]]]:
-    found: list[tuple[Array, list[Array]]] = [
+    totals: list[tuple[Array, list[Array]]] = [
         (np.zeros((model.right.shape[1], model.inverses.shape[1])), []) for model in models
     ]
     for batch in batches:
-        for model, (squares, kept) in zip(models, found, strict=True):
+        for model, (squares, kept) in zip(models, totals, strict=True):
             errors = model.errors(batch)
             squares[:] += np.tensordot(model.design.weights[batch.positions], errors**2, 1)
             if keep:
                 kept.append(errors)
-    return found
+    return totals

@@ -7,10 +7,10 @@
 """
 
 from featurestore.sklearn._fit import fit
+from featurestore.sklearn._model_selection.validation import cross_val_predict, cross_validate
 from featurestore.sklearn._pca import pca
 from featurestore.sklearn._predict import predict, score, transform
 from featurestore.sklearn._probe import probe
-from featurestore.sklearn._validation import cross_val_predict, cross_validate
 
 __all__ = [
     "cross_val_predict",

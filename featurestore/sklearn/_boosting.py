@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from featurestore._base.arguments import DEFAULT_MEMORY, listing, parse_size, whole_number
+from featurestore._base.arguments import DEFAULT_MEMORY, listing, parse_size
 from featurestore._base.rows import Array
-from featurestore._compute.apply import through, transformed_lazily
+from featurestore._compute.apply import transformed_lazily
+from featurestore._compute.batches import through
 from featurestore._compute.data import Data
-from featurestore._compute.labels import count_labels
+from featurestore._compute.labels import classes_in
 from featurestore._errors import ArgumentError, SchemaError
 from featurestore._plan.budget import booster_read_memory
 from featurestore._read.blocks import active_client
@@ -46,8 +47,9 @@ def fit_boosting(step: Any, before: Sequence[Any], data: Data, options: Options)
     from xgboost.sklearn import _objective_decorator
 
     from featurestore.xgboost._params import checked
-    from featurestore.xgboost._run import Runner
-    from featurestore.xgboost._train import train_on
+    from featurestore.xgboost._settings import Settings
+    from featurestore.xgboost._train import check_training, train_on
+    from featurestore.xgboost._worker import Fold
 
     parts = [part for part in (data, options.held_out) if part is not None]
     _, metric, params, _ = step._configure_fit(None, step.get_xgb_params(), None)
@@ -64,23 +66,20 @@ def fit_boosting(step: Any, before: Sequence[Any], data: Data, options: Options)
         prepare = functools.partial(_dense, before, step.missing)
         memory = booster_read_memory(options.memory)
         parts = [transformed_lazily(prepare, part, memory) for part in parts]
-    patience = step.early_stopping_rounds
-    if options.patience is not None:
-        patience = whole_number(options.patience, "patience", minimum=1)
     default = options.memory == parse_size(DEFAULT_MEMORY)
-    runner = Runner(None if default else options.memory, active_client(), options.progress)
-    params, rounds = checked(params), step.get_num_boosting_rounds()
-    runner.check(params, data, rounds)
+    settings = Settings.of(None if default else options.memory, options.progress)
+    params, rounds, client = checked(params), step.get_num_boosting_rounds(), active_client()
+    check_training(params, data, rounds, client)
+    fold = Fold(parts[0], [(part, "validation_0") for part in parts[1:]])
     with xgb.config_context(verbosity=step.verbosity):
         step._Booster, history = train_on(
-            runner,
             params,
-            parts[0],
-            [(part, "validation_0") for part in parts[1:]],
+            fold,
+            settings,
+            client,
             rounds,
-            classes=None,
             callbacks=step.callbacks,
-            early_stopping_rounds=patience,
+            early_stopping_rounds=options.patience or step.early_stopping_rounds,
             verbose_eval=False,
             obj=custom,
             custom_metric=metric,
@@ -94,8 +93,7 @@ def fit_boosting(step: Any, before: Sequence[Any], data: Data, options: Options)
 
 def _class_count(step: Any, parts: Sequence[Data], options: Options) -> int:
     labels = set(() if options.classes is None else np.asarray(options.classes).tolist())
-    for part in parts:
-        labels.update(*count_labels(part, options.memory, progress=options.progress))
+    labels.update(classes_in(parts, options.memory, progress=options.progress))
     if labels != set(range(len(labels))) or len(labels) < 2:
         raise SchemaError(
             f"{parts[0].where}: {parts[0].name('y')} holds {listing(sorted(labels))}, but "
@@ -108,11 +106,11 @@ def _class_count(step: Any, parts: Sequence[Data], options: Options) -> int:
 
 def _dense(before: Sequence[Any], missing: float, rows: Array) -> Array:
     """Return the steps' output, with NaN for all that the estimator will take as missing."""
-    found = through(before, rows)
-    if sparse.issparse(found):
-        entries = found.tocoo()
-        found = np.full(entries.shape, np.nan, np.float32)
-        found[entries.row, entries.col] = entries.data
+    out = through(before, rows)
+    if sparse.issparse(out):
+        entries = out.tocoo()
+        out = np.full(entries.shape, np.nan, np.float32)
+        out[entries.row, entries.col] = entries.data
     with np.errstate(over="ignore"):
-        found = np.asarray(found, np.float32)
-    return np.where(found == missing, np.float32("nan"), found)
+        out = np.asarray(out, np.float32)
+    return np.where(out == missing, np.float32("nan"), out)

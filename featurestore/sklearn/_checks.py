@@ -1,4 +1,4 @@
-"""Refusals and warnings that come before any row is read."""
+"""Refusals that come before any row is read."""
 
 import contextlib
 import weakref
@@ -6,31 +6,116 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from sklearn.frozen import FrozenEstimator
+from sklearn.pipeline import Pipeline
 
 from featurestore._compute.data import ColumnData, Data
-from featurestore._errors import ArgumentError, warn
+from featurestore._errors import ArgumentError, SchemaError, warn
 from featurestore._plan import rowset
 from featurestore.sklearn import _estimators as estimators
-from featurestore.sklearn._linear import check_linear
+from featurestore.sklearn._advice import refusal
+from featurestore.sklearn._boosting import check_boosting
+from featurestore.sklearn._linear.models import check_linear
 from featurestore.sklearn._options import Options
-from featurestore.sklearn._steps import check_fit, check_steps
-from featurestore.sklearn._trials import is_kept
+from featurestore.sklearn._scoring import scorers_of
 
 # The rows that each estimator last learned from. They are kept here, and not in an attribute, so
 # that its pickle stays plain scikit-learn.
 _LEARNED_FROM: weakref.WeakKeyDictionary[Any, tuple[int, str | None]] = weakref.WeakKeyDictionary()
 
 
-def check_estimator(estimator: Any, data: Data, options: Options) -> None:
-    """A search's candidates are checked when they are made."""
+def check_models(
+    models: Sequence[Any], data: Data, options: Options, before: Sequence[Any] = ()
+) -> None:
+    """Check an estimator, or a search's candidates. A search checks those when it makes them."""
+    for model in models:
+        steps = list(estimators.steps_of(model))
+        check_steps(steps, weighted="sample_weight" in data)
+        if not estimators.is_search(steps[-1]):
+            _check_fit(model, data, options)
+    _check_options(models, options, before)
+
+
+def check_steps(steps: Sequence[Any], *, weighted: bool) -> None:
+    """Refuse steps that cannot be fitted out of core."""
+    if not steps:
+        raise ArgumentError("The Pipeline has no step to fit.")
+    learning, last = any(map(estimators.learns, steps)), steps[-1]
+    for step in steps:
+        if not (estimators.can_fit(step) or (learning and estimators.stays_fitted(step))):
+            raise refusal(step)
+    takes_weights = estimators.accepts(estimators.learner_of(last), "sample_weight")
+    if weighted and not (takes_weights or estimators.starts_afresh(last)):
+        raise ArgumentError(
+            f"{type(last).__name__} takes no sample_weight when it learns in batches."
+        )
+
+
+def _check_fit(estimator: Any, data: Data, options: Options) -> None:
+    """Refuse data and options that do not suit the estimator, before any step is fitted."""
     steps = list(estimators.steps_of(estimator))
-    check_steps(steps, weighted="sample_weight" in data)
-    if not estimators.is_search(steps[-1]):
-        check_linear(steps[-1])
-        check_fit(estimator, data, options)
+    last = steps[-1]
+    check_linear(last)
+    if (
+        estimators.learns(steps[0])
+        and estimators.kind_of(steps[0])
+        and not estimators.is_calibration(last)
+    ):
+        data.require_numbers("x")
+    if estimators.kind_of(last) == "regressor":
+        data.require_numbers("y")
+    if estimators.is_boosting(last):
+        check_boosting(last, options)
+    elif estimators.learns_in_batches(last):
+        _check_incremental(estimator, last, data, options)
+    elif estimators.learns(last) and (options.held_out or options.scoring or options.patience):
+        raise ArgumentError(
+            f"{type(last).__name__} has no epochs to validate. Leave val, scoring and patience "
+            "out, and score it with fst.sklearn.score."
+        )
+    for step in filter(estimators.learns_in_batches, steps):
+        _check_schedule(step, options.epochs)
 
 
-def check_options(models: Sequence[Any], options: Options, before: Sequence[Any] = ()) -> None:
+def _check_incremental(estimator: Any, last: Any, data: Data, options: Options) -> None:
+    regressor = estimators.kind_of(last) == "regressor"
+    if regressor and data.width("y") > 1 and estimators.takes_one_target(last):
+        raise SchemaError(
+            f"{data.where}: {data.name('y')} holds {data.width('y')} targets in a row, and "
+            f"{type(last).__name__} learns one. Wrap it in MultiOutputRegressor."
+        )
+    early = getattr(last, "early_stopping", False)
+    if options.held_out is not None:
+        scorers_of(options.scoring, estimator, options.held_out)
+    elif early or options.patience is not None or options.scoring is not None:
+        raise ArgumentError(
+            "patience, scoring and an estimator's early_stopping=True need rows to score on. Pass "
+            "val=, for example from train, val = store.split([0.9, 0.1])."
+        )
+
+
+def _check_schedule(step: Any, epochs: int) -> None:
+    """Some parameters steer only an estimator's own loop, in its `fit`."""
+    for learner in estimators.wrapped_in(step):
+        name = type(learner).__name__
+        linear = type(learner).__module__.startswith("sklearn.linear_model")
+        adaptive = linear and getattr(learner, "learning_rate", None) == "adaptive"
+        # The rate falls only after epochs without progress, which the first cannot be.
+        if adaptive and epochs > learner.n_iter_no_change + 1:
+            raise ArgumentError(
+                f"{name} has learning_rate='adaptive', which partial_fit would keep at eta0. Set "
+                "'constant' for that, or 'invscaling' or 'optimal' for a rate that falls."
+            )
+        for parameter in ("max_iter", "n_iter"):
+            value = getattr(learner, parameter, 1)
+            if epochs == 1 != value and not estimators.is_default(learner, parameter):
+                warn(
+                    f"{name} has {parameter}={value}, but gets one epoch, and may not converge. "
+                    f"Pass epochs={value} to fit, and val= with patience= to stop early."
+                )
+
+
+def _check_options(models: Sequence[Any], options: Options, before: Sequence[Any]) -> None:
     """Refuse the options of `partial_fit` for exact models and trees, if no step has a use."""
     pipelines = [list(estimators.steps_of(model)) for model in models]
     trees = all(estimators.is_boosting(steps[-1]) for steps in pipelines)
@@ -51,33 +136,38 @@ def check_options(models: Sequence[Any], options: Options, before: Sequence[Any]
         )
 
 
-def warn_of_kept_steps(models: Sequence[Any]) -> None:
-    steps = (step for model in models for step in estimators.steps_of(model))
-    names = {type(step).__name__ for step in steps if is_kept(step)}
-    for name in sorted(names):
-        warn(
-            f"{name} cannot be fitted again in batches, so every fold uses it as it is. If it has "
-            "seen the rows that are held out, the scores may be too good. To say that this is "
-            "meant, wrap it in FrozenEstimator."
+def require_frozen(value: Any) -> None:
+    """Refuse a fitted step that every fold would share, in an estimator or in a search's grid."""
+    if isinstance(value, Pipeline) or estimators.is_search(value):
+        value = value.get_params(deep=False)
+    if isinstance(value, dict | list | tuple):
+        for each in value.values() if isinstance(value, dict) else value:
+            require_frozen(each)
+    elif not isinstance(value, FrozenEstimator) and estimators.stays_fitted(value):
+        raise ArgumentError(
+            f"{type(value).__name__} cannot be fitted again in each fold, and would leak any "
+            "held-out rows that it has seen. To use it as it is, wrap it in FrozenEstimator."
         )
 
 
-def warn_if_rows_differ(steps: Sequence[Any], data: Data) -> None:
-    """Warn if a step is about to go on learning, from other rows than it last did."""
-    rows, names = _identity(data), []
-    for step in filter(estimators.learns_in_batches, steps):
+def require_same_rows(steps: Sequence[Any], data: Data) -> None:
+    """Refuse to go on learning from other rows than the last time, unless `warm_start` is set."""
+    rows, learners = _identity(data), list(filter(estimators.learns_in_batches, steps))
+    warm = any(getattr(each, "warm_start", False) for each in estimators.wrapped_in(steps[-1]))
+    for step in () if warm or estimators.starts_afresh(steps[-1]) else reversed(learners):
+        count, digest = rows
         with contextlib.suppress(TypeError):  # Not every object can be a weak key.
             count, digest = _LEARNED_FROM.get(step, rows)
-            differs = count != rows[0] or (digest and rows[1] and digest != rows[1])
-            if differs and estimators.is_fitted(step):
-                names.append(type(step).__name__)
-            _LEARNED_FROM[step] = rows
-    if names and not estimators.starts_afresh(steps[-1]):
-        warn(
-            f"{names[-1]} was fitted on other rows, and goes on learning: it keeps what it knows "
-            "of those. In a loop over folds, that leaks the held-out rows. For a new start, pass "
-            "sklearn.clone(estimator), or use fst.sklearn.cross_validate."
-        )
+        differs = count != rows[0] or (digest and rows[1] and digest != rows[1])
+        if differs and estimators.is_fitted(step):
+            raise ArgumentError(
+                f"{type(step).__name__} was fitted on other rows, and would keep what it knows of "
+                "those. In a loop over folds, that leaks the held-out rows. For a new start, pass "
+                "sklearn.clone(estimator), or use fst.sklearn.cross_validate. To go on learning, "
+                "set warm_start=True, or pass copy.deepcopy(estimator)."
+            )
+    with contextlib.suppress(TypeError):
+        _LEARNED_FROM.update(dict.fromkeys(learners, rows))
 
 
 def _identity(data: Data) -> tuple[int, str | None]:

@@ -84,6 +84,21 @@ def starts_afresh(step: Any) -> bool:
     return is_linear(step) or is_search(step) or is_boosting(step) or is_calibration(step)
 
 
+def learns(step: Any) -> bool:
+    """Whether a step can learn from rows that do not fit in memory."""
+    return learns_in_batches(step) or is_selector(step) or starts_afresh(step)
+
+
+def can_fit(step: Any) -> bool:
+    return learns(step) or is_stateless(step)
+
+
+def stays_fitted(step: Any) -> bool:
+    """Whether a step is a fitted transformer that could not be fitted again, such as a PCA."""
+    is_transformer = hasattr(step, "transform") and not isinstance(step, type)
+    return is_transformer and not can_fit(step) and is_fitted(step)
+
+
 def forget(step: Any) -> None:
     """Remove a step's fitted attributes."""
     for name in [name for name in vars(step) if name.endswith("_")]:
@@ -104,7 +119,7 @@ def is_calibration(step: Any) -> bool:
 
 
 def is_selector(step: Any) -> bool:
-    """Whether a step selects features by a score that sums over the rows give."""
+    """Whether a step selects features by a univariate score that one pass can compute."""
     function = vars(step).get("score_func") if isinstance(step, BaseEstimator) else None
     return function in (f_classif, chi2, f_regression, r_regression)
 

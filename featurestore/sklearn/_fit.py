@@ -1,27 +1,20 @@
 """`fit`: resolve the arguments, and hand the estimator to the method that suits it."""
 
+from dataclasses import replace
 from typing import Any, TypeVar
 
-from featurestore._base.arguments import (
-    DEFAULT_MEMORY,
-    Size,
-    parse_size,
-    resolve_seed,
-    whole_number,
-)
+from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size, resolve_seed
 from featurestore._base.interrupts import interruptible
 from featurestore._compute.batches import gather
 from featurestore._compute.labels import require_same_kind
 from featurestore._errors import ArgumentError
 from featurestore._plan.plan import Order
 from featurestore._roles import has_column, resolve, resolve_held_out
+from featurestore.sklearn import _checks as checks
 from featurestore.sklearn import _estimators as estimators
-from featurestore.sklearn._checks import check_estimator, check_options, warn_if_rows_differ
-from featurestore.sklearn._fitting import fit_all
-from featurestore.sklearn._jobs import Job, Shared, raise_first_error
+from featurestore.sklearn._context import Context, Job, raise_first_error
+from featurestore.sklearn._dispatch import fit_all
 from featurestore.sklearn._options import Options
-from featurestore.sklearn._steps import check_steps
-from featurestore.sklearn._trials import is_kept
 
 Estimator = TypeVar("Estimator")
 
@@ -52,8 +45,9 @@ def fit(
     `LinearRegression`, `Ridge`, `RidgeClassifier`, `LogisticRegression` and their `CV` forms are
     fitted exactly, and afresh, as their own `fit` would. So are `GridSearchCV` and
     `RandomizedSearchCV`, whose candidates and folds share passes. An estimator with `partial_fit`
-    is trained through that, and goes on learning if it is fitted already. The result is plain
-    scikit-learn, and unpickles without this package.
+    is trained through that, and goes on learning if it is fitted already: from the same rows, or
+    from others with `warm_start=True`. The result is plain scikit-learn, and unpickles without
+    this package.
 
     Parameters
     ----------
@@ -96,22 +90,9 @@ def fit(
     >>> from sklearn.preprocessing import StandardScaler
     >>> model = fst.sklearn.fit(make_pipeline(StandardScaler(), LogisticRegression()), store)
     """
-    shared = prepare(
-        estimator,
-        data,
-        {"x": x, "y": y, "sample_weight": sample_weight, "groups": groups},
-        memory,
-        progress,
-        epochs=epochs,
-        batch_size=batch_size,
-        shuffle=shuffle,
-        seed=seed,
-        classes=classes,
-        sparse=sparse,
-        val=val,
-        scoring=scoring,
-        patience=patience,
-    )
+    order = Order(parse_size(memory), shuffle, resolve_seed(seed))
+    options = Options(order, progress, epochs, batch_size, classes, sparse, scoring, patience)
+    context = prepare(estimator, data, x, y, sample_weight, groups, options, val)
     steps = list(estimators.steps_of(estimator))
     splits = (estimators.is_search(s) or getattr(s, "cv", None) is not None for s in steps)
     if groups is not None and not any(splits):
@@ -119,63 +100,36 @@ def fit(
             f"groups is for making folds, and {type(steps[-1]).__name__} makes none. Leave it out, "
             "or give cv=GroupKFold() to a CV estimator, a search or fst.sklearn.cross_validate."
         )
-    if is_kept(steps[0]) or not estimators.starts_afresh(steps[-1]):
-        shared.data.require_features(getattr(steps[0], "n_features_in_", None))
-    warn_if_rows_differ(steps, shared.data)
+    if estimators.stays_fitted(steps[0]) or not estimators.starts_afresh(steps[-1]):
+        context.data.require_features(getattr(steps[0], "n_features_in_", None))
+    checks.require_same_rows(steps, context.data)
     job = Job(estimator)
-    fit_all([job], shared)
+    fit_all([job], context)
     raise_first_error([job])
     return estimator
 
 
 def prepare(
-    estimator: Any,
-    data: Any,
-    roles: dict[str, Any],
-    memory: Size,
-    progress: bool,
-    *,
-    epochs: int,
-    batch_size: int | None,
-    shuffle: bool,
-    seed: int | None,
-    classes: Any,
-    sparse: bool,
-    val: Any = None,
-    scoring: Any = None,
-    patience: int | None = None,
-) -> Shared:
-    """Resolve and check a call's arguments. `roles` has x, y, sample_weight and groups."""
-    budget, x, y, weights = parse_size(memory), roles["x"], roles["y"], roles["sample_weight"]
-    steps = list(estimators.steps_of(estimator))
-    check_steps(steps, weighted=weights is not None)
+    estimator: Any, data: Any, x: Any, y: Any, weights: Any, groups: Any, options: Options, val: Any
+) -> Context:
+    """Resolve and check the arguments of `fit`, or of a call that takes the same."""
+    steps, memory = list(estimators.steps_of(estimator)), options.memory
+    checks.check_steps(steps, weighted=weights is not None)
     supervised = any(map(estimators.needs_target, steps))
     if supervised and y is None:
         raise ArgumentError(f"{type(steps[-1]).__name__} needs a target, but y is None.")
     if not supervised and isinstance(y, str) and y == "y" and not has_column(data, y):
         y = None
-    train = resolve(data, budget, x=x, y=y, sample_weight=weights)
+    train = resolve(data, memory, x=x, y=y, sample_weight=weights)
     train.require_rows("fit on")
-    held_out = groups = None
     if val is not None:
-        held_out = resolve_held_out(val, "val", budget, x=x, y=y)
+        held_out = resolve_held_out(val, "val", memory, x=x, y=y)
         held_out.require_rows("score")
         held_out.require_features(train.width())
         if supervised:
             require_same_kind(train, held_out)
-    options = Options(
-        Order(budget, shuffle, resolve_seed(seed)),
-        progress,
-        whole_number(epochs, "epochs", minimum=1),
-        None if batch_size is None else whole_number(batch_size, "batch_size", minimum=1),
-        classes,
-        held_out,
-        scoring,
-        patience,
-        sparse,
-    )
-    check_estimator(estimator, train, options)
-    check_options([estimator], options)
-    if roles["groups"] is not None:
-        groups = gather(resolve(data, budget, x=x, groups=roles["groups"]), "groups", budget)
-    return Shared(train, options, groups)
+        options = replace(options, held_out=held_out)
+    checks.check_models([estimator], train, options)
+    if groups is not None:
+        groups = gather(resolve(data, memory, x=x, groups=groups), "groups", memory)
+    return Context(train, options, groups)

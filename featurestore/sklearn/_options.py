@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from featurestore._base.arguments import whole_number
 from featurestore._compute.data import Data
 from featurestore._plan.plan import Order
 
@@ -16,10 +17,16 @@ class Options:
     epochs: int = 1
     batch_size: int | None = None
     classes: Any = None
-    held_out: Data | None = None
+    sparse: bool = False
     scoring: Any = None
     patience: int | None = None
-    sparse: bool = False
+    held_out: Data | None = None
+
+    def __post_init__(self) -> None:
+        whole_number(self.epochs, "epochs", minimum=1)
+        for name in ("batch_size", "patience"):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, whole_number(value, name, minimum=1))
 
     @property
     def memory(self) -> int:

@@ -13,16 +13,13 @@ from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size
 from featurestore._base.interrupts import interruptible
 from featurestore._base.rows import Array
 from featurestore._compute.apply import apply, apply_lazily
-from featurestore._compute.batches import gather, require_finite
+from featurestore._compute.batches import require_finite
 from featurestore._compute.data import Data
 from featurestore._errors import ArgumentError, ArgumentTypeError
-from featurestore._plan.plan import Order
 from featurestore._roles import has_column, resolve
 from featurestore.sklearn import _estimators as estimators
-from featurestore.sklearn._jobs import Job, Shared
-from featurestore.sklearn._options import Options
 from featurestore.sklearn._responses import RESPONSES, call
-from featurestore.sklearn._scoring import Test, score_all, scorers_of
+from featurestore.sklearn._scoring import score_model
 
 
 class _NotFittedError(ArgumentError, NotFittedError):  # type: ignore[misc]
@@ -122,7 +119,7 @@ def score(
         )
     check_model(model, rows)
     with _naming_bad_rows(rows, budget):
-        return make_scorer(model, rows, scoring, budget, progress=progress)()
+        return score_model(model, rows, scoring, budget, progress=progress)
 
 
 @contextmanager
@@ -134,20 +131,6 @@ def _naming_bad_rows(data: Data, memory: int) -> Iterator[None]:
         if str(error).startswith("Input X contains") and data.empty("x").dtype.kind == "f":
             require_finite(data, "x", memory)
         raise
-
-
-def make_scorer(
-    model: Any, data: Data, scoring: Any, memory: int, *, progress: bool
-) -> Callable[[], Any]:
-    """Return a function that scores the model as it then is. Bad arguments are refused now."""
-    scorers_of(scoring, model, data)
-
-    def run() -> Any:
-        shared = Shared(data, Options(Order(memory), progress))
-        weights = gather(data, "sample_weight", memory) if "sample_weight" in data else None
-        return score_all([Test(Job(model), None, scoring, weights)], shared)[0]
-
-    return run
 
 
 def _as_estimator(model: Any) -> Any:

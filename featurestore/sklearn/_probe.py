@@ -105,17 +105,17 @@ def probe(
             f"{views[0].location}: column {y!r} holds quantities, and logistic regression needs "
             "one class label in a row. Pass model='ridge' or model='knn'."
         )
-    found = []
+    results = []
     for name, pair in columns.items():
-        found.append(_MODELS[model](task, *pair))
+        results.append(_MODELS[model](task, *pair))
         if progress and len(columns) > 1:
-            note(f"{name!r}: score {found[-1].score:.4f}")
+            note(f"{name!r}: score {results[-1].score:.4f}")
     # pandas would take a Pipeline, which has a length, for a row of cells.
-    estimators = np.fromiter((each.estimator for each in found), object)
+    estimators = np.fromiter((each.estimator for each in results), object)
     return pd.DataFrame(
         {
-            "score": [each.score for each in found],
-            "setting": [each.setting for each in found],
+            "score": [each.score for each in results],
+            "setting": [each.setting for each in results],
             "estimator": estimators,
         },
         pd.Index(list(columns), name="column"),
@@ -220,17 +220,19 @@ def _ridge(task: _Task, train: _Rows, test: _Rows) -> _Result:
 def _knn(task: _Task, train: _Rows, test: _Rows) -> _Result:
     targets, rows = task.train_targets, len(train.data)
     ks = [k for k in _KS if k < rows]
-    own = np.sort(np.random.default_rng(0).choice(rows, min(rows, _CHOOSING_ROWS), replace=False))
+    held_out = np.sort(
+        np.random.default_rng(0).choice(rows, min(rows, _CHOOSING_ROWS), replace=False)
+    )
     label = "Neighbours" if task.progress else None
     near_own, near_test = neighbors.find_neighbors(
-        train.data, test.data, own, ks[0], task.memory, label
+        train.data, test.data, held_out, ks[0], task.memory, label
     )
 
-    def measure(found: neighbors.Neighbors, truth: Array, k: int) -> float:
-        predicted = neighbors.predict(found, targets, k, classify=task.classify)
+    def measure(nearest: neighbors.Neighbors, truth: Array, k: int) -> float:
+        predicted = neighbors.predict(nearest, targets, k, classify=task.classify)
         return float(np.mean(predicted == truth) if task.classify else r2_score(truth, predicted))
 
-    best = max(ks, key=lambda k: measure(near_own, targets[own], k))
+    best = max(ks, key=lambda k: measure(near_own, targets[held_out], k))
     return _Result(measure(near_test, task.test_targets, best), best, None)
 
 

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
 
 from featurestore._base.rows import Array, Indices
 from featurestore._compute.apply import first_rows, widest_stage
-from featurestore._compute.passes import Batch, transformed
+from featurestore._compute.batches import as_dense, through
+from featurestore._compute.passes import Batch
 from featurestore._errors import ArgumentError
-from featurestore.sklearn._jobs import Shared
+from featurestore.sklearn._context import Context
 
 RESPONSES = ("predict", "predict_proba", "predict_log_proba", "decision_function", "score_samples")
 
@@ -30,17 +30,17 @@ class Request(NamedTuple):
     weights: Array | None = None
 
 
-def respond(requests: Sequence[Request], shared: Shared, label: str) -> list[Array | Exception]:
+def respond(requests: Sequence[Request], context: Context, label: str) -> list[Array | Exception]:
     """Return each request's output, or the error that its model raised."""
-    data, width = shared.data, 1
+    data, width = context.data, 1
     if stages := {tuple(map(id, r.before)): r.before for r in requests if r.before}:
-        first = first_rows(data, shared.options.memory)
+        first = first_rows(data, context.options.memory)
         width = max(widest_stage(before, first.copy()) for before in stages.values())
     y = "y" in data and any(request.method == "score" for request in requests)
-    found = shared.passes.sum(functools.partial(_respond, requests), label, width=width, y=y)
+    outputs = context.passes.sum(functools.partial(_respond, requests), label, width=width, y=y)
     out = []
-    while found:
-        parts = found.pop(0)
+    while outputs:
+        parts = outputs.pop(0)
         errors = [part for part in parts if isinstance(part, Exception)]
         out.append(errors[0] if errors else np.concatenate(parts))
     return out
@@ -52,28 +52,21 @@ def _respond(requests: Sequence[Request], batches: Iterator[Batch]) -> list[list
     for request, parts in zip(requests, out, strict=True):
         groups[(id(request.rows), *map(id, request.before))].append((request, parts))
     for batch in batches:
-        start, stop = batch.positions.start, batch.positions.stop
         for group in groups.values():
             rows, before = group[0][0].rows, group[0][0].before
-            here = np.arange(stop - start)
-            if rows is not None:
-                here = rows[slice(*rows.searchsorted([start, stop]))] - start
+            here = np.arange(len(batch.x)) if rows is None else batch.among(rows)
             x = None
             for request, parts in group:
                 if not len(here) or (parts and isinstance(parts[-1], Exception)):
                     continue
                 try:
-                    x = (
-                        transformed([s.transform for s in before], batch.x[here])
-                        if x is None
-                        else x
-                    )
+                    x = through(before, batch.x[here]) if x is None else x
                     if request.method == "score":
                         parts.append(_score(request, x, batch, here))
                     else:
                         # A Pipeline with copy=False would change the rows for the next request.
-                        own = x.copy() if len(group) > 1 and not before else x
-                        parts.append(call(request.model, request.method, own))
+                        given = x.copy() if len(group) > 1 and not before else x
+                        parts.append(call(request.model, request.method, given))
                 except Exception as error:
                     parts.append(error)
     return out
@@ -99,4 +92,4 @@ def call(model: Any, method: str, rows: Array) -> Array:
                 "Call it for each of model.estimators_."
             )
         return np.stack(out, axis=1)
-    return np.asarray(out.toarray() if sparse.issparse(out) else out)
+    return as_dense(out)

@@ -15,12 +15,14 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.utils import get_tags
 
 from featurestore._base.rows import Array, Indices
-from featurestore._compute.batches import features
+from featurestore._compute.batches import features, gather
 from featurestore._compute.data import Data
-from featurestore._errors import ArgumentError, warn
+from featurestore._errors import ArgumentError, SchemaError, warn
 from featurestore._plan.budget import joint_models_bytes
+from featurestore._plan.plan import Order
 from featurestore.sklearn import _estimators as estimators
-from featurestore.sklearn._jobs import Job, Shared, pick
+from featurestore.sklearn._context import Context, Job, pick
+from featurestore.sklearn._options import Options
 from featurestore.sklearn._responses import RESPONSES, Request, respond
 
 # Early versions of scikit-learn give a search's weights to its fits alone.
@@ -50,10 +52,10 @@ def scorers_of(scoring: Any, model: Any, data: Data) -> dict[str | None, Any]:
             return {None: _combination(last)}
         # A search with several metrics scores by the one that chose its best model.
         if isinstance(refit := getattr(last, "refit", None), str):
-            found = scorers_of(scoring, model, data)
-            if refit in found:
-                return {None: found[refit]}
-            return {None: lambda *given, **named: _select(found[None](*given, **named), refit)}
+            scorers = scorers_of(scoring, model, data)
+            if refit in scorers:
+                return {None: scorers[refit]}
+            return {None: lambda *given, **named: _select(scorers[None](*given, **named), refit)}
     try:
         scorer = check_scoring(scoring=scoring)
     except (ValueError, TypeError) as error:
@@ -104,34 +106,52 @@ def _combination(step: Any) -> str:
     )
 
 
-def score_all(tests: Sequence[Test], shared: Shared) -> list[Any]:
+def score_model(
+    model: Any, data: Data, scoring: Any, memory: int, *, progress: bool = False
+) -> Any:
+    weights = gather(data, "sample_weight", memory) if "sample_weight" in data else None
+    context = Context(data, Options(Order(memory), progress))
+    return score_all([Test(Job(model), None, scoring, weights)], context)[0]
+
+
+def require_a_score(means: Array, step: Any) -> None:
+    """Refuse to choose among candidates that have no scores."""
+    if np.isnan(means).all():
+        raise SchemaError(
+            f"{type(step).__name__} cannot choose, since every candidate scores NaN in some fold. "
+            "Give scoring= and cv= that suit the labels. In a search, error_score='raise' shows "
+            "why a scorer fails."
+        )
+
+
+def score_all(tests: Sequence[Test], context: Context) -> list[Any]:
     """Return a number for each test, or a dict of them for several metrics."""
     subsets: dict[int, _Subset] = {}
     for test in tests:
         if id(test.rows) not in subsets:
             rows = None if test.rows is None else np.sort(test.rows)
-            x = shared.take(rows).only("x").arrays(shared.options.memory)["x"]
+            x = context.take(rows).only("x").arrays(context.options.memory)["x"]
             subsets[id(test.rows)] = _Subset(rows, x)
     scores = []
-    for group in _in_groups(tests, shared):
-        models = [_StandIn(test, subsets[id(test.rows)], shared) for test in group]
+    for group in _in_groups(tests, context):
+        models = [_StandIn(test, subsets[id(test.rows)], context) for test in group]
         while wanted := [(model, method) for model in models for method in model.attempt()]:
             requests = [model.request(method) for model, method in wanted]
-            outputs = respond(requests, shared, "Scoring")
+            outputs = respond(requests, context, "Scoring")
             for (model, method), out in zip(wanted, outputs, strict=True):
                 model.outputs[method] = out
         scores += [model.scores.get(None, model.scores) for model in models]
     return scores
 
 
-def _in_groups(tests: Sequence[Test], shared: Shared) -> Iterator[list[Test]]:
+def _in_groups(tests: Sequence[Test], context: Context) -> Iterator[list[Test]]:
     """Yield as many tests at a time as can hold a number for each of their rows and classes."""
     group: list[Test] = []
     held = 0
     for test in tests:
         width = max(len(getattr(test.job.last, "classes_", ())), 1)
-        size = 8 * width * len(shared.data if test.rows is None else test.rows)
-        if group and held + size > joint_models_bytes(shared.options.memory):
+        size = 8 * width * len(context.data if test.rows is None else test.rows)
+        if group and held + size > joint_models_bytes(context.options.memory):
             yield group
             group, held = [], 0
         group.append(test)
@@ -149,12 +169,12 @@ class _Wanted(BaseException):
 
 
 class _StandIn:
-    """Takes the place of a model before its scorers."""
+    """A proxy of a model for its scorers, which answers from the outputs of shared passes."""
 
-    def __init__(self, test: Test, subset: _Subset, shared: Shared) -> None:
-        self._test, self._subset, self._shared = test, subset, shared
+    def __init__(self, test: Test, subset: _Subset, context: Context) -> None:
+        self._test, self._subset, self._shared = test, subset, context
         self._model = test.job.model
-        self._scorers = scorers_of(test.scoring, self._model, shared.data)
+        self._scorers = scorers_of(test.scoring, self._model, context.data)
         self.outputs: dict[str, Array | Exception] = {}
         self.scores: dict[str | None, Any] = {}
 
@@ -171,15 +191,15 @@ class _StandIn:
             if name in self.scores:
                 continue
             try:
-                found = self._run(scorer)
+                score = self._run(scorer)
             except _Wanted as want:
                 wanted.add(want.args[0])
                 continue
             except Exception as error:
-                if (found := self._test.error_score) == "raise":
+                if (score := self._test.error_score) == "raise":
                     raise
-                warn(f"Scoring failed, so the score is set to {found}: {error!r}")
-            self.scores[name] = found if isinstance(found, dict) else float(found)
+                warn(f"Scoring failed, so the score is set to {score}: {error!r}")
+            self.scores[name] = score if isinstance(score, dict) else float(score)
         if not wanted:
             self.scores = {name: self.scores[name] for name in self._scorers}
         return wanted
@@ -205,13 +225,13 @@ class _StandIn:
         return get_tags(model if hasattr(model, "__sklearn_tags__") else BaseEstimator())
 
     def __getattr__(self, name: str) -> Any:
-        found = getattr(self._model, name)
+        attribute = getattr(self._model, name)
         if name not in RESPONSES:
-            return found
+            return attribute
 
         def response(x: Any) -> Any:
             if x is not self._subset.x:
-                return found(features(np.asarray(x)))
+                return attribute(features(np.asarray(x)))
             out = self._output(name)
             return list(out.swapaxes(0, 1)) if out.ndim == 3 else out
 

@@ -19,6 +19,7 @@ from featurestore._base.rows import Array, Indices
 from featurestore._compute.batches import sample, scan
 from featurestore._compute.data import Data
 from featurestore._plan.budget import bin_sample_bytes, booster_read_memory
+from featurestore.xgboost._settings import Settings
 
 # The sketch takes about 30 bytes a value, so one call takes about 30 MB.
 _SKETCH_VALUES = 1 << 20
@@ -52,20 +53,18 @@ def _quantiles(values: Array, weights: Array | None, max_bin: int, threads: int)
 
 def find_grid(
     data: Data,
-    rows: int,
-    max_bin: int,
-    memory: int,
-    *,
-    threads: int,
-    model: xgb.Booster | None,
-    foresee: Callable[[int], object] | None,
-    progress: bool,
-) -> Grid:
-    """Return the grid for at most `rows` rows. It keeps the thresholds that `model` splits at.
+    settings: Settings,
+    model: xgb.Booster | None = None,
+    foresee: Callable[[Data, int], object] | None = None,
+) -> Grid | None:
+    """Return the grid, or None if xgboost sketches every row. It keeps the splits of `model`.
 
     On wide data `foresee` gets an early estimate of the total of bins, so that it can refuse.
     """
-    width = data.width()
+    if (rows := settings.sketch_rows) is None:
+        return None
+    width, max_bin, memory = data.width(), settings.max_bin, settings.memory
+    threads, progress = settings.threads, settings.progress
     fitting = max(bin_sample_bytes(memory), _LEAST_SAMPLE_BYTES) // (4 * width)
     chosen = sample(data, min(rows, max(fitting, 2 * max_bin)), np.random.default_rng(0))
     values, weights = _read(chosen.only("x", "sample_weight"), memory, progress)
@@ -92,7 +91,7 @@ def find_grid(
     step = max(_SKETCH_VALUES // len(values), 1)
     if foresee is not None and width > 4 * step:
         trial = sketch(np.random.default_rng(0).choice(width, step, replace=False))
-        foresee(Grid(trial, max_bin, False).bins * width // step)
+        foresee(data, Grid(trial, max_bin, False).bins * width // step)
     grid = np.empty((height, width), np.float32)
     with progress_bar("Finding bins", width, enabled=progress, unit="features") as advance:
         for start in range(0, width, step):
@@ -139,10 +138,10 @@ def _spread(values: Array, most: int) -> Array:
 
 def _thresholds(model: xgb.Booster) -> dict[int, Array]:
     booster = json.loads(model.save_raw("json"))["learner"]["gradient_booster"]
-    found = defaultdict(list)
+    splits = defaultdict(list)
     for tree in booster.get("gbtree", booster)["model"].get("trees", ()):
         nodes = (tree[key] for key in ("left_children", "split_indices", "split_conditions"))
         for child, feature, threshold in zip(*nodes, strict=True):
             if child != -1:
-                found[feature].append(threshold)
-    return {feature: np.unique(np.array(values, np.float32)) for feature, values in found.items()}
+                splits[feature].append(threshold)
+    return {feature: np.unique(np.array(values, np.float32)) for feature, values in splits.items()}

@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from featurestore._base.arguments import DEFAULT_MEMORY, format_size, parse_size
+from featurestore._compute.data import Data
 from featurestore._errors import StorageError, TooLargeError
 from featurestore._plan.budget import equal_share, page_bytes
-from featurestore._read.rows import machine_memory
+from featurestore.xgboost._bins import Grid
+from featurestore.xgboost._settings import Settings
 
 # A histogram holds two doubles for each bin.
 _BIN_BYTES = 16
@@ -24,48 +26,41 @@ _BATCH_BYTES = (16 << 20, 256 << 20)
 _STEP = 64 << 20
 
 
-def default_leeway() -> int:
-    """With no budget given, ordinary parameters should work on a few thousand features."""
-    return int(min(2 << 30, machine_memory() / 4))
-
-
-def page_rows(features: int, memory: int, boosters: int) -> int:
+def page_rows(features: int, settings: Settings) -> int:
     """Return the rows in a batch, which becomes a page. Small pages inflate the cache."""
-    size = page_bytes(equal_share(memory, boosters))
+    size = page_bytes(equal_share(settings.memory, settings.boosters))
     return max(min(max(size, _BATCH_BYTES[0]), _BATCH_BYTES[1]) // (4 * features), 1)
 
 
 @dataclass(frozen=True)
-class Shape:
-    """The sizes that decide what one process needs. `bins` is the total over all features."""
+class Footprint:
+    """What one process needs for a booster's rows. `bins` is the total over all features."""
 
-    where: str
-    rows: int
-    features: int
+    data: Data
+    settings: Settings
     bins: int
-    max_bin: int
-    memory: int
-    # What histograms may take beyond `memory` before training is refused.
-    leeway: int = 0
-    sketches_all: bool = False
     has_missing: bool = False
-    # How many boosters train side by side, each with its own histograms and pages.
-    boosters: int = 1
+
+    @classmethod
+    def of(cls, data: Data, settings: Settings, grid: Grid | None) -> "Footprint":
+        if grid is None:
+            return cls(data, settings, data.width() * min(settings.max_bin, len(data)))
+        return cls(data, settings, grid.bins, grid.has_missing)
 
     def _page_bytes(self, rows: int) -> int:
         # A page holds each value's bin twice: by row and by column.
-        by_column = 1 if self.max_bin <= 256 else 2
+        by_column = 1 if self.settings.max_bin <= 256 else 2
         value = by_column + (4 if self.has_missing else by_column)
-        return rows * (self.features * value + 8) + self.bins * _PAGE_BIN_BYTES
+        return rows * (self.data.width() * value + 8) + self.bins * _PAGE_BIN_BYTES
 
     @property
     def _page_rows(self) -> int:
-        return min(page_rows(self.features, self.memory, self.boosters), self.rows)
+        return min(page_rows(self.data.width(), self.settings), len(self.data))
 
     @property
     def _limit(self) -> int:
         """A small budget shrinks what is read ahead, but xgboost always gets the default."""
-        return max(self.memory, parse_size(DEFAULT_MEMORY))
+        return max(self.settings.memory, parse_size(DEFAULT_MEMORY))
 
     def check_disk(self, folder: str, rows: int) -> None:
         """Refuse a cache of this many rows, over all matrices, if it cannot fit."""
@@ -73,52 +68,60 @@ class Shape:
         needed, free = pages * self._page_bytes(self._page_rows), shutil.disk_usage(folder).free
         if needed > free:
             raise StorageError(
-                f"{self.where}: xgboost's cache would take about {format_size(needed)}, but "
+                f"{self.data.where}: xgboost's cache would take about {format_size(needed)}, but "
                 f"{folder} has {format_size(free)} free. Pass cache_dir= on a larger disk, or "
                 "reduce the features with fst.sklearn.pca."
             )
 
     def check_sketch(self) -> None:
         """Refuse to sketch every row where that cannot fit."""
-        levels = max(math.log2(self.rows / (8 * self.max_bin)) - 2, 1)
-        entries = min(8 * self.max_bin * levels * (levels + 1), 2 * self.rows)
-        if self.sketches_all and (needed := 16 * entries * self.features) > self._limit:
+        rows, entries_a_level = len(self.data), 8 * self.settings.max_bin
+        levels = max(math.log2(rows / entries_a_level) - 2, 1)
+        entries = min(entries_a_level * levels * (levels + 1), 2 * rows)
+        needed = 16 * entries * self.data.width()
+        if self.settings.sketch_rows is None and needed > self._limit:
             raise TooLargeError(
-                f"{self.where}: sketching every row takes about {format_size(needed)}, but memory "
-                f"is {format_size(self.memory)}. Raise memory, lower max_bin, or give sketch_rows "
-                "a number."
+                f"{self.data.where}: sketching every row takes about {format_size(needed)}, but "
+                f"memory is {format_size(self.settings.memory)}. Raise memory, lower max_bin, or "
+                "give sketch_rows a number."
             )
 
     def cached_nodes(self, params: Mapping[str, Any], threads: int) -> int | None:
         """Return the `max_cached_hist_node` that fits, or None if no cap is needed."""
-        tree = _Tree.of(params, self.rows, threads)
-        if (needed := self._least(tree)) > self._limit + self.leeway:
-            folds = f"{self.boosters} folds, " if self.boosters > 1 else ""
+        settings, tree = self.settings, _Tree.of(params, len(self.data), threads)
+        if (needed := self._least(tree)) > self._limit + settings.leeway:
+            folds = f"{settings.boosters} folds, " if settings.boosters > 1 else ""
             raise TooLargeError(
-                f"{self.where}: xgboost needs about {format_size(needed)} for histograms and "
-                f"pages ({folds}{self.features:,} features, max_bin={self.max_bin}, max_depth="
-                f"{tree.depth}), but memory is {format_size(self.memory)}. {self._advice(tree)}"
+                f"{self.data.where}: xgboost needs about {format_size(needed)} for histograms "
+                f"and pages ({folds}{self.data.width():,} features, max_bin={settings.max_bin}, "
+                f"max_depth={tree.depth}), but memory is {format_size(settings.memory)}. "
+                + self._advice(tree)
             )
-        node = self.bins * _BIN_BYTES * tree.targets * self.boosters
+        node = self.bins * _BIN_BYTES * tree.targets * settings.boosters
         spare = max(self._limit - needed, 0) // node
         room = tree.widest + spare
         return None if room >= tree.nodes else max(room, 1)
 
     def _least(self, tree: "_Tree") -> int:
-        pages = min(_PAGES_HELD, math.ceil(self.rows / self._page_rows))
+        pages = min(_PAGES_HELD, math.ceil(len(self.data) / self._page_rows))
         histograms = tree.histograms * tree.targets * self.bins * _BIN_BYTES
         bins = self.bins * _EDGE_BYTES
-        return self.boosters * (histograms + bins + pages * self._page_bytes(self._page_rows))
+        return self.settings.boosters * (
+            histograms + bins + pages * self._page_bytes(self._page_rows)
+        )
+
+    def _with(self, bins: int, **settings: Any) -> "Footprint":
+        changed = replace(self.settings, **settings)
+        return replace(self, settings=changed, bins=min(bins, changed.max_bin * self.data.width()))
 
     def _advice(self, tree: "_Tree") -> str:
         # More memory means a larger sample, which may find more bins.
-        enough = replace(self, bins=min(self.bins * 5 // 4, self.max_bin * self.features))
-        while enough._least(tree) > enough.memory:
-            enough = replace(enough, memory=math.ceil(enough._least(tree) / _STEP) * _STEP)
-        options = [f"pass memory='{enough.memory >> 20}MB'"]
-        for max_bin in (128, 64, 32, 16):
-            fewer = replace(self, max_bin=max_bin, bins=min(self.bins, max_bin * self.features))
-            if max_bin < self.max_bin and fewer._least(tree) <= self._limit:
+        memory, bins = self.settings.memory, self.bins * 5 // 4
+        while (needed := self._with(bins, memory=memory)._least(tree)) > memory:
+            memory = math.ceil(needed / _STEP) * _STEP
+        options = [f"pass memory='{memory >> 20}MB'"]
+        for max_bin in (n for n in (128, 64, 32, 16) if n < self.settings.max_bin):
+            if self._with(self.bins, max_bin=max_bin)._least(tree) <= self._limit:
                 options.append(f"set max_bin={max_bin}")
                 break
         for depth in range(min(tree.depth or 16, 16) - 1, 1, -1):

@@ -20,7 +20,7 @@ from featurestore._compute.data import Data
 from featurestore._compute.passes import Opaque, partition_bounds
 from featurestore._errors import ArgumentError, ArgumentTypeError, WorkerError
 from featurestore.xgboost._cache import cache_parent
-from featurestore.xgboost._job import EachRound, Fold, Job
+from featurestore.xgboost._worker import EachRound, Fold, Training
 
 _POLL_SECONDS = 0.2
 # How long workers may take to join, and to give up after another has failed.
@@ -36,8 +36,8 @@ def check_client(client: Any, data: Data) -> None:
         raise ArgumentError("The cluster has no workers yet. Call client.wait_for_workers first.")
 
 
-def run_on_cluster(client: Any, job: Job, threads: int) -> Any:
-    """Run the job on a partition of the rows at each worker. `threads` of 0 means all of its."""
+def run_on_cluster(client: Any, training: Training, threads: int) -> Any:
+    """Train on a partition of the rows at each worker. `threads` of 0 means all that it has."""
     from distributed import Lock
 
     # Two trainings at once could each hold some workers, and wait for the rest for ever.
@@ -49,10 +49,10 @@ def run_on_cluster(client: Any, job: Job, threads: int) -> Any:
     ):
         cores = client.nthreads()
         # Every worker needs rows of every matrix.
-        fewest = min(map(len, job.all_data))
+        fewest = min(map(len, training.all_data))
         workers = sorted(cores)[:fewest]
         partitions = _partitions(
-            job, [threads if threads > 0 else cores[worker] for worker in workers]
+            training, [threads if threads > 0 else cores[worker] for worker in workers]
         )
         checks = [
             client.submit(_check, partition, workers=[worker], pure=False)
@@ -61,7 +61,7 @@ def run_on_cluster(client: Any, job: Job, threads: int) -> Any:
         _watch(client, checks, workers)
         # All must cache the same histograms, or they would exchange different ones.
         caps = [cap for cap in client.gather(checks) if cap]
-        params = min(caps, key=lambda cap: list(cap.values()), default={}) | job.params
+        params = min(caps, key=lambda cap: list(cap.values()), default={}) | training.params
         name = f"featurestore-xgboost-{uuid.uuid4().hex}"
         # The scheduler hosts the tracker: every worker can reach it, but maybe not this process.
         address = client.run_on_scheduler(_start_tracker, name, len(workers))
@@ -72,15 +72,15 @@ def run_on_cluster(client: Any, job: Job, threads: int) -> Any:
             for rank, (worker, partition) in enumerate(zip(workers, partitions, strict=True))
         ]
         try:
-            shown = job.settings.progress
-            with progress_bar("Boosting", job.rounds, enabled=shown, unit="rounds") as advance:
+            shown = training.settings.progress
+            with progress_bar("Boosting", training.rounds, enabled=shown, unit="rounds") as advance:
                 _watch(client, futures, workers, name, advance)
             return futures[0].result()
         finally:
-            _clean_up(client, name, futures, workers, job.cache_dir)
+            _clean_up(client, name, futures, workers, training.settings.cache_dir)
 
 
-def _partitions(job: Job, threads: list[int]) -> list[Opaque]:
+def _partitions(training: Training, threads: list[int]) -> list[Opaque]:
     def split(data: Data) -> list[Data]:
         bounds = partition_bounds(len(data), len(threads))
         return [data.partition(start, stop) for start, stop in pairwise(bounds)]
@@ -92,10 +92,10 @@ def _partitions(job: Job, threads: list[int]) -> list[Opaque]:
             for rank, data in enumerate(split(fold.data))
         ]
 
-    settings = replace(job.settings, progress=False)
+    settings = replace(training.settings, progress=False)
     return [
-        Opaque(replace(job, folds=folds, settings=replace(settings, threads=count)))
-        for count, *folds in zip(threads, *map(divide, job.folds), strict=True)
+        Opaque(replace(training, folds=folds, settings=replace(settings, threads=count)))
+        for count, *folds in zip(threads, *map(divide, training.folds), strict=True)
     ]
 
 
@@ -195,7 +195,7 @@ def _work(
 ) -> Any:
     from distributed import worker_client
 
-    job, done = partition.value, 0
+    training, done = partition.value, 0
 
     def advance(count: int) -> None:
         nonlocal done
@@ -205,8 +205,8 @@ def _work(
         if rank == 0:
             client.set_metadata([name], done)
 
-    job = replace(job, params=params, callbacks=[EachRound(advance), *job.callbacks])
+    training = replace(training, params=params, callbacks=[EachRound(advance), *training.callbacks])
     # It gives up its place on the worker, since persisted blocks come through other tasks.
-    with worker_client() as client, limit_threads(job.settings.threads):
-        result = job.run(CommunicatorContext(**address, dmlc_task_id=f"{rank:06}"))
+    with worker_client() as client, limit_threads(training.settings.threads):
+        result = training.run(CommunicatorContext(**address, dmlc_task_id=f"{rank:06}"))
     return result if rank == 0 else None

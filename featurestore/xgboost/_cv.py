@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,11 +20,11 @@ from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._read.blocks import active_client
 from featurestore._storage.local import PathLike
 from featurestore.xgboost import _labels
-from featurestore.xgboost._job import Evals, Matrices
-from featurestore.xgboost._matrix import SKETCH_ROWS, query_sizes
+from featurestore.xgboost._matrix import query_sizes
 from featurestore.xgboost._params import checked
-from featurestore.xgboost._run import Runner
-from featurestore.xgboost._train import training_rows
+from featurestore.xgboost._settings import SKETCH_ROWS, Settings
+from featurestore.xgboost._train import check_training, run, training_rows
+from featurestore.xgboost._worker import Fold, Matrices, Training
 
 
 @interruptible
@@ -77,10 +78,10 @@ def cv(
     ['train-mlogloss-mean', 'train-mlogloss-std', 'test-mlogloss-mean', 'test-mlogloss-std']
     """
     client = active_client() if client is None and qid is None else client
-    runner, params = Runner(memory, client, progress, sketch_rows, cache_dir), checked(params)
-    budget = runner.budget
+    settings, params = Settings.of(memory, progress, sketch_rows, cache_dir), checked(params)
+    budget = settings.memory
     rows = training_rows(data, budget, x=x, y=y, sample_weight=sample_weight, qid=qid)
-    runner.check(params, rows, num_boost_round)
+    check_training(params, rows, num_boost_round, client)
     if metrics:
         params["eval_metric"] = metrics if isinstance(metrics, str) else list(metrics)
     if stratified or hasattr(folds, "split"):
@@ -90,8 +91,8 @@ def cv(
         folds = folds.split(labels, labels) if hasattr(folds, "split") else folds
     elif folds is None:
         folds = _plain_folds(rows, nfold, seed if shuffle else None, budget)
-    parts: list[tuple[Data, Evals]] = [
-        (_take(rows, train), [(None, "train"), (_take(rows, test), "test")])
+    parts = [
+        Fold(_take(rows, train), [(None, "train"), (_take(rows, test), "test")])
         for train, test in _pairs(folds)
     ]
     watchers = list(callbacks or ())
@@ -100,15 +101,10 @@ def cv(
         watchers.append(xgb.callback.EvaluationMonitor(period=period, show_stdv=show_stdv))
     if early_stopping_rounds:
         watchers.append(xgb.callback.EarlyStopping(rounds=early_stopping_rounds, maximize=maximize))
-    table = runner.run(
-        functools.partial(_boost, obj, custom_metric),
-        params,
-        parts,
-        num_boost_round,
-        classes=_labels.settle(params, [rows], None, obj is not None, budget, progress),
-        callbacks=watchers,
-        prints_scores=bool(verbose_eval),
-    )
+    classes = _labels.choose_encoding(params, [rows], None, obj is not None, settings)
+    settings = replace(settings, classes=classes)
+    boost, prints = functools.partial(_boost, obj, custom_metric), bool(verbose_eval)
+    table = run(Training(params, parts, settings, num_boost_round, watchers, boost, prints), client)
     return pd.DataFrame(table) if as_pandas else table
 
 

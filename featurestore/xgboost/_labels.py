@@ -11,45 +11,37 @@ from featurestore._base.arguments import listing
 from featurestore._base.rows import Array
 from featurestore._compute.batches import gather
 from featurestore._compute.data import Data
-from featurestore._compute.labels import count_labels
+from featurestore._compute.labels import classes_in
 from featurestore._errors import ArgumentError, SchemaError
+from featurestore.xgboost._settings import Settings
 
 # The booster's attribute that holds the labels, as a JSON list. Saved models keep attributes.
 ATTRIBUTE = "featurestore_classes"
 
 
-def labels_in(parts: Sequence[Data], memory: int, *, progress: bool) -> list[Any]:
-    found: set[Any] = set()
-    for part in parts:
-        found.update(count_labels(part, memory, progress=progress)[0])
-    return sorted(found)
-
-
-def _choose_classes(
-    parts: Sequence[Data], count: int | None, memory: int, *, progress: bool
-) -> list[Any]:
+def _choose_classes(parts: Sequence[Data], count: int | None, settings: Settings) -> list[Any]:
     """Return the label of each code. `count` is the number of classes, where that is fixed.
 
     The labels are those of the underlying stores, so that all views agree, unless `count` leaves
     room only for those of the views.
     """
-    own = labels_in(parts, memory, progress=progress)
-    if count is not None and len(own) > count:
+    present = classes_in(parts, settings.memory, progress=settings.progress)
+    if count is not None and len(present) > count:
         raise SchemaError(
-            f"{parts[0].where}: {parts[0].name('y')} holds {len(own):,} classes ({listing(own)}), "
-            f"but the parameters allow {count}. Use the objective 'multi:softprob' and leave "
-            "num_class out."
+            f"{parts[0].where}: {parts[0].name('y')} holds {len(present):,} classes "
+            f"({listing(present)}), but the parameters allow {count}. Use the objective "
+            "'multi:softprob' and leave num_class out."
         )
-    labels = own
+    labels = present
     wholes = [part.whole() for part in parts]
     # Floats outside the views may be NaN, for rows with no label.
-    if parts[0].empty("y").dtype.kind != "f" and len(own) != count:
+    if parts[0].empty("y").dtype.kind != "f" and len(present) != count:
         if any(len(whole) != len(part) for whole, part in zip(wholes, parts, strict=True)):
-            labels = labels_in(wholes, memory, progress=progress)
-        if not parts[0].has_text_targets and own[0] >= 0:
+            labels = classes_in(wholes, settings.memory, progress=settings.progress)
+        if not parts[0].has_text_targets and present[0] >= 0:
             labels = [label for label in labels if label >= 0]
         if count is not None and len(labels) > count:
-            labels = own
+            labels = present
     if parts[0].has_text_targets or labels[0] < 0 or labels[-1] >= (count or 2 * len(labels) + 8):
         return labels
     if isinstance(labels[0], bool):
@@ -80,13 +72,12 @@ def objective_of(booster: xgb.Booster) -> tuple[str, int]:
     return learner["objective"]["name"], int(learner["learner_model_param"]["num_class"])
 
 
-def settle(
+def choose_encoding(
     params: dict[str, Any],
     parts: Sequence[Data],
     model: xgb.Booster | None,
     custom: bool,
-    memory: int,
-    progress: bool,
+    settings: Settings,
 ) -> list[Any] | None:
     """Return the label of each code, or None if targets pass unchanged. It sets `num_class`."""
     data, objective = parts[0], str(params.get("objective", ""))
@@ -113,10 +104,12 @@ def settle(
         )
     if model is not None and (classes := saved_classes(model)) is not None:
         return classes
-    if binary and (data.width("y") > 1 or (kind == "f" and _are_probabilities(data, memory))):
+    if binary and (
+        data.width("y") > 1 or (kind == "f" and _are_probabilities(data, settings.memory))
+    ):
         return None
     count = int(params.get("num_class", 0)) or None if multiclass else 2
-    classes = _choose_classes(parts, count, memory, progress=progress)
+    classes = _choose_classes(parts, count, settings)
     if multiclass:
         params.setdefault("num_class", max(len(classes), 2))
     return classes

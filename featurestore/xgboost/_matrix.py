@@ -3,28 +3,29 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import xgboost as xgb
 
-from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size, whole_number
+from featurestore._base.arguments import DEFAULT_MEMORY, Size, whole_number
 from featurestore._base.interrupts import check_interrupt, defer_interrupts
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array
 from featurestore._base.threads import thread_count
 from featurestore._compute.batches import gather, refuse_values, scan
 from featurestore._compute.data import POSITION, Block, Data
+from featurestore._compute.labels import classes_in
 from featurestore._errors import ArgumentError, ArgumentTypeError, SchemaError
 from featurestore._plan.budget import booster_read_memory
 from featurestore._roles import resolve
 from featurestore._storage.local import PathLike
-from featurestore.xgboost import _bins, _labels
-from featurestore.xgboost._budget import Shape, page_rows
+from featurestore.xgboost import _labels
+from featurestore.xgboost._bins import find_grid
+from featurestore.xgboost._budget import Footprint, page_rows
 from featurestore.xgboost._cache import cache_folder, cache_parent
-
-SKETCH_ROWS = 16_384
+from featurestore.xgboost._settings import SKETCH_ROWS, Settings
 
 
 @contextmanager
@@ -63,8 +64,8 @@ def matrix(
     >>> with fst.xgboost.matrix(train) as dtrain, fst.xgboost.matrix(val, ref=dtrain) as dval:
     ...     booster = xgboost.train({}, dtrain, evals=[(dval, "val")], verbose_eval=False)
     """
-    budget = parse_size(memory)
-    rows = resolve(data, budget, x=x, y=y, sample_weight=sample_weight, qid=qid)
+    settings = Settings.of(memory, progress, sketch_rows, cache_dir)
+    rows = resolve(data, settings.memory, x=x, y=y, sample_weight=sample_weight, qid=qid)
     check_data(rows)
     if ref is not None and not isinstance(ref, xgb.QuantileDMatrix | xgb.ExtMemQuantileDMatrix):
         raise ArgumentTypeError(f"ref must be the training matrix, not a {type(ref).__name__}.")
@@ -76,18 +77,14 @@ def matrix(
             raise ArgumentError(f"max_bin is {max_bin}, but ref has {inherited}. Leave it out.")
     classes = getattr(ref, "_classes", None)
     if classes is None and "y" in rows and rows.has_text_targets:
-        classes = _labels.labels_in([rows.whole()], budget, progress=progress)
-    settings = Settings(classes, max_bin, budget, thread_count(), progress)
-    grid = None
-    if ref is None and sketch_rows is not None:
-        grid = settings.find_grid(rows, sketch_rows)
-        ref = grid.reference(settings.threads)
-    shape = settings.shape(rows, grid)
+        classes = classes_in([rows.whole()], settings.memory, progress=progress)
+    settings = replace(settings, classes=classes, max_bin=max_bin, threads=thread_count())
+    grid = find_grid(rows, settings) if ref is None else None
+    footprint = Footprint.of(rows, settings, grid)
     if ref is None:
-        shape.check_sketch()
-    parent = cache_parent(cache_dir)
-    shape.check_disk(parent, len(rows))
-    with build(rows, settings, ref, parent) as built:
+        footprint.check_sketch()
+    footprint.check_disk(cache_parent(cache_dir), len(rows))
+    with build(rows, settings, grid.reference(settings.threads) if grid else ref) as built:
         yield built
 
 
@@ -98,54 +95,6 @@ def check_data(data: Data) -> None:
         raise ArgumentError("xgboost weighs whole queries, so sample_weight cannot go with qid.")
     if "y" in data and data.has_text_targets and data.width("y") > 1:
         raise SchemaError(f"{data.where}: {data.name('y')} must hold one string in each row.")
-
-
-@dataclass(frozen=True)
-class Settings:
-    """What the matrices of one training share. With no `classes`, targets pass unchanged."""
-
-    classes: list[Any] | None
-    max_bin: int
-    memory: int
-    threads: int
-    progress: bool
-    leeway: int = 0
-    boosters: int = 1
-
-    def shape(self, data: Data, grid: _bins.Grid | None, bins: int | None = None) -> Shape:
-        """With no `grid`, xgboost sketches every row. `bins` is an estimate of their total."""
-        if bins is None:
-            bins = grid.bins if grid else data.width() * min(self.max_bin, len(data))
-        return Shape(
-            data.where,
-            len(data),
-            data.width(),
-            bins,
-            self.max_bin,
-            self.memory,
-            self.leeway,
-            sketches_all=grid is None,
-            has_missing=grid is not None and grid.has_missing,
-            boosters=self.boosters,
-        )
-
-    def find_grid(
-        self,
-        data: Data,
-        rows: int,
-        model: xgb.Booster | None = None,
-        foresee: Callable[[int], object] | None = None,
-    ) -> _bins.Grid:
-        return _bins.find_grid(
-            data,
-            whole_number(rows, "sketch_rows", minimum=1),
-            self.max_bin,
-            self.memory,
-            threads=self.threads,
-            model=model,
-            foresee=foresee,
-            progress=self.progress,
-        )
 
 
 class _Matrix(xgb.ExtMemQuantileDMatrix):
@@ -162,17 +111,15 @@ class _ClosedError(ArgumentError, AttributeError):
 
 
 @contextmanager
-def build(
-    data: Data, settings: Settings, ref: xgb.DMatrix | None, parent: str
-) -> Iterator[xgb.DMatrix]:
-    """Give the matrix of the data, with its pages in a new folder under `parent`."""
+def build(data: Data, settings: Settings, ref: xgb.DMatrix | None) -> Iterator[xgb.DMatrix]:
+    """Give the matrix of the data, with its pages in a new folder under `cache_dir`."""
     groups = query_sizes(data, settings.memory) if "qid" in data else None
     built = _Matrix.__new__(_Matrix)
     stack = ExitStack()
     try:
         # xgboost asks for batches through callbacks from C, which cannot pass Ctrl-C on.
         with defer_interrupts():
-            folder = stack.enter_context(cache_folder(parent))
+            folder = stack.enter_context(cache_folder(cache_parent(settings.cache_dir)))
             # xgboost must let go of its files before they are removed.
             stack.callback(built.__del__)
             with _Batches(data, settings, folder).feeding(3 if ref is None else 2) as batches:
@@ -244,7 +191,7 @@ class _Batches(xgb.DataIter):
     def _feed(self, input_data: Callable[..., None]) -> bool:
         data, memory = self._data, self._settings.memory
         if self._batches is None:
-            size = page_rows(data.width(), memory, self._settings.boosters)
+            size = page_rows(data.width(), self._settings)
             self._batches = self._pass.enter_context(
                 scan(data, booster_read_memory(memory), size=size)
             )

@@ -48,9 +48,9 @@ def inherited(model: xgb.Booster) -> dict[str, Any]:
     objective, count = _labels.objective_of(model)
     booster = json.loads(model.save_config())["learner"]["gradient_booster"]
     tree = booster.get("gbtree", booster).get("tree_train_param", {})
-    found: dict[str, Any] = {"objective": objective, "device": _device_of(model)}
-    found |= {"num_class": count} if count else {}
-    return found | {name: int(tree[name]) for name in ("max_bin", "max_depth") if name in tree}
+    params: dict[str, Any] = {"objective": objective, "device": _device_of(model)}
+    params |= {"num_class": count} if count else {}
+    return params | {name: int(tree[name]) for name in ("max_bin", "max_depth") if name in tree}
 
 
 def check_device(params: Mapping[str, Any], client: Any) -> None:

@@ -1,25 +1,30 @@
-"""`train`: check the parameters against the data, find classes and bins, and run the job."""
+"""`train`: check the parameters against the data, find classes and bins, and boost."""
 
 import functools
 import json
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import xgboost as xgb
 
-from featurestore._base.arguments import Size
+from featurestore._base.arguments import Size, whole_number
 from featurestore._base.interrupts import interruptible
+from featurestore._base.threads import thread_count
 from featurestore._compute.data import Data
 from featurestore._compute.labels import require_same_kind
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._roles import resolve, resolve_held_out
 from featurestore._storage.local import PathLike
 from featurestore.xgboost import _labels
-from featurestore.xgboost._job import Evals, Matrices
-from featurestore.xgboost._matrix import SKETCH_ROWS, check_data
-from featurestore.xgboost._params import checked, inherited
-from featurestore.xgboost._run import Runner
+from featurestore.xgboost._bins import find_grid
+from featurestore.xgboost._budget import Footprint
+from featurestore.xgboost._cluster import check_client, run_on_cluster
+from featurestore.xgboost._matrix import check_data
+from featurestore.xgboost._params import check_device, checked, inherited
+from featurestore.xgboost._settings import SKETCH_ROWS, Settings
+from featurestore.xgboost._worker import Evals, Fold, Matrices, Training
 
 
 @interruptible
@@ -88,25 +93,25 @@ def train(
     >>> train, val = store.split([0.8, 0.2])
     >>> booster = fst.xgboost.train(params, train, evals=[(val, "val")])
     """
-    runner, params = Runner(memory, client, progress, sketch_rows, cache_dir), checked(params)
+    settings, params = Settings.of(memory, progress, sketch_rows, cache_dir), checked(params)
     roles = {"x": x, "y": y, "sample_weight": sample_weight, "qid": qid}
-    rows = training_rows(data, runner.budget, **roles)
-    held_out = _held_out(evals, data, rows, roles, runner.budget)
+    rows = training_rows(data, settings.memory, **roles)
+    held_out = _held_out(evals, data, rows, roles, settings.memory)
     if early_stopping_rounds and not held_out:
         raise ArgumentError("early_stopping_rounds needs rows to score: evals=[(val, 'val')].")
     model = _load(xgb_model)
     if model is not None:
         rows.require_features(model.num_features())
         params = inherited(model) | params
-    runner.check(params, rows, num_boost_round)
+    check_training(params, rows, num_boost_round, client)
     parts = [rows, *(part for part, _ in held_out if part is not None)]
+    classes = _labels.choose_encoding(params, parts, model, obj is not None, settings)
     booster, history = train_on(
-        runner,
         params,
-        rows,
-        held_out,
+        Fold(rows, held_out),
+        replace(settings, classes=classes),
+        client,
         num_boost_round,
-        classes=_labels.settle(params, parts, model, obj is not None, runner.budget, progress),
         callbacks=callbacks,
         early_stopping_rounds=early_stopping_rounds,
         verbose_eval=verbose_eval,
@@ -128,28 +133,38 @@ def training_rows(data: Any, memory: int, **roles: Any) -> Data:
     return rows
 
 
+def check_training(params: dict[str, Any], data: Data, rounds: int, client: Any) -> None:
+    """Refuse what can be refused before a row is read."""
+    whole_number(rounds, "num_boost_round")
+    if client is not None:
+        check_client(client, data)
+    check_device(params, client)
+
+
+def run(training: Training, client: Any, model: xgb.Booster | None = None) -> Any:
+    """Find the bins of each fold, and train here or on the client's workers."""
+    params = training.params
+    asked = int(params.get("nthread", params.get("n_jobs", 0)))
+    max_bin = whole_number(params.setdefault("max_bin", 256), "max_bin", minimum=2)
+    threads, boosters = asked if asked > 0 else thread_count(), len(training.folds)
+    settings = replace(training.settings, max_bin=max_bin, threads=threads, boosters=boosters)
+
+    def foresee(data: Data, bins: int) -> None:
+        Footprint(data, settings, bins).cached_nodes(params, threads if client is None else 1)
+
+    folds = [f._replace(grid=find_grid(f.data, settings, model, foresee)) for f in training.folds]
+    training = replace(training, folds=folds, settings=settings)
+    return training.run() if client is None else run_on_cluster(client, training, asked)
+
+
 def train_on(
-    runner: Runner,
-    params: dict[str, Any],
-    data: Data,
-    evals: Evals,
-    rounds: int,
-    *,
-    classes: list[Any] | None,
-    callbacks: Sequence[xgb.callback.TrainingCallback] | None,
-    **options: Any,
+    params: dict[str, Any], fold: Fold, settings: Settings, client: Any, rounds: int, **options: Any
 ) -> tuple[xgb.Booster, dict[str, Any]]:
     """Return the booster and its scores. `options` go to `xgboost.train`."""
-    booster, history = runner.run(
-        functools.partial(_boost, **options),
-        params,
-        [(data, evals)],
-        rounds,
-        classes=classes,
-        callbacks=[_KeepClasses(classes), *(callbacks or ())],
-        prints_scores=bool(evals and options["verbose_eval"]),
-        model=options.get("xgb_model"),
-    )
+    callbacks = [_KeepClasses(settings.classes), *(options.pop("callbacks") or ())]
+    boost, prints = functools.partial(_boost, **options), fold.evals and options["verbose_eval"]
+    training = Training(params, [fold], settings, rounds, callbacks, boost, bool(prints))
+    booster, history = run(training, client, options.get("xgb_model"))
     if "nthread" not in params and "n_jobs" not in params:
         booster.set_param({"nthread": 0})  # The model may be used on another machine.
     return booster, history
@@ -179,7 +194,7 @@ class _KeepClasses(xgb.callback.TrainingCallback):
 
 
 def _held_out(evals: Any, data: Any, rows: Data, roles: dict[str, Any], memory: int) -> Evals:
-    found: Evals = []
+    held_out: Evals = []
     for entry in evals if isinstance(evals, list | tuple) else [] if evals is None else [None]:
         if not (isinstance(entry, list | tuple) and len(entry) == 2 and isinstance(entry[1], str)):
             raise ArgumentTypeError("evals must be a list of (data, name), as in [(val, 'val')].")
@@ -189,8 +204,8 @@ def _held_out(evals: Any, data: Any, rows: Data, roles: dict[str, Any], memory: 
             check_data(part)
             part.require_features(rows.width())
             require_same_kind(rows, part)
-        found.append((part, entry[1]))
-    return found
+        held_out.append((part, entry[1]))
+    return held_out
 
 
 def _load(given: Any) -> xgb.Booster | None:

@@ -29,7 +29,7 @@ from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import MinMaxScaler, Normalizer, PolynomialFeatures, StandardScaler
 
 import featurestore as fst
-from featurestore._solvers import curvature, linear
+from featurestore._solvers import preconditioners, problems
 from featurestore.sklearn import fit
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -60,9 +60,9 @@ def small_batches(monkeypatch):
 @pytest.fixture
 def wide(monkeypatch):
     """No scatter matrix is formed, and the sample has 80 rows of 100 features."""
-    monkeypatch.setattr(linear, "NARROW_FEATURES", 8)
-    monkeypatch.setattr(linear, "scatter_bytes", lambda memory: 0)
-    monkeypatch.setattr(curvature, "sketch_bytes", lambda memory: 64_000)
+    monkeypatch.setattr(problems, "NARROW_FEATURES", 8)
+    monkeypatch.setattr(problems, "scatter_bytes", lambda memory: 0)
+    monkeypatch.setattr(preconditioners, "sketch_bytes", lambda memory: 64_000)
 
 
 def own_fit(model, x, y, weights=None):

@@ -6,7 +6,8 @@ from contextlib import closing, contextmanager
 import numpy as np
 import pytest
 from oracles import assert_same
-from sklearn.linear_model import SGDClassifier
+from sklearn.linear_model import RidgeClassifier, SGDClassifier
+from sklearn.naive_bayes import GaussianNB
 
 import featurestore as fst
 from featurestore._compute.batches import Stream
@@ -73,20 +74,81 @@ def test_a_block_carries_its_positions(store, lazy):
     assert_same(block["y"], store["y"][block["position"]])
 
 
-def test_shuffled_features_with_labels_in_another_order_get_a_warning(store, tmp_path):
-    x, y = store.to_dask("x", "y", shuffle=True, seed=0, memory=MEMORY)
-    again = store.to_dask("y", shuffle=True, seed=0, memory=MEMORY)
-    for labels in (store["y"][:], store["y"], store["y"].to_dask(), again):
-        with pytest.warns(UserWarning, match="do not belong together"):
-            weights(x * 2, y=labels)
-    with pytest.warns(UserWarning, match="do not belong together"):
-        weights(store, y=y)
-    with pytest.warns(UserWarning, match="do not belong together"):
-        fst.write(tmp_path / "wrong.zarr", {"x": x, "y": store["y"]})
-    with no_warning():
-        weights(x * 2, y=y)
-        weights(x, y=y.compute())
-        fst.write(tmp_path / "right.zarr", {"x": x, "y": y})
+def test_epochs_are_those_of_the_stores_own_shuffle(store):
+    data = resolve(store, 1 << 18, x="x", y="name")
+    with closing(Stream(data.blocks(Order(1 << 18, shuffle=True, seed=3), 3))) as stream:
+        for epoch in range(3):
+            batches = store.select("x", "name").batches(
+                len(store), shuffle=True, seed=3, epoch=epoch, memory=1 << 18
+            )
+            (expected,), block = batches, stream.take(len(store))
+            assert_same(block["x"], expected["x"])
+            assert_same(block["y"], expected["name"])
+
+
+def shuffled(store, *names):
+    return store.to_dask(*names, shuffle=True, seed=0, memory=MEMORY)
+
+
+TREES = {"objective": "multi:softmax", "max_depth": 1}
+# Each takes the store, and features and labels that may not belong together.
+CALLS = {
+    "fit": lambda store, x, y: fst.sklearn.fit(RidgeClassifier(), x, y=y),
+    "store": lambda store, x, y: fst.sklearn.fit(RidgeClassifier(), store, x=x, y=y),
+    "val": lambda store, x, y: fst.sklearn.fit(GaussianNB(), store, val=(x, y)),
+    "score": lambda store, x, y: fst.sklearn.score(fst.sklearn.fit(GaussianNB(), store), x, y=y),
+    "cross_validate": lambda store, x, y: fst.sklearn.cross_validate(GaussianNB(), x, y=y, cv=2),
+    "predict": lambda store, x, y: fst.sklearn.cross_val_predict(GaussianNB(), x, y=y, cv=2),
+    "train": lambda store, x, y: fst.xgboost.train(TREES, x, y=y, num_boost_round=1),
+    "evals": lambda store, x, y: fst.xgboost.train(TREES, store, evals=[((x, y), "val")]),
+    "cv": lambda store, x, y: fst.xgboost.cv(TREES, x, y=y, num_boost_round=1, nfold=2),
+}
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_every_learner_refuses_labels_in_another_order(store, call):
+    x, y = shuffled(store, "x", "y")
+    for pair in [(x, store["y"][:]), (store["x"].to_dask(), y)]:
+        with pytest.raises(fst.FeatureStoreError, match="would not belong together"):
+            call(store, *pair)
+    call(store, x, y)
+
+
+def test_every_role_is_checked(store, tmp_path):
+    x, y = shuffled(store, "x", "y")
+    for call in [
+        lambda: weights(store, y=y),
+        lambda: weights(store, x=x),
+        lambda: weights(x, y=y, sample_weight=store["w"]),
+        lambda: fst.sklearn.cross_validate(GaussianNB(), x, y=y, groups=store["name"][:]),
+        lambda: fst.xgboost.train({"objective": "rank:pairwise"}, x, y=y, qid=store["y"][:]),
+        lambda: fst.xgboost.matrix(x, y=store["y"]).__enter__(),
+        lambda: fst.write(tmp_path / "wrong.zarr", {"x": x, "y": store["y"]}),
+    ]:
+        with pytest.raises(fst.FeatureStoreError, match="would not belong together"):
+            call()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda a: a * 1, lambda a: a[:3000], lambda a: a[1000::2], lambda a: a.persist()],
+    ids=["arithmetic", "head", "slice", "persisted"],
+)
+def test_arrays_that_are_made_from_shuffled_ones_are_checked(store, change):
+    x, y = map(change, shuffled(store, "x", "y"))
+    for labels in (store["y"].to_dask(), shuffled(store, "y")):
+        for wrong in (change(labels), change(labels).compute()):
+            with pytest.raises(fst.FeatureStoreError, match="would not belong together"):
+                fst.sklearn.fit(RidgeClassifier(), x, y=wrong)
+    expected = RidgeClassifier().fit(x.compute(), y.compute()).coef_
+    np.testing.assert_allclose(
+        fst.sklearn.fit(RidgeClassifier(), x, y=y).coef_, expected, atol=1e-5
+    )
+
+
+def test_labels_that_were_computed_from_the_same_call_are_taken(store):
+    x, y = shuffled(store, "x", "y")
+    assert_same(weights(x, y=y.compute(), shuffle=False), weights(x, y=y, shuffle=False))
 
 
 @pytest.fixture(scope="module")

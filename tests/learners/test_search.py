@@ -1,6 +1,6 @@
 """Searches and cross-validation, against scikit-learn's own."""
 
-import warnings
+import copy
 
 import numpy as np
 import pytest
@@ -28,7 +28,7 @@ from sklearn.preprocessing import MinMaxScaler, StandardScaler
 from xgboost import XGBClassifier
 
 import featurestore as fst
-from featurestore._solvers import linear
+from featurestore._solvers import problems
 from featurestore.sklearn import cross_val_predict, cross_validate, fit
 
 COLUMNS = make_columns()
@@ -221,7 +221,7 @@ def test_candidates_and_folds_share_passes(store):
 
 
 def test_models_beyond_the_budget_take_turns(store, monkeypatch):
-    monkeypatch.setattr(linear, "joint_models_bytes", lambda memory: 4000)
+    monkeypatch.setattr(problems, "joint_models_bytes", lambda memory: 4000)
     monkeypatch.setattr("featurestore.sklearn._scoring.joint_models_bytes", lambda memory: 4000)
     search = GridSearchCV(scaled(Ridge()), ALPHAS)
     with counting_passes(store) as count:
@@ -250,31 +250,49 @@ def test_a_scorer_that_fails_gets_the_error_score(store):
     assert found["test_accuracy"].min() > 0.5
 
 
-def test_a_step_that_cannot_be_fitted_again_is_kept_with_a_warning(store):
-    pca = PCA(4).fit(X)
-    expected = selection.cross_val_score(RidgeClassifier(), pca.transform(X), Y)
-    with pytest.warns(UserWarning, match="PCA cannot be fitted again"):
-        found = cross_validate(make_pipeline(pca, RidgeClassifier()), store)
-    np.testing.assert_allclose(found["test_score"], expected)
-    with warnings.catch_warnings(action="error"):
-        found = cross_validate(make_pipeline(FrozenEstimator(pca), RidgeClassifier()), store)
-    np.testing.assert_allclose(found["test_score"], expected)
-    search = GridSearchCV(make_pipeline(pca, RidgeClassifier()), {"pca__n_components": [2, 3]})
-    with pytest.raises(fst.FeatureStoreError, match="changes a parameter of PCA"):
+@pytest.mark.filterwarnings("ignore:One or more of the test scores")
+def test_a_search_with_no_score_chooses_nothing(store):
+    search = GridSearchCV(RidgeClassifier(), {"alpha": [1, 2]}, cv=2, scoring="f1")
+    with (
+        pytest.warns(UserWarning, match="Scoring failed"),
+        pytest.raises(fst.SchemaError, match=r"every candidate scores NaN.*error_score='raise'"),
+    ):
         fit(search, store)
+    assert not hasattr(search, "cv_results_")
+    with pytest.raises(ValueError, match="multiclass"):
+        fit(search.set_params(error_score="raise"), store)
 
 
-def test_going_on_with_other_rows_is_pointed_out(store, rng):
+def test_a_step_that_cannot_be_fitted_again_must_be_frozen(store):
+    pca = PCA(4).fit(X)
+    leaky, frozen = (make_pipeline(step, RidgeClassifier()) for step in (pca, FrozenEstimator(pca)))
+    for call, model in [
+        (cross_validate, leaky),
+        (cross_val_predict, leaky),
+        (fit, GridSearchCV(leaky, {})),
+        (fit, GridSearchCV(frozen, {"frozenestimator": [pca]})),
+        (cross_validate, GridSearchCV(leaky, {})),
+    ]:
+        with pytest.raises(fst.FeatureStoreError, match=r"PCA cannot be fitted again.*Frozen"):
+            call(model, store)
+    expected = selection.cross_val_score(RidgeClassifier(), pca.transform(X), Y)
+    np.testing.assert_allclose(cross_validate(frozen, store)["test_score"], expected)
+    search = GridSearchCV(frozen, {"frozenestimator": [FrozenEstimator(PCA(1).fit(X)), frozen[0]]})
+    assert fit(search, store).best_score_ == pytest.approx(expected.mean())
+
+
+def test_going_on_with_other_rows_must_be_asked_for(store, rng):
     first, second = store.split([0.5, 0.5])
-    model = scaled(SGDClassifier())
-    with warnings.catch_warnings(action="error"):
-        fit(model, first)
-        fit(model, first.take(rng.permutation(len(first))))
-        fit(clone(model), second)
-    with pytest.warns(UserWarning, match="SGDClassifier was fitted on other rows") as caught:
-        fit(model, second)
-    assert caught[0].filename == __file__
-    assert model[0].n_samples_seen_ == 900
+    model = fit(scaled(SGDClassifier()), first)
+    fit(model, first.take(rng.permutation(len(first))))
+    for _ in range(2):
+        with pytest.raises(fst.FeatureStoreError, match="SGDClassifier was fitted on other rows"):
+            fit(model, second)
+    assert model[0].n_samples_seen_ == 600
+    assert fit(clone(model), second)[0].n_samples_seen_ == 300
+    assert fit(copy.deepcopy(model), second)[0].n_samples_seen_ == 900
+    model[1].set_params(warm_start=True)
+    assert fit(model, second)[0].n_samples_seen_ == 900
 
 
 @pytest.mark.parametrize(

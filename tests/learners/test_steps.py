@@ -152,13 +152,23 @@ def test_calibration_equals_its_own_fit(digits, inner, y, options, weights):
         (SGDClassifier(max_iter=50), "max_iter=50.*epochs=50"),
         (OneVsRestClassifier(SGDClassifier(max_iter=50)), "max_iter=50"),
         (make_pipeline(BernoulliRBM(4, n_iter=3, batch_size=500), GaussianNB()), "n_iter=3"),
-        (SGDRegressor(learning_rate="adaptive"), "keeps at eta0"),
     ],
 )
 def test_parameters_that_partial_fit_ignores_get_a_warning(digits, estimator, message):
     with pytest.warns(UserWarning, match=message) as caught:
         fit(estimator, digits)
     assert caught[0].filename == __file__
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_an_adaptive_rate_is_refused_once_it_could_fall():
+    model = SGDRegressor(learning_rate="adaptive", n_iter_no_change=2, tol=1e9, shuffle=False)
+    expected = clone(model).set_params(max_iter=3).fit(X, Y)
+    found = fit(clone(model), X, y=Y, epochs=3, shuffle=False)
+    np.testing.assert_allclose(found.coef_, expected.coef_, rtol=1e-4, atol=1e-6)
+    with pytest.raises(fst.FeatureStoreError, match=r"keep at eta0\. Set 'constant'"):
+        fit(model, X, y=Y, epochs=4)
+    assert fit(model.set_params(learning_rate="constant"), X, y=Y, epochs=4).t_ == 4 * len(X) + 1
 
 
 def test_no_warning_where_the_epochs_are_as_asked(digits):

@@ -1,4 +1,4 @@
-"""Estimators to fit, each on some rows of the same data, and what they have in common."""
+"""The data of one call, its folds, and the estimators to fit on them."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,9 +14,10 @@ from sklearn.pipeline import make_pipeline
 from featurestore._base.rows import Array, Indices
 from featurestore._compute.batches import gather, refuse_values
 from featurestore._compute.data import Data
-from featurestore._compute.labels import count_labels, label_array
+from featurestore._compute.labels import count_classes
 from featurestore._compute.passes import Passes
 from featurestore._errors import ArgumentError, ArgumentTypeError
+from featurestore._read.labels import encode_labels
 from featurestore.sklearn import _estimators as estimators
 from featurestore.sklearn._options import Options
 
@@ -28,7 +29,7 @@ class Fold(NamedTuple):
     test: Indices
 
 
-class Shared:
+class Context:
     """The data of one call. Its narrow columns are read when first needed, and kept."""
 
     def __init__(self, data: Data, options: Options, groups: Array | None = None) -> None:
@@ -41,11 +42,10 @@ class Shared:
 
     @cached_property
     def labels(self) -> tuple[Array, Array]:
-        """The classes of a target with one label in each row, and each row's number among them."""
-        (counts,) = count_labels(self.data, self.options.memory, progress=False)
-        classes = label_array(counts, self.data)
+        """The classes of a target with one label in each row, and each row's code."""
+        ((classes, _),) = count_classes(self.data, self.options.memory)
         assert self.y is not None
-        return classes, classes.searchsorted(self.y).astype(np.min_scalar_type(len(classes)))
+        return classes, encode_labels(self.y, classes).astype(np.min_scalar_type(len(classes)))
 
     @cached_property
     def weights(self) -> Array | None:

@@ -12,12 +12,12 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 from featurestore._base.rows import Array
 from featurestore._compute.penalty import alpha_of, is_given
 from featurestore._errors import ArgumentError, warn
-from featurestore._solvers.linear import Design, Problem, Scaling, Solution, is_narrow
 from featurestore._solvers.logistic import solve_logistic
+from featurestore._solvers.problems import Design, Problem, Scaling, Solution, is_narrow
 from featurestore._solvers.ridge import solve_ridge
-from featurestore.sklearn._designs import Designs, Labels
+from featurestore.sklearn._context import Job, alive
 from featurestore.sklearn._estimators import forget
-from featurestore.sklearn._jobs import Job, alive
+from featurestore.sklearn._linear.designs import Designs, Labels
 
 # For each class. With fewer, scikit-learn warns that the labels look like a regression's targets.
 MINIATURE_ROWS = 4
@@ -78,7 +78,7 @@ def fit_linear(fits: Sequence[Fit], designs: Designs) -> None:
         with job.guard():
             design = designs.design(job, labels, weights)
             models[job] = miniature(job.last, labels, design)
-            problems[job] = _problem(job, design, designs.shared.options.memory)
+            problems[job] = _problem(job, design, designs.context.options.memory)
     scalers: dict[Design, Any] = {}
     for solve, is_logistic in ((solve_ridge, False), (solve_logistic, True)):
         jobs = [
@@ -88,7 +88,7 @@ def fit_linear(fits: Sequence[Fit], designs: Designs) -> None:
             continue
         name = type(jobs[0].last).__name__
         label = name if len(jobs) == 1 else f"{len(jobs)} fits of {name}"
-        solutions = solve(designs.shared.passes, [problems[job] for job in jobs], label)
+        solutions = solve(designs.context.passes, [problems[job] for job in jobs], label)
         for job, solution in zip(jobs, solutions, strict=True):
             design = problems[job].design
             adopt(job.last, models[job])
@@ -149,11 +149,11 @@ def miniature(step: Any, labels: Labels, design: Design, **parameters: Any) -> A
         y = np.tile([[0], [0], [1], [1]], width).squeeze()
     x = np.resize([-1, 1], (len(y), 1)).astype(design.features.dtype)
     quick = {"class_weight": None, "tol": 1e9, "max_iter": 100, "verbose": 0} | parameters
-    own = step.get_params(deep=False)
-    if own.get("positive"):
+    given = step.get_params(deep=False)
+    if given.get("positive"):
         del quick["tol"]
     # The parameters are replaced first, since a generator of folds cannot be cloned.
-    model = copy.copy(step).set_params(**{k: v for k, v in quick.items() if k in own})
+    model = copy.copy(step).set_params(**{k: v for k, v in quick.items() if k in given})
     return clone(model).fit(x, y)
 
 
@@ -173,9 +173,8 @@ def set_solution(step: Any, solution: Solution, design: Design) -> None:
         step.intercept_ = solution.intercept.astype(dtype).reshape(np.shape(step.intercept_))[()]
     step.n_features_in_ = design.features.width
     if getattr(step, "n_iter_", None) is not None:
-        step.n_iter_ = np.full_like(
-            step.n_iter_, 1 if solution.iterations is None else solution.iterations
-        )
+        iterations = 1 if solution.iterations is None else solution.iterations
+        step.n_iter_ = np.full_like(step.n_iter_, iterations)
     if hasattr(step, "rank_"):
         if (values := solution.singular_values) is None:
             del step.rank_, step.singular_

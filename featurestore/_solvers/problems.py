@@ -77,7 +77,7 @@ class Solution:
 
 
 def is_narrow(width: int, memory: int) -> bool:
-    """Whether the scatter matrix is formed."""
+    """Whether the scatter matrix, X'X about the mean, is formed."""
     return width <= NARROW_FEATURES or 8 * width**2 <= scatter_bytes(memory)
 
 
@@ -91,7 +91,7 @@ def summarise(
 ) -> Iterator[tuple[Design, Moments, Scaling]]:
     """Make one pass, and yield the moments and the scaling of each design."""
     designs = dict.fromkeys(problem.design for problem in problems)
-    own = {
+    requests = {
         d: Request(d.features, d.weights, d.targets if targets else None, matrix(d))
         for d in designs
     }
@@ -101,24 +101,24 @@ def summarise(
         for d in designs
         if d.scaler and (matrix(d) is np.float32 or (d.scaler.counts != d.weights).any())
     }
-    found = find_moments(passes, [*own.values(), *scalers.values()], label)
+    totals = find_moments(passes, [*requests.values(), *scalers.values()], label)
     for design in designs:
-        moments = found[own[design]]()
-        unweighted = found[scalers[design]]() if design in scalers else moments
+        moments = totals[requests[design]]()
+        unweighted = totals[scalers[design]]() if design in scalers else moments
         yield design, moments, _scaling(design, unweighted)
 
 
 def _scaling(design: Design, moments: Moments) -> Scaling:
     scaler, width = design.scaler, design.features.width
     mean, variance, rows = moments.mean, moments.variance, moments.weight
-    offset, scale, own = np.zeros(width), np.ones(width), None
+    offset, scale, fitted = np.zeros(width), np.ones(width), None
     if scaler is not None:
         # A variance within the rounding error of the mean is that of a constant.
         varies = variance > (rows * np.finfo(np.float64).eps * mean) ** 2
         offset, scale = mean * scaler.center, np.where(varies & scaler.scale, np.sqrt(variance), 1)
-        own = Moments(rows, mean, variance * rows, np.empty(0), np.empty((width, 0)))
+        fitted = Moments(rows, mean, variance * rows, np.empty(0), np.empty((width, 0)))
     is_far = np.sum(((mean - offset) / scale) ** 2) > 100**2 * np.sum(variance / scale**2)
-    return Scaling(offset, scale, own, bool(is_far))
+    return Scaling(offset, scale, fitted, bool(is_far))
 
 
 def in_groups(

@@ -34,9 +34,11 @@ class Schedules:
         self._epochs = {id(mlp): _Epoch.of(mlp) for mlp in self._perceptrons()}
 
     def _perceptrons(self) -> list[Any]:
-        found = estimators.fitted_within(self._step)
+        learners = estimators.fitted_within(self._step)
         kinds = MLPClassifier | MLPRegressor
-        return [each for each in found if isinstance(each, kinds) and hasattr(each, "_optimizer")]
+        return [
+            each for each in learners if isinstance(each, kinds) and hasattr(each, "_optimizer")
+        ]
 
 
 @dataclass

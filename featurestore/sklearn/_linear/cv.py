@@ -18,11 +18,11 @@ from sklearn.metrics import check_scoring
 from featurestore._base.rows import Array
 from featurestore._compute.penalty import HAS_ALPHA, is_given, penalty_parameter
 from featurestore._errors import ArgumentError
-from featurestore._solvers.linear import Problem
+from featurestore._solvers.problems import Problem
 from featurestore._solvers.ridge import LeftOut, leave_one_out
-from featurestore.sklearn._designs import Designs
-from featurestore.sklearn._jobs import Fold, Job, Shared, pick, raise_first_error
-from featurestore.sklearn._linear import (
+from featurestore.sklearn._context import Context, Fold, Job, pick, raise_first_error
+from featurestore.sklearn._linear.designs import Designs
+from featurestore.sklearn._linear.models import (
     MINIATURE_ROWS,
     Fit,
     adopt,
@@ -32,30 +32,27 @@ from featurestore.sklearn._linear import (
     set_scaling,
     set_solution,
 )
-from featurestore.sklearn._scoring import SEARCHES_WEIGH_SCORES, Test, score_all
+from featurestore.sklearn._scoring import SEARCHES_WEIGH_SCORES, Test, require_a_score, score_all
 
 
 def fit_linear_cv(fits: Sequence[Fit], designs: Designs) -> None:
-    by_row = [
-        f
-        for f in fits
-        if not isinstance(f.job.last, LogisticRegressionCV) and f.job.last.cv is None
-    ]
-    _fit_leaving_one_out(by_row, designs)
-    paths = []
+    paths, left_out = [], []
     for fit in fits:
-        if not any(fit is other for other in by_row):
-            kind = _LogisticPath if isinstance(fit.job.last, LogisticRegressionCV) else _RidgePath
-            with fit.job.guard():
-                paths.append(kind(fit, designs))
+        is_logistic = isinstance(fit.job.last, LogisticRegressionCV)
+        if not is_logistic and fit.job.last.cv is None:
+            left_out.append(fit)
+            continue
+        with fit.job.guard():
+            paths.append((_LogisticPath if is_logistic else _RidgePath)(fit, designs))
+    _fit_leaving_one_out(left_out, designs)
     trials = [trial for path in paths for trial in path.trials]
     fit_linear(trials, designs)
     raise_first_error([trial.job for trial in trials])
-    scores = iter(score_all([t for path in paths for t in path.tests()], designs.shared))
+    scores = iter(score_all([t for path in paths for t in path.tests()], designs.context))
     refits = []
     for path in paths:
-        found = np.array([next(scores) for _ in path.trials])
-        refits += path.choose(found.reshape(len(path.folds), -1))
+        table = np.array([next(scores) for _ in path.trials])
+        refits += path.choose(table.reshape(len(path.folds), -1))
     fit_linear(refits, designs)
     raise_first_error([refit.job for refit in refits])
     for path in paths:
@@ -85,11 +82,11 @@ def _adopt_ridge(step: Any, ridge: Any, **attributes: Any) -> None:
 
 
 class _Path:
-    """A model for each fold and penalty, and then one for all rows with the best penalty."""
+    """A regularization path in each fold, and then a model of all rows with the best penalty."""
 
     def __init__(self, fit: Fit, designs: Designs, penalties: Array) -> None:
         self.fit, self.step, self.penalties = fit, fit.job.last, penalties
-        self.folds: list[Fold] = designs.shared.folds(self.step.cv, fit.job.rows, self.step)
+        self.folds: list[Fold] = designs.context.folds(self.step.cv, fit.job.rows, self.step)
         self.trials = [self._fit(p, fold.train) for fold in self.folds for p in penalties]
         self.refits: list[Fit] = []
         self.scoring: Any = self.step.scoring
@@ -112,6 +109,7 @@ class _Path:
 
     def choose(self, scores: Array) -> list[Fit]:
         """Take the scores by fold and penalty, and return what is left to fit."""
+        require_a_score(scores.mean(0), self.step)
         self.scores = scores
         self.best = int(np.argmax(np.nan_to_num(scores.mean(0), nan=-np.inf)))
         if getattr(self.step, "refit", True):
@@ -153,7 +151,7 @@ class _LogisticPath(_Path):
         # "warn" stands for a default that is about to change, and means accuracy.
         self.scoring = "accuracy" if step.scoring in (None, "warn") else step.scoring
         # Since the release that brought `alpha`, the scores are weighted by class too.
-        self.score_weights = fit.weights if HAS_ALPHA else designs.shared.weights
+        self.score_weights = fit.weights if HAS_ALPHA else designs.context.weights
         assert fit.labels.classes is not None
         rows = np.arange(MINIATURE_ROWS * len(fit.labels.classes))
         self._miniature = miniature(
@@ -216,11 +214,11 @@ def _coefficients(model: Any) -> Array:
 
 
 def _fit_leaving_one_out(fits: Sequence[Fit], designs: Designs) -> None:
-    shared, problems = designs.shared, {}
+    context, problems = designs.context, {}
     for fit in fits:
         with fit.job.guard():
             step, design = fit.job.last, designs.design(*fit)
-            width, memory = design.features.width, shared.options.memory
+            width, memory = design.features.width, context.options.memory
             require_narrow(step, "cv=None, which leaves one row out,", "Pass cv=5", width, memory)
             problems[Problem(design, _alphas(step))] = fit
     steps = [fit.job.last for fit in problems.values()]
@@ -228,11 +226,12 @@ def _fit_leaving_one_out(fits: Sequence[Fit], designs: Designs) -> None:
         return
     keep = any(step.scoring is not None or step.store_cv_results for step in steps)
     label = type(steps[0]).__name__
-    for problem, found in leave_one_out(shared.passes, [*problems], label, keep_errors=keep):
+    for problem, left_out in leave_one_out(context.passes, [*problems], label, keep_errors=keep):
         job, labels, _ = fit = problems[problem]
         with job.guard():
-            attributes = _choose_alpha(fit, problem, found, shared)
-            solution = found.solve(np.asarray(attributes["alpha_"]))
+            attributes = _choose_alpha(fit, problem, left_out, context)
+            chosen = Problem(problem.design, np.asarray(attributes["alpha_"]))
+            solution = left_out.system.solve(chosen, many=True)
             ridge = miniature(_ridge(job.last), labels, problem.design)
             set_solution(ridge, solution, problem.design)
             if "cv_results_" in attributes:
@@ -243,19 +242,21 @@ def _fit_leaving_one_out(fits: Sequence[Fit], designs: Designs) -> None:
                 job.before += (job.scaler[0],)
 
 
-def _choose_alpha(fit: Fit, problem: Problem, found: LeftOut, shared: Shared) -> dict[str, Any]:
+def _choose_alpha(
+    fit: Fit, problem: Problem, left_out: LeftOut, context: Context
+) -> dict[str, Any]:
     """Return the attributes that tell of the choice. Arrays go by row, target and penalty."""
     step, rows, targets = fit.job.last, fit.job.rows, problem.design.targets
     apart = getattr(step, "alpha_per_target", False) and targets.width > 1
-    weights, errors = pick(fit.weights, rows), pick(found.errors, rows)
+    weights, errors = pick(fit.weights, rows), pick(left_out.errors, rows)
     if step.scoring is None:
-        scores = -found.squares / len(shared.data if rows is None else rows)
+        scores = -left_out.squares / len(context.data if rows is None else rows)
         scores = scores if apart else scores.mean(0)
         if step.store_cv_results:
             results = errors**2 * (1 if weights is None else weights[:, None, None])
     else:
         y = (
-            pick(shared.y, rows)
+            pick(context.y, rows)
             if targets.codes is None
             else targets.signs(pick(targets.codes, rows))
         )

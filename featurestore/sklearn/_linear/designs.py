@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 from sklearn.linear_model import LogisticRegression
@@ -11,13 +11,13 @@ from sklearn.utils.class_weight import compute_class_weight
 from featurestore._base.arguments import listing
 from featurestore._base.rows import Array, Indices
 from featurestore._compute.apply import first_rows
-from featurestore._compute.batches import require_finite
+from featurestore._compute.batches import as_dense, require_finite, through
 from featurestore._compute.moments import Targets
-from featurestore._compute.passes import Features, transformed
+from featurestore._compute.passes import Features
 from featurestore._errors import SchemaError
-from featurestore._solvers.linear import Design, Scaler
+from featurestore._solvers.problems import Design, Scaler
 from featurestore.sklearn import _estimators as estimators
-from featurestore.sklearn._jobs import Job, Shared, pick
+from featurestore.sklearn._context import Context, Job, pick
 
 T = TypeVar("T")
 
@@ -32,25 +32,24 @@ class Labels(NamedTuple):
 class Designs:
     """Gives jobs that differ only in their penalty the same objects, so that they share work."""
 
-    def __init__(self, shared: Shared) -> None:
-        self.shared = shared
+    def __init__(self, context: Context) -> None:
+        self.context = context
         self._made: dict[Hashable, tuple[Any, Any]] = {}
 
     def _once(self, make: Callable[..., T], *arguments: Any) -> T:
-        """Arrays and estimators count as equal if they are the same object."""
+        """Memoize a call. Arrays and estimators count as equal if they are the same object."""
         key = (make, *(a if isinstance(a, int | bytes) else id(a) for a in arguments))
         if key not in self._made:
             # The arguments are kept, so that no other object can take their ids.
             self._made[key] = (make(*arguments), arguments)
-        found: T = self._made[key][0]
-        return found
+        return cast(T, self._made[key][0])
 
     def design(self, job: Job, labels: Labels, weights: Array | None) -> Design:
         """`weights` has a value for each row of the data, whether the job has it or not."""
         scaler = None
         if job.scaler is not None:
             step, rows = job.scaler
-            counts = self._once(self.shared.counts, rows)
+            counts = self._once(self.context.counts, rows)
             scaler = self._once(Scaler, counts, bool(step.with_mean), bool(step.with_std))
         return self._once(
             Design,
@@ -62,33 +61,31 @@ class Designs:
         )
 
     def _features(self, *before: Any) -> Features:
-        data, memory = self.shared.data, self.shared.options.memory
+        data, memory = self.context.data, self.context.options.memory
         if not before:
             data.require_numbers("x")
-        functions = tuple(step.transform for step in before)
         rows = first_rows(data, memory)
         if rows.dtype.kind == "f" and not before and not np.isfinite(rows).all():
             require_finite(data, "x", memory)
-        out = transformed(functions, rows)
-        out = out if hasattr(out, "dtype") else np.asarray(out)  # A step may give a DataFrame.
-        return Features(functions, out.shape[1], out.dtype)
+        out = as_dense(through(before, rows))
+        return Features(before, out.shape[1], out.dtype)
 
     def _within(self, rows: Indices | None, weights: Array | None) -> Array:
-        counts = self._once(self.shared.counts, rows)
-        found = counts if weights is None else counts * weights
-        if not found.any():
-            raise SchemaError(f"{self.shared.data.where}: all rows to fit on have weight zero.")
-        return found
+        counts = self._once(self.context.counts, rows)
+        combined = counts if weights is None else counts * weights
+        if not combined.any():
+            raise SchemaError(f"{self.context.data.where}: all rows to fit on have weight zero.")
+        return combined
 
     def labels(self, job: Job) -> Labels:
-        data = self.shared.data
+        data = self.context.data
         if estimators.kind_of(job.last) == "regressor":
             return self._once(self._numbers)
         if data.width("y") == 1:
             return self._once(self._classes, self._once(self._present, job.rows))
         if (
             isinstance(job.last, LogisticRegression)
-            or not np.isin(np.asarray(self.shared.y), (0, 1)).all()
+            or not np.isin(np.asarray(self.context.y), (0, 1)).all()
         ):
             raise SchemaError(
                 f"{data.where}: {data.name('y')} holds {data.width('y')} targets in a row, which "
@@ -98,18 +95,18 @@ class Designs:
         return self._once(self._tags)
 
     def _numbers(self) -> Labels:
-        return Labels(None, Targets(self.shared.data.width("y")))
+        return Labels(None, Targets(self.context.data.width("y")))
 
     def _tags(self) -> Labels:
-        width = self.shared.data.width("y")
-        return Labels(np.arange(width), Targets(width, np.asarray(self.shared.y, bool)))
+        width = self.context.data.width("y")
+        return Labels(np.arange(width), Targets(width, np.asarray(self.context.y, bool)))
 
     def _present(self, rows: Indices | None) -> bytes:
-        classes, codes = self.shared.labels
+        classes, codes = self.context.labels
         return np.bincount(pick(codes, rows), minlength=len(classes)).astype(bool).tobytes()
 
     def _classes(self, present: bytes) -> Labels:
-        (classes, codes), data = self.shared.labels, self.shared.data
+        (classes, codes), data = self.context.labels, self.context.data
         kept = np.frombuffer(present, bool)
         if (count := int(kept.sum())) < 2:
             raise SchemaError(
@@ -123,7 +120,7 @@ class Designs:
         """Return each row's weight times that of its class."""
         class_weight = getattr(job.last, "class_weight", None)
         if not class_weight:
-            return self.shared.weights
+            return self.context.weights
         if class_weight != "balanced":
             assert labels.classes is not None
             each = self._given(class_weight, labels)
@@ -140,27 +137,29 @@ class Designs:
         is_misspelt = class_weight.keys() - set(classes) and set(classes) - class_weight.keys()
         if codes.ndim > 1 or is_misspelt or not (np.isfinite(each) & (each >= 0)).all():
             raise SchemaError(
-                f"class_weight={class_weight!r:.80} does not suit {self.shared.data.name('y')}. It "
-                f"needs one label in each row, keys among {listing(classes.tolist())}, and no "
+                f"class_weight={class_weight!r:.80} does not suit {self.context.data.name('y')}. "
+                f"It needs one label in each row, keys among {listing(classes.tolist())}, and no "
                 "weight below zero."
             )
         return each
 
     def _by_class(self, labels: Labels, each: bytes) -> Array:
-        weights = self.shared.weights
+        weights = self.context.weights
         return np.asarray(
             np.frombuffer(each)[labels.targets.codes] * (1 if weights is None else weights)
         )
 
     def _balanced(self, labels: Labels, rows: Indices | None, weighted: bool) -> Array:
-        codes, given = labels.targets.codes, self.shared.weights
+        codes, given = labels.targets.codes, self.context.weights
         assert codes is not None
-        found = np.ones(len(codes)) if given is None else given.copy()
+        weights = np.ones(len(codes)) if given is None else given.copy()
         counted = self._once(self._within, rows, given if weighted else None)
         for column in codes.reshape(len(codes), -1).T.astype(np.intp):
             totals = np.bincount(column, counted)
-            found *= (totals.sum() / np.count_nonzero(totals) / np.where(totals, totals, 1))[column]
-        return found
+            weights *= (totals.sum() / np.count_nonzero(totals) / np.where(totals, totals, 1))[
+                column
+            ]
+        return weights
 
 
 _BALANCES_WEIGHTS = "sample_weight" in inspect.signature(compute_class_weight).parameters

@@ -11,11 +11,12 @@ import xgboost as xgb
 from featurestore._base.interrupts import check_interrupt, defer_interrupts, interruptible
 from featurestore._base.progress import progress_bar
 from featurestore._compute.data import Data
-from featurestore._storage.local import PathLike
 from featurestore.xgboost._bins import Grid
+from featurestore.xgboost._budget import Footprint
 from featurestore.xgboost._cache import cache_parent
 from featurestore.xgboost._errors import plain_errors
-from featurestore.xgboost._matrix import Settings, build
+from featurestore.xgboost._matrix import build
+from featurestore.xgboost._settings import Settings
 
 # Named rows to score after each round. None stands for the training rows.
 Evals: TypeAlias = list[tuple[Data | None, str]]
@@ -26,7 +27,7 @@ class Fold(NamedTuple):
 
     data: Data
     evals: Evals
-    grid: Grid | None
+    grid: Grid | None = None
 
 
 class Matrices(NamedTuple):
@@ -35,13 +36,12 @@ class Matrices(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Job:
+class Training:
     """`boost(params, matrices, rounds, callbacks)` trains a booster for each fold."""
 
     params: dict[str, Any]
     folds: list[Fold]
     settings: Settings
-    cache_dir: PathLike | None
     rounds: int
     callbacks: list[xgb.callback.TrainingCallback]
     boost: Callable[..., Any]
@@ -57,11 +57,11 @@ class Job:
     def check(self) -> dict[str, Any]:
         """Refuse what this machine has no room for. Return the parameters that make it fit."""
         settings = self.settings
-        shapes = [settings.shape(fold.data, fold.grid) for fold in self.folds]
-        shape = max(shapes, key=lambda each: each.bins)
-        shape.check_sketch()
-        nodes = shape.cached_nodes(self.params, settings.threads)
-        shape.check_disk(cache_parent(self.cache_dir), sum(map(len, self.all_data)))
+        footprints = (Footprint.of(fold.data, settings, fold.grid) for fold in self.folds)
+        largest = max(footprints, key=lambda each: each.bins)
+        largest.check_sketch()
+        nodes = largest.cached_nodes(self.params, settings.threads)
+        largest.check_disk(cache_parent(settings.cache_dir), sum(map(len, self.all_data)))
         return {} if nodes is None else {"max_cached_hist_node": nodes}
 
     def run(self, together: AbstractContextManager[Any] | None = None) -> Any:
@@ -91,8 +91,7 @@ class Job:
 
     def _build(self, fold: Fold, ref: xgb.DMatrix | None, stack: ExitStack) -> Matrices:
         def matrix(data: Data, ref: xgb.DMatrix | None) -> xgb.DMatrix:
-            parent = cache_parent(self.cache_dir)
-            return stack.enter_context(build(data, self.settings, ref, parent))
+            return stack.enter_context(build(data, self.settings, ref))
 
         train = matrix(fold.data, ref)
         evals = [(matrix(data, train) if data else train, name) for data, name in fold.evals]

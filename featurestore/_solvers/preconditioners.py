@@ -1,4 +1,4 @@
-"""Preconditioners: approximate inverses of a linear model's second derivatives.
+"""Preconditioners: approximate inverses of a linear model's Hessian.
 
 Each step of an iterative solver is a pass, so these decide what a fit costs.
 """
@@ -15,12 +15,12 @@ from featurestore._base.rows import Array
 from featurestore._compute.moments import Moments
 from featurestore._compute.passes import Batch, Features, Passes
 from featurestore._plan.budget import sketch_bytes
-from featurestore._solvers.linear import NARROW_FEATURES, Design, Scaling
+from featurestore._solvers.problems import NARROW_FEATURES, Design, Scaling
 
-# A share of the diagonal that is added to it. Directions that hardly vary are often those of a few
-# rows, whose loss is far from quadratic. This keeps steps along them short.
+# Levenberg-Marquardt damping, as a share of the diagonal. Directions of low variance are often
+# those of a few rows, whose loss is far from quadratic. This keeps steps along them short.
 _DAMPING = 0.01
-# A share that keeps a singular matrix positive definite in spite of rounding in float32.
+# Jitter on the diagonal, which keeps a singular matrix positive definite in float32.
 _ROUNDING = 1e-4
 
 
@@ -43,9 +43,9 @@ class FullCovariance:
         self._vectors = vectors.astype(dtype, copy=False)
 
     def solve(self, right: Array, factors: Array, penalty: Array | float) -> Array:
-        turned = self._vectors.T @ right.astype(self._vectors.dtype)
-        turned /= np.outer(self._values, factors) + penalty
-        return np.asarray(self._vectors @ turned, np.float64)
+        rotated = self._vectors.T @ right.astype(self._vectors.dtype)
+        rotated /= np.outer(self._values, factors) + penalty
+        return np.asarray(self._vectors @ rotated, np.float64)
 
 
 @dataclass(frozen=True)
@@ -87,17 +87,15 @@ def _collect(chosen: dict[Features, Array], dtype: Any, batches: Iterator[Batch]
     out = [np.empty((len(positions), f.width), dtype) for f, positions in chosen.items()]
     counts = [0] * len(out)
     for batch in batches:
-        start, stop = batch.positions.start, batch.positions.stop
         for number, (features, positions) in enumerate(chosen.items()):
-            here = positions[slice(*positions.searchsorted([start, stop]))] - start
-            if len(here):
+            if len(here := batch.among(positions)):
                 out[number][counts[number] :][: len(here)] = features(batch.x[here])
                 counts[number] += len(here)
     return [rows[:count] for rows, count in zip(out, counts, strict=True)]
 
 
 class SampledCovariance:
-    """From a sample, with its least variance standing in for all the directions that it lacks.
+    """A low-rank approximation from a sample, whose least eigenvalue stands for all it lacks.
 
     The eigenvectors are kept as combinations of the sample's rows, which all folds share. Only
     training rows take part, so steps stay within the span of those, as the solution does.
@@ -126,11 +124,10 @@ class SampledCovariance:
     def solve(self, right: Array, factors: Array, penalty: Array | float) -> Array:
         dtype, rest = self._rows.dtype, 1 / (self._least * factors + penalty)
         scaled = right / self._scale
-        turned = self._mix.T @ (self._rows @ scaled.astype(dtype) - self._gap @ scaled).astype(
-            dtype
-        )
-        turned *= 1 / (np.outer(self._values, factors) + penalty) - rest
-        mixed = self._mix @ turned
+        products = self._rows @ scaled.astype(dtype) - self._gap @ scaled
+        rotated = self._mix.T @ products.astype(dtype)
+        rotated *= 1 / (np.outer(self._values, factors) + penalty) - rest
+        mixed = self._mix @ rotated
         within = (mixed.T @ self._rows).T - np.outer(self._gap, mixed.sum(0))
         return np.asarray(within / self._scale + right * rest)
 
@@ -175,8 +172,8 @@ class Frame:
         return np.asarray((features - self.scaling.offset) / self.scaling.scale)
 
 
-class ByColumn:
-    """A preconditioner with a matrix for each column, from rows weighted by its own curvature."""
+class BlockDiagonal:
+    """A block-diagonal Hessian: a Cholesky factor for each class's column of coefficients."""
 
     def __init__(self, frame: Frame, moments: Iterable[Moments], penalty: Array) -> None:
         scale, self._intercept = frame.scaling.scale, frame.design.intercept

@@ -9,10 +9,11 @@ from sklearn.multioutput import MultiOutputClassifier
 
 from featurestore._base.arguments import listing
 from featurestore._compute.data import Block, Data
-from featurestore._compute.labels import count_labels, label_array
+from featurestore._compute.labels import classes_in, count_classes
 from featurestore._errors import ArgumentError, SchemaError, warn
 from featurestore._plan.mixing import SAMPLE_ROWS, is_unmixed
 from featurestore.sklearn import _estimators as estimators
+from featurestore.sklearn._options import Options
 
 
 @dataclass(frozen=True)
@@ -20,19 +21,10 @@ class Classes:
     """`options` go to `partial_fit`. `counts` is empty unless each row has one label."""
 
     options: dict[str, Any] = field(default_factory=dict)
-    counts: Counter[Any] = field(default_factory=Counter)
+    counts: dict[Any, int] = field(default_factory=dict)
 
     @classmethod
-    def find(
-        cls,
-        step: Any,
-        data: Data,
-        held_out: Data | None,
-        given: Any,
-        memory: int,
-        *,
-        progress: bool,
-    ) -> Self:
+    def find(cls, step: Any, data: Data, options: Options) -> Self:
         name = type(step).__name__
         if "y" not in data or not estimators.accepts(step, "classes"):
             return cls()
@@ -41,26 +33,26 @@ class Classes:
                 f"class_weight='balanced' cannot be worked out inside {name}. Give the weights as "
                 "a dict, or pass the inner classifier alone: it handles many classes."
             )
-        counts = count_labels(data, memory, progress=progress)
-        known = getattr(step, "classes_", given)
+        targets = count_classes(data, options.memory, progress=options.progress)
+        known = getattr(step, "classes_", options.classes)
         if isinstance(step, MultiOutputClassifier):
-            each = [label_array(count, data) for count in counts]
-            return cls({"classes": each if known is None else known})
+            return cls({"classes": [each.values for each in targets] if known is None else known})
         holds = f"{data.where}: {data.name('y')} holds"
-        if len(counts) > 1:
-            if estimators.takes_one_target(step) or any(count.keys() - {0, 1} for count in counts):
+        if len(targets) > 1:
+            are_tags = all(set(each.values.tolist()) <= {0, 1} for each in targets)
+            if estimators.takes_one_target(step) or not are_tags:
                 raise SchemaError(
-                    f"{holds} {len(counts)} targets in a row, which {name} cannot learn. Wrap it "
+                    f"{holds} {len(targets)} targets in a row, which {name} cannot learn. Wrap it "
                     "in MultiOutputClassifier, or store one label a row."
                 )
-            return cls({"classes": np.arange(len(counts))})
-        labels = set(counts[0])
+            return cls({"classes": np.arange(len(targets))})
+        ((values, counts),) = targets
+        labels = dict(zip(values.tolist(), counts.tolist(), strict=True))
         if known is None:
-            if held_out is not None and "y" in held_out:
-                labels.update(count_labels(held_out, memory, progress=False)[0])
-            known = label_array(labels, data)
+            parts = [options.held_out] if options.held_out and "y" in options.held_out else []
+            known = np.array([*labels, *classes_in(parts, options.memory)], values.dtype)
         known = np.unique(known)
-        if unknown := labels - set(known.tolist()):
+        if unknown := labels.keys() - set(known.tolist()):
             raise SchemaError(
                 f"{holds} {listing(sorted(unknown))}, but the classes are "
                 f"{listing(known.tolist())}. Pass all the labels as classes= when the estimator "
@@ -71,13 +63,13 @@ class Classes:
                 f"{holds} only the class {listing(labels)}. Train on more, or name the ones to "
                 "come with classes=."
             )
-        return cls({"classes": known}, counts[0])
+        return cls({"classes": known}, labels)
 
     def settings(self, step: Any) -> dict[str, Any]:
         """Return the parameters that stand in for `class_weight="balanced"`."""
         if not self.counts or getattr(step, "class_weight", None) != "balanced":
             return {}
-        mean = self.counts.total() / len(self.counts)
+        mean = sum(self.counts.values()) / len(self.counts)
         weights = dict.fromkeys(self.options["classes"].tolist(), 1.0)
         return {"class_weight": weights | {label: mean / n for label, n in self.counts.items()}}
 
@@ -85,8 +77,8 @@ class Classes:
         """Warn if a shuffled block dwells on a few of the classes."""
         if not self.counts or "y" not in block:
             return
-        found = Counter(block["y"][:SAMPLE_ROWS].ravel().tolist())
-        if is_unmixed(found.values(), self.counts.values()):
+        window = Counter(block["y"][:SAMPLE_ROWS].ravel().tolist())
+        if is_unmixed(window.values(), self.counts.values()):
             warn(
                 f"{data.where}: the rows are sorted into more classes than this shuffle can mix, "
                 f"so the model will learn poorly. {data.shuffle_advice}"

@@ -6,17 +6,19 @@ from typing import Any
 import numpy as np
 from sklearn.base import is_classifier
 
-from featurestore._base.arguments import DEFAULT_MEMORY, Size
+from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size, resolve_seed
 from featurestore._base.interrupts import interruptible
 from featurestore._base.rows import Array
 from featurestore._errors import ArgumentError, ArgumentTypeError, warn
-from featurestore.sklearn._checks import warn_of_kept_steps
+from featurestore._plan.plan import Order
+from featurestore.sklearn._checks import require_frozen
+from featurestore.sklearn._context import Context, Fold, Job, raise_first_error
+from featurestore.sklearn._dispatch import fit_all
 from featurestore.sklearn._fit import prepare
-from featurestore.sklearn._fitting import fit_all
-from featurestore.sklearn._jobs import Fold, Job, Shared, raise_first_error
+from featurestore.sklearn._model_selection.evaluation import Evaluation, fold_jobs, score_together
+from featurestore.sklearn._options import Options
 from featurestore.sklearn._responses import RESPONSES, Request, respond
 from featurestore.sklearn._scoring import scorers_of
-from featurestore.sklearn._trials import Trial, fresh, score_trials, settle_failures
 
 
 @interruptible
@@ -74,19 +76,15 @@ def cross_validate(
     """
     if error_score != "raise" and not isinstance(error_score, numbers.Real):
         raise ArgumentError(f"error_score must be 'raise' or a number, not {error_score!r:.60}.")
-    roles = {"x": x, "y": y, "sample_weight": sample_weight, "groups": groups}
-    options: dict[str, Any] = {"epochs": epochs, "batch_size": batch_size, "shuffle": shuffle}
-    options |= {"seed": seed, "classes": classes, "sparse": sparse}
-    shared = prepare(estimator, data, roles, memory, progress, **options)
-    scorers_of(scoring, estimator, shared.data)
-    folds = shared.folds(cv, None, estimator)
-    jobs = _fit_folds(estimator, shared, folds)
-    trials = [
-        Trial(job, fold, scoring, None, return_train_score, error_score)
-        for job, fold in zip(jobs, folds, strict=True)
-    ]
-    results = score_trials(trials, shared)
-    settle_failures(trials, results)
+    order = Order(parse_size(memory), shuffle, resolve_seed(seed))
+    options = Options(order, progress, epochs, batch_size, classes, sparse)
+    context = prepare(estimator, data, x, y, sample_weight, groups, options, None)
+    scorers_of(scoring, estimator, context.data)
+    folds = context.folds(cv, None, estimator)
+    jobs = _fit_folds(estimator, context, folds)
+    evaluation = Evaluation(jobs, folds, scoring, None, return_train_score, error_score)
+    (scores,), seconds = score_together([evaluation], context)
+    results = evaluation.results(scores, seconds)
     out: dict[str, Any] = {k: np.array([r[k] for r in results]) for k in ("fit_time", "score_time")}
     if return_estimator:
         out["estimator"] = [job.estimator for job in jobs]
@@ -94,7 +92,7 @@ def cross_validate(
         out["indices"] = dict(zip(Fold._fields, zip(*folds, strict=True), strict=True))
     first = results[0]["test_scores"]
     for name in first if isinstance(first, dict) else [None]:
-        for part in ("test", "train")[: 1 + return_train_score]:
+        for part in evaluation.parts:
             scores = [result[f"{part}_scores"] for result in results]
             out[f"{part}_{name or 'score'}"] = np.array([s[name] if name else s for s in scores])
     return out
@@ -139,58 +137,57 @@ def cross_val_predict(
     >>> len(fst.sklearn.cross_val_predict(Ridge(), store, cv=3)) == len(store)
     True
     """
-    roles = {"x": x, "y": y, "sample_weight": sample_weight, "groups": groups}
-    options: dict[str, Any] = {"epochs": epochs, "batch_size": batch_size, "shuffle": shuffle}
-    options |= {"seed": seed, "classes": classes, "sparse": sparse}
-    shared = prepare(estimator, data, roles, memory, progress, **options)
+    order = Order(parse_size(memory), shuffle, resolve_seed(seed))
+    options = Options(order, progress, epochs, batch_size, classes, sparse)
+    context = prepare(estimator, data, x, y, sample_weight, groups, options, None)
     if method not in (offered := [m for m in (*RESPONSES, "transform") if hasattr(estimator, m)]):
         raise ArgumentTypeError(
             f"This {type(estimator).__name__} has no method {method!r}. It has: "
             f"{', '.join(offered)}."
         )
-    folds = shared.folds(cv, None, estimator)
-    if (shared.counts(np.concatenate([fold.test for fold in folds])) != 1).any():
+    folds = context.folds(cv, None, estimator)
+    if (context.counts(np.concatenate([fold.test for fold in folds])) != 1).any():
         raise ArgumentError(
             f"cross_val_predict needs each row in exactly one test fold, which cv={cv!r:.80} does "
             "not give. Use a number, or a splitter such as KFold."
         )
-    jobs = _fit_folds(estimator, shared, folds)
+    jobs = _fit_folds(estimator, context, folds)
     raise_first_error(jobs)
     tests = [np.sort(fold.test) for fold in folds]
     requests = [Request(j.last, j.before, t, method) for j, t in zip(jobs, tests, strict=True)]
     parts = []
-    for part in respond(requests, shared, "Predicting"):
+    for part in respond(requests, context, "Predicting"):
         if isinstance(part, Exception):
             raise part
         parts.append(part)
-    if is_classifier(estimator) and method != "predict" and shared.data.width("y") == 1:
-        parts = _with_all_classes(parts, [job.last.classes_ for job in jobs], shared, method)
-    out = np.empty((len(shared.data), *parts[0].shape[1:]), np.result_type(*parts))
+    if is_classifier(estimator) and method != "predict" and context.data.width("y") == 1:
+        parts = _with_all_classes(parts, [job.last.classes_ for job in jobs], context, method)
+    out = np.empty((len(context.data), *parts[0].shape[1:]), np.result_type(*parts))
     for rows in tests:
         out[rows] = parts.pop(0)
     return out
 
 
-def _fit_folds(estimator: Any, shared: Shared, folds: list[Fold]) -> list[Job]:
-    warn_of_kept_steps([estimator])
-    jobs = [Job(fresh(estimator), fold.train) for fold in folds]
-    fit_all(jobs, shared)
+def _fit_folds(estimator: Any, context: Context, folds: list[Fold]) -> list[Job]:
+    require_frozen(estimator)
+    jobs = fold_jobs([estimator], folds)
+    fit_all(jobs, context)
     return jobs
 
 
 def _with_all_classes(
-    parts: list[Array], known: list[Array], shared: Shared, method: str
+    parts: list[Array], known: list[Array], context: Context, method: str
 ) -> list[Array]:
     """Give a class that a fold's training rows lack the lowest value that there is."""
-    classes = np.unique(np.concatenate([shared.labels[0], *known]))
-    for number, (part, own) in enumerate(zip(parts, known, strict=True)):
-        if len(own) == len(classes):
+    classes = np.unique(np.concatenate([context.labels[0], *known]))
+    for number, (part, seen) in enumerate(zip(parts, known, strict=True)):
+        if len(seen) == len(classes):
             continue
-        lack = f"The training rows of a fold hold {len(own)} of the {len(classes)} classes"
+        lack = f"The training rows of a fold hold {len(seen)} of the {len(classes)} classes"
         if part.ndim == 1:
             raise ArgumentError(f"{lack}, so {method} has another shape. Use stratified folds.")
         warn(f"{lack}. Stratified folds would avoid that.", RuntimeWarning)
         lowest = 0 if method == "predict_proba" else np.finfo(part.dtype).min
         parts[number] = np.full((len(part), len(classes)), lowest, part.dtype)
-        parts[number][:, classes.searchsorted(own)] = part
+        parts[number][:, classes.searchsorted(seen)] = part
     return parts

@@ -1,0 +1,104 @@
+"""Many estimators at once: each step by the method that suits it, in passes that they share."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from dask.base import tokenize
+from sklearn.frozen import FrozenEstimator
+from sklearn.preprocessing import StandardScaler
+
+from featurestore._base.interrupts import interruptible
+from featurestore._compute.apply import first_rows
+from featurestore._compute.batches import through
+from featurestore._compute.data import Data
+from featurestore.sklearn import _estimators as estimators
+from featurestore.sklearn._boosting import fit_boosting
+from featurestore.sklearn._calibration import fit_calibration
+from featurestore.sklearn._context import Context, Job, alive
+from featurestore.sklearn._incremental.epochs import fit_incrementally
+from featurestore.sklearn._linear.cv import fit_linear_cv
+from featurestore.sklearn._linear.designs import Designs
+from featurestore.sklearn._linear.models import fit_linear, fits_of
+from featurestore.sklearn._model_selection.search import fit_searches
+from featurestore.sklearn._options import Options
+from featurestore.sklearn._selection import fit_selector
+
+
+@interruptible
+def fit_all(jobs: Sequence[Job], context: Context) -> None:
+    """Fit the jobs' estimators. An error that concerns one job alone is left in its `error`."""
+    start = time.perf_counter()
+    waiting = {job: _earlier_steps(job) for job in jobs}
+    while level := {job: steps.pop(0) for job, steps in waiting.items() if steps and not job.error}:
+        _fit_earlier(level, context)
+    _fit_last(alive(jobs), context)
+    for job in jobs:
+        job.seconds = (time.perf_counter() - start) / len(jobs)
+
+
+def _earlier_steps(job: Job) -> list[Any]:
+    """Return the steps to fit before the last."""
+    *steps, last = estimators.steps_of(job.estimator)
+    if estimators.starts_afresh(last):
+        for step in steps:
+            if estimators.can_fit(step) and not isinstance(step, FrozenEstimator):
+                estimators.forget(step)
+    # The sums for a linear model hold all that a scaler needs.
+    if estimators.is_linear(last) and steps and type(steps[-1]) is StandardScaler:
+        job.scaler = (steps.pop(), job.rows)
+    return steps
+
+
+def _fit_earlier(level: dict[Job, Any], context: Context) -> None:
+    """Fit a step of each job. Equal steps on the same input are fitted once."""
+    keys = {
+        job: (id(job.rows), job.inputs, tokenize(step) if len(level) > 1 else None)
+        for job, step in level.items()
+    }
+    distinct: dict[Any, Job] = {}
+    for job, step in level.items():
+        distinct.setdefault(keys[job], Job(step, job.rows, job.before, is_model=False))
+    _fit_last(list(distinct.values()), context)
+    for job, step in level.items():
+        fitted = distinct[keys[job]]
+        vars(step).update(vars(fitted.estimator))
+        job.before, job.error = (*job.before, fitted.estimator), fitted.error
+
+
+def _fit_last(jobs: Sequence[Job], context: Context) -> None:
+    searches, linear, incremental = [], [], []
+    for job in jobs:
+        if estimators.is_search(job.last):
+            if job.is_model or not estimators.is_fitted(job.last):
+                searches.append(job)
+        elif estimators.is_linear(job.last):
+            linear.append(job)
+        elif estimators.learns_in_batches(job.last):
+            incremental.append(job)
+        else:
+            with job.guard():
+                _fit_alone(job, context.take(job.rows), context.options)
+    fit_incrementally(incremental, context)
+    designs = Designs(context)
+    fits = fits_of(linear, designs)
+    fit_linear([fit for fit in fits if not hasattr(fit.job.last, "cv")], designs)
+    fit_linear_cv([fit for fit in fits if hasattr(fit.job.last, "cv")], designs)
+    if searches:
+        fit_searches(searches, context, fit_all)
+
+
+def _fit_alone(job: Job, data: Data, options: Options) -> None:
+    """Fit a step that makes passes of its own, or none."""
+    step, before = job.last, job.before
+    if estimators.is_boosting(step):
+        fit_boosting(step, before, data, options)
+    elif estimators.is_calibration(step):
+        fit_calibration(step, before, data, options)
+    elif estimators.is_selector(step):
+        # In a Pipeline that goes on learning, a fitted selector stays as it is.
+        starts_afresh = job.is_model and not any(map(estimators.learns_in_batches, before))
+        if starts_afresh or not estimators.is_fitted(step):
+            fit_selector(step, before, data, options)
+    elif estimators.is_stateless(step) and not hasattr(step, "n_features_in_"):
+        step.fit(through(before, first_rows(data, options.memory)))

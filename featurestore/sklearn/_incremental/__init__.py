@@ -1,0 +1,1 @@
+"""Estimators that learn from minibatches, through `partial_fit`."""

@@ -1,0 +1,1 @@
+"""Linear models, fitted exactly by `_solvers/`."""

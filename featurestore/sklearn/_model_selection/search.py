@@ -1,0 +1,87 @@
+"""GridSearchCV and RandomizedSearchCV, with all candidates and folds fitted side by side."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from sklearn.base import clone
+from sklearn.model_selection import ParameterGrid, ParameterSampler
+
+from featurestore._errors import ArgumentError
+from featurestore.sklearn._checks import check_models, require_frozen
+from featurestore.sklearn._context import Context, Job
+from featurestore.sklearn._estimators import forget
+from featurestore.sklearn._model_selection.evaluation import Evaluation, fold_jobs, score_together
+from featurestore.sklearn._scoring import SEARCHES_WEIGH_SCORES, require_a_score, scorers_of
+
+
+def fit_searches(
+    jobs: Sequence[Job], context: Context, fit_all: Callable[[Sequence[Job], Context], None]
+) -> None:
+    searches, refits = [_Search(job, context) for job in jobs], {}
+    fit_all([job for search in searches for job in search.evaluation.jobs], context)
+    scores, seconds = score_together([search.evaluation for search in searches], context)
+    for job in jobs:
+        with job.guard():
+            # Each search is dropped in turn, so that its models are freed before the refits.
+            if (refit := searches.pop(0).choose(scores.pop(0), seconds)) is not None:
+                refits[job] = refit
+    fit_all(list(refits.values()), context)
+    for job, refit in refits.items():
+        job.error = refit.error
+        job.last.best_estimator_, job.last.refit_time_ = refit.estimator, refit.seconds
+
+
+def _candidates(search: Any) -> list[dict[str, Any]]:
+    if hasattr(search, "param_grid"):
+        return list(ParameterGrid(search.param_grid))
+    seed = search.random_state
+    return list(ParameterSampler(search.param_distributions, search.n_iter, random_state=seed))
+
+
+def _with_parameters(estimator: Any, parameters: dict[str, Any]) -> Any:
+    try:
+        return clone(estimator, safe=False).set_params(**clone(parameters, safe=False))
+    except ValueError as error:
+        raise ArgumentError(str(error)) from error
+
+
+class _Search:
+    def __init__(self, job: Job, context: Context) -> None:
+        self.job, search = job, job.last
+        search._validate_params()
+        require_frozen(search)
+        self._candidates = _candidates(search)
+        self._models = [_with_parameters(search.estimator, each) for each in self._candidates]
+        check_models(self._models, context.data, context.options, job.before)
+        for model in self._models:
+            scorers_of(search.scoring, model, context.data)
+        self._scorer, self._metric = search._get_scorers()
+        folds, weights = context.folds(search.cv, job.rows, search), context.weights
+        weighs = weights is not None and SEARCHES_WEIGH_SCORES
+        weights = weights if weighs and search._check_scorers_accept_sample_weight() else None
+        how = (search.scoring, weights, search.return_train_score, search.error_score)
+        self.evaluation = Evaluation(fold_jobs(self._models, folds, job.before), folds, *how)
+
+    def choose(self, scores: list[Any], seconds: float) -> Job | None:
+        """Set the search's attributes, and return the job that refits its best candidate."""
+        search, metric, splits = self.job.last, self._metric, len(self.evaluation.folds)
+        results = self.evaluation.results(scores, seconds)
+        table = search._format_results(self._candidates, splits, results)
+        multimetric = isinstance(results[0]["test_scores"], dict)
+        if callable(search.scoring) and multimetric:
+            search._check_refit_for_multimetric(results[0]["test_scores"])
+            metric = search.refit
+        if (chooses := search.refit or not multimetric) and not callable(search.refit):
+            require_a_score(table[f"mean_test_{metric}"], search)
+        forget(search)
+        search.n_splits_, search.cv_results_, search.multimetric_ = splits, table, multimetric
+        search.scorer_ = getattr(self._scorer, "_scorers", self._scorer)
+        if chooses:
+            best = search.best_index_ = search._select_best_index(search.refit, metric, table)
+            search.best_params_ = self._candidates[best]
+            if not callable(search.refit):
+                search.best_score_ = table[f"mean_test_{metric}"][best]
+        if not search.refit:
+            return None
+        start = self.evaluation.jobs[best * splits].last
+        return Job(self._models[best], self.job.rows, self.job.before, start=start)

@@ -1,0 +1,42 @@
+"""What all the matrices of one training share."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size, whole_number
+from featurestore._read.rows import machine_memory
+from featurestore._storage.local import PathLike
+
+SKETCH_ROWS = 16_384
+
+
+@dataclass(frozen=True)
+class Settings:
+    memory: int
+    # What histograms may take beyond `memory` before training is refused.
+    leeway: int
+    progress: bool
+    sketch_rows: int | None
+    cache_dir: PathLike | None
+    # The label of each code. With none, targets pass unchanged.
+    classes: list[Any] | None = None
+    max_bin: int = 256
+    threads: int = 1
+    # How many boosters train side by side, each with its own histograms and pages.
+    boosters: int = 1
+
+    @classmethod
+    def of(
+        cls,
+        memory: Size | None,
+        progress: bool,
+        sketch_rows: int | None = SKETCH_ROWS,
+        cache_dir: PathLike | None = None,
+    ) -> Self:
+        """Take the options of `train`."""
+        if sketch_rows is not None:
+            sketch_rows = whole_number(sketch_rows, "sketch_rows", minimum=1)
+        # With no budget given, ordinary parameters should work on a few thousand features.
+        leeway = int(min(2 << 30, machine_memory() / 4)) if memory is None else 0
+        budget = parse_size(DEFAULT_MEMORY if memory is None else memory)
+        return cls(budget, leeway, progress, sketch_rows, cache_dir)
