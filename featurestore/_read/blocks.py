@@ -86,7 +86,8 @@ def map_windows(
     token, prefix = _token(plan), "featurestore-"
     if plan.order.shuffle:
         # Two calls give one order if their views are equally long and their first windows agree.
-        prefix = f"{SHUFFLED_KEY}{tokenize(plan.rows, plan.window(0).output)}-"
+        # A copy is asked, or what the plan caches would be sent with the graph.
+        prefix = f"{SHUFFLED_KEY}{tokenize(plan.rows, replace(plan).window(0).output)}-"
     return da.map_blocks(
         _block,
         delayed(plan, name=PLAN_KEY + token, traverse=False),

@@ -283,7 +283,7 @@ def test_histograms_that_cannot_fit_are_refused_with_advice_that_works(monkeypat
 def test_capping_the_histogram_cache_leaves_the_model_alone(store, monkeypatch):
     params = MULTI | {"max_depth": 6}
     expected = predict(train(params, store), store)
-    monkeypatch.setattr(_budget.Shape, "cached_nodes", lambda *_: 2)
+    monkeypatch.setattr(_budget.Footprint, "cached_nodes", lambda *_: 2)
     np.testing.assert_allclose(predict(train(params, store), store), expected, atol=1e-6)
 
 

@@ -93,6 +93,9 @@ def test_pca_on_the_workers_equals_pca_here(cluster, path, rng):
 def test_arrays_that_are_persisted_on_the_cluster(client, store):
     x, y = store.to_dask("x", "code", shuffle=True, seed=0, memory="128KB")
     held_x, held_y = client.persist([x * 2, y])
+    for labels in (store["code"][:], client.persist(store["code"].to_dask())):
+        with pytest.raises(fst.FeatureStoreError, match="would not belong together"):
+            fst.sklearn.fit(SGDRegressor(), client.persist(x), y=labels)
     model = fst.sklearn.fit(SGDRegressor(random_state=0), held_x, y=held_y, seed=0)
     same = fst.sklearn.fit(SGDRegressor(random_state=0), x * 2, y=y, seed=0)
     np.testing.assert_array_equal(model.coef_, same.coef_)

@@ -5,7 +5,8 @@ import subprocess
 import sys
 import tracemalloc
 
-import dask.array as da
+import dask.array as daimport copy
+
 import numpy as np
 import pytest
 from oracles import open_files, our_threads
@@ -202,10 +203,10 @@ def test_classes_are_those_of_the_views_or_the_ones_given(digits):
     assert list(fit(SGDClassifier(), low).classes_) == [0, 1]
     assert list(fit(SGDClassifier(), low, val=high).classes_) == [0, 1, 2]
     with pytest.raises(fst.SchemaError, match=r"holds 2, but the classes are 0, 1.*classes="):
-        fit(fit(SGDClassifier(), low), high)
+        fit(fit(SGDClassifier(warm_start=True), low), high)
     with pytest.raises(fst.SchemaError, match="only the class 2"):
         fit(SGDClassifier(), high)
-    model = fit(fit(MultinomialNB(), low, classes=[2, 1, 0]), high)
+    model = fit(copy.deepcopy(fit(MultinomialNB(), low, classes=[2, 1, 0])), high)
     expected = MultinomialNB().fit(X[Y < 3], Y[Y < 3])
     np.testing.assert_allclose(model.feature_log_prob_, expected.feature_log_prob_)
 

@@ -1,5 +1,6 @@
 """Selectors, calibration, and learners whose `partial_fit` differs from their `fit`."""
 
+import copy
 import pickle
 import warnings
 
@@ -72,6 +73,7 @@ def test_a_selector_as_a_step(digits):
     model = make_pipeline(selection.SelectKBest(selection.chi2, k=30), MultinomialNB())
     expected = clone(model).fit(X, Y).predict_proba(X)
     np.testing.assert_allclose(fit(model, digits).predict_proba(X), expected, atol=1e-9)
+    model = copy.deepcopy(model)
     scores = model[0].scores_
     assert fit(model, digits.take(slice(100)))[0].scores_ is scores
 
