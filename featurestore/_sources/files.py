@@ -1,10 +1,12 @@
 """Files end to end, as a source."""
 
+import itertools
 import os
-from collections.abc import Generator, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -24,11 +26,14 @@ from featurestore._sources.reading import File, Reading
 from featurestore._write.options import WriteOptions
 
 _FILES_A_TASK = 32
+# Many files below this size take longer to parse than to read from the page cache.
+_FEW_FILES, _TINY_BYTES = 256, 64 << 10
 _MATLAB_VECTORS = (
     "A MATLAB matrix of one row is read as a vector: if a file has such a one, append the arrays "
     "of scipy.io.loadmat to fst.writer instead"
 )
 
+T = TypeVar("T")
 # Batches, each with the number of the file that it is from.
 Numbered = Generator[tuple[int, Batch], None, None]
 
@@ -180,9 +185,12 @@ class Files(Source):
                 total += batching.nbytes(numbered[1])
             return taken, rest
 
-        tasks = ordered_map(begin, self._groups(first, share), min(threads, ahead), ahead=ahead)
-        with closing(tasks):
-            for taken, rest in tasks:
+        groups = self._groups(first, share)
+        are_tiny = count > _FEW_FILES and max(self.listing.sizes) < _TINY_BYTES
+        with closing(ordered_map(begin, groups, min(threads, ahead), ahead=ahead)) as tasks:
+            for taken, rest in itertools.chain(
+                _until_it_waits(begin, groups) if are_tiny else (), tasks
+            ):
                 with closing(rest):
                     yield from taken
                     taken.clear()
@@ -248,3 +256,16 @@ class Files(Source):
         folder, name = os.path.split(os.path.normpath(self.listing.paths[index]))
         labels = {"stem": os.path.splitext(name)[0], "parent": os.path.basename(folder)}
         return batch | {"y": np.full(batch_length(batch), labels[self.reading.label], object)}
+
+
+def _until_it_waits(work: Callable[[range], T], groups: Iterator[range]) -> Iterator[T]:
+    """Work on this thread until that has waited longer than it has computed.
+
+    Parsing holds the GIL, so with no disk to wait for, more threads would only fight over it.
+    """
+    slack_seconds = 0.1
+    while slack_seconds > 0 and (group := next(groups, None)):
+        wall, cpu = time.perf_counter(), time.thread_time()
+        result = work(group)
+        slack_seconds += 2 * (time.thread_time() - cpu) - (time.perf_counter() - wall)
+        yield result

@@ -102,7 +102,11 @@ def records(path: str, size: int, trust: bool, keep_types: bool) -> Records:
             raise
         yield from zarr.records(path, trust)
         return
-    with raw, io.BytesIO(raw.readall()) if size <= _SMALL_BYTES else io.BufferedReader(raw) as file:
+    with raw:
+        # Each system call hands the GIL to another thread, and `readall` would make four.
+        data = raw.read(size + 1) if size <= _SMALL_BYTES else b""
+        file: BinaryIO = io.BytesIO(data) if len(data) == size else io.BufferedReader(raw)
+        file.seek(0)
         kind = _detect(path, file.read(128))
         file.seek(0)
         option = keep_types if kind is _TABLE else trust
