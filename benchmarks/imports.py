@@ -13,7 +13,7 @@ Small files: 50,000 files of one sample (512 values), named by a CSV file. The b
 the files from the page cache. Every store is compared with the arrays that were saved.
 
 Awkward files, each imported with `memory="64MB"`: 500,000 entries of 16 values in each format that
-has entries, but 50,000 in torch's legacy format, whose dict is held; a CSV file of 200 rows with
+has entries, but 50,000 in torch's legacy format; a CSV file of 200 rows with
 30,000 columns of features; and a Parquet column of 30,000 strings of 10 KB in a dictionary, saved
 without its Arrow schema.
 """
@@ -159,6 +159,8 @@ def small_files(folder, count):
             for name, run in rows
         ],
     )
+    ratio = rows[1][1].seconds / rows[0][1].seconds
+    print(f"The cached import takes {ratio:.2f} times the loop; the target is at most 1.3.\n")
 
 
 def entries(count):

@@ -4,6 +4,7 @@ That unpickler has no place for a check. It allocates whatever a length or a mem
 and hashing a key that is a deeply nested tuple crashes it or takes for ever.
 """
 
+import collections
 import pickletools
 from typing import BinaryIO
 
@@ -15,6 +16,9 @@ from featurestore._sources.problems import FileProblemError, JoblibError, damage
 _PREFIXES = {-2: 1, -3: 4, -4: 4, -5: 8}
 # The number of objects in anything but a tuple or a frozenset, and its levels of those.
 _LEAF = (1, 0)
+# Files of one sample each repeat a small pickle, and checking it takes longer than loading it.
+_SMALL_BYTES = 1024
+_recently_passed = collections.deque[bytes](maxlen=8)
 
 
 def _describe(opcode: pickletools.OpcodeInfo) -> tuple[str, int, bool, int, int]:
@@ -30,7 +34,18 @@ _OPCODES = {opcode.code.encode("latin-1"): _describe(opcode) for opcode in pickl
 
 
 def check_opcodes(file: BinaryIO) -> int:
-    """Follow the next pickle's stack without making its objects, and return where it ends."""
+    """Refuse the next pickle if it is past a limit, and return where it ends."""
+    start, head = file.tell(), file.read(_SMALL_BYTES)
+    for passed in tuple(_recently_passed):
+        if head.startswith(passed):
+            return start + len(passed)
+    file.seek(start)
+    if (end := _follow_stack(file)) - start <= len(head):
+        _recently_passed.append(head[: end - start])
+    return end
+
+
+def _follow_stack(file: BinaryIO) -> int:
     read, size, place = file.read, whole_file(file).size, file.tell()
     stack: list[tuple[int, int]] = []
     marks: list[int] = []
