@@ -1,5 +1,6 @@
 """`featurestore import`."""
 
+import inspect
 import os
 import re
 from collections.abc import Sequence
@@ -10,27 +11,24 @@ import click
 import featurestore as fst
 from featurestore._cli.inspecting import memory_option, printable
 from featurestore._format.codecs import COMPRESSIONS
+from featurestore._sources import specs
 from featurestore._sources.formats import is_zarr
-from featurestore._sources.paths import natural_order, parquet_dataset
+from featurestore._sources.paths import parquet_dataset
 from featurestore._sources.records import key_column
-from featurestore._sources.specs import is_table
+from featurestore._storage.globbing import natural_order
 
 _OPTIONS = {
-    "files": {"key", "stack", "label", "concat", "counted", "entries", "keep_types", "trust"},
-    "folders": {"key", "pattern", "trust"},
-    "table": {
-        *("files", "root", "columns", "gather", "text", "optional", "key"),
-        *("separator", "decimal", "quoting", "header", "encoding", "keep_types", "trust"),
-    },
+    kind: set(list(inspect.signature(getattr(specs, kind)).parameters)[1:])
+    for kind in ("files", "folders", "table")
 }
-_FOR_TABLES = {"files", "columns", "gather", "text", "optional", "quoting", "header"}
+_FOR_TABLES = {"files", "columns", "gather", "text", "optional", "quoting", "header", "footer"}
 
 
 @click.command("import", short_help="Import files, a table or folders into a store.")
 @click.argument("store")
 @click.argument("sources", nargs=-1, required=True, metavar="[COLUMN=]SOURCE...")
 @click.option("--key", multiple=True, metavar="[COLUMN=]KEY", help="An array to take from files.")
-@click.option("--stack", is_flag=True, default=None, help="A file or record is one row.")
+@click.option("--stack/--no-stack", default=None, help="A file or record is one row.")
 @click.option("--label", type=click.Choice(["stem", "parent"]), help="Take y from files' names.")
 @click.option("--concat", is_flag=True, default=None, help="A list in a file holds batches.")
 @click.option("--counted/--no-counted", default=None, help="Whether pickles start with a count.")
@@ -54,6 +52,7 @@ _FOR_TABLES = {"files", "columns", "gather", "text", "optional", "quoting", "hea
 @click.option("--decimal", type=click.Choice([".", ","]), help="A CSV file's decimal mark.")
 @click.option("--quoting/--no-quoting", default=None, help="Whether quotes enclose a CSV's cells.")
 @click.option("--header/--no-header", default=None, help="Whether a CSV's first line is a header.")
+@click.option("--footer/--no-footer", default=None, help="Whether a CSV's last row is a total.")
 @click.option("--encoding", help="A CSV file's encoding. [default: UTF-8]")
 @click.option("--pattern", metavar="GLOB", help="Which files to take from class folders.")
 @click.option(
@@ -151,7 +150,7 @@ def _data(sources: Sequence[str], options: dict[str, Any]) -> Any:
     if folder and ("pattern" in options or not parquet_dataset(first)):
         kind = "folders"
     elif options.keys() & _FOR_TABLES or (
-        not others and "stack" not in options and is_table(first)
+        not others and not options.get("stack") and specs.is_table(first)
     ):
         kind = "table"
     else:

@@ -10,7 +10,6 @@ from featurestore._base.optional import is_instance
 from featurestore._errors import ArgumentTypeError, SchemaError
 from featurestore._format.limits import MAX_COLUMNS
 from featurestore._plan.view import View
-from featurestore._sources import streams
 from featurestore._sources.arrays import Arrays, DaskArrays, Iterated, Viewed
 from featurestore._sources.base import Source
 from featurestore._sources.datasets import Samples
@@ -18,7 +17,7 @@ from featurestore._sources.formats import RARER_SUFFIXES, SUFFIXES
 from featurestore._sources.paired import Paired
 from featurestore._sources.paths import is_path
 from featurestore._sources.specs import SourceSpec, files, shorthand
-from featurestore._sources.tables.arrow import StreamedTable
+from featurestore._sources.tables import opening, streams
 from featurestore._sources.tables.base import TableOptions, too_many_columns
 from featurestore._write.values import as_columns
 
@@ -35,7 +34,7 @@ def resolve(data: Any) -> Source:
     if isinstance(data, View):
         return Viewed(data)
     if streams.is_table(data):
-        return StreamedTable(data, TableOptions(keep_types=True), strict=False)
+        return opening.in_memory(data, TableOptions(keep_types=True, strict=False))
     if is_instance(data, "dask.dataframe", "DataFrame"):
         data = (partition.compute() for partition in data.partitions)
     if is_instance(data, "pandas", "DataFrame") and len(data.columns) > MAX_COLUMNS:

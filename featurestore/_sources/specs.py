@@ -3,25 +3,23 @@
 import codecs
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
 from featurestore._base.arguments import names_of
 from featurestore._base.optional import is_instance
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._sources import folders as _folders
-from featurestore._sources import streams, tables
 from featurestore._sources.arrays import Stored
 from featurestore._sources.base import Source
 from featurestore._sources.files import Files
 from featurestore._sources.formats import TEXT_SUFFIXES, is_zarr
-from featurestore._sources.formats.text import DEFAULT_ENCODING
 from featurestore._sources.formats.zarr import intact_store
 from featurestore._sources.paths import Listing, absolute, expand, is_path
 from featurestore._sources.problems import blaming
 from featurestore._sources.reading import Reading
 from featurestore._sources.records import Key, Selection
-from featurestore._sources.tables.base import TableOptions
+from featurestore._sources.tables import opening, streams
+from featurestore._sources.tables.base import DEFAULT_ENCODING, TableOptions
 from featurestore._storage.local import PathLike
 
 TABLE_SUFFIXES = (*TEXT_SUFFIXES, ".xlsx", ".xls")
@@ -40,7 +38,7 @@ class SourceSpec:
 
 
 def is_table(path: PathLike) -> bool:
-    """Several files of text can only be vectors, as tables of text are imported one at a time."""
+    """Whether a path stands for `fst.table`. A glob of several files stands for `fst.files`."""
     if not (text := os.fspath(path).lower()).endswith(TABLE_SUFFIXES):
         return False
     if os.path.lexists(absolute(path)):
@@ -56,11 +54,11 @@ def files(
     paths: PathLike | Iterable[PathLike],
     *,
     key: Key = None,
-    stack: bool = False,
+    stack: bool | None = None,
     label: Literal["stem", "parent"] | None = None,
     concat: bool = False,
     counted: bool | None = None,
-    entries: Literal["columns", "rows"] = "columns",
+    entries: Literal["columns", "rows"] | None = None,
     keep_types: bool = False,
     trust: bool = False,
 ) -> SourceSpec:
@@ -84,7 +82,8 @@ def files(
         as `{"x": "images"}` renames them. By default every array becomes a column, and a tuple
         gives `x` and `y`.
     stack
-        Each file, or each record in one, is one row and not a batch.
+        Each file, or each record in one, is one row and not a batch. False says that each is a
+        batch, where `ragged` leaves that in doubt.
     label
         Add the text column `y`, from each file's name without its suffix (`"stem"`) or from its
         folder's name (`"parent"`).
@@ -97,7 +96,8 @@ def files(
     entries
         With `"rows"`, each entry of an HDF5 file, an `.npz`, a safetensors file or a dict is a row
         of `x`, and its name is the column `id`. `key` then names the group that holds the entries,
-        or what to take from each.
+        or what to take from each. `"columns"` says that they are columns, where many of one shape
+        leave that in doubt.
     keep_types
         Store dates, durations and bytes as such, which needs format 2. By default they become text.
     trust
@@ -120,29 +120,32 @@ def files(
         )
     if label not in ("stem", "parent", None):
         raise ArgumentError(f"label must be 'stem', 'parent' or None, not {label!r:.80}.")
-    if entries not in ("columns", "rows"):
+    if entries not in ("columns", "rows", None):
         raise ArgumentError(f"entries must be 'columns' or 'rows', not {entries!r:.80}.")
     if entries == "rows" and concat:
         raise ArgumentError('With entries="rows" an entry is one row, so concat must be False.')
-    _check_flags(stack=stack, concat=concat, counted=counted or False)
+    _check_flags(stack=stack or False, concat=concat, counted=counted or False)
     _check_flags(keep_types=keep_types, trust=trust)
     reading = Reading(
         Selection.of(key),
         *(stack, concat, label, counted, trust),
-        entries=entries == "rows",
+        entries=None if entries is None else entries == "rows",
         keep_types=keep_types,
     )
 
     def source() -> Source:
-        found = [path for pattern in patterns for path in expand(pattern)]
-        if len(found) == 1 and replace(reading, trust=False, keep_types=False) == Reading(
-            Selection()
-        ):
-            with blaming(found[0]):
-                if is_zarr(found[0]) and (view := intact_store(found[0])) is not None:
+        matches = [path for pattern in patterns for path in expand(pattern)]
+        are_batches = not (stack or concat or counted or reading.entries)
+        if are_batches and len(matches) == 1 and key is None and not label:
+            with blaming(matches[0]):
+                if is_zarr(matches[0]) and (view := intact_store(matches[0])) is not None:
                     return Stored(view)
-        listing = Listing.of(found)
-        return Files(listing, reading, globbed=len(patterns) == 1)
+        listing, globbed = Listing.of(matches), len(patterns) == 1
+        if are_batches and all(map(opening.is_table_file, matches)):
+            # With label=, the user has said what the folders stand for, so they are no partitions.
+            opener = opening.FileOpener([] if label else patterns, matches)
+            return opening.TableFiles(listing, reading, opener, globbed=globbed)
+        return Files(listing, reading, globbed=globbed)
 
     return SourceSpec(f"fst.files({patterns[0]!r}{', ...' * (len(patterns) > 1)})", source)
 
@@ -161,6 +164,7 @@ def table(
     decimal: Literal[".", ","] | None = None,
     quoting: bool | None = None,
     header: bool | None = None,
+    footer: bool | None = None,
     encoding: str = DEFAULT_ENCODING,
     keep_types: bool = False,
     trust: bool = False,
@@ -170,12 +174,13 @@ def table(
     The table is streamed, and the files are read on several threads, within the write's `memory`.
     Their paths are held in memory. A missing file or an empty cell is an error that names its line.
 
-    In a CSV file a column is numbers only if all its cells are. So `007` and `NA` stay text.
+    In a CSV file a column is numbers only if that loses nothing, so `007` stays text. `NA` is
+    a gap among numbers and a label among words, and cells such as `[0.5, 2]` are vectors.
 
     Parameters
     ----------
     source
-        A CSV or TSV file; a Parquet file, folder or glob; a DataFrame; or any Arrow stream.
+        A CSV, TSV or Parquet file or glob; a Parquet folder; a DataFrame; or any Arrow stream.
     files
         For each column to make from files, the table's column that names them, as in
         `{"x": "path"}`. A file holds one row, in any format of `fst.files`.
@@ -186,12 +191,12 @@ def table(
         The table's columns to keep, by default all. A dict such as `{"y": "label"}` renames them.
     gather
         For each column to make from a column for each feature, a pattern such as `"f*"` or a list
-        of names. They are taken in the table's order. A pattern passes over the columns that
+        of names. A pattern takes them in the table's order, and passes over the columns that
         `files`, `columns` or `text` name.
     text
-        Columns to keep as text, although they look like numbers.
+        Columns to keep as text, although they look like numbers or vectors.
     optional
-        Columns that may have empty cells. Those become `""` in text and NaN in numbers.
+        Columns that may have empty cells. Those become NaN, or empty text, bytes or lists.
     key, trust
         As in `fst.files`, for the files that the table names.
     keep_types
@@ -204,6 +209,9 @@ def table(
     header
         Whether a text file's first line names the columns, or is a row. With False the columns are
         numbered from 0, unless the file has a vector on each line and no option names a column.
+    footer
+        Whether to leave out a text file's last row. By default it is kept, and one that is labelled
+        as a total is an error.
     encoding
         A CSV file's encoding. The default reads UTF-8, with or without a byte order mark.
 
@@ -225,11 +233,11 @@ def table(
             f"gather is a dict by column, as in gather={{'x': {gather!r:.80}}}."
         )
     gathered = {
-        name: own if isinstance(own, str) else names_of(own) for name, own in (gather or {}).items()
+        name: by if isinstance(by, str) else names_of(by) for name, by in (gather or {}).items()
     }
     if not all(gathered.values()):
         raise ArgumentError("gather needs a pattern, or at least one name, for each column.")
-    _check_flags(quoting=quoting or False, header=header or False, keep_types=keep_types)
+    _check_flags(quoting=quoting or False, header=header or False, footer=footer or False)
     if not isinstance(files, Mapping | None):
         raise ArgumentTypeError(f"files is a dict by column, as in files={{'x': {files!r:.80}}}.")
     if not isinstance(columns, Mapping | None):
@@ -238,8 +246,9 @@ def table(
         raise ArgumentError("columns is empty and there are no files, so nothing would be read.")
     if decimal not in (".", ",", None):
         raise ArgumentError(f"decimal must be '.' or ',', not {decimal!r:.80}.")
-    if separator is not None and not (isinstance(separator, str) and len(separator) == 1):
-        raise ArgumentError(f"separator must be one character, not {separator!r:.80}.")
+    is_mark = isinstance(separator, str) and len(separator) == 1 and separator not in '"\r\n'
+    if separator is not None and not is_mark:
+        raise ArgumentError(f"separator must be one character but a quote, not {separator!r:.80}.")
     try:
         codecs.lookup(encoding)
     except (LookupError, TypeError):
@@ -247,22 +256,23 @@ def table(
             f"encoding must be a name such as 'cp1252', not {encoding!r}."
         ) from None
     options = TableOptions(
-        dict(files or {}),
-        None if columns is None else dict(columns),
-        names_of(text),
-        names_of(optional),
-        separator,
-        decimal,
-        encoding,
-        gathered,
-        quoting,
-        header,
-        keep_types,
+        files=dict(files or {}),
+        columns=None if columns is None else dict(columns),
+        gather=gathered,
+        text=names_of(text),
+        optional=names_of(optional),
+        separator=separator,
+        decimal=decimal,
+        quoting=quoting,
+        header=header,
+        footer=footer,
+        encoding=encoding,
+        keep_types=keep_types,
     )
-    reading = replace(_one_row_each(key, trust), keep_types=keep_types)
+    reading = _one_row_each(key, trust, keep_types)
     return SourceSpec(
         f"fst.table(a {type(source).__name__})" if in_memory else f"fst.table({source!r})",
-        lambda: tables.source(source, root, options, reading),
+        lambda: opening.source(source, root, options, reading),
     )
 
 
@@ -298,9 +308,9 @@ def folders(
     return SourceSpec(f"fst.folders({root!r})", lambda: _folders.source(root, pattern, reading))
 
 
-def _one_row_each(key: Key, trust: bool) -> Reading:
-    _check_flags(trust=trust)
-    return Reading(Selection.of(key), stack=True, trust=trust, single=True)
+def _one_row_each(key: Key, trust: bool, keep_types: bool = False) -> Reading:
+    _check_flags(trust=trust, keep_types=keep_types)
+    return Reading(Selection.of(key), stack=True, trust=trust, single=True, keep_types=keep_types)
 
 
 def _check_flags(**flags: Any) -> None:

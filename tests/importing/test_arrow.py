@@ -2,10 +2,10 @@
 
 import datetime
 import decimal
+import json
 import os
 import pickle
 import uuid
-import warnings
 from pathlib import Path
 
 import datasets
@@ -105,10 +105,9 @@ def test_arrow_types_that_are_more_than_their_cells(path):
         "words": np.array([[["a"], ["b"]], [["c"], ["d"]]]),
     }
     connection = duckdb.connect()
-    with pytest.warns(UserWarning, match="decimals in 'price'"):
-        assert_holds(fst.write(path, connection.sql(query)), expected)
-    with warnings.catch_warnings(action="error"):
-        assert_holds(fst.write("t.zarr", fst.table(connection.sql(query), text="price")), expected)
+    with pytest.raises(fst.SourceError, match=r"decimals in 'price'.*text=\['price'\]"):
+        fst.write(path, connection.sql(query))
+    assert_holds(fst.write(path, fst.table(connection.sql(query), text="price")), expected)
     connection.sql(query).write_parquet("a.parquet")
     assert_holds(fst.write("b.zarr", "a.parquet"), expected)
 
@@ -232,11 +231,83 @@ def test_an_index_is_a_column_unless_it_only_numbers_the_rows(index, expected):
     frame.to_parquet("a.parquet")
     frame.to_pickle("a.pkl")
     sources = ["a.parquet", fst.table("a.parquet"), fst.files("a.pkl", trust=True)]
-    for source in (*sources, fst.table(frame), pa.Table.from_pandas(frame)):
+    for source in (*sources, frame, fst.table(frame), pa.Table.from_pandas(frame)):
         assert_holds(fst.write("a.zarr", source, mode="w"), {"v": [0.5, 1.5, 2.5], **expected})
-    if expected:
-        with pytest.warns(UserWarning, match=r"index .* not stored.*reset_index"):
-            assert fst.write("b.zarr", frame).columns == ("v",)
+
+
+@pytest.mark.parametrize(
+    ("saved", "column"),
+    [
+        ({"name": "__index_level_0__"}, "index"),
+        ({"name": None}, "index"),
+        ({"name": "id", "field_name": "__index_level_0__"}, "id"),
+        (None, "index"),
+    ],
+)
+def test_an_index_as_old_releases_of_pandas_saved_it(saved, column, path):
+    table = pa.table({"v": [0.5, 1.5], "__index_level_0__": ["ant", "bee"]})
+    if saved:
+        pandas = {"index_columns": ["__index_level_0__"], "columns": [{"name": "v"}, saved]}
+        table = table.replace_schema_metadata({"pandas": json.dumps(pandas)})
+    pq.write_table(table, "a.parquet")
+    assert_holds(fst.write(path, "a.parquet"), {"v": [0.5, 1.5], column: ["ant", "bee"]})
+
+
+@pytest.mark.parametrize("kind", [pa.list_(pa.int8()), pa.list_(pa.int8(), 2), "frame"], ids=str)
+def test_the_advice_for_null_lists_works(kind, path):
+    lists = [[1, 2], None, [3, 4]]
+    if kind == "frame":
+        table = pd.DataFrame({"v": lists})
+    else:
+        table = pa.table({"v": pa.array(lists, kind)})
+        with pytest.raises(fst.SourceError, match=r"row 1.*optional=\['v'\].*ragged=\['v'\]"):
+            fst.write(path, table)
+    store = fst.write(path, fst.table(table, optional="v"), ragged="v")
+    assert [row.tolist() for row in store["v"][:]] == [[1, 2], [], [3, 4]]
+
+
+@pytest.mark.damages_store
+@pytest.mark.parametrize("kind", [pa.binary(), pa.large_binary(), pa.binary(2)], ids=str)
+def test_the_advice_for_null_bytes_works(kind, path):
+    pq.write_table(pa.table({"v": pa.array([b"ab", None], kind)}), "a.parquet")
+    with pytest.raises(fst.SourceError, match=r"row 1.*optional=\['v'\]"):
+        fst.write(path, "a.parquet")
+    assert fst.write(path, fst.table("a.parquet", optional="v"))["v"][:].tolist() == ["ab", ""]
+    source = fst.table("a.parquet", optional="v", keep_types=True)
+    assert fst.write("b.zarr", source)["v"][:].tolist() == [b"ab", b""]
+
+
+def test_no_option_is_advised_for_a_null_that_none_allows(path):
+    with pytest.raises(fst.SourceError, match=r"row 1.*leave the column out\.$"):
+        fst.write(path, pa.table({"v": [[[1]], [None]]}))
+
+
+def test_parquet_files_take_the_options_of_other_files(path):
+    x = np.arange(12.0).reshape(6, 2)
+    for name, rows in (("ant", x[:2]), ("bee", x[2:])):
+        gaps = pa.nulls(len(rows), pa.int8())
+        pq.write_table(pa.table({"v": rows.tolist(), "gaps": gaps}), f"{name}.parquet")
+        np.save(f"{name}.npy", rows[:, 0])
+    labelled = fst.write(path, fst.files("*.parquet", key="v", label="stem"))
+    assert_holds(labelled, {"x": x, "y": ["ant"] * 2 + ["bee"] * 4})
+    paired = {"x": fst.files("*.parquet", key="v"), "y": "*.npy"}
+    assert_holds(fst.write("paired.zarr", paired), {"x": x, "y": x[:, 0]})
+    stacked = fst.write("stacked.zarr", fst.files("*.parquet", key="v", stack=True), ragged="x")
+    assert_holds(stacked, {"x": [x[:2], x[2:]]})
+    np.save("ant.npy", x[:3, 0])
+    np.save("bee.npy", x[3:, 0])
+    with pytest.raises(fst.SourceError, match="equally many rows in each pair"):
+        fst.write("uneven.zarr", paired)
+
+
+def test_features_are_gathered_by_name_from_each_file(path):
+    pq.write_table(pa.table({"f0": [0], "f1": [1]}), "a.parquet")
+    pq.write_table(pa.table({"f1": [3], "f0": [2]}), "b.parquet")
+    assert_holds(
+        fst.write(path, fst.table("*.parquet", gather={"x": "f*"})), {"x": [[0, 1], [2, 3]]}
+    )
+    column = {"z": fst.table("*.parquet", gather={"x": "f*"})}
+    assert_holds(fst.write("b.zarr", column), {"z": [[0, 1], [2, 3]]})
 
 
 def test_times_and_decimals_become_text_that_loses_nothing():

@@ -27,10 +27,10 @@ def by_pandas(name, **options):
 
 
 @pytest.mark.parametrize("name", TABLES)
-def test_a_first_row_of_text_is_not_lost_without_a_word(name, path):
+def test_a_first_row_of_text_is_not_taken_for_a_header(name, path):
     Path(name).write_text(TABLES[name])
-    with pytest.warns(UserWarning, match="header=False"):
-        assert_holds(fst.write(path, name), by_pandas(name, header=0))
+    with pytest.raises(fst.SourceError, match=r"header=True.*header=False"):
+        fst.write(path, name)
     assert_holds(quietly(fst.table(name, header=True)), by_pandas(name, header=0))
     assert_holds(quietly(fst.table(name, header=False)), by_pandas(name))
 
@@ -47,7 +47,7 @@ def test_a_first_row_of_text_is_not_lost_without_a_word(name, path):
         "Sepal.Length,Species\n5.1,setosa\n",
     ],
 )
-def test_a_plain_header_gets_no_warning(text):
+def test_a_plain_header_needs_no_option(text):
     Path("t.csv").write_text(text)
     assert_holds(quietly("t.csv"), by_pandas("t.csv", header=0))
 
@@ -132,7 +132,7 @@ def test_gaps_and_rows_that_equal_the_columns_numbers():
         ("a\tA dog, running\nb\tA cat, asleep\n", {}, {"sep": "\t"}),
         ("1,5;a\n2,5;b\n", {}, {"sep": ";", "decimal": ","}),
         ("a;1,5\nb;2,5\n", {"columns": [0, 1]}, {"sep": ";", "decimal": ","}),
-        ("1,5\n2,25\n", {"decimal": ","}, {"sep": ";", "decimal": ","}),
+        ("1,5\n2,25\n", {"decimal": ",", "columns": [0]}, {"sep": ";", "decimal": ","}),
         (" 1  0.5\n12 10.5\n", {"columns": [0, 1]}, {"sep": r"\s+"}),
         ("1\n2\n3\nX\n", {"text": [0]}, {}),
         ("a,u,\n" * 300 + "c,w,z\n", {"optional": [2]}, {"keep_default_na": False}),
@@ -181,6 +181,36 @@ def test_headers_that_are_no_rows():
     assert_holds(quietly(fst.table("t.csv", columns=["400"])), {"400": [1, 3]})
     Path("t.tsv").write_text("#id\tPC1\tPC2\t\na\t1.5\t2.5\t\nb\t3.5\t4.5\t\n")
     assert_holds(quietly("t.tsv"), by_pandas("t.tsv", header=0, usecols=range(3)))
+
+
+def test_rows_that_r_saved_with_their_names(path):
+    Path("t.csv").write_text('"a","b"\n"ant","u","v"\n"bee","w","z"\n')
+    with pytest.raises(fst.SourceError, match="give the first column a name"):
+        fst.write(path, "t.csv")
+    assert quietly(fst.table("t.csv", header=True)).columns == ("ant", "u", "v")
+    Path("t.csv").write_text('"a","b"\n"1",0.5,0.25\n"2",1.5,0.75\n')
+    with pytest.raises(fst.SourceError, match=r"write\.table"):
+        fst.write(path, "t.csv")
+    Path("t.tsv").write_text(numbers := "a\tb\nr1\t1\t2\nr2\t3\t4\n")
+    with pytest.raises(fst.SourceError, match=r"write\.table"):
+        fst.write(path, "t.tsv")
+    Path("t.tsv").write_text("\t" + numbers)
+    assert_holds(fst.write(path, "t.tsv"), {"index": ["r1", "r2"], "a": [1, 3], "b": [2, 4]})
+
+
+@pytest.mark.parametrize("first", ["0.5,#DIV/0!,2", "#DIV/0!,0.5,2"])
+def test_a_spreadsheets_error_in_the_first_row_of_a_matrix(first):
+    Path("t.csv").write_text(f"{first}\n1.5,2.5,3\n4.5,1.5,0\n")
+    with pytest.raises(fst.SourceError, match=r"line 1.*'#DIV/0!'|'#DIV/0!'.*line 1"):
+        quietly("t.csv")
+
+
+def test_words_and_numbers_between_commas_may_be_a_table():
+    Path("t.csv").write_text("ant,0.5,2\nbee,1.5,3\n")
+    with pytest.raises(fst.SourceError, match="header=False"):
+        quietly("t.csv")
+    expected = {"x": [[0.5, 2], [1.5, 3]], "word": ["ant", "bee"]}
+    assert_holds(quietly(fst.table("t.csv", header=False)), expected)
 
 
 def test_a_row_that_is_wider_than_the_first():

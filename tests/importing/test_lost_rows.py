@@ -24,7 +24,9 @@ def test_rows_that_equal_a_header_of_numbers(kind, rng):
     with pytest.raises(fst.SourceError, match=r"header=True.*header=False"):
         quietly("t.csv")
     assert_holds(quietly(fst.table("t.csv", header=True)), dict(pd.read_csv("t.csv").items()))
-    assert_holds(quietly(fst.table("t.csv", gather={"x": "*"})), {"x": x})
+    with pytest.raises(fst.SourceError, match=r"repeats its header.*header=True.*header=False"):
+        quietly(fst.table("t.csv", gather={"x": "*"}))
+    assert_holds(quietly(fst.table("t.csv", header=True, gather={"x": "*"})), {"x": x})
     with_header = np.vstack([range(x.shape[1]), x])
     assert_holds(quietly(fst.table("t.csv", header=False)), {"x": with_header})
 
@@ -33,24 +35,27 @@ def test_rows_that_equal_a_header_of_numbers(kind, rng):
     "frame",
     [
         pd.DataFrame([[0.5, 1.5], [2.5, 3.5]]),
-        pd.DataFrame([[7, 8], [9, 9]]),
         pd.DataFrame({"word": ["count", "cat"], "count": [5, 7]}),
         pd.DataFrame({"word": ["a", "b"], "label": ["c", "d"]}),
     ],
 )
 def test_joined_tables_lose_only_their_headers(frame, path):
     Path("t.csv").write_text(frame.to_csv(index=False) * 2)
-    with pytest.warns(UserWarning, match="repeats its header on line 4"):
-        store = fst.write(path, "t.csv")
+    store = fst.write(path, "t.csv")
     assert_holds(store, dict(pd.concat([frame] * 2).rename(columns=str).items()))
+
+
+def test_a_repeated_header_of_whole_numbers_may_be_a_row():
+    Path("t.csv").write_text(pd.DataFrame([[7, 8], [9, 9]]).to_csv(index=False) * 2)
+    with pytest.raises(fst.SourceError, match="repeats its header on line 4"):
+        quietly("t.csv")
 
 
 def test_joined_tables_whose_index_and_gaps_spell_their_header(rng, path):
     x = rng.random((50, 4))
     x[3, 2] = NAN
     Path("t.csv").write_text(pd.DataFrame(x).to_csv() * 2)
-    with pytest.warns(UserWarning, match="repeats its header on line 52"):
-        store = fst.write(path, fst.table("t.csv", gather={"x": "*"}, optional="x"))
+    store = fst.write(path, fst.table("t.csv", gather={"x": "*"}, optional="x"))
     assert_holds(store, {"x": [*x, *x], "index": [*range(50)] * 2})
 
 
@@ -66,13 +71,12 @@ def test_gaps_at_the_ends_of_a_line_stay_in_their_places(separator):
             quietly("t.csv")
 
 
-@pytest.mark.parametrize(("side", "pad"), [("start", (2, 0)), ("end", (0, 1))])
-def test_empty_columns_beside_a_matrix(side, pad, path):
+@pytest.mark.parametrize("pad", [(2, 0), (0, 1)])
+def test_empty_columns_beside_a_matrix(pad, path):
     x = np.array([[3.25, 1.5, 2.5], [0.5, 7.5, 4.5]])
     wide = np.pad(x, ((0, 0), pad), constant_values=NAN)
     pd.DataFrame(wide).to_csv("t.csv", index=False, header=False)
-    with pytest.warns(UserWarning, match=rf"at the {side} of its lines.*optional=\['x'\]"):
-        assert_holds(fst.write(path, "t.csv"), {"x": x})
+    assert_holds(fst.write(path, "t.csv"), {"x": x})
     assert_holds(quietly(fst.table("t.csv", header=False, optional="x")), {"x": wide})
 
 
@@ -95,8 +99,8 @@ def test_a_row_that_is_all_gaps(header, path):
     pd.DataFrame(x, columns=list("abc")).to_csv("t.csv", index=False, header=header)
     options = {"gather": {"x": "*"}} if header else {}
     assert_holds(quietly(fst.table("t.csv", optional="x", **options)), {"x": x})
-    with pytest.warns(UserWarning, match=rf"empty cells on line {2 + header}.*optional=\['x'\]"):
-        assert_holds(fst.write(path, fst.table("t.csv", **options)), {"x": x[::2]})
+    with pytest.raises(fst.SourceError, match=rf"on line {2 + header}.*optional=\['x'\]"):
+        fst.write(path, fst.table("t.csv", **options))
     # As a spreadsheet ends a file.
     Path("t.csv").write_text("a,b,c\n" * header + "3.25,1.5,2.5\n0.5,7.5,4.5\n,,\n\n")
     assert_holds(quietly(fst.table("t.csv", **options)), {"x": x[::2]})
@@ -108,21 +112,21 @@ def test_gaps_in_one_column(header, path):
     source = fst.table("t.csv", optional=name)
     pd.DataFrame({name: values}).to_csv("t.csv", index=False, header=header)
     assert_holds(quietly(source), {name: [1.5, NAN, NAN, 2.5]})
-    # Polars saves a null as a blank line, which pandas leaves out too.
+    # Polars saves a null as a blank line.
     pl.DataFrame({name: values}).write_csv("t.csv", include_header=header)
-    for given in (source, "t.csv"):
-        with pytest.warns(UserWarning, match=f'line {2 + header}.*write "" on each'):
-            assert_holds(fst.write(path, given, mode="w"), {name: [1.5, 2.5]})
+    assert_holds(quietly(source), {name: [1.5, NAN, NAN, 2.5]})
+    with pytest.raises(fst.SourceError, match=f"line {2 + header}.*optional="):
+        fst.write(path, "t.csv")
 
 
 def test_optional_columns_do_not_make_rows_of_clutter(path):
     Path("t.csv").write_text("id,a\nk,2\n,\nj,\n,\n")
     assert_holds(quietly(fst.table("t.csv", optional="a")), {"id": ["k", "j"], "a": [2, NAN]})
-    with pytest.warns(UserWarning, match=r"line 3.*optional=\['id', 'a'\]"):
-        store = fst.write("a.zarr", fst.table("t.csv", columns=["a"], optional="a"))
-    assert_holds(store, {"a": [2, NAN]})
-    with pytest.warns(UserWarning, match="line 5.*write nan in them"):
-        store = fst.write(path, fst.table("t.csv", optional=["id", "a"]))
+    every = fst.table("t.csv", optional=["id", "a"])
+    with pytest.raises(fst.SourceError, match=r"line 5.*Remove those lines"):
+        fst.write(path, every)
+    Path("t.csv").write_text("id,a\nk,2\n,\nj,\n")
+    store = fst.write(path, every)
     assert_holds(store, {"id": ["k", "", "j"], "a": [2, NAN, NAN]})
 
 
@@ -136,20 +140,23 @@ def test_the_default_header_of_two_columns_is_no_count_of_words(rows, index):
 
 
 def test_a_decimal_comma_in_one_column_puts_the_points_of_another_in_doubt():
-    Path("t.tsv").write_text("score\tcount\n1.234,25\t1.200\n0,5\t7\n")
+    Path("t.tsv").write_text("score;count\n1234,25;1.200\n0,5;7\n")
     with pytest.raises(fst.SourceError, match=r"'1\.200' in column 'count'.*decimal="):
         quietly("t.tsv")
     expected = {"score": [1234.25, 0.5], "count": [1200, 7]}
     assert_holds(quietly(fst.table("t.tsv", decimal=",")), expected)
+    Path("t.tsv").write_text("score\tcount\n1.234,25\t1.200\n0,5\t7\n")
+    assert_holds(quietly("t.tsv"), expected)
 
 
 def test_one_column_whose_cells_hold_a_separator(path):
     frame = pd.DataFrame({"genres": ["a|b", "d|e", "g|h"]})
     frame.to_csv("t.csv", index=False)
-    with pytest.warns(UserWarning, match="title, 'genres'.*separator=','"):
+    with pytest.raises(fst.SourceError, match=r"'genres'.*separator=','.*header=True"):
         fst.write(path, "t.csv")
     assert_holds(quietly(fst.table("t.csv", separator=",")), dict(frame.items()))
-    assert quietly(fst.table("t.csv", separator="|")).columns == ("a", "b")
+    for option in ({"separator": "|"}, {"header": True}):
+        assert quietly(fst.table("t.csv", **option)).columns == ("a", "b")
 
 
 @pytest.mark.parametrize("separator", ",\t")

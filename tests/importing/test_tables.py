@@ -1,3 +1,5 @@
+import csv
+import json
 import os
 import threading
 from pathlib import Path
@@ -97,7 +99,13 @@ def test_other_kinds_of_table(kind, rows, path):
     [
         ("1 -2 +3", [1, -2, 3]),
         ("1 2 007", ["1", "2", "007"]),
-        ("1 2 NA", ["1", "2", "NA"]),
+        ("1 NA 0", [1, np.nan, 0]),
+        ("1 #N/A <NA> None", [1, np.nan, np.nan, np.nan]),
+        ("True NA False", [1, np.nan, 0]),
+        ("EU NA 1", ["EU", "NA", "1"]),
+        ("007 NA 8", ["007", "NA", "8"]),
+        ("9007199254740993 NA", ["9007199254740993", "NA"]),
+        ("-9223372036854775808 9223372036854775807", [-(2**63), 2**63 - 1]),
         ("nan inf null", ["nan", "inf", "null"]),
         ("1 2 2.5", [1, 2, 2.5]),
         ("0.5 NA inf", [0.5, np.nan, np.inf]),
@@ -129,6 +137,79 @@ def test_ambiguous_numbers_are_not_guessed():
     assert read('v,w\n"1,234.5",a\n')["v"] == [1234.5]
     with pytest.raises(fst.SourceError, match=r"'#DIV/0!' in column 'v' on line 3.*text="):
         read("v\n0.5\n#DIV/0!\n1.5\n")
+
+
+def test_spaces_inside_quotes_are_data():
+    tokens = [" the", "the", "the ", " ", "\t", "a\n"]
+    for separator in ",\t;":
+        frame = pd.DataFrame({"token": tokens, "n": range(6)})
+        text = frame.to_csv(index=False, sep=separator, quoting=csv.QUOTE_NONNUMERIC)
+        assert read(text) == frame.to_dict("list")
+    assert read('a,b\n " x " , y \n') == {"a": [" x "], "b": ["y"]}
+
+
+@pytest.mark.parametrize("last", ["Total,3", "grand total:,3", ",Sum", "Mean,1.5", "TOTAL,3\n,\n"])
+def test_a_last_row_of_totals(last):
+    text = f"a,b\nu,1\nv,2\n{last}\n"
+    with pytest.raises(fst.SourceError, match=r"totals: line 4.*footer=True.*footer=False"):
+        read(text)
+    assert read(text, footer=True) == {"a": ["u", "v"], "b": [1, 2]}
+    assert len(read(text, footer=False, optional="a")["b"]) == 3
+
+
+def test_a_label_that_other_rows_have_is_no_total():
+    assert read("a,b\nsum,1\nmax,2\nsum,3\n")["b"] == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        np.ndarray.tolist,
+        np.asarray,
+        list,
+        repr,
+        torch.tensor,
+        lambda row: tuple(row.tolist()),
+        lambda row: json.dumps(row.tolist(), separators=",:"),
+    ],
+)
+@pytest.mark.parametrize("shape", [(2,), (40,), (2, 3)], ids=str)
+def test_vectors_in_cells(spell, shape, rng):
+    x = rng.integers(-99, 99, (3, *shape)).astype(np.float32) / 4
+    cells = [str(spell(row)) for row in x]
+    text = pd.DataFrame({"x": cells, "y": list("abc")}).to_csv(index=False)
+    assert read(text) == {"x": x.tolist(), "y": list("abc")}
+    assert read(text, text="x")["x"] == cells
+
+
+def test_lists_in_cells_that_are_ragged_cut_short_or_no_vectors(path):
+    pd.DataFrame({"x": [[1, 2], [], None, [3]], "y": 0}).to_csv("t.csv", index=False)
+    source = fst.table("t.csv", optional="x")
+    with pytest.raises(fst.SourceError, match=r"ragged=\['x'\]"):
+        fst.write(path, source)
+    store = fst.write(path, source, ragged="x")
+    assert (store["x"].dtype, store["x"].lengths.tolist()) == (np.int64, [2, 0, 0, 1])
+    for row in (np.arange(2000), np.ones((2000, 2)), torch.ones(2000)):
+        with pytest.raises(fst.SourceError, match=r"line 2.*cut short.*text=\['x'\]"):
+            read(pd.DataFrame({"x": [str(row)] * 2}).to_csv(index=False))
+    with pytest.raises(fst.SourceError, match=r"'failed' in column 'x' on line 3"):
+        read("x,y\n[1 2],0\nfailed,0\n[3 4],0\n")
+    for cells in (["['a']", "['b']"], ["(0, 1]", "(1, 2]"], ["[007]", "[008]"], ["[]", "[...]"]):
+        assert read(pd.DataFrame({"x": cells, "y": 0}).to_csv(index=False))["x"] == cells
+
+
+def test_a_label_with_a_no_break_space():
+    text = "y;n\nsea lion;1\xa0200,5\nsea\xa0lion;3,5\n"
+    expected = {"y": ["sea lion", "sea\xa0lion"], "n": [1200.5, 3.5]}
+    with pytest.warns(UserWarning, match=r"no-break space.*text=\['y'\]"):
+        assert read(text) == expected
+    assert read(text, text="y") == expected
+
+
+def test_several_files_of_text_are_read_end_to_end(path):
+    Path("a.csv").write_text("id,v\nant,0.5\n")
+    Path("b.csv").write_text("v,id\n2,bee\n")
+    assert_holds(fst.write(path, "*.csv"), {"id": ["ant", "bee"], "v": [0.5, 2]})
 
 
 def test_a_table_with_no_header_or_no_rows():
@@ -220,7 +301,7 @@ def test_gaps_among_long_integers_and_dates(kind, path):
 
 
 def test_a_gap_in_a_table_of_one_column_is_a_row():
-    text = pd.DataFrame({"v": [0.5, None, 1.5]}).to_csv(index=False) + "\n \n"
+    text = pd.DataFrame({"v": [0.5, None, 1.5]}).to_csv(index=False)
     with pytest.raises(fst.SourceError, match="no value in column 'v' on line 3"):
         read(text)
     assert_same(np.array(read(text, optional="v")["v"]), pd.read_csv("t.csv")["v"])

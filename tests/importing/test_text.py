@@ -1,7 +1,9 @@
 """Quotes, files of vectors, and tables with a column for each feature."""
 
 import csv
+import os
 import pickle
+import random
 import warnings
 from pathlib import Path
 
@@ -14,6 +16,9 @@ from oracles import assert_holds, assert_same
 
 import featurestore as fst
 from featurestore._cli import main
+from featurestore._sources.resolve import resolve
+from featurestore._sources.tables import dialect
+from featurestore._write.options import WriteOptions
 
 
 def read(name, content, **options):
@@ -82,10 +87,10 @@ def test_word_vectors_in_other_forms():
     ("text", "message"),
     [
         ("3 2\nant 0.5 1\nbee 2 3\n", "counts 3 words, and it has 2"),
-        ("ant 0.5 1\nbee 2 3\ncat 4", "1 values on line 3"),
-        ("ant 0.5 1\nbee 2 3\ncat 4 5 6", "3 values on line 3"),
-        ("0.5 1\n2 3\n4 5e", "'5e' on line 3"),
-        ("9007199254740993 0.5\n2 3\n", "line 1 that would be rounded"),
+        ("ant 0.5 1\nbee 2 3\ncat 4", "no value in column '2' on line 3"),
+        ("ant 0.5 1\nbee 2 3\ncat 4 5 6", "4 cells on line 3"),
+        ("0.5 1\n2 3\n4 5e", "'5e' in column '1' on line 3"),
+        ("9007199254740993 0.5\n2 3\n", "line 1, which would be rounded"),
     ],
 )
 def test_a_bad_vector_is_named(text, message):
@@ -137,8 +142,6 @@ def test_a_matrix_as_people_save_it(text):
 
 def test_what_may_surround_a_table():
     assert read("t.csv", "```csv\na,b\nu,1\n```\n") == {"a": ["u"], "b": [1]}
-    with pytest.warns(UserWarning, match="row of totals, on line 4"):
-        assert read("t.csv", "a,b\nu,1\nv,2\nTotal,3\n")["b"] == [1, 2, 3]
     with pytest.raises(fst.SourceError, match="NUL character on line 2"):
         read("t.csv", "a,b\nsome long\0 text,1\n")
 
@@ -165,6 +168,75 @@ def test_tables_whose_cells_look_like_vectors(text):
     assert read("t.csv", text) == pd.read_csv("t.csv").to_dict("list")
 
 
+def test_a_line_or_a_quote_with_no_end(monkeypatch):
+    monkeypatch.setattr(dialect, "MAX_LINE_CHARACTERS", 100)
+    with pytest.raises(fst.SourceError, match="limit of 100 characters"):
+        read("t.csv", "a,b\n" + "1" * 200)
+    with pytest.raises(fst.SourceError, match="never closed"):
+        read("t.csv", 'a,b\n1,"' + "line\n" * 50 + '"\n')
+
+
+def parsed(source):
+    (batch,) = resolve(source).batches(0, WriteOptions.check({}))
+    return {name: np.asarray(rows).tolist() for name, rows in batch.items()}
+
+
+@pytest.mark.parametrize("separator", ",;\t|")
+def test_any_text_that_the_csv_module_quotes_is_read_back(separator):
+    chance = random.Random(separator)
+    for _ in range(60):
+        cells = [
+            "".join(chance.choices('ab ,;\t|"\n\r#é', k=chance.randint(1, 6))) for _ in range(8)
+        ]
+        with open("t.csv", "w", encoding="utf-8", newline="") as file:
+            rows = [("left", "right"), *zip(cells[:4], cells[4:], strict=True)]
+            csv.writer(file, delimiter=separator, quoting=csv.QUOTE_ALL).writerows(rows)
+        source = fst.table("t.csv", quoting=True, text=["left", "right"])
+        assert parsed(source) == {"left": cells[:4], "right": cells[4:]}
+
+
+FUZZED = {
+    "a.csv": "id,f0,f1,s,v\n" + '007,0.5,1,"a,\nb",[1 2]\n8,-2e3,4,c,"[3, 4]"\n' * 2,
+    "a.vec": "3 2\nant 0.5 -1.25\n# 1e3 nan\nb c 2 3\n",
+    "a.txt": "# note\n0.5 1 -2\n3 4.5 1e-3\n6 7 8\n9 10 11\n",
+    "m.csv": "Title\n0,5;1;-2\n3;4,5;NA\n6;7;8\n",
+}
+SPLICED = [
+    *'"\0\n\r\t ,;|#[]().-e09a\xa0',
+    "9" * 19,
+    "9" * 5000,
+    "1e999",
+    "...",
+    "",
+    "NA",
+    "[" * 2000,
+]
+
+
+@pytest.mark.parametrize("name", FUZZED)
+def test_damaged_text_is_read_whole_or_refused_by_name(name):
+    text, chance, outcomes = FUZZED[name], random.Random(name), []
+    Path(name).write_text(text, "utf-8")
+    rows = len(next(iter(parsed(name).values())))
+    for _ in range(int(os.environ.get("FEATURESTORE_FUZZ", "150"))):
+        at = chance.randrange(len(text))
+        changed = text[:at] + chance.choice(SPLICED) + text[at + chance.randrange(2) :]
+        Path(name).write_bytes(changed.encode())
+        gather = {"x": "f*"} if name == "a.csv" and chance.random() < 0.5 else None
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                columns = parsed(fst.table(name, gather=gather))
+        except fst.SourceError as error:
+            # An exception that the parser did not mean to raise is named in the message.
+            assert name in str(error) and "Error: " not in str(error), changed
+            outcomes.append(False)
+        else:
+            (length,) = set(map(len, columns.values()))
+            assert abs(length - rows) <= 1, changed
+            outcomes.append(True)
+    assert 0.2 < np.mean(outcomes) < 0.9
+
+
 def saved(frame, kind):
     if kind in ("csv", "parquet"):
         getattr(frame, f"to_{kind}")(f"t.{kind}", index=False)
@@ -176,7 +248,6 @@ KINDS = ["csv", "parquet", "frame", "arrow"]
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.filterwarnings("ignore:.* gets its features in the order")
 def test_gather(kind, path, rng):
     x = rng.normal(size=(30, 3))
     frame = pd.DataFrame({"f10": x[:, 0], "y": np.arange(30), "f2": x[:, 1], "f3": x[:, 2]})
@@ -188,12 +259,12 @@ def test_gather(kind, path, rng):
         return fst.write(path, fst.table(table, **options), mode="w", memory="16KB")
 
     assert_holds(write(gather={"x": "f[0-9]*"}), {"x": x, "y": frame["y"], "file": ["a"] * 30})
-    assert_holds(write(gather={"x": ["f3", "f10"]}, columns=[]), {"x": x[:, [0, 2]]})
+    assert_holds(write(gather={"x": ["f3", "f10"]}, columns=[]), {"x": x[:, [2, 0]]})
     store = write(gather={"x": "F*", "n": ["y", "f4"]}, columns={"id": "file"})
     assert_holds(store, {"x": x, "n": frame[["y", "f4"]], "id": ["a"] * 30})
     assert store["n"].dtype == np.int64
     for gather, message in (
-        ({"x": "f*"}, "other than a number in column 'file'"),
+        ({"x": "f*"}, "(a number|'a') in column 'file'"),
         ({"x": "g*"}, "no column that matches 'g"),
         ({"y": "f?"}, "column 'y' of its own"),
     ):
@@ -246,10 +317,9 @@ def test_features_are_aligned_by_name_across_appends(path):
         store = fst.write(path, fst.table("t.csv", gather={"x": "*"}), mode="a")
     assert store["x"][:].tolist() == [[1, 2]] + [[3, 4]] * 5
     assert store.attrs == {}
-    with pytest.raises(fst.SchemaError, match=r"features 'a'.*another order"):
-        fst.write(path, {"x": second.rename(columns={"a": "c"})}, mode="a")
-    with pytest.warns(UserWarning, match="matched by position"):
-        assert len(fst.write(path, {"x": first.add_prefix("new_")}, mode="a")) == 7
+    for other in (second.rename(columns={"a": "c"}), first.add_prefix("new_")):
+        with pytest.raises(fst.SchemaError, match="has the feature 'a'"):
+            fst.write(path, {"x": other}, mode="a")
     numbered = pd.DataFrame([[1, 2]])
     store = fst.write("b.zarr", iter([{"x": numbered}, {"x": numbered[[1, 0]]}]))
     assert store["x"][:].tolist() == [[1, 2], [1, 2]]
@@ -271,6 +341,7 @@ def test_the_command_has_the_options_too():
         ("t.tsv --gather x=f0 --gather x=f1 --no-quoting", gathered),
         ("a.npz --entries rows --keep-types", {"x": [[1, 1], [0, 0]], "id": ["ant", "bee"]}),
         ("m.csv --no-header", {"x": [[1, 2], [3, 4]]}),
+        ("m.csv --no-header --footer", {"x": [[1, 2]]}),
         ("lr=0.1/*.csv", parts),
         ("lr=0.1/10.csv lr=0.1/2.csv", parts),
         ("x=lr=0.1/*.csv", parts),

@@ -1,228 +1,252 @@
-"""The type of a column of text cells. Numbers are only those that lose nothing by being numbers."""
+"""The type of a column of text cells. It is numeric only if that loses nothing."""
 
 import collections
+import contextlib
 import math
 import re
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from featurestore._base.rows import Array
-from featurestore._sources.formats.text import MISSING, in_ascii
-from featurestore._sources.problems import FileProblemError
+from featurestore._write.values import as_ragged
 
-_WORDS = {
+_MISSING = ("na", "n/a", "#n/a", "<na>", "nan", "-nan", "null", "none")
+_KINDS = {
     "": "empty",
-    **dict.fromkeys(MISSING, "missing"),
+    **dict.fromkeys(_MISSING, "missing"),
     **{f"{sign}{word}": "infinite" for sign in ("", "+", "-") for word in ("inf", "infinity")},
     **dict.fromkeys(("true", "false"), "bool"),
 }
-_WHOLE = re.compile(r"[-+]?(0|[1-9][0-9]{0,18})")
-_EVIDENT = re.compile(r"'|,.*\.|\..*,")
-_SPACES = " '"
+_RESPELLED = dict.fromkeys(("", *_MISSING), "nan") | {"true": "1", "false": "0"}
+GAPS = frozenset({"empty", "missing", "infinite"})
+# A "long" integer is one that a float may not hold, and a "doubtful" number has other marks than
+# the file's. "padded" is 007, "huge" is beyond int64, and any other cell is a "word".
+NUMBERS = frozenset({"whole", "long", "fraction", "doubtful"})
+_PROBLEMS = {
+    "doubtful": "which can be read in two ways, or does not fit the file's decimal mark. Give "
+    "fst.table decimal=',' or decimal='.'",
+    "cut": "a list that was cut short with ... as it was printed. Save the table as Parquet, or "
+    "call tolist() on each array first",
+    "long": "which would be rounded among floats. Correct it",
+}
+# Full-width forms, the minus sign, and the marks that typesetting puts between thousands.
+_TYPOGRAPHY = {code + 0xFEE0: code for code in range(0x21, 0x7F)} | str.maketrans(
+    "\u2212\u2019\u00a0\u202f", "-'''"
+)
 # Excel's way to keep the zeros of 007.
 _EXCEL_TEXT = re.compile(r'="(.*)"')
+# What NumPy and torch print around values, as in np.float32(1) or array([1], dtype=int8).
+_WRAPPERS = re.compile(r"\b(?:array|tensor|np\.\w+)\(|,\s*\w+=(?:\([^)]*\)|[^,)]*)|\)")
 
 
-def _decimals(point: str, group: str | None) -> re.Pattern[str]:
-    # No leading zeros: 007 is a name. So is 12e3456, which no float holds.
-    whole = "0|[1-9][0-9]{0,18}" + (
-        f"|[1-9][0-9]{{0,2}}([{group}{_SPACES}][0-9]{{3}}){{1,5}}" if group else ""
-    )
-    return re.compile(
-        f"[-+]?(({whole})([{point}][0-9]*)?|[{point}][0-9]+)([eE][-+]?0?[12]?[0-9]{{1,2}}|[eE]-3[0-9]{{2}}|[eE]\\+30[0-8])?"
-    )
+class Notation:
+    """The one grammar of numbers, given the decimal mark and the marks between thousands."""
 
+    def __init__(self, point: str, groups: str = "'") -> None:
+        fraction = f"[{point}]" if point else "(?!)"
 
-_PLAIN = _decimals(".", None)
-# By decimal mark, with or without marks between the thousands.
-_STYLES = {".": _decimals(".", ","), ",": _decimals(",", ".")}
-_TO_PLAIN = {
-    ".": str.maketrans("", "", f",{_SPACES}"),
-    ",": str.maketrans(",", ".", f".{_SPACES}"),
-}
+        def number(whole: str, exponent: int) -> str:
+            digits = f"(?:{whole})(?:{fraction}[0-9]*+)?+|{fraction}[0-9]++"
+            return f"[-+]?+(?:{digits})(?:[eE][-+]?+[0-9]{{1,{exponent}}}+)?+"
 
-# Cells on lines of their own, which are all short integers, or all numbers with this decimal mark.
-_ALL_SHORT = re.compile(r"(?:[-+]?+(?:0|[1-9][0-9]{0,14}+)\n)*+")
-_ALL_PLAIN = {
-    mark: re.compile(
-        rf"(?:[-+]?+(?:(?:0|[1-9][0-9]{{0,14}}+)(?:[{mark}][0-9]*+)?+|[{mark}][0-9]++)"
-        r"(?:[eE][-+]?+[0-9]{1,2}+)?+\n)*+"
-    )
-    for mark in _STYLES
-}
+        grouped = f"[1-9][0-9]{{0,2}}+(?:[{groups}][0-9]{{3}})++|[0-9]++"
+        self.matches = re.compile(number(grouped, 3)).fullmatch
+        # Runs of cells that need no closer look, each ended by a NUL, which no cell has.
+        short = "0|[1-9][0-9]{0,14}+"
+        self._runs = {
+            "whole": re.compile(f"(?:[-+]?+(?:{short})\0)*+"),
+            "fraction": re.compile(f"(?:{number(short, 2)}\0)*+"),
+        }
+        self._point, self._to_python = point, str.maketrans(point, "." * len(point), groups)
 
-Convert = Callable[[Sequence[str]], Array]
-
-
-class Marks(NamedTuple):
-    """What a whole file, and its user, say of the decimal mark."""
-
-    separator: str
-    decimal: str | None
-    # Whether the numbers of some column allow only a decimal comma.
-    has_commas: bool
-
-
-def as_text(cells: Sequence[str]) -> Array:
-    found = (
-        m[1] if cell[:1] == "=" and (m := _EXCEL_TEXT.fullmatch(cell)) else cell for cell in cells
-    )
-    return np.fromiter(found, object, len(cells))
-
-
-class Evidence:
-    """What a column's cells, seen one by one, allow its type to be."""
-
-    def __init__(self, name: str, *, text: bool) -> None:
-        self._name, self._text = name, text
-        self._counts: collections.Counter[str] = collections.Counter()
-        # The first cell of each kind, and its line.
-        self._first: dict[str, tuple[str, int]] = {}
-        # The decimal marks that every number allows, and those under which some is not whole.
-        self._marks = set(_STYLES)
-        self._fractional: set[str] = set()
-
-    def see(self, cell: str, line: int) -> None:
-        if not self._text:
-            kind = self._kind(in_ascii(cell))
-            self._counts[kind] += 1
-            self._first.setdefault(kind, (cell, line))
-            # This many words settle it, and the rest need not be looked at.
-            self._text = kind == "word" and self._counts[kind] > max(self._fractions, 100)
-
-    @property
-    def _fractions(self) -> int:
-        return self._counts["plain"] + self._counts["marked"] + self._counts["evident"]
-
-    @property
-    def has_decimal_commas(self) -> bool:
-        return self._marks == {","} and "evident" in self._first and "word" not in self._first
-
-    def _kind(self, cell: str) -> str:
-        if _WHOLE.fullmatch(cell):
-            if len(cell) < 16 or abs(int(cell)) <= 2**53:
-                return "whole"
-            return "long" if -(2**63) <= int(cell) < 2**63 else "word"
-        if (kind := _WORDS.get(cell.lower())) is not None:
+    def kind(self, cell: str, *, padding: bool = False) -> str:
+        """With `padding`, 007 is a number."""
+        cell = _in_ascii(cell).strip(" ")
+        if kind := _KINDS.get(cell.lower()):
             return kind
-        if not (marks := {mark for mark, style in _STYLES.items() if style.fullmatch(cell)}):
+        if not self.matches(cell):
+            return "doubtful" if is_number(cell) else "word"
+        digits = (cell := cell.translate(self._to_python)).lstrip("+-")
+        if math.isinf(float(cell)):
             return "word"
-        if "e" in cell.lower() and math.isinf(float(cell.translate(_TO_PLAIN[min(marks)]))):
+        if digits[0] == "0" and digits[1:2].isdigit() and not padding:
+            return "padded"
+        if not digits.isdigit():
+            return "fraction"
+        size = int(digits.lstrip("0") or "0")
+        return "whole" if size <= 2**53 else "long" if size < 2**63 + (cell[0] == "-") else "huge"
+
+    def common_kind(self, cells: Sequence[str]) -> str | None:
+        """Return the kind of cells that are all plain numbers, quickly."""
+        joined = "\0".join(cells) + "\0"
+        return next((kind for kind, run in self._runs.items() if run.fullmatch(joined)), None)
+
+    def parse(self, cells: Sequence[str], dtype: type) -> Array:
+        """Convert cells that are known to be numbers, bools or gaps."""
+        if dtype is not bool and self._point != ",":
+            with contextlib.suppress(ValueError):
+                return np.array(cells, dtype)
+        plain = _in_ascii("\0".join(cells)).translate(self._to_python).lower().split("\0")
+        respelled = [_RESPELLED.get(cell.strip(), cell) for cell in plain[: len(cells)]]
+        return np.array(respelled, np.int8 if dtype is bool else dtype).astype(dtype)
+
+
+_PLAIN = Notation(".")
+_GROUPED = {".": Notation(".", ",' "), ",": Notation(",", ".' ")}
+
+
+def _in_ascii(text: str) -> str:
+    return text if text.isascii() else text.translate(_TYPOGRAPHY)
+
+
+def is_number(cell: str) -> bool:
+    """Whether a cell is a number with either decimal mark."""
+    cell = _in_ascii(cell)
+    return bool(_GROUPED["."].matches(cell) or _GROUPED[","].matches(cell))
+
+
+def is_number_or_gap(cell: str) -> bool:
+    return is_number(cell) or _KINDS.get(cell.lower()) in GAPS
+
+
+def is_vector(cells: Sequence[str]) -> bool:
+    """Whether a row is numbers, with or without a word before them. Its ends stand for the rest."""
+    values = (cells[1:] or cells) if len(cells) < 16 else [*cells[1:8], *cells[-8:]]
+    return bool(_PLAIN.common_kind(values)) or all(map(is_number_or_gap, values))
+
+
+def find_notation(cells: Sequence[str], separator: str, decimal: str | None) -> Notation:
+    """Return a file's notation, from its first cells. It reads no number that is in doubt."""
+    if decimal:
+        return _GROUPED[decimal]
+    if separator != ";" and "," not in "".join(cells):
+        return _PLAIN
+    point, comma = _GROUPED["."].matches, _GROUPED[","].matches
+    marked = (_in_ascii(cell) for cell in cells if "," in cell or "." in cell)
+    telling = {cell for cell in marked if bool(point(cell)) != bool(comma(cell))}
+    marks = {"." if point(cell) else "," for cell in telling}
+    # "3,7" and "3,120" may be lists of labels, but "1,234.5" can only be a number.
+    if len(marks) == 1 and any("," in cell and "." in cell for cell in telling):
+        return _GROUPED[marks.pop()]
+    # Spreadsheets separate cells with semicolons where the decimal mark is a comma.
+    return Notation(marks.pop() if len(marks) == 1 else "") if separator == ";" else _PLAIN
+
+
+class Tally:
+    """The kinds of a column's cells, and the type that follows.
+
+    `features` must all be numbers. With `floats`, so are whole numbers, if none would be rounded.
+    """
+
+    def __init__(
+        self,
+        notation: Notation,
+        *,
+        text: bool = False,
+        features: bool = False,
+        floats: bool = False,
+    ) -> None:
+        self._notation, self._text, self._features, self._floats = notation, text, features, floats
+        self._counts: collections.Counter[str] = collections.Counter()
+        self._examples: dict[str, str] = {}
+        # The kinds of the numbers inside cells that are lists.
+        self._items: set[str] = set()
+
+    def see(self, cells: Sequence[str]) -> None:
+        if self._text or not cells:
+            return
+        if kind := self._notation.common_kind(cells):
+            self._counts[kind] += len(cells)
+            self._examples.setdefault(kind, cells[0])
+            return
+        for cell, count in collections.Counter(cells).items():
+            kind = self._notation.kind(cell, padding=self._features)
+            if kind == "word" and not self._features:
+                kind = self._list_kind(cell)
+            self._counts[kind] += count
+            self._examples.setdefault(kind, cell)
+        # This many words settle it, and the rest need not be looked at.
+        self._text = not self._features and self._counts["word"] > max(self._measured(), 100)
+
+    def _list_kind(self, cell: str) -> str:
+        if (array := _list_items(cell)) is None:
             return "word"
-        self._marks &= marks
-        self._fractional |= {mark for mark in marks if mark in cell or "e" in cell.lower()}
-        if _PLAIN.fullmatch(cell):
-            return "plain"
-        # "3,7" and "3 120" may be lists of labels. "1,234.5" and "1'234" can only be numbers.
-        return "evident" if _EVIDENT.search(cell) else "marked"
+        items = [item for item in array.ravel().tolist() if item != "..."]
+        kinds = {kind} if (kind := _PLAIN.common_kind(items)) else set(map(_PLAIN.kind, items))
+        if kinds - {"whole", "long", "fraction", "missing", "infinite", "bool"}:
+            return "word"
+        self._items |= kinds
+        return "cut" if "..." in cell else "list"
 
-    def converter(self, file: Marks) -> Convert:
-        kinds = set(self._first)
+    def _measured(self) -> int:
+        """Return the number of cells that would hardly be labels."""
+        return sum(self._counts[kind] for kind in ("fraction", "doubtful", "list", "cut"))
+
+    def _strays(self) -> set[str]:
+        """Return the kinds that do not belong among the column's numbers, bools or lists."""
+        kinds = set(self._counts)
+        if self._items:
+            return kinds - {"list", "cut", "empty"}
+        allows_bools = self._features or kinds.isdisjoint(NUMBERS)
+        return kinds - NUMBERS - GAPS - ({"bool"} if allows_bools else set())
+
+    def _dtype(self) -> type:
+        """Return the type of the cells or, if they are lists, of their items."""
+        kinds = self._items or set(self._counts)
+        is_float = not kinds.isdisjoint(("fraction", *GAPS))
+        is_blank = not self._items and kinds <= {"list", "cut", *GAPS}
+        are_labels = self._strays() and 2 * self._measured() < self._counts.total()
+        is_rounded = is_float and "long" in kinds
+        if not self._features and (self._text or is_blank or are_labels or is_rounded):
+            return str
         if kinds == {"bool"}:
-            return lambda cells: np.array([in_ascii(c).lower() == "true" for c in cells], bool)
-        if "word" in kinds and not self._text and 2 * self._fractions >= self._counts.total():
-            raise self._doubt("word", "among numbers. Correct it")
-        if self._text or kinds & {"word", "bool"}:
-            return as_text
-        # Among whole numbers NA is one more label. Among fractions it is a gap.
-        if not self._fractions and ("missing" in kinds or not kinds & {"whole", "long"}):
-            return as_text
-        mark = self._decimal_mark(file)
-        table, whole = _TO_PLAIN[mark], self._is_whole(mark)
-        if "long" in kinds and not whole:
-            return as_text
-        dtype = np.int64 if whole else np.float64
-        return lambda cells: np.array([_number(cell, table, whole) for cell in cells], dtype)
+            return bool
+        is_float = is_float or not kinds or (self._floats and "long" not in kinds)
+        return np.float64 if is_float else np.int64
 
-    def _is_whole(self, mark: str) -> bool:
-        gaps = self._first.keys() & {"empty", "missing", "infinite"}
-        return mark not in self._fractional and not gaps
+    def problem(self) -> tuple[str, str] | None:
+        """Return a cell that keeps the column from having its type, and the reason."""
+        dtype, strays = self._dtype(), self._strays()
+        for kind, cell in self._examples.items() if dtype is not str else ():
+            if kind in strays:
+                return cell, f"among {'lists of ' * bool(self._items)}numbers. Correct it"
+            if kind in _PROBLEMS and (kind != "long" or dtype is np.float64):
+                return cell, _PROBLEMS[kind]
+        return None
 
-    def _decimal_mark(self, file: Marks) -> str:
-        kinds, marks, (separator, decimal, has_commas) = self._first.keys(), self._marks, file
-        if decimal in marks:
-            return str(decimal)
-        if decimal is None:
-            # Spreadsheets separate cells with semicolons where the decimal mark is a comma.
-            if len(marks) == 1 and (separator == ";" or "evident" in kinds):
-                return next(iter(marks))
-            plain = "marked" not in kinds and separator != ";" and not (has_commas and "," in marks)
-            if "." in marks and (plain or not kinds & {"plain", "marked"}):
-                return "."
-        kind = next(kind for kind in ("marked", "plain", "evident") if kind in kinds)
-        if decimal is not None or not marks:
-            raise self._doubt(kind, "and no one decimal mark fits the column. Correct it")
-        raise self._doubt(
-            kind, "which can be read in two ways. Give fst.table decimal=',' or decimal='.'"
-        )
-
-    def _doubt(self, kind: str, problem: str) -> FileProblemError:
-        cell, line = self._first[kind]
-        return FileProblemError(
-            f"has {cell!r:.60} in column {self._name!r} on line {line:,}, {problem}; or keep the "
-            f"column as it is written, with text=[{self._name!r}]"
-        )
+    def convert(self, cells: Sequence[str]) -> Any:
+        if (dtype := self._dtype()) is str:
+            return np.fromiter(map(as_text, cells), object, len(cells))
+        if not self._items:
+            return self._notation.parse(cells, dtype)
+        arrays: list[Any] = [_list_items(cell or "[]") for cell in cells]
+        return as_ragged([_PLAIN.parse(a.ravel().tolist(), dtype).reshape(a.shape) for a in arrays])
 
 
-class Features(Evidence):
-    """The same for cells that are gathered into one column, and so must all be numbers."""
-
-    def __init__(self, name: str) -> None:
-        super().__init__(name, text=False)
-        # Whether NumPy can convert every cell as it is, but for the decimal mark.
-        self._plain = True
-
-    def see_plain(self, cells: Sequence[str], line: int) -> bool:
-        """See a whole row at once if it is plainly numbers, and return whether it was."""
-        joined = "\n".join(cells) + "\n"
-        if _ALL_SHORT.fullmatch(joined):
-            self.see(cells[0], line)
-            return True
-        for mark in sorted(self._marks):
-            if _ALL_PLAIN[mark].fullmatch(joined):
-                # Once a cell allows just this mark, the others have nothing to add.
-                for cell in cells:
-                    self.see(cell, line)
-                    if self._marks == self._fractional & self._marks == {mark}:
-                        break
-                return True
-        return False
-
-    def see_number(self, cell: str, line: int) -> bool:
-        """See one cell, and return whether it is a number, a bool or a gap."""
-        self.see(cell, line)
-        self._plain = False
-        return "word" not in self._first
-
-    def converter(self, file: Marks) -> Convert:
-        kinds = set(self._first)
-        if kinds == {"bool"}:
-            return super().converter(file)
-        mark = self._decimal_mark(file)
-        whole = bool(kinds) and self._is_whole(mark)
-        if "long" in kinds and not whole:
-            raise self._doubt("long", "which would be rounded among floats. Leave it out")
-        dtype, table = np.int64 if whole else np.float64, _TO_PLAIN[mark]
-
-        def convert(cells: Sequence[str]) -> Array:
-            if self._plain:
-                return np.array("\n".join(cells).translate(table).split(), dtype)
-            return np.array([_number(cell, table, whole) for cell in cells], dtype)
-
-        return convert
-
-    def _doubt(self, kind: str, problem: str) -> FileProblemError:
-        cell, line = self._first[kind]
-        return FileProblemError(
-            f"has {cell!r:.60} on line {line:,}, among the columns gathered as {self._name!r}, "
-            + problem
-        )
+def as_text(cell: str) -> str:
+    return match[1] if cell[:1] == "=" and (match := _EXCEL_TEXT.fullmatch(cell)) else cell
 
 
-def _number(cell: str, table: dict[int, int | None], whole: bool) -> float:
-    word = (cell := in_ascii(cell)).lower()
-    if (kind := _WORDS.get(word)) in ("empty", "missing"):
-        return np.nan
-    return word == "true" if kind == "bool" else (int if whole else float)(cell.translate(table))
+def _list_items(cell: str) -> Array | None:
+    """Return the items, as text, of a list, tuple, array or tensor that Python has printed."""
+    if cell[:1] == "(" and cell[-1] == ")" and ", " in cell:
+        cell = f"[{cell[1:-1]}]"
+    if not cell.startswith(("[", "array([", "tensor([")):
+        return None
+    try:
+        return np.array(_split_list(_WRAPPERS.sub("", cell) if "(" in cell else cell), str)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _split_list(text: str) -> list[Any]:
+    if (text[:1], text[-1:]) != ("[", "]"):
+        raise ValueError(text)
+    inner = text[1:-1].strip()
+    if not (depth := len(inner) - len(inner.lstrip("["))):
+        return re.split(r"\s*,\s*|\s+", inner) if inner else []
+    # NumPy puts ... in the place of the rows that it leaves out.
+    rows = re.split(rf"(?<=\]{{{depth}}})[\s,]*+(?:\.\.\.[\s,]*+)?(?=\[)", inner)
+    return list(map(_split_list, rows))

@@ -2,100 +2,78 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from featurestore._sources.arrays import Arrays
-from featurestore._sources.base import Batches
 from featurestore._sources.batching import is_written_as_text
-from featurestore._sources.problems import blaming, too_long_for_gaps
-from featurestore._sources.tables.base import Table, TableOptions
+from featurestore._sources.problems import too_long_for_gaps
+from featurestore._sources.tables.base import ColumnBatches, Reader, TableOptions
 from featurestore._write.alignment import index_columns
 from featurestore._write.options import WriteOptions
 from featurestore._write.values import as_array
 
 
-def with_index(frame: Any) -> Any:
-    """Return a DataFrame whose first columns are the levels of its index that hold data."""
-    if index := index_columns(frame):
-        frame = frame.reset_index(drop=True)
-    for place, (name, level) in enumerate(index.items()):
-        # No column holds periods, intervals or dates with a time zone.
-        is_text = getattr(level.dtype, "tz", None) or level.dtype.name.startswith(("per", "inter"))
-        frame.insert(place, name, (level.astype(str) if is_text else level).array)
-    return frame
-
-
-class Frame(Table):
+class FrameReader(Reader):
     def __init__(self, frame: Any, options: TableOptions) -> None:
-        self._frame, index = frame, index_columns(frame)
-        self._index = list(index.values())
-        super().__init__("the DataFrame", [*index, *frame.columns], options, list(map(str, index)))
-        with blaming(self.where):
-            columns = {name: self._gathered(places) for name, places in self.gathered.items()}
-            columns |= {name: self._values(place) for name, place in self.kept.items()}
-        self._arrays = Arrays(self.named(columns) or {"": np.empty(len(frame))})
-
-    def _series(self, place: int) -> Any:
-        levels = len(self._index)
-        return self._index[place] if place < levels else self._frame.iloc[:, place - levels]
+        index = index_columns(frame)
+        super().__init__([*index, *frame.columns], options, list(map(str, index)))
+        self._frame = frame.copy(deep=False)
+        for place, level in enumerate(index.values()):
+            self._frame.insert(place, place, level.array, allow_duplicates=True)
+        columns = {name: self._matrix(places) for name, places in self.gathered.items()}
+        columns |= {name: self._values(place) for name, place in self.kept.items()}
+        self._arrays = Arrays(columns or {"": np.empty(len(frame))})
+        # What is to be text has been made so, and bytes stay bytes.
+        self.options = replace(options, keep_types=True)
 
     def _values(self, place: int) -> Any:
-        series = self._series(place)
+        series = self._frame.iloc[:, place]
         if series.dtype == "category":
             series = series.astype(object)
-        first = next(iter(series.dropna()), "")
-        is_date = series.dtype.kind in "Mm"
-        if is_date and self.options.keep_types and isinstance(series.dtype, np.dtype):
-            is_text = place in self.text
-        else:
-            spelled = is_date or is_written_as_text(first) or isinstance(first, str | os.PathLike)
-            is_text = spelled or place in self.text
-        gaps = series.isna().to_numpy()
-        if is_text:
-            values = np.array([str(value) for value in series], object)
-            values[gaps] = ""
-            gaps = values == ""
+        gaps, first = series.isna().to_numpy(), next(iter(series.dropna()), "")
         if gaps.any() and place not in self.optional:
-            raise self.empty_cell(place, self._at(int(gaps.argmax())))
-        if is_text:
+            raise self.empty_cell(place, f"at row {gaps.argmax():,}")
+        is_time = series.dtype.kind in "Mm"
+        if is_time:
+            is_text = not (self.options.keep_types and isinstance(series.dtype, np.dtype))
+        else:
+            is_text = is_written_as_text(first) or isinstance(first, str | os.PathLike)
+        if is_text or place in self.text:
+            values = np.array(list(map(str, series.tolist())), object)
+            values[gaps] = ""
+            self.refuse_gaps(values[:, None], [place])
             return values
-        # Only numbers have a value to fill a gap with. The writer refuses a gap among others.
-        if not gaps.any() or is_date or not isinstance(first, int | float | np.number | np.bool):
+        if not gaps.any() or is_time:
             return series
+        if not isinstance(first, int | float | np.number | np.bool):
+            return [first[:0] if gap else row for gap, row in zip(gaps, series, strict=True)]
         values = series.to_numpy(float, na_value=np.nan)
         if isinstance(first, int | np.integer) and (abs(values) >= 2**53).any():
             raise too_long_for_gaps(self.names[place])
         return values
 
-    def _at(self, row: int) -> str:
-        return f"at row {row:,} (index {self._frame.index[row]})"
-
-    def _gathered(self, places: list[int]) -> Any:
-        import pandas
-
-        levels = len(self._index)
-        if places[0] < levels:
-            frame = pandas.concat(map(self._series, places), axis=1)
-        else:
-            frame = self._frame.iloc[:, [place - levels for place in places]]
-        has_gaps = frame.isna().any().to_numpy()
-        for place, dtype, gaps in zip(places, frame.dtypes, has_gaps, strict=True):
+    def _matrix(self, places: list[int]) -> Any:
+        frame = self._frame.iloc[:, places]
+        for place, dtype, has_gaps in zip(places, frame.dtypes, frame.isna().any(), strict=True):
             if dtype.kind not in "biufc":
-                raise self.not_a_number(place, "")
-            if gaps and place not in self.optional:
-                raise self.empty_cell(place, self._at(self._series(place).isna().argmax()))
+                raise self.not_a_number(place)
+            if has_gaps and place not in self.optional:
+                raise self.empty_cell(
+                    place, f"at row {self._frame.iloc[:, place].isna().argmax():,}"
+                )
         return as_array(frame)
 
-    def fingerprint(self) -> str:
-        return self.options.fingerprint(self._arrays.digest())
+    def digest(self) -> str:
+        return self._arrays.digest()
 
     def count(self) -> int:
         return len(self._frame)
 
-    def named_files(self, place: int) -> tuple[Sequence[Any], Sequence[int]]:
+    def file_names(self, place: int) -> tuple[list[str], Sequence[int]]:
         return self._values(place).tolist(), range(len(self._frame))
 
-    def batches(self, start: int, options: WriteOptions) -> Batches:
+    def batches(self, start: int, options: WriteOptions) -> ColumnBatches:
         return self._arrays.batches(start, options)

@@ -5,9 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from featurestore._base.optional import is_instance, require
-from featurestore._sources.formats.arrow import ArrowTable
+from featurestore._errors import ArgumentError
 from featurestore._sources.formats.lazy import MOST_UNEVEN_ROWS, STRING_BYTES
 from featurestore._sources.problems import FileProblemError
+from featurestore._sources.tables.arrow import ArrowReader
+from featurestore._sources.tables.base import TableOptions
 from featurestore._write.values import labels_of
 
 
@@ -20,7 +22,7 @@ def is_table(data: Any) -> bool:
     # By the class, as some objects answer for any attribute, and DuckDB runs a query for its shape.
     kind = type(data)
     one_column = kind.__name__ in ("Series", "ChunkedArray", "DataArray")
-    pandas = any(is_instance(data, "pandas", own) for own in ("DataFrame", "Series"))
+    pandas = any(is_instance(data, "pandas", name) for name in ("DataFrame", "Series"))
     has_columns = pandas or isinstance(data, Mapping)
     return hasattr(kind, "__arrow_c_stream__") and not one_column and not has_columns
 
@@ -33,10 +35,15 @@ def needs_decoding(data: Any) -> bool:
     return decoded or data.format["type"] == "custom"
 
 
-class Stream(ArrowTable):
+class StreamReader(ArrowReader):
     """A table that is read once, from its first row."""
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: Any, options: TableOptions) -> None:
+        if options.files:
+            raise ArgumentError(
+                "With files=, fst.table reads its table twice, so it takes a path or a pandas "
+                f"DataFrame, not a {type(data).__name__}. Convert it, or save it as Parquet."
+            )
         pyarrow = require("pyarrow", f"Writing a {type(data).__name__}")
         self._batches: Iterable[Any]
         rows = None
@@ -51,7 +58,7 @@ class Stream(ArrowTable):
             schema = data.schema
             self._batches = data.to_batches(batch_readahead=1, fragment_readahead=1)
         else:
-            if any(is_instance(data, "polars", own) for own in ("DataFrame", "LazyFrame")):
+            if any(is_instance(data, "polars", name) for name in ("DataFrame", "LazyFrame")):
                 _check_polars(data.collect_schema())
             if is_instance(data, "polars", "LazyFrame"):
                 data = data.collect_batches()
@@ -59,14 +66,24 @@ class Stream(ArrowTable):
                 rows = None if labels_of(data) is None else len(data)
                 data = pyarrow.RecordBatchReader.from_stream(data)
             schema, self._batches = data.schema, data
-        super().__init__(schema, rows, {})
+        super().__init__(schema, rows, {}, options)
+        # In SQL, 0.5 and a sum of integers are decimals, although nobody asked for one.
+        decimals = {field.name for field in schema if re.search(r"decimal\d+\(", str(field.type))}
+        for place in set(self.kept.values()) - self.text:
+            if (name := self.names[place]) in decimals:
+                raise FileProblemError(
+                    f"has decimals in {name!r}, and a float may not hold all their digits. Cast "
+                    f"them to a float or an integer, or pass text=[{name!r}] to fst.table"
+                )
 
-    def stored_batches(self, names: Sequence[str], start: int, size: int) -> Iterator[Any]:
+    def record_batches(self, fields: Sequence[str], start: int, size: int) -> Iterator[Any]:
+        import pyarrow
+
         for whole in self._batches:
-            batch = whole.select(names)
+            batch = whole.select(fields)
             sizes = [_decoded_bytes(column) for column in batch.columns]
             step = max(size * len(batch) // max(sum(sizes), 1), 1)
-            if not all(map(_is_even, batch.schema.types)):
+            if not all(map(pyarrow.types.is_primitive, batch.schema.types)):
                 step = min(step, MOST_UNEVEN_ROWS)
             for first in range(0, len(batch), step):
                 yield batch.slice(first, step)
@@ -82,12 +99,6 @@ def _check_polars(schema: Mapping[str, Any]) -> None:
             )
 
 
-def _is_even(kind: Any) -> bool:
-    import pyarrow
-
-    return bool(pyarrow.types.is_primitive(kind))
-
-
 def _decoded_bytes(values: Any) -> int:
     import pyarrow
 
@@ -95,7 +106,7 @@ def _decoded_bytes(values: Any) -> int:
         each = _nbytes(values.dictionary) // max(len(values.dictionary), 1)
         return len(values) * (STRING_BYTES + 2 * each)
     # Arrow may share memory between rows, and each value is converted with its row's number.
-    per_row = 8 if _is_even(values.type) else STRING_BYTES
+    per_row = 8 if pyarrow.types.is_primitive(values.type) else STRING_BYTES
     return 3 * _nbytes(values) + per_row * len(values)
 
 
