@@ -11,7 +11,7 @@ from featurestore._base.optional import is_instance
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._format.limits import MAX_COLUMNS
 from featurestore._sources.batching import is_written_as_text
-from featurestore._sources.formats.lazy import Field, Lazy
+from featurestore._sources.formats.lazy import Entries, Field, Lazy
 from featurestore._sources.formats.netcdf import UNNAMED
 from featurestore._sources.formats.pt import TensorDataset
 from featurestore._sources.problems import FileProblemError, UnevenError
@@ -57,7 +57,10 @@ class Selection:
         return cls(keys and dict(keys))
 
     def columns(self, record: Any) -> dict[str, Any]:
-        if self.keys is None:
+        if self.keys is None and self.only and isinstance(record, Entries) and self.only in record:
+            # The other entries stay unopened, so they need not be readable.
+            columns = _leaves(record[self.only], self.only)
+        elif self.keys is None:
             columns = _leaves(record, "")
         else:
             columns = {}

@@ -375,6 +375,7 @@ def test_what_trust_allows(path, x, y, clips):
     source = fst.files("a.npz", key="clips", trust=True)
     assert_holds(fst.write("c.zarr", source, ragged="x"), {"x": clips})
     assert_holds(fst.write("d.zarr", fst.files("a.npz", key="y")), {"x": y})
+    assert_holds(fst.write("f.zarr", {"y": "a.npz"}), {"y": y})
     torch.save(T(x).to_sparse(), "sparse.pt")
     assert_holds(fst.write("e.zarr", fst.files("sparse.pt", trust=True)), {"x": x})
 

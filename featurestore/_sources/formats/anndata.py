@@ -30,7 +30,7 @@ def decoded(node: Any, group: Entries) -> Entries | Lazy:
 
 def with_genes(name: str, entry: Any, parent: Entries) -> Any:
     """The index of `var` names the features of `X`."""
-    if name == "X" and isinstance(entry, Lazy) and "var" in parent:
+    if name == "X" and isinstance(entry, Lazy) and entry.axes is dict and "var" in parent:
         entry.axes = lambda: _axes(parent["var"])
     return entry
 

@@ -14,6 +14,8 @@ from featurestore._sources.formats import anndata, limits, netcdf
 from featurestore._sources.formats.lazy import Chunked, Entries, Lazy
 from featurestore._sources.problems import FileProblemError
 
+_FRAME = "pandas.DataFrame"
+
 
 def records(path: str, trust: bool) -> Generator[Any, None, None]:
     with opened(path) as file:
@@ -37,12 +39,8 @@ def opened(path: str) -> Any:
 class _Group(Entries):
     def __init__(self, group: Any, above: tuple["_Group", ...], *, is_netcdf: bool) -> None:
         limits.check_nesting(len(above))
-        if "pandas_type" in group.attrs:
-            raise FileProblemError(
-                f"has a DataFrame at {group.name!r}, in a layout of pandas' own. Pass "
-                "pandas.read_hdf(path) to fst.write"
-            )
-        names = _names(group)
+        # A DataFrame's arrays make no sense as columns, though `key=` may pick one.
+        names = [_FRAME] * ("pandas_type" in group.attrs) + _names(group)
         if is_netcdf:
             names = [name for name in names if not _is_axis(group.get(name))]
         super().__init__(names, self._entry, functools.cache(lambda: _attributes(group)))
@@ -51,6 +49,11 @@ class _Group(Entries):
     def _entry(self, name: str) -> Any:
         import h5py
 
+        if name == _FRAME:
+            raise FileProblemError(
+                f"has a DataFrame at {self._group.name!r}, in a layout of pandas' own. Pass "
+                "pandas.read_hdf(path) to fst.write"
+            )
         # Not through h5py's Group, which takes longer to open a small dataset than to read it.
         try:
             handle = h5py.h5o.open(self._group.id, name.encode())

@@ -102,11 +102,12 @@ def labels_an_inner_axis(name: str, axes: Mapping[str, Sequence[str]]) -> bool:
 
 def labelled_axes(names: Sequence[str], arrays: Mapping[str, Any]) -> dict[str, Sequence[Any]]:
     """Return `Lazy.axes`. The labels along an axis are in the array of its name."""
-    found: dict[str, Sequence[Any]] = dict.fromkeys(names, ())
+    axes: dict[str, Sequence[Any]] = dict.fromkeys(names, ())
     for name in names[1:]:
         if name in arrays and arrays[name].ndim == 1:
-            found[name] = np.asarray(arrays[name][:_MOST_LABELS]).tolist()
-    return found
+            labels = np.asarray(arrays[name][:_MOST_LABELS]).tolist()
+            axes[name] = [label.decode() if isinstance(label, bytes) else label for label in labels]
+    return axes
 
 
 def classic_records(path: str, trust: bool) -> Generator[Any, None, None]:
