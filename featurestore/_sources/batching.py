@@ -5,14 +5,14 @@ import decimal
 import math
 import uuid
 from collections.abc import Container, Generator, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from featurestore._base.arguments import format_size, listing
 from featurestore._base.optional import is_instance
-from featurestore._base.rows import Batch, Ragged, Rows, dense, join_rows
+from featurestore._base.rows import Batch, Ragged, Rows, join_rows
 from featurestore._format.limits import MAX_CHUNK_BYTES
 from featurestore._format.schema import NUMBER_TYPES
 from featurestore._plan.budget import file_read_bytes
@@ -110,28 +110,7 @@ class Batcher:
             step = min(step, MOST_UNEVEN_ROWS)
         for first in range(start, max(count, start + 1), step):
             stop = min(first + step, count)
-            yield {name: self._cut(name, leaf, first, stop) for name, leaf in leaves.items()}
-
-    def _cut(self, name: str, leaf: Any, start: int, stop: int) -> Rows:
-        if getattr(leaf, "lists_may_be_regular", False):
-            return self.listed(name, leaf.read(start, stop))
-        return self.rows(
-            name, leaf.read(start, stop) if isinstance(leaf, Lazy) else leaf[start:stop]
-        )
-
-    def listed(self, name: str, rows: Any) -> Rows:
-        """Return rows from Arrow, whose lists are of one length unless the column is ragged."""
-        if not isinstance(rows, Ragged):
-            return self.rows(name, rows)
-        values = dense(replace(self, ragged=()).rows(name, rows.values))
-        if name in self.ragged:
-            return Ragged(values, rows.bounds)
-        if len(lengths := np.unique(rows.lengths)) > 1:
-            raise UnevenError(
-                f"has lists of different lengths in column {name!r}, such as {lengths[0]:,} and "
-                f"{lengths[-1]:,}. Pass ragged=[{name!r}]"
-            )
-        return values.reshape(len(rows), int(lengths.max(initial=0)), *values.shape[1:])
+            yield {name: self.rows(name, _cut(leaf, first, stop)) for name, leaf in leaves.items()}
 
     def one_row(self, columns: Mapping[str, Any]) -> Batch:
         """Return a record that is one row, as a batch."""
@@ -208,6 +187,10 @@ class Batcher:
             raise UnevenError(f"cannot be stored: column {name!r} {error}. {advice}") from None
 
 
+def _cut(leaf: Any, start: int, stop: int) -> Any:
+    return leaf.read(start, stop) if isinstance(leaf, Lazy) else leaf[start:stop]
+
+
 def _check_row_size(name: str, shape: tuple[int, ...]) -> None:
     """Refuse a row that no store holds before reading it, which could take any amount of memory."""
     if math.prod(shape) > MAX_CHUNK_BYTES:
@@ -261,16 +244,16 @@ class FirstRows:
             return Ragged(np.empty((0, *shape), dtype), rows.bounds)
         if values.shape[1:] != shape:
             if isinstance(rows, Ragged):
-                found, first = (None, *values.shape[1:]), (None, *shape)
+                given, first = (None, *values.shape[1:]), (None, *shape)
                 advice = (
                     "Only a row's first axis may vary. If the arrays have a batch axis in front, "
                     "pass stack=False"
                 )
             else:
-                found, first = values.shape[1:], shape
+                given, first = values.shape[1:], shape
                 advice = f"If only their first axes differ, pass ragged=[{name!r}]"
             raise UnevenError(
-                f"has rows of shape {found} in column {name!r}, but {self._first} has rows of "
+                f"has rows of shape {given} in column {name!r}, but {self._first} has rows of "
                 f"shape {first}. {'. '.join([advice, *self._on_shapes])}"
             )
         if (values.dtype.kind == "O") != (dtype.kind == "O"):
@@ -304,13 +287,13 @@ def joined(batches: Iterable[Batch], size: int) -> Generator[Batch, None, None]:
         taken, held[:] = held[:], []
         if len(taken) == 1:
             return taken[0]
-        return {name: join_rows([own[name] for own in taken]) for name in taken[0]}
+        return {name: join_rows([batch[name] for batch in taken]) for name in taken[0]}
 
     for batch in batches:
-        own = nbytes(batch)
-        if held and (total + own > size or _forms(batch) != _forms(held[0])):
+        added = nbytes(batch)
+        if held and (total + added > size or _forms(batch) != _forms(held[0])):
             yield flush()
-        total = total + own if held else own
+        total = total + added if held else added
         held.append(batch)
         del batch
         if total >= size // 2 or len(held) == _MOST_JOINED:

@@ -26,11 +26,11 @@ def source(root: Any, pattern: str | None, reading: Reading) -> Source:
         return [path for path in every if path.lower().endswith(suffixes)]
 
     if pattern is None:
-        found = ending(SUFFIXES) or ending(RARER_SUFFIXES)
+        samples = ending(SUFFIXES) or ending(RARER_SUFFIXES)
     else:
         wanted = pattern.lower().removeprefix("**/")
-        found = [path for path in every if PurePath(path.lower()).match(wanted)]
-    if not found:
+        samples = [path for path in every if PurePath(path.lower()).match(wanted)]
+    if not samples:
         advice = (
             f"They hold images, and images {foreign.THROUGH_A_DATASET}"
             if ending(foreign.IMAGE_SUFFIXES)
@@ -41,10 +41,10 @@ def source(root: Any, pattern: str | None, reading: Reading) -> Source:
             f"No folder in {root} has a file that matches {pattern or ', '.join(SUFFIXES)}. "
             f"{advice}."
         )
-    found.sort(key=natural_order)
+    samples.sort(key=natural_order)
     labels = {
-        "y": np.array([path.partition(os.sep)[0] for path in found], object),
-        "id": np.array([path.replace(os.sep, "/") for path in found], object),
+        "y": np.array([path.partition(os.sep)[0] for path in samples], object),
+        "id": np.array([path.replace(os.sep, "/") for path in samples], object),
     }
-    listing = Listing.of([os.path.join(root, path) for path in found])
+    listing = Listing.of([os.path.join(root, path) for path in samples])
     return Zipped([Files(listing, reading), Arrays(labels)])

@@ -113,10 +113,6 @@ def records(path: str, size: int, trust: bool, keep_types: bool) -> Records:
         yield from kind.records(path if kind.takes_path else file, option)
 
 
-def is_parquet(path: str) -> bool:
-    return format_of(path) is _TABLE and not path.endswith(TEXT_SUFFIXES)
-
-
 def format_of(path: str) -> Format:
     if os.path.isdir(path):
         return _ZARR

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, TypeAlias
 import numpy as np
 
 from featurestore._base.caching import cached_property
-from featurestore._base.rows import Array, Ragged
+from featurestore._base.rows import Array
 from featurestore._sources.formats.limits import array_bytes, check_expansion, checked_shape
 from featurestore._sources.problems import damaged
 
@@ -89,10 +89,6 @@ class Entries(Mapping[str, Any]):
         self, names: Iterable[str], open_entry: Callable[[str], Any], attributes: Attributes = dict
     ) -> None:
         self._names, self._open, self.attributes = dict.fromkeys(names), open_entry, attributes
-
-    @classmethod
-    def of(cls, entries: Mapping[str, Any], attributes: Mapping[str, Any]) -> "Entries":
-        return cls(entries, entries.__getitem__, lambda: attributes)
 
     def __len__(self) -> int:
         return len(self._names)
@@ -254,39 +250,3 @@ class Chunked(Lazy):
             held = np.concatenate([held, fresh]) if len(held) else fresh
         self._ahead, self._next = held[count:] if len(held) > count else (), stop
         return held[:count]
-
-
-class Streamed(Lazy):
-    """An array that is decoded in runs of rows of its own length, each of them once."""
-
-    _stream: Iterator[Any] | None = None
-    _held: Any = ()
-    _place = 0
-
-    @abc.abstractmethod
-    def runs(self, start: int, rows: int) -> Iterator[Any]:
-        """Yield the rows from `start` on, about `rows` at a time, and at least one run."""
-
-    def read(self, start: int, stop: int) -> Any:
-        if self._stream is None or start != self._place or start == stop:
-            self._stream = self.runs(start, max(stop - start, 1))
-            self._held = next(self._stream)
-        parts, wanted = [], stop - start
-        while len(self._held) < wanted:
-            parts += [self._held] * bool(len(self._held))
-            wanted -= len(self._held)
-            if (run := next(self._stream, None)) is None:
-                raise damaged("it has fewer rows than it says")
-            self._held = run
-        parts.append(self._held[:wanted])
-        self._held, self._place = self._held[wanted:], stop
-        return parts[0] if len(parts) == 1 else _join(parts)
-
-
-def _join(parts: list[Any]) -> Any:
-    if not isinstance(parts[0], Ragged):
-        return np.concatenate(parts)
-    # Rows that are all empty say nothing of the shape of an item.
-    values = [part.values for part in parts if len(part.values)] or [parts[0].values]
-    lengths = np.concatenate([part.lengths for part in parts])
-    return Ragged.from_lengths(np.concatenate(values), lengths)
