@@ -1,8 +1,6 @@
-"""Functions of every row: applied at once, summed, or as a lazy dask array."""
+"""Functions of every row: applied at once, or as a lazy dask array."""
 
-import functools
 import itertools
-import operator
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -13,11 +11,10 @@ from dask.delayed import delayed
 
 from featurestore._base.rows import Array
 from featurestore._compute.batches import batch_rows, collect, features, scan
-from featurestore._compute.batches import through as through
 from featurestore._compute.data import ArrayData, Block, Data
-from featurestore._compute.passes import map_partitions, partition_bounds, run_pass
+from featurestore._compute.passes import map_partitions
 from featurestore._plan.budget import input_memory
-from featurestore._read.blocks import active_client, align
+from featurestore._read.blocks import align
 
 Function: TypeAlias = Callable[[Array], Array]
 
@@ -33,24 +30,6 @@ def widest_stage(steps: Sequence[Any], rows: Any) -> int:
     stages = itertools.accumulate(steps, lambda x, step: step.transform(x), initial=rows)
     # Sparse rows count what is stored.
     return max(1, *(int(stage.size) // int(stage.shape[0]) for stage in stages))
-
-
-def summed(
-    function: Callable[..., tuple[Any, ...]], data: Data, *arguments: Any, label: str | None
-) -> tuple[Any, ...]:
-    """Return the sums that `function(data, *arguments, label)` gives.
-
-    With an active client it runs on each partition, with no label, and the results are added.
-    """
-    if (client := active_client()) is None:
-        return function(data, *arguments, label)
-    totals = run_pass(
-        lambda start, stop, _: function(data.partition(start, stop), *arguments),
-        partition_bounds(len(data), client=client),
-        label,
-        on_dask=True,
-    )
-    return functools.reduce(lambda a, b: tuple(map(operator.add, a, b)), totals)
 
 
 def _no_rows(function: Function, data: Data, memory: int) -> Array:

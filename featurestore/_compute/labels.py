@@ -1,6 +1,5 @@
 """The classes in a target column."""
 
-from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -47,19 +46,6 @@ def _require_whole(data: Data, labels: Array) -> None:
             f"{data.where}: {data.name('y')} holds {labels[bad][0]}, which is no class label. "
             "Leave such rows out with filter, or use a regressor."
         )
-
-
-def count_labels(data: Data, memory: int, *, progress: bool) -> list[Counter[Any]]:
-    counted = count_classes(data, memory, progress=progress)
-    return [Counter(dict(zip(v.tolist(), n.tolist(), strict=True))) for v, n in counted]
-
-
-def label_array(labels: Any, data: Data) -> Array:
-    """Return labels, sorted, with the dtype that they have in a batch."""
-    dtype = data.empty("y").dtype
-    return np.array(
-        sorted(labels), object if dtype.kind in "OUT" else "f4" if dtype == np.float16 else dtype
-    )
 
 
 def require_same_kind(data: Data, other: Data) -> None:

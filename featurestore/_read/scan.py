@@ -3,7 +3,6 @@
 from collections.abc import Generator
 from contextlib import closing
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
@@ -64,19 +63,3 @@ def scan_values(
         for block in blocks:
             rows = block[name]
             yield rows.values if isinstance(rows, Ragged) else rows
-
-
-def __getattr__(name: str) -> Any:
-    """The names that have moved to `labels.py`, until their importers follow."""
-    if name not in ("check_labels", "encode_labels", "read_codes", "unique"):
-        raise AttributeError(name)
-    from featurestore._read import labels
-
-    def unique(*arguments: Any, most: float = np.inf, **options: Any) -> Any:
-        try:
-            return labels.count_values(*arguments, most=most, **options).values
-        except labels.TooManyValuesError:
-            return np.arange(most + 1)
-
-    moved = {"unique": unique, "read_codes": lambda *given: labels.read_labels(*given)[1]}
-    return moved.get(name) or getattr(labels, name)

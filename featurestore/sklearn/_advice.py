@@ -63,8 +63,8 @@ def refusal(step: Any) -> ArgumentTypeError:
             + " For xgboost's parameters or a Booster, use fst.xgboost.train." * trees
         )
     table = _ALTERNATIVES.get(estimators.kind_of(step), _ALTERNATIVES[None])
-    found = (text for parts, text in table.items() if any(part in name for part in parts))
-    advice = f"Use {text}. Or fit" if (text := next(found, None)) else "Fit"
+    matches = (text for parts, text in table.items() if any(part in name for part in parts))
+    advice = f"Use {text}. Or fit" if (text := next(matches, None)) else "Fit"
     return ArgumentTypeError(
         f"{name} has no partial_fit, so it cannot learn in batches. {advice} it on rows that fit "
         "in memory, such as a sample from store.split."

@@ -224,7 +224,7 @@ def _knn(task: _Task, train: _Rows, test: _Rows) -> _Result:
         np.random.default_rng(0).choice(rows, min(rows, _CHOOSING_ROWS), replace=False)
     )
     label = "Neighbours" if task.progress else None
-    near_own, near_test = neighbors.find_neighbors(
+    near_held_out, near_test = neighbors.find_neighbors(
         train.data, test.data, held_out, ks[0], task.memory, label
     )
 
@@ -232,7 +232,7 @@ def _knn(task: _Task, train: _Rows, test: _Rows) -> _Result:
         predicted = neighbors.predict(nearest, targets, k, classify=task.classify)
         return float(np.mean(predicted == truth) if task.classify else r2_score(truth, predicted))
 
-    best = max(ks, key=lambda k: measure(near_own, targets[held_out], k))
+    best = max(ks, key=lambda k: measure(near_held_out, targets[held_out], k))
     return _Result(measure(near_test, task.test_targets, best), best, None)
 
 

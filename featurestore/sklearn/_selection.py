@@ -9,8 +9,8 @@ from scipy import sparse, special, stats
 from sklearn.feature_selection import chi2, f_classif, f_regression, r_regression
 
 from featurestore._base.rows import Array
-from featurestore._compute.apply import first_rows, through, widest_stage
-from featurestore._compute.batches import batch_rows
+from featurestore._compute.apply import first_rows, widest_stage
+from featurestore._compute.batches import batch_rows, through
 from featurestore._compute.data import Block, Data
 from featurestore._compute.labels import count_classes
 from featurestore._compute.moments import Moments, Sums, require_finite_moments, sum_pass

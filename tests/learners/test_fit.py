@@ -1,12 +1,12 @@
 """`fst.sklearn.fit`, against scikit-learn in memory."""
 
+import copy
 import pickle
 import subprocess
 import sys
 import tracemalloc
 
-import dask.array as daimport copy
-
+import dask.array as da
 import numpy as np
 import pytest
 from oracles import open_files, our_threads

@@ -179,10 +179,8 @@ class _LogisticPath(_Path):
             chosen, penalty = _coefficients(self.refits[0].job.last), self.penalties[self.best]
         else:
             bests = self.scores.argmax(1)
-            chosen, penalty = (
-                paths[np.arange(len(paths)), bests].mean(0),
-                self.penalties[bests].mean(),
-            )
+            chosen = paths[np.arange(len(paths)), bests].mean(0)
+            penalty = self.penalties[bests].mean()
         adopt(step, self._miniature)
         width = step.n_features_in_ = models[0].n_features_in_
         step.coef_ = chosen[:, :width].astype(step.coef_.dtype)
@@ -255,11 +253,8 @@ def _choose_alpha(
         if step.store_cv_results:
             results = errors**2 * (1 if weights is None else weights[:, None, None])
     else:
-        y = (
-            pick(context.y, rows)
-            if targets.codes is None
-            else targets.signs(pick(targets.codes, rows))
-        )
+        codes = pick(targets.codes, rows)
+        y = pick(context.y, rows) if codes is None else targets.signs(codes)
         y = y.reshape(len(y), -1)
         results = y[:, :, None] - errors
         parts = [[n] for n in range(targets.width)] if apart else [slice(None)]

@@ -15,7 +15,7 @@ from featurestore._errors import ArgumentError, warn
 from featurestore._solvers.logistic import solve_logistic
 from featurestore._solvers.problems import Design, Problem, Scaling, Solution, is_narrow
 from featurestore._solvers.ridge import solve_ridge
-from featurestore.sklearn._context import Job, alive
+from featurestore.sklearn._context import Job
 from featurestore.sklearn._estimators import forget
 from featurestore.sklearn._linear.designs import Designs, Labels
 
@@ -81,9 +81,7 @@ def fit_linear(fits: Sequence[Fit], designs: Designs) -> None:
             problems[job] = _problem(job, design, designs.context.options.memory)
     scalers: dict[Design, Any] = {}
     for solve, is_logistic in ((solve_ridge, False), (solve_logistic, True)):
-        jobs = [
-            j for j in alive([*problems]) if isinstance(j.last, LogisticRegression) == is_logistic
-        ]
+        jobs = [job for job in problems if isinstance(job.last, LogisticRegression) == is_logistic]
         if not jobs:
             continue
         name = type(jobs[0].last).__name__
