@@ -117,6 +117,23 @@ def test_a_rare_augmentation_and_a_random_model_are_known_by_their_fingerprints(
         begin(tmp_path / "b", True, forward=lambda model, x: nn.functional.dropout(model(x)))
 
 
+def test_augmented_inputs_do_not_hide_changed_labels(path):
+    labels = list(range(ROWS))
+
+    class Noisy(torch.utils.data.Dataset):
+        def __len__(self):
+            return ROWS
+
+        def __getitem__(self, row):
+            return X[row] + random.random(), labels[row]
+
+    for _ in range(2):
+        begin(path, True, Noisy())
+    labels[-1] = 0
+    with pytest.raises(FileExistsError, match="'y' differs"):
+        fst.torch.extract(Net(), Noisy(), path)
+
+
 def test_an_unfinished_append_is_checked_from_its_own_first_row(path):
     fst.write(path, {"x": -X[:7], "y": np.arange(7)})
     begin(path, False, mode="a")

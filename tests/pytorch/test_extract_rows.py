@@ -220,6 +220,11 @@ def test_samples_that_go_missing_are_refused(path):
         fst.torch.extract(nn.Identity(), X, path, mode="w", collate_fn=lambda s: (X[1:], X[1:]))
 
 
+def test_samples_may_hold_lists_of_words_of_any_length(path):
+    samples = [{"input": x, "words": ["a"] * (1 + row // 4)} for row, x in enumerate(X)]
+    close(fst.torch.extract(nn.Tanh(), samples, path)["x"][:], X.tanh())
+
+
 def test_keep_takes_entries_of_dicts_tuples_and_stores(tmp_path):
     model = Apply(lambda image: 2 * image)
     samples = [{"weight": n / 2, "pic": x, "file": Path(f"{n}.png")} for n, x in enumerate(X)]

@@ -260,10 +260,15 @@ def _copied(item: Any) -> Any:
     return copy.copy(item) if isinstance(item, np.ndarray | list | UserDict) else item
 
 
-def _size(sample: Any) -> int:
+def _size(item: Any) -> int:
     """The smallest sample is the likeliest to be padded."""
-    sized = (leaf for _, leaf in leaves(sample) if isinstance(leaf, Tensor | np.ndarray | Sequence))
-    return sum(len(leaf) if isinstance(leaf, Sequence) else math.prod(leaf.shape) for leaf in sized)
+    if isinstance(item, Mapping):
+        return sum(map(_size, item.values()))
+    if isinstance(item, list | tuple) and item and not isinstance(item[0], int | float):
+        return sum(map(_size, item))
+    if isinstance(item, Tensor | np.ndarray):
+        return math.prod(item.shape)
+    return len(item) if isinstance(item, str | list | tuple) else 0
 
 
 def _is_numbers(item: Any) -> bool:
@@ -297,6 +302,7 @@ def _as_tensors(item: Any) -> Any:
 
 
 def _shapes(item: Any) -> Any:
+    """This and `_size` run on every sample, for which `leaves` is too slow."""
     if isinstance(item, Mapping):
         return {key: _shapes(value) for key, value in item.items()}
     return list(map(_shapes, item)) if isinstance(item, tuple) else getattr(item, "shape", None)

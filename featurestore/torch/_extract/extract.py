@@ -17,10 +17,9 @@ from featurestore.torch._extract.collate import Collate
 from featurestore.torch._extract.forward import Forward, Layers, check_model
 from featurestore.torch._extract.job import Job
 from featurestore.torch._extract.loading import Samples
-from featurestore.torch._extract.model import parameter_names
-from featurestore.torch._extract.new_columns import NewColumns
-from featurestore.torch._extract.new_rows import write_rows
-from featurestore.torch._extract.pooling import Pool
+from featurestore.torch._extract.model import Device, parameter_names
+from featurestore.torch._extract.outputs import Pool
+from featurestore.torch._extract.storing import NewColumns, write_rows
 from featurestore.torch._ranks import Ranks, all_ranks
 from featurestore.torch._tensors import check_callable
 
@@ -39,7 +38,7 @@ def extract(
     pool: Pool | Mapping[str, Pool] = None,
     forward: Callable[[Any, Any], Any] | None = None,
     keep: str | Iterable[str] | None = None,
-    device: str | int | torch.device | None = None,
+    device: Device = None,
     batch_size: int | None = None,
     num_workers: int | None = None,
     collate_fn: Callable[[Any], Any] | None = None,

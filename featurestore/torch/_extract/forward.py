@@ -11,12 +11,11 @@ from torch import Tensor, nn
 
 from featurestore._base.arguments import listing, names_of
 from featurestore._errors import ArgumentError, ArgumentTypeError, FeatureStoreError
-from featurestore.torch._extract import masks
+from featurestore.torch._extract import masks, outputs
 from featurestore.torch._extract import model as models
 from featurestore.torch._extract.inputs import Inputs
 from featurestore.torch._extract.nested import Path, map_leaves
-from featurestore.torch._extract.outputs import Given, features_in, given_in
-from featurestore.torch._extract.pooling import POOLS, FeatureColumn, Pool
+from featurestore.torch._extract.outputs import POOLS, FeatureColumn, Pool
 from featurestore.torch._extract.tolerance import tolerance_of
 
 Layers: TypeAlias = str | nn.Module | Iterable[str] | Mapping[str, str | nn.Module]
@@ -77,12 +76,12 @@ class _EarlyExit(BaseException):
 class Pass:
     # They gain any padding that only the pass reveals.
     inputs: Inputs
-    given: list[Given]
+    given: list[outputs.Given]
     exits_early: bool
     # Each column's output.
     tensors: dict[str, Tensor] = field(default_factory=dict)
     # The tensors in the dicts that each column's layer got.
-    entries: dict[str, list[Given]] = field(default_factory=dict)
+    entries: dict[str, list[outputs.Given]] = field(default_factory=dict)
     # The modules' arguments in which padding was found, if the inputs showed none.
     masks: set[tuple[nn.Module, str]] = field(default_factory=set)
 
@@ -139,7 +138,7 @@ class Passes:
         values = map_leaves(self._copied, inputs.values)
         # Only a whole pass shows that a layer runs twice. That waits for a cheap, single row.
         exits_early = self._ran_in_full or (inputs.rows > 1 and not self._started)
-        current, self._started = Pass(inputs, given_in(values), exits_early), True
+        current, self._started = Pass(inputs, outputs.given_in(values), exits_early), True
         self._see_autocast()
         with torch.no_grad():
             output = self._output(values, current)
@@ -151,7 +150,7 @@ class Passes:
                 )
             for name, tensor in tensors.items():
                 if callable(pool := forward.column(name).pool):
-                    tensors[name] = features_in(pool(tensor), "pool")
+                    tensors[name] = outputs.features_in(pool(tensor), "pool")
                 self._dtypes |= {tensor.dtype, tensors[name].dtype}
         return current
 
@@ -190,7 +189,7 @@ class Passes:
         who = "forward" if forward.function else "The model"
         is_columns = forward.function and type(output) is dict and output
         return {
-            name: features_in(value, who, current.given, forward.column(name).by_step)
+            name: outputs.features_in(value, who, current.given, forward.column(name).by_step)
             for name, value in (output if is_columns else {"x": output}).items()
         }
 
@@ -198,7 +197,7 @@ class Passes:
         """Note the entries of the dicts that a layer gets, since it may add its result to them."""
         if self._pass is not None:
             dicts = [value for value in (*args, *kwargs.values()) if isinstance(value, Mapping)]
-            self._pass.entries[column] = given_in(dicts)
+            self._pass.entries[column] = outputs.given_in(dicts)
 
     def _capture(self, column: str, _: nn.Module, args: Any, output: Any) -> None:
         if (current := self._pass) is None:
@@ -213,7 +212,7 @@ class Passes:
                 "block around it, or compute the features in forward=."
             )
         given = current.given + current.entries[column]
-        current.tensors[column] = features_in(output, who, given, by_step)
+        current.tensors[column] = outputs.features_in(output, who, given, by_step)
         if current.exits_early and len(current.tensors) == len(self.forward.layers):
             raise _EarlyExit
 

@@ -1,23 +1,17 @@
 """The inputs of one forward pass, and the other forms in which their rows can be run."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from featurestore._base.caching import cached_property
 from featurestore.torch._extract.masks import Padding, extents
-from featurestore.torch._extract.nested import (
-    Path,
-    batch_axis,
-    is_flat,
-    leaves,
-    map_leaves,
-    take_row,
-)
+from featurestore.torch._extract.nested import Path, batch_axis, is_flat, leaves, map_leaves
 
 
 class PaddingKind(NamedTuple):
@@ -72,7 +66,7 @@ class Inputs:
             return self.singles[row]
         # A mask that the model made from text says nothing of the text by itself.
         paddings = [replace(p, real=p.real[row : row + 1]) for p in self.paddings if p.axes]
-        values = take_row(self.values, row, self.rows)
+        values = _take_row(self.values, row, self.rows)
         return replace(self, values=values, rows=1, paddings=paddings)
 
     def stripped(self, *, halved: bool = False) -> Self:
@@ -102,6 +96,20 @@ class Inputs:
         )
         moved = replace(padding, real=rolled(padding.real, (1,)))
         return replace(self, values=values, paddings=[moved])
+
+
+def _take_row(item: Any, row: int, rows: int) -> Any:
+    """Return one row as a batch of one. What has no rows is the same for all, and stays."""
+    if isinstance(item, Tensor | np.ndarray):
+        axis = batch_axis(item, rows)
+        return item if axis is None else item[(*[slice(None)] * axis, slice(row, row + 1))]
+    if isinstance(item, Mapping):
+        return {key: _take_row(value, row, rows) for key, value in item.items()}
+    if (isinstance(item, list) or is_flat(item)) and len(item) == rows:
+        return item[row : row + 1]
+    if isinstance(item, tuple | list) and not is_flat(item):
+        return tuple(_take_row(part, row, rows) for part in item)
+    return item
 
 
 def _narrowed(padding: Padding, start: int, stop: int, path: Path, leaf: Any) -> Any:

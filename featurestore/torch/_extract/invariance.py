@@ -6,7 +6,7 @@ the fastest way to run the batch that agrees with them. The last way is one samp
 """
 
 from collections import defaultdict
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 
 from torch import Tensor
 
@@ -16,15 +16,15 @@ from featurestore.torch._extract.collate import Group, joined_columns, unpadded_
 from featurestore.torch._extract.forward import Pass, Passes
 from featurestore.torch._extract.inputs import Inputs, PaddingKind
 from featurestore.torch._extract.model import trial
-from featurestore.torch._extract.pooling import FeatureColumn, Output
+from featurestore.torch._extract.outputs import FeatureColumn, Output
 from featurestore.torch._extract.tolerance import agree
 
 # Each column's rows: one Output that holds them all, or one for each row.
 Outputs: TypeAlias = dict[str, list[Output]]
 # What some rows of a batch give alone, by row and column.
 Expected: TypeAlias = dict[int, dict[str, Output]]
-Way: TypeAlias = Literal["as given", "padded on the right"]
 
+_WAYS = ("as given", "padded on the right")
 _COLLATED_APART = (
     "collate_fn gives a sample other values in a batch than by itself: it may pad with no mask or "
     "lengths, sort the batch, or draw random numbers."
@@ -44,7 +44,7 @@ class InvariantRunner:
         # For each kind of padding, the most of it that a checked row had.
         self._checked: dict[PaddingKind, int] = {}
         # For each kind of padding and way to run a batch, the columns that come out wrong.
-        self._wrong: defaultdict[tuple[PaddingKind, Way], set[str]] = defaultdict(set)
+        self._wrong: defaultdict[tuple[PaddingKind, str], set[str]] = defaultdict(set)
 
     def __call__(self, groups: list[Group]) -> dict[str, Any]:
         """Return a batch's features, on the CPU, and then its other columns."""
@@ -71,12 +71,16 @@ class InvariantRunner:
             done = self._run(inputs)
             inputs = done.inputs
         expected = self._expected(inputs)
-        if done is not None:
-            self._take(done, inputs, "as given", expected, outputs)
         movable = inputs.kind.left and len(inputs.paddings) == 1 and inputs.paddings[0].axes
-        if movable and self._wanted(inputs, "padded on the right", outputs):
-            done = self._run(inputs.padded_on_the_right())
-            self._take(done, inputs, "padded on the right", expected, outputs)
+        for way in _WAYS if movable else _WAYS[:1]:
+            if (wanted := self._wanted(inputs, way, outputs)) and way == "padded on the right":
+                done = self._run(inputs.padded_on_the_right())
+            for name in wanted:
+                rows = done and self.columns[name].unpadded(done.tensors[name], done.inputs)
+                if rows and self._agrees(name, rows, inputs, expected):
+                    outputs[name] = rows
+                else:
+                    self._wrong[inputs.kind, way].add(name)
         if missing := [name for name in self.columns if name not in outputs]:
             for alone in map(self._alone, map(inputs.row, range(inputs.rows))):
                 for name in missing:
@@ -84,21 +88,12 @@ class InvariantRunner:
             self.why_slow = _cause(missing, inputs) if inputs.rows > 1 else self.why_slow
         return outputs, inputs
 
-    def _wanted(self, inputs: Inputs, way: Way, outputs: Outputs) -> list[str]:
+    def _wanted(self, inputs: Inputs, way: str, outputs: Outputs) -> list[str]:
         """Return the columns that are still missing, and that this way has not got wrong."""
         if inputs.rows == 1 and inputs.kind.pads:
             return []
         wrong = self._wrong[inputs.kind, way]
         return [name for name in self.columns if name not in outputs and name not in wrong]
-
-    def _take(self, done: Pass, inputs: Inputs, way: Way, expected: Expected, to: Outputs) -> None:
-        """Take the columns that a pass got right, and remember those that it got wrong."""
-        for name in self._wanted(inputs, way, to):
-            rows = self.columns[name].unpadded(done.tensors[name], done.inputs)
-            if rows is not None and self._passes_check(name, rows, inputs, expected):
-                to[name] = rows
-            else:
-                self._wrong[inputs.kind, way].add(name)
 
     def _run(self, inputs: Inputs) -> Pass:
         done = self.passes(inputs)
@@ -156,9 +151,7 @@ class InvariantRunner:
                     expected[row] = self._alone(inputs.row(row))
         return expected
 
-    def _passes_check(
-        self, name: str, rows: list[Output], inputs: Inputs, expected: Expected
-    ) -> bool:
+    def _agrees(self, name: str, rows: list[Output], inputs: Inputs, expected: Expected) -> bool:
         """Whether a column's rows agree with the single ones, or those prove nothing."""
         if not expected:
             return True

@@ -40,8 +40,8 @@ class Job:
         forward, samples = self.forward, self.samples
         if samples.rows is None:
             return None
-        recipe = [forward.layers, forward.pool, forward.function, samples.collate.collate_fn]
-        recipe += [forward.kept] if forward.kept else []
+        functions = forward.pool, forward.function, samples.collate.collate_fn
+        recipe = [forward.layers, *functions, *([forward.kept] if forward.kept else [])]
         return digest((describe_model(forward.model), describe_dataset(samples.dataset), recipe))
 
     @property

@@ -1,12 +1,12 @@
 """Finding the padding in a batch, from a mask or from lengths among a model's inputs.
 
-A name can say what an input is. One whose name does not has to prove it: the steps that it calls
-padding must hold one value throughout the batch, as the steps of real data do not.
+An input is known by its name. One of any other name counts only if the steps that it marks as
+padding hold one fill value throughout the batch, as the steps of real data do not.
 """
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -58,25 +58,27 @@ def find_padding(values: Any, rows: int, parameters: Sequence[str] = ()) -> list
     """Return each padding of a batch. `parameters` names the items of a tuple."""
     inputs = list(_tensors(values, rows, parameters))
     standard = [one for one in inputs if STANDARD.fullmatch(one.name)]
-    found = [(one, real) for one in standard if (real := _standard_mask(one, rows)) is not None]
-    if found:
-        return _with_inputs(found, inputs, rows)
+    masks = [(one, real) for one in standard if (real := _standard_mask(one, rows)) is not None]
+    if masks:
+        return _with_inputs(masks, inputs)
     if len(inputs) < 2:
         return []
     # The first input is the data, however much it may look like a mask.
     candidates = [one for one in inputs if one is not inputs[0] or names_padding(one.name)]
-    found = [(one, real) for one in candidates if (real := _mask(one, inputs, rows)) is not None]
-    counted = [(one, real) for one in candidates if (real := _count(one, inputs, rows)) is not None]
+    masks, lengths = (
+        [(one, real) for one in candidates if (real := read(one, inputs, rows)) is not None]
+        for read in (_from_mask, _from_lengths)
+    )
     # Token types that are all zero look like a mask without padding, so those come last.
-    padded = [[pair for pair in pairs if not pair[1].all()] for pairs in (found, counted)]
-    return _with_inputs(padded[0] or padded[1] or (found + counted)[:1], inputs, rows)
+    padded = [[pair for pair in pairs if not pair[1].all()] for pairs in (masks, lengths)]
+    return _with_inputs(padded[0] or padded[1] or (masks + lengths)[:1], inputs)
 
 
 def carried_over(padding: Padding, values: Any, rows: int) -> Padding:
     """Return a padding that was found elsewhere, with those of these inputs that have its steps."""
     inputs = _tensors(values, rows, ())
-    found = {one.path: _step_axis(one.tensor, padding.real) for one in inputs}
-    return Padding(padding.real, {at: (axis,) for at, axis in found.items() if axis is not None})
+    axes = {one.path: _step_axis(one.tensor, padding.real) for one in inputs}
+    return Padding(padding.real, {at: (axis,) for at, axis in axes.items() if axis is not None})
 
 
 def extents(real: Tensor) -> tuple[list[int], list[int]]:
@@ -112,27 +114,27 @@ def _is_additive(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and bool(((tensor == 0) | (tensor < -100)).all())
 
 
-def _by_step(mask: Tensor) -> Tensor:
-    """Reduce a mask of pairs of steps, in which a real step may attend to itself."""
+def _diagonal(mask: Tensor) -> Tensor:
+    """Reduce a (query, key) mask to one flag a step: a real step may attend to itself."""
     if mask.ndim > 2 and mask.shape[-1] == mask.shape[-2]:
         return mask.diagonal(0, -2, -1).reshape(len(mask), -1, mask.shape[-1])[:, 0]
     return mask
 
 
 def _standard_mask(mask: _Input, rows: int) -> Tensor | None:
-    tensor = _by_step(mask.tensor)
+    tensor = _diagonal(mask.tensor)
     flags = _flags(tensor, rows)
     marks_padding = mask.name.endswith("key_padding_mask") and not _is_additive(tensor)
     return ~flags if flags is not None and marks_padding else flags
 
 
-def _mask(mask: _Input, inputs: list[_Input], rows: int) -> Tensor | None:
+def _from_mask(mask: _Input, inputs: list[_Input], rows: int) -> Tensor | None:
     """Libraries differ in whether a mask is true at real steps or at padding, so the data tells."""
     tensor, named = mask.tensor, bool(_MASK.fullmatch(mask.name))
     others = [one.tensor for one in inputs if one is not mask]
     # Beside an image, a square mask is one of pixels. Elsewhere it still needs the data's proof.
     if named and _flags(tensor, rows) is None and all(other.ndim < 4 for other in others):
-        tensor, named = _by_step(tensor), False
+        tensor, named = _diagonal(tensor), False
     flags = _flags(tensor, rows)
     if flags is None or not (_is_additive(tensor) or ((tensor == 0) | (tensor == 1)).all()):
         return None
@@ -144,7 +146,7 @@ def _mask(mask: _Input, inputs: list[_Input], rows: int) -> Tensor | None:
     usual = ~flags if "pad" in mask.name and not _is_additive(tensor) else flags
 
     def evidence(real: Tensor) -> int:
-        return max(_filler(other, real, _step_axis(other, real) or 0) for other in data)
+        return max(_padding_score(other, real, _step_axis(other, real) or 0) for other in data)
 
     def fits(real: Tensor) -> bool:
         starts, stops = (torch.tensor(ends) for ends in extents(real))
@@ -158,7 +160,7 @@ def _mask(mask: _Input, inputs: list[_Input], rows: int) -> Tensor | None:
     return max(fitting, key=lambda real: (evidence(real), bool(real.any(1).all())), default=None)
 
 
-def _count(lengths: _Input, inputs: list[_Input], rows: int) -> Tensor | None:
+def _from_lengths(lengths: _Input, inputs: list[_Input], rows: int) -> Tensor | None:
     """Return the real steps that lengths stand for: counts, or SpeechBrain's fractions."""
     given, named = lengths.tensor, bool(_LENGTHS.fullmatch(lengths.name))
     fractions = given.is_floating_point()
@@ -175,13 +177,13 @@ def _count(lengths: _Input, inputs: list[_Input], rows: int) -> Tensor | None:
                 continue
             right = torch.arange(steps) < counts[:, None]
             for real in (right, right.flip(1)):
-                evidence = _filler(data, real, axis)
+                evidence = _padding_score(data, real, axis)
                 if (evidence and not _has_border(data, rows, axis)) or named or real.all():
                     choices.append(((evidence, bool(counts.max() == steps)), real))
     return max(choices, key=lambda choice: choice[0])[1] if choices else None
 
 
-def _filler(data: Tensor, real: Tensor, axis: int) -> int:
+def _padding_score(data: Tensor, real: Tensor, axis: int) -> int:
     """Rate how much the steps that are not real look like padding: 0, 1 or, for zeros, 2."""
     steps = data.movedim((batch_axis(data, len(real)) or 0, axis), (0, 1))[~real.to(data.device)]
     if not len(steps):
@@ -197,42 +199,39 @@ def _has_border(data: Tensor, rows: int, axis: int) -> bool:
     """Whether these are images that are blank at both ends, so that a blank end proves nothing."""
     inside = torch.ones(rows, data.shape[axis], dtype=torch.bool)
     inside[:, [0, -1]] = False
-    return data.ndim > 3 and _filler(data, inside, axis) > 0
+    return data.ndim > 3 and _padding_score(data, inside, axis) > 0
+
+
+def _step_axes(data: Tensor, real: Tensor) -> tuple[int, ...]:
+    rows, steps = real.shape
+    return tuple(a for a, n in enumerate(data.shape) if n == steps and a != batch_axis(data, rows))
 
 
 def _step_axis(data: Tensor, real: Tensor) -> int | None:
-    rows, steps = real.shape
-    axes = [a for a, size in enumerate(data.shape) if size == steps and a != batch_axis(data, rows)]
-    if len(axes) > 1:
-        return max(axes, key=lambda axis: _filler(data, real, axis))
+    if len(axes := _step_axes(data, real)) > 1:
+        return max(axes, key=lambda axis: _padding_score(data, real, axis))
     return axes[0] if axes else None
 
 
-def _with_inputs(
-    found: list[tuple[_Input, Tensor]], inputs: list[_Input], rows: int
-) -> list[Padding]:
+def _with_inputs(masks: list[tuple[_Input, Tensor]], inputs: list[_Input]) -> list[Padding]:
     """Give each input to the mask or lengths that describes it."""
     paddings = {}
-    for source, real in found:
-        tensor, steps = source.tensor, real.shape[1]
-        own = [
-            a for a, n in enumerate(tensor.shape) if n == steps and a != batch_axis(tensor, rows)
-        ]
-        padding = Padding(real, {source.path: tuple(own)} if own else {})
-        paddings[source.path] = padding if own else replace(padding, lengths=source.path)
+    for (path, _, tensor), real in masks:
+        axes = _step_axes(tensor, real)
+        paddings[path] = Padding(real, {path: axes}) if axes else Padding(real, {}, lengths=path)
     for place, one in enumerate(inputs):
         choices = []
-        for source, real in found if one.path not in paddings else []:
+        for source, real in masks if one.path not in paddings else []:
             axis = _step_axis(one.tensor, real)
             if axis is None or one.name.startswith("decoder") != source.name.startswith("decoder"):
                 continue
             # An image beside the text may have a side of that length by chance.
-            if one.tensor.ndim > 3 and place and not _filler(one.tensor, real, axis):
+            if one.tensor.ndim > 3 and place and not _padding_score(one.tensor, real, axis):
                 continue
             closeness = (
                 one.path[:-1] == source.path[:-1],
                 one.name.partition("_")[0] == source.name.partition("_")[0],
-                _filler(one.tensor, real, axis) if len(found) > 1 else 0,
+                _padding_score(one.tensor, real, axis) if len(masks) > 1 else 0,
                 -abs(place - next(at for at, other in enumerate(inputs) if other is source)),
             )
             choices.append((closeness, source.path, axis))

@@ -47,7 +47,7 @@ def layer_name(model: nn.Module, layer: Any) -> str:
             "model.named_modules() lists them all."
         )
     if isinstance(modules[name], torch.jit.ScriptModule):
-        raise ArgumentError("A TorchScript model's layers cannot be watched. Use the original.")
+        raise ArgumentError("A TorchScript model's layers take no hooks. Use the original.")
     return name
 
 
@@ -65,16 +65,16 @@ def outermost(module: nn.Module, wanted: Callable[[nn.Module], bool]) -> Iterato
 def check_weights(model: nn.Module) -> None:
     """Refuse a model that does not hold all of its weights in this process."""
     for name, module in model.named_modules():
-        own = dict(module.named_parameters(name, False)) | dict(module.named_buffers(name, False))
+        weights = dict([*module.named_parameters(name, False), *module.named_buffers(name, False)])
         if is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel") or any(
-            is_instance(tensor, "torch.distributed.tensor", "DTensor") for tensor in own.values()
+            is_instance(each, "torch.distributed.tensor", "DTensor") for each in weights.values()
         ):
             raise ArgumentError(
                 "The model's weights are sharded over ranks (FSDP or DTensor), so all ranks would "
                 "have to run each pass together, and extract has each run its own rows. Load the "
                 "full state dict into a plain copy of the model, and pass that."
             )
-        absent = [key for key, tensor in own.items() if tensor.is_meta]
+        absent = [key for key, tensor in weights.items() if tensor.is_meta]
         if absent and not _is_offloaded(model, name):
             raise ArgumentError(
                 f"The model's weight {absent[0]!r} is on the meta device, so it has no values. "
@@ -96,7 +96,10 @@ def evaluating(model: nn.Module, device: Device) -> Iterator[torch.device]:
     homes = list(dict.fromkeys(tensor.device for tensor in tensors))
     present = [home for home in homes if home.type != "meta"]
     with contextlib.ExitStack() as stack:
-        stack.callback(_restore_modes, model, {m: m.training for m in model.modules()})
+        for module in model.modules():
+            stack.callback(setattr, module, "training", module.training)
+        # This runs first, for a model whose own `train` does more than set the flags.
+        stack.callback(model.train, model.training)
         model.eval()
         if device is None:
             device = present[0] if present else "cpu"
@@ -106,12 +109,6 @@ def evaluating(model: nn.Module, device: Device) -> Iterator[torch.device]:
             stack.callback(model.to, homes[0])
             model.to(device)
         yield torch.device(device)
-
-
-def _restore_modes(model: nn.Module, modes: dict[nn.Module, bool]) -> None:
-    model.train(modes[model])
-    for module, training in modes.items():
-        module.training = training
 
 
 @contextlib.contextmanager

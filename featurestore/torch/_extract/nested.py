@@ -14,8 +14,7 @@ _SCALARS = (str, int, float, np.generic)
 
 def is_flat(item: Any) -> bool:
     """Whether this is a list of strings or numbers, which counts as one leaf."""
-    is_list = isinstance(item, tuple | list)
-    return is_list and all(issubclass(kind, _SCALARS) for kind in set(map(type, item)))
+    return isinstance(item, tuple | list) and all(isinstance(part, _SCALARS) for part in item)
 
 
 def leaves(item: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -46,17 +45,3 @@ def is_opaque(leaf: Any) -> bool:
 def batch_axis(array: Any, rows: int) -> int | None:
     """The batch axis is the first or, as `pad_sequence` leaves it, the second."""
     return next((axis for axis, size in enumerate(array.shape[:2]) if size == rows), None)
-
-
-def take_row(item: Any, row: int, rows: int) -> Any:
-    """Return one row as a batch of one. What has no rows is the same for all, and stays."""
-    if isinstance(item, Tensor | np.ndarray):
-        axis = batch_axis(item, rows)
-        return item if axis is None else item[(*[slice(None)] * axis, slice(row, row + 1))]
-    if isinstance(item, Mapping):
-        return {key: take_row(value, row, rows) for key, value in item.items()}
-    if (isinstance(item, list) or is_flat(item)) and len(item) == rows:
-        return item[row : row + 1]
-    if isinstance(item, tuple | list) and not is_flat(item):
-        return tuple(take_row(part, row, rows) for part in item)
-    return item

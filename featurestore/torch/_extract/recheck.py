@@ -17,19 +17,17 @@ from featurestore._errors import StoreExistsError
 from featurestore._format.snapshot import Snapshot
 from featurestore._plan.view import View
 from featurestore._read.rows import read_row
-from featurestore.torch._extract.fingerprint import digest
 from featurestore.torch._extract.job import Job, provenance_in
 from featurestore.torch._extract.model import leaving_no_trace
 from featurestore.torch._extract.tolerance import agree, to_array
-from featurestore.torch._seeds import seeded
 
 Values: TypeAlias = dict[str, list[Any]]
 
 _ROWS = 4
 # Another machine's kernels round differently, and an accelerator's most of all.
 _TOLERANCE, _ACROSS_DEVICES = 1e-3, 5e-3
-# An augmentation may leave most samples as they are, so it takes many draws to rule one out.
-_DRAWS = 24
+# An augmentation may leave most samples as they are, so it takes many seeds to rule one out.
+_SEEDS = 24
 
 
 class Stored(NamedTuple):
@@ -77,10 +75,10 @@ class _Check:
 
     def difference(self, some_columns: bool) -> str | None:
         snapshot = self._stored[0].snapshot
-        names = (
-            snapshot.origin.columns if snapshot.origin and not some_columns else snapshot.by_name
-        )
-        if not (self.fresh.keys() >= set(names) if some_columns else set(self.fresh) == set(names)):
+        names = list(snapshot.by_name)
+        if snapshot.origin and not some_columns:
+            names = list(snapshot.origin.columns)
+        if set(names) - set(self.fresh) or (len(names) < len(self.fresh) and not some_columns):
             return f"it got the columns {listing(names)}, not {listing(self.fresh)}"
         old, new = provenance_in(snapshot), self._job.describe_columns()
         for name in new.keys() & old.keys() & set(names):
@@ -92,13 +90,12 @@ class _Check:
         wrong = [name for name in names if not self._matches(name, self.fresh, tolerance)]
         if not wrong:
             return "it was made without autocast" if not old and self._lacked_autocast() else None
-        if self._is_augmented():
-            return None
         # A column that differs between seeds is random, so only its fingerprint can be compared.
-        for again in map(self._computed, (1, 2)):
+        for again in map(self._computed, range(1, _SEEDS)):
             wrong = [name for name in wrong if agree(again[name], self.fresh[name], tolerance)]
-        rows = listing(self._rows)
-        return f"{listing(wrong)} differs when the rows {rows} are run again" if wrong else None
+            if not wrong:
+                return None
+        return f"{listing(wrong)} differs when the rows {listing(self._rows)} are run again"
 
     def _computed(self, seed: int) -> Values:
         values: Values = {}
@@ -114,17 +111,6 @@ class _Check:
             snapshot, rows, start = next(each for each in self._stored if row in each.rows)
             old.append(read_row(View.of(snapshot).select([name]), start + row - rows.start)[name])
         return agree(old, values[name], tolerance, snapshot.by_name[name].precision)
-
-    def _is_augmented(self) -> bool:
-        """Whether the dataset gives other samples each time. Then only the fingerprint counts."""
-
-        def drawn(seed: int) -> str:
-            with seeded("draw", seed):
-                batches = list(self._job.samples.batches(self._rows, in_process=True))
-            return digest([(g.inputs.values, g.columns) for groups in batches for g in groups])
-
-        first = drawn(0)
-        return any(drawn(seed) != first for seed in range(1, _DRAWS))
 
     def _lacked_autocast(self) -> bool:
         """An append may have no provenance to say so, and autocast's tolerance would hide it."""

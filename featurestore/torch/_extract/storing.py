@@ -1,41 +1,91 @@
-"""Storing an extraction as further columns of a store.
-
-Columns are added in one commit, which cannot be resumed. So their rows are first written to parts,
-which can.
-"""
+"""Storing an extraction: as the rows of a store, or as further columns of one."""
 
 import contextlib
+import functools
 import glob
 import os
 import shutil
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from featurestore._base.arguments import listing
 from featurestore._base.rows import Ragged
-from featurestore._errors import ArgumentError, SchemaError, StoreExistsError
+from featurestore._errors import ArgumentError, FeatureStoreError, SchemaError, StoreExistsError
 from featurestore._format.snapshot import Snapshot
 from featurestore._plan.view import View
 from featurestore._read.opening import open_snapshot
 from featurestore._read.rows import read
 from featurestore._sources.base import Batches, SourceBatch, batch_length
-from featurestore._sources.ingest import add_columns
-from featurestore._storage.base import refuse_url
+from featurestore._sources.ingest import add_columns, ingest
+from featurestore._storage.base import is_url, refuse_url
 from featurestore._storage.local import PathLike
 from featurestore._write import alter, resume
-from featurestore.torch._extract.background import Computed
+from featurestore.torch._extract.background import Computed, ingest_in_background
 from featurestore.torch._extract.job import Job, Provenance, provenance_in
 from featurestore.torch._extract.rank_parts import FOR_COLUMNS, Parts, parts_folder
 from featurestore.torch._extract.recheck import Stored, recheck
 from featurestore.torch._extract.tolerance import agree
 
-# The store keeps its own. The first that the dataset has too must show that the rows line up.
+# New columns leave these alone. The first that store and dataset share shows that rows line up.
 _LABELS = ("id", "y")
 
 
+def write_rows(job: Job, path: PathLike) -> Snapshot:
+    """Call this on every rank."""
+    options, earlier, parts = job.options, None, None
+    source = Computed(job.samples.rows, job.identity, job.batches, lambda: job.provenance)
+    if source.rows and not is_url(path):
+        parts = Parts(job, parts_folder(path), source)
+    if options.mode != "w":
+        # The transaction reports a store that cannot be opened.
+        with contextlib.suppress(FeatureStoreError):
+            earlier = open_snapshot(path, options.storage_options)
+        stored = _own_rows(job, earlier) + (parts.stored() if parts else [])
+        job.ranks.gather(lambda: recheck(job, stored, 'Pass mode="w" to start again.'))
+
+    def continuing(rows: Computed) -> Computed:
+        return replace(rows, made_by=lambda: _common_provenance(earlier, rows.made_by()))
+
+    try:
+        if parts and (job.ranks.size > 1 or parts.starts()):
+            merge = functools.partial(ingest, path, options=options, label="Merging")
+            return parts.write(path, lambda rows: merge(continuing(rows)))
+        return ingest_in_background(path, continuing(source), options)
+    except StoreExistsError as error:
+        raise StoreExistsError(
+            f"{error} extract continues its own earlier run only with the same weights (seed any "
+            'that are drawn at random), dataset, layers, pool and forward. mode="columns" adds '
+            "features to a store."
+        ) from None
+
+
+def _own_rows(job: Job, earlier: Snapshot | None) -> list[Stored]:
+    """Return the rows that this call would keep as its own. A finished append is repeated."""
+    if earlier is None or earlier.origin is None or earlier.origin.fingerprint != job.fingerprint:
+        return []
+    start, is_repeated = earlier.origin.first_row, job.options.mode == "a" and earlier.complete
+    return [] if is_repeated else [Stored(earlier, range(earlier.rows - start), start)]
+
+
+def _common_provenance(earlier: Snapshot | None, new: Provenance) -> dict[str, Any]:
+    """A column keeps its provenance only if that is true of all its rows."""
+    if earlier is None or not earlier.rows:
+        return dict(new)
+    old, records = provenance_in(earlier), dict[str, Any]()
+    resumes = not earlier.complete and earlier.origin and not earlier.origin.first_row
+    for name, record in new.items():
+        before = old.get(name, {})
+        same = {**before, "device": None} == {**record, "device": None}
+        records[name] = {**before, **record} if same or resumes else None
+    return records
+
+
 class NewColumns:
+    """They are added in one commit, which cannot resume. So their rows wait in parts, which can."""
+
     # Set by `_is_done`: the store, and those of its columns that this job has added before.
     _target: Snapshot
     _added: list[str]
