@@ -55,7 +55,7 @@ class Files(Source):
         reading = replace(self.reading, selection=replace(self.reading.selection, only=name))
         return Files(self.listing, reading, globbed=self.globbed)
 
-    def fingerprint(self) -> str:
+    def fingerprint(self) -> str | None:
         return import_fingerprint("files", files=self.listing.digest, **self.reading.state())
 
     def input_bytes(self) -> int:

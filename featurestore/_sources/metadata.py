@@ -198,8 +198,8 @@ def _attributes(node: Any) -> Mapping[str, Any]:
     if is_instance(node, "pandas", "DataFrame"):
         return dict(node.attrs)
     # h5py keeps the names of an enum's codes in its dtype.
-    if isinstance(node, Lazy) and (names := (node.dtype.metadata or {}).get("enum")):
-        return {"names": names, **node.attributes()}
+    if isinstance(node, Lazy) and node.dtype.metadata and "enum" in node.dtype.metadata:
+        return {"names": node.dtype.metadata["enum"], **node.attributes()}
     return node.attributes() if isinstance(node, Entries | Lazy) else {}
 
 

@@ -1,13 +1,16 @@
 """How files become rows and columns: globs, keys, stacking, labels, pickles and trust."""
 
 import collections
+import itertools
 import os
 import pickle
 import subprocess
 import sys
+import threading
 import tracemalloc
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -16,6 +19,7 @@ import torch
 from oracles import assert_holds, assert_same, open_files, our_threads
 
 import featurestore as fst
+from featurestore._sources import files, formats
 
 T = torch.tensor
 
@@ -151,6 +155,25 @@ def test_one_file_is_one_row(suffix, path, x):
     for number, row in enumerate(x):
         save(f"{number}.{suffix}", row)
     assert_holds(fst.write(path, fst.files(f"*.{suffix}", stack=True)), {"x": x})
+
+
+@pytest.mark.parametrize("wait", [0, 1000])
+def test_many_tiny_files_go_to_threads_once_reading_waits(wait, path, monkeypatch):
+    threads, records = set(), formats.records
+
+    def noting(*arguments):
+        threads.add(threading.get_ident())
+        return records(*arguments)
+
+    for number in range(300):
+        np.savez(f"{number}.npz", x=[number])
+    clock = itertools.count(step=wait)
+    monkeypatch.setattr(formats, "records", noting)
+    monkeypatch.setattr(
+        files, "time", SimpleNamespace(perf_counter=clock.__next__, thread_time=int)
+    )
+    assert_holds(fst.write(path, fst.files("*.npz", stack=True)), {"x": np.arange(300)[:, None]})
+    assert (len(threads) > 1) == bool(wait)
 
 
 def test_a_file_for_each_label(path):

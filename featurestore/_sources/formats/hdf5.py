@@ -61,7 +61,7 @@ class _Group(Entries):
             _check_linked_file(self._group, name)
             raise FileProblemError(f"has a broken link, {name!r}. Restore it") from None
         if isinstance(handle, h5py.h5d.DatasetID):
-            entry = self._array(h5py.Dataset(handle, readonly=True))
+            entry: Any = self._array(h5py.Dataset(handle, readonly=True))
         elif isinstance(handle, h5py.h5g.GroupID):
             node, above = h5py.Group(handle), (*self._above, self)
             if any(node == group._group for group in above):

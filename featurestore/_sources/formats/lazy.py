@@ -148,7 +148,8 @@ def named_dtype(name: str) -> np.dtype[Any]:
         return np.dtype(name).newbyteorder("<")
     import ml_dtypes
 
-    return np.dtype(getattr(ml_dtypes, name))
+    scalar: type[np.generic] = getattr(ml_dtypes, name)
+    return np.dtype(scalar)
 
 
 class Strided(Lazy):

@@ -73,7 +73,8 @@ class _Tensor(Sealed, Strided):
     ) -> None:
         """Take the arguments of `_rebuild_tensor_v3`, or of `_v2`, which lacks the dtype."""
         kind, *flags = more if more and type(more[0]) is _Kind else (storage.kind, *more)
-        self._flags, self._is_big_endian = flags and flags[0], storage.is_big_endian
+        self._flags: Mapping[str, bool] = (flags[0] if flags else None) or {}
+        self._is_big_endian = storage.is_big_endian
         dtype = named_dtype(kind.dtype_name)
         offset, *strides = (n * dtype.itemsize for n in checked_shape((offset, *strides)))
         super().__init__(storage.span, offset, dtype, shape, strides)
@@ -81,9 +82,8 @@ class _Tensor(Sealed, Strided):
     def _decoded(self, raw: Array) -> Array:
         values = super()._decoded(raw.byteswap(inplace=True) if self._is_big_endian else raw)
         # torch negates and conjugates lazily, by setting a flag.
-        for flag, apply in (("conj", np.conjugate), ("neg", np.negative)) if self._flags else ():
-            values = apply(values) if self._flags.get(flag) else values
-        return values
+        values = np.conjugate(values) if self._flags.get("conj") else values
+        return np.negative(values) if self._flags.get("neg") else values
 
 
 def _parameter(tensor: Any, *state: Any) -> _Tensor:
