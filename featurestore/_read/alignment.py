@@ -9,7 +9,7 @@ from featurestore._base.optional import is_instance
 from featurestore._base.rows import dense
 from featurestore._errors import ArgumentError
 from featurestore._plan.plan import Plan
-from featurestore._read.blocks import PLAN_KEY, SHUFFLED_KEY
+from featurestore._read.blocks import PLAN_KEY, SHUFFLED_KEY, is_persisted
 from featurestore._read.rows import read
 
 _COMPARED_ROWS = 1000
@@ -22,6 +22,10 @@ def require_same_order(arrays: Mapping[str, Any]) -> None:
     if name is None:
         return
     for other, values in arrays.items():
+        # Persisting `x * 2` forgets where it came from, as computing it would.
+        is_untraced = not any(str(layer).startswith("featurestore-") for layer in _layers(values))
+        if is_untraced and is_persisted([values]) and is_persisted([arrays[name]]):
+            continue
         if orders[other] != orders[name] and not _equals_a_column(arrays[name], values):
             raise ArgumentError(
                 f"{name!r} comes from to_dask(shuffle=True), but {other!r} does not come from the "
@@ -53,4 +57,5 @@ def _equals_a_column(shuffled: Any, values: Any) -> bool:
     first = plan.window(0).output[: min(shape[0], _COMPARED_ROWS)]
     alike = [name for name in plan.view.columns if plan.view.spec(name).row_shape == shape[1:]]
     columns = read(plan.view.select(alike), first).values()
-    return any(np.array_equal(dense(rows), values[: len(first)]) for rows in columns)
+    head = np.asarray(values[: len(first)])
+    return any(np.array_equal(dense(rows), head) for rows in columns)
