@@ -5,9 +5,10 @@ new field of a dataclass needs no change here, and a new class needs a line in `
 user gave, such as a transform, is left for pickle.
 """
 
-import dataclasses
 import functools
 import pkgutil
+from collections.abc import KeysView
+from types import FunctionType
 from typing import Any, SupportsIndex
 
 from featurestore._errors import ArgumentError
@@ -73,19 +74,23 @@ def restore(state: dict[str, Any]) -> Any:
 
 def _encode(value: Any, memo: dict[int, Any]) -> Any:
     """`memo` keeps what is shared, such as the snapshots of two views, shared."""
-    if type(value) is tuple:
+    cls = type(value)
+    if cls is tuple:
         return tuple([item if type(item) in _SCALARS else _encode(item, memo) for item in value])
-    if type(value) is dict:
+    if cls is dict:
         return {"kind": "dict", "items": value}
-    if type(value) is type(restore):
-        return {"kind": kind} if (kind := _NAMES.get(_path(value))) else value
-    if (kind := _kind_of(type(value))) is None:
+    if cls is FunctionType:
+        return {"kind": kind} if (kind := _kind_of(value)) else value
+    if (kind := _kind_of(cls)) is None:
         return value
     if id(value) not in memo:
-        attributes, declared = value.__getstate__(), _declared_fields(type(value))
-        names = declared or [name for name in attributes if not _is_cache(type(value), name)]
-        values = _encode(tuple([attributes[name] for name in names]), memo)
-        memo[id(value)] = {"kind": kind, "fields": dict(zip(names, values, strict=True))}
+        attributes = value.__getstate__()
+        names = _declared_fields(cls) or [name for name in attributes if not _is_cache(cls, name)]
+        fields = {
+            name: item if type(item := attributes[name]) in _SCALARS else _encode(item, memo)
+            for name in names
+        }
+        memo[id(value)] = {"kind": kind, "fields": fields}
     return memo[id(value)]
 
 
@@ -94,25 +99,20 @@ def _decode(value: Any, memo: dict[int, Any]) -> Any:
         return tuple([item if type(item) in _SCALARS else _decode(item, memo) for item in value])
     if type(value) is not dict:
         return value
-    if value["kind"] == "dict":
-        return value["items"]
+    if (fields := value.get("fields")) is None:
+        return value["items"] if value["kind"] == "dict" else _resolve(value["kind"])
     if id(value) not in memo:
-        memo[id(value)] = named = _resolve(value["kind"])
-        if (fields := value.get("fields")) is not None:
-            if (declared := _declared_fields(named)) and set(declared) != fields.keys():
-                raise _other_release()
-            memo[id(value)] = instance = object.__new__(named)
-            vars(instance).update(zip(fields, _decode(tuple(fields.values()), memo), strict=True))
+        cls = _resolve(value["kind"])
+        if (declared := _declared_fields(cls)) and declared != fields.keys():
+            raise _other_release()
+        memo[id(value)] = instance = object.__new__(cls)
+        for name, item in fields.items():
+            instance.__dict__[name] = item if type(item) in _SCALARS else _decode(item, memo)
     return memo[id(value)]
 
 
-def _path(named: Any) -> str:
-    return f"{named.__module__}:{named.__qualname__}"
-
-
-@functools.lru_cache
-def _kind_of(cls: Any) -> str | None:
-    return _NAMES.get(_path(cls))
+def _kind_of(named: Any) -> str | None:
+    return _NAMES.get(f"{named.__module__}:{named.__qualname__}")
 
 
 @functools.cache
@@ -122,9 +122,8 @@ def _resolve(kind: str) -> Any:
     return pkgutil.resolve_name(_PATHS[kind])
 
 
-@functools.cache
-def _declared_fields(cls: Any) -> list[str]:
-    return [f.name for f in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
+def _declared_fields(cls: type) -> KeysView[str]:
+    return getattr(cls, "__dataclass_fields__", {}).keys()
 
 
 def _is_cache(cls: type, name: str) -> bool:

@@ -49,7 +49,7 @@ def without(slots: Slots, removed: Iterable[tuple[int, int]]) -> Slots:
 
 @dataclass(frozen=True)
 class Layout:
-    """How slots become batches. A rank takes one batch from each of its `workers` in turn.
+    """How slots become batches. A rank takes batches from its `workers` round-robin.
 
     With `equal`, all ranks get equally many rows. Otherwise every slot is used, and a rank starts
     at a multiple of `alignment`.

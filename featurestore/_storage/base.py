@@ -39,7 +39,7 @@ class Blob(Protocol):
         """Fill byte buffers of this total length. Raise EOFError if the blob ends first."""
 
     def read_ready(self, reads: list[Read]) -> list[Read]:
-        """Make the reads that need no waiting. Return the others, whose bytes may be on the way."""
+        """Make the reads that would not block. Return the others, which may be prefetching."""
 
     def close(self) -> None: ...
 
@@ -65,7 +65,7 @@ class Storage(Protocol):
         """Return the path of a local file in which to prepare `key`. `mark` sets it apart."""
 
     def publish(self, file: str, key: str) -> None:
-        """Put a temporary file at `key`, durably and all at once. The file is gone afterwards."""
+        """Put a temporary file at `key`, durably and atomically. The file is gone afterwards."""
 
 
 def is_url(path: object) -> bool:

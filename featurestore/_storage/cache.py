@@ -1,8 +1,8 @@
-"""A capped folder of entries that any number of processes share.
+"""An LRU cache on disk, with a size limit, that any number of processes share.
 
-A key must name its bytes for all time, so entries never go stale. Reading takes no lock: an entry
+A key's bytes are immutable, so no entry ever needs invalidating. Reading takes no lock: an entry
 ends in a checksum over its key and bytes, and one that is torn or damaged counts as absent. Writers
-take turns, and count an entry before they write it, so a crash can only overstate the total.
+hold a lock, and count an entry before they write it, so a crash can only overstate the total.
 """
 
 import contextlib
@@ -27,14 +27,14 @@ _FOLDER = "featurestore-cache"
 _ENTRY = re.compile(r"[0-9a-f]{40}")
 # Files take whole blocks of the disk.
 _BLOCK = 4096
-# Making room lists the folder, so it frees more than is needed at once.
+# Eviction lists the folder, so it frees more than is needed at once.
 _KEPT_SHARE = 0.85
 # A process that is suspended while it holds the lock must not stop the others from reading.
 _LOCK_SECONDS = 2.0
 
 _log = logging.getLogger("featurestore")
 # By process id, since another thread may hold one at the moment of a fork.
-_turns: dict[int, threading.Lock] = {}
+_thread_locks: dict[int, threading.Lock] = {}
 _reported: set[str] = set()
 
 
@@ -58,7 +58,7 @@ class DiskCache:
             os.makedirs(os.path.join(folder, _FOLDER), exist_ok=True)
         cache = cls(os.path.join(folder, _FOLDER), size)
         # It may have been filled under a larger cap.
-        with contextlib.suppress(OSError, NotImplementedError), cache._turn():
+        with contextlib.suppress(OSError, NotImplementedError), cache._locked():
             cache._reserve(0)
         return cache
 
@@ -78,7 +78,7 @@ class DiskCache:
         """Keep entries, each given in parts. A cache that cannot be written only costs time."""
         sealed = {key: [*parts, _checksum(key, parts)] for key, parts in entries.items()}
         try:
-            with self._turn():
+            with self._locked():
                 for key, parts in sealed.items():
                     if self._reserve(_on_disk(sum(map(len, parts)))):
                         with self._path(key).open("wb") as file:
@@ -92,7 +92,7 @@ class DiskCache:
         return Path(self.folder, hashlib.sha256(ascii(key).encode()).hexdigest()[:40])
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _locked(self) -> Iterator[None]:
         import filelock
 
         os.makedirs(self.folder, exist_ok=True)
@@ -100,13 +100,13 @@ class DiskCache:
             os.path.join(self.folder, "lock"), fallback_to_soft=False, preserve_lock_file=True
         )
         with (
-            _turns.setdefault(os.getpid(), threading.Lock()),
+            _thread_locks.setdefault(os.getpid(), threading.Lock()),
             lock.acquire(_LOCK_SECONDS, poll_interval=0.002),
         ):
             yield
 
     def _reserve(self, size: int) -> bool:
-        """Add to the total, after making room if need be. Return False for what cannot fit."""
+        """Add to the total, after evicting if need be. Return False for what cannot fit."""
         room = self.size - _BLOCK - size
         if room < 0:
             return False
@@ -123,8 +123,8 @@ class DiskCache:
     def _evict(self, most: int) -> int:
         """Delete the entries least recently used until `most` bytes remain, and count the rest."""
         with os.scandir(self.folder) as files:
-            found = ((file.stat(), file.name) for file in files if _ENTRY.fullmatch(file.name))
-            entries = sorted((s.st_mtime_ns, _on_disk(s.st_size), name) for s, name in found)
+            stats = ((file.stat(), file.name) for file in files if _ENTRY.fullmatch(file.name))
+            entries = sorted((s.st_mtime_ns, _on_disk(s.st_size), name) for s, name in stats)
         total = sum(size for _, size, _ in entries)
         for _, size, name in entries:
             if total <= most:

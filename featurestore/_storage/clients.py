@@ -25,7 +25,7 @@ from featurestore._storage.credentials import StorageOptions
 
 T = TypeVar("T")
 
-# The longest pause before each further attempt, in seconds.
+# Exponential backoff: the longest pause before each retry, in seconds.
 PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4, 6.4)
 
 # 409 is S3's answer to two conditional puts at once.
@@ -216,7 +216,7 @@ def call(options: StorageOptions, action: str, attempt: Callable[[Client], T]) -
                 raise
             if not transient or (pause := next(pauses, None)) is None:
                 raise _explained(error, options, action) from None
-        # Not the shared generator, which users seed.
+        # Jitter, and not from the global generator, which users seed.
         time.sleep(pause * random.SystemRandom().uniform(0.5, 1))
 
 

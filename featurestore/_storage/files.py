@@ -28,7 +28,7 @@ def write_at(path: str, offset: int, buffers: Sequence[Buffer], *, final: bool =
         if final:
             os.ftruncate(descriptor, end)
         elif hasattr(os, "posix_fadvise"):
-            # On Linux this starts the write to disk, so that the fsync finds little left to do.
+            # On Linux this starts writeback, so that the fsync finds little left to do.
             os.posix_fadvise(descriptor, offset, end - offset, os.POSIX_FADV_DONTNEED)
     finally:
         os.close(descriptor)
@@ -87,7 +87,7 @@ def rename(source: str, target: str) -> None:
 
 
 def exchange(first: str, second: str) -> bool:
-    """Swap two folders in one step. Return False where the system cannot."""
+    """Swap two folders atomically. Return False where the system cannot."""
     swap = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None) if _LINUX else None
     if swap is None:
         return False
@@ -102,7 +102,7 @@ def exchange(first: str, second: str) -> bool:
 
 
 def link_all(pairs: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
-    """Give files and whole folders a second path. Return the files that cannot be linked."""
+    """Hard-link files and whole folders. Return the files that cannot be linked."""
     pending, unlinked = list(pairs), []
     # Synced together at the end, which a journalling file system does in one write.
     changed: set[str] = set()

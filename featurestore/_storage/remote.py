@@ -70,7 +70,7 @@ class RemoteBlob:
 
 @dataclass(frozen=True)
 class RemoteStorage:
-    """It reads, and puts keys that are not there yet. Nothing here overwrites or deletes data."""
+    """It reads, and makes conditional puts of new keys. Nothing here overwrites or deletes data."""
 
     location: str
     options: StorageOptions

@@ -3,11 +3,11 @@
 Four folders can appear beside a store:
 
 `.fst-new`   A replacement that is being written. It may hold days of work.
-`.fst-swap`  The store's successor, if the mark is in it. Otherwise it is rubbish.
-`.fst-old`   Rubbish, on its way out.
-`.fst-temp`  Rows on their way into the store, as in a shuffle. Rubbish once the lock is free.
+`.fst-swap`  The store's successor, if the marker file is in it. Otherwise it is garbage.
+`.fst-old`   Garbage, on its way out.
+`.fst-temp`  Rows on their way into the store, as in a shuffle. Garbage once the lock is free.
 
-The mark travels with the successor, which tells the two sides of an atomic exchange apart.
+The marker moves with the successor, which tells the two sides of an atomic exchange apart.
 """
 
 import os

@@ -23,7 +23,7 @@ class Cursor:
     done: int = 0
 
     def under(self, layout: Layout) -> Self:
-        """Return this place for another layout, which deals out afresh what is unseen."""
+        """Return this place for another layout, which reshards the slots that are unseen."""
         if layout == self.layout:
             return self
         return type(self)(self.order, layout, self.layout.unseen(self.slots, self.done))

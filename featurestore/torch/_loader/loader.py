@@ -1,4 +1,4 @@
-"""`Loader`: which epoch and batch comes next on this rank, and the passes that hand them out."""
+"""`Loader`: which epoch and batch comes next on this rank, and the iterator that hands them out."""
 
 import functools
 import hashlib
@@ -82,7 +82,7 @@ class Loader(PickledAsState):
         return f"<Loader {self._location!r}: {len(self):,} batches of {columns}>"
 
     def __iter__(self) -> Generator[Any, None, None]:
-        return self._pass()
+        return self._iterate()
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. A state just loaded for that epoch keeps its place."""
@@ -155,7 +155,7 @@ class Loader(PickledAsState):
             "fst.torch.Dataset(store), or return this loader from Trainer.get_train_dataloader."
         )
 
-    def _pass(self, skip: int | None = None) -> Generator[Any, None, None]:
+    def _iterate(self, skip: int | None = None) -> Generator[Any, None, None]:
         # Nothing happens before the first `next`. Lightning makes iterators that it never uses,
         # and sets the epoch only after it has made the one that it does use.
         progress, rank = self._begin(skip)
@@ -322,12 +322,12 @@ class _LazyBatches:
                     f"{self.loader._location}: these batches are one rank's already, so sharing "
                     "them out again would drop rows. Call skip_first_batches after prepare."
                 )
-            batches, following = batches or self.loader._pass(skip=number), number + 1
+            batches, following = batches or self.loader._iterate(skip=number), number + 1
             return next(batches)
 
         for number in range(len(self)):
             yield LazyBatch(functools.partial(read, number))
-        next(batches or self.loader._pass(skip=len(self)), None)
+        next(batches or self.loader._iterate(skip=len(self)), None)
 
 
 def _close_all(pipelines: list[Pipeline]) -> None:

@@ -53,12 +53,12 @@ class Pipeline:
         self.stop()
         reader = self._reader
         if reader.workers:
-            lists = _in_turn(reader, cursor, rank, self._assign_workers(cursor, rank).receive)
+            lists = _round_robin(reader, cursor, rank, self._assign_workers(cursor, rank).receive)
         else:
             lists = _from_threads(reader, cursor, rank)
         if self._pin and not self._transforms_here:
             lists = _pinned(lists, torch.accelerator.current_device_index())
-        self._lists = prefetch(_freed_here(lists, reader.lists_ahead), reader.lists_ahead)
+        self._lists = prefetch(_freed_off_thread(lists, reader.lists_ahead), reader.lists_ahead)
 
     def take(self) -> Any:
         if not self._ready:
@@ -119,10 +119,10 @@ class Pipeline:
 
 def _from_threads(reader: Reader, cursor: Cursor, rank: int) -> Lists:
     with contextlib.closing(reader.read(cursor, rank, 0)) as raw:
-        yield from _in_turn(reader, cursor, rank, lambda _: next(raw))
+        yield from _round_robin(reader, cursor, rank, lambda _: next(raw))
 
 
-def _in_turn(reader: Reader, cursor: Cursor, rank: int, receive: Callable[[int], Any]) -> Lists:
+def _round_robin(reader: Reader, cursor: Cursor, rank: int, receive: Callable[[int], Any]) -> Lists:
     """Yield lists of batches in their order. `receive` gives a worker's next message."""
     held: dict[int, collections.deque[Any]] = collections.defaultdict(collections.deque)
     size = reader.batches_per_list
@@ -148,8 +148,8 @@ def _in_turn(reader: Reader, cursor: Cursor, rank: int, receive: Callable[[int],
         cursor = reader.next_epoch(cursor)
 
 
-def _freed_here(lists: Lists, ahead: int) -> Lists:
-    """Outlast the caller's hold on each batch, so that the training loop does not free it."""
+def _freed_off_thread(lists: Lists, ahead: int) -> Lists:
+    """Hold the last reference to each batch, so that freeing it costs the training loop nothing."""
     recent: collections.deque[list[Any]] = collections.deque(maxlen=ahead + 1)
     with contextlib.closing(lists):
         for batches in lists:

@@ -15,7 +15,7 @@ from featurestore.torch._loader.cursor import Cursor
 from featurestore.torch._seeds import seeded
 from featurestore.torch._tensors import Converter, Transform
 
-# Crossing to another process or thread has a fixed cost, so small batches cross several at a time.
+# A message to another process or thread has a fixed cost, so it carries several small batches.
 _MESSAGE_BYTES = 1 << 20
 _LIST_BYTES = 8 << 20
 _MOST_BATCHES = 64
@@ -135,7 +135,7 @@ class Reader:
             # One contiguous share each, or every worker would decode every window.
             yield from filter(None, [by_worker[worker][1]])
             return
-        # Stored order must come out as it is, so workers take short shares in turn.
+        # Stored order must come out as it is, so workers take short shares round-robin.
         left, size = by_worker[0][1], self._batches_per_turn * self.batch_size
         for start in range(worker * size, size_of(left), self.workers * size):
             yield cut(left, start, start + size)

@@ -1,7 +1,7 @@
 """Messages from a worker to its loader, over a socket pair.
 
-Arrays and tensors go as their own bytes into fresh memory. So a view does not take its base along,
-a buffer may be reused once it is sent, and a container's small /dev/shm is never filled.
+Arrays and tensors go as out-of-band pickle buffers into fresh memory. So a view does not take its
+base along, a buffer may be reused once it is sent, and a container's small /dev/shm never fills.
 """
 
 import io
@@ -15,7 +15,7 @@ import torch
 
 _SIZE = struct.Struct("<Q")
 # A smaller array is not worth a system call, and travels inside the pickle.
-_APART_BYTES = 16 << 10
+_OUT_OF_BAND_BYTES = 16 << 10
 
 
 class _Pickler(pickle.Pickler):
@@ -35,18 +35,18 @@ def _tensor(data: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tens
 
 def pack(message: Any) -> list[Any]:
     """Return the buffers to send, in order."""
-    apart: list[memoryview] = []
+    out_of_band: list[memoryview] = []
 
-    def inside(buffer: pickle.PickleBuffer) -> bool:
-        if small := buffer.raw().nbytes < _APART_BYTES:
+    def is_in_band(buffer: pickle.PickleBuffer) -> bool:
+        if small := buffer.raw().nbytes < _OUT_OF_BAND_BYTES:
             return small
-        apart.append(buffer.raw())
+        out_of_band.append(buffer.raw())
         return False
 
     body = io.BytesIO()
-    _Pickler(body, 5, buffer_callback=inside).dump(message)
-    head = pickle.dumps((body.getvalue(), [part.nbytes for part in apart]))
-    return [_SIZE.pack(len(head)) + head, *apart]
+    _Pickler(body, 5, buffer_callback=is_in_band).dump(message)
+    head = pickle.dumps((body.getvalue(), [part.nbytes for part in out_of_band]))
+    return [_SIZE.pack(len(head)) + head, *out_of_band]
 
 
 def receive(channel: socket.socket) -> Any:

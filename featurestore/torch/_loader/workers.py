@@ -1,6 +1,6 @@
 """Persistent worker processes. Each reads its own share of epoch after epoch.
 
-A job has a socket pair of its own. A full socket holds the worker back, and shutting it down ends
+A job has a socket pair of its own. A full socket gives backpressure, and shutting it down ends
 the job, so no stale batch can ever reach a later one.
 
 These are not DataLoader's workers, whose one queue is slower, whether it carries arrays or tensors
@@ -216,7 +216,7 @@ def _messages(set_up: Callable[[], Reader], cursor: Cursor, rank: int, number: i
 def _end_with_parent() -> None:
     parent, pid = multiprocessing.parent_process(), os.getppid()
     assert parent is not None
-    # Each sign can fail: other forks keep the parent's pipe open, and a fork server outlives it.
+    # Neither check is enough: other forks keep the parent's pipe open, and a fork server outlives it.
     while parent.is_alive() and os.getppid() == pid:
         parent.join(_GRACE_SECONDS)
     os._exit(1)
