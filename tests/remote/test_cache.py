@@ -143,7 +143,7 @@ def test_processes_share_a_cache_within_its_cap(tmp_path):
         worker.start()
     workers[0].kill()
     while any(worker.is_alive() for worker in workers):
-        with cache._turn():
+        with cache._locked():
             assert used(tmp_path) <= cache.size
         workers[1].join(0.01)
     assert [worker.exitcode for worker in workers[1:]] == [0, 0, 0]

@@ -216,7 +216,7 @@ def _messages(set_up: Callable[[], Reader], cursor: Cursor, rank: int, number: i
 def _end_with_parent() -> None:
     parent, pid = multiprocessing.parent_process(), os.getppid()
     assert parent is not None
-    # Neither check is enough: other forks keep the parent's pipe open, and a fork server outlives it.
+    # Both checks, as other forks keep the parent's pipe open, and a fork server outlives it.
     while parent.is_alive() and os.getppid() == pid:
         parent.join(_GRACE_SECONDS)
     os._exit(1)
