@@ -110,7 +110,7 @@ def measure(rows: Array, places: Indices, queries: Array, which: Indices, metric
 
 @np.errstate(all="ignore")
 def _distances(rows: Array, queries: Array, metric: str) -> Array:
-    """Return the distance of each row from its own query. Both are `prepared`; `rows` is changed."""
+    """Return each row's distance from its query. Both are `prepared`, and `rows` is changed."""
     if metric == "dot":
         products = np.einsum("ij,ij->i", rows, queries)
         return np.where(np.isfinite(rows).all(1), 0.0 - products, np.nan)

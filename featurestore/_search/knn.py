@@ -16,8 +16,6 @@ from featurestore._base.rows import Array, Indices
 from featurestore._compute.batches import batch_rows, require_finite, scan
 from featurestore._compute.data import POSITION, Block, Data
 from featurestore._compute.moments import Moments, Sums, require_finite_moments, sum_pass
-from featurestore._compute.passes import map_partitions
-from featurestore._compute.top_k import TopK
 from featurestore._plan.budget import neighbor_query_bytes, neighbor_read_memory
 from featurestore._search.exact import Neighbors
 
@@ -54,15 +52,13 @@ def find_neighbors(
         for group in np.split(selves, range(room, len(selves), room)):
             queries = np.fromiter(rows, (np.float32, (width,)), len(group))
             work = functools.partial(_nearest, queries, group, moments, k)
-            for tops in zip(*map_partitions(train, work, reading, label, size=size), strict=True):
-                for other in tops[1:]:
-                    tops[0].merge(other, reading)
-                results.append(tops[0].best())
+            partitions = sum_pass(train, work, reading, label, size)[0]
+            positions, distances = map(np.hstack, zip(*partitions, strict=True))
+            results.append(_take(positions, distances, np.lexsort((positions, distances))[:, :k]))
             del queries, work
-    positions, cosines = map(np.concatenate, zip(*results, strict=True))
-    parts = slice(len(own)), slice(len(own), None)
-    near_own, near_test = (Neighbors(positions[part], 1 - cosines[part]) for part in parts)
-    return near_own, near_test
+    positions, distances = map(np.concatenate, zip(*results, strict=True))
+    cut = len(own)
+    return Neighbors(positions[:cut], distances[:cut]), Neighbors(positions[cut:], distances[cut:])
 
 
 def predict(neighbors: Neighbors, targets: Array, k: int, *, classify: bool) -> Array:
@@ -95,15 +91,22 @@ def _directions(rows: Array, moments: Moments) -> Array:
 
 
 def _nearest(
-    queries: Array, selves: Indices, moments: Moments, k: int, _: Data, batches: Iterator[Block]
-) -> list[TopK]:
-    """Return the largest cosines of each tile of queries. `selves` are the rows to leave out."""
-    tiles = [slice(start, start + _TILE) for start in range(0, len(queries), _TILE)]
-    tops = [TopK(len(selves[tile]), k, queries.dtype) for tile in tiles]
+    queries: Array, selves: Indices, moments: Moments, k: int, batches: Iterator[Block]
+) -> list[list[Neighbors]]:
+    """Return a partition's neighbours, in any order. `selves` are the rows to leave out."""
+    distances = np.full((len(queries), k), np.inf, np.float32)
+    positions = np.zeros(distances.shape, np.int64)
     for batch in batches:
-        rows, positions = _directions(batch["x"], moments), batch[POSITION]
-        for tile, top in zip(tiles, tops, strict=True):
-            cosines = rows @ queries[tile].T
-            cosines[positions[:, None] == selves[tile]] = -np.inf
-            top.offer(cosines, positions, 8 * cosines.nbytes)
-    return tops
+        rows, places = _directions(batch["x"], moments), batch[POSITION]
+        for start in range(0, len(queries), _TILE):
+            tile = slice(start, start + _TILE)
+            new = queries[tile] @ rows.T
+            np.subtract(1, new, out=new)[selves[tile, None] == places] = np.inf
+            numbers = np.hstack([positions[tile], np.broadcast_to(places, new.shape)])
+            both = np.hstack([distances[tile], new])
+            positions[tile], distances[tile] = _take(numbers, both, both.argpartition(k - 1)[:, :k])
+    return [[Neighbors(positions, distances)]]
+
+
+def _take(positions: Indices, distances: Array, order: Indices) -> Neighbors:
+    return Neighbors(*(np.take_along_axis(each, order, 1) for each in (positions, distances)))
