@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from contextlib import closing
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,7 +81,11 @@ def count_values(
 
 
 def unique(view: View, name: str, memory: int, *, label: str | None = None) -> Array:
-    return count_values(view, name, memory, label=label).values
+    """Return a column's distinct values, sorted. Texts are found sooner without counting them."""
+    if not view.spec(name).values.is_text:
+        return count_values(view, name, memory, label=label).values
+    with closing(scan_values(view, name, memory, label=label)) as blocks:
+        return np.array(sorted(set(chain.from_iterable(block.flat for block in blocks))), object)
 
 
 def check_labels(view: View, name: str, purpose: str) -> None:

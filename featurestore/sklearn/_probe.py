@@ -26,6 +26,7 @@ from featurestore._errors import ArgumentError, SchemaError
 from featurestore._plan.splits import stratified_parts
 from featurestore._roles import resolve
 from featurestore._search import knn as neighbors
+from featurestore._search.exact import Neighbors
 from featurestore._store import Store, view_of
 from featurestore.sklearn._fit import fit
 from featurestore.sklearn._predict import score
@@ -228,7 +229,7 @@ def _knn(task: _Task, train: _Rows, test: _Rows) -> _Result:
         train.data, test.data, held_out, ks[0], task.memory, label
     )
 
-    def measure(nearest: neighbors.Neighbors, truth: Array, k: int) -> float:
+    def measure(nearest: Neighbors, truth: Array, k: int) -> float:
         predicted = neighbors.predict(nearest, targets, k, classify=task.classify)
         return float(np.mean(predicted == truth) if task.classify else r2_score(truth, predicted))
 
