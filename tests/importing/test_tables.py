@@ -157,6 +157,12 @@ def test_a_last_row_of_totals(last):
     assert len(read(text, footer=False, optional="a")["b"]) == 3
 
 
+def test_a_total_under_words_and_their_numbers():
+    with pytest.raises(fst.SourceError, match="footer=True"):
+        read("u,1,2\nv,3,4\nTotal,4,6\n", header=False)
+    assert read("the 0.5 1\ntotal 2 3\n")["word"] == ["the", "total"]
+
+
 def test_a_label_that_other_rows_have_is_no_total():
     assert read("a,b\nsum,1\nmax,2\nsum,3\n")["b"] == [1, 2, 3]
 

@@ -75,6 +75,7 @@ def test_word_vectors(name, head, end, rng):
 def test_word_vectors_in_other_forms():
     expected = {"x": [[0.5, -1.25], [2, 3]], "word": ["ant", "bee"]}
     assert read("v.tsv", "ant\t0.5\t-1.25\nbee\t2\t3\n") == expected
+    assert read("v.txt", "ant\t0.5 -1.25\nbee\t2 3\n") == expected
     assert read("v.txt", "2 2\n17 0.5 -1.25\n4 2 3\n") == expected | {"word": ["17", "4"]}
     assert read("v.txt", "ant 0.5 -1.25\nbee 2 3", columns={"id": "word"}) == {"id": ["ant", "bee"]}
     named = "word a b\nant 0.5 -1.25\nbee 2 3\n"

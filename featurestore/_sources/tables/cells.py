@@ -29,6 +29,7 @@ _PROBLEMS = {
     "fst.table decimal=',' or decimal='.'",
     "cut": "a list that was cut short with ... as it was printed. Save the table as Parquet, or "
     "call tolist() on each array first",
+    "huge": "which is too large for int64. Correct it",
     "long": "which would be rounded among floats. Correct it",
 }
 # Full-width forms, the minus sign, and the marks that typesetting puts between thousands.
@@ -210,9 +211,9 @@ class Tally:
         """Return a cell that keeps the column from having its type, and the reason."""
         dtype, strays = self._dtype(), self._strays()
         for kind, cell in self._examples.items() if dtype is not str else ():
-            if kind in strays:
+            if kind in strays and kind not in _PROBLEMS:
                 return cell, f"among {'lists of ' * bool(self._items)}numbers. Correct it"
-            if kind in _PROBLEMS and (kind != "long" or dtype is np.float64):
+            if kind in _PROBLEMS and (kind != "long" or dtype is np.float64 or kind in strays):
                 return cell, _PROBLEMS[kind]
         return None
 

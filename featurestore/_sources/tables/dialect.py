@@ -174,12 +174,14 @@ def find_dialect(head: list[str], options: TableOptions) -> tuple[Dialect, list[
         default = "\t" if headerless or options.decimal == "," else ","
         possible = _SEPARATORS.replace(options.decimal or "", "") if headerless else _SEPARATORS
         separator = max(filter(text.__contains__, possible), key=share_alike, default=default)
-        if 2 * widths(separator)[1] >= widths(separator).total():
+        is_uncut = 2 * widths(separator)[1] >= widths(separator).total()
+        # A tab may follow the word, where spaces separate its numbers.
+        if is_uncut or (separator == "\t" and not any(is_vector(row) for _, row in rows("\t"))):
             spaced = [cells for _, cells in rows(" ", False) if not is_comment(cells)]
             vectors = [len(cells) > 1 and is_vector(cells) for cells in spaced]
             if not options.header and 2 * sum(vectors) > len(vectors) and vectors[0]:
                 return replace(dialect, separator=" ", quoting=False), rows(" ", False)
-            if headerless or not share_alike(separator):
+            if is_uncut and (headerless or not share_alike(separator)):
                 separator = default
     dialect = replace(dialect, separator=separator)
     if not rows(separator):

@@ -20,9 +20,9 @@ class FrameReader(Reader):
     def __init__(self, frame: Any, options: TableOptions) -> None:
         index = index_columns(frame)
         super().__init__([*index, *frame.columns], options, list(map(str, index)))
-        self._frame = frame.copy(deep=False)
+        self._frame = frame.set_axis(range(len(index), len(self.names)), axis=1)
         for place, level in enumerate(index.values()):
-            self._frame.insert(place, place, level.array, allow_duplicates=True)
+            self._frame.insert(place, place, level.array)
         columns = {name: self._matrix(places) for name, places in self.gathered.items()}
         columns |= {name: self._values(place) for name, place in self.kept.items()}
         self._arrays = Arrays(columns or {"": np.empty(len(frame))})
@@ -48,8 +48,10 @@ class FrameReader(Reader):
             return values
         if not gaps.any() or is_time:
             return series
-        if not isinstance(first, int | float | np.number | np.bool):
+        if isinstance(first, bytes | list | tuple) or getattr(first, "ndim", 0):
             return [first[:0] if gap else row for gap, row in zip(gaps, series, strict=True)]
+        if not isinstance(first, int | float | np.number | np.bool):
+            return series
         values = series.to_numpy(float, na_value=np.nan)
         if isinstance(first, int | np.integer) and (abs(values) >= 2**53).any():
             raise too_long_for_gaps(self.names[place])

@@ -88,13 +88,16 @@ class TableFiles(Table, Files):
         keys, only = reading.selection.keys, reading.selection.only
         options = TableOptions(columns=keys, only=only, keep_types=reading.keep_types, strict=False)
         Files.__init__(self, listing, reading, globbed=globbed)
-        Table.__init__(self, listing.paths, opener, options, Files.fingerprint(self))
+        Table.__init__(self, listing.paths, opener, options, listing.digest)
         self._opener = opener
 
     def as_column(self, name: str) -> Source:
         files = Files.as_column(self, name)
         assert isinstance(files, Files)
         return TableFiles(self.listing, files.reading, self._opener, globbed=self.globbed)
+
+    def fingerprint(self) -> str:
+        return Files.fingerprint(self)
 
     def _completed(self, batch: Batch, index: int) -> Batch:
         self._refuse_labelled_vector(batch)

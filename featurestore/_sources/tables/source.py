@@ -10,6 +10,7 @@ import numpy as np
 
 from featurestore._base.caching import cached_property
 from featurestore._base.rows import Batch, Ragged, Rows, dense
+from featurestore._base.threads import prefetch
 from featurestore._sources import batching
 from featurestore._sources.base import Batches, Source
 from featurestore._sources.fingerprints import import_fingerprint
@@ -111,8 +112,14 @@ class Table(Source):
         # The store took its dtypes from the first rows of all, so a resumed run looks at those.
         if start:
             next(self._unjoined(0, options, layout))
-        with contextlib.closing(self._unjoined(start, options, layout)) as fitted:
-            for batch in batching.joined(fitted, batching.read_bytes(options)):
+        batches = batching.joined(
+            self._unjoined(start, options, layout), batching.read_bytes(options)
+        )
+        # Files are read ahead. A stream may be bound to the caller's thread.
+        with contextlib.closing(
+            prefetch(batches) if isinstance(self._contents, str) else batches
+        ) as ready:
+            for batch in ready:
                 yield batch | {
                     name: NamedFeatures(rows, names)
                     for name, names in features.items()

@@ -106,7 +106,8 @@ class TextReader(Reader):
 
     def _is_footer(self, line: int, cells: list[str]) -> bool:
         label = next(filter(None, cells), "")
-        if self.options.footer is None and not self._layout.has_vectors and _TOTAL.fullmatch(label):
+        is_word = self._has_words and self._layout.dialect.separator == " "
+        if self.options.footer is None and not is_word and _TOTAL.fullmatch(label):
             is_label = any(label in row for row in self._layout.sample if row != cells)
             if not is_label and any(map(is_number_or_gap, cells)):
                 raise FileProblemError(
@@ -132,7 +133,8 @@ class TextReader(Reader):
             advice = "Leave out quoting=False"
         if layout.header is None and self._width == 1:
             advice = f"If that is a title, remove it. {advice}"
-        if layout.header and (line, count) == (layout.dialect.first_line + 1, self._width + 1):
+        is_first = layout.header and line == layout.dialect.first_line + 1
+        if is_first and count == self._width + 1 > 2:
             advice = f"If R's write.table saved it, start the header with {separator!r}. {advice}"
         above = (
             f"its header on line {layout.dialect.first_line}" if layout.header else "its first row"
