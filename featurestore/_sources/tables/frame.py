@@ -48,7 +48,7 @@ class FrameReader(Reader):
             return values
         if not gaps.any() or is_time:
             return series
-        if isinstance(first, bytes | list | tuple) or getattr(first, "ndim", 0):
+        if isinstance(first, bytes | list | tuple) or getattr(first, "ndim", 0) > 0:
             return [first[:0] if gap else row for gap, row in zip(gaps, series, strict=True)]
         if not isinstance(first, int | float | np.number | np.bool):
             return series

@@ -96,7 +96,7 @@ class TableFiles(Table, Files):
         assert isinstance(files, Files)
         return TableFiles(self.listing, files.reading, self._opener, globbed=self.globbed)
 
-    def fingerprint(self) -> str:
+    def fingerprint(self) -> str | None:
         return Files.fingerprint(self)
 
     def _completed(self, batch: Batch, index: int) -> Batch:
