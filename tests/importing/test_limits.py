@@ -113,7 +113,13 @@ PLAIN = st.recursive(
 @settings(max_examples=100)
 @given(PLAIN, st.integers(0, 5))
 def test_our_unpickler_gives_what_pickle_does(value, protocol):
-    value = [value, value, [n / 7 for n in range(1500)], {(1, "a"): frozenset([2])}]
+    value = [
+        value,
+        value,
+        [n / 7 for n in range(9000)],
+        [*range(200, 70000, 31)],
+        {(1, "a"): frozenset([2])},
+    ]
     file = io.BytesIO(pickle.dumps(value, protocol) + b"G")
     assert unpickle.load(file, unpickle.NAMES) == value
     assert file.read() == b"G"

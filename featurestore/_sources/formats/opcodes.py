@@ -6,6 +6,7 @@ and hashing a key that is a deeply nested tuple crashes it or takes for ever.
 
 import collections
 import pickletools
+import re
 from typing import BinaryIO
 
 from featurestore._sources.formats import limits
@@ -16,6 +17,10 @@ from featurestore._sources.problems import FileProblemError, JoblibError, damage
 _PREFIXES = {-2: 1, -3: 4, -4: 4, -5: 8}
 # The number of objects in anything but a tuple or a frozenset, and its levels of those.
 _LEAF = (1, 0)
+_INTEGER = re.compile(rb"K.|M..|J....", re.DOTALL)
+_NUMBERS = re.compile(rb"((?:G.{8})++)|(?:%s)++" % _INTEGER.pattern, re.DOTALL)
+# A pickle puts up to 1,000 items after a mark.
+_RUN_BYTES = 9000
 # Files of one sample each repeat a small pickle, and checking it takes longer than loading it.
 _SMALL_BYTES = 1024
 _recently_passed = collections.deque[bytes](maxlen=8)
@@ -54,13 +59,7 @@ def _follow_stack(file: BinaryIO) -> int:
     while (code := read(1)) in _OPCODES:
         kind, width, marked, pops, pushes = _OPCODES[code]
         start, is_text = place, width == pickletools.UP_TO_NEWLINE
-        if kind == "BINFLOAT":
-            # A run of floats counts as one opcode, which keeps lists of numbers fast.
-            codes = read(9 * 1000)[8::9]
-            pushes += len(codes) - len(codes.lstrip(code))
-            argument, width = b"", 9 * pushes - 1
-            file.seek(place + 1 + width)
-        elif width >= 0:
+        if width >= 0:
             argument = read(width)
         elif is_text:
             argument = file.readline() + (file.readline() if kind in ("GLOBAL", "INST") else b"")
@@ -88,6 +87,14 @@ def _follow_stack(file: BinaryIO) -> int:
                 objects += stack[-1][0]
         elif kind == "MARK":
             marks.append(len(stack))
+        elif code in b"GKMJ" and marks and len(stack) == marks[-1] + 8:
+            # Many items after a mark are a list, and taking its numbers at once keeps that fast.
+            stack.append(_LEAF)
+            ahead = read(min(frame_end - place, _RUN_BYTES) if frame_end > place else _RUN_BYTES)
+            if run := _NUMBERS.match(ahead):
+                stack += [_LEAF] * (run.end() // 9 if run[1] else len(_INTEGER.findall(run[0])))
+                place += run.end()
+            file.seek(place)
         elif kind == "STOP":
             limits.check_expansion(limits.OBJECT_BYTES * objects, size, "repeating values")
             return place
