@@ -39,7 +39,7 @@ from featurestore._sources.specs import files, folders, table
 from featurestore._store import Store
 from featurestore._writer import Writer
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Column",
