@@ -39,7 +39,7 @@ _KINDS = {
     "torch._dataset": ("Dataset",),
     "torch._tensors": ("Converter", "Field"),
     "torch._loader.cursor": ("Cursor",),
-    "torch._loader.loader": ("Loader", "Progress", "Settings"),
+    "torch._loader.loader": ("Loader", "Progress"),
     "torch._loader.reader": ("Reader",),
 }
 _PATHS = {

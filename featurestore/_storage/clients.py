@@ -221,20 +221,17 @@ def call(options: StorageOptions, action: str, attempt: Callable[[Client], T]) -
 
 
 def _explained(error: Exception, options: StorageOptions, action: str) -> StorageError:
-    failure, cause = f"{options.location}: could not {action}", _scrubbed(error, options)
+    kind, advice = StorageError, options.advice or "Check the URL and storage_options."
     if _is_transient(error):
-        return StorageError(
-            f"{failure} in {len(PAUSES) + 1} attempts: {cause}. Check the network and the "
-            "endpoint in storage_options, and try again."
-        )
-    if _is_denied(error):
+        action += f" in {len(PAUSES) + 1} attempts"
+        advice = "Check the network and the endpoint in storage_options, and try again."
+    elif _is_denied(error):
+        kind = StoragePermissionError
         advice = options.advice or (
             "Check the credentials in storage_options or the environment. Without the permission "
             "to list a bucket, a missing key is denied too."
         )
-        return StoragePermissionError(f"{failure}: {cause}. {advice}")
-    advice = options.advice or "Check the URL and storage_options."
-    return StorageError(f"{failure}: {cause}. {advice}")
+    return kind(f"{options.location}: could not {action}: {_scrubbed(error, options)}. {advice}")
 
 
 def _scrubbed(error: Exception, options: StorageOptions) -> str:

@@ -52,20 +52,19 @@ class StorageOptions:
     def of(cls, location: str, options: Mapping[str, Any]) -> Self:
         import cloudpickle
 
-        public = _public(options)
-        if public == options:
-            return cls(location, json.dumps(public, sort_keys=True), None)
+        options = _copied(options)
+        public = json.dumps(_public(options), sort_keys=True)
+        if _public(options) == options:
+            return cls(location, public, None)
         # An object's repr may hide the very secret in which two of them differ.
-        text = json.dumps(dict(options), default=id, skipkeys=True)
+        text = json.dumps(options, default=id, skipkeys=True)
         ticket = hmac.new(_TICKET_KEY, text.encode(), "sha256").hexdigest()[:32]
-        if ticket not in _keyring:
-            _keyring[ticket] = dict(options)
-            # Options such as an open session cannot be pickled, and serve only here and in forks.
-            with contextlib.suppress(Exception):
-                _inherited()[ticket] = cloudpickle.dumps(dict(options))
-        self = cls(location, json.dumps(public, sort_keys=True), ticket)
-        _last_opened[location, self.public] = ticket
-        return self
+        _keyring.setdefault(ticket, options)
+        # Options such as an open session cannot be pickled, and serve only here and in forks.
+        with contextlib.suppress(Exception):
+            _inherited()[ticket] = cloudpickle.dumps(options)
+        _last_opened[location, public] = ticket
+        return cls(location, public, ticket)
 
     def __getstate__(self) -> dict[str, Any]:
         ticket = self._known_ticket()
@@ -104,6 +103,11 @@ class StorageOptions:
         if self.ticket is None or self.ticket in _keyring or self.ticket in _inherited():
             return self.ticket
         return _last_opened.get((self.location, self.public))
+
+
+def _copied(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The caller may change a nested dict, such as `client_kwargs`, for its next store."""
+    return {k: _copied(value) if type(value) is dict else value for k, value in options.items()}
 
 
 def _public(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -18,7 +18,14 @@ from featurestore._read.epochs import Padding
 from featurestore._read.rows import read, read_lengths, read_row
 from featurestore._state import PickledAsState
 from featurestore._store import Store, view_of
-from featurestore.torch._tensors import Converter, Names, Transform, stack_samples
+from featurestore.torch._tensors import (
+    Converter,
+    Names,
+    Transform,
+    check_callable,
+    fields_of,
+    stack_samples,
+)
 
 
 @dataclass(frozen=True)
@@ -80,17 +87,11 @@ class Dataset(PickledAsState, torch.utils.data.Dataset[Any]):
         memory: Size = DEFAULT_MEMORY,
     ) -> None:
         view = view_of(store, "The data for a Dataset")
-        self._converter = Converter.check(
-            view,
-            columns=columns,
-            dtypes=dtypes,
-            encode=encode,
-            padding=Padding(pad, max_length),
-            transform=transform,
-            as_dict=bool(as_dict),
-            memory=parse_size(memory),
-        )
+        check_callable(transform, "transform")
+        fields = fields_of(view, columns, dtypes, encode, parse_size(memory))
+        self._converter = Converter(fields, Padding(pad, max_length), transform, bool(as_dict))
         self._view = view.select(self._converter.columns)
+        self._converter.padding.check(self._view)
         self._padded_length = None
         if pad is not None:
             self._padded_length = max_length or max(

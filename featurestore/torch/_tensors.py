@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, Self, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -67,52 +67,6 @@ class Converter:
     as_dict: bool
     collate: Transform | None = None
 
-    @classmethod
-    def check(
-        cls,
-        view: View,
-        *,
-        columns: Names | None,
-        dtypes: Mapping[str, Any] | None,
-        encode: Names | None,
-        padding: Padding,
-        transform: Transform | None,
-        as_dict: bool,
-        memory: int,
-    ) -> Self:
-        """Check options as users give them, and read the labels of the columns to encode."""
-        names = _chosen(view, columns)
-        padding.check(view.select(names))
-        check_callable(transform, "transform")
-        if not isinstance(dtypes, Mapping | None):
-            raise ArgumentTypeError(f"dtypes is given by column, as in dtypes={{'x': {dtypes}}}.")
-        dtypes, encoded = dtypes or {}, () if encode is None else names_of(encode)
-        for option, given in (("dtypes", dtypes), ("encode", encoded)):
-            if strays := [name for name in given if name not in names]:
-                raise ArgumentError(
-                    f"{view.location}: {option} names {listing(strays)}, but the columns to load "
-                    f"are {listing(names)}."
-                )
-        fields = []
-        for spec in map(view.spec, names):
-            labels = _labels(view, spec, memory) if spec.name in encoded else None
-            if spec.dtype.kind in "mM" and labels is None and spec.name not in dtypes:
-                raise ArgumentError(
-                    f"{view.location}: column {spec.name!r} holds {spec.dtype}, which torch has no "
-                    "dtype for. Leave it out with columns=, or get the counts of its unit with "
-                    f"dtypes={{{spec.name!r}: torch.int64}}."
-                )
-            dtype = _default_dtype(spec) if labels is None else torch.int64
-            if spec.name in dtypes:
-                if dtype is None:
-                    raise ArgumentError(
-                        f"{view.location}: column {spec.name!r} holds text, which has no torch "
-                        f"dtype. For integer codes, pass encode={spec.name!r}."
-                    )
-                dtype = _torch_dtype(dtypes[spec.name])
-            fields.append(Field(spec.name, view.location, dtype, spec.is_ragged, labels))
-        return cls(tuple(fields), padding, transform, as_dict)
-
     @property
     def columns(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(field.name for field in self.fields))
@@ -147,19 +101,7 @@ class Converter:
         sample: Any = tuple(values)
         if self.as_dict:
             sample = {field.name: value for field, value in zip(self.fields, values, strict=True)}
-        if self.transform is None:
-            return sample
-        try:
-            return self.transform(sample)
-        except (TypeError, AttributeError) as error:
-            kind, change = ("tuple", "(change(sample[0]), *sample[1:])")
-            if self.as_dict:
-                kind, change = ("dict", "sample | {'x': change(sample['x'])}")
-            error.add_note(
-                f"A transform gets the whole sample as one {kind}. To change x alone, pass "
-                f"lambda sample: {change}."
-            )
-            raise
+        return sample if self.transform is None else self.transform(sample)
 
     def batch(self, rows: Batch) -> Any:
         if self.runs_user_code:
@@ -242,18 +184,45 @@ def check_callable(value: Any, name: str) -> None:
         raise ArgumentTypeError(f"{name} must be a function, not {value!r:.80}.")
 
 
-def _chosen(view: View, columns: Names | None) -> tuple[str, ...]:
+def fields_of(
+    view: View, columns: Names | None, dtypes: Any, encode: Names | None, memory: int
+) -> tuple[Field, ...]:
+    """Check options as users give them, and read the labels of the columns to encode."""
     if columns is None:
         columns = ("x", "y") if {"x", "y"} <= set(view.columns) else view.columns
     if not (names := names_of(columns)):
         raise ArgumentError(f"{view.location}: there is no column to load.")
-    return names
-
-
-def _labels(view: View, spec: ColumnSpec, memory: int) -> Array:
-    if spec.is_ragged:
-        raise ArgumentError(f"{view.location}: the ragged column {spec.name!r} cannot be encoded.")
-    return unique(view.whole(), spec.name, memory)
+    if not isinstance(dtypes, Mapping | None):
+        raise ArgumentTypeError(f"dtypes is given by column, as in dtypes={{'x': {dtypes}}}.")
+    dtypes, encoded = dtypes or {}, () if encode is None else names_of(encode)
+    for option, given in (("dtypes", dtypes), ("encode", encoded)):
+        if strays := [name for name in given if name not in names]:
+            raise ArgumentError(
+                f"{view.location}: {option} names {listing(strays)}, but the columns to load "
+                f"are {listing(names)}."
+            )
+    fields = []
+    for spec in map(view.spec, names):
+        name, dtype, labels = spec.name, _default_dtype(spec), None
+        column = f"{view.location}: column {name!r}"
+        if name in encoded:
+            if spec.is_ragged:
+                raise ArgumentError(f"{column} is ragged, and cannot be encoded.")
+            dtype, labels = torch.int64, unique(view.whole(), name, memory)
+        elif spec.dtype.kind in "mM" and name not in dtypes:
+            raise ArgumentError(
+                f"{column} holds {spec.dtype}, which torch has no dtype for. Leave it out with "
+                f"columns=, or get the counts of its unit with dtypes={{{name!r}: torch.int64}}."
+            )
+        if name in dtypes:
+            if dtype is None:
+                raise ArgumentError(
+                    f"{column} holds text, which has no torch dtype. For integer codes, pass "
+                    f"encode={name!r}."
+                )
+            dtype = _torch_dtype(dtypes[name])
+        fields.append(Field(name, view.location, dtype, spec.is_ragged, labels))
+    return tuple(fields)
 
 
 def _default_dtype(spec: ColumnSpec) -> torch.dtype | None:

@@ -124,8 +124,3 @@ def test_a_generator_fixes_the_order(store):
 def test_options_that_cannot_be_met(store, options, message):
     with pytest.raises(fst.FeatureStoreError, match=message):
         fst.torch.loader(store, 4, **options)
-
-
-def test_a_loader_inside_a_dataloader_is_refused(store):
-    with pytest.raises(fst.FeatureStoreError, match="a loader is no dataset"):
-        list(DataLoader(fst.torch.loader(store, 4), 2))

@@ -82,6 +82,13 @@ def test_a_pickle_keeps_the_server_and_nothing_that_may_be_secret(options):
     assert pickle.loads(pickled).resolve()[1] == options
 
 
+def test_options_that_the_caller_changes_later_stay_as_they_were():
+    options = {"client_kwargs": {"aws_secret_access_key": "dummy-first"}}
+    first = credentials.StorageOptions.of("s3://bucket/store.zarr", options)
+    options["client_kwargs"]["aws_secret_access_key"] = "dummy-second"
+    assert first.resolve()[1] == {"client_kwargs": {"aws_secret_access_key": "dummy-first"}}
+
+
 @pytest.mark.filterwarnings("ignore:::lightning", "ignore:::torch")
 def test_saved_files_hold_no_secret(private, data, tmp_path):
     lightning = pytest.importorskip("lightning")

@@ -6,14 +6,12 @@ import types
 import weakref
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn
-
-import torch
+from typing import Any
 
 from featurestore._base.arguments import listing, resolve_seed, whole_number
 from featurestore._base.caching import cached_property
 from featurestore._base.interrupts import run_in_destructor
-from featurestore._errors import ArgumentError, ArgumentTypeError
+from featurestore._errors import ArgumentError
 from featurestore._plan.plan import Order
 from featurestore._plan.ranks import Layout, size_of
 from featurestore._state import PickledAsState
@@ -22,17 +20,6 @@ from featurestore.torch._loader.cursor import Cursor, from_state, order_digest, 
 from featurestore.torch._loader.pipeline import Pipeline
 from featurestore.torch._loader.reader import Reader
 from featurestore.torch._ranks import agree, can_agree, has_group, rank_and_size
-
-
-@dataclass(frozen=True)
-class Settings:
-    rank: int | None
-    ranks: int | None
-    drop_last: bool
-    pin_memory: bool
-    start_method: str | None
-    persistent_workers: bool
-    timeout: float
 
 
 @dataclass
@@ -52,22 +39,17 @@ class Loader(PickledAsState):
     """What `fst.torch.loader` returns. As a context manager, it closes itself."""
 
     def __init__(
-        self,
-        dataset: Dataset,
-        reader: Reader,
-        settings: Settings,
-        seed: int | None,
-        generated: int | None,
+        self, dataset: Dataset, reader: Reader, seed: int | None, generated: int | None
     ) -> None:
         """`generated` stands in for a missing seed. Unlike a seed, it may differ between ranks."""
-        self.dataset, self.batch_size = dataset, reader.batch_size
-        self._reader, self._settings = reader, settings
+        self.dataset, self.batch_size, self._reader = dataset, reader.batch_size, reader
         self._location = reader.epochs.view.location
         self._seed_is_drawn = seed is None
         seed = generated if seed is None else seed
         # Whether another run of the program gets the same seed.
         self._seed_repeats = seed is not None
         self._mixing_is_checked = False
+        self._last_digest: tuple[Order, int] | None = None
         self._move_to(reader.start_of(resolve_seed(seed), 0, self._layout()[0]))
         if rank_and_size() is None:  # Under a launcher, a process group may yet be made.
             self._needs_common_seed()
@@ -149,12 +131,6 @@ class Loader(PickledAsState):
     def collate_fn(batch: Any) -> Any:
         return batch
 
-    def __getitems__(self, indices: Any) -> NoReturn:
-        raise ArgumentTypeError(
-            f"{self._location}: a loader is no dataset. Give a DataLoader or a Trainer "
-            "fst.torch.Dataset(store), or return this loader from Trainer.get_train_dataloader."
-        )
-
     def _iterate(self, skip: int | None = None) -> Generator[Any, None, None]:
         # Nothing happens before the first `next`. Lightning makes iterators that it never uses,
         # and sets the epoch only after it has made the one that it does use.
@@ -162,16 +138,14 @@ class Loader(PickledAsState):
         start = progress.start
         count = start.layout.batches(start.slots, rank)
         if start.done < count:
-            pipeline = self._idle_pipeline()
+            pipeline = self._claim_pipeline()
             try:
-                pipeline.busy = True
                 if pipeline.waits_at != (start, rank):
                     pipeline.stop()
                 pipeline.waits_at = None
                 while progress.done < count:
                     if pipeline.inherited:
-                        pipeline = self._new_pipeline()
-                        pipeline.busy = True
+                        pipeline = self._claim_pipeline()
                     if not pipeline.running:
                         pipeline.start(progress.cursor, rank)
                     batch = pipeline.take()
@@ -180,7 +154,7 @@ class Loader(PickledAsState):
                         yield batch
                 # Done before the last batch goes out, as many loops never ask for one more.
                 pipeline.waits_at = self._reader.next_epoch(start), rank
-                if self._reader.workers and not self._settings.persistent_workers:
+                if self._reader.workers and not self._reader.persistent_workers:
                     pipeline.close()
             except GeneratorExit:
                 _interrupt = run_in_destructor(pipeline.stop)
@@ -230,21 +204,18 @@ class Loader(PickledAsState):
         weakref.finalize(self, run_in_destructor, functools.partial(_close_all, pipelines))
         return pipelines
 
-    def _idle_pipeline(self) -> Pipeline:
+    def _claim_pipeline(self) -> Pipeline:
         """There is more than one pipeline only if passes overlap, or after a fork."""
         idle = (each for each in self._pipelines if not (each.busy or each.inherited))
-        return next(idle, None) or self._new_pipeline()
-
-    def _new_pipeline(self) -> Pipeline:
-        settings = self._settings
-        pin = settings.pin_memory and torch.cuda.is_available()
-        self._pipelines.append(Pipeline(self._reader, settings.start_method, pin, settings.timeout))
-        return self._pipelines[-1]
+        if (pipeline := next(idle, None)) is None:
+            self._pipelines.append(pipeline := Pipeline(self._reader))
+        pipeline.busy = True
+        return pipeline
 
     def _layout(self) -> tuple[Layout, int]:
         """Look at the process group each time: Lightning makes it after the loader is made."""
-        settings, reader = self._settings, self._reader
-        rank, ranks, launched = settings.rank, settings.ranks, rank_and_size()
+        reader = self._reader
+        rank, ranks, launched = reader.rank, reader.ranks, rank_and_size()
         if ranks is None and (launched or rank is None):
             ranks = launched[1] if launched else 1
         if rank is None and (launched or ranks == 1):
@@ -257,7 +228,7 @@ class Loader(PickledAsState):
         order = reader.epochs.order(0, 0)
         workers = max(reader.workers, 1) if order.shuffle else 1
         layout = Layout(
-            reader.batch_size, ranks, workers, order.shuffle, settings.drop_last, order.bucket or 1
+            reader.batch_size, ranks, workers, order.shuffle, reader.drop_last, order.bucket or 1
         )
         return layout, rank
 
@@ -289,14 +260,9 @@ class Loader(PickledAsState):
         untouched = not cursor.done and size_of(cursor.slots) == len(self.dataset)
         if untouched or not (order.shuffle or order.bucket):
             return None
-        if order not in self._digests:
-            self._digests.clear()
-            self._digests[order] = order_digest(self._reader.epochs.plan_for(order))
-        return self._digests[order]
-
-    @cached_property
-    def _digests(self) -> dict[Order, int]:
-        return {}
+        if self._last_digest is None or self._last_digest[0] != order:
+            self._last_digest = order, order_digest(self._reader.epochs.plan_for(order))
+        return self._last_digest[1]
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._read.epochs import Epochs, row_weights
 from featurestore._store import Store, view_of
 from featurestore.torch._dataset import Dataset
-from featurestore.torch._loader.loader import Loader, Settings
+from featurestore.torch._loader.loader import Loader
 from featurestore.torch._loader.reader import Reader
 from featurestore.torch._tensors import Names, Transform, check_callable
 
@@ -133,29 +133,25 @@ def loader(
         max_length,
         weights=row_weights(view, weights, budget),
     )
+    if prefetch_factor is not None:
+        prefetch_factor = whole_number(prefetch_factor, "prefetch_factor", minimum=1)
     reader = Reader(
         epochs,
         converter,
         batch_transform,
-        size,
-        whole_number(num_workers, "num_workers"),
-        worker_init_fn,
-        _positive(prefetch_factor, "prefetch_factor") or 2,
-    )
-    settings = Settings(
+        batch_size=size,
+        workers=whole_number(num_workers, "num_workers"),
+        worker_init=worker_init_fn,
+        prefetch_factor=prefetch_factor or 2,
         rank=None if rank is None else whole_number(rank, "rank"),
-        ranks=_positive(world_size, "world_size"),
+        ranks=None if world_size is None else whole_number(world_size, "world_size", minimum=1),
         drop_last=bool(drop_last),
         pin_memory=bool(pin_memory),
         start_method=_start_method(multiprocessing_context),
         persistent_workers=bool(persistent_workers),
         timeout=float(timeout),
     )
-    return Loader(dataset, reader, settings, seed, _drawn_from(generator))
-
-
-def _positive(value: int | None, name: str) -> int | None:
-    return None if value is None else whole_number(value, name, minimum=1)
+    return Loader(dataset, reader, seed, _drawn_from(generator))
 
 
 def _drawn_from(generator: Any) -> int | None:

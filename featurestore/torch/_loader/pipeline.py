@@ -26,14 +26,13 @@ class Pipeline:
     Nothing here refers to the loader, so dropping a loader ends its pipelines.
     """
 
-    def __init__(self, reader: Reader, start_method: str | None, pin: bool, timeout: float) -> None:
-        self._reader, self._pin = reader, pin
+    def __init__(self, reader: Reader) -> None:
+        self._reader, self._workers = reader, Workers(reader)
+        self._pin = reader.pin_memory and torch.cuda.is_available()
         self._process = os.getpid()
         self.busy = False
         # The cursor and rank that it has read ahead for, between two passes.
         self.waits_at: tuple[Cursor, int] | None = None
-        self._start_method, self._timeout = start_method, timeout
-        self._workers: Workers | None = None
         self._lists: Lists | None = None
         self._ready: collections.deque[Any] = collections.deque()
         # Transforms draw from global generators. On a thread of their own they would race with
@@ -50,10 +49,10 @@ class Pipeline:
         return self._process != os.getpid()
 
     def start(self, cursor: Cursor, rank: int) -> None:
-        self.stop()
         reader = self._reader
         if reader.workers:
-            lists = _round_robin(reader, cursor, rank, self._assign_workers(cursor, rank).receive)
+            self._workers.assign(cursor, rank)
+            lists = _round_robin(reader, cursor, rank, self._workers.receive)
         else:
             lists = _from_threads(reader, cursor, rank)
         if self._pin and not self._transforms_here:
@@ -73,48 +72,30 @@ class Pipeline:
         batch = self._reader.transform(self._ready.popleft())
         return _pin(batch) if self._pin else batch
 
-    def stop(self) -> None:
-        """Stop reading, and drop what was read ahead. Workers stay, idle."""
-        self._end(keep_workers=True)
-
     def close(self) -> None:
-        self._end(keep_workers=False)
+        self.stop(keep_workers=False)
 
-    def _assign_workers(self, cursor: Cursor, rank: int) -> Workers:
-        try:
-            if self._workers is None or not self._workers.alive:
-                self.close()
-                self._workers = Workers(self._reader, self._timeout)
-                self._workers.start(self._start_method)
-            self._workers.assign(cursor, rank)
-        except BaseException:
-            self.close()  # A worker may be left with half a job.
-            raise
-        return self._workers
-
-    def _end(self, *, keep_workers: bool) -> None:
+    def stop(self, *, keep_workers: bool = True) -> None:
+        """Stop reading, and drop what was read ahead."""
         if self.inherited:
             return
         lists, workers = self._lists, self._workers
 
         def end() -> None:
-            if workers is not None:
-                workers.cancel()
+            workers.cancel()
             if lists is not None:
                 lists.close()
-            if workers is not None:
-                workers.close_channels() if keep_workers else workers.close()
+            workers.close_channels() if keep_workers else workers.close()
 
         with defer_interrupts():
             self._lists, self.waits_at = None, None
             self._ready.clear()
             # The garbage collector may end a pipeline on one of the threads that must be joined.
             if threading.current_thread().name.startswith("featurestore"):
-                keep_workers = False
+                keep_workers, self._workers = False, Workers(self._reader)
                 threading.Thread(target=end, name="featurestore", daemon=True).start()
             else:
                 end()
-            self._workers = workers if keep_workers else None
 
 
 def _from_threads(reader: Reader, cursor: Cursor, rank: int) -> Lists:

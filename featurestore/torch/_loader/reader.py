@@ -39,6 +39,8 @@ class Untransformed(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Reader:
+    """A loader's checked options. A `timeout` of 0 is none."""
+
     epochs: Epochs
     converter: Converter
     batch_transform: Transform | None
@@ -46,6 +48,13 @@ class Reader:
     workers: int
     worker_init: Callable[[int], object] | None
     prefetch_factor: int
+    rank: int | None
+    ranks: int | None
+    drop_last: bool
+    pin_memory: bool
+    start_method: str | None
+    persistent_workers: bool
+    timeout: float
 
     @property
     def has_transforms(self) -> bool:

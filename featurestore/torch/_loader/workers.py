@@ -29,7 +29,7 @@ import torch
 
 from featurestore._base.interrupts import defer_interrupts
 from featurestore._base.threads import check_stopped, limit_threads, thread_count
-from featurestore._errors import ArgumentTypeError, WorkerError
+from featurestore._errors import WorkerError
 from featurestore.torch._loader import wire
 from featurestore.torch._loader.cursor import Cursor
 from featurestore.torch._loader.reader import Reader
@@ -44,22 +44,39 @@ _POLL_SECONDS = 0.05
 
 
 class Workers:
-    """A `timeout` of 0 is none. Call `close` even if `start` fails."""
+    """They start with the first job, and again after `close` or the death of one."""
 
-    def __init__(self, reader: Reader, timeout: float) -> None:
-        self._reader, self._timeout = reader, timeout
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
         self._processes: list[Any] = []
         self._controls: list[Any] = []
         self._channels: list[socket.socket] = []
 
-    @property
-    def alive(self) -> bool:
-        return all(process.is_alive() for process in self._processes)
+    def assign(self, cursor: Cursor, rank: int) -> None:
+        """Have each worker read its share from a cursor on."""
+        try:
+            if not (self._processes and all(process.is_alive() for process in self._processes)):
+                self.close()
+                self._start()
+            for number, control in enumerate(self._controls):
+                ours, theirs = socket.socketpair()
+                self._channels.append(ours)
+                with theirs, self._noticing_death(number):
+                    ours.setblocking(True)
+                    control.send((cursor, rank))
+                    if sys.platform == "win32":
+                        control.send(theirs)
+                    else:
+                        reduction.send_handle(control, theirs.fileno(), self._processes[number].pid)
+        except BaseException:
+            self.close()  # A worker may be left with half a job.
+            raise
 
-    def start(self, start_method: str | None) -> None:
-        context: Any = multiprocessing.get_context(start_method)
+    def _start(self) -> None:
+        context: Any = multiprocessing.get_context(self._reader.start_method)
         reader, forked = self._reader, context.get_start_method() == "fork"
-        pickled = b"" if forked else _pickled(reader)
+        # cloudpickle also takes lambdas, and functions that were defined in a notebook.
+        pickled = b"" if forked else cloudpickle.dumps(reader)
         threads = max(thread_count() // reader.workers, 1)
         for number in range(reader.workers):
             with defer_interrupts():
@@ -76,25 +93,12 @@ class Workers:
                 control.recv()  # From here on the worker survives Ctrl-C.
                 control.send_bytes(pickled)
 
-    def assign(self, cursor: Cursor, rank: int) -> None:
-        """Have each worker read its share from a cursor on."""
-        for number, control in enumerate(self._controls):
-            ours, theirs = socket.socketpair()
-            self._channels.append(ours)
-            with theirs, self._noticing_death(number):
-                ours.setblocking(True)
-                control.send((cursor, rank))
-                if sys.platform == "win32":
-                    control.send(theirs)
-                else:
-                    reduction.send_handle(control, theirs.fileno(), self._processes[number].pid)
-
     def receive(self, number: int) -> Any:
         channel, asked = self._channels[number], time.monotonic()
         while not (ready := wait([channel, self._processes[number].sentinel], _POLL_SECONDS)):
             check_stopped()
-            if 0 < self._timeout < time.monotonic() - asked:
-                raise self._error(number, f"sent no batch within timeout={self._timeout} seconds.")
+            if 0 < (timeout := self._reader.timeout) < time.monotonic() - asked:
+                raise self._error(number, f"sent no batch within timeout={timeout} seconds.")
         with self._noticing_death(number):
             if channel not in ready:
                 raise EOFError
@@ -113,6 +117,7 @@ class Workers:
         while self._channels:
             self._channels.pop().close()
 
+    @defer_interrupts()
     def close(self) -> None:
         self.close_channels()
         for control in self._controls:
@@ -141,16 +146,6 @@ class Workers:
     def _error(self, number: int, problem: str) -> WorkerError:
         location, process = self._reader.epochs.view.location, self._processes[number].pid
         return WorkerError(f"{location}: worker {number} (process {process}) {problem}")
-
-
-def _pickled(reader: Reader) -> bytes:
-    # cloudpickle also takes lambdas, and functions that were defined in a notebook.
-    try:
-        return bytes(cloudpickle.dumps(reader))
-    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
-        raise ArgumentTypeError(
-            f"Workers that are not forked need transforms that can be pickled: {error}."
-        ) from error
 
 
 def _serve(control: Any, inherited: Reader | None, number: int, threads: int) -> None:
