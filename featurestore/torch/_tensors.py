@@ -101,7 +101,12 @@ class Converter:
         sample: Any = tuple(values)
         if self.as_dict:
             sample = {field.name: value for field, value in zip(self.fields, values, strict=True)}
-        return sample if self.transform is None else self.transform(sample)
+        try:
+            return sample if self.transform is None else self.transform(sample)
+        except (TypeError, AttributeError) as error:
+            # torchvision's transforms get the input alone, so this is a common mistake.
+            error.add_note(f"A transform gets the whole sample, as one {type(sample).__name__}.")
+            raise
 
     def batch(self, rows: Batch) -> Any:
         if self.runs_user_code:

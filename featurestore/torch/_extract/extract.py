@@ -7,7 +7,7 @@ from typing import Any, Literal, Unpack
 import torch
 
 from featurestore._base.arguments import names_of
-from featurestore._errors import ArgumentError, ArgumentTypeError
+from featurestore._errors import ArgumentError
 from featurestore._plan.view import View
 from featurestore._storage.base import is_url
 from featurestore._storage.local import PathLike
@@ -108,10 +108,7 @@ def extract(
             f"columns), not {mode!r}."
         )
     checked = WriteOptions.check({**options, "mode": "x" if mode == "columns" else mode})
-    kept = () if keep is None else tuple(names_of(keep))
-    if not all(isinstance(name, str) for name in kept):
-        raise ArgumentTypeError(f"keep takes names of the samples' entries, not {keep!r:.80}.")
-    kept = tuple(dict.fromkeys(kept))
+    kept = () if keep is None else tuple(dict.fromkeys(names_of(keep)))
     check_callable(forward, "forward")
     check_callable(collate_fn, "collate_fn")
     call = Forward(*check_model(model, layers), pool, forward, checked.ragged, kept)

@@ -49,6 +49,7 @@ class Pipeline:
         return self._process != os.getpid()
 
     def start(self, cursor: Cursor, rank: int) -> None:
+        """Call this only while it is not running."""
         reader = self._reader
         if reader.workers:
             self._workers.assign(cursor, rank)

@@ -39,7 +39,7 @@ class Untransformed(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Reader:
-    """A loader's checked options. A `timeout` of 0 is none."""
+    """A loader's checked options, and the batches that they make. A `timeout` of 0 is none."""
 
     epochs: Epochs
     converter: Converter
