@@ -225,19 +225,19 @@ def build_index(
     >>> int(indices[0])
     5
     """
-    from featurestore._search import building
+    from featurestore._search import index_builder
 
     with Change(path, _checked(path, "build_index", options, RowOptions)) as change:
-        building.build(change, column, metric, items=explode)
+        index_builder.build(change, column, metric, items=explode)
         return Store(View.of(change.close()))
 
 
 def drop_index(path: PathLike, column: str = "x", **options: Unpack[LockOption]) -> Store:
     """Remove a column's indexes, if it has any. Tags keep theirs."""
-    from featurestore._search import building
+    from featurestore._search import index_builder
 
     with Change(path, _checked(path, "drop_index", options)) as change:
-        building.drop(change, column)
+        index_builder.drop(change, column)
         return Store(View.of(change.close()))
 
 

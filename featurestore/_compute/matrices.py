@@ -121,6 +121,18 @@ def keep_rows(matrix: Array, mask: Array) -> Array:
     return matrix[: len(kept)]
 
 
+def principal_axes(sample: Array, most: int, iterations: int) -> tuple[Array, Array]:
+    """Return the largest singular values of centred rows, and their axes as rows.
+
+    In memory passes are cheap, so this is quicker than `_solvers.pca`.
+    """
+    from sklearn.utils.extmath import randomized_svd
+
+    count = min(most, *sample.shape)
+    _, values, axes = randomized_svd(sample, count, n_iter=iterations, random_state=0)
+    return values, axes
+
+
 def labels_at(view: View, name: str, positions: Indices, purpose: str) -> Array:
     """Return the one value that each of these rows has in a column."""
     check_labels(view, name, purpose)

@@ -181,6 +181,9 @@ class IndexedView:
             places, distances = exact.search(view.take(rest), name, queries, count, metric, memory)
             which = np.arange(len(queries)).repeat(count)
             parts.append((which, distances.ravel(), rest[places].ravel()))
+        which, distances, positions = map(np.concatenate, zip(*parts, strict=True))
+        order = np.argsort(positions, kind="stable")
+        parts = [(which[order], distances[order], positions[order])]
         which, distances, positions = exact.first_of_each(parts, k)
         is_full = np.bincount(which, minlength=len(queries)) == k
         result = Neighbors(
@@ -238,14 +241,18 @@ class IndexedView:
         view, order = self._view, np.argsort(positions)
         which, positions = which[order], positions[order]
         distances, distinct = np.empty(len(which)), np.unique(positions)
-        width = queries.shape[1]
-        step = max(rescored_rows_bytes(memory) // max(view.row_bytes(), 8 * width), 1)
+        width, metric = queries.shape[1], self._metric
+
+        def lookup(numbers: Indices) -> Array:
+            return exact.prepared(queries[numbers], metric)
+
+        step = max(rescored_rows_bytes(memory) // (view.row_bytes() + 8 * width), 1)
         for at in range(0, len(distinct), step):
             wanted = distinct[at : at + step]
             span = slice(*positions.searchsorted([wanted[0], wanted[-1] + 1]))
-            rows = as_matrix(read(view, wanted)[self._name])
+            rows = exact.prepared(as_matrix(read(view, wanted)[self._name]), metric).__getitem__
             places = wanted.searchsorted(positions[span])
-            distances[span] = exact.measure(rows, places, queries, which[span], self._metric)
+            distances[span] = exact.measure(rows, places, lookup, which[span], width, metric)
         return which, distances, positions
 
 

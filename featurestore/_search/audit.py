@@ -151,11 +151,9 @@ class _Searcher:
         """Return each row's nearest others."""
         k = min(_K, max(len(self.view) - 1, 0))
         near = Neighbors(np.empty((len(self.view), k), np.int64), np.empty((len(self.view), k)))
-        for span, (positions, distances) in self._each(self.view, k + 1, "Neighbours"):
-            is_self = positions == np.arange(span.start, span.stop)[:, None]
-            is_self[:, -1] |= ~is_self.any(1)
-            near.positions[span] = positions[~is_self].reshape(len(positions), k)
-            near.distances[span] = distances[~is_self].reshape(len(positions), k)
+        for span, group in self._each(self.view, k + 1, "Neighbours"):
+            selves = np.arange(span.start, span.stop)
+            near.positions[span], near.distances[span] = group.without(selves)
         return near
 
     def first_near(self, near: Neighbors, radius: float) -> Indices:

@@ -2,7 +2,7 @@
 
 Dot products are quick but lose digits, so they only screen. A row is dropped when its distance,
 less a bound on the rounding error, is still beyond the k-th best. The rest are measured in float64,
-from differences.
+from differences, unless the caller needs only the products.
 """
 
 from collections.abc import Callable
@@ -24,8 +24,6 @@ _PAIR_BYTES = 32
 _FEW_QUERIES = 2
 # Rows with fewer values are multiplied without BLAS.
 _SHORT_ROW = 32
-# A matrix in memory is screened this much at a time.
-_MATRIX_BYTES = 8 << 20
 # Pairs are measured in tiles that stay in the CPU's cache.
 _TILE_BYTES = 256 << 10
 # From a distance to the score that screens it, and back. The cosine's is the squared chord.
@@ -33,8 +31,11 @@ _SCORES: dict[str, tuple[Callable[[Array], Array], Callable[[Array], Array]]] = 
     "cosine": (lambda distances: 2 * distances, lambda scores: scores / 2),
     "l2": (np.square, np.sqrt),
     "dot": (np.positive, np.positive),
+    "product": (np.positive, np.positive),
 }
 
+# It returns a `prepared` copy of the rows with these numbers.
+Lookup = Callable[[Indices], Array]
 # For each candidate: its query, its distance and its position.
 Candidates = tuple[Indices, Array, Indices]
 NOTHING: Candidates = (np.empty(0, np.int64), np.empty(0), np.empty(0, np.int64))
@@ -45,6 +46,13 @@ class Neighbors(NamedTuple):
 
     positions: Indices
     distances: Array
+
+    def without(self, selves: Indices) -> "Neighbors":
+        """Drop each query's own position, or if that is not among them, its farthest."""
+        others = self.positions != selves[:, None]
+        others[:, -1] &= ~others.all(1)
+        shape = len(others), others.shape[1] - 1
+        return Neighbors(*(each[others].reshape(shape) for each in self))
 
 
 def search(
@@ -61,9 +69,9 @@ def search(
 
     With a `label`, a bar counts the rows. `advance` is told of the same progress in queries.
     """
-    job, done = _Search(queries, k, metric, matrix_shares(memory, thread_count())[1]), 0
+    job, done = Search(queries, k, metric, matrix_shares(memory, thread_count())[1]), 0
 
-    def screen(rows: Array, start: int) -> tuple[Candidates, int]:
+    def screen(rows: Array, start: int) -> tuple[list[Candidates], int]:
         return job.screen(rows, start), (start + len(rows)) * len(queries) // len(view)
 
     if len(queries):
@@ -72,19 +80,10 @@ def search(
         )
         with closing(windows):
             for candidates, reached in windows:
-                job.best.add(candidates)
+                job.add(candidates)
                 if advance:
                     advance(reached - done)
                 done = reached
-    return job.result()
-
-
-def search_matrix(matrix: Array, queries: Array, k: int, metric: str) -> Neighbors:
-    """Search rows that are in memory, for several finite queries."""
-    job, start = _Search(queries, min(k, len(matrix)), metric, _MATRIX_BYTES // 2), 0
-    for tile in tiles(matrix, _MATRIX_BYTES):
-        job.best.add(job.screen(tile, start))
-        start += len(tile)
     return job.result()
 
 
@@ -94,39 +93,44 @@ def prepared(rows: Array, metric: str) -> Array:
     return _unit(wide) if metric == "cosine" else wide
 
 
-def measure(rows: Array, places: Indices, queries: Array, which: Indices, metric: str) -> Array:
-    """Return the float64 distance of each of `rows[places]` from its one of `queries[which]`."""
-    distances, step = np.empty(len(places)), max(_TILE_BYTES // (8 * rows.shape[1]), 1)
+def measure(
+    rows: Lookup, places: Indices, queries: Lookup, which: Indices, width: int, metric: str
+) -> Array:
+    """Return the float64 distance of each of `rows(places)` from its one of `queries(which)`."""
+    distances, step = np.empty(len(places)), max(_TILE_BYTES // (8 * width), 1)
     for at in range(0, len(places), step):
-        # Pairs come sorted by one side, whose rows then need preparing only once.
-        sides = []
-        for matrix, numbers in (rows, places[at : at + step]), (queries, which[at : at + step]):
-            changes = np.append(True, numbers[1:] != numbers[:-1])
-            side = prepared(matrix[numbers[changes]], metric)
-            sides.append(side if len(side) == len(numbers) else side[changes.cumsum() - 1])
-        distances[at : at + step] = _distances(sides[0], sides[1], metric)
+        tile = slice(at, at + step)
+        distances[tile] = _distances(rows(places[tile]), queries(which[tile]), metric)
     return distances
 
 
 @np.errstate(all="ignore")
 def _distances(rows: Array, queries: Array, metric: str) -> Array:
-    """Return each row's distance from its query. Both are `prepared`, and `rows` is changed."""
+    """Return each row's distance from its query. Both are `prepared`."""
     if metric == "dot":
-        products = np.einsum("ij,ij->i", rows, queries)
-        return np.where(np.isfinite(rows).all(1), 0.0 - products, np.nan)
-    zero = ~(rows.any(1) & queries.any(1)) if metric == "cosine" else None
-    rows -= queries
-    squares: Array = np.einsum("ij,ij->i", rows, rows)
-    if zero is None:
+        distances: Array = 0.0 - np.einsum("ij,ij->i", rows, queries)
+        infinite = np.flatnonzero(np.isinf(distances))
+        distances[infinite[~np.isfinite(rows[infinite]).all(1)]] = np.nan
+        return distances
+    gaps = rows - queries
+    squares: Array = np.einsum("ij,ij->i", gaps, gaps)
+    if metric == "l2":
         return np.asarray(np.sqrt(squares))
+    # A row of zeros has a cosine of 0 with all others, but gives a chord of 0 or 1.
+    if len(suspects := np.flatnonzero((squares == 0) | (np.abs(squares - 1) < 1e-6))):
+        squares[suspects[~(rows[suspects].any(1) & queries[suspects].any(1))]] = 2
     # Half the squared chord is one minus the cosine, and keeps its digits near zero.
-    return np.where(zero & ~np.isnan(squares), 1.0, squares / 2)
+    return squares / 2
 
 
 def first_of_each(parts: list[Candidates], k: int) -> Candidates:
-    """Keep each query's first `k`: by distance with NaN last, then by position."""
+    """Keep each query's first `k`, by distance with NaN last. Ties keep their order."""
     which, distances, positions = map(np.concatenate, zip(*parts, strict=True))
-    order = np.lexsort((positions, distances, which))
+    # Complex numbers sort by one part and then the other. Unlike lexsort, a stable sort of them
+    # only merges the runs that are already in order.
+    keys = which.astype(np.complex128)
+    keys.imag = np.where(np.isnan(distances), np.inf, distances.clip(max=np.finfo(float).max))
+    order = np.argsort(keys, kind="stable")
     ranks = np.arange(len(order)) - bounds_of(np.bincount(which))[which[order]]
     order = order[ranks < k]
     return which[order], distances[order], positions[order]
@@ -186,48 +190,69 @@ class _Best:
         return self._parts[0]
 
 
-class _Search:
-    """Any thread may `screen` rows, and one adds what they find to `best`."""
+class Search:
+    """Any thread may `screen` rows, and one thread must `add` the results in order of position.
+
+    Screening takes a few times `room` bytes. The metric "product" is "dot" as the rows' own float
+    type rounds it, which saves measuring the hundreds of rows that pass through a large `k`.
+    """
 
     def __init__(self, queries: Array, k: int, metric: str, room: int) -> None:
-        self._queries, self._k, self._metric, self._room = queries, k, metric, room
-        self._group = max(min(room // (16 * queries.shape[1]), 256), 1)
+        self._k, self._metric, self._room = k, metric, room
+        size = max(min(room // (16 * queries.shape[1]), 256), 1)
+        self._groups = np.split(queries, range(size, len(queries), size))
+        self._best = [_Best(k, np.full(len(group), np.inf)) for group in self._groups]
         # Queries are prepared a group at a time. With one group, once is enough.
-        self._only = self._prepared(0) if len(queries) <= self._group else None
-        self.best = _Best(k, np.full(len(queries), np.inf))
+        self._only = self._prepared(queries) if len(queries) <= size else None
 
-    def screen(self, rows: Array, start: int) -> Candidates:
-        """Return the rows that may be among the best, where the first is at position `start`."""
-        parts = [NOTHING]
-        for first in range(0, len(self._queries), self._group):
-            queries = self._prepared(first) if self._only is None else self._only
-            group = slice(first, first + len(queries))
-            best = _Best(self._k, self.best.limits[group].copy())
-            step = max(self._room // max(_PAIR_BYTES * len(queries), 8 * rows.shape[1]), 1)
-            for at in range(0, len(rows), step):
-                # With many queries, a window takes longer than Ctrl-C should.
-                check_stopped()
-                which, distances, places = self._measure(
-                    rows[at : at + step], self._queries[group], queries, best.limits
-                )
-                best.add((which, distances, places + at))
-            which, distances, places = best.merged()
-            parts.append((which + first, distances, places + start))
-        which, distances, positions = map(np.concatenate, zip(*parts, strict=True))
-        return which, distances, positions
+    def screen(self, rows: Array, start: int) -> list[Candidates]:
+        """Return each group's candidates among rows, of which the first is at position `start`."""
+        bests = [_Best(self._k, best.limits.copy()) for best in self._best]
+        for tile in tiles(rows, 2 * self._room):
+            # With several groups most rows are measured, so they are prepared once for all.
+            wide = self._prepared(tile) if self._only is None else None
+            for group, best in zip(self._groups, bests, strict=True):
+                queries = self._prepared(group) if self._only is None else self._only
+                step = max(self._room // max(_PAIR_BYTES * len(queries), 8 * rows.shape[1]), 1)
+                for at in range(0, len(tile), step):
+                    # With many queries, a window takes longer than Ctrl-C should.
+                    check_stopped()
+                    ready = None if wide is None else wide[at : at + step]
+                    which, distances, places = self._measure(
+                        tile[at : at + step], ready, queries, best.limits
+                    )
+                    best.add((which, distances, places + start + at))
+            start += len(tile)
+        return [best.merged() for best in bests]
+
+    def add(self, screened: list[Candidates]) -> None:
+        for best, candidates in zip(self._best, screened, strict=True):
+            best.add(candidates)
 
     def result(self) -> Neighbors:
-        _, distances, positions = self.best.merged()
-        shape = (len(self._queries), self._k)
-        return Neighbors(positions.reshape(shape), distances.reshape(shape))
+        """Return the neighbours, once at least `k` rows have been added."""
+        _, distances, positions = zip(*(best.merged() for best in self._best), strict=True)
+        shape = sum(map(len, self._groups)), self._k
+        return Neighbors(*(np.concatenate(each).reshape(shape) for each in (positions, distances)))
 
-    def _prepared(self, first: int) -> Array:
-        return prepared(self._queries[first : first + self._group], self._metric)
+    def _prepared(self, rows: Array) -> Array:
+        return rows if self._metric == "product" else prepared(rows, self._metric)
 
     @np.errstate(all="ignore")
-    def _measure(self, rows: Array, given: Array, queries: Array, limits: Array) -> Candidates:
+    def _measure(
+        self, rows: Array, ready: Array | None, queries: Array, limits: Array
+    ) -> Candidates:
         """Measure the pairs that pass the screen. It lowers `limits` as far as they allow."""
-        passed = self._passing(*self._estimate(_widened(rows), queries), limits)
+
+        def lookup(places: Indices) -> Array:
+            return prepared(rows[places], self._metric) if ready is None else ready[places]
+
+        scores, error = self._estimate(_widened(rows), queries)
+        passed = self._passing(scores, error, limits)
+        if self._metric == "product":
+            which, places = np.divmod(np.flatnonzero(passed), len(rows))
+            return which, scores[which, places].astype(np.float64), places
+        del scores, error
         many = np.count_nonzero(passed) > len(rows) + 2 * self._k * len(queries)
         if many and self._metric != "dot":
             # A large offset causes cancellation in the first screen, so screen again, centred.
@@ -239,7 +264,7 @@ class _Search:
                 squares[zero] = 2
             passed &= self._passing(squares, error, limits)
         which, places = np.divmod(np.flatnonzero(passed), len(rows))
-        distances = measure(rows, places, given, which, self._metric)
+        distances = measure(lookup, places, queries.__getitem__, which, rows.shape[1], self._metric)
         kept = ~(distances > limits[which])
         return which[kept], distances[kept], places[kept]
 
@@ -247,12 +272,17 @@ class _Search:
         """Return rough scores, which grow with the distance, and a bound on their error."""
         if self._metric == "l2":
             return squared_distances(rows, queries)
+        if self._metric == "product":
+            products = _dots(rows, queries)
+            return np.negative(products, out=products), np.zeros((), rows.dtype)
         limits = np.finfo(rows.dtype)
         if self._metric == "dot":
             lost = rows.shape[1] * float(limits.tiny)
             lengths = np.sqrt(_squares(queries) + lost).astype(rows.dtype)[:, None]
-            error = lengths * np.sqrt(_squares(rows) + lost) * (2 * _rounding(rows)) + 4 * lost
-            return -_dots(rows, queries), error
+            error = lengths * np.sqrt(_squares(rows) + lost)
+            error *= 2 * _rounding(rows)
+            error += 4 * lost
+            return _dots(rows, -queries), error
         squares = _squares(rows)
         # Squares that have lost digits to the ends of the range say nothing.
         squares[(squares < limits.tiny / limits.eps) | np.isinf(squares)] = np.nan

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from featurestore._base.rows import Array
-from featurestore._compute.matrices import finite_rows, tiles
+from featurestore._compute.matrices import finite_rows, principal_axes, tiles
 from featurestore._search.exact import prepared
 
 # An outlier, this many times as far out as the 98th percentile, would decide every mean by itself.
@@ -31,8 +31,6 @@ class Projection:
     @np.errstate(all="ignore")
     def fit(cls, sample: Array, metric: str, most: int, *, standardise: bool = False) -> Self:
         """Find at most so many principal axes of placeable rows. It changes the sample."""
-        from sklearn.utils.extmath import randomized_svd
-
         if metric == "cosine":
             for tile in tiles(sample):
                 tile[:] = prepared(tile, metric)
@@ -53,11 +51,10 @@ class Projection:
         else:
             spread = np.full(len(variances), np.sqrt(total))
         sample /= spread
-        rank = min(most, *sample.shape)
         if most >= sample.shape[1] and not standardise:
             axes = np.eye(sample.shape[1])
         else:
-            axes = randomized_svd(sample, rank, n_iter=2, flip_sign=False, random_state=0)[2]
+            axes = principal_axes(sample, most, iterations=2)[1]
         return cls(metric, mean + rest * usual, spread * usual, axes.T.astype(np.float32))
 
     @np.errstate(all="ignore")

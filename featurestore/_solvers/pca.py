@@ -1,8 +1,7 @@
 """Principal axes by block Krylov iteration (Musco and Musco, 2015).
 
 Each pass multiplies the covariance matrix, which is never formed, by a block of vectors. That needs
-far fewer passes than power iteration where the spectrum is flat. For a sample in memory, where
-passes are cheap, scikit-learn's `randomized_svd` is quicker and resolves weaker axes.
+far fewer passes than power iteration where the spectrum is flat.
 """
 
 from collections.abc import Callable
@@ -24,6 +23,11 @@ def block_size(count: int) -> int:
     return count + max(count // 8, 16)
 
 
+def resolution(dtype: np.dtype[Any]) -> float:
+    """Return the share of the largest variance below which products in `dtype` blur the others."""
+    return 100 * float(np.finfo(dtype).eps)
+
+
 def block_krylov(
     times: Callable[[Array], Array],
     start: Array,
@@ -43,7 +47,7 @@ def block_krylov(
     _add_noise(block, 0.05, generator)
     basis: list[Array] = []
     # The covariance within the basis. Only its upper triangle is filled.
-    projected, explained = np.empty((0, 0)), 0.0
+    projected, previous = np.empty((0, 0)), np.zeros(count)
     for number in range(1, min(passes or _MOST_PASSES, width // size) + 1):
         basis.append(_orthonormal(block, basis))
         del block
@@ -52,8 +56,9 @@ def block_krylov(
         _add_noise(block, np.finfo(block.dtype).eps, generator)
         projected[:, -size:] = _orthogonalise(basis, block)
         _orthogonalise(basis, block)
-        estimate = _rayleigh_ritz(projected, _gram(block), count)
-        gain, explained = estimate.variances.sum() - explained, estimate.variances.sum()
+        estimate = _rayleigh_ritz(projected, _gram(block), count, resolution(block.dtype))
+        gain, previous = (estimate.variances - previous).sum(), estimate.variances
+        explained = _capped_sum(estimate.variances, resolution(block.dtype))
         converged = gain <= _LEAST_GAIN * explained or estimate.shortfall <= _SHORTFALL * explained
         if passes is None and number >= _LEAST_PASSES and converged:
             break
@@ -65,6 +70,15 @@ def block_krylov(
     return estimate.variances, components
 
 
+def _capped_sum(variances: Array, least: float) -> float:
+    """Return the explained variance, with each term capped at twice a one-over-rank decay.
+
+    Otherwise one huge component would be nearly all of it, and any error in the rest would pass.
+    """
+    ranks, last = np.arange(1, len(variances) + 1), max(variances[-1], least * variances[0])
+    return float(np.minimum(variances, 2 * last * ranks[-1] / ranks).sum())
+
+
 class _Estimate(NamedTuple):
     variances: Array
     # Each component as a combination of the basis, followed by the residual of the last product.
@@ -73,7 +87,7 @@ class _Estimate(NamedTuple):
     shortfall: float
 
 
-def _rayleigh_ritz(projected: Array, gram: Array, count: int) -> _Estimate:
+def _rayleigh_ritz(projected: Array, gram: Array, count: int, least: float) -> _Estimate:
     """Return the best components so far. `gram` is that of the last product's residual."""
     size = len(gram)
     values, vectors = top_eigenpairs(projected, min(len(projected), 2 * size))
@@ -82,7 +96,7 @@ def _rayleigh_ritz(projected: Array, gram: Array, count: int) -> _Estimate:
     # The bound supposes that each residual's direction has the variance of the last component.
     half_gaps = (values[:count] - values[count - 1]) / 2
     bound = (np.sqrt(half_gaps**2 + residuals.diagonal()[:count].clip(0)) - half_gaps).sum()
-    rank = np.count_nonzero(values > 1e-6 * values[0])
+    rank = np.count_nonzero(values > least * values[0])
     if rank < count:
         return _Estimate(values[:count], np.pad(vectors[:, :count], ((0, size), (0, 0))), bound)
     # The Nyström approximation puts the residual to use, which is worth about half a pass.

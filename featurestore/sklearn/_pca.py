@@ -23,7 +23,7 @@ from featurestore._compute.moments import Moments, Sums, require_finite_moments,
 from featurestore._compute.passes import MATRIX_ROWS
 from featurestore._errors import ArgumentError
 from featurestore._roles import resolve
-from featurestore._solvers.pca import block_krylov, block_size, top_eigenpairs
+from featurestore._solvers.pca import block_krylov, block_size, resolution, top_eigenpairs
 
 # Up to this many features, or this many for each vector of a block, the covariance is formed.
 _EXACT_FEATURES, _EXACT_BLOCKS = 1024, 6
@@ -54,7 +54,8 @@ def pca(
         Fixes the random start.
     passes
         How many passes wide rows get. By default they go on until the explained variance is within
-        about 1% of the best, which takes from 2 to 12.
+        about 1% of the best, which takes from 2 to 12. They are made again in float64 if the
+        variances differ too widely for float32.
 
     Examples
     --------
@@ -77,14 +78,20 @@ def pca(
     start = gather(sample(rows, block, generator), "x", budget).astype(dtype)
     if not np.isfinite(start).all():
         require_finite(rows, "x", budget)
-    shift = start.mean(0, np.float64).astype(dtype)
-    covariance = _Covariance(rows, shift, budget, progress)
-    if width <= max(_EXACT_FEATURES, _EXACT_BLOCKS * block):
-        variances, vectors = top_eigenpairs(covariance.times(None), count)
-        components = vectors.T
-    else:
-        start -= shift
-        variances, components = block_krylov(covariance.times, start, count, passes, generator)
+    for working in dtype, np.dtype(np.float64):
+        shift = start.mean(0, np.float64).astype(working)
+        covariance = _Covariance(rows, shift, budget, progress)
+        if width <= max(_EXACT_FEATURES, _EXACT_BLOCKS * block):
+            variances, vectors = top_eigenpairs(covariance.times(None), count)
+            components = vectors.T
+            break
+        variances, components = block_krylov(
+            covariance.times, start - shift, count, passes, generator
+        )
+        # float32 is twice as quick, but loses a variance that is tiny beside the largest.
+        weakest = min(variances[-1], max(covariance.trace - variances.sum(), 0))
+        if working == np.float64 or weakest >= resolution(working) * variances[0]:
+            break
 
     model = PCA(count, whiten=whiten)
     components = np.ascontiguousarray(components, dtype)

@@ -25,10 +25,10 @@ from featurestore._compute.penalty import penalty_parameter
 from featurestore._errors import ArgumentError, SchemaError
 from featurestore._plan.splits import stratified_parts
 from featurestore._roles import resolve
-from featurestore._search import knn as neighbors
 from featurestore._search.exact import Neighbors
 from featurestore._store import Store, view_of
 from featurestore.sklearn._fit import fit
+from featurestore.sklearn._knn import find_neighbors, vote
 from featurestore.sklearn._predict import score
 
 # Of settings that score alike the first is chosen, so the most regularised comes first.
@@ -225,12 +225,12 @@ def _knn(task: _Task, train: _Rows, test: _Rows) -> _Result:
         np.random.default_rng(0).choice(rows, min(rows, _CHOOSING_ROWS), replace=False)
     )
     label = "Neighbours" if task.progress else None
-    near_held_out, near_test = neighbors.find_neighbors(
+    near_held_out, near_test = find_neighbors(
         train.data, test.data, held_out, ks[0], task.memory, label
     )
 
     def measure(nearest: Neighbors, truth: Array, k: int) -> float:
-        predicted = neighbors.predict(nearest, targets, k, classify=task.classify)
+        predicted = vote(nearest, targets, k, classify=task.classify)
         return float(np.mean(predicted == truth) if task.classify else r2_score(truth, predicted))
 
     best = max(ks, key=lambda k: measure(near_held_out, targets[held_out], k))

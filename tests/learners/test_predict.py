@@ -221,6 +221,21 @@ def test_pca_of_wide_rows_explains_what_the_exact_one_does(rng, kind):
     assert ratio == pytest.approx(explained.sum() / exact.sum(), rel=0.005)
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("scale", [1e3, 1e4, 1e6])
+@pytest.mark.parametrize("features", [1, 50])
+def test_pca_finds_the_components_after_a_huge_one(rng, dtype, scale, features):
+    axes = np.linalg.qr(rng.normal(size=(1100, 6)))[0].T
+    x = rng.normal(size=(200, 1100)) + rng.normal(size=(200, 6)) * [16, 12, 9, 6, 4, 3] @ axes
+    x[:, :features] += rng.normal(size=(200, 1)) * scale
+    x = x.astype(dtype)
+    model, exact = pca(x, 4), PCA(4, svd_solver="full").fit(x.astype(np.float64))
+    assert model.components_.dtype == dtype
+    assert np.abs(np.vecdot(model.components_, exact.components_)).min() > 0.99
+    np.testing.assert_allclose(model.explained_variance_, exact.explained_variance_, rtol=0.02)
+    assert model.noise_variance_ == pytest.approx(exact.noise_variance_, rel=0.02)
+
+
 @pytest.mark.parametrize("width", [6, 1100])
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 @pytest.mark.filterwarnings("error::RuntimeWarning")

@@ -11,7 +11,7 @@ from sklearn.feature_selection import SelectKBest, f_classif
 import featurestore as fst
 from featurestore._compute.moments import Moments, Sums
 from featurestore._roles import resolve
-from featurestore._search.knn import find_neighbors
+from featurestore.sklearn._knn import find_neighbors
 
 
 @pytest.mark.parametrize("kind", ["plain", "weighted", "matrix", "sparse"])

@@ -138,7 +138,7 @@ def test_many_queries_on_narrow_rows_stay_within_memory(path, rng):
 
 def test_a_search_that_is_cut_short_does_not_finish_its_windows(path, rng, monkeypatch):
     column = fst.write(path, {"x": rng.normal(size=(40_000, 64)).astype("f4")})["x"]
-    screen, begun, ended = exact._Search.screen, threading.Event(), []
+    screen, begun, ended = exact.Search.screen, threading.Event(), []
 
     def interrupted(self, rows, start):
         if not start:
@@ -153,7 +153,7 @@ def test_a_search_that_is_cut_short_does_not_finish_its_windows(path, rng, monke
         ended.append(screen(self, rows, start))
 
     monkeypatch.setenv("FEATURESTORE_THREADS", "2")
-    monkeypatch.setattr(exact._Search, "screen", interrupted)
+    monkeypatch.setattr(exact.Search, "screen", interrupted)
     with pytest.raises(KeyboardInterrupt):
         column.nearest(column[:3])
     assert begun.is_set()

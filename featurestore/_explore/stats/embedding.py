@@ -172,15 +172,13 @@ def _principal_components(matrix: Array) -> tuple[Array, Array, _Projection]:
 
     It overwrites `matrix`.
     """
-    from sklearn.utils.extmath import randomized_svd
-
     mean = matrix.mean(0, np.float64)
     matrix -= mean
     components, shares = np.zeros((2, matrix.shape[1]), matrix.dtype), np.zeros(2)
     if scale := float(max(matrix.max(), -matrix.min())):
         matrix /= scale  # So that no square overflows.
         total = sum(np.square(tile, dtype=np.float64).sum() for tile in matrices.tiles(matrix))
-        _, values, right = randomized_svd(matrix, min(2, *matrix.shape), random_state=0)
+        values, right = matrices.principal_axes(matrix, 2, iterations=7)
         components[: len(values)] = right
         shares[: len(values)] = np.square(values) / total
     # A large mean must be subtracted first, to avoid cancellation. A small one is cheaper after.

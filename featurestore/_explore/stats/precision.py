@@ -31,7 +31,7 @@ from featurestore._plan.budget import report_chunks_bytes, report_sample_bytes
 from featurestore._plan.view import View
 from featurestore._read.labels import check_labels
 from featurestore._read.rows import read, read_lengths
-from featurestore._search.exact import search_matrix
+from featurestore._search.exact import Search
 
 _SETTINGS: tuple[Precision, ...] = (None, *NAMED_PRECISIONS, *map(KeepBits, (10, 5, 3, 2, 1)))
 _CHUNK_BYTES = 64 << 10
@@ -39,6 +39,7 @@ _CHUNK_BYTES = 64 << 10
 _RUNS = 48
 _NEIGHBOURS = 10
 _QUERIES = 200
+_SEARCH_BYTES = 4 << 20
 # The sample, a rounded copy, the probe's own copy, and room for the runs and for searching.
 _COPIES = 4
 
@@ -196,8 +197,11 @@ class _Quality:
 
 def _neighbours(matrix: Array) -> list[set[int]]:
     """Return the nearest other rows, by cosine, of each of the first rows."""
-    nearest = search_matrix(matrix, matrix[:_QUERIES], _NEIGHBOURS + 1, "cosine")[0].tolist()
-    return [set([n for n in row if n != query][:_NEIGHBOURS]) for query, row in enumerate(nearest)]
+    if not len(queries := matrix[:_QUERIES]):
+        return []
+    search = Search(queries, min(_NEIGHBOURS + 1, len(matrix)), "cosine", _SEARCH_BYTES)
+    search.add(search.screen(matrix, 0))
+    return list(map(set, search.result().without(np.arange(len(queries))).positions.tolist()))
 
 
 def _probe(matrix: Array, labels: Array) -> dict[str, float]:

@@ -1,8 +1,4 @@
-"""The probe's k-nearest-neighbours model, by the cosine of standardised features.
-
-Its votes need only float32, so it ranks the products themselves. `exact.py` would measure each of
-the hundreds of rows that enter a query's best again in float64, which takes several times as long.
-"""
+"""The probe's k-nearest-neighbours model, by the cosine of standardised features."""
 
 import functools
 from collections.abc import Iterator
@@ -13,14 +9,12 @@ import numpy as np
 from scipy import sparse
 
 from featurestore._base.rows import Array, Indices
-from featurestore._compute.batches import batch_rows, require_finite, scan
+from featurestore._compute.batches import require_finite, scan
 from featurestore._compute.data import POSITION, Block, Data
 from featurestore._compute.moments import Moments, Sums, require_finite_moments, sum_pass
-from featurestore._plan.budget import neighbor_query_bytes, neighbor_read_memory
-from featurestore._search.exact import Neighbors
-
-# Queries meet a batch this many at a time, which bounds the matrix of their cosines.
-_TILE = 256
+from featurestore._compute.passes import map_partitions
+from featurestore._plan.budget import matrix_shares, neighbor_query_bytes, neighbor_read_memory
+from featurestore._search.exact import Neighbors, Search
 
 
 def find_neighbors(
@@ -47,23 +41,24 @@ def find_neighbors(
                     yield from _directions(batch["x"], moments)
 
     selves, results = np.concatenate([own, np.full(len(test), -1)]), []
-    size = batch_rows(max(width, 2 * _TILE), reading)
     with closing(each_query()) as rows:
         for group in np.split(selves, range(room, len(selves), room)):
             queries = np.fromiter(rows, (np.float32, (width,)), len(group))
-            work = functools.partial(_nearest, queries, group, moments, k)
-            partitions = sum_pass(train, work, reading, label, size)[0]
-            positions, distances = map(np.hstack, zip(*partitions, strict=True))
-            results.append(_take(positions, distances, np.lexsort((positions, distances))[:, :k]))
+            work = functools.partial(_search, queries, moments, k + 1, reading)
+            partitions = map_partitions(train, work, reading, label)
+            positions, products = map(np.hstack, zip(*partitions, strict=True))
+            order = np.argsort(products, kind="stable")[:, : k + 1]
+            nearest = (np.take_along_axis(each, order, 1) for each in (positions, 1 + products))
+            results.append(Neighbors(*nearest).without(group))
             del queries, work
     positions, distances = map(np.concatenate, zip(*results, strict=True))
     cut = len(own)
     return Neighbors(positions[:cut], distances[:cut]), Neighbors(positions[cut:], distances[cut:])
 
 
-def predict(neighbors: Neighbors, targets: Array, k: int, *, classify: bool) -> Array:
+def vote(neighbors: Neighbors, targets: Array, k: int, *, classify: bool) -> Array:
     """Weigh the targets of the `k` nearest by inverse distance. Classes are codes from 0 up."""
-    weights = 1 / np.maximum(neighbors.distances[:, :k].astype(np.float64), 1e-7)
+    weights = 1 / np.maximum(neighbors.distances[:, :k], 1e-7)
     labels = targets[neighbors.positions[:, :k]]
     if not classify:
         return np.asarray(np.einsum("qk,qk...->q...", weights / weights.sum(1)[:, None], labels))
@@ -90,23 +85,11 @@ def _directions(rows: Array, moments: Moments) -> Array:
     return np.asarray(scaled, np.float32)
 
 
-def _nearest(
-    queries: Array, selves: Indices, moments: Moments, k: int, batches: Iterator[Block]
-) -> list[list[Neighbors]]:
-    """Return a partition's neighbours, in any order. `selves` are the rows to leave out."""
-    distances = np.full((len(queries), k), np.inf, np.float32)
-    positions = np.zeros(distances.shape, np.int64)
+def _search(
+    queries: Array, moments: Moments, k: int, memory: int, partition: Data, batches: Iterator[Block]
+) -> Neighbors:
+    """Return a partition's nearest. The rows have length 1, so their products are cosines."""
+    search = Search(queries, min(k, len(partition)), "product", matrix_shares(memory, 1)[1])
     for batch in batches:
-        rows, places = _directions(batch["x"], moments), batch[POSITION]
-        for start in range(0, len(queries), _TILE):
-            tile = slice(start, start + _TILE)
-            new = queries[tile] @ rows.T
-            np.subtract(1, new, out=new)[selves[tile, None] == places] = np.inf
-            numbers = np.hstack([positions[tile], np.broadcast_to(places, new.shape)])
-            both = np.hstack([distances[tile], new])
-            positions[tile], distances[tile] = _take(numbers, both, both.argpartition(k - 1)[:, :k])
-    return [[Neighbors(positions, distances)]]
-
-
-def _take(positions: Indices, distances: Array, order: Indices) -> Neighbors:
-    return Neighbors(*(np.take_along_axis(each, order, 1) for each in (positions, distances)))
+        search.add(search.screen(_directions(batch["x"], moments), int(batch[POSITION][0])))
+    return search.result()
