@@ -4,7 +4,7 @@
 """
 
 import operator
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
@@ -213,6 +213,20 @@ def map_partitions(
 
     bounds = partition_bounds(len(data), client=client)
     return run_pass(stream, bounds, label, on_dask=client is not None)
+
+
+def pack(sizes: Iterable[tuple[T, float]], most: int) -> Iterator[list[T]]:
+    """Yield runs of items that can share a pass: as many as take `most` bytes, and at least one."""
+    group: list[T] = []
+    held = 0.0
+    for item, size in sizes:
+        if group and held + size > most:
+            yield group
+            group, held = [], 0
+        group.append(item)
+        held += size
+    if group:
+        yield group
 
 
 class Batch(NamedTuple):

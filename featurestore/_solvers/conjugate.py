@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from featurestore._base.rows import Array
-from featurestore._compute.moments import Moments
 from featurestore._compute.passes import Passes
 from featurestore._solvers.descent import Solver, descend, working_dtype
 from featurestore._solvers.preconditioners import Frame, SampledCovariance, read_samples
@@ -19,35 +18,35 @@ def solve_iteratively(passes: Passes, problems: Sequence[Problem], label: str) -
         dtype = working_dtype(group)
         summaries = list(summarise(passes, group, label, matrix=lambda _: None, targets=True))
         samples = read_samples(passes, [design for design, _, _ in summaries], dtype, label)
-        solvers: dict[Problem, tuple[Frame, Solver]] = {}
+        frames = {}
         for design, moments, scaling in summaries:
             sample = samples[design.features]
             covariance = SampledCovariance(sample, design, moments.mean, scaling.scale)
-            frame = Frame(design, scaling, moments.weight, moments.mean, covariance)
-            solvers |= {p: (frame, _solve(p, frame, moments)) for p in group if p.design is design}
-        solutions = descend(passes, list(solvers.values()), _squares, dtype, label)
-        solved.update(zip(solvers, solutions, strict=True))
+            frames[design] = Frame(design, scaling, moments, covariance)
+        solvers = [(frames[p.design], _solve(p, frames[p.design])) for p in group]
+        solved.update(zip(group, descend(passes, solvers, _squares, dtype, label), strict=True))
     return [solved[problem] for problem in problems]
 
 
-def _squares(outputs: Array, design: Design, positions: slice) -> tuple[Array, ...]:
+def _squares(outputs: Array, design: Design, positions: slice) -> tuple[Array, Array]:
     """With no targets, the gradient at a point is the scatter matrix times that point."""
     outputs *= design.weights[positions].astype(outputs.dtype)
-    return ()
+    return np.zeros(len(outputs)), np.zeros(len(outputs))  # The solver needs only the gradient.
 
 
-def _solve(problem: Problem, frame: Frame, moments: Moments) -> Solver:
+def _solve(problem: Problem, frame: Frame) -> Solver:
     """Each target has its own recurrence. Centring settles the intercept, so it stays zero."""
-    gap = frame.weight * (frame.mean - frame.center)
+    moments = frame.moments
+    gap = moments.weight * (moments.mean - frame.center)
     right = moments.cross + np.outer(gap, moments.target_mean)
     residual = np.pad(right / frame.scaling.scale[:, None], ((0, 1), (0, 0)))
-    factors = np.full(right.shape[1], frame.weight)
+    factors = np.full(right.shape[1], moments.weight)
     point = np.zeros_like(residual)
     direction = frame.precondition(residual, factors, problem.penalty)
     size = np.sum(residual * direction, axis=0)
     goal, steps = max(problem.tol, 1e-13) ** 2 * size, 0
     while (active := size > goal).any() and steps < problem.max_iter:
-        (product,) = yield direction
+        product, _, _ = yield direction
         product += problem.penalty * direction
         product[-1] = 0
         length = _ratio(size, np.sum(direction * product, axis=0), active)

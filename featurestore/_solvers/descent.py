@@ -4,7 +4,6 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,9 +14,9 @@ from featurestore._solvers.preconditioners import Frame
 from featurestore._solvers.problems import Design, Problem, Solution
 
 # Takes a batch's outputs by problem, target and row, and overwrites them with the derivatives of
-# the loss. It returns further sums, each with an entry for every problem.
-Loss: TypeAlias = Callable[[Array, Design, slice], tuple[Array, ...]]
-# Yields points, and is sent the loss's gradient at each, and the further sums.
+# the loss. It returns the loss and its curvature, each summed over the rows for every problem.
+Loss: TypeAlias = Callable[[Array, Design, slice], tuple[Array, Array]]
+# Yields points, and is sent the loss's gradient, value and curvature at each.
 Solver: TypeAlias = Generator[Array, tuple[Any, ...], Solution]
 
 
@@ -71,23 +70,6 @@ class _Product(NamedTuple):
     designs: list[tuple[Design, slice]]
 
 
-@dataclass
-class _Sums:
-    gradient: Array
-    of_intercept: Array
-    further: list[list[Array]]
-
-    def __add__(self, other: "_Sums") -> "_Sums":
-        further = [_add(*pair) for pair in zip(self.further, other.further, strict=True)]
-        return _Sums(
-            self.gradient + other.gradient, self.of_intercept + other.of_intercept, further
-        )
-
-
-def _add(sums: list[Array], more: Sequence[Array]) -> list[Array]:
-    return [a + b for a, b in zip(sums, more, strict=True)] if sums else list(more)
-
-
 def _evaluate(
     passes: Passes, stacks: dict[Frame, Array], loss: Loss, dtype: Any, label: str
 ) -> Iterator[tuple[Frame, list[Array]]]:
@@ -102,23 +84,21 @@ def _evaluate(
         width=max(features.width for features in groups),
         columns=max(len(product.coef) for product in products),
     )
-    for frames, product, sums in zip(groups.values(), products, totals, strict=True):
-        for frame, (design, part), further in zip(
-            frames, product.designs, sums.further, strict=True
-        ):
-            total = sums.of_intercept[part, None]
-            gradient = sums.gradient[part] + total * (product.shift - frame.center)
+    sums = iter(totals)
+    for frames, product in zip(groups.values(), products, strict=True):
+        of_coef, of_intercept = next(sums), next(sums)
+        for frame, (design, part) in zip(frames, product.designs, strict=True):
+            total = of_intercept[part, None]
+            gradient = of_coef[part] + total * (product.shift - frame.center)
             gradient = np.hstack([gradient / frame.scaling.scale, total * design.intercept])
-            yield (
-                frame,
-                [gradient.reshape(-1, design.targets.width, gradient.shape[1]).mT, *further],
-            )
+            gradient = gradient.reshape(-1, design.targets.width, gradient.shape[1]).mT
+            yield frame, [gradient, next(sums), next(sums)]
 
 
 def _product(stacks: dict[Frame, Array], dtype: Any) -> _Product:
     first = next(iter(stacks))
     # Rows are centred before they are multiplied, to avoid cancellation with a large mean.
-    shift = first.mean.astype(dtype)
+    shift = first.moments.mean.astype(dtype)
     coefs, intercepts, designs, start = [], [], [], 0
     for frame, stack in stacks.items():
         points = stack.reshape(-1, stack.shape[-1])
@@ -130,9 +110,10 @@ def _product(stacks: dict[Frame, Array], dtype: Any) -> _Product:
     return _Product(first.design.features, shift, coef, intercept, designs)
 
 
-def _sum(products: list[_Product], loss: Loss, batches: Iterator[Batch]) -> list[_Sums]:
-    totals = [
-        _Sums(np.zeros(p.coef.shape), np.zeros(len(p.coef)), [[] for _ in p.designs])
+def _sum(products: list[_Product], loss: Loss, batches: Iterator[Batch]) -> list[Any]:
+    """Return each product's gradients by coef and intercept, then two sums of `loss` a design."""
+    totals: list[list[Any]] = [
+        [np.zeros(p.coef.shape), np.zeros(len(p.coef)), *[0.0, 0.0] * len(p.designs)]
         for p in products
     ]
     for batch in batches:
@@ -142,11 +123,10 @@ def _sum(products: list[_Product], loss: Loss, batches: Iterator[Batch]) -> list
             rows[~np.any([d.weights[batch.positions] for d, _ in product.designs], axis=0)] = 0
             outputs = product.coef @ rows.T
             outputs += product.intercept[:, None]
-            for number, (design, part) in enumerate(product.designs):
-                each = outputs[part].reshape(-1, design.targets.width, len(rows))
-                sums.further[number] = _add(
-                    sums.further[number], loss(each, design, batch.positions)
-                )
-            sums.gradient += outputs @ rows
-            sums.of_intercept += outputs.sum(1, np.float64)
-    return totals
+            losses: list[Array] = []
+            for design, part in product.designs:
+                by_problem = outputs[part].reshape(-1, design.targets.width, len(rows))
+                losses += loss(by_problem, design, batch.positions)
+            for number, term in enumerate([outputs @ rows, outputs.sum(1, np.float64), *losses]):
+                sums[number] += term
+    return list(itertools.chain(*totals))

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Generator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -26,17 +26,12 @@ class Objective(Protocol):
         """Return an approximate inverse of the Hessian at an accepted point."""
 
 
-class Minimum(NamedTuple):
-    point: Array
-    iterations: int
-    converged: bool
-
-
 def minimise(
     objective: Objective, point: Array, *, tol: float, max_iter: int, memory: int, dtype: Any
-) -> Generator[Array, Any, Minimum]:
+) -> Generator[Array, Any, tuple[Array, int, bool]]:
     """Yield each point to evaluate, and take the pass's sums. The last `memory` steps are kept.
 
+    Return the last point, the number of steps, and whether it converged.
     It has converged when no entry of the mean gradient exceeds `tol`, as in scikit-learn, and the
     next step promises little. With correlated features that comes long after the objective has
     settled, so it also ends when the last few steps gained a tiny share of the objective.
@@ -56,7 +51,7 @@ def minimise(
         # Near the minimum, the objective's excess goes with the square of the gradient.
         converged = is_flat or gain <= size * min(20 * tol, 2e5 * tol**2) or -slope <= noise
         if converged or len(values) > max_iter:
-            return Minimum(point, len(values) - 1, bool(converged))
+            return point, len(values) - 1, bool(converged)
         step = 1.0
         for _ in range(_TRIALS):
             trial = point + step * direction
@@ -68,7 +63,7 @@ def minimise(
             lowest = -slope * step / (2 * (new_value - value - slope * step))
             step *= min(lowest, 0.5) if lowest > 0.1 else 0.1
         else:
-            return Minimum(point, len(values) - 1, False)
+            return point, len(values) - 1, False
         moved, change = step * direction, (new_gradient - gradient).astype(dtype)
         if (product := float(np.vdot(moved, change))) > 0:
             history.append((moved, change, product))

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from scipy import special
@@ -23,7 +23,6 @@ from featurestore._solvers.descent import Solver, descend, working_dtype
 from featurestore._solvers.lbfgs import minimise
 from featurestore._solvers.preconditioners import (
     BlockDiagonal,
-    Covariance,
     Frame,
     FullCovariance,
     SampledCovariance,
@@ -63,7 +62,7 @@ def solve_logistic(passes: Passes, problems: Sequence[Problem], label: str) -> l
     for group in in_groups(problems, passes.memory, matrices=1, vectors=10 + _HISTORY[0]):
         dtype = working_dtype(group)
         frames = _frames(passes, group, dtype, label)
-        fits = [_Fit(problem, *frames[problem.design], dtype) for problem in group]
+        fits = [_Fit(problem, frames[problem.design], dtype) for problem in group]
         history = equal_share(history_bytes(passes.memory), len(group))
         solvers = [(fit.frame, fit.solve(history)) for fit in fits]
         refresh = functools.partial(_refresh, passes, fits, label)
@@ -74,7 +73,7 @@ def solve_logistic(passes: Passes, problems: Sequence[Problem], label: str) -> l
 
 def _frames(
     passes: Passes, problems: Sequence[Problem], dtype: Any, label: str
-) -> dict[Design, tuple[Frame, Moments]]:
+) -> dict[Design, Frame]:
     def matrix(design: Design) -> Any:
         return dtype if is_narrow(design.features.width, passes.memory) else None
 
@@ -84,7 +83,7 @@ def _frames(
     samples = read_samples(passes, wide, dtype, label)
     frames = {}
     for design, moments, scaling in summaries:
-        covariance: Covariance
+        covariance: FullCovariance | SampledCovariance
         mean, scale, gaps = moments.mean, scaling.scale, None
         if not matrix(design):
             covariance = SampledCovariance(samples[design.features], design, mean, scale)
@@ -93,7 +92,7 @@ def _frames(
             covariance = FullCovariance(within, scale, dtype)
         else:
             covariance = FullCovariance(moments, scale, dtype)
-        frames[design] = Frame(design, scaling, moments.weight, mean, covariance, gaps), moments
+        frames[design] = Frame(design, scaling, moments, covariance, gaps)
     return frames
 
 
@@ -108,7 +107,7 @@ def _within_classes(design: Design, moments: Moments) -> tuple[Array, Moments]:
     return gaps, replace(moments, scatter=scatter)
 
 
-def _log_loss(outputs: Array, design: Design, positions: slice) -> tuple[Array, ...]:
+def _log_loss(outputs: Array, design: Design, positions: slice) -> tuple[Array, Array]:
     """Return the loss, and its Hessian by the logits, both summed over rows."""
     assert design.targets.codes is not None
     codes = design.targets.codes[positions]
@@ -141,9 +140,9 @@ def _log_loss(outputs: Array, design: Design, positions: slice) -> tuple[Array, 
 class _Fit:
     """One problem's objective. `point` is the best so far, and None once it is solved."""
 
-    def __init__(self, problem: Problem, frame: Frame, moments: Moments, dtype: Any) -> None:
-        self.problem, self.frame, self.moments, self.dtype = problem, frame, moments, dtype
-        self.weight = frame.weight
+    def __init__(self, problem: Problem, frame: Frame, dtype: Any) -> None:
+        self.problem, self.frame, self.dtype = problem, frame, dtype
+        self.moments, self.weight = frame.moments, frame.moments.weight
         self.point: Array | None = self._start()
         self.curvature = np.empty(0)
         self.by_class: BlockDiagonal | None = None
@@ -211,15 +210,17 @@ def _centred(point: Array) -> Array:
     return point - point.mean(1, keepdims=True) if point.shape[1] > 1 else point
 
 
-class _Model(NamedTuple):
+class _Model:
     """What a worker needs for importance sampling: a row's probability is curvature * `rates`."""
 
-    design: Design
-    coef: Array
-    at_mean: Array
-    rates: Array
-    mean: Array
-    deviation: Array
+    def __init__(self, fit: _Fit) -> None:
+        assert fit.point is not None
+        frame, variance = fit.frame, fit.moments.variance
+        self.design, self.mean = frame.design, fit.moments.mean.astype(fit.dtype)
+        self.deviation = np.sqrt(np.where(variance > 0, variance, 1)).astype(fit.dtype)
+        self.coef = (fit.point[:-1] / frame.scaling.scale[:, None]).astype(fit.dtype)
+        self.at_mean = fit.point[-1] + (fit.moments.mean - frame.center) @ self.coef
+        self.rates = max(_ROWS_PER_FEATURE * len(self.coef), 2000) / fit.curvature
 
 
 def _refresh(passes: Passes, fits: Sequence[_Fit], label: str, step: int) -> None:
@@ -232,16 +233,9 @@ def _refresh(passes: Passes, fits: Sequence[_Fit], label: str, step: int) -> Non
         or any(fit.moments.scatter.ndim == 1 or len(fit.curvature) > _FEW_CLASSES for fit in fits)
     ):
         return
-    models = []
     for fit in fits:
-        frame, point, fit.by_class = fit.frame, fit.point, None
-        assert point is not None
-        coef = (point[:-1] / frame.scaling.scale[:, None]).astype(fit.dtype)
-        rates = max(_ROWS_PER_FEATURE * len(coef), 2000) / fit.curvature
-        deviation = np.sqrt(np.where(fit.moments.variance > 0, fit.moments.variance, 1))
-        at_mean = point[-1] + (frame.mean - frame.center) @ coef
-        spread = (frame.mean.astype(fit.dtype), deviation.astype(fit.dtype))
-        models.append(_Model(frame.design, coef, at_mean, rates, *spread))
+        fit.by_class = None  # The old blocks are freed before the new ones are summed.
+    models = [_Model(fit) for fit in fits]
     width = max(len(model.coef) for model in models)
     work = functools.partial(_class_moments, models)
     sums = passes.sum(work, f"{label}, curvature", width=width, columns=width)

@@ -6,7 +6,7 @@ Each step of an iterative solver is a pass, so these decide what a fit costs.
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from scipy import linalg
@@ -24,15 +24,8 @@ _DAMPING = 0.01
 _ROUNDING = 1e-4
 
 
-class Covariance(Protocol):
-    """The covariance of a design's scaled features, or something near it."""
-
-    def solve(self, right: Array, factors: Array, penalty: Array | float) -> Array:
-        """Solve `(factor * covariance + penalty) @ x = right`, with a factor for each column."""
-
-
 class FullCovariance:
-    """From the scatter matrix of all rows."""
+    """The covariance of a design's scaled features, from the scatter matrix of all rows."""
 
     def __init__(self, moments: Moments, scale: Array, dtype: Any) -> None:
         matrix = moments.scatter / (moments.weight * scale)
@@ -43,6 +36,7 @@ class FullCovariance:
         self._vectors = vectors.astype(dtype, copy=False)
 
     def solve(self, right: Array, factors: Array, penalty: Array | float) -> Array:
+        """Solve `(factor * covariance + penalty) @ x = right`, with a factor for each column."""
         rotated = self._vectors.T @ right.astype(self._vectors.dtype)
         rotated /= np.outer(self._values, factors) + penalty
         return np.asarray(self._vectors @ rotated, np.float64)
@@ -141,15 +135,14 @@ class Frame:
 
     design: Design
     scaling: Scaling
-    weight: float
-    mean: Array
-    covariance: Covariance
+    moments: Moments
+    covariance: FullCovariance | SampledCovariance
     # If `covariance` is that within classes: the mean of each, in a column, less `mean`.
     class_gaps: Array | None = None
 
     @property
     def center(self) -> Array:
-        return self.mean if self.design.intercept else self.scaling.offset
+        return self.moments.mean if self.design.intercept else self.scaling.offset
 
     def point(self, coef: Array, intercept: Array) -> Array:
         at_center = intercept + coef @ self._scaled(self.center)
@@ -162,7 +155,7 @@ class Frame:
     def precondition(self, gradient: Array, factors: Array, penalty: Array | float) -> Array:
         """Return Newton's step, if each column's rows had equal curvature, summing to `factors`."""
         solve = functools.partial(self.covariance.solve, factors=factors, penalty=penalty)
-        gaps = (self.mean - self.center)[:, None]
+        gaps = (self.moments.mean - self.center)[:, None]
         if self.class_gaps is not None:
             gaps = gaps + self.class_gaps
         gaps /= self.scaling.scale[:, None]

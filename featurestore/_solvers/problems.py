@@ -8,7 +8,7 @@ import numpy as np
 
 from featurestore._base.rows import Array
 from featurestore._compute.moments import Moments, Request, Targets, find_moments
-from featurestore._compute.passes import Features, Passes
+from featurestore._compute.passes import Features, Passes, pack
 from featurestore._plan.budget import joint_models_bytes, scatter_bytes
 
 # A scatter matrix of this many features takes 128 MB, and seconds to factorise.
@@ -132,18 +132,10 @@ def in_groups(
     by_design: dict[Design, list[Problem]] = {}
     for problem in problems:
         by_design.setdefault(problem.design, []).append(problem)
-    group: list[Problem] = []
-    held = 0
+    sizes = []
     for design, members in by_design.items():
         width = design.features.width
         shared = 8 * matrices * (width if is_narrow(width, memory) else NARROW_FEATURES // 2) ** 2
-        each = 8 * vectors * width * design.targets.width
-        for problem in members:
-            is_new = not group or group[-1].design is not design
-            if group and held + each + shared * is_new > joint_models_bytes(memory):
-                yield group
-                group, held, is_new = [], 0, True
-            group.append(problem)
-            held += each + shared * is_new
-    if group:
-        yield group
+        size = shared / len(members) + 8 * vectors * width * design.targets.width
+        sizes += [(problem, size) for problem in members]
+    return pack(sizes, joint_models_bytes(memory))

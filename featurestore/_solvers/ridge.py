@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy import linalg, optimize
@@ -140,45 +141,29 @@ def leave_one_out(
     """Try each of a problem's penalties on all targets, in two passes. Designs must be narrow."""
     for group in in_groups(problems, passes.memory, matrices=3, vectors=4):
         systems = {system.design: system for system in _systems(passes, group, label)}
-        each = [_Leverages.of(systems[p.design], np.asarray(p.penalty, float)) for p in group]
+        models = [_Leverages(systems[p.design], np.asarray(p.penalty, float)) for p in group]
         width = max(design.features.width for design in systems)
-        partitions = passes.map(
-            functools.partial(_left_out_errors, each, keep_errors),
+        totals = passes.sum(
+            functools.partial(_left_out_errors, models, keep_errors),
             f"{label}, leaving one out",
             width=max([width] + [p.design.targets.width * len(p.penalty) for p in group]),
             columns=width,
             y=any(design.targets.codes is None for design in systems),
         )
-        for problem, parts in zip(group, zip(*partitions, strict=True), strict=True):
-            errors = np.concatenate([e for _, part in parts for e in part]) if keep_errors else None
-            squares = np.sum([part[0] for part in parts], axis=0)
+        for problem, squares, kept in zip(group, totals[::2], totals[1::2], strict=True):
+            errors = np.concatenate(kept) if keep_errors else None
             yield problem, LeftOut(squares, errors, systems[problem.design])
 
 
-@dataclass(frozen=True)
 class _Leverages:
     """What a worker needs of a system: left out, a row's error grows by 1 / (1 - leverage)."""
 
-    design: Design
-    center: Array
-    target_center: Array
-    of_intercept: float
-    vectors: Array
-    right: Array
-    inverses: Array
-
-    @classmethod
-    def of(cls, system: System, penalties: Array) -> "_Leverages":
-        values, vectors, right = system.spectrum
-        return cls(
-            system.design,
-            system.center,
-            system.target_center,
-            system.design.intercept / system.weight,
-            vectors / system.scaling.scale[:, None],
-            right,
-            1 / (values[:, None] + penalties),
-        )
+    def __init__(self, system: System, penalties: Array) -> None:
+        self.design, self.of_intercept = system.design, system.design.intercept / system.weight
+        self.center, self.target_center = system.center, system.target_center
+        values, vectors, self.right = system.spectrum
+        self.vectors = vectors / system.scaling.scale[:, None]
+        self.inverses = 1 / (values[:, None] + penalties)
 
     def errors(self, batch: Batch) -> Array:
         design = self.design
@@ -190,16 +175,13 @@ class _Leverages:
         return np.asarray(errors / (1 - leverages[:, None]))
 
 
-def _left_out_errors(
-    models: list[_Leverages], keep: bool, batches: Iterator[Batch]
-) -> list[tuple[Array, list[Array]]]:
-    totals: list[tuple[Array, list[Array]]] = [
-        (np.zeros((model.right.shape[1], model.inverses.shape[1])), []) for model in models
-    ]
+def _left_out_errors(models: list[_Leverages], keep: bool, batches: Iterator[Batch]) -> list[Any]:
+    """Return for each model the sum of its squared errors, then a list of its batches' errors."""
+    totals: list[Any] = [start for _ in models for start in (0.0, [])]
     for batch in batches:
-        for model, (squares, kept) in zip(models, totals, strict=True):
+        for number, model in enumerate(models):
             errors = model.errors(batch)
-            squares[:] += np.tensordot(model.design.weights[batch.positions], errors**2, 1)
+            totals[2 * number] += np.tensordot(model.design.weights[batch.positions], errors**2, 1)
             if keep:
-                kept.append(errors)
+                totals[2 * number + 1].append(errors)
     return totals

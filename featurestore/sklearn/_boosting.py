@@ -48,7 +48,7 @@ def fit_boosting(step: Any, before: Sequence[Any], data: Data, options: Options)
 
     from featurestore.xgboost._params import checked
     from featurestore.xgboost._settings import Settings
-    from featurestore.xgboost._train import check_training, train_on
+    from featurestore.xgboost._train import train_on
     from featurestore.xgboost._worker import Fold
 
     parts = [part for part in (data, options.held_out) if part is not None]
@@ -68,16 +68,14 @@ def fit_boosting(step: Any, before: Sequence[Any], data: Data, options: Options)
         parts = [transformed_lazily(prepare, part, memory) for part in parts]
     default = options.memory == parse_size(DEFAULT_MEMORY)
     settings = Settings.of(None if default else options.memory, options.progress)
-    params, rounds, client = checked(params), step.get_num_boosting_rounds(), active_client()
-    check_training(params, data, rounds, client)
     fold = Fold(parts[0], [(part, "validation_0") for part in parts[1:]])
     with xgb.config_context(verbosity=step.verbosity):
         step._Booster, history = train_on(
-            params,
+            checked(params),
             fold,
             settings,
-            client,
-            rounds,
+            active_client(),
+            step.get_num_boosting_rounds(),
             callbacks=step.callbacks,
             early_stopping_rounds=options.patience or step.early_stopping_rounds,
             verbose_eval=False,

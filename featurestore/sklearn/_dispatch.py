@@ -17,9 +17,7 @@ from featurestore.sklearn._boosting import fit_boosting
 from featurestore.sklearn._calibration import fit_calibration
 from featurestore.sklearn._context import Context, Job, alive
 from featurestore.sklearn._incremental.epochs import fit_incrementally
-from featurestore.sklearn._linear.cv import fit_linear_cv
-from featurestore.sklearn._linear.designs import Designs
-from featurestore.sklearn._linear.models import fit_linear, fits_of
+from featurestore.sklearn._linear.cv import fit_linear_models
 from featurestore.sklearn._model_selection.search import fit_searches
 from featurestore.sklearn._options import Options
 from featurestore.sklearn._selection import fit_selector
@@ -80,10 +78,7 @@ def _fit_last(jobs: Sequence[Job], context: Context) -> None:
             with job.guard():
                 _fit_alone(job, context.take(job.rows), context.options)
     fit_incrementally(incremental, context)
-    designs = Designs(context)
-    fits = fits_of(linear, designs)
-    fit_linear([fit for fit in fits if not hasattr(fit.job.last, "cv")], designs)
-    fit_linear_cv([fit for fit in fits if hasattr(fit.job.last, "cv")], designs)
+    fit_linear_models(linear, context)
     if searches:
         fit_searches(searches, context, fit_all)
 

@@ -18,7 +18,7 @@ from featurestore._compute.data import Data
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._roles import has_column, resolve
 from featurestore.sklearn import _estimators as estimators
-from featurestore.sklearn._responses import RESPONSES, call
+from featurestore.sklearn._responses import RESPONSES, call, require_method
 from featurestore.sklearn._scoring import score_model
 
 
@@ -136,7 +136,7 @@ def _naming_bad_rows(data: Data, memory: int) -> Iterator[None]:
 def _as_estimator(model: Any) -> Any:
     if not estimators.is_booster(model):
         return model
-    from featurestore.xgboost._estimator import as_estimator
+    from featurestore.xgboost._predict import as_estimator
 
     return as_estimator(model)
 
@@ -153,9 +153,6 @@ def check_model(model: Any, data: Data) -> None:
 
 
 def bound(model: Any, method: str, data: Data) -> Callable[[Array], Array]:
-    if not isinstance(method, str) or not callable(getattr(model, method, None)):
-        offered = [name for name in (*RESPONSES, "transform") if hasattr(model, name)]
-        advice = f"It has: {', '.join(offered)}." if offered else "Pass a fitted estimator first."
-        raise ArgumentTypeError(f"This {type(model).__name__} has no method {method!r}. {advice}")
+    require_method(model, method)
     check_model(model, data)
     return functools.partial(call, model, method)

@@ -11,7 +11,7 @@ from featurestore._base.rows import Array, Indices
 from featurestore._compute.apply import first_rows, widest_stage
 from featurestore._compute.batches import as_dense, through
 from featurestore._compute.passes import Batch
-from featurestore._errors import ArgumentError
+from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore.sklearn._context import Context
 
 RESPONSES = ("predict", "predict_proba", "predict_log_proba", "decision_function", "score_samples")
@@ -80,6 +80,13 @@ def _score(request: Request, x: Any, batch: Batch, here: Indices) -> Array:
             return np.zeros((1, 2))
     y = None if batch.y is None else batch.y[here]
     return np.array([[request.model.score(x, y, **options), weight]], np.float64)
+
+
+def require_method(model: Any, method: str) -> None:
+    if not isinstance(method, str) or not callable(getattr(model, method, None)):
+        offered = [name for name in (*RESPONSES, "transform") if hasattr(model, name)]
+        advice = f"It has: {', '.join(offered)}." if offered else "Pass a fitted estimator first."
+        raise ArgumentTypeError(f"This {type(model).__name__} has no method {method!r}. {advice}")
 
 
 def call(model: Any, method: str, rows: Array) -> Array:

@@ -4,7 +4,7 @@ A scorer cannot be asked which outputs it needs. So each is first run until it c
 model, then one pass finds all those outputs, and the scorers are run again.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from sklearn.utils import get_tags
 from featurestore._base.rows import Array, Indices
 from featurestore._compute.batches import features, gather
 from featurestore._compute.data import Data
+from featurestore._compute.passes import pack
 from featurestore._errors import ArgumentError, SchemaError, warn
 from featurestore._plan.budget import joint_models_bytes
 from featurestore._plan.plan import Order
@@ -114,27 +115,32 @@ def score_model(
     return score_all([Test(Job(model), None, scoring, weights)], context)[0]
 
 
-def require_a_score(means: Array, step: Any) -> None:
-    """Refuse to choose among candidates that have no scores."""
+def best_candidate(means: Array, step: Any) -> int:
+    """Return the place of the first highest score. Refuse to choose if there is none."""
     if np.isnan(means).all():
         raise SchemaError(
             f"{type(step).__name__} cannot choose, since every candidate scores NaN in some fold. "
             "Give scoring= and cv= that suit the labels. In a search, error_score='raise' shows "
             "why a scorer fails."
         )
+    return int(np.nanargmax(means))
 
 
 def score_all(tests: Sequence[Test], context: Context) -> list[Any]:
     """Return a number for each test, or a dict of them for several metrics."""
-    subsets: dict[int, _Subset] = {}
+    subsets: dict[int, tuple[Indices | None, Any]] = {}
+    sizes = []
     for test in tests:
         if id(test.rows) not in subsets:
             rows = None if test.rows is None else np.sort(test.rows)
             x = context.take(rows).only("x").arrays(context.options.memory)["x"]
-            subsets[id(test.rows)] = _Subset(rows, x)
+            subsets[id(test.rows)] = rows, x
+        # Until it is scored, a test holds a number for each of its rows and classes.
+        width = max(len(getattr(test.job.last, "classes_", ())), 1)
+        sizes.append((test, 8 * width * len(context.data if test.rows is None else test.rows)))
     scores = []
-    for group in _in_groups(tests, context):
-        models = [_StandIn(test, subsets[id(test.rows)], context) for test in group]
+    for group in pack(sizes, joint_models_bytes(context.options.memory)):
+        models = [_StandIn(test, *subsets[id(test.rows)], context) for test in group]
         while wanted := [(model, method) for model in models for method in model.attempt()]:
             requests = [model.request(method) for model, method in wanted]
             outputs = respond(requests, context, "Scoring")
@@ -144,26 +150,6 @@ def score_all(tests: Sequence[Test], context: Context) -> list[Any]:
     return scores
 
 
-def _in_groups(tests: Sequence[Test], context: Context) -> Iterator[list[Test]]:
-    """Yield as many tests at a time as can hold a number for each of their rows and classes."""
-    group: list[Test] = []
-    held = 0
-    for test in tests:
-        width = max(len(getattr(test.job.last, "classes_", ())), 1)
-        size = 8 * width * len(context.data if test.rows is None else test.rows)
-        if group and held + size > joint_models_bytes(context.options.memory):
-            yield group
-            group, held = [], 0
-        group.append(test)
-        held += size
-    yield group
-
-
-class _Subset(NamedTuple):
-    rows: Indices | None
-    x: Any
-
-
 class _Wanted(BaseException):
     """Ends a scorer that asks for an output which is not there yet. It is no error to catch."""
 
@@ -171,8 +157,9 @@ class _Wanted(BaseException):
 class _StandIn:
     """A proxy of a model for its scorers, which answers from the outputs of shared passes."""
 
-    def __init__(self, test: Test, subset: _Subset, context: Context) -> None:
-        self._test, self._subset, self._shared = test, subset, context
+    def __init__(self, test: Test, rows: Indices | None, x: Any, context: Context) -> None:
+        """`rows` are the test's, ascending, and `x` is a lazy array of their features."""
+        self._test, self._rows, self._x, self._shared = test, rows, x, context
         self._model = test.job.model
         self._scorers = scorers_of(test.scoring, self._model, context.data)
         self.outputs: dict[str, Array | Exception] = {}
@@ -182,7 +169,7 @@ class _StandIn:
         job = self._test.job
         # Steps that have joined `before` are not applied again by their Pipeline.
         model = job.last if job.before else job.estimator
-        return Request(model, job.before, self._subset.rows, method, self._test.weights)
+        return Request(model, job.before, self._rows, method, self._test.weights)
 
     def attempt(self) -> set[str]:
         """Run the scorers that have no result yet, and return the methods that they wait for."""
@@ -208,9 +195,9 @@ class _StandIn:
         if isinstance(scorer, str):
             scores, weights = self._output("score").T
             return scores.sum() if scorer == "sum" else np.average(scores, weights=weights)
-        rows, weights = self._subset.rows, self._test.weights
+        rows, weights = self._rows, self._test.weights
         options = {} if weights is None else {"sample_weight": pick(weights, rows)}
-        return scorer(self, self._subset.x, pick(self._shared.y, rows), **options)
+        return scorer(self, self._x, pick(self._shared.y, rows), **options)
 
     def _output(self, method: str) -> Array:
         if method not in self.outputs:
@@ -230,7 +217,7 @@ class _StandIn:
             return attribute
 
         def response(x: Any) -> Any:
-            if x is not self._subset.x:
+            if x is not self._x:
                 return attribute(features(np.asarray(x)))
             out = self._output(name)
             return list(out.swapaxes(0, 1)) if out.ndim == 3 else out

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from xgboost.training import CVPack, _PackedBooster
 
 from featurestore._base.arguments import Size, whole_number
 from featurestore._base.interrupts import interruptible
-from featurestore._base.rows import Array, Indices
+from featurestore._base.rows import Indices
 from featurestore._compute.batches import gather
 from featurestore._compute.data import Data
 from featurestore._errors import ArgumentError, ArgumentTypeError
@@ -23,7 +24,7 @@ from featurestore.xgboost import _labels
 from featurestore.xgboost._matrix import query_sizes
 from featurestore.xgboost._params import checked
 from featurestore.xgboost._settings import SKETCH_ROWS, Settings
-from featurestore.xgboost._train import check_training, run, training_rows
+from featurestore.xgboost._train import run, training_rows
 from featurestore.xgboost._worker import Fold, Matrices, Training
 
 
@@ -81,7 +82,6 @@ def cv(
     settings, params = Settings.of(memory, progress, sketch_rows, cache_dir), checked(params)
     budget = settings.memory
     rows = training_rows(data, budget, x=x, y=y, sample_weight=sample_weight, qid=qid)
-    check_training(params, rows, num_boost_round, client)
     if metrics:
         params["eval_metric"] = metrics if isinstance(metrics, str) else list(metrics)
     if stratified or hasattr(folds, "split"):
@@ -91,10 +91,7 @@ def cv(
         folds = folds.split(labels, labels) if hasattr(folds, "split") else folds
     elif folds is None:
         folds = _plain_folds(rows, nfold, seed if shuffle else None, budget)
-    parts = [
-        Fold(_take(rows, train), [(None, "train"), (_take(rows, test), "test")])
-        for train, test in _pairs(folds)
-    ]
+    parts = [Fold(train, [(None, "train"), (test, "test")]) for train, test in _split(rows, folds)]
     watchers = list(callbacks or ())
     if verbose_eval:
         period = int(verbose_eval)
@@ -129,19 +126,18 @@ def _plain_folds(
         yield np.flatnonzero(~held_out), np.flatnonzero(held_out)
 
 
-def _pairs(folds: Any) -> list[tuple[Array, Array]]:
-    try:
-        if pairs := [(np.asarray(train), np.asarray(test)) for train, test in folds]:
+def _split(data: Data, folds: Any) -> list[tuple[Data, Data]]:
+    with suppress(TypeError):
+        if pairs := [(_take(data, train), _take(data, test)) for train, test in folds]:
             return pairs
-    except TypeError:
-        pass
     raise ArgumentTypeError(
         "folds must be a scikit-learn splitter, or pairs of training and test positions. Give a "
         "number of folds as nfold=."
     )
 
 
-def _take(data: Data, positions: Array) -> Data:
+def _take(data: Data, given: Any) -> Data:
+    positions = np.asarray(given)
     whole = positions.ndim == 1 and positions.size and positions.dtype.kind in "iu"
     if not (whole and 0 <= positions.min() <= positions.max() < len(data)):
         raise ArgumentError(

@@ -103,7 +103,6 @@ def train(
     if model is not None:
         rows.require_features(model.num_features())
         params = inherited(model) | params
-    check_training(params, rows, num_boost_round, client)
     parts = [rows, *(part for part, _ in held_out if part is not None)]
     classes = _labels.choose_encoding(params, parts, model, obj is not None, settings)
     booster, history = train_on(
@@ -133,17 +132,13 @@ def training_rows(data: Any, memory: int, **roles: Any) -> Data:
     return rows
 
 
-def check_training(params: dict[str, Any], data: Data, rounds: int, client: Any) -> None:
-    """Refuse what can be refused before a row is read."""
-    whole_number(rounds, "num_boost_round")
-    if client is not None:
-        check_client(client, data)
-    check_device(params, client)
-
-
 def run(training: Training, client: Any, model: xgb.Booster | None = None) -> Any:
     """Find the bins of each fold, and train here or on the client's workers."""
     params = training.params
+    whole_number(training.rounds, "num_boost_round")
+    if client is not None:
+        check_client(client, training.folds[0].data)
+    check_device(params, client)
     asked = int(params.get("nthread", params.get("n_jobs", 0)))
     max_bin = whole_number(params.setdefault("max_bin", 256), "max_bin", minimum=2)
     threads, boosters = asked if asked > 0 else thread_count(), len(training.folds)

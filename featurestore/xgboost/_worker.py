@@ -20,6 +20,8 @@ from featurestore.xgboost._settings import Settings
 
 # Named rows to score after each round. None stands for the training rows.
 Evals: TypeAlias = list[tuple[Data | None, str]]
+# One booster's matrices: for training, and named ones to score.
+Matrices: TypeAlias = tuple[xgb.DMatrix, list[tuple[xgb.DMatrix, str]]]
 
 
 class Fold(NamedTuple):
@@ -28,11 +30,6 @@ class Fold(NamedTuple):
     data: Data
     evals: Evals
     grid: Grid | None = None
-
-
-class Matrices(NamedTuple):
-    train: xgb.DMatrix
-    evals: list[tuple[xgb.DMatrix, str]]
 
 
 @dataclass(frozen=True)
@@ -94,8 +91,7 @@ class Training:
             return stack.enter_context(build(data, self.settings, ref))
 
         train = matrix(fold.data, ref)
-        evals = [(matrix(data, train) if data else train, name) for data, name in fold.evals]
-        return Matrices(train, evals)
+        return train, [(matrix(data, train) if data else train, name) for data, name in fold.evals]
 
 
 class EachRound(xgb.callback.TrainingCallback):

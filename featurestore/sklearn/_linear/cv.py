@@ -20,7 +20,7 @@ from featurestore._compute.penalty import HAS_ALPHA, is_given, penalty_parameter
 from featurestore._errors import ArgumentError
 from featurestore._solvers.problems import Problem
 from featurestore._solvers.ridge import LeftOut, leave_one_out
-from featurestore.sklearn._context import Context, Fold, Job, pick, raise_first_error
+from featurestore.sklearn._context import Context, Job, pick, raise_first_error
 from featurestore.sklearn._linear.designs import Designs
 from featurestore.sklearn._linear.models import (
     MINIATURE_ROWS,
@@ -29,30 +29,34 @@ from featurestore.sklearn._linear.models import (
     fit_linear,
     miniature,
     require_narrow,
-    set_scaling,
     set_solution,
 )
-from featurestore.sklearn._scoring import SEARCHES_WEIGH_SCORES, Test, require_a_score, score_all
+from featurestore.sklearn._model_selection.evaluation import Evaluation, score_together
+from featurestore.sklearn._scoring import SEARCHES_WEIGH_SCORES, best_candidate
 
 
-def fit_linear_cv(fits: Sequence[Fit], designs: Designs) -> None:
-    paths, left_out = [], []
-    for fit in fits:
-        is_logistic = isinstance(fit.job.last, LogisticRegressionCV)
-        if not is_logistic and fit.job.last.cv is None:
-            left_out.append(fit)
-            continue
-        with fit.job.guard():
-            paths.append((_LogisticPath if is_logistic else _RidgePath)(fit, designs))
+def fit_linear_models(jobs: Sequence[Job], context: Context) -> None:
+    """Fit any of the linear models. Plain ones share the passes of the others' folds."""
+    designs, plain, left_out, paths = Designs(context), [], [], list[_Path]()
+    for job in jobs:
+        with job.guard():
+            job.last._validate_params()
+            labels = designs.labels(job)
+            fit = Fit(job, labels, designs.weights(job, labels))
+            if isinstance(job.last, LogisticRegressionCV):
+                paths.append(_LogisticPath(fit, designs))
+            elif not hasattr(job.last, "cv"):
+                plain.append(fit)
+            elif job.last.cv is None:
+                left_out.append(fit)
+            else:
+                paths.append(_RidgePath(fit, designs))
     _fit_leaving_one_out(left_out, designs)
     trials = [trial for path in paths for trial in path.trials]
-    fit_linear(trials, designs)
+    fit_linear([*plain, *trials], designs)
     raise_first_error([trial.job for trial in trials])
-    scores = iter(score_all([t for path in paths for t in path.tests()], designs.context))
-    refits = []
-    for path in paths:
-        table = np.array([next(scores) for _ in path.trials])
-        refits += path.choose(table.reshape(len(path.folds), -1))
+    score_together([path.evaluation for path in paths], context)
+    refits = [refit for path in paths for refit in path.choose()]
     fit_linear(refits, designs)
     raise_first_error([refit.job for refit in refits])
     for path in paths:
@@ -75,22 +79,19 @@ def _ridge(step: Any, alpha: Any = 1.0) -> Any:
     )
 
 
-def _adopt_ridge(step: Any, ridge: Any, **attributes: Any) -> None:
-    adopt(step, ridge)
-    del step.n_iter_, step.solver_
-    vars(step).update(attributes)
-
-
 class _Path:
     """A regularization path in each fold, and then a model of all rows with the best penalty."""
 
-    def __init__(self, fit: Fit, designs: Designs, penalties: Array) -> None:
+    def __init__(
+        self, fit: Fit, designs: Designs, penalties: Array, scoring: Any, weights: Array | None
+    ) -> None:
+        """`scoring` and `weights` say how the folds are scored."""
         self.fit, self.step, self.penalties = fit, fit.job.last, penalties
-        self.folds: list[Fold] = designs.context.folds(self.step.cv, fit.job.rows, self.step)
+        self.folds = designs.context.folds(self.step.cv, fit.job.rows, self.step)
         self.trials = [self._fit(p, fold.train) for fold in self.folds for p in penalties]
+        folds = [fold for fold in self.folds for _ in penalties]
+        self.evaluation = Evaluation([trial.job for trial in self.trials], folds, scoring, weights)
         self.refits: list[Fit] = []
-        self.scoring: Any = self.step.scoring
-        self.score_weights: Array | None = None
 
     def model(self, penalty: float) -> Any:
         raise NotImplementedError
@@ -100,18 +101,10 @@ class _Path:
         job = Job(self.model(penalty), rows, outer.before, scaler=outer.scaler, start=start)
         return self.fit._replace(job=job)
 
-    def tests(self) -> list[Test]:
-        rows = [fold.test for fold in self.folds for _ in self.penalties]
-        return [
-            Test(trial.job, test, self.scoring, self.score_weights)
-            for trial, test in zip(self.trials, rows, strict=True)
-        ]
-
-    def choose(self, scores: Array) -> list[Fit]:
-        """Take the scores by fold and penalty, and return what is left to fit."""
-        require_a_score(scores.mean(0), self.step)
-        self.scores = scores
-        self.best = int(np.argmax(np.nan_to_num(scores.mean(0), nan=-np.inf)))
+    def choose(self) -> list[Fit]:
+        """Keep the scores by fold and penalty, and return what is left to fit."""
+        self.scores = np.reshape(self.evaluation.scores, (len(self.folds), -1))
+        self.best = best_candidate(self.scores.mean(0), self.step)
         if getattr(self.step, "refit", True):
             start = self.trials[self.best].job.last
             self.refits = [self._fit(self.penalties[self.best], self.fit.job.rows, start)]
@@ -127,17 +120,17 @@ class _RidgePath(_Path):
         for name in ("store_cv_results", "alpha_per_target"):
             if getattr(fit.job.last, name, False):
                 raise ArgumentError(f"{name}=True needs cv=None, which leaves one row out.")
-        super().__init__(fit, designs, _alphas(fit.job.last))
-        self.score_weights = fit.weights if SEARCHES_WEIGH_SCORES else None
+        weights = fit.weights if SEARCHES_WEIGH_SCORES else None
+        super().__init__(fit, designs, _alphas(fit.job.last), fit.job.last.scoring, weights)
 
     def model(self, penalty: float) -> Any:
         return _ridge(self.step, penalty)
 
     def finish(self) -> None:
-        ridge = self.refits[0].job.last
-        _adopt_ridge(
-            self.step, ridge, alpha_=ridge.alpha, best_score_=self.scores.mean(0)[self.best]
-        )
+        adopt(self.step, self.refits[0].job.last)
+        del self.step.n_iter_, self.step.solver_
+        self.step.alpha_ = self.penalties[self.best]
+        self.step.best_score_ = self.scores.mean(0)[self.best]
 
 
 class _LogisticPath(_Path):
@@ -147,11 +140,12 @@ class _LogisticPath(_Path):
         self._are_cs = is_given(step, "Cs")
         grid, ends = (step.Cs, (-4, 4)) if self._are_cs else (step.alphas, (4, -4))
         is_count = isinstance(grid, numbers.Integral)
-        super().__init__(fit, designs, np.logspace(*ends, grid) if is_count else np.asarray(grid))
+        penalties = np.logspace(*ends, grid) if is_count else np.asarray(grid)
         # "warn" stands for a default that is about to change, and means accuracy.
-        self.scoring = "accuracy" if step.scoring in (None, "warn") else step.scoring
+        scoring = "accuracy" if step.scoring in (None, "warn") else step.scoring
         # Since the release that brought `alpha`, the scores are weighted by class too.
-        self.score_weights = fit.weights if HAS_ALPHA else designs.context.weights
+        weights = fit.weights if HAS_ALPHA else designs.context.weights
+        super().__init__(fit, designs, penalties, scoring, weights)
         assert fit.labels.classes is not None
         rows = np.arange(MINIATURE_ROWS * len(fit.labels.classes))
         self._miniature = miniature(
@@ -178,7 +172,7 @@ class _LogisticPath(_Path):
         if self.refits:
             chosen, penalty = _coefficients(self.refits[0].job.last), self.penalties[self.best]
         else:
-            bests = self.scores.argmax(1)
+            bests = np.nanargmax(self.scores, 1)
             chosen = paths[np.arange(len(paths)), bests].mean(0)
             penalty = self.penalties[bests].mean()
         adopt(step, self._miniature)
@@ -231,13 +225,11 @@ def _fit_leaving_one_out(fits: Sequence[Fit], designs: Designs) -> None:
             chosen = Problem(problem.design, np.asarray(attributes["alpha_"]))
             solution = left_out.system.solve(chosen, many=True)
             ridge = miniature(_ridge(job.last), labels, problem.design)
-            set_solution(ridge, solution, problem.design)
+            set_solution(job, ridge, solution, problem.design, {})
+            del job.last.n_iter_, job.last.solver_
             if "cv_results_" in attributes:
-                attributes["cv_results_"] = attributes["cv_results_"].astype(ridge.coef_.dtype)
-            _adopt_ridge(job.last, ridge, **attributes)
-            if job.scaler is not None:
-                set_scaling(job.scaler[0], solution.scaling)
-                job.before += (job.scaler[0],)
+                attributes["cv_results_"] = attributes["cv_results_"].astype(job.last.coef_.dtype)
+            vars(job.last).update(attributes)
 
 
 def _choose_alpha(
@@ -265,8 +257,11 @@ def _choose_alpha(
             ]
         )
         scores = scores if apart else scores[0]
-    alphas = problem.penalty[scores.argmax(-1)]
-    attributes = {"alpha_": alphas if apart else float(alphas), "best_score_": scores.max(-1)}
+    alphas = problem.penalty[np.apply_along_axis(best_candidate, -1, scores, step)]
+    attributes = {
+        "alpha_": alphas if apart else float(alphas),
+        "best_score_": np.nanmax(scores, -1),
+    }
     if step.store_cv_results:
         flat = targets.width == 1 and targets.codes is None
         attributes["cv_results_"] = results[:, 0] if flat else results

@@ -61,16 +61,6 @@ def check_linear(step: Any) -> None:
             )
 
 
-def fits_of(jobs: Sequence[Job], designs: Designs) -> list[Fit]:
-    fits = []
-    for job in jobs:
-        with job.guard():
-            job.last._validate_params()
-            labels = designs.labels(job)
-            fits.append(Fit(job, labels, designs.weights(job, labels)))
-    return fits
-
-
 def fit_linear(fits: Sequence[Fit], designs: Designs) -> None:
     """Fit LinearRegression, Ridge, RidgeClassifier and LogisticRegression, sharing passes."""
     problems, models = {}, {}
@@ -88,12 +78,7 @@ def fit_linear(fits: Sequence[Fit], designs: Designs) -> None:
         label = name if len(jobs) == 1 else f"{len(jobs)} fits of {name}"
         solutions = solve(designs.context.passes, [problems[job] for job in jobs], label)
         for job, solution in zip(jobs, solutions, strict=True):
-            design = problems[job].design
-            adopt(job.last, models[job])
-            set_solution(job.last, solution, design)
-            if job.scaler is not None:
-                set_scaling(job.scaler[0], solution.scaling)
-                job.before += (scalers.setdefault(design, job.scaler[0]),)
+            set_solution(job, models[job], solution, problems[job].design, scalers)
         if failed := [solution for solution in solutions if not solution.converged]:
             which = name if len(jobs) == 1 else f"{len(failed)} of {label}"
             warn(
@@ -162,8 +147,17 @@ def adopt(step: Any, model: Any) -> None:
     vars(step).update({name: v for name, v in vars(model).items() if name not in parameters})
 
 
-def set_solution(step: Any, solution: Solution, design: Design) -> None:
-    """Replace the values that a step has from its miniature."""
+def set_solution(
+    job: Job, model: Any, solution: Solution, design: Design, scalers: dict[Design, Any]
+) -> None:
+    """Give a job's last step the attributes of its miniature `model`, with the solution's values.
+
+    Its scaler joins the fitted steps. Jobs with one design share one there, from `scalers`.
+    """
+    adopt(step := job.last, model)
+    if job.scaler is not None:
+        _set_scaling(job.scaler[0], solution.scaling)
+        job.before += (scalers.setdefault(design, job.scaler[0]),)
     # Far from the origin, a product in float32 would lose the digits that the fit has kept.
     dtype = np.float64 if solution.scaling.is_far else step.coef_.dtype
     step.coef_ = np.array(solution.coef.reshape(*step.coef_.shape[:-1], -1), dtype, order="C")
@@ -181,7 +175,7 @@ def set_solution(step: Any, solution: Solution, design: Design) -> None:
             step.rank_ = solution.rank
 
 
-def set_scaling(scaler: Any, scaling: Scaling) -> None:
+def _set_scaling(scaler: Any, scaling: Scaling) -> None:
     moments = scaling.moments
     assert moments is not None
     scaler.fit(np.zeros((1, len(moments.mean))))

@@ -3,11 +3,10 @@
 import itertools
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from sklearn.base import clone
 from sklearn.exceptions import FitFailedWarning
 
 from featurestore._base.rows import Array
@@ -16,35 +15,36 @@ from featurestore.sklearn._context import Context, Fold, Job, raise_first_error
 from featurestore.sklearn._scoring import Test, score_all
 
 
-def fold_jobs(
-    models: Sequence[Any], folds: Sequence[Fold], before: tuple[Any, ...] = ()
-) -> list[Job]:
-    """Return a job with a clone for each model and then each fold."""
-    return [Job(clone(model, safe=False), fold.train, before) for model in models for fold in folds]
-
-
 @dataclass
 class Evaluation:
-    """The `fold_jobs` of one search or cross-validation, and how to score them."""
+    """Jobs to score, each on the next of `folds` in a cycle.
+
+    `score_together` fills in `scores`, for the jobs that were fitted, and each one's `seconds`.
+    """
 
     jobs: list[Job]
     folds: list[Fold]
     scoring: Any
     weights: Array | None
-    score_train: bool
-    error_score: Any
+    score_train: bool = False
+    error_score: Any = "raise"
+    scores: list[Any] = field(default_factory=list)
+    seconds: float = 0.0
 
     @property
     def parts(self) -> tuple[str, ...]:
         return ("test", "train") if self.score_train else ("test",)
 
-    def tests(self) -> Iterator[Test]:
-        for job, fold in zip(self.jobs, itertools.cycle(self.folds)):
-            for part in self.parts if job.error is None else ():
-                yield Test(job, getattr(fold, part), self.scoring, self.weights, self.error_score)
+    def tests(self) -> list[Test]:
+        return [
+            Test(job, getattr(fold, part), self.scoring, self.weights, self.error_score)
+            for job, fold in zip(self.jobs, itertools.cycle(self.folds))
+            for part in self.parts
+            if job.error is None
+        ]
 
-    def results(self, scores: list[Any], seconds: float) -> list[dict[str, Any]]:
-        """Return the scores of `tests` in the form that scikit-learn's searches collect.
+    def results(self) -> list[dict[str, Any]]:
+        """Return the scores in the form that scikit-learn's searches collect.
 
         Fits that failed get `error_score`, or their error is raised.
         """
@@ -58,8 +58,9 @@ class Evaluation:
                 + "\n".join(f"{count} failed with {text}" for text, count in errors.items()),
                 FitFailedWarning,
             )
-        metrics, pending = next((s for s in scores if isinstance(s, dict)), None), iter(scores)
-        results = [{"fit_time": job.seconds, "score_time": seconds} for job in self.jobs]
+        metrics = next((s for s in self.scores if isinstance(s, dict)), None)
+        pending = iter(self.scores)
+        results = [{"fit_time": job.seconds, "score_time": self.seconds} for job in self.jobs]
         for job, result in zip(self.jobs, results, strict=True):
             for part in self.parts:
                 score: Any = next(pending) if job.error is None else self.error_score
@@ -69,11 +70,9 @@ class Evaluation:
         return results
 
 
-def score_together(
-    evaluations: Sequence[Evaluation], context: Context
-) -> tuple[list[list[Any]], float]:
-    """Return the scores of each evaluation's tests, and each job's share of the time."""
-    start, tests = time.perf_counter(), [list(each.tests()) for each in evaluations]
+def score_together(evaluations: Sequence[Evaluation], context: Context) -> None:
+    start, tests = time.perf_counter(), [evaluation.tests() for evaluation in evaluations]
     scores = iter(score_all([*itertools.chain(*tests)], context))
-    seconds = (time.perf_counter() - start) / sum(len(each.jobs) for each in evaluations)
-    return [[next(scores) for _ in each] for each in tests], seconds
+    for evaluation, its_tests in zip(evaluations, tests, strict=True):
+        evaluation.scores = [next(scores) for _ in its_tests]
+        evaluation.seconds = (time.perf_counter() - start) / sum(len(e.jobs) for e in evaluations)

@@ -10,8 +10,8 @@ from featurestore._errors import ArgumentError
 from featurestore.sklearn._checks import check_models, require_frozen
 from featurestore.sklearn._context import Context, Job
 from featurestore.sklearn._estimators import forget
-from featurestore.sklearn._model_selection.evaluation import Evaluation, fold_jobs, score_together
-from featurestore.sklearn._scoring import SEARCHES_WEIGH_SCORES, require_a_score, scorers_of
+from featurestore.sklearn._model_selection.evaluation import Evaluation, score_together
+from featurestore.sklearn._scoring import SEARCHES_WEIGH_SCORES, best_candidate, scorers_of
 
 
 def fit_searches(
@@ -19,11 +19,11 @@ def fit_searches(
 ) -> None:
     searches, refits = [_Search(job, context) for job in jobs], {}
     fit_all([job for search in searches for job in search.evaluation.jobs], context)
-    scores, seconds = score_together([search.evaluation for search in searches], context)
+    score_together([search.evaluation for search in searches], context)
     for job in jobs:
         with job.guard():
             # Each search is dropped in turn, so that its models are freed before the refits.
-            if (refit := searches.pop(0).choose(scores.pop(0), seconds)) is not None:
+            if (refit := searches.pop(0).choose()) is not None:
                 refits[job] = refit
     fit_all(list(refits.values()), context)
     for job, refit in refits.items():
@@ -59,20 +59,22 @@ class _Search:
         folds, weights = context.folds(search.cv, job.rows, search), context.weights
         weighs = weights is not None and SEARCHES_WEIGH_SCORES
         weights = weights if weighs and search._check_scorers_accept_sample_weight() else None
-        how = (search.scoring, weights, search.return_train_score, search.error_score)
-        self.evaluation = Evaluation(fold_jobs(self._models, folds, job.before), folds, *how)
+        jobs = [Job(clone(m, safe=False), f.train, job.before) for m in self._models for f in folds]
+        self.evaluation = Evaluation(
+            jobs, folds, search.scoring, weights, search.return_train_score, search.error_score
+        )
 
-    def choose(self, scores: list[Any], seconds: float) -> Job | None:
+    def choose(self) -> Job | None:
         """Set the search's attributes, and return the job that refits its best candidate."""
         search, metric, splits = self.job.last, self._metric, len(self.evaluation.folds)
-        results = self.evaluation.results(scores, seconds)
+        results = self.evaluation.results()
         table = search._format_results(self._candidates, splits, results)
         multimetric = isinstance(results[0]["test_scores"], dict)
         if callable(search.scoring) and multimetric:
             search._check_refit_for_multimetric(results[0]["test_scores"])
             metric = search.refit
         if (chooses := search.refit or not multimetric) and not callable(search.refit):
-            require_a_score(table[f"mean_test_{metric}"], search)
+            best_candidate(table[f"mean_test_{metric}"], search)
         forget(search)
         search.n_splits_, search.cv_results_, search.multimetric_ = splits, table, multimetric
         search.scorer_ = getattr(self._scorer, "_scorers", self._scorer)

@@ -4,20 +4,20 @@ import numbers
 from typing import Any
 
 import numpy as np
-from sklearn.base import is_classifier
+from sklearn.base import clone, is_classifier
 
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size, resolve_seed
 from featurestore._base.interrupts import interruptible
 from featurestore._base.rows import Array
-from featurestore._errors import ArgumentError, ArgumentTypeError, warn
+from featurestore._errors import ArgumentError, warn
 from featurestore._plan.plan import Order
 from featurestore.sklearn._checks import require_frozen
 from featurestore.sklearn._context import Context, Fold, Job, raise_first_error
 from featurestore.sklearn._dispatch import fit_all
 from featurestore.sklearn._fit import prepare
-from featurestore.sklearn._model_selection.evaluation import Evaluation, fold_jobs, score_together
+from featurestore.sklearn._model_selection.evaluation import Evaluation, score_together
 from featurestore.sklearn._options import Options
-from featurestore.sklearn._responses import RESPONSES, Request, respond
+from featurestore.sklearn._responses import Request, require_method, respond
 from featurestore.sklearn._scoring import scorers_of
 
 
@@ -83,8 +83,8 @@ def cross_validate(
     folds = context.folds(cv, None, estimator)
     jobs = _fit_folds(estimator, context, folds)
     evaluation = Evaluation(jobs, folds, scoring, None, return_train_score, error_score)
-    (scores,), seconds = score_together([evaluation], context)
-    results = evaluation.results(scores, seconds)
+    score_together([evaluation], context)
+    results = evaluation.results()
     out: dict[str, Any] = {k: np.array([r[k] for r in results]) for k in ("fit_time", "score_time")}
     if return_estimator:
         out["estimator"] = [job.estimator for job in jobs]
@@ -140,11 +140,7 @@ def cross_val_predict(
     order = Order(parse_size(memory), shuffle, resolve_seed(seed))
     options = Options(order, progress, epochs, batch_size, classes, sparse)
     context = prepare(estimator, data, x, y, sample_weight, groups, options, None)
-    if method not in (offered := [m for m in (*RESPONSES, "transform") if hasattr(estimator, m)]):
-        raise ArgumentTypeError(
-            f"This {type(estimator).__name__} has no method {method!r}. It has: "
-            f"{', '.join(offered)}."
-        )
+    require_method(estimator, method)
     folds = context.folds(cv, None, estimator)
     if (context.counts(np.concatenate([fold.test for fold in folds])) != 1).any():
         raise ArgumentError(
@@ -170,7 +166,7 @@ def cross_val_predict(
 
 def _fit_folds(estimator: Any, context: Context, folds: list[Fold]) -> list[Job]:
     require_frozen(estimator)
-    jobs = fold_jobs([estimator], folds)
+    jobs = [Job(clone(estimator, safe=False), fold.train) for fold in folds]
     fit_all(jobs, context)
     return jobs
 
