@@ -35,9 +35,9 @@ class Data(ABC):
     first_row: int
 
     @property
-    @abstractmethod
     def where(self) -> str:
         """What to call the data in a message."""
+        return "The input"
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -222,10 +222,6 @@ def as_blocks(values: Array, rows: int | tuple[int, ...]) -> Any:
 class ArrayData(Data):
     aligned: Mapping[str, Any]
     first_row: int = 0
-
-    @property
-    def where(self) -> str:
-        return "The input"
 
     @property
     def shuffle_advice(self) -> str:

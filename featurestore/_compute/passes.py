@@ -3,6 +3,7 @@
 `run_pass` runs them all. The functions below it say how the rows are divided and read.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
@@ -267,10 +268,10 @@ class Passes:
         self.data, self.memory, self._progress = data, memory, progress
         self._kept: dict[tuple[int, bool], list[Batch]] = {}
 
-    def map(
-        self, work: Work[T], label: str, *, width: int, columns: int = 1, y: bool = False
-    ) -> Iterator[T]:
-        """Make one pass, and yield what `work` returns for each partition, in order.
+    def sum(
+        self, work: Work[list[T]], label: str, *, width: int, columns: int = 1, y: bool = False
+    ) -> list[T]:
+        """Make one pass, and add up the lists that `work` returns for its partitions, item by item.
 
         `width` is that of the widest rows that it makes, and `columns` that of a matrix which it
         adds to for each batch. Batches have targets only if `y` is set.
@@ -283,30 +284,23 @@ class Passes:
             start = int(block[POSITION][0]) - data.first_row
             return Batch(slice(start, start + len(block["x"])), block["x"], block.get("y"))
 
-        def run(work: Work[Any]) -> Iterator[Any]:
+        def run(work: Work[list[Any]]) -> list[Any]:
             shown = label if self._progress else None
-            return map_partitions(
+            results = map_partitions(
                 data, lambda _, blocks: work(map(numbered, blocks)), memory, shown, size=size
             )
+            return functools.reduce(lambda a, b: list(map(operator.iadd, a, b)), results)
 
         if active_client() is not None:
             return run(work)
         if not self._fits(data):
             # BLAS threads spin between the short products of a pass, and would starve the reader.
             with blas_threads(thread_count() // 2):
-                return iter(list(run(work)))
+                return run(work)
         if (size, y) not in self._kept:
             self._kept.clear()
-            (self._kept[size, y],) = run(list)
-        return iter([work(iter(self._kept[size, y]))])
-
-    def sum(self, work: Work[list[T]], label: str, **options: Any) -> list[T]:
-        """Make one pass, and add up the partitions' results item by item."""
-        results = self.map(work, label, **options)
-        total = next(results)
-        for result in results:
-            total = list(map(operator.iadd, total, result))
-        return total
+            self._kept[size, y] = run(list)
+        return work(iter(self._kept[size, y]))
 
     def _fits(self, data: Data) -> bool:
         empties = [data.empty(role) for role in ("x", "y") if role in data]

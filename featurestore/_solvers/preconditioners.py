@@ -64,11 +64,9 @@ def read_samples(
     count = int(np.clip(sketch_bytes(passes.memory) // row_bytes, 16, NARROW_FEATURES))
     generator = np.random.default_rng(0)
     chosen = {f: np.sort(generator.permutation(np.flatnonzero(m))[:count]) for f, m in used.items()}
-    partitions = passes.map(
-        functools.partial(_collect, chosen, dtype), label, width=max(f.width for f in used)
-    )
+    work, width = functools.partial(_collect, chosen, dtype), max(f.width for f in used)
     samples = {}
-    for features, parts in zip(chosen, zip(*partitions, strict=True), strict=True):
+    for features, parts in zip(chosen, passes.sum(work, label, width=width), strict=True):
         rows = parts[0] if len(parts) == 1 else np.concatenate(parts)
         shift = rows.mean(0, np.float64).astype(dtype)
         rows -= shift
@@ -76,7 +74,7 @@ def read_samples(
     return samples
 
 
-def _collect(chosen: dict[Features, Array], dtype: Any, batches: Iterator[Batch]) -> list[Array]:
+def _collect(chosen: dict[Features, Array], dtype: Any, batches: Iterator[Batch]) -> list[Any]:
     # A partition fills only its own rows, and pages that are never written take no memory.
     out = [np.empty((len(positions), f.width), dtype) for f, positions in chosen.items()]
     counts = [0] * len(out)
@@ -85,7 +83,7 @@ def _collect(chosen: dict[Features, Array], dtype: Any, batches: Iterator[Batch]
             if len(here := batch.among(positions)):
                 out[number][counts[number] :][: len(here)] = features(batch.x[here])
                 counts[number] += len(here)
-    return [rows[:count] for rows, count in zip(out, counts, strict=True)]
+    return [[rows[:count]] for rows, count in zip(out, counts, strict=True)]
 
 
 class SampledCovariance:

@@ -20,7 +20,7 @@ from featurestore._compute.data import Data
 from featurestore._compute.passes import Opaque, partition_bounds
 from featurestore._errors import ArgumentError, ArgumentTypeError, WorkerError
 from featurestore.xgboost._cache import cache_parent
-from featurestore.xgboost._worker import EachRound, Fold, Training
+from featurestore.xgboost._worker import Fold, Training
 
 _POLL_SECONDS = 0.2
 # How long workers may take to join, and to give up after another has failed.
@@ -195,7 +195,7 @@ def _work(
 ) -> Any:
     from distributed import worker_client
 
-    training, done = partition.value, 0
+    training, done = replace(partition.value, params=params), 0
 
     def advance(count: int) -> None:
         nonlocal done
@@ -205,8 +205,7 @@ def _work(
         if rank == 0:
             client.set_metadata([name], done)
 
-    training = replace(training, params=params, callbacks=[EachRound(advance), *training.callbacks])
     # It gives up its place on the worker, since persisted blocks come through other tasks.
     with worker_client() as client, limit_threads(training.settings.threads):
-        result = training.run(CommunicatorContext(**address, dmlc_task_id=f"{rank:06}"))
+        result = training.run(CommunicatorContext(**address, dmlc_task_id=f"{rank:06}"), advance)
     return result if rank == 0 else None

@@ -99,9 +99,9 @@ def cv(
     if early_stopping_rounds:
         watchers.append(xgb.callback.EarlyStopping(rounds=early_stopping_rounds, maximize=maximize))
     classes = _labels.choose_encoding(params, [rows], None, obj is not None, settings)
-    settings = replace(settings, classes=classes)
-    boost, prints = functools.partial(_boost, obj, custom_metric), bool(verbose_eval)
-    table = run(Training(params, parts, settings, num_boost_round, watchers, boost, prints), client)
+    boost = functools.partial(_boost, obj, custom_metric, watchers)
+    settings, prints = replace(settings, classes=classes), bool(verbose_eval)
+    table = run(Training(params, parts, settings, num_boost_round, boost, prints), client)
     return pd.DataFrame(table) if as_pandas else table
 
 
@@ -149,12 +149,14 @@ def _take(data: Data, given: Any) -> Data:
 def _boost(
     obj: Any,
     metric: Any,
+    watchers: list[xgb.callback.TrainingCallback],
     params: dict[str, Any],
     matrices: list[Matrices],
     rounds: int,
-    callbacks: list[xgb.callback.TrainingCallback],
+    first: xgb.callback.TrainingCallback,
 ) -> dict[str, list[float]]:
     """The loop of `xgboost.cv`, which itself takes no external memory and runs on no cluster."""
+    callbacks = [first, *watchers]
     model: Any = _PackedBooster([CVPack(train, evals[1][0], params) for train, evals in matrices])
     # What callbacks expect: a (mean, deviation) for each round, by the data's name and the metric.
     history: Any = {}

@@ -1,7 +1,6 @@
 """`train`: check the parameters against the data, find classes and bins, and boost."""
 
 import functools
-import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -156,9 +155,8 @@ def train_on(
     params: dict[str, Any], fold: Fold, settings: Settings, client: Any, rounds: int, **options: Any
 ) -> tuple[xgb.Booster, dict[str, Any]]:
     """Return the booster and its scores. `options` go to `xgboost.train`."""
-    callbacks = [_KeepClasses(settings.classes), *(options.pop("callbacks") or ())]
     boost, prints = functools.partial(_boost, **options), fold.evals and options["verbose_eval"]
-    training = Training(params, [fold], settings, rounds, callbacks, boost, bool(prints))
+    training = Training(params, [fold], settings, rounds, boost, bool(prints))
     booster, history = run(training, client, options.get("xgb_model"))
     if "nthread" not in params and "n_jobs" not in params:
         booster.set_param({"nthread": 0})  # The model may be used on another machine.
@@ -166,26 +164,12 @@ def train_on(
 
 
 def _boost(
-    params: dict[str, Any], matrices: list[Matrices], rounds: int, callbacks: Any, **options: Any
+    params: dict[str, Any], matrices: list[Matrices], rounds: int, callback: Any, **options: Any
 ) -> tuple[xgb.Booster, dict[str, Any]]:
     ((dtrain, evals),) = matrices
     history: dict[str, Any] = {}
-    booster = xgb.train(
-        params, dtrain, rounds, evals=evals, evals_result=history, callbacks=callbacks, **options
-    )
-    return booster, history
-
-
-class _KeepClasses(xgb.callback.TrainingCallback):
-    """Puts the labels in the model from the start, so that checkpoints have them too."""
-
-    def __init__(self, classes: list[Any] | None) -> None:
-        self._classes = classes
-
-    def before_training(self, model: Any) -> Any:
-        if self._classes is not None:
-            model.set_attr(**{_labels.ATTRIBUTE: json.dumps(self._classes)})
-        return model
+    options["callbacks"] = [callback, *(options["callbacks"] or ())]
+    return xgb.train(params, dtrain, rounds, evals=evals, evals_result=history, **options), history
 
 
 def _held_out(evals: Any, data: Any, rows: Data, roles: dict[str, Any], memory: int) -> Evals:

@@ -1,8 +1,9 @@
 """One process's work in a training: build its matrices, and boost."""
 
+import json
 import traceback
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,11 +11,13 @@ import xgboost as xgb
 
 from featurestore._base.interrupts import check_interrupt, defer_interrupts, interruptible
 from featurestore._base.progress import progress_bar
+from featurestore._compute.batches import Advance
 from featurestore._compute.data import Data
 from featurestore.xgboost._bins import Grid
 from featurestore.xgboost._budget import Footprint
 from featurestore.xgboost._cache import cache_parent
 from featurestore.xgboost._errors import plain_errors
+from featurestore.xgboost._labels import ATTRIBUTE
 from featurestore.xgboost._matrix import build
 from featurestore.xgboost._settings import Settings
 
@@ -34,13 +37,12 @@ class Fold(NamedTuple):
 
 @dataclass(frozen=True)
 class Training:
-    """`boost(params, matrices, rounds, callbacks)` trains a booster for each fold."""
+    """`boost(params, matrices, rounds, our callback)` trains a booster for each fold."""
 
     params: dict[str, Any]
     folds: list[Fold]
     settings: Settings
     rounds: int
-    callbacks: list[xgb.callback.TrainingCallback]
     boost: Callable[..., Any]
     # Printed scores would break up a progress bar, and they show progress themselves.
     prints_scores: bool
@@ -61,8 +63,11 @@ class Training:
         largest.check_disk(cache_parent(settings.cache_dir), sum(map(len, self.all_data)))
         return {} if nodes is None else {"max_cached_hist_node": nodes}
 
-    def run(self, together: AbstractContextManager[Any] | None = None) -> Any:
-        """Return the result of `boost`. `together` joins the other workers, if any."""
+    def run(self, together: Any = None, report: Advance | None = None) -> Any:
+        """Return the result of `boost`.
+
+        On a cluster, the context `together` joins the other workers, and `report` counts rounds.
+        """
         params = {"nthread": self.settings.threads} | self.check() | self.params
         # xgboost would sketch a reference across the workers, once they have joined.
         threads = self.settings.threads
@@ -78,9 +83,9 @@ class Training:
             advance = stack.enter_context(
                 progress_bar("Boosting", self.rounds, enabled=shown, unit="rounds")
             )
-            callbacks = [EachRound(advance), *self.callbacks]
+            callback = _Callback(self.settings.classes, report or advance)
             try:
-                return interruptible(self.boost)(params, matrices, self.rounds, callbacks)
+                return interruptible(self.boost)(params, matrices, self.rounds, callback)
             except KeyboardInterrupt as error:
                 # A notebook keeps the traceback, whose booster keeps the matrices' threads.
                 traceback.clear_frames(error.__traceback__)
@@ -94,9 +99,16 @@ class Training:
         return train, [(matrix(data, train) if data else train, name) for data, name in fold.evals]
 
 
-class EachRound(xgb.callback.TrainingCallback):
-    def __init__(self, advance: Callable[[int], object]) -> None:
-        self._advance = advance
+class _Callback(xgb.callback.TrainingCallback):
+    """Counts rounds, and gives the model its labels at once, so that checkpoints have them."""
+
+    def __init__(self, classes: list[Any] | None, advance: Advance) -> None:
+        self._classes, self._advance = classes, advance
+
+    def before_training(self, model: Any) -> Any:
+        if self._classes is not None:
+            model.set_attr(**{ATTRIBUTE: json.dumps(self._classes)})
+        return model
 
     def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:
         check_interrupt()

@@ -392,3 +392,15 @@ def test_scikit_learn_checks_the_parameters(store):
         fit(LogisticRegression(C=-1), store)
     with pytest.raises(ValueError, match="Number of targets and number of penalties"):
         fit(Ridge(np.array([1, 2])), store, y="values")
+
+
+@pytest.mark.parametrize("cv", [None, 3])
+def test_a_penalty_that_scores_nan_is_not_chosen(store, cv):
+    def scoring(model, x, y):
+        predicted = model.predict(np.asarray(x))
+        return np.nan if predicted.std() < 1e-4 else -np.mean((predicted - y) ** 2)
+
+    model = RidgeCV([1, 1e15], fit_intercept=False, scoring=scoring, cv=cv)
+    assert fit(model, store, y="value").alpha_ == 1
+    with pytest.raises(fst.SchemaError, match="every candidate scores NaN"):
+        fit(model.set_params(alphas=[1e15]), store, y="value")
