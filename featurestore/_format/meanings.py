@@ -5,6 +5,10 @@ from typing import Any
 
 from featurestore._errors import SchemaError
 
+# The attributes that say what values stand for. A whole file's "names" may be those of its rows.
+FILE_MEANINGS = ("units", "classes", "class_names", "label_names")
+MEANINGS = ("names", "unit", "flag_meanings", *FILE_MEANINGS)
+
 
 def are_numbered(features: Sequence[str]) -> bool:
     """Whether features have the names that pandas gives to those that have none."""
@@ -22,7 +26,7 @@ def check_meanings(ours: Mapping[str, Any], theirs: Mapping[str, Any], where: st
     """Refuse to join rows whose attrs give a column's values other class names or units."""
     for column in ours.keys() & theirs.keys():
         a, b = ours[column], theirs[column]
-        for key in ("names", "units") if isinstance(a, dict) and isinstance(b, dict) else ():
+        for key in MEANINGS if isinstance(a, dict) and isinstance(b, dict) else ():
             if key in a and key in b and a[key] != b[key]:
                 raise SchemaError(
                     f"{where} give column {column!r} other {key}, {a[key]!r:.80} and "

@@ -10,20 +10,30 @@ from typing import Any
 import numpy as np
 
 from featurestore._base.optional import is_instance
-from featurestore._base.rows import Ragged
 from featurestore._errors import ArgumentTypeError, SchemaError
+from featurestore._plan.budget import source_batch_bytes
 from featurestore._plan.plan import Order
 from featurestore._plan.view import View
-from featurestore._read.blocks import Blocks, align
+from featurestore._read.blocks import SHUFFLED_KEY, Blocks, align
 from featurestore._read.rows import read
 from featurestore._read.scan import make_plan, read_blocks
-from featurestore._sources.base import Batches, Named, Source, batch_rows, check_equal_counts
-from featurestore._sources.fingerprints import import_fingerprint
+from featurestore._sources.base import (
+    Batches,
+    Named,
+    Source,
+    batch_length,
+    check_equal_counts,
+    import_fingerprint,
+    row_count,
+)
+from featurestore._sources.batching import cut
 from featurestore._write.features import NamedFeatures, feature_names, with_names
 from featurestore._write.options import WriteOptions
 from featurestore._write.values import UnfitError, as_array, as_columns, as_ragged, labels_of
 
 _DIGEST_BYTES = 4 << 20
+# Larger batches write no faster.
+_BATCH_BYTES = 32 << 20
 
 
 class Arrays(Source):
@@ -32,22 +42,22 @@ class Arrays(Source):
     def __init__(self, columns: Mapping[str, Any]) -> None:
         self._columns = {}
         for name, value in columns.items():
-            with _naming(name):
+            with naming(name):
                 self._columns[name] = _sliceable(value)
-        check_equal_counts({name: _length(value) for name, value in self._columns.items()})
+        check_equal_counts({name: row_count(value) for name, value in self._columns.items()})
 
     def count(self) -> int:
-        return _length(next(iter(self._columns.values())))
+        return batch_length(self._columns)
 
     def digest(self) -> str:
         total = hashlib.sha256()
         for name, value in self._columns.items():
-            total.update(ascii((name, _length(value))).encode())
-            listed = isinstance(value, list | tuple)
-            step = 1 if listed else max(_DIGEST_BYTES // max(_row_bytes(value), 1), 1)
-            for first in range(0, _length(value), step):
-                with _naming(name):
-                    rows = as_array(_cut(value, first, first + step))
+            total.update(ascii((name, row_count(value))).encode())
+            # The rows of a list may differ in shape, so they are taken one by one.
+            size = 0 if isinstance(value, list | tuple) else _DIGEST_BYTES
+            for batch in cut({name: value}, 0, size):
+                with naming(name):
+                    rows = as_array(batch[name])
                 total.update(ascii((rows.dtype.str, rows.shape)).encode())
                 text = rows.dtype.kind in "OT"
                 total.update(ascii(rows.tolist()).encode() if text else rows.tobytes())
@@ -60,18 +70,19 @@ class Arrays(Source):
             # Nested lists are converted at once, so that one dtype fits every batch.
             if isinstance(value, list | tuple) and not hasattr(value[0], "nbytes"):
                 ragged = name in options.ragged
-                with _naming(name):
+                with naming(name):
                     if not feature_names(value, ragged=ragged):
                         columns[name] = as_ragged(value) if ragged else as_array(value)
-        step = batch_rows(sum(map(_row_bytes, columns.values())), options.memory)
-        for first in range(start, max(self.count(), 1), step):
-            yield {name: _cut(value, first, first + step) for name, value in columns.items()}
+        for batch in cut(columns, start, min(source_batch_bytes(options.memory), _BATCH_BYTES)):
+            yield batch
+            del batch
             for value in columns.values():
                 _release_pages(value)
 
 
 @contextmanager
-def _naming(name: str) -> Iterator[None]:
+def naming(name: str) -> Iterator[None]:
+    """Say which column it is whose values cannot be stored."""
     try:
         yield
     except UnfitError as error:
@@ -101,24 +112,6 @@ def _sliceable(value: Any) -> Any:
     # Arrow's tensors have a shape, which their flat lists lack.
     nested = nested and not hasattr(getattr(value, "type", None), "shape")
     return as_ragged(value).tolist() if nested and first.ndim == 1 else as_array(value)
-
-
-def _length(value: Any) -> int:
-    return len(value) if isinstance(value, list | tuple) else int(value.shape[0])
-
-
-def _cut(value: Any, start: int, stop: int) -> Any:
-    rows = value[start:stop]
-    return rows.toarray() if hasattr(rows, "toarray") else rows
-
-
-def _row_bytes(value: Any) -> int:
-    if isinstance(value, Ragged):
-        return value.nbytes // len(value)
-    if not isinstance(value, list | tuple):
-        # Four bytes at least, since bfloat16 and float8 are widened.
-        return int(np.prod(value.shape[1:])) * max(getattr(value.dtype, "itemsize", 8), 4)
-    return sum(getattr(row, "nbytes", 0) for row in value) // len(value)
 
 
 def _release_pages(value: Any) -> None:
@@ -183,7 +176,14 @@ class DaskArrays(Source):
         self.arrays = align(arrays)
 
     def count(self) -> int:
-        return len(next(iter(self.arrays.values())))
+        return batch_length(self.arrays)
+
+    def shuffled_columns(self) -> list[str]:
+        return [
+            name
+            for name, array in self.arrays.items()
+            if any(str(layer).startswith(SHUFFLED_KEY) for layer in array.dask.layers)
+        ]
 
     def batches(self, start: int, options: WriteOptions) -> Batches:
         if not self.count():

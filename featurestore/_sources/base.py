@@ -2,6 +2,8 @@
 
 import abc
 import contextlib
+import hashlib
+import json
 from collections import Counter
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -9,16 +11,16 @@ from typing import Any, TypeAlias
 
 from featurestore._base.arguments import listing
 from featurestore._errors import SchemaError, warn
-from featurestore._plan.budget import equal_share, source_batch_bytes
-from featurestore._sources.fingerprints import import_fingerprint
+from featurestore._plan.budget import equal_share
 from featurestore._write.options import WriteOptions
 
 # Values by column: anything that the writer takes, and that has a length and can be sliced.
 SourceBatch: TypeAlias = Mapping[str, Any]
 Batches: TypeAlias = Generator[SourceBatch, None, None]
 
-# Larger batches write no faster.
-_BATCH_BYTES = 32 << 20
+# Raise this whenever the same call on the same files would store other values. A store from before
+# is then refused, and is neither continued nor returned as finished.
+_FINGERPRINT_VERSION = 1
 
 
 class Source(abc.ABC):
@@ -59,6 +61,10 @@ class Source(abc.ABC):
         """Return what the rows are called, if they are named entries that are read without ids."""
         return None
 
+    def shuffled_columns(self) -> list[str]:
+        """Return the columns whose rows are in the order of a `to_dask(shuffle=True)`."""
+        return []
+
     def provenance(self) -> Mapping[str, Mapping[str, Any]]:
         """Return a record of what made each column. It is asked at every commit."""
         return {}
@@ -72,15 +78,22 @@ class Source(abc.ABC):
         """
 
 
-def batch_rows(row_bytes: int, memory: int) -> int:
-    """Return how many rows of this size to put in a batch."""
-    return max(min(source_batch_bytes(memory), _BATCH_BYTES) // max(row_bytes, 1), 1)
+def import_fingerprint(kind: str, **state: Any) -> str:
+    """Hash a source's state, which holds only JSON's types, so that no class's name enters it.
+
+    The order of a dict's keys does not count. Where it matters, pass a list of its items.
+    """
+    document = {"version": _FINGERPRINT_VERSION, "kind": kind, "state": state}
+    return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
+
+
+def row_count(rows: Any) -> int:
+    # SciPy's matrices and lazy arrays have no `len`.
+    return int(rows.shape[0]) if getattr(rows, "shape", ()) else len(rows)
 
 
 def batch_length(batch: SourceBatch) -> int:
-    rows = next(iter(batch.values()))
-    # A SciPy matrix refuses `len`.
-    return int(rows.shape[0]) if hasattr(rows, "tocsr") else len(rows)
+    return row_count(next(iter(batch.values())))
 
 
 class Named(Source):
@@ -139,6 +152,9 @@ class Zipped(Source):
 
     def entry_names(self) -> Iterator[Any] | None:
         return next(filter(None, (source.entry_names() for source in self._sources)), None)
+
+    def shuffled_columns(self) -> list[str]:
+        return [name for source in self._sources for name in source.shuffled_columns()]
 
     def input_bytes(self) -> int | None:
         return sum(source.input_bytes() or 0 for source in self._sources) or None

@@ -1,12 +1,13 @@
-"""From the columns of a record to batches of rows that agree with each other."""
+"""Batches for the writer: `cut` slices columns, and `assembled` makes one stream of many parts."""
 
 import datetime
 import decimal
 import math
 import uuid
-from collections.abc import Container, Generator, Iterable, Mapping, Sequence
+from collections.abc import Container, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,8 +17,9 @@ from featurestore._base.rows import Batch, Ragged, Rows, join_rows
 from featurestore._format.limits import MAX_CHUNK_BYTES
 from featurestore._format.schema import NUMBER_TYPES
 from featurestore._plan.budget import file_read_bytes
+from featurestore._sources.base import batch_length
+from featurestore._sources.file_errors import FileProblemError, UnevenError, blaming
 from featurestore._sources.formats.lazy import MOST_UNEVEN_ROWS, Lazy
-from featurestore._sources.problems import FileProblemError, UnevenError
 from featurestore._write.features import feature_names, row_labels, same_labels
 from featurestore._write.options import WriteOptions
 from featurestore._write.values import UnfitError, as_array, as_ragged, convert, data_type_of
@@ -29,18 +31,57 @@ _MOST_JOINED = 512
 _NUMBERS = frozenset(map(np.dtype, NUMBER_TYPES))
 _SPELLED_OUT = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, uuid.UUID)
 
+# Batches, each with what to call the file, entry or sample that it is from.
+Parts: TypeAlias = Generator[tuple[str, Batch], None, None]
+
 
 def read_bytes(options: WriteOptions) -> int:
     return min(file_read_bytes(options.memory), _READ_BYTES)
 
 
 def nbytes(batch: Batch) -> int:
-    """Return about the memory that a batch takes."""
+    """Return about the memory that a batch takes, with the headers of its arrays and strings."""
     total = 0
     for rows in batch.values():
         values = rows.values if isinstance(rows, Ragged) else rows
-        total += 200 + rows.nbytes + (sum(map(len, values.flat)) if values.dtype == object else 0)
+        total += 200 + rows.nbytes
+        if values.dtype.kind in "OT":
+            total += sum(map(len, values.flat)) + 56 * values.size
     return total
+
+
+def cut(columns: Mapping[str, Any], start: int, size: int) -> Iterator[dict[str, Any]]:
+    """Yield columns' rows from `start` on, about `size` bytes at a time, or one empty batch."""
+    count = batch_length(columns)
+    each = sum(map(_row_bytes, columns.values()))
+    ends = np.cumsum(np.r_[0, each]) if isinstance(each, np.ndarray) else None
+    is_uneven = any(isinstance(leaf, Lazy) and leaf.uneven for leaf in columns.values())
+    while start < max(count, 1):
+        if ends is None:
+            step = size // max(each, 1)
+        else:
+            step = int(ends.searchsorted(ends[start] + size, "right")) - start - 1
+        stop = min(start + max(min(step, MOST_UNEVEN_ROWS) if is_uneven else step, 1), count)
+        yield {name: _slice(leaf, start, stop) for name, leaf in columns.items()}
+        start = max(stop, 1)
+
+
+def _slice(leaf: Any, start: int, stop: int) -> Any:
+    rows = leaf.read(start, stop) if isinstance(leaf, Lazy) else leaf[start:stop]
+    return rows.toarray() if hasattr(rows, "toarray") else rows
+
+
+def _row_bytes(leaf: Any) -> Any:
+    """Return what a row takes or, for a list, an array of what each row takes."""
+    if isinstance(leaf, Lazy):
+        return leaf.row_bytes
+    if isinstance(leaf, list | tuple):
+        sizes = (math.prod(getattr(i, "shape", ())) * getattr(i, "itemsize", 8) for i in leaf)
+        return 200 + np.fromiter(sizes, float, len(leaf))
+    if isinstance(leaf, Ragged):
+        return leaf.nbytes // max(len(leaf), 1)
+    # Four bytes at least, since bfloat16 and float8 are widened.
+    return math.prod(leaf.shape[1:]) * max(getattr(leaf.dtype, "itemsize", 8), 4)
 
 
 def count_rows(columns: Mapping[str, Any]) -> int:
@@ -97,20 +138,15 @@ class Batcher:
     ragged: Container[str]
     keep_types: bool = False
 
-    def cut(
-        self, columns: Mapping[str, Any], start: int, size: int
-    ) -> Generator[Batch, None, None]:
-        """Yield a record's rows from `start` on, about `size` bytes at a time, at least once."""
-        count = count_rows(columns)
+    def batches(self, columns: Mapping[str, Any], start: int, size: int) -> Iterator[Batch]:
+        """Return a record's rows from `start` on, in batches of about `size` bytes."""
         leaves = {name: self._sliceable(name, leaf) for name, leaf in columns.items()}
         for name, leaf in leaves.items():
             _check_row_size(name, getattr(leaf, "shape", ())[1:])
-        step = max(size // max(sum(map(_row_bytes, leaves.values())), 1), 1)
-        if any(isinstance(leaf, Lazy) and leaf.uneven for leaf in leaves.values()):
-            step = min(step, MOST_UNEVEN_ROWS)
-        for first in range(start, max(count, start + 1), step):
-            stop = min(first + step, count)
-            yield {name: self.rows(name, _cut(leaf, first, stop)) for name, leaf in leaves.items()}
+        return map(self._converted, cut(leaves, start, size))
+
+    def _converted(self, columns: Mapping[str, Any]) -> Batch:
+        return {name: self.rows(name, value) for name, value in columns.items()}
 
     def one_row(self, columns: Mapping[str, Any]) -> Batch:
         """Return a record that is one row, as a batch."""
@@ -187,10 +223,6 @@ class Batcher:
             raise UnevenError(f"cannot be stored: column {name!r} {error}. {advice}") from None
 
 
-def _cut(leaf: Any, start: int, stop: int) -> Any:
-    return leaf.read(start, stop) if isinstance(leaf, Lazy) else leaf[start:stop]
-
-
 def _check_row_size(name: str, shape: tuple[int, ...]) -> None:
     """Refuse a row that no store holds before reading it, which could take any amount of memory."""
     if math.prod(shape) > MAX_CHUNK_BYTES:
@@ -200,30 +232,45 @@ def _check_row_size(name: str, shape: tuple[int, ...]) -> None:
         )
 
 
-def _row_bytes(leaf: Any) -> int:
-    if isinstance(leaf, Lazy):
-        return leaf.row_bytes
-    if isinstance(leaf, list | tuple):
-        sizes = (math.prod(getattr(i, "shape", ())) * getattr(i, "itemsize", 8) for i in leaf)
-        return 200 + max(sizes, default=0)
-    if isinstance(leaf, Ragged):
-        return leaf.nbytes // max(len(leaf), 1)
-    return math.prod(leaf.shape[1:]) * max(getattr(leaf.dtype, "itemsize", 8), 4)
+def assembled(
+    parts: Parts, options: WriteOptions, head: Parts | None = None
+) -> Generator[Batch, None, None]:
+    """Yield the rows of parts in the dtypes of the first, with small batches joined.
 
-
-class FirstRows:
-    """The columns of the first rows, which all others must fit.
-
-    The writer checks this too, but cannot say which file or sample is at fault. `on_shapes` is
-    further advice for rows of another shape.
+    A resumed run passes the parts from the very first as `head`, since those gave the store its
+    dtypes.
     """
+    first = _FirstRows(options)
+    if head is not None:
+        with closing(head):
+            next(first.fitted(head), None)
+    with closing(parts):
+        yield from _coalesce(first.fitted(parts), read_bytes(options))
 
-    def __init__(self, options: WriteOptions, on_shapes: Sequence[str] = ()) -> None:
-        self._rounded, self._on_shapes = options.precision, on_shapes
+
+class _FirstRows:
+    """The writer checks too that rows fit the first, but cannot say which part is at fault."""
+
+    def __init__(self, options: WriteOptions) -> None:
+        self._rounded = options.precision
         self._forms: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] | None = None
         self._origin = self._first = ""
 
-    def fit(self, batch: Batch, origin: str) -> Batch:
+    def fitted(self, parts: Parts) -> Iterator[Batch]:
+        """Yield the batches that have rows or, if none has, an empty one."""
+        empty = None
+        for origin, batch in parts:
+            if not batch_length(batch):
+                empty = empty or batch
+                continue
+            with blaming(origin):
+                held = [self._fit(batch, origin)]
+            del batch
+            yield held.pop()
+        if empty and self._forms is None:
+            yield empty
+
+    def _fit(self, batch: Batch, origin: str) -> Batch:
         """Return the batch in the first one's dtypes, or refuse it."""
         forms = _forms(batch)
         if self._forms is None:
@@ -236,9 +283,9 @@ class FirstRows:
                 f"has the columns {listing(forms)}, but {self._first} has {listing(self._forms)}. "
                 "Choose those that all have, with key="
             )
-        return {name: self._fitted(name, batch[name], *form) for name, form in self._forms.items()}
+        return {name: self._column(name, batch[name], *form) for name, form in self._forms.items()}
 
-    def _fitted(self, name: str, rows: Rows, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Rows:
+    def _column(self, name: str, rows: Rows, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Rows:
         values = rows.values if isinstance(rows, Ragged) else rows
         if isinstance(rows, Ragged) and not len(values):
             return Ragged(np.empty((0, *shape), dtype), rows.bounds)
@@ -254,7 +301,7 @@ class FirstRows:
                 advice = f"If only their first axes differ, pass ragged=[{name!r}]"
             raise UnevenError(
                 f"has rows of shape {given} in column {name!r}, but {self._first} has rows of "
-                f"shape {first}. {'. '.join([advice, *self._on_shapes])}"
+                f"shape {first}. {advice}"
             )
         if (values.dtype.kind == "O") != (dtype.kind == "O"):
             raise UnevenError(
@@ -278,7 +325,7 @@ def _forms(batch: Batch) -> dict[str, tuple[np.dtype[Any], tuple[int, ...]]]:
     return {name: (values.dtype.newbyteorder("="), values.shape[1:]) for name, values in arrays}
 
 
-def joined(batches: Iterable[Batch], size: int) -> Generator[Batch, None, None]:
+def _coalesce(batches: Iterable[Batch], size: int) -> Generator[Batch, None, None]:
     """Yield small batches together, in batches of up to `size` bytes."""
     held: list[Batch] = []
     total = 0

@@ -1,14 +1,13 @@
 """A torch Dataset or DataLoader, or anything else that has a length and gives samples by number."""
 
-from collections.abc import Generator, Iterator, Sequence, Sized
+from collections.abc import Iterator, Sequence, Sized
 from typing import Any
 
 from featurestore._base.optional import is_instance
-from featurestore._base.rows import Batch
 from featurestore._errors import SourceError
 from featurestore._sources import batching
 from featurestore._sources.base import Batches, Source
-from featurestore._sources.problems import FileProblemError, blaming
+from featurestore._sources.file_errors import FileProblemError, blaming
 from featurestore._sources.records import Selection, place_name
 from featurestore._write.options import WriteOptions
 from featurestore._write.values import as_array
@@ -69,7 +68,7 @@ class Samples(Source):
 
     def batches(self, start: int, options: WriteOptions) -> Batches:
         # On the caller's thread: datasets hold open files and random generators.
-        yield from batching.joined(self._batches(options), batching.read_bytes(options))
+        yield from batching.assembled(self._read(options), options)
 
     def _items(self) -> Iterator[Any]:
         count = self.count()
@@ -91,8 +90,8 @@ class Samples(Source):
             )
         return {k: _rows_first(leaf) for k, leaf in columns.items()} if self._collated else columns
 
-    def _batches(self, options: WriteOptions) -> Generator[Batch, None, None]:
-        first, batcher, number = batching.FirstRows(options), batching.Batcher(options.ragged), -1
+    def _read(self, options: WriteOptions) -> batching.Parts:
+        batcher, number = batching.Batcher(options.ragged), -1
         kind = type(self._data).__name__
         labels: dict[str, Sequence[str]] = {}
         for number, item in enumerate(self._items()):
@@ -101,11 +100,11 @@ class Samples(Source):
                 columns = self._columns(item)
                 batching.check_labels(labels, columns, options.ragged, stack=not self._batched)
                 if self._batched:
-                    found = next(batcher.cut(columns, 0, 1 << 62))
+                    batching.count_rows(columns)
+                    batch = next(batcher.batches(columns, 0, 1 << 62))
                 else:
-                    found = batcher.one_row(columns)
-                # A dataset may hand out one buffer again and again.
-                batch = {k: v.copy() for k, v in first.fit(found, name).items()}
-            yield batch
+                    batch = batcher.one_row(columns)
+            # A dataset may hand out one buffer again and again.
+            yield name, {column: rows.copy() for column, rows in batch.items()}
         if number < 0:
             raise SourceError(f"The {kind} has no samples, so its columns cannot be known.")

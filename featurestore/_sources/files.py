@@ -3,7 +3,7 @@
 import itertools
 import os
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -12,51 +12,44 @@ import numpy as np
 
 from featurestore._base.caching import cached_property
 from featurestore._base.progress import progress_bar
-from featurestore._base.rows import Batch, dense
+from featurestore._base.rows import Batch
 from featurestore._base.threads import ordered_map, prefetch, thread_count
 from featurestore._errors import ArgumentError
 from featurestore._plan.budget import file_prefetch
 from featurestore._sources import batching, formats
-from featurestore._sources.base import Batches, Source, batch_length
-from featurestore._sources.fingerprints import import_fingerprint
+from featurestore._sources.base import Batches, Source, batch_length, import_fingerprint
+from featurestore._sources.file_errors import FileProblemError, blaming
+from featurestore._sources.file_reader import File, FileReader
 from featurestore._sources.metadata import MOST_SURVEYED, Metadata
 from featurestore._sources.paths import Listing
-from featurestore._sources.problems import FileProblemError, blaming
-from featurestore._sources.reading import File, Reading
 from featurestore._write.options import WriteOptions
 
 _FILES_A_TASK = 32
 # Many files below this size take longer to parse than to read from the page cache.
 _FEW_FILES, _TINY_BYTES = 256, 64 << 10
-_MATLAB_VECTORS = (
-    "A MATLAB matrix of one row is read as a vector: if a file has such a one, append the arrays "
-    "of scipy.io.loadmat to fst.writer instead"
-)
 
 T = TypeVar("T")
-# Batches, each with the number of the file that it is from.
-Numbered = Generator[tuple[int, Batch], None, None]
 
 
 class Files(Source):
     """`globbed` says that the order comes from the files' names, and not from the user."""
 
-    def __init__(self, listing: Listing, reading: Reading, *, globbed: bool = False) -> None:
-        self.listing, self.reading, self.globbed = listing, reading, globbed
+    def __init__(self, listing: Listing, reader: FileReader, *, globbed: bool = False) -> None:
+        self.listing, self.reader, self.globbed = listing, reader, globbed
         self._counts: dict[int, int] = {}
         self._labels: dict[str, Sequence[str]] = {}
 
     def as_column(self, name: str) -> Source:
-        if self.reading.label:
+        if self.reader.label:
             raise ArgumentError(
                 f"With label=, fst.files gives two columns, so it cannot be column {name!r}. Pass "
                 "it to fst.write by itself, not in a dict."
             )
-        reading = replace(self.reading, selection=replace(self.reading.selection, only=name))
-        return Files(self.listing, reading, globbed=self.globbed)
+        reader = replace(self.reader, selection=replace(self.reader.selection, only=name))
+        return Files(self.listing, reader, globbed=self.globbed)
 
     def fingerprint(self) -> str | None:
-        return import_fingerprint("files", files=self.listing.digest, **self.reading.state())
+        return import_fingerprint("files", files=self.listing.digest, **self.reader.state())
 
     def input_bytes(self) -> int:
         return sum(self.listing.sizes)
@@ -65,18 +58,18 @@ class Files(Source):
         return self._metadata.attrs
 
     def entry_names(self) -> Iterator[Any] | None:
-        is_named = self.reading.entries and self.reading.selection.only is not None
+        is_named = self.reader.entries and self.reader.selection.only is not None
         return self._entry_names() if is_named else None
 
     def _entry_names(self) -> Iterator[Any]:
         for index in range(len(self.listing.paths)):
             with blaming(self.listing.name(index)):
-                for entries in self.reading.containers(File.of(self.listing, index)):
+                for entries in self.reader.containers(File.of(self.listing, index)):
                     yield from entries
 
     @cached_property
     def _metadata(self) -> Metadata:
-        return Metadata.of(self.listing, self.reading)
+        return Metadata.of(self.listing, self.reader)
 
     def count(self) -> int | None:
         count = len(self.listing.paths)
@@ -100,19 +93,21 @@ class Files(Source):
         self._settle_stack(options)
         self._metadata.check(options)
         self._metadata.warn()
-        with closing(self._fitted(start, options)) as fitted:
-            yield from prefetch(batching.joined(fitted, batching.read_bytes(options)))
+        head = self._read(range(len(self.listing.paths)), 0, 1, options) if start else None
+        parts = self._read_from(start, options)
+        with closing(batching.assembled(parts, options, head)) as batches:
+            yield from prefetch(batches)
 
     def _settle_stack(self, options: WriteOptions) -> None:
-        if self.reading.holds_clips(self.listing, options.ragged):
+        if self.reader.holds_clips(self.listing, options.ragged):
             # Each file then has several records, so `_one_row_each` stays false.
-            self.reading, self._counts = replace(self.reading, stack=True), {}
+            self.reader, self._counts = replace(self.reader, stack=True), {}
 
     @cached_property
     def _one_row_each(self) -> bool:
-        reading, paths = self.reading, self.listing.paths
-        if reading.single or not reading.stack or reading.concat or reading.entries:
-            return reading.single
+        reader, paths = self.reader, self.listing.paths
+        if reader.single or not reader.stack or reader.concat or reader.entries:
+            return reader.single
         # Judged by the first file. Any other that turns out to hold more is refused.
         with blaming(self.listing.name(0)):
             same = len({os.path.splitext(path)[1] for path in paths}) == 1
@@ -129,41 +124,10 @@ class Files(Source):
             return 1
         if index not in self._counts:
             with blaming(self.listing.name(index)):
-                self._counts[index] = self.reading.count(File.of(self.listing, index))
+                self._counts[index] = self.reader.count(File.of(self.listing, index))
         return self._counts[index]
 
-    def _fitted(self, start: int, options: WriteOptions) -> Generator[Batch, None, None]:
-        with blaming(self.listing.name(0)):
-            is_matlab = formats.format_of(self.listing.paths[0]) in formats.MATLAB
-        layout, empty, has_rows = (
-            batching.FirstRows(options, [_MATLAB_VECTORS] * is_matlab),
-            None,
-            False,
-        )
-        # The store took its dtypes from the first rows of all, so a resumed run looks at those.
-        first = self._read(range(len(self.listing.paths)), 0, 1, options)
-        with closing(first), closing(self._read_from(start, options)) as rest:
-            for index, batch in first if start else ():
-                if batch_length(batch):
-                    layout.fit(batch, self.listing.name(index))
-                    break
-            first.close()
-            for index, batch in rest:
-                if not batch_length(batch):
-                    empty = empty or batch
-                    continue
-                name = self.listing.name(index)
-                if self.reading.entries and "id" in batch:
-                    name = f"Entry {dense(batch['id'])[0]!s:.80} of {name}"
-                with blaming(name):
-                    held = [layout.fit(batch, name)]
-                del batch
-                has_rows = True
-                yield held.pop()
-        if empty and not has_rows and not start:
-            yield empty
-
-    def _read_from(self, start: int, options: WriteOptions) -> Numbered:
+    def _read_from(self, start: int, options: WriteOptions) -> batching.Parts:
         """Small files are read ahead on threads. Large ones are streamed, one at a time."""
         count = len(self.listing.paths)
         first, skip = (start, 0) if self._one_row_each else (0, start)
@@ -174,15 +138,15 @@ class Files(Source):
         share, ahead = file_prefetch(options.memory, max(self.listing.sizes) + 1024, threads)
         size = batching.read_bytes(options)
 
-        def begin(group: range) -> tuple[list[tuple[int, Batch]], Numbered]:
+        def begin(group: range) -> tuple[list[tuple[str, Batch]], batching.Parts]:
             own_skip = skip if group[0] == first else 0
             if self.listing.sizes[group[0]] > share:
                 return [], self._read(group, own_skip, size, options)
             # A small file may inflate to any size, so what is past the share is left for later.
             rest, taken, total = self._read(group, own_skip, share, options), [], 0
-            while total <= share and (numbered := next(rest, None)) is not None:
-                taken.append(numbered)
-                total += batching.nbytes(numbered[1])
+            while total <= share and (part := next(rest, None)) is not None:
+                taken.append(part)
+                total += batching.nbytes(part[1])
             return taken, rest
 
         groups = self._groups(first, share)
@@ -206,15 +170,15 @@ class Files(Source):
         if first < len(sizes):
             yield range(first, len(sizes))
 
-    def _read(self, group: range, skip: int, size: int, options: WriteOptions) -> Numbered:
-        batcher = batching.Batcher(options.ragged, self.reading.keep_types)
-        stack = bool(self.reading.stack or self.reading.entries)
+    def _read(self, group: range, skip: int, size: int, options: WriteOptions) -> batching.Parts:
+        batcher = batching.Batcher(options.ragged, self.reader.keep_types)
+        stack = bool(self.reader.stack or self.reader.entries)
         for index in group:
-            records = self.reading.records(File.of(self.listing, index))
-            with blaming(self.listing.name(index)), closing(records):
+            records = self.reader.records(File.of(self.listing, index))
+            with blaming(name := self.listing.name(index)), closing(records):
                 for columns, rows in records:
                     batching.check_labels(self._labels, columns, options.ragged, stack=stack)
-                    if index >= MOST_SURVEYED or self.reading.entries:
+                    if index >= MOST_SURVEYED or self.reader.entries:
                         self._metadata.compare(columns, self.listing.paths[index], stack=stack)
                         self._metadata.check(options)
                     if skip and skip >= rows:
@@ -227,27 +191,25 @@ class Files(Source):
                                 "holds several records, where one row was expected. Import it by "
                                 "itself, with fst.files"
                             )
-                        yield index, self._labelled(held.pop(), index)
+                        is_entry = self.reader.entries and "id" in columns
+                        entry = f"Entry {columns['id']!s:.80} of " if is_entry else ""
+                        yield entry + name, self._labelled(held.pop(), index)
                     else:
-                        for batch in batcher.cut(columns, skip, size):
-                            self._refuse_labelled_vector(batch)
-                            yield index, self._labelled(batch, index)
+                        for batch in batcher.batches(columns, skip, size):
+                            yield name, self._labelled(batch, index)
                         skip = 0
                     del columns
 
-    def _refuse_labelled_vector(self, batch: Batch) -> None:
-        """One sample's vector would otherwise become a labelled row for each of its values."""
-        rows = next(iter(batch.values()))
-        vector = len(batch) == 1 and isinstance(rows, np.ndarray) and rows.ndim == 1
-        if self.reading.label is not None and vector and np.asarray(rows).dtype.kind == "f":
+    def _labelled(self, batch: Batch, index: int) -> Batch:
+        if self.reader.label is None:
+            return batch
+        first, *others = batch.values()
+        is_vector = isinstance(first, np.ndarray) and first.ndim == 1 and first.dtype.kind == "f"
+        if is_vector and not (others or self.reader.stack):
             raise FileProblemError(
                 "holds one vector, so label= would give each of its values a row. If the file is "
                 "one sample, pass stack=True; if not, save it with the shape (n, 1)"
             )
-
-    def _labelled(self, batch: Batch, index: int) -> Batch:
-        if self.reading.label is None:
-            return batch
         if "y" in batch:
             raise FileProblemError(
                 "has a column 'y' of its own, where label= would put the name. Choose the "
@@ -255,7 +217,7 @@ class Files(Source):
             )
         folder, name = os.path.split(os.path.normpath(self.listing.paths[index]))
         labels = {"stem": os.path.splitext(name)[0], "parent": os.path.basename(folder)}
-        return batch | {"y": np.full(batch_length(batch), labels[self.reading.label], object)}
+        return batch | {"y": np.full(batch_length(batch), labels[self.reader.label], object)}
 
 
 def _until_it_waits(work: Callable[[range], T], groups: Iterator[range]) -> Iterator[T]:

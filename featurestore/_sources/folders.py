@@ -8,14 +8,14 @@ import numpy as np
 
 from featurestore._sources.arrays import Arrays
 from featurestore._sources.base import Source, Zipped
+from featurestore._sources.file_errors import MissingFileError
+from featurestore._sources.file_reader import FileReader
 from featurestore._sources.files import Files
 from featurestore._sources.formats import RARER_SUFFIXES, SUFFIXES, foreign
 from featurestore._sources.paths import Listing, absolute, files_under, natural_order
-from featurestore._sources.problems import MissingFileError
-from featurestore._sources.reading import Reading
 
 
-def source(root: Any, pattern: str | None, reading: Reading) -> Source:
+def source(root: Any, pattern: str | None, reader: FileReader) -> Source:
     root = absolute(root)
     if not os.path.isdir(root):
         raise MissingFileError(f"{root} is not a folder. Name the one that holds the classes.")
@@ -47,4 +47,4 @@ def source(root: Any, pattern: str | None, reading: Reading) -> Source:
         "id": np.array([path.replace(os.sep, "/") for path in samples], object),
     }
     listing = Listing.of([os.path.join(root, path) for path in samples])
-    return Zipped([Files(listing, reading), Arrays(labels)])
+    return Zipped([Files(listing, reader), Arrays(labels)])

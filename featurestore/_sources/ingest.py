@@ -17,11 +17,10 @@ from featurestore._read.opening import open_snapshot
 from featurestore._read.scan import scan_values
 from featurestore._sources import cluster
 from featurestore._sources.arrays import Viewed
-from featurestore._sources.attrs import adopted
 from featurestore._sources.base import Batches, Source
-from featurestore._sources.joins import join_by_key
+from featurestore._sources.joins import join_by_key, refuse_shuffled
 from featurestore._sources.paired import check_same_order
-from featurestore._sources.spooling import read_source
+from featurestore._sources.spooling import adopted, read_source
 from featurestore._storage.base import is_url, refuse_url
 from featurestore._storage.local import PathLike
 from featurestore._write import alter, resume
@@ -124,6 +123,7 @@ def add_columns(
             )
         elif "id" in stored.by_name and source.entry_names():
             check_same_order(functools.partial(_ids, stored, options), source.entry_names)
+        refuse_shuffled(source, stored)
         if (count := source.count()) not in (None, stored.rows):
             raise alter.length_error(stored, f"{count:,}")
         batches = stack.enter_context(contextlib.closing(read_source(source, options, "Adding")))

@@ -9,7 +9,7 @@ import numpy as np
 
 from featurestore._base.arguments import listing
 from featurestore._base.rows import Array, Indices, dense
-from featurestore._errors import MissingKeyError, RowIndexError, SchemaError
+from featurestore._errors import ArgumentError, MissingKeyError, RowIndexError, SchemaError
 from featurestore._format.schema import ColumnSpec
 from featurestore._format.snapshot import Snapshot
 from featurestore._plan.view import View, concat, index_array
@@ -40,8 +40,19 @@ def chosen_rows(stored: View, rows: Any) -> Array:
     return chosen
 
 
+def refuse_shuffled(source: Source, stored: Snapshot) -> None:
+    """Rows that are paired with stored ones by position must not have been shuffled."""
+    if shuffled := source.shuffled_columns():
+        raise ArgumentError(
+            f"{stored.location}: {shuffled[0]!r} comes from to_dask(shuffle=True), so by position "
+            "its values would land in the wrong rows. Nothing was changed. Leave out shuffle=True; "
+            "or take a key column from the same call, and name it with on=."
+        )
+
+
 def update_rows(path: PathLike, source: Source, rows: Any, options: WriteOptions) -> Snapshot:
     with Change(path, options) as change:
+        refuse_shuffled(source, change.state)
         stored = View.of(change.state)
         numbers = chosen_rows(stored, rows)
         numbers = np.flatnonzero(numbers) if numbers.dtype == bool else numbers

@@ -12,13 +12,14 @@ import numpy as np
 from featurestore._base.arguments import listing
 from featurestore._base.optional import is_instance
 from featurestore._errors import ArgumentError, warn
+from featurestore._format.meanings import FILE_MEANINGS, MEANINGS
 from featurestore._format.metadata import check_attrs
 from featurestore._sources import formats
+from featurestore._sources.file_errors import MismatchError, blaming
+from featurestore._sources.file_reader import File, FileReader
 from featurestore._sources.formats.lazy import Entries, Lazy
 from featurestore._sources.formats.netcdf import SCALING
 from featurestore._sources.paths import Listing
-from featurestore._sources.problems import MismatchError, blaming
-from featurestore._sources.reading import File, Reading
 from featurestore._sources.records import Selection
 from featurestore._write.options import WriteOptions
 
@@ -26,9 +27,6 @@ from featurestore._write.options import WriteOptions
 MOST_SURVEYED = 2000
 # An attribute is kept up to this size, so that a few large ones do not fill a store's `attrs`.
 _MOST_VALUES = 100_000
-# The attributes that say what values stand for. A whole file's "names" may be those of its rows.
-_FILE_MEANINGS = ("units", "classes", "class_names", "label_names")
-_MEANINGS = ("names", "unit", "flag_meanings", *_FILE_MEANINGS)
 
 
 class Metadata:
@@ -43,7 +41,7 @@ class Metadata:
         self._refusals: dict[tuple[str, str], str] = {}
 
     @classmethod
-    def of(cls, files: Listing, reading: Reading) -> Self:
+    def of(cls, files: Listing, reader: FileReader) -> Self:
         self = cls(files.name(0))
         # The first file of each suffix stands for the others, so that plain arrays cost nothing.
         telling: dict[str, bool] = {}
@@ -52,33 +50,33 @@ class Metadata:
             with blaming(files.name(index)):
                 if (suffix := os.path.splitext(path)[1]) not in telling:
                     telling[suffix] = formats.format_of(path).has_metadata or (
-                        reading.trust and _has_frame(path)
+                        reader.trust and _has_frame(path)
                     )
                 if telling[suffix]:
-                    with reading.opened(File.of(files, index)) as records:
-                        attrs = self._survey(next(records), path, reading)
+                    with reader.opened(File.of(files, index)) as records:
+                        attrs = self._survey(next(records), path, reader)
             self.agree(attrs, first=not index, origin=path)
         if len(files.paths) > MOST_SURVEYED:
             self.agree({}, first=False)
         return self
 
-    def _survey(self, record: Any, path: str, reading: Reading) -> dict[str, Any]:
+    def _survey(self, record: Any, path: str, reader: FileReader) -> dict[str, Any]:
         attrs = self.storable(_attributes(record))
         if isinstance(record, int | np.integer):
             return attrs
-        columns = next(reading.columns(record), {})
-        self.compare(columns, path, stack=bool(reading.stack or reading.entries))
+        columns = next(reader.columns(record), {})
+        self.compare(columns, path, stack=bool(reader.stack or reader.entries))
         by_column = {name: self.storable(_attributes(leaf)) for name, leaf in columns.items()}
-        if reading.entries:
+        if reader.entries:
             self._dropped.update(*by_column.values())
             return attrs
-        if (only := reading.selection.only) is not None:
+        if (only := reader.selection.only) is not None:
             return {only: attrs | by_column[only]} if attrs or by_column[only] else {}
         by_column = {n: own for n, own in by_column.items() if own and columns[n] is not record}
         self._dropped |= by_column.keys() & attrs.keys()
         # Looking for groups opens each array again, which a file of only columns is spared.
         has_groups = isinstance(record, Entries) and record.keys() - columns.keys()
-        if has_groups and reading.selection == Selection():
+        if has_groups and reader.selection == Selection():
             groups = {name: self.storable(own) for name, own in _bare_groups(record, "") if own}
             # Many or large ones are data, and would slow every opening of the store.
             lost = (
@@ -101,7 +99,7 @@ class Metadata:
     def agree(self, attrs: dict[str, Any], *, first: bool, origin: str = "a later file") -> None:
         """Keep only the attributes that one more file has too."""
         for name, value in attrs.items():
-            if name in _FILE_MEANINGS:
+            if name in FILE_MEANINGS:
                 self._compare_meanings(name, {name: value}, origin)
             elif isinstance(value, dict):
                 self._compare_meanings(name, value, origin)
@@ -136,7 +134,7 @@ class Metadata:
                     )
 
     def _compare_meanings(self, name: str, attributes: Mapping[str, Any], path: str) -> None:
-        meanings = {key: attributes[key] for key in _MEANINGS if key in attributes}
+        meanings = {key: attributes[key] for key in MEANINGS if key in attributes}
         for key, value in self.storable(meanings).items():
             if (first := self._first.setdefault((name, key), value)) != value:
                 self._refusals.setdefault(

@@ -9,8 +9,8 @@ from itertools import compress
 from typing import Any, TypeAlias
 
 from featurestore._sources.base import Batches, Zipped
+from featurestore._sources.file_errors import MismatchError
 from featurestore._sources.files import Files
-from featurestore._sources.problems import MismatchError
 from featurestore._write.options import WriteOptions
 
 _WORD = re.compile(r"[^\W\d_]+|\d+")
@@ -52,7 +52,7 @@ def check_same_order(ours: Names, theirs: Names) -> None:
 def _check_pair(ours: Files, theirs: Files, options: WriteOptions) -> None:
     """Equal totals are not enough: a short file here and a long one there shift every label."""
     left, right = ours.listing.paths, theirs.listing.paths
-    columns = f"Columns {ours.reading.selection.only!r} and {theirs.reading.selection.only!r}"
+    columns = f"Columns {ours.reader.selection.only!r} and {theirs.reader.selection.only!r}"
     if len(left) != len(right):
         raise MismatchError(
             f"{columns} are matched file by file, but have {len(left):,} files ({left[0]} to "
@@ -71,7 +71,7 @@ def _check_pair(ours: Files, theirs: Files, options: WriteOptions) -> None:
                         "Look for a missing file. If the pairs are right, pass lists of paths to "
                         "fst.files."
                     )
-    if list(left) == list(right) and ours.reading.stack and theirs.reading.stack:
+    if list(left) == list(right) and ours.reader.stack and theirs.reader.stack:
         return
     for a, b, rows, other_rows in zip(
         left, right, ours.counts(options), theirs.counts(options), strict=True

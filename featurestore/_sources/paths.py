@@ -9,8 +9,8 @@ from stat import S_ISDIR, S_ISREG
 from typing import Any
 
 from featurestore._errors import ArgumentTypeError, SourceError
+from featurestore._sources.file_errors import MissingFileError, blaming
 from featurestore._sources.formats import is_zarr
-from featurestore._sources.problems import MissingFileError, blaming
 from featurestore._storage.globbing import glob, split_glob
 from featurestore._storage.globbing import natural_order as natural_order
 

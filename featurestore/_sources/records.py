@@ -11,10 +11,10 @@ from featurestore._base.optional import is_instance
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._format.limits import MAX_COLUMNS
 from featurestore._sources.batching import is_written_as_text
+from featurestore._sources.file_errors import FileProblemError, UnevenError
 from featurestore._sources.formats.lazy import Entries, Field, Lazy
 from featurestore._sources.formats.netcdf import UNNAMED
 from featurestore._sources.formats.pt import TensorDataset
-from featurestore._sources.problems import FileProblemError, UnevenError
 from featurestore._write.alignment import index_columns
 
 Key: TypeAlias = str | int | Sequence[str | int] | Mapping[str, str | int] | None

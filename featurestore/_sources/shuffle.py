@@ -24,18 +24,23 @@ from featurestore._base.rows import (
     join_rows,
     take_rows,
 )
-from featurestore._errors import SchemaError
 from featurestore._plan.budget import INDEX_BYTES, sort_memory
 from featurestore._plan.view import View
-from featurestore._sources.arrays import Viewed
-from featurestore._sources.base import Batches, Source, batch_length, check_equal_counts
-from featurestore._sources.fingerprints import import_fingerprint
+from featurestore._sources.arrays import Viewed, naming
+from featurestore._sources.base import (
+    Batches,
+    Source,
+    batch_length,
+    check_equal_counts,
+    import_fingerprint,
+)
+from featurestore._sources.batching import nbytes
 from featurestore._sources.spooling import read_source
 from featurestore._storage.local import PathLike
 from featurestore._write.features import aligned, feature_names, with_names
 from featurestore._write.options import WriteOptions
 from featurestore._write.transaction import Transaction
-from featurestore._write.values import UnfitError, as_array, as_ragged
+from featurestore._write.values import as_array, as_ragged
 
 # Whole chunks are read, so a bucket's rows from one window should fill a few of them.
 _CHUNK_BYTES = 16 << 10
@@ -85,14 +90,12 @@ def _keyed(
     for batch in batches:
         columns: Batch = {}
         for name, value in batch.items():
-            try:
+            with naming(name):
                 ragged = name in options.ragged or isinstance(value, Ragged)
                 columns[name] = as_ragged(value) if ragged else as_array(value)
                 if len(columns[name]) and (names := feature_names(value, ragged=ragged)):
                     first = features.setdefault(name, names)
                     columns[name] = aligned(columns[name], value, names, first)
-            except UnfitError as error:
-                raise SchemaError(f"Column {name!r} {error}. {error.advice}") from None
         check_equal_counts({name: len(rows) for name, rows in columns.items()})
         count = len(next(iter(columns.values()), ()))
         yield columns | {_KEY: keys.random_raw(count)}
@@ -142,7 +145,7 @@ class _Sort:
             count, start = batch_length(batch), 0
             if not count and held:
                 continue
-            row_bytes = INDEX_BYTES + sum(map(_size, batch.values())) // max(count, 1)
+            row_bytes = INDEX_BYTES + nbytes(batch) // max(count, 1)
             while start < count or not held:
                 # Rows of another kind are not joined, so that the store's own rules judge them.
                 if held and (room < row_bytes or _kind(batch) != _kind(held[0])):
@@ -186,7 +189,7 @@ def _compression(window: Batch) -> str:
         items = rows.values if isinstance(rows, Ragged) else rows
         if items.dtype.kind in "biufc":
             used += int(np.count_nonzero(items)) * items.itemsize
-    return "fast" if 4 * used < sum(map(_size, window.values())) else "none"
+    return "fast" if 4 * used < nbytes(window) else "none"
 
 
 def _sorted(held: list[Batch]) -> Batch:
@@ -206,9 +209,3 @@ def _kind(batch: Batch) -> dict[str, Any]:
         return type(rows), items.dtype.kind == "U" or items.dtype, items.shape[1:]
 
     return {name: kind(rows) for name, rows in batch.items()}
-
-
-def _size(rows: Rows) -> int:
-    items = rows.values if isinstance(rows, Ragged) else rows
-    strings = sum(len(text) + 56 for text in items.flat) if items.dtype.kind in "OT" else 0
-    return rows.nbytes + strings

@@ -11,12 +11,12 @@ from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._sources import folders as _folders
 from featurestore._sources.arrays import Stored
 from featurestore._sources.base import Source
+from featurestore._sources.file_errors import blaming
+from featurestore._sources.file_reader import FileReader
 from featurestore._sources.files import Files
 from featurestore._sources.formats import TEXT_SUFFIXES, is_zarr
 from featurestore._sources.formats.zarr import intact_store
 from featurestore._sources.paths import Listing, absolute, expand, is_path
-from featurestore._sources.problems import blaming
-from featurestore._sources.reading import Reading
 from featurestore._sources.records import Key, Selection
 from featurestore._sources.tables import opening, streams
 from featurestore._sources.tables.base import DEFAULT_ENCODING, TableOptions
@@ -126,7 +126,7 @@ def files(
         raise ArgumentError('With entries="rows" an entry is one row, so concat must be False.')
     _check_flags(stack=stack or False, concat=concat, counted=counted or False)
     _check_flags(keep_types=keep_types, trust=trust)
-    reading = Reading(
+    reader = FileReader(
         Selection.of(key),
         *(stack, concat, label, counted, trust),
         entries=None if entries is None else entries == "rows",
@@ -135,7 +135,7 @@ def files(
 
     def source() -> Source:
         matches = [path for pattern in patterns for path in expand(pattern)]
-        are_batches = not (stack or concat or counted or reading.entries)
+        are_batches = not (stack or concat or counted or reader.entries)
         if are_batches and len(matches) == 1 and key is None and not label:
             with blaming(matches[0]):
                 if is_zarr(matches[0]) and (view := intact_store(matches[0])) is not None:
@@ -144,8 +144,8 @@ def files(
         if are_batches and all(map(opening.is_table_file, matches)):
             # With label=, the user has said what the folders stand for, so they are no partitions.
             opener = opening.FileOpener([] if label else patterns, matches)
-            return opening.TableFiles(listing, reading, opener, globbed=globbed)
-        return Files(listing, reading, globbed=globbed)
+            return opening.TableFiles(listing, reader, opener, globbed=globbed)
+        return Files(listing, reader, globbed=globbed)
 
     return SourceSpec(f"fst.files({patterns[0]!r}{', ...' * (len(patterns) > 1)})", source)
 
@@ -269,10 +269,10 @@ def table(
         encoding=encoding,
         keep_types=keep_types,
     )
-    reading = _one_row_each(key, trust, keep_types)
+    reader = _one_row_each(key, trust, keep_types)
     return SourceSpec(
         f"fst.table(a {type(source).__name__})" if in_memory else f"fst.table({source!r})",
-        lambda: opening.source(source, root, options, reading),
+        lambda: opening.source(source, root, options, reader),
     )
 
 
@@ -304,13 +304,15 @@ def folders(
     """
     if pattern is not None and not (isinstance(pattern, str) and pattern):
         raise ArgumentTypeError(f"pattern must be text such as '*.pt', not {pattern!r:.80}.")
-    reading = _one_row_each(key, trust)
-    return SourceSpec(f"fst.folders({root!r})", lambda: _folders.source(root, pattern, reading))
+    reader = _one_row_each(key, trust)
+    return SourceSpec(f"fst.folders({root!r})", lambda: _folders.source(root, pattern, reader))
 
 
-def _one_row_each(key: Key, trust: bool, keep_types: bool = False) -> Reading:
+def _one_row_each(key: Key, trust: bool, keep_types: bool = False) -> FileReader:
     _check_flags(trust=trust, keep_types=keep_types)
-    return Reading(Selection.of(key), stack=True, trust=trust, single=True, keep_types=keep_types)
+    return FileReader(
+        Selection.of(key), stack=True, trust=trust, single=True, keep_types=keep_types
+    )
 
 
 def _check_flags(**flags: Any) -> None:

@@ -50,8 +50,10 @@ def test_added_columns_bring_their_attributes(on, path):
 )
 def test_attributes_of_only_some_rows_are_reported(change, path):
     attrs = fst.write(path, save_h5("a.h5", model="m")).attrs
-    with pytest.warns(UserWarning, match="so 'part', 'z' of the new data will not be stored"):
-        assert change(path, save_h5("b.h5", unit="probit", model="m", part=2)).attrs == attrs
+    with pytest.warns(UserWarning, match="so 'part' of the new data will not be stored"):
+        assert change(path, save_h5("b.h5", model="m", part=2)).attrs == attrs
+    with pytest.raises(fst.SchemaError, match="other unit, 'logit' and 'probit'"):
+        change(path, save_h5("c.h5", unit="probit", model="m"))
 
 
 def test_attributes_that_agree_or_are_given_need_no_word(path):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import featurestore as fst
-from featurestore._sources import fingerprints
+from featurestore._sources import base
 from featurestore._sources.resolve import resolve
 
 
@@ -19,7 +19,7 @@ def inputs():
 
 def test_a_fingerprint_is_a_hash_of_versioned_canonical_json():
     document = b'{"kind": "files", "state": {"a": null, "b": [1, "x"]}, "version": 1}'
-    found = fingerprints.import_fingerprint("files", b=[1, "x"], a=None)
+    found = base.import_fingerprint("files", b=[1, "x"], a=None)
     assert found == hashlib.sha256(document).hexdigest()
 
 
@@ -60,7 +60,7 @@ def test_trust_does_not_change_the_import():
 def test_a_store_from_an_earlier_version_is_not_returned_as_finished(name, monkeypatch):
     fst.write("store", name)
     assert len(fst.write("store", name)) == 2
-    monkeypatch.setattr(fingerprints, "_VERSION", 2)
+    monkeypatch.setattr(base, "_FINGERPRINT_VERSION", 2)
     with pytest.raises(FileExistsError, match='mode="w"'):
         fst.write("store", name)
     assert fst.write("store", name, mode="w")["v"][:].tolist() == [0.5, 1.5]

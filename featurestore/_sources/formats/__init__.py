@@ -10,13 +10,13 @@ import os
 from collections.abc import Callable, Generator
 from typing import Any, BinaryIO, NamedTuple
 
+from featurestore._sources.file_errors import FileProblemError
 from featurestore._sources.formats import (
     foreign,
     hdf5,
     matlab,
     netcdf,
     npy,
-    npz,
     pickles,
     pt,
     safetensors,
@@ -24,7 +24,6 @@ from featurestore._sources.formats import (
     zarr,
 )
 from featurestore._sources.formats.archive import Archive
-from featurestore._sources.problems import FileProblemError
 
 Records = Generator[Any, None, None]
 
@@ -56,7 +55,7 @@ def _zip_records(file: BinaryIO, trust: bool) -> Records:
         if indices := [name for name in archive.members if name.endswith("data.pkl")]:
             yield pt.zip_record(archive, min(indices, key=len).removesuffix("data.pkl"), trust)
         else:
-            yield npz.record(archive, trust)
+            yield npy.npz_record(archive, trust)
 
 
 _ZIP = Format(_zip_records)
@@ -68,14 +67,12 @@ _HDF5 = Format(hdf5.records, takes_path=True, has_metadata=True)
 _ZARR = Format(zarr.records, takes_path=True, has_metadata=True)
 _TABLE = Format(tabular.records, takes_path=True, counts_cheaply=False)
 _MATLAB = Format(matlab.records, counts_cheaply=False)
-_MATLAB_HDF5 = Format(matlab.hdf5_records, takes_path=True)
-MATLAB = (_MATLAB, _MATLAB_HDF5)
 _BY_MAGIC = {
     (b"PK\x03\x04", b"PK\x05\x06"): _ZIP,
     (b"\x93NUMPY",): _NPY,
     (b"PAR1",): _TABLE,
     (b"\x89HDF",): _HDF5,
-    (b"MATLAB 7.3",): _MATLAB_HDF5,
+    (b"MATLAB 7.3",): Format(matlab.hdf5_records, takes_path=True),
     (b"MATLAB ",): _MATLAB,
     (b"CDF\x01", b"CDF\x02"): Format(netcdf.classic_records, takes_path=True, has_metadata=True),
 }

@@ -3,10 +3,10 @@
 from typing import Any
 
 from featurestore._base.optional import require
+from featurestore._sources.file_errors import FileProblemError
 from featurestore._sources.formats import netcdf
 from featurestore._sources.formats.lazy import Entries, Held, Lazy
 from featurestore._sources.formats.sparse import Sparse
-from featurestore._sources.problems import FileProblemError
 from featurestore._write.values import as_array
 
 

@@ -8,8 +8,8 @@ import zipfile
 import zlib
 from typing import IO, BinaryIO
 
+from featurestore._sources.file_errors import FileProblemError, damaged
 from featurestore._sources.formats.lazy import Span, fill, whole_file
-from featurestore._sources.problems import FileProblemError, damaged
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _STEP_BYTES = 1 << 20

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from featurestore._base.optional import require
+from featurestore._sources.file_errors import FileProblemError
 from featurestore._sources.formats import anndata, limits, netcdf
 from featurestore._sources.formats.lazy import Chunked, Entries, Lazy
-from featurestore._sources.problems import FileProblemError
 
 _FRAME = "pandas.DataFrame"
 

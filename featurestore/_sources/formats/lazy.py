@@ -12,8 +12,8 @@ import numpy as np
 
 from featurestore._base.caching import cached_property
 from featurestore._base.rows import Array
+from featurestore._sources.file_errors import damaged
 from featurestore._sources.formats.limits import array_bytes, check_expansion, checked_shape
-from featurestore._sources.problems import damaged
 
 # Gaps between wanted values are read along with them, up to this much at a time.
 _SCRATCH_BYTES = 1 << 20
@@ -218,7 +218,7 @@ class Strided(Lazy):
 
 
 class Chunked(Lazy):
-    """An array of h5py or zarr. Reads go on to the end of a chunk, so that it is decoded once."""
+    """An array of h5py, zarr or xarray. Reads go on to a chunk's end, so it is decoded once."""
 
     def __init__(self, array: Any, attributes: Attributes = dict) -> None:
         self._array, self.attributes = array, attributes
@@ -234,11 +234,11 @@ class Chunked(Lazy):
         size = math.prod(self.shape[1:]) * self.itemsize
         if not self.uneven or not self.shape or not math.prod(self.shape):
             return size
-        first = self._array[: min(self.shape[0], 16)]
+        first = np.asarray(self._array[: min(self.shape[0], 16)])
         return size + sum(map(sys.getsizeof, first.flat)) // len(first)
 
     def load(self) -> Any:
-        return self._array[:] if self.shape else np.asarray(self._array[()])
+        return np.asarray(self._array[slice(None) if self.shape else ()])
 
     def read(self, start: int, stop: int) -> Any:
         held, count = self._ahead if start == self._next else (), stop - start
@@ -247,7 +247,7 @@ class Chunked(Lazy):
             # One chunk is decoded whole in any case. A band of narrow chunks can be far larger.
             fits = max(2 * count, 2 * math.prod(chunk) // max(math.prod(self.shape[1:]), 1))
             end = min(stop + (-stop % chunk[0] if chunk[0] <= fits else 0), self.shape[0])
-            fresh = self._array[start + len(held) : end]
+            fresh = np.asarray(self._array[start + len(held) : end])
             held = np.concatenate([held, fresh]) if len(held) else fresh
         self._ahead, self._next = held[count:] if len(held) > count else (), stop
         return held[:count]

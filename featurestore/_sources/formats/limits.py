@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from featurestore._base.arguments import format_size
-from featurestore._sources.problems import FileProblemError, damaged
+from featurestore._sources.file_errors import FileProblemError, damaged
 
 MAX_NESTING = 64
 # A file may stand for this many bytes, and `MAX_EXPANSION` more for each that it stores.

@@ -11,10 +11,10 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from featurestore._base.rows import Array
+from featurestore._sources.file_errors import FileProblemError
 from featurestore._sources.formats import hdf5, limits
 from featurestore._sources.formats.lazy import Chunked, Entries, Held, Lazy
 from featurestore._sources.formats.sparse import Sparse
-from featurestore._sources.problems import FileProblemError
 
 _DTYPES = {
     **{f"{sign}int{bits}": f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},

@@ -12,8 +12,8 @@ import numpy as np
 
 from featurestore._base.optional import require
 from featurestore._base.rows import Array
+from featurestore._sources.file_errors import FileProblemError
 from featurestore._sources.formats.lazy import Chunked, Entries, Lazy
-from featurestore._sources.problems import FileProblemError
 
 SCALING = ("scale_factor", "add_offset")
 # What xarray calls a DataArray that has no name.
@@ -116,22 +116,10 @@ def classic_records(path: str, trust: bool) -> Generator[Any, None, None]:
     with contextlib.closing(xarray.open_dataset(path, engine="scipy", cache=False)) as dataset:
         axes = {name: own.dims for name, own in dataset.variables.items()}
         arrays = {
-            name: Chunked(_Loading(own), own.attrs.copy)
+            name: Chunked(own, own.attrs.copy)
             for name, own in dataset.variables.items()
             if not labels_an_inner_axis(name, axes)
         }
         for name, array in arrays.items():
             array.axes = functools.partial(labelled_axes, axes[name], dataset.variables)
         yield Entries(arrays, arrays.__getitem__, dataset.attrs.copy)
-
-
-class _Loading:
-    """A variable of xarray whose slices are NumPy arrays."""
-
-    chunks = None
-
-    def __init__(self, own: Any) -> None:
-        self._variable, self.shape, self.dtype = own, own.shape, own.dtype
-
-    def __getitem__(self, rows: Any) -> Any:
-        return self._variable[rows].values

@@ -1,4 +1,4 @@
-"""NumPy's `.npy`, also with several arrays saved to one handle."""
+"""NumPy's `.npy`, also with several arrays saved to one handle, and `.npz`, a zip of those."""
 
 import functools
 import io
@@ -9,9 +9,10 @@ from typing import Any, BinaryIO
 
 from numpy.lib import format as npy_format
 
-from featurestore._sources.formats import pickles
-from featurestore._sources.formats.lazy import Span, Strided, row_major, whole_file
-from featurestore._sources.problems import UntrustedError, damaged
+from featurestore._sources.file_errors import FileProblemError, UntrustedError, damaged
+from featurestore._sources.formats import pickles, sparse
+from featurestore._sources.formats.archive import Archive
+from featurestore._sources.formats.lazy import Entries, Span, Strided, row_major, whole_file
 
 _MAX_HEADER_BYTES = 1 << 20
 # NumPy parses headers with `ast`, which fails at random on threads in some releases of Python.
@@ -21,11 +22,31 @@ _PARSING = threading.Lock()
 def records(file: BinaryIO, trust: bool) -> Generator[Any, None, None]:
     span, place = whole_file(file), 0
     while place < span.size:
-        array, place = array_at(span, place, trust)
+        array, place = _array_at(span, place, trust)
         yield array
 
 
-def array_at(span: Span, place: int, trust: bool) -> tuple[Any, int]:
+def npz_record(archive: Archive, trust: bool) -> Any:
+    def open_array(name: str) -> Any:
+        span = archive.span(f"{name}.npy")
+        array, end = _array_at(span, 0, trust)
+        if end != span.size:
+            raise damaged(f"{name!r:.80} is longer than its array")
+        return array
+
+    names = []
+    for member in archive.zip.infolist():
+        # Opening compares the index with the member's header, so damage cannot rename an array.
+        archive.zip.open(member).close()
+        if member.filename.endswith(".npy") and not member.filename.startswith("__MACOSX/"):
+            names.append(member.filename.removesuffix(".npy"))
+    if not names:
+        raise FileProblemError("is a zip file with no arrays in it. Unpack it, and name its files")
+    arrays = Entries(names, open_array)
+    return sparse.from_npz(dict(arrays)) if sparse.is_npz(arrays) else arrays
+
+
+def _array_at(span: Span, place: int, trust: bool) -> tuple[Any, int]:
     """Return the array that starts at a place, and the place where it ends."""
     magic = span.read(place, 8)
     if not magic.startswith(b"\x93NUMPY"):

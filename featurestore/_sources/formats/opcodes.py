@@ -9,9 +9,9 @@ import pickletools
 import re
 from typing import BinaryIO
 
+from featurestore._sources.file_errors import FileProblemError, JoblibError, damaged
 from featurestore._sources.formats import limits
 from featurestore._sources.formats.lazy import whole_file
-from featurestore._sources.problems import FileProblemError, JoblibError, damaged
 
 # The bytes that give an argument's length, by pickletools' code for the kind of argument.
 _PREFIXES = {-2: 1, -3: 4, -4: 4, -5: 8}

@@ -8,9 +8,9 @@ import pickle
 from collections.abc import Generator
 from typing import Any, BinaryIO
 
+from featurestore._sources.file_errors import FileProblemError, JoblibError, UntrustedError
 from featurestore._sources.formats import pt, unpickle
 from featurestore._sources.formats.lazy import whole_file
-from featurestore._sources.problems import FileProblemError, JoblibError, UntrustedError
 
 # By a file's first byte. joblib's default is bare zlib, which it opens itself.
 _OPENERS: dict[bytes, Any] = {

@@ -15,12 +15,12 @@ import numpy as np
 
 from featurestore._base.optional import require
 from featurestore._base.rows import Array
+from featurestore._sources.file_errors import FileProblemError, UntrustedError, damaged
 from featurestore._sources.formats import unpickle
 from featurestore._sources.formats.archive import Archive
 from featurestore._sources.formats.lazy import Span, Strided, named_dtype, whole_file
 from featurestore._sources.formats.limits import checked_shape
 from featurestore._sources.formats.unpickle import Call, Sealed
-from featurestore._sources.problems import FileProblemError, UntrustedError, damaged
 
 _MAGIC = 0x1950A86A20F9469CFC6C
 _STORAGE_KINDS = {

@@ -8,6 +8,7 @@ import math
 from collections.abc import Generator
 from typing import Any, BinaryIO
 
+from featurestore._sources.file_errors import FileProblemError, damaged
 from featurestore._sources.formats.lazy import (
     Entries,
     Span,
@@ -17,7 +18,6 @@ from featurestore._sources.formats.lazy import (
     whole_file,
 )
 from featurestore._sources.formats.limits import checked_shape
-from featurestore._sources.problems import FileProblemError, damaged
 
 _MAX_HEADER_BYTES = 100_000_000
 _DTYPES = {

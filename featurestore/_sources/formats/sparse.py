@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from featurestore._base.caching import cached_property
-from featurestore._base.rows import Array
+from featurestore._sources.file_errors import damaged
 from featurestore._sources.formats.lazy import Lazy
 from featurestore._sources.formats.limits import check_expansion
-from featurestore._sources.problems import damaged
 
 _NPZ_ARRAYS = {"data", "format", "shape", "_is_array"}
 _NPZ_INDICES = ({"indices", "indptr"}, {"row", "col"}, {"coords"}, {"offsets"})
@@ -37,14 +36,13 @@ class Sparse(Lazy):
         self.itemsize = 2 * arrays["data"].itemsize + 8
         if kind == "csr" and len(shape) == 2 and arrays["indptr"].shape != (self.shape[0] + 1,):
             raise damaged("a sparse matrix has the wrong number of rows")
-        self._last: tuple[int, Array] | None = None
 
     def read(self, start: int, stop: int) -> Any:
         if self._kind != "csr" or len(self.shape) != 2:
             return self._whole[start:stop].toarray().reshape(stop - start, *self.shape[1:])
         from scipy import sparse
 
-        bounds = self._bounds(start, stop)
+        bounds = self._arrays["indptr"].read(start, stop + 1).astype(np.int64)
         first, last = int(bounds[0]), int(bounds[-1])
         if first < 0 or (np.diff(bounds) < 0).any() or last > self._arrays["data"].shape[0]:
             raise damaged("the rows of a sparse matrix do not fit its values")
@@ -53,16 +51,6 @@ class Sparse(Lazy):
         # SciPy's loops trust the indices.
         rows.check_format(full_check=True)
         return rows.toarray()
-
-    def _bounds(self, start: int, stop: int) -> Array:
-        """Read on from the last bound, since going back in a compressed array is slow."""
-        indptr = self._arrays["indptr"]
-        if self._last is not None and self._last[0] == start and start < stop:
-            bounds = np.concatenate([self._last[1], indptr.read(start + 1, stop + 1)])
-        else:
-            bounds = indptr.read(start, stop + 1)
-        self._last = stop, bounds[-1:]
-        return bounds.astype(np.int64)
 
     @cached_property
     def _whole(self) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 from featurestore._base.rows import Ragged, join_rows
-from featurestore._sources.problems import FileProblemError
+from featurestore._sources.file_errors import FileProblemError
 from featurestore._write.options import WriteOptions
 
 

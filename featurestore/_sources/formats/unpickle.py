@@ -13,10 +13,10 @@ from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 
+from featurestore._sources.file_errors import UntrustedError, damaged
 from featurestore._sources.formats import limits
 from featurestore._sources.formats.lazy import Held, Lazy
 from featurestore._sources.formats.opcodes import check_opcodes
-from featurestore._sources.problems import UntrustedError, damaged
 
 _NUMBERS = {int, float, bool, type(None)}
 _Storages: TypeAlias = Callable[[Any], Any] | None

@@ -2,10 +2,9 @@
 
 import base64
 import functools
-import json
 import math
 import os
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from typing import Any
 
 import numpy as np
@@ -13,14 +12,13 @@ import numpy as np
 from featurestore._base.rows import Ragged
 from featurestore._errors import CorruptStoreError, StoreNotFoundError
 from featurestore._format.arrays import OURS, is_marked
-from featurestore._format.metadata import ROOT_KEY
 from featurestore._format.schema import offsets_name
 from featurestore._plan.view import View
 from featurestore._read.opening import open_snapshot
 from featurestore._read.rows import read
+from featurestore._sources.file_errors import FileProblemError, UntrustedError, damaged
 from featurestore._sources.formats import anndata, limits, netcdf
 from featurestore._sources.formats.lazy import Chunked, Entries, Lazy
-from featurestore._sources.problems import FileProblemError, UntrustedError, damaged
 from featurestore._storage.local import LocalStorage
 from featurestore._write.recover import survey
 
@@ -46,23 +44,14 @@ def records(path: str, trust: bool) -> Generator[Any, None, None]:
     import zarr
 
     try:
-        if _is_array(path):
-            yield _array(zarr.open_array(path, mode="r"), trust)
-        else:
-            # Consolidated metadata is often older than the arrays that it describes.
-            yield _tree(zarr.open_group(path, mode="r", use_consolidated=False), trust)
+        # Consolidated metadata is often older than the arrays that it describes.
+        root = zarr.open(path, mode="r", use_consolidated=False)
+        yield _array(root, trust) if isinstance(root, zarr.Array) else _tree(root, trust)
     except ValueError as error:
         raise FileProblemError(
             f"has metadata that zarr cannot use ({error!s:.300}). If it is not damaged, save it "
             "again with a data type and codecs that zarr knows"
         ) from error
-
-
-def _is_array(path: str) -> bool:
-    if not os.path.exists(root := os.path.join(path, ROOT_KEY)):
-        return os.path.exists(os.path.join(path, ".zarray"))
-    with open(root, "rb") as file:
-        return bool(json.load(file)["node_type"] == "array")
 
 
 def _attributes(node: Any) -> dict[str, Any]:
@@ -145,15 +134,8 @@ def _missing_shard(array: Any) -> int | None:
 
 
 def _has_pickles(array: Any) -> bool:
-    return any("pickle" in name for name in _codec_names(array.metadata.to_dict()))
-
-
-def _codec_names(document: Any) -> Iterator[str]:
-    for key, value in document.items() if isinstance(document, dict) else enumerate(document):
-        if key in ("id", "name") and isinstance(value, str):
-            yield value
-        elif key != "attributes" and isinstance(value, dict | list | tuple):
-            yield from _codec_names(value)
+    metadata = array.metadata.to_dict()
+    return "pickle" in str([metadata.get(key) for key in ("codecs", "filters", "compressor")])
 
 
 class _Column(Lazy):

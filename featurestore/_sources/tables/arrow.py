@@ -12,7 +12,7 @@ import numpy as np
 
 from featurestore._base.rows import Array
 from featurestore._sources import batching
-from featurestore._sources.problems import FileProblemError
+from featurestore._sources.file_errors import FileProblemError
 from featurestore._sources.tables.arrow_types import Conversion, periods_as_text
 from featurestore._sources.tables.base import ColumnBatches, Reader, TableOptions
 from featurestore._write.alignment import index_name

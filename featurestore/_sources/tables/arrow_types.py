@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from featurestore._base.rows import Array, Ragged
-from featurestore._sources.problems import FileProblemError, too_long_for_gaps
+from featurestore._sources.file_errors import FileProblemError, too_long_for_gaps
 from featurestore._write.values import as_tensors
 
 

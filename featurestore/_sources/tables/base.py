@@ -12,7 +12,7 @@ import numpy as np
 
 from featurestore._base.arguments import listing
 from featurestore._format.limits import MAX_COLUMNS
-from featurestore._sources.problems import FileProblemError, UnevenError
+from featurestore._sources.file_errors import FileProblemError, UnevenError
 from featurestore._write.options import WriteOptions
 
 DEFAULT_ENCODING = "utf-8-sig"

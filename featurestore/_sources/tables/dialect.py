@@ -7,9 +7,9 @@ import re
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from featurestore._sources.file_errors import FileProblemError
 from featurestore._sources.formats import foreign
 from featurestore._sources.formats.limits import MAX_LINE_CHARACTERS
-from featurestore._sources.problems import FileProblemError
 from featurestore._sources.tables.base import TableOptions
 from featurestore._sources.tables.cells import is_vector
 

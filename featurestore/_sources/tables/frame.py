@@ -9,7 +9,7 @@ import numpy as np
 
 from featurestore._sources.arrays import Arrays
 from featurestore._sources.batching import is_written_as_text
-from featurestore._sources.problems import too_long_for_gaps
+from featurestore._sources.file_errors import too_long_for_gaps
 from featurestore._sources.tables.base import ColumnBatches, Reader, TableOptions
 from featurestore._write.alignment import index_columns
 from featurestore._write.options import WriteOptions

@@ -1,7 +1,8 @@
 """What the first lines of a text file are: titles, a header, or vectors with no header.
 
-The first line that is as wide as the table is its header, unless it looks like the rows below. Then
-it is a row if they are vectors, and otherwise the user has to say.
+`_without_titles` finds the table's first line. That line is the header unless it looks like the
+rows below. Then it is a row if it is a vector that no header would be, and otherwise the user has
+to say.
 """
 
 import contextlib
@@ -14,7 +15,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from featurestore._base.arguments import listing
-from featurestore._sources.problems import FileProblemError
+from featurestore._sources.file_errors import FileProblemError
 from featurestore._sources.tables.base import TableOptions, fold
 from featurestore._sources.tables.cells import is_number, is_number_or_gap, is_vector
 from featurestore._sources.tables.dialect import Dialect, Row, find_dialect, is_comment, read_lines
@@ -50,6 +51,8 @@ def find_layout(path: str, options: TableOptions) -> Layout:
             if (size := size + len(line)) > _HEAD_CHARACTERS and len(head) >= _LEAST_HEAD_LINES:
                 break
     dialect, rows = find_dialect(head, options)
+    if dialect.separator != " ":
+        dialect, rows = _without_titles(dialect, rows, options)
     # Options that name other columns than those of vectors say that the file is a table.
     named = set(map(fold, (*options.wanted(), *options.optional))) - {"x", "word"}
     is_table = options.header or options.gather or options.files or named
@@ -57,9 +60,11 @@ def find_layout(path: str, options: TableOptions) -> Layout:
         return layout
     # Spaces separate the cells of a table only if all are numbers: "Room 101" is one cell.
     is_matrix = options.header is False and all(is_number(cells[0]) for _, cells in rows)
-    if dialect.separator == " " and not options.separator and not is_matrix:
-        separator = "\t" if options.header is False else ","
-        dialect, rows = find_dialect(head, replace(options, separator=separator))
+    if dialect.separator == " ":
+        if not (options.separator or is_matrix):
+            separator = "\t" if options.header is False else ","
+            dialect, rows = find_dialect(head, replace(options, separator=separator))
+        dialect, rows = _without_titles(dialect, rows, options)
     if options.header is not False:
         return _with_header(path.lower(), dialect, rows, options)
     # Spreadsheets save empty columns after the last. Those get no name, unless one is used.
@@ -73,10 +78,26 @@ def _filled(cells: Sequence[str]) -> int:
     return next((n for n in range(len(cells), 0, -1) if cells[n - 1]), 0)
 
 
-def _count_titles(rows: Sequence[Row]) -> int:
-    """Titles are narrower than the table, and are not just numbers."""
-    width = statistics.mode(_filled(cells) for _, cells in rows)
-    return [_filled(row) >= width or all(map(is_number_or_gap, row)) for _, row in rows].index(True)
+def _is_named(cells: Sequence[str], options: TableOptions) -> bool:
+    """Whether a line has the columns that the options name, which makes it the header."""
+    # A small number may stand for a column of a table with no header, and any row may have it.
+    wanted = set(map(fold, options.wanted())) - set(map(str, range(len(cells))))
+    return bool(wanted) and wanted <= set(map(fold, cells))
+
+
+def _without_titles(
+    dialect: Dialect, rows: list[Row], options: TableOptions
+) -> tuple[Dialect, list[Row]]:
+    """Leave out the titles, which are narrower than the table and are not just numbers."""
+    if options.header is False:
+        return dialect, rows
+    place = next((n for n, (_, cells) in enumerate(rows) if _is_named(cells, options)), None)
+    if place is None:
+        width = statistics.mode(_filled(cells) for _, cells in rows)
+        is_table = [_filled(row) >= width or all(map(is_number_or_gap, row)) for _, row in rows]
+        place = is_table.index(True)
+        place -= _is_short_header(rows, place, dialect.separator, options)
+    return replace(dialect, first_line=rows[place][0]), rows[place:]
 
 
 def _vectors(path: str, dialect: Dialect, rows: list[Row], options: TableOptions) -> Layout | None:
@@ -94,8 +115,6 @@ def _vectors(path: str, dialect: Dialect, rows: list[Row], options: TableOptions
             return Layout(replace(dialect, first_line=line + 1), names, sample, None, True, count)
     if not (body := [row for row in rows if not is_comment(row[1])]):
         return None
-    if not (is_spaced or headerless) and (titles := _count_titles(body)):
-        body, dialect = body[titles:], replace(dialect, first_line=body[titles][0])
     (line, first), sample = body[0], [cells for _, cells in body if is_vector(cells)]
     if 2 * len(sample) < len(body) or not (headerless or is_vector(first)):
         return None
@@ -116,13 +135,9 @@ def _vectors(path: str, dialect: Dialect, rows: list[Row], options: TableOptions
         # One number on a line may be part of "Room 101", or the header "0".
         is_row = has_fraction or path.endswith(".vec") or not (words or path.endswith(_TABLES))
     else:
-        # Several cells right above may be a header, before which numpy.savetxt puts "# ". Under
-        # one cell, 1,234.5 may be one number.
-        above = [cells for number, cells in rows if number == line - 1 and not is_vector(cells)]
+        # numpy.savetxt puts "# " before a header.
         is_row = is_spaced or not (
-            any(
-                stop in (2, _filled(row)) or (any(row[1:]) and not is_comment(row)) for row in above
-            )
+            any(number == line - 1 and _filled(cells) == stop for number, cells in rows)
             or (words and not (dialect.separator == "\t" and len(values) > 1 and has_fraction))
             or not all(values)
             or _may_be_names(values, [cells[start:] for cells in sample])
@@ -145,13 +160,9 @@ def _may_be_names(first: Sequence[str], rows: Sequence[Sequence[str]]) -> bool:
 
 
 def _with_header(path: str, dialect: Dialect, rows: list[Row], options: TableOptions) -> Layout:
-    place = _count_titles(rows)
-    # A small number may stand for a column of a table with no header, and any row may have it.
-    wanted = set(map(fold, options.wanted())) - set(map(str, range(len(rows[place][1]))))
-    named = next((row for row in rows if wanted and wanted <= set(map(fold, row[1]))), None)
-    line, header = named or rows[place - _is_short_header(rows, place, dialect.separator, options)]
-    sample = [cells for number, cells in rows if number > line]
-    if not (named or options.header) and _looks_like_a_row(path, header, sample, options):
+    (line, header), sample = rows[0], [cells for _, cells in rows[1:]]
+    is_known = options.header or _is_named(header, options)
+    if not is_known and _looks_like_a_row(path, header, sample, options):
         is_unsplit = len(header) == 1 and " " in header[0]
         raise FileProblemError(
             f"seems to have no header: line {line} has {listing(header, 4)}. If those are the "
@@ -162,7 +173,7 @@ def _with_header(path: str, dialect: Dialect, rows: list[Row], options: TableOpt
     # pandas and R save the index without a name.
     has_index = not header[0] and "index" not in header and any(cells[0] for cells in sample)
     names = ["index", *header[1:]] if has_index else header
-    return Layout(replace(dialect, first_line=line), names, sample, header)
+    return Layout(dialect, names, sample, header)
 
 
 def _is_short_header(rows: list[Row], place: int, separator: str, options: TableOptions) -> bool:
@@ -170,9 +181,12 @@ def _is_short_header(rows: list[Row], place: int, separator: str, options: Table
     (line, title), (next_line, cells) = rows[max(place - 1, 0)], rows[place]
     if line != next_line - 1 or is_comment(title):
         return False
-    if _filled(title) > 1 and any(map(is_number, cells)):
+    # Under one name, 1,234.5 may be one number.
+    is_one_number = len(cells) == 2 and all(map(is_number, cells)) and not options.header
+    if is_one_number or (_filled(title) > 1 and any(map(is_number, cells))):
         return True
-    is_name = len(title) == 1 and title[0].isidentifier() and not options.separator
+    is_name = len(title) == 1 and title[0].isidentifier()
+    is_name = is_name and not (options.separator or is_vector(cells))
     # As R saves rows that have names. Numbers below would show that the wider row is the header.
     lacks_one = 1 < len(title) == _filled(title) == _filled(cells) - 1
     lacks_one = lacks_one and not any(is_number(cell) for _, row in rows[place:] for cell in row)

@@ -7,11 +7,11 @@ from typing import Any
 from featurestore._base.optional import is_instance
 from featurestore._base.rows import Batch
 from featurestore._sources.base import Source, Zipped
+from featurestore._sources.file_errors import FileProblemError, blaming
+from featurestore._sources.file_reader import FileReader
 from featurestore._sources.files import Files
 from featurestore._sources.formats import TEXT_SUFFIXES, foreign
 from featurestore._sources.paths import Listing, absolute, expand, folder_of
-from featurestore._sources.problems import FileProblemError, blaming
-from featurestore._sources.reading import Reading
 from featurestore._sources.tables import parquet, streams
 from featurestore._sources.tables.base import Reader, TableOptions
 from featurestore._sources.tables.frame import FrameReader
@@ -19,8 +19,8 @@ from featurestore._sources.tables.source import Table
 from featurestore._sources.tables.text import TextReader
 
 
-def source(data: Any, root: Any, options: TableOptions, reading: Reading) -> Source:
-    """Return the source for `fst.table`. `reading` is for the files that the table names."""
+def source(data: Any, root: Any, options: TableOptions, reader: FileReader) -> Source:
+    """Return the source for `fst.table`. `reader` is for the files that the table names."""
     if is_instance(data, "pandas", "DataFrame") or streams.is_table(data):
         table, folder = in_memory(data, options), os.getcwd()
     else:
@@ -30,7 +30,7 @@ def source(data: Any, root: Any, options: TableOptions, reading: Reading) -> Sou
         return table
     folder = folder if root is None else absolute(root)
     samples = [
-        Files(table.named_files(column, folder), reading).as_column(name)
+        Files(table.named_files(column, folder), reader).as_column(name)
         for name, column in options.files.items()
     ]
     return Zipped([*samples, table] if table.first.kept or table.first.gathered else samples)
@@ -83,22 +83,21 @@ class TableFiles(Table, Files):
     """Tables that `fst.files` was given. Like other `Files`, they are paired file by file."""
 
     def __init__(
-        self, listing: Listing, reading: Reading, opener: FileOpener, *, globbed: bool
+        self, listing: Listing, reader: FileReader, opener: FileOpener, *, globbed: bool
     ) -> None:
-        keys, only = reading.selection.keys, reading.selection.only
-        options = TableOptions(columns=keys, only=only, keep_types=reading.keep_types, strict=False)
-        Files.__init__(self, listing, reading, globbed=globbed)
+        keys, only = reader.selection.keys, reader.selection.only
+        options = TableOptions(columns=keys, only=only, keep_types=reader.keep_types, strict=False)
+        Files.__init__(self, listing, reader, globbed=globbed)
         Table.__init__(self, listing.paths, opener, options, listing.digest)
         self._opener = opener
 
     def as_column(self, name: str) -> Source:
         files = Files.as_column(self, name)
         assert isinstance(files, Files)
-        return TableFiles(self.listing, files.reading, self._opener, globbed=self.globbed)
+        return TableFiles(self.listing, files.reader, self._opener, globbed=self.globbed)
 
     def fingerprint(self) -> str | None:
         return Files.fingerprint(self)
 
     def _completed(self, batch: Batch, index: int) -> Batch:
-        self._refuse_labelled_vector(batch)
         return self._labelled(batch, index)

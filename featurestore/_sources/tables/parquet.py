@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from featurestore._base.optional import require
+from featurestore._sources.file_errors import damaged
 from featurestore._sources.formats.lazy import MOST_UNEVEN_ROWS, STRING_BYTES
 from featurestore._sources.paths import folder_of
-from featurestore._sources.problems import damaged
 from featurestore._sources.tables.arrow import ArrowReader
 from featurestore._sources.tables.base import TableOptions
 

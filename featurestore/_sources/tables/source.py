@@ -12,13 +12,12 @@ from featurestore._base.caching import cached_property
 from featurestore._base.rows import Batch, Ragged, Rows, dense
 from featurestore._base.threads import prefetch
 from featurestore._sources import batching
-from featurestore._sources.base import Batches, Source
-from featurestore._sources.fingerprints import import_fingerprint
+from featurestore._sources.base import Batches, Source, import_fingerprint
+from featurestore._sources.file_errors import FileProblemError, UnevenError, blaming
 from featurestore._sources.metadata import Metadata
 from featurestore._sources.paths import Listing
-from featurestore._sources.problems import FileProblemError, UnevenError, blaming
 from featurestore._sources.tables.base import Reader, TableOptions
-from featurestore._write.features import NamedFeatures
+from featurestore._write.features import with_names
 from featurestore._write.options import WriteOptions
 from featurestore._write.values import UnfitError
 
@@ -108,41 +107,28 @@ class Table(Source):
             return
         self._survey[1].check(options)
         self._survey[1].warn()
-        layout, features = batching.FirstRows(options), self.first.features()
-        # The store took its dtypes from the first rows of all, so a resumed run looks at those.
-        if start:
-            next(self._unjoined(0, options, layout))
-        batches = batching.joined(
-            self._unjoined(start, options, layout), batching.read_bytes(options)
-        )
+        features, head = self.first.features(), self._read(0, options) if start else None
+        batches = batching.assembled(self._read(start, options), options, head)
         # Files are read ahead. A stream may be bound to the caller's thread.
         with contextlib.closing(
             prefetch(batches) if isinstance(self._contents, str) else batches
         ) as ready:
             for batch in ready:
-                yield batch | {
-                    name: NamedFeatures(rows, names)
-                    for name, names in features.items()
-                    if isinstance(rows := batch[name], np.ndarray)
-                }
+                yield with_names(batch, features)
 
-    def _unjoined(
-        self, start: int, options: WriteOptions, layout: batching.FirstRows
-    ) -> Generator[Batch, None, None]:
+    def _read(self, start: int, options: WriteOptions) -> batching.Parts:
         batcher = batching.Batcher(options.ragged, self.first.options.keep_types)
-        has_rows = bool(start)
         for index, part in enumerate(self._parts):
             # An error in the query or generator behind a stream is the user's own, and no damage.
             with blaming(part) if self._contents else _blaming_for_our_errors(part):
                 count = (reader := self._reader(part)).count()
-                # If no part has rows, the last gives the columns.
-                if count is not None and start >= count and (has_rows or part != self._parts[-1]):
+                if start and count is not None and start >= count:
                     start -= count
                     continue
                 for columns in reader.batches(start, options):
                     batch = {name: _rows(batcher, name, value) for name, value in columns.items()}
-                    yield layout.fit(self._completed(batch, index), part)
-            start, has_rows = 0, True
+                    yield part, self._completed(batch, index)
+            start = 0
 
     def _completed(self, batch: Batch, index: int) -> Batch:
         """Return a batch of a part with any columns that the table itself lacks."""

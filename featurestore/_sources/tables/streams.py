@@ -6,8 +6,8 @@ from typing import Any
 
 from featurestore._base.optional import is_instance, require
 from featurestore._errors import ArgumentError
+from featurestore._sources.file_errors import FileProblemError
 from featurestore._sources.formats.lazy import MOST_UNEVEN_ROWS, STRING_BYTES
-from featurestore._sources.problems import FileProblemError
 from featurestore._sources.tables.arrow import ArrowReader
 from featurestore._sources.tables.base import TableOptions
 from featurestore._write.values import labels_of

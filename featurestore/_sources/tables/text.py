@@ -10,7 +10,7 @@ from typing import Any
 from featurestore._base.caching import cached_property
 from featurestore._errors import warn
 from featurestore._sources import batching
-from featurestore._sources.problems import FileProblemError, damaged
+from featurestore._sources.file_errors import FileProblemError, damaged
 from featurestore._sources.tables.base import ColumnBatches, Reader, TableOptions, fold
 from featurestore._sources.tables.cells import Tally, as_text, find_notation, is_number_or_gap
 from featurestore._sources.tables.dialect import Row, is_comment, read_lines

@@ -13,9 +13,9 @@ from featurestore._base.optional import is_instance
 from featurestore._errors import SchemaError
 from featurestore._sources import formats
 from featurestore._sources.batching import count_rows
+from featurestore._sources.file_errors import FileProblemError, MismatchError, UnevenError, blaming
 from featurestore._sources.formats.lazy import Field, Lazy
 from featurestore._sources.paths import Listing
-from featurestore._sources.problems import FileProblemError, MismatchError, UnevenError, blaming
 from featurestore._sources.records import Selection
 from featurestore._write.alignment import by_index
 
@@ -37,7 +37,7 @@ class File(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Reading:
+class FileReader:
     """How to take rows from a file. `fst.files` explains the fields. None is left unsaid."""
 
     selection: Selection
