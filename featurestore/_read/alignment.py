@@ -1,6 +1,7 @@
 """Refusing to pair the rows of `to_dask(shuffle=True)` with rows that are in another order."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,13 @@ from featurestore._base.rows import dense
 from featurestore._errors import ArgumentError
 from featurestore._plan.plan import Plan
 from featurestore._read.blocks import PLAN_KEY, SHUFFLED_KEY, is_persisted
-from featurestore._read.rows import read
-
-_COMPARED_ROWS = 1000
+from featurestore._read.windows import WindowReader
 
 
 def require_same_order(arrays: Mapping[str, Any]) -> None:
     """Raise if one array is shuffled, and another is not known to be shuffled alike."""
     orders = {name: _shuffles(array) for name, array in arrays.items()}
-    name = next((name for name, own in orders.items() if own), None)
+    name = next((name for name, tokens in orders.items() if tokens), None)
     if name is None:
         return
     for other, values in arrays.items():
@@ -46,16 +45,28 @@ def _shuffles(array: Any) -> set[str]:
 
 
 def _equals_a_column(shuffled: Any, values: Any) -> bool:
-    """Whether values start as a column does in the shuffled order, as `y.compute()` would."""
+    """Whether values equal a column in the shuffled order, as those of `y.compute()` do.
+
+    All rows are compared, since the first ones of a rare class's labels are equal in any order.
+    """
     layers = _layers(shuffled)
-    found = (layers[name][name] for name in layers if str(name).startswith(PLAN_KEY))
-    plans: list[Plan] = [getattr(plan, "value", plan) for plan in found]
-    plan = next((plan for plan in plans if plan.order.shuffle), None)
+    tasks = (layers[name][name] for name in layers if str(name).startswith(PLAN_KEY))
+    plans: list[Plan] = [getattr(task, "value", task) for task in tasks]
+    plan = next((replace(plan, packed=()) for plan in plans if plan.order.shuffle), None)
     shape = (len(values),) if isinstance(values, list) else getattr(values, "shape", ())
-    if plan is None or not shape:
+    # A dask array's length is NaN after a boolean index.
+    if plan is None or not shape or not isinstance(shape[0], int):
         return False
-    first = plan.window(0).output[: min(shape[0], _COMPARED_ROWS)]
-    alike = [name for name in plan.view.columns if plan.view.spec(name).row_shape == shape[1:]]
-    columns = read(plan.view.select(alike), first).values()
-    head = np.asarray(values[: len(first)])
-    return any(np.array_equal(dense(rows), head) for rows in columns)
+    reader, view = WindowReader(plan.order.memory), plan.view
+
+    def equals(name: str) -> bool:
+        for number, start in enumerate(plan.bounds[plan.bounds < min(shape[0], plan.rows)].tolist()):
+            positions = plan.window(number).output[: shape[0] - start]
+            stored = dense(reader.read_column(plan, positions, name))
+            given = np.asarray(values[start : start + len(positions)])
+            are_floats = stored.dtype.kind == given.dtype.kind == "f"
+            if not np.array_equal(stored, given, equal_nan=are_floats):
+                return False
+        return True
+
+    return any(equals(name) for name in view.columns if view.spec(name).row_shape == shape[1:])

@@ -1,11 +1,13 @@
 """The labels that pandas and xarray give to rows: which are data, and whether they agree."""
 
 from collections.abc import Collection, Mapping
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 
 from featurestore._base.optional import is_instance
+from featurestore._base.rows import Array
 from featurestore._errors import SchemaError
 
 
@@ -15,23 +17,35 @@ def by_index(columns: Mapping[str, Any]) -> dict[str, Any]:
     Rows are moved only where nothing else can be meant: every column has the same distinct labels,
     and those are not integers, which `reset_index` makes too. Other disagreements are errors.
     """
-    indexes = {name: own for name, value in columns.items() if (own := _index(value)) is not None}
-    aligned = dict(columns)
-    first, ours = next(iter(indexes.items()), (None, None))
-    for name, theirs in indexes.items():
-        if not _conflict(ours, theirs):
-            continue
-        places = theirs.get_indexer(ours) if ours.is_unique and theirs.is_unique else [-1]
-        if len(indexes) < len(columns) or min(places) < 0 or ours.dtype.kind in "iu":
-            row = int((ours != theirs).argmax())
-            raise SchemaError(
-                f"The indexes of {first!r} and {name!r} disagree: row {row:,} is "
-                f"{ours.tolist()[row]!r:.80} in one and {theirs.tolist()[row]!r:.80} in the other. "
-                "Nothing was written. To pair the rows by label, give them one index with .loc; to "
-                "pair them by position, pass .to_numpy()."
-            )
-        aligned[name] = getattr(columns[name], "iloc", columns[name])[places]
-    return aligned
+    indexes = {name: index for name, rows in columns.items() if (index := _index(rows)) is not None}
+    # Any two may conflict, since an index with other labels conflicts with neither.
+    distinct: dict[str, Any] = {}
+    for name, index in indexes.items():
+        if not any(map(index.equals, distinct.values())):
+            distinct[name] = index
+    conflicts = (
+        (a, b) for a, b in combinations(distinct, 2) if _conflict(distinct[a], distinct[b])
+    )
+    if (pair := next(conflicts, None)) is None:
+        return dict(columns)
+    first = next(iter(indexes.values()))
+    if (
+        len(indexes) < len(columns)
+        or first.dtype.kind in "iu"
+        or not all(_is_permutation(first, index) for index in distinct.values())
+    ):
+        ours, theirs = (indexes[name] for name in pair)
+        row = int(_differs(ours, theirs).argmax())
+        raise SchemaError(
+            f"The indexes of {pair[0]!r} and {pair[1]!r} disagree: row {row:,} is "
+            f"{ours.tolist()[row]!r:.80} in one and {theirs.tolist()[row]!r:.80} in the other. "
+            "Nothing was written. To pair the rows by label, give them one index with .loc; to "
+            "pair them by position, pass .to_numpy()."
+        )
+    return {
+        name: getattr(rows, "iloc", rows)[indexes[name].get_indexer(first)]
+        for name, rows in columns.items()
+    }
 
 
 def index_columns(frame: Any) -> dict[Any, Any]:
@@ -63,12 +77,22 @@ def _index(value: Any) -> Any:
 
 def _conflict(ours: Any, theirs: Any) -> bool:
     """Whether some label stands at another row in each index."""
-    if ours is theirs or (len(ours), ours.nlevels) != (len(theirs), theirs.nlevels):
-        return False
-    if ours.equals(theirs):
+    if (len(ours), ours.nlevels) != (len(theirs), theirs.nlevels):
         return False
     shared = ours.isin(theirs)
     # A default index only counts rows, so the few numbers that it shares with another are chance.
     if any(np.array_equal(index, np.arange(len(index))) for index in (ours, theirs)):
         return bool(shared.all() and theirs.isin(ours).all())
-    return bool(shared.any() and (ours != theirs)[shared].any())
+    return bool(shared.any() and _differs(ours, theirs)[shared].any())
+
+
+def _differs(ours: Any, theirs: Any) -> Array:
+    """Return `ours != theirs`, also for unlike categories, and with missing labels as equal."""
+    codes = ours.append(theirs).factorize()[0]
+    differs: Array = codes[: len(ours)] != codes[len(ours) :]
+    return differs
+
+
+def _is_permutation(ours: Any, theirs: Any) -> bool:
+    alike = (len(ours), ours.nlevels) == (len(theirs), theirs.nlevels)
+    return bool(alike and ours.is_unique and theirs.is_unique and ours.isin(theirs).all())

@@ -43,6 +43,7 @@ def test_columns_with_the_same_labels_are_aligned(write, labels, path):
         ([2, 0, 1], [0, 1, 2], {}),
         ([5, 7, 9], [9, 5, 8], {}),
         ("abc", "cab", {"w": [0, 0, 1]}),
+        ("abc", "cab", {"w": pd.Series([0, 0, 1])}),
     ],
 )
 def test_labels_that_leave_the_pairs_in_doubt(write, ours, theirs, others, path):
@@ -51,6 +52,14 @@ def test_labels_that_leave_the_pairs_in_doubt(write, ours, theirs, others, path)
         write(path, {"u": u, "v": v} | others)
     store = fst.write(path, {"u": u, "v": v.to_numpy()}, mode="w")
     assert_holds(store, {"u": [1, 2, 3], "v": [4, 5, 6]})
+
+
+@pytest.mark.parametrize("kind", [pd.Index, pd.CategoricalIndex])
+@pytest.mark.parametrize("theirs", ["cab", "bcd"])
+def test_later_columns_that_disagree_with_each_other(kind, theirs, path):
+    u, v = (pd.Series([1, 2, 3], kind(list(labels))) for labels in ("abc", theirs))
+    with pytest.raises(fst.SchemaError, match="'u' and 'v' disagree: row 0"):
+        fst.write(path, {"w": pd.Series([0, 0, 1]), "u": u, "v": v})
 
 
 @pytest.mark.parametrize(

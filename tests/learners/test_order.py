@@ -151,6 +151,18 @@ def test_labels_that_were_computed_from_the_same_call_are_taken(store):
     assert_same(weights(x, y=y.compute(), shuffle=False), weights(x, y=y, shuffle=False))
 
 
+def test_computed_labels_are_compared_to_their_end(path):
+    y = np.r_[np.zeros(19_998), 1, np.nan]
+    store = fst.write(path, {"x": np.arange(20_000)[:, None], "y": y}, chunk_size="4KB")
+    x, labels = store.to_dask("x", "y", shuffle=True, seed=0, memory="1MB")
+    computed = labels.compute()
+    assert not computed[:1000].any()
+    with pytest.raises(ValueError, match="would not belong together"):
+        fst.write(path, {"x": x, "y": y}, mode="w")
+    copy = fst.write(path.with_name("copy"), {"x": x, "y": computed})
+    np.testing.assert_array_equal(copy["y"][:], y[copy["x"][:, 0]])
+
+
 @pytest.fixture(scope="module")
 def many_classes(tmp_path_factory):
     y = np.arange(30_000) // 30
