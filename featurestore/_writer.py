@@ -5,7 +5,6 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from types import TracebackType
 from typing import Any, Self
 
 from featurestore._base.progress import progress_bar
@@ -108,12 +107,7 @@ class Writer:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
         if kind is None:
             self.close()
         else:
@@ -142,7 +136,7 @@ class Writer:
 
 
 class _Shared:
-    """A transaction, at which the user's threads, the timer and the finalizer take turns."""
+    """A transaction behind a lock, for the user's threads, the timer and the finalizer."""
 
     def __init__(self, transaction: Transaction, writer: Writer) -> None:
         self.transaction, self.location = transaction, transaction.target.location
@@ -192,15 +186,12 @@ class _Shared:
             return
         # The transaction remembers a failure, and the user's next call reports it.
         with self._lock, contextlib.suppress(OSError):
-            self._timer = None
-            if (
-                not self.transaction.closed
-                and self.transaction.rows > self.transaction.committed.rows
-            ):
-                if self.transaction.seconds_to_commit > 0:
+            self._timer, transaction = None, self.transaction
+            if not transaction.closed and transaction.rows > transaction.committed.rows:
+                if transaction.seconds_to_commit > 0:
                     self.start_timer()
                 else:
-                    self.transaction.commit()
+                    transaction.commit()
 
     def abandon(self) -> None:
         """Commit the finished appends and let go of the store, unless that is done already."""

@@ -54,9 +54,9 @@ def resolve_seed(seed: int | None) -> int:
 
 def listing(items: Iterable[object], most: int = 12) -> str:
     """Return the first few items, quoted, for a message."""
-    found = list(items)
-    shown = ", ".join(map(repr, found[:most])) or "none"
-    return shown if len(found) <= most else f"{shown} and {len(found) - most:,} more"
+    items = list(items)
+    shown = ", ".join(map(repr, items[:most])) or "none"
+    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
 
 
 def names_of(names: str | int | Iterable[str | int]) -> tuple[Any, ...]:

@@ -17,7 +17,7 @@ R = TypeVar("R")
 
 
 class _Handler:
-    """Stands before the program's own SIGINT handler, and remembers what that raises."""
+    """Wraps the program's SIGINT handler, and remembers what that raises."""
 
     def __init__(self, original: Callable[..., Any]) -> None:
         self.original = original
@@ -51,24 +51,24 @@ def _installed() -> Any:
 @contextmanager
 def defer_interrupts() -> Iterator[None]:
     """Keep Ctrl-C until the block ends, or until it calls `check_interrupt`."""
-    found = _installed()
-    if not callable(found):
+    previous = _installed()
+    if not callable(previous):
         yield
         return
-    handler = found if isinstance(found, _Handler) else _Handler(found)
+    handler = previous if isinstance(previous, _Handler) else _Handler(previous)
     before, handler.deferring = handler.deferring, True
-    if handler is not found:
+    if handler is not previous:
         signal.signal(signal.SIGINT, handler)
     try:
         yield
     finally:
-        if handler is not found:
+        if handler is not previous:
             if signal.getsignal(signal.SIGINT) is handler:
-                signal.signal(signal.SIGINT, found)
+                signal.signal(signal.SIGINT, previous)
             try:
                 handler.deliver()
             finally:
-                handler.raised = None  # Its traceback would keep every caller's objects in a cycle.
+                handler.raised = None  # Its traceback would form a reference cycle.
         elif not before:
             handler.deferring = False
             handler.deliver()

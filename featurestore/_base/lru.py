@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class LRUCache:
-    """The values most recently used, up to a size. Each lasts as long as its process."""
+    """Evicts the least recently used values past `capacity` bytes. A forked child starts empty."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity

@@ -32,6 +32,8 @@ class _Stop:
     is_set = False
 
 
+# The result of a job after which `run_ahead` yields no more.
+_END = object()
 _VARIABLE = "FEATURESTORE_THREADS"
 _limit: contextvars.ContextVar[int | None] = contextvars.ContextVar("limit", default=None)
 # The stop signals of every `run_ahead` and `ordered_map` that the current work serves.
@@ -157,7 +159,7 @@ class Background(Generic[R]):
         return _unpack(self._outcomes.pop()) if self._outcomes else None
 
 
-def run_all(work: Callable[[T], object], items: Sequence[T], threads: int | None = None) -> None:
+def run_all(work: Callable[[T], object], items: Sequence[T], threads: int) -> None:
     """Call `work` on every item, on this thread and helpers. The first error ends the rest."""
     stops = _stops.get()
     pending = iter(items)
@@ -174,7 +176,7 @@ def run_all(work: Callable[[T], object], items: Sequence[T], threads: int | None
         except BaseException as error:
             errors.append(error)
 
-    count = min(threads or thread_count(), len(items)) if len(items) > 1 else 1
+    count = min(threads, len(items))
     helpers = _Threads()
     try:
         if count > 1:
@@ -188,7 +190,7 @@ def run_all(work: Callable[[T], object], items: Sequence[T], threads: int | None
         try:
             raise errors[0]
         finally:
-            errors.clear()  # The traceback would otherwise keep this frame's buffers in a cycle.
+            errors.clear()  # Or the traceback would keep buffers alive in a reference cycle.
 
 
 def run_in_order(
@@ -267,11 +269,11 @@ def _unpack(result: list[Any] | BaseException) -> Any:
     try:
         raise result
     finally:
-        del result  # The traceback would otherwise keep the caller's buffers in a cycle.
+        del result  # Or the traceback would keep buffers alive in a reference cycle.
 
 
 def run_ahead(
-    jobs: Iterable[tuple[float, Callable[[], R]]], budget: float
+    jobs: Iterator[tuple[float, Callable[[], R]]], budget: float
 ) -> Generator[R, None, None]:
     """Run `(cost, job)` pairs in order on a background thread, and yield their results.
 
@@ -281,33 +283,33 @@ def run_ahead(
     """
     results: _Results = queue.SimpleQueue()
     released: queue.SimpleQueue[None] = queue.SimpleQueue()
-    stop, end = _Stop(), object()
+    stop = _Stop()
 
     def produce() -> None:
         _stops.set((*_stops.get(), stop))
         costs: collections.deque[float] = collections.deque()
-        pending: Iterator[tuple[float, Callable[[], R]]] | None = None
         try:
-            pending = iter(jobs)
-            for cost, job in pending:
+            for cost, job in jobs:
                 while costs and sum(costs) + cost > budget and not stop.is_set:
                     released.get()
                     costs.popleft()
                 if stop.is_set:
                     return
                 costs.append(cost)
-                results.put([job()])
-            results.put([end])
+                if (result := [job()])[0] is _END:
+                    break
+                results.put(result)
+            results.put([_END])
         except BaseException as error:
             results.put(error)
         finally:
-            if isinstance(pending, Generator):
-                pending.close()
+            if isinstance(jobs, Generator):
+                jobs.close()
 
     producer = _Threads()
     try:
         producer.start(functools.partial(contextvars.copy_context().run, produce))
-        while (held := [_unpack(results.get())])[0] is not end:
+        while (held := [_unpack(results.get())])[0] is not _END:
             yield held.pop()
             producer.check_process()
             released.put(None)
@@ -319,27 +321,13 @@ def run_ahead(
 
 def prefetch(items: Iterable[T], ahead: int = 1) -> Generator[T, None, None]:
     """Yield `items`, which a background thread produces up to `ahead` items early."""
-    end = object()
 
     def jobs() -> Iterator[tuple[float, Callable[[], Any]]]:
         pending = iter(items)
-        finished = False
-
-        def advance() -> Any:
-            nonlocal finished
-            item = next(pending, end)
-            finished = item is end
-            return item
-
         try:
-            while not finished:
-                yield 1, advance
+            yield from itertools.repeat((1, functools.partial(next, pending, _END)))
         finally:
             if isinstance(pending, Generator):
                 pending.close()
 
-    results = run_ahead(jobs(), ahead + 1)
-    try:
-        yield from itertools.takewhile(lambda item: item is not end, results)
-    finally:
-        results.close()
+    return run_ahead(jobs(), ahead + 1)

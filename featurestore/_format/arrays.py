@@ -109,11 +109,11 @@ def _chunk_codecs(data_type: str, codec: Codec) -> list[Document]:
     return [_LITTLE_ENDIAN if itemsize > 1 else {"name": "bytes"}, *codec.to_json(itemsize), _CRC]
 
 
-def describes(found: Any, expected: Document) -> bool:
+def describes(document: Any, expected: Document) -> bool:
     """Whether an array's own `zarr.json` is the expected one. A writer may have it further on."""
     try:
-        rows, *row_shape = found["shape"]
-        same = all(found[key] == value for key, value in expected.items() if key != "shape")
+        rows, *row_shape = document["shape"]
+        same = all(document[key] == value for key, value in expected.items() if key != "shape")
         return bool(same and rows >= expected["shape"][0] and row_shape == expected["shape"][1:])
     except (LookupError, TypeError, ValueError):
         return False
@@ -133,15 +133,6 @@ def parse_column(known: Format, name: str, documents: Document, records: Documen
     return ColumnSpec(values, offsets, precision)
 
 
-def _parse_codec(
-    known: Format, data_type: str, row_shape: tuple[int, ...], precision: Precision, chain: Any
-) -> Codec | None:
-    for codec in possible_codecs(data_type, row_shape, precision):
-        if known.has_codec(codec) and _chunk_codecs(data_type, codec) == chain:
-            return codec
-    return None
-
-
 def _parse_array(
     known: Format, name: str, document: Document, record: Document, precision: Precision
 ) -> ArraySpec:
@@ -155,7 +146,8 @@ def _parse_array(
     items = math.prod(within(size, 1, limits.MAX_CHUNK_BYTES, "an axis") for size in chunk_shape)
     itemsize = 64 if data_type in (TEXT, BYTES) else np.dtype(data_type).itemsize
     within(items * itemsize, 1, limits.MAX_CHUNK_BYTES, "the size of a chunk")
-    codec = _parse_codec(known, data_type, tuple(row_shape), precision, sharding["codecs"])
+    allowed = filter(known.has_codec, possible_codecs(data_type, tuple(row_shape), precision))
+    codec = next((c for c in allowed if _chunk_codecs(data_type, c) == sharding["codecs"]), None)
     if codec is None:
         raise FormatError(
             f"array {name!r:.80} has an unknown codec chain, {sharding['codecs']!r:.300}. If a "

@@ -156,7 +156,11 @@ class Codec:
         """Decode a chunk, less its checksum, into `out`: flat bytes, or flat objects for text."""
         if (records := self.records) is not None:
             count = len(out) // (records.width * records.dtype.itemsize)
-            records.expand(records.split(self.decompress(body, count), count), out)
+            if self.compressor != "none":
+                plain = np.empty(count * records.dense_bytes, np.uint8)
+                replace(self, records=None).decode(body, plain)
+                body = plain.data
+            records.expand(records.split(body, count), out)
             return
         with _decoding():
             size = self._decoded_size(body)
@@ -173,21 +177,12 @@ class Codec:
                 raise FormatError("a chunk holds the wrong number of strings")
             out[:] = self._strings.decode(text)
 
-    def decompress(self, body: memoryview, count: int) -> memoryview:
-        """Return a chunk of `count` records as it was before the compressor."""
-        assert self.records is not None
-        if self.compressor == "none":
-            return body
-        out = np.empty(count * self.records.dense_bytes, np.uint8)
-        replace(self, records=None).decode(body, out)
-        return out.data
-
     def decode_together(self, memory: memoryview, bodies: list[memoryview], out: Array) -> None:
-        """Decode compressed chunks into the rows of `out`, in one call where their form allows.
+        """Decode chunks into the rows of `out`, in one call where their form allows.
 
         The `bodies` lie end to end in `memory`, after `headroom` bytes that are free for use.
         """
-        if len(bodies) > 1 and out.dtype != object and self.records is None:
+        if len(bodies) > 1 and out.dtype != object and self.records is None and not self.is_raw:
             together = _unzip_frames if self._is_plain_zstd else _unzip_blocks
             with _decoding():
                 if together(memory, bodies, out):
@@ -200,11 +195,8 @@ class Codec:
     ) -> bool:
         """Do as `decode_together`, but leave each chunk shuffled. Return False where it cannot."""
         with _decoding():
-            flags, shuffled_size = bodies[0][2:4]
-            if (flags & _BLOSC_ANY_SHUFFLE, shuffled_size) != (
-                _BLOSC_SHUFFLES[self.shuffle],
-                itemsize,
-            ):
+            flags, typesize = bodies[0][2:4]
+            if flags & _BLOSC_ANY_SHUFFLE != _BLOSC_SHUFFLES[self.shuffle] or typesize != itemsize:
                 return False
             return _unzip_blocks(memory, bodies, out, without=_BLOSC_ANY_SHUFFLE)
 
@@ -261,7 +253,7 @@ def _unzip_frames(memory: memoryview, bodies: list[memoryview], out: Array) -> b
 def _unzip_blocks(
     memory: memoryview, bodies: list[memoryview], out: Array, without: int = 0
 ) -> bool:
-    """Like chunks of one blosc block each become one chunk of many, by a header that lists them.
+    """Decompress chunks of one blosc block each in one call, under a header that lists them all.
 
     The header lacks the flags in `without`.
     """
@@ -286,7 +278,7 @@ def default_codec(compression: str) -> Codec:
     return {"none": RAW, "fast": Codec("lz4")}.get(compression, Codec("zstd"))
 
 
-def choose_codec(compression: str, samples: Sequence[Array], first: Codec = RAW) -> Codec:
+def choose_codec(compression: str, samples: Sequence[Array], first: Codec) -> Codec:
     """Return an array's `first` codec with the compressor that suits these flat sample chunks."""
     if (records := first.records) is not None:
         if records.packed:

@@ -330,8 +330,4 @@ def _decode_in_numpy(spec: ArraySpec, out: Array, loaded: Loaded, selection: Sel
 def _decompress(spec: ArraySpec, loaded: Loaded, rows: Array) -> None:
     flat = rows.reshape(-1, spec.chunk_rows * spec.row_items)
     out = flat if spec.is_text else flat.view(np.uint8)
-    if spec.codec.is_raw:
-        for body, chunk in zip(loaded.bodies(), out, strict=True):
-            spec.codec.decode(body, chunk)
-    else:
-        spec.codec.decode_together(loaded.memory.data, loaded.bodies(), out)
+    spec.codec.decode_together(loaded.memory.data, loaded.bodies(), out)

@@ -215,8 +215,8 @@ class RecordFormat:
         field_of_byte = _field_of_each_byte(self._field_sizes(counts, masked, listed))
 
         def read(field: int) -> Array:
-            found: Array = records.values[field_of_byte == field]
-            return found
+            content: Array = records.values[field_of_byte == field]
+            return content
 
         columns = np.empty(counts.sum(), np.int64)
         if dense.any():
@@ -235,8 +235,8 @@ class RecordFormat:
 def is_nonzero(values: Array) -> Array:
     """Return where any bit of a C-ordered array's values is set, as it is in -0.0 and NaN."""
     words = values.view(f"u{min(values.itemsize, 8)}")
-    found: Array = words != 0
-    return found[..., ::2] | found[..., 1::2] if values.itemsize == 16 else found
+    nonzero: Array = words != 0
+    return nonzero[..., ::2] | nonzero[..., 1::2] if values.itemsize == 16 else nonzero
 
 
 def _field_of_each_byte(sizes: Indices) -> Array:

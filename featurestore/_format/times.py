@@ -29,9 +29,9 @@ def times_of(items: Sequence[Any]) -> Array:
     except (TypeError, OverflowError):
         raise TimeError("no unit suits all of them") from None
     times = np.full(len(scalars), "NaT", dtype)
-    for own in {scalar.dtype for scalar in known}:
-        places = [n for n, s in enumerate(scalars) if s.dtype == own and not np.isnat(s)]
-        times[places] = in_unit(np.array([scalars[place] for place in places], own), dtype)
+    for unit in {scalar.dtype for scalar in known}:
+        places = [n for n, s in enumerate(scalars) if s.dtype == unit and not np.isnat(s)]
+        times[places] = in_unit(np.array([scalars[place] for place in places], unit), dtype)
     return times
 
 

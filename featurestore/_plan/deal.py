@@ -69,7 +69,7 @@ class Deal:
 
     @cached_property
     def _stratum_order(self) -> Indices:
-        """The strata, in an order of which every range is spread over the store.
+        """The strata in a low-discrepancy order, so that every range is spread over the store.
 
         Windows are equal but their runs are not, so a window may take a few runs of its neighbour.
         """
@@ -100,10 +100,10 @@ class Deal:
             return places
         # Move back to the view's first row in that chunk, so that no chunk is in two runs.
         rows, bounds = self._stored_order[0], self._view.bounds
-        found = rows.at(np.minimum(places, count - 1))
-        stored = found % bounds[-1]
+        first_rows = rows.at(np.minimum(places, count - 1))
+        stored = first_rows % bounds[-1]
         part = bounds.searchsorted(stored, "right") - 1
-        starts = rows.rank(found - (stored - bounds[part]) % self._chunk_rows[part])
+        starts = rows.rank(first_rows - (stored - bounds[part]) % self._chunk_rows[part])
         return np.where(places < count, starts, count)
 
     @cached_property

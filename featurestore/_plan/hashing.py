@@ -59,6 +59,6 @@ def permute(values: Indices, size: int, keys: np.uint64 | Array) -> Indices:
         key = keys[todo]
         for turn in range(_ROUNDS):
             left, right = right, (left + (mix(right + turn * base, key) >> np.uint64(1))) % base
-        out[todo] = found = left * base + right
-        todo = todo[found >= size]
+        out[todo] = permuted = left * base + right
+        todo = todo[permuted >= size]
     return out.view(np.int64)

@@ -11,7 +11,7 @@ import numpy as np
 
 from featurestore._base.rows import Array
 
-# How much likelier than in a full shuffle two rows of a window may be to share a class.
+# The ratio that is allowed between a window's collision probability and a full shuffle's.
 _TOLERANCE = 1.5
 _STANDARD_ERRORS = 5
 # Enough to tell how often two rows share one of 20,000 classes.
@@ -31,8 +31,8 @@ def is_unmixed(window: Iterable[int], whole: Iterable[int]) -> bool:
     rows = min(some.sum(), every.sum())
     if rows < 30:
         return False
-    limit = _TOLERANCE * _agreement(every, 2) + _STANDARD_ERRORS * _error(every, rows)
-    return _agreement(some, 2) > limit
+    limit = _TOLERANCE * _collision(every, 2) + _STANDARD_ERRORS * _standard_error(every, rows)
+    return _collision(some, 2) > limit
 
 
 def is_clearly_mixed(window: Iterable[int], whole: Iterable[int]) -> bool:
@@ -40,18 +40,18 @@ def is_clearly_mixed(window: Iterable[int], whole: Iterable[int]) -> bool:
     some, every = (np.fromiter(counts, np.float64) for counts in (window, whole))
     if min(some.sum(), every.sum()) < 30:
         return False
-    most = _agreement(some, 2) + 3 * _error(some, some.sum())
-    return most < _TOLERANCE * (_agreement(every, 2) - 3 * _error(every, every.sum()))
+    most = _collision(some, 2) + 3 * _standard_error(some, some.sum())
+    return most < _TOLERANCE * (_collision(every, 2) - 3 * _standard_error(every, every.sum()))
 
 
-def _error(counts: Array, rows: float) -> float:
-    """Return the standard error of the agreement of pairs, in a sample of this many rows."""
-    pair, triple = _agreement(counts, 2), _agreement(counts, 3)
+def _standard_error(counts: Array, rows: float) -> float:
+    """Return the standard error of the collision probability, in a sample of this many rows."""
+    pair, triple = _collision(counts, 2), _collision(counts, 3)
     # The variance of a U-statistic, with a floor so that a few pairs by chance do not count.
     return math.sqrt(4 * max(triple - pair**2, 0) / rows + (2 * pair + 8 / rows**2) / rows**2)
 
 
-def _agreement(counts: Array, rows: int) -> float:
-    """Return the chance that this many distinct rows all have one class."""
+def _collision(counts: Array, rows: int) -> float:
+    """Return the collision probability: that this many distinct rows all have one class."""
     chances = [np.maximum(counts - taken, 0) / (counts.sum() - taken) for taken in range(rows)]
     return float(np.prod(chances, axis=0).sum())

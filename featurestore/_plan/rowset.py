@@ -297,7 +297,7 @@ def masked(rows: RowSet, packed: Array) -> RowSet:
     return _from_blocks(kept(), rows.row(len(rows) - 1) + 1)
 
 
-def joined(sets: Sequence[RowSet], sizes: Sequence[int]) -> RowSet:
+def concatenate(sets: Sequence[RowSet], sizes: Sequence[int]) -> RowSet:
     """Return the sets end to end, where each is drawn from its own range of `sizes` rows."""
     if all(rows == Range(0, size) for rows, size in zip(sets, sizes, strict=True)):
         return Range(0, sum(sizes))

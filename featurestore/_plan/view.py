@@ -200,7 +200,7 @@ def concat(views: Sequence[View]) -> View:
         described = [snapshot for snapshot in snapshots if name in snapshot.attrs]
         for a, b in itertools.pairwise(described):
             check_meanings({name: a.attrs[name]}, b.attrs, f"{a.location} and {b.location}")
-    rows = rowset.joined([view.rows for view in views], [int(view.bounds[-1]) for view in views])
+    rows = rowset.concatenate([v.rows for v in views], [int(v.bounds[-1]) for v in views])
     return View(snapshots, rows, first.columns, lacking)
 
 

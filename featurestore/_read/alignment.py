@@ -60,10 +60,11 @@ def _equals_a_column(shuffled: Any, values: Any) -> bool:
     reader, view = WindowReader(plan.order.memory), plan.view
 
     def equals(name: str) -> bool:
-        for number, start in enumerate(plan.bounds[plan.bounds < min(shape[0], plan.rows)].tolist()):
-            positions = plan.window(number).output[: shape[0] - start]
-            stored = dense(reader.read_column(plan, positions, name))
-            given = np.asarray(values[start : start + len(positions)])
+        for number, start in enumerate(
+            plan.bounds[plan.bounds < min(shape[0], plan.rows)].tolist()
+        ):
+            stored = dense(reader.read_column(plan, plan.window(number), name))[: shape[0] - start]
+            given = np.asarray(values[start : start + len(stored)])
             are_floats = stored.dtype.kind == given.dtype.kind == "f"
             if not np.array_equal(stored, given, equal_nan=are_floats):
                 return False

@@ -106,17 +106,11 @@ class _BlockReader(WindowReader):
 
     _last: tuple[Plan, int, Window] | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _BlockReader, (self._memory,)
-
     def column(self, plan: Plan, number: int, name: str | None) -> Rows:
         """Return a column of a window, or its positions. Rows are decoded into their places."""
         if (last := self._last) is None or last[0] is not plan or last[1] != number:
             last = self._last = plan, number, plan.window(number)
-        window = last[2]
-        if name is None:
-            return window.output
-        return self._read(plan, window.positions, [name], order=window.order)[name]
+        return last[2].output if name is None else self.read_column(plan, last[2], name)
 
 
 def _block(

@@ -4,10 +4,10 @@ import functools
 import os
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple, Protocol, TypeAlias, cast
+from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
 
@@ -34,7 +34,7 @@ from featurestore._storage.remote import RemoteStorage
 CACHE_BYTES = 32 << 20
 _KEPT_TRAILER_BYTES = 4 << 20
 _CHUNKS_A_VISIT = 64
-# A task decodes at most this much, which spreads the cost of Python and keeps a disk busy.
+# A task decodes at most this much, which amortizes Python's overhead and keeps a disk busy.
 _TASK_BYTES = 8 << 20
 # It holds at most this much of stored chunks at once.
 _HELD_BYTES = 2 << 20
@@ -86,7 +86,7 @@ class Trailers:
             return known.locate(slots)
         chunks = -(-spec.rows_in(number) // spec.chunk_rows)
         if self._room >= Trailer.memory(chunks):
-            # Reads of single chunks pay for a long trailer only once they keep coming back.
+            # For reads of single chunks, a long trailer is cached only after enough misses.
             if len(slots) > 1 or self._visits[key] >= chunks // _CHUNKS_A_VISIT:
                 self._room -= Trailer.memory(chunks)
                 trailer = self._known.setdefault(key, Trailer(blob, spec, number, chunks))
@@ -98,25 +98,16 @@ class Trailers:
         return locate_few(blob, spec, number, slots)
 
 
-class ChunkSource(Protocol):
-    """Where an array's chunks come from. Chunks are always given in ascending order."""
-
-    def cut(self, chunks: Indices) -> list[tuple[int, int, int]]:
-        """Cut chunks into tasks: the start and stop of each, and its `request_bytes`."""
-
-    def open(self, chunks: Indices, *, afresh: bool) -> AbstractContextManager[Chunks]:
-        """Find some or all of one task's chunks. With `afresh`, an earlier attempt has failed."""
-
-
 @dataclass(frozen=True)
 class LocalChunks:
-    """The chunks of an array in files."""
+    """The chunks of an array in files. Chunks are always given in ascending order."""
 
     storage: Storage
     spec: ArraySpec
     trailers: Trailers
 
     def cut(self, chunks: Indices) -> list[tuple[int, int, int]]:
+        """Cut chunks into tasks: the start and stop of each, and its `request_bytes`."""
         spec = self.spec
         size = max(_TASK_BYTES // spec.chunk_bytes, 1)
         if not decodes_as_it_reads(spec):
@@ -126,7 +117,7 @@ class LocalChunks:
         if len(chunks) <= least and first == last:
             return [(0, len(chunks), 0)]
         threads, bounds = thread_count(), [0]
-        # Equal tasks, and as many for each thread, so that the threads end together.
+        # Equal tasks, and as many for each thread, to balance the load.
         rounds = -(-len(chunks) // (size * threads))
         step = max(-(-len(chunks) // (rounds * threads)), least)
         shards, most = chunks // spec.shard_chunks, _most_open_shards(threads)
@@ -138,6 +129,7 @@ class LocalChunks:
 
     @contextmanager
     def open(self, chunks: Indices, *, afresh: bool) -> Iterator[Located]:
+        """Find some or all of one task's chunks. With `afresh`, an earlier attempt has failed."""
         storage, spec = self.storage, self.spec
         blobs, entries = [], []
         with explain_failures(storage.location, f"read {spec.name!r}"), missing_is_damage():
@@ -175,7 +167,7 @@ class ArrayReader:
 
     def __init__(self, storage: Storage, spec: ArraySpec, trailers: Trailers | None = None) -> None:
         self.storage, self.spec = storage, spec
-        self._source: ChunkSource = (
+        self._source: LocalChunks | RemoteChunks = (
             RemoteChunks(cast(RemoteStorage, storage), spec)
             if storage.is_remote
             else LocalChunks(storage, spec, trailers or Trailers(0))
@@ -197,13 +189,13 @@ class ArrayReader:
     ) -> None:
         """Run one task. After a FormatError, `consume` is given the same rows again, in parts."""
         try:
-            with self._source.open(chunks, afresh=afresh) as found:
-                consume(found, selection)
+            with self._source.open(chunks, afresh=afresh) as opened:
+                consume(opened, selection)
             return
         except FormatError as error:
             if afresh and len(chunks) == 1:
                 raise ChunkError(self.storage, self.spec, chunks.tolist(), str(error)) from None
-        # Halves lead to the chunk that is at fault.
+        # Bisect, to find the chunk that is at fault.
         bounds = selection.by_chunk(self.spec)[1]
         for first, stop in pairwise(sorted({0, len(chunks) // 2, len(chunks)})):
             part = selection[bounds[first] : bounds[stop]]

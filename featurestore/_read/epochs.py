@@ -22,7 +22,7 @@ from featurestore._plan.mixing import (
     is_clearly_mixed,
     is_unmixed,
 )
-from featurestore._plan.plan import Order, Plan, balanced_positions, weighted_positions
+from featurestore._plan.plan import Order, Plan, Window, balanced_positions, weighted_positions
 from featurestore._plan.view import View
 from featurestore._read.labels import check_labels, read_labels
 from featurestore._read.scan import ragged_bytes, scan_values
@@ -79,7 +79,7 @@ class Epochs:
         reader, rng = reader or WindowReader(plan.order.memory), np.random.default_rng(0)
 
         def counts(positions: Indices) -> Iterable[int]:
-            values = dense(reader.read_column(plan, np.sort(positions), labels))
+            values = dense(reader.read_column(plan, Window(np.sort(positions)), labels))
             return Counter(values.ravel().tolist()).values()
 
         first = plan.dealt(0)

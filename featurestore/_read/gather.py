@@ -28,7 +28,7 @@ _SHORT_TEXT_BYTES = 128
 
 
 def is_short_text(spec: ArraySpec) -> bool:
-    """Short strings are mostly made under Python's lock, so a second thread only fights for it."""
+    """Short strings are mostly made under the GIL, so a second thread only contends for it."""
     return spec.is_text and spec.row_bytes <= _SHORT_TEXT_BYTES * spec.row_items
 
 

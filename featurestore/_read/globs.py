@@ -61,12 +61,12 @@ def _matches(path: Any, opener: Opener, options: Mapping[str, Any] | None) -> li
     text = os.fsdecode(path) if isinstance(path, str | os.PathLike) else ""
     if not is_glob(text):
         return None
-    found = _remote_folders(text, opener, options) if is_url(text) else _local_folders(text)
-    if found is None:
+    folders = _remote_folders(text, opener, options) if is_url(text) else _local_folders(text)
+    if folders is None:
         return None
     # With `**`, the folders of a store's own columns match too.
-    tops = set(map(PurePath, found))
-    outer = [match for match in found if tops.isdisjoint(PurePath(match).parents)]
+    tops = set(map(PurePath, folders))
+    outer = [match for match in folders if tops.isdisjoint(PurePath(match).parents)]
     if not outer:
         raise StoreNotFoundError(
             f"{text} does not exist, and no store matches it as a pattern. Check the path."
@@ -92,15 +92,15 @@ def _local_folders(text: str) -> list[str] | None:
         return None
     pattern = text.rstrip("/" + os.sep)
     # While a store is being swapped in, only its successor may be there.
-    found = [
+    folders = [
         _SWAP_SUFFIX.sub("", match)
         for each in (pattern, Swap(pattern).successor)
         for match in glob(each)
         if os.path.isdir(match) and (each != pattern or not _SWAP_SUFFIX.search(match))
     ]
     # A link such as "latest" must not give a part's rows twice.
-    found.sort(key=lambda match: (not os.path.islink(match), match))
-    return list({os.path.realpath(match): match for match in found}.values())
+    folders.sort(key=lambda match: (not os.path.islink(match), match))
+    return list({os.path.realpath(match): match for match in folders}.values())
 
 
 def _warn_of_conflicts(parts: Sequence[Snapshot]) -> None:

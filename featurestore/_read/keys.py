@@ -1,5 +1,6 @@
 """Finding rows by the values of a key column."""
 
+from collections.abc import Generator
 from contextlib import closing
 from typing import Any
 
@@ -19,10 +20,10 @@ def key_array(keys: Any) -> Array:
     """Return a user's keys as a flat array, with each exactly as it was given."""
     # NumPy would find one dtype for a list, which rounds integers and spells numbers among text.
     if isinstance(keys, str | bytes | list | tuple):
-        found = np.array(keys, object).ravel()
-        plain = (isinstance(key, str | bytes | int | float | np.number) for key in found)
-        if all(plain) and not any(isinstance(key, np.timedelta64) for key in found):
-            return found
+        objects = np.array(keys, object).ravel()
+        plain = (isinstance(key, str | bytes | int | float | np.number) for key in objects)
+        if all(plain) and not any(isinstance(key, np.timedelta64) for key in objects):
+            return objects
     return np.atleast_1d(index_array(keys)).ravel()
 
 
@@ -39,20 +40,14 @@ def find(view: View, column: str, keys: Array, memory: int, *, where: str) -> In
     check_labels(view, column, "a key")
     if not len(keys):
         return np.empty(0, np.int64)
-    spec = view.spec(column)
-    keys = _of_its_kind(view, column, keys, where)
-    cast, exact = cast_exactly(keys, spec.dtype)
+    cast, exact = cast_exactly(_of_its_kind(view, column, keys, where), view.spec(column).dtype)
     wanted, inverse = np.unique(cast, return_inverse=True)
-    numbers = {key: i for i, key in enumerate(wanted)} if spec.values.is_text else {}
     positions, counts = np.zeros(len(wanted), np.int64), np.zeros(len(wanted), np.int64)
-    done = 0
-    with closing(scan_values(view, column, memory)) as blocks:
-        for block in blocks:
-            found = _numbers_of(block.ravel(), wanted, numbers)
-            hits = np.flatnonzero(found >= 0)
-            positions[found[hits]] = hits + done
-            np.add.at(counts, found[hits], 1)
-            done += len(block)
+    with closing(_look_up(view, column, wanted, memory)) as blocks:
+        for start, places in blocks:
+            hits = np.flatnonzero(places >= 0)
+            positions[places[hits]] = hits + start
+            np.add.at(counts, places[hits], 1)
     absent = (counts[inverse] == 0) | ~exact
     if (repeated := (counts[inverse] > 1) & ~absent).any():
         raise duplicates_error(where, column, np.unique(cast[repeated]))
@@ -78,12 +73,9 @@ def isin(view: View, column: str, values: Array, memory: int) -> Array:
         exact |= np.isfinite(cast) & (cast != 0)
     if not len(wanted := np.unique(cast[exact])):
         return mask
-    numbers, done = dict.fromkeys(wanted, 0) if spec.values.is_text else {}, 0
-    with closing(scan_values(view, column, memory)) as blocks:
-        for block in blocks:
-            found = _numbers_of(block.ravel(), wanted, numbers) >= 0
-            mask[done : done + len(block)] = found.reshape(block.shape)
-            done += len(block)
+    with closing(_look_up(view, column, wanted, memory)) as blocks:
+        for start, places in blocks:
+            mask.reshape(-1)[start : start + len(places)] = places >= 0
     return mask
 
 
@@ -163,12 +155,22 @@ def _as_numbers(keys: Array, column: str, where: str) -> Array:
     return np.array([key.item() if isinstance(key, np.number) else key for key in keys], object)
 
 
-def _numbers_of(values: Array, wanted: Array, numbers: dict[Any, int]) -> Indices:
-    """Return each value's place in `wanted`, or -1."""
-    if numbers:
-        return np.fromiter((numbers.get(value, -1) for value in values), np.int64, len(values))
-    places = np.minimum(wanted.searchsorted(values), len(wanted) - 1)
-    return np.where(wanted[places] == values, places, -1)
+def _look_up(
+    view: View, column: str, keys: Array, memory: int
+) -> Generator[tuple[int, Indices], None, None]:
+    """Yield where each block of the flat column starts, and its places in sorted `keys`, or -1."""
+    start, texts = 0, {key: i for i, key in enumerate(keys)} if keys.dtype == object else {}
+    with closing(scan_values(view, column, memory)) as blocks:
+        for values in map(np.ravel, blocks):
+            if texts:
+                places = np.fromiter(
+                    (texts.get(text, -1) for text in values), np.int64, len(values)
+                )
+            else:
+                places = np.minimum(keys.searchsorted(values), len(keys) - 1)
+                places[keys[places] != values] = -1
+            yield start, places
+            start += len(values)
 
 
 def check_distinct(keys: Array, column: str, where: str) -> None:

@@ -23,8 +23,8 @@ def pool(view: View, how: str, memory: int) -> Any:
     if how not in _WAYS:
         raise ArgumentError(f"pool takes one of {listing(_WAYS)}, not {how!r}.")
     if spec.dtype.kind not in "biufc":
-        found = "strings" if spec.values.is_text else "times"
-        raise ArgumentError(f"{where} holds {found}, which cannot be pooled.")
+        kind = "strings" if spec.values.is_text else "times"
+        raise ArgumentError(f"{where} holds {kind}, which cannot be pooled.")
     plan, dtype = make_plan(view, Order(memory)), _pooled_dtype(spec.dtype, how)
     assert plan.ragged_bytes is not None
     if how != "sum" and dtype.kind not in "fc" and not plan.ragged_bytes.all():

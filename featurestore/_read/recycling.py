@@ -1,6 +1,6 @@
-"""Large arrays in memory that earlier ones have given back.
+"""A buffer pool for large arrays.
 
-The system clears every page of a fresh allocation, which costs about as much as decoding LZ4.
+The system zeroes every page of a fresh allocation, which costs about as much as decoding LZ4.
 """
 
 import collections
@@ -21,7 +21,7 @@ _MOST_BUFFERS = 12
 _SLAB_BYTES = 16 << 20
 _SLAB_BATCHES = 64
 _LEAST_CARVED_BYTES = 128 << 10
-# The kernel writes fastest to whole lines of the cache.
+# The kernel writes fastest to whole cache lines.
 _LINE_BYTES = 64
 
 # A buffer, and the array that it was last lent as.

@@ -1,7 +1,7 @@
 """Chunks from an object store: few requests, many at once, and the caches in front of them.
 
-Every cache here is keyed by the array's id and the shard's author and rows. Those fix the rows for
-all time, whatever is at the URL later, so nothing that is cached can be stale.
+Every cache here is keyed by the array's id and the shard's author and rows. What those name is
+immutable, whatever is at the URL later, so no entry ever has to be invalidated.
 """
 
 import contextlib
@@ -110,24 +110,24 @@ def _fetch(
         f"{name} {first}+{size}": range(first, min(first + size, end))
         for first in dict.fromkeys(slot - slot % size for slot in slots)
     }
-    found: dict[int, memoryview] = {}
+    chunks: dict[int, memoryview] = {}
     missing = {}
     for key, page in pages.items():
         if (data := _cached(storage, spec, key)) is None:
             missing[key] = page
         else:
-            found.update(zip(page, _split_page(data, len(page)), strict=True))
+            chunks.update(zip(page, _split_page(data, len(page)), strict=True))
     if missing:
         wanted = [slot for page in missing.values() for slot in page]
-        found.update(zip(wanted, shard.fetch(wanted), strict=True))
+        chunks.update(zip(wanted, shard.fetch(wanted), strict=True))
         entries = {
-            key: _page_parts([found[slot] for slot in page]) for key, page in missing.items()
+            key: _page_parts([chunks[slot] for slot in page]) for key, page in missing.items()
         }
         if storage.cache:
             storage.cache.put(entries)
         for key, parts in entries.items() if is_like_labels(spec) else ():
             _keep(storage, key, memoryview(b"".join(parts)))
-    return [found[slot] for slot in slots]
+    return [chunks[slot] for slot in slots]
 
 
 def _cached(storage: RemoteStorage, spec: ArraySpec, key: str) -> memoryview | None:

@@ -173,9 +173,9 @@ def _extents(
             raise ChunkError(
                 snapshot.storage, column.offsets, chunks, "the offsets are not in order"
             )
-        found = needed.searchsorted(rows)
-        starts[places] = first = np.where(rows > 0, ends[found - 1], 0)
-        lengths[places] = ends[found] - first
+        at = needed.searchsorted(rows)
+        starts[places] = first = np.where(rows > 0, ends[at - 1], 0)
+        lengths[places] = ends[at] - first
     return starts, lengths
 
 

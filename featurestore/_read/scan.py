@@ -23,8 +23,8 @@ def ragged_bytes(view: View) -> Indices | None:
     sizes = None
     for spec in map(view.spec, view.columns):
         if spec.is_ragged:
-            own = read_lengths(view, spec.name) * spec.values.row_bytes
-            sizes = own if sizes is None else sizes + own
+            column = read_lengths(view, spec.name) * spec.values.row_bytes
+            sizes = column if sizes is None else sizes + column
     return sizes
 
 

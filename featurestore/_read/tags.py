@@ -87,9 +87,9 @@ def held_bytes(storage: Storage) -> tuple[dict[str, int], int]:
     each: dict[str, int] = {}
     together: dict[int, int] = {}
     for name in names:
-        own = {inode: size for inode, size in _files(f"{tags}/{name}") if inode not in shared}
-        each[name] = sum(own.values())
-        together |= own
+        unshared = {inode: size for inode, size in _files(f"{tags}/{name}") if inode not in shared}
+        each[name] = sum(unshared.values())
+        together |= unshared
     return each, sum(together.values())
 
 

@@ -43,11 +43,11 @@ def verify(view: View, memory: int, *, progress: bool) -> None:
     with progress_bar("Verifying", total, enabled=progress, unit="shards") as advance:
         for snapshot, column in columns:
             faults = _column_faults(snapshot.storage, column, threads, advance)
-            found = [fault for fault in faults if _touches(view, snapshot, *fault[:2])]
-            found += _metadata_faults(snapshot.storage, column)
-            damage += [Damage(snapshot.location, column.name, *fault) for fault in found]
+            faults = [fault for fault in faults if _touches(view, snapshot, *fault[:2])]
+            faults += _metadata_faults(snapshot.storage, column)
+            damage += [Damage(snapshot.location, column.name, *fault) for fault in faults]
     if damage:
-        blamed = {(found.path, found.column) for found in damage}
+        blamed = {(entry.path, entry.column) for entry in damage}
         changed = [s for s, c in columns if (s.location, c.name) in blamed and _has_changed(s, c)]
         error = CorruptStoreError(_out_of_date(changed[0]) if changed else _report(damage))
         error.damage = damage
@@ -126,8 +126,8 @@ def _column_faults(
         ]
         advance(spec.shard_count - len(shards))
         with closing(ordered_map(lambda n: _shard_faults(storage, spec, n), shards, threads)) as it:
-            for found in it:
-                faults += found
+            for shard_faults in it:
+                faults += shard_faults
                 advance(1)
         return _merged(sorted(faults))
 
@@ -224,12 +224,9 @@ def _metadata_faults(storage: Storage, column: ColumnSpec) -> Iterator[_Fault]:
         key = f"{name}/{ROOT_KEY}"
         with explain_failures(storage.location, f"read {key}"):
             try:
-                found = read_document(storage, key)
+                document = read_document(storage, key)
             except (FileNotFoundError, FormatError):
-                found = None
-        if not describes(found, expected):
-            yield (
-                0,
-                0,
-                f"{key} is damaged, which affects no row; a writer in mode 'a' restores it",
-            )
+                document = None
+        if not describes(document, expected):
+            reason = f"{key} is damaged, which affects no row; a writer in mode 'a' restores it"
+            yield 0, 0, reason

@@ -16,7 +16,7 @@ from featurestore._read.chunks import Trailers
 from featurestore._read.recycling import Recycler
 from featurestore._read.rows import read
 
-# The threads that read rows also put them in their batches, if both are at least this large.
+# The reading threads scatter rows straight into their batches, if both are at least this large.
 # Smaller ones are gathered faster than they are scattered.
 _PLACED_ROW_BYTES = 128
 _PLACED_BATCH_BYTES = 64 << 10
@@ -45,7 +45,7 @@ class WindowReader:
         self._residents: tuple[View | None, Batch] = None, {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return WindowReader, (self._memory,)
+        return type(self), (self._memory,)
 
     def read(self, plan: Plan, window: Window, lengths: list[int], batch_size: int) -> WindowRows:
         """Return the plan's columns for a window that will be cut into batches of these lengths.
@@ -69,8 +69,9 @@ class WindowReader:
         columns = self._read(plan, positions, view.columns, limit, window.order, placed)
         return WindowRows(columns, None, placed)
 
-    def read_column(self, plan: Plan, positions: Indices, name: str) -> Rows:
-        return self._read(plan, positions, [name])[name]
+    def read_column(self, plan: Plan, window: Window, name: str) -> Rows:
+        """Return one column of a window, in output order."""
+        return self._read(plan, window.positions, [name], order=window.order)[name]
 
     def _read(
         self,

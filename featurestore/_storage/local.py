@@ -16,24 +16,20 @@ PathLike = str | os.PathLike[str]
 class LocalBlob:
     """An open file. Files are only ever replaced by renaming, so a descriptor pins a version."""
 
-    __slots__ = ("_descriptor",)
+    __slots__ = ("descriptor",)
 
     def __init__(self, path: str) -> None:
-        self._descriptor = os.open(path, os.O_RDONLY | files.BINARY)
-
-    @property
-    def descriptor(self) -> int:
-        return self._descriptor
+        self.descriptor = os.open(path, os.O_RDONLY | files.BINARY)
 
     def tail(self, length: int) -> tuple[bytes, int]:
-        size = os.fstat(self._descriptor).st_size
+        size = os.fstat(self.descriptor).st_size
         length = min(length, size)
         return self.read(size - length, length), size
 
     def read(self, offset: int, length: int) -> bytes:
-        data = _read_at(self._descriptor, length, offset)
+        data = _read_at(self.descriptor, length, offset)
         while len(data) < length:
-            more = _read_at(self._descriptor, length - len(data), offset + len(data))
+            more = _read_at(self.descriptor, length - len(data), offset + len(data))
             if not more:
                 raise EOFError
             data += more
@@ -42,7 +38,7 @@ class LocalBlob:
     def read_ready(self, reads: list[Read]) -> list[Read]:
         if not hasattr(os, "RWF_NOWAIT"):
             return reads
-        descriptor, rest = self._descriptor, []
+        descriptor, rest = self.descriptor, []
         for read in reads:
             offset, length, buffers = read
             try:
@@ -58,14 +54,14 @@ class LocalBlob:
         for first in range(0, len(buffers), files.MOST_BUFFERS):
             some = buffers[first : first + files.MOST_BUFFERS]
             size = sum(map(len, some))
-            if not _HAS_PREADV or os.preadv(self._descriptor, some, offset) != size:
+            if not _HAS_PREADV or os.preadv(self.descriptor, some, offset) != size:
                 data = memoryview(self.read(offset, size))
                 for buffer in some:
                     buffer[:], data = data[: len(buffer)], data[len(buffer) :]
             offset += size
 
     def close(self) -> None:
-        os.close(self._descriptor)
+        os.close(self.descriptor)
 
 
 def _seek_and_read(descriptor: int, length: int, offset: int) -> bytes:

@@ -42,11 +42,8 @@ class WriteLock:
         except filelock.Timeout:
             raise StoreLockedError(self._held_message(location)) from None
         except (OSError, NotImplementedError) as error:
-            if getattr(error, "errno", errno.ENOSYS) not in (
-                errno.ENOSYS,
-                errno.ENOLCK,
-                errno.ENOTSUP,
-            ):
+            unsupported = errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP
+            if isinstance(error, OSError) and error.errno not in unsupported:
                 raise
             raise StorageError(
                 f"{location}: this file system has no locks, so a second writer could not be kept "

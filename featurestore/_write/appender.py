@@ -235,7 +235,7 @@ class Appender:
             ):
                 flush()
 
-        # Encoding may run ahead of a slow disk, but only to the end of a round.
+        # Backpressure: encoding may run ahead of a slow disk by only this many tasks.
         count = max(encode_ahead_bytes(self.memory) // (step * row_bytes), 1)
         # Rows that are stored as they come need only checksums, and the twin's hold the GIL.
         as_given = spec.codec.is_raw and all(rows.dtype == spec.dtype for rows, _ in parts)

@@ -50,7 +50,7 @@ class Claim:
         return replace(self, arrays=arrays)
 
     def applied_to(self, spec: ArraySpec) -> ArraySpec:
-        """Return a new array as claimed. One that does not fit keeps its id, and is found out."""
+        """Return a new array as claimed. One that does not fit keeps its id, to be refused."""
         layout = self.arrays.get(spec.name)
         if (
             layout is None

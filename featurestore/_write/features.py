@@ -36,8 +36,8 @@ class NamedFeatures:
         return len(self.values)
 
     def __getitem__(self, rows: Any) -> Any:
-        found = self.values[rows]
-        return replace(self, values=found) if isinstance(rows, slice) else found
+        picked = self.values[rows]
+        return replace(self, values=picked) if isinstance(rows, slice) else picked
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return self.values if dtype is None else self.values.astype(dtype)

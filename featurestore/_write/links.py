@@ -25,13 +25,13 @@ def index_links(sources: Iterable[Snapshot], target: Snapshot) -> list[Link]:
 
     An index records the shards that it was built from, so it is safe beside any others.
     """
-    found: dict[str, str] = {}
+    originals: dict[str, str] = {}
     for source in sources:
         for original, array in _same_arrays(source, target):
             keys = (index_keys(each.name).values() for each in (original, array))
             for old, new in _lacking(source, target, zip(*keys, strict=True)):
-                found.setdefault(new, old)
-    return [(old, new) for new, old in found.items()]
+                originals.setdefault(new, old)
+    return [(old, new) for new, old in originals.items()]
 
 
 def _same_arrays(source: Snapshot, target: Snapshot) -> list[tuple[ArraySpec, ArraySpec]]:

@@ -78,11 +78,11 @@ class LocalTarget(Target):
         restart = not existing.columns and (fingerprint is not None or not existing.complete)
         if mode == "x" and not restart and not is_own(existing, fingerprint):
             raise _exists_error(existing, fingerprint)
-        found = survey(self._home, existing)
-        self._strays = found.strays
+        contents = survey(self._home, existing)
+        self._strays = contents.strays
         if mode != "w":
-            self.full_bytes = found.full_bytes
-            found.repair()
+            self.full_bytes = contents.full_bytes
+            contents.repair()
             return self._create(options) if mode == "x" and restart else existing
         self._refuse(self._strays)
         self.swap.check_swappable()

@@ -55,41 +55,41 @@ class Survey:
 
 def survey(storage: LocalStorage, snapshot: Snapshot) -> Survey:
     """Look through a store. Raise CorruptStoreError if another tool has written to it."""
-    found = Survey(storage)
+    contents = Survey(storage)
     for column in snapshot.columns:
         current = [_check_metadata(storage, *item) for item in array_documents(column).items()]
         if not all(current):
-            found.outdated.append(column)
+            contents.outdated.append(column)
         for spec in column.arrays:
-            _survey_array(found, spec)
+            _survey_array(contents, spec)
     known = {ROOT_KEY, *(spec.name for spec in snapshot.arrays)}
     ids = {spec.id.hex() for spec in snapshot.arrays}
     for name in sorted(set(os.listdir(storage.location)) - known):
         if name.startswith(TEMPORARY_PREFIX):
-            found.leftovers.append(name)
+            contents.leftovers.append(name)
         elif name == TAGS:
-            _survey_tags(found)
+            _survey_tags(contents)
         elif os.path.isdir(storage.path(name)) and not os.path.islink(storage.path(name)):
-            _survey_unknown_folder(found, name, ids)
+            _survey_unknown_folder(contents, name, ids)
         elif not is_litter(name):
-            found.strays.append(name)
-    return found
+            contents.strays.append(name)
+    return contents
 
 
-def _survey_tags(found: Survey) -> None:
+def _survey_tags(contents: Survey) -> None:
     """A tag's folder with no root was never finished, or is being removed."""
-    storage = found.storage
+    storage = contents.storage
     keys = [f"{TAGS}/{name}" for name in storage.list_folder(TAGS)]
     for key in keys:
         folder = storage.path(key)
         is_folder = os.path.isdir(folder) and not os.path.islink(folder)
         if is_folder and not os.path.lexists(f"{folder}/{ROOT_KEY}"):
             with suppress(CorruptStoreError):
-                inner = survey(own := LocalStorage(folder), Snapshot(own))
-                found.leftovers += [f"{key}/{name}" for name in inner.leftovers]
-                found.leftovers.append(f"{key}/{ORDER_KEY}" if inner.strays else key)
-    if set(keys) <= set(found.leftovers):
-        found.leftovers.append(TAGS)
+                inner = survey(tag := LocalStorage(folder), Snapshot(tag))
+                contents.leftovers += [f"{key}/{name}" for name in inner.leftovers]
+                contents.leftovers.append(f"{key}/{ORDER_KEY}" if inner.strays else key)
+    if set(keys) <= set(contents.leftovers):
+        contents.leftovers.append(TAGS)
 
 
 def _foreign(storage: LocalStorage, key: str) -> CorruptStoreError:
@@ -132,19 +132,19 @@ def _check_metadata(storage: LocalStorage, name: str, expected: dict[str, Any]) 
     return bool(document == expected)
 
 
-def _survey_array(found: Survey, spec: ArraySpec) -> None:
-    storage, found.full_bytes[spec.name] = found.storage, 0
+def _survey_array(contents: Survey, spec: ArraySpec) -> None:
+    storage, contents.full_bytes[spec.name] = contents.storage, 0
     for key in _keys(storage, spec.name):
         if _is_temporary(key):
-            found.leftovers.append(key)
+            contents.leftovers.append(key)
         elif not (shard := _SHARD_KEY.fullmatch(key)):
             if key not in (f"{spec.name}/{ROOT_KEY}", *index_keys(spec.name).values()):
-                found.strays.append(key)
+                contents.strays.append(key)
         elif (number := int(shard[1])) < spec.shard_count and key == spec.shard_key(number):
             try:
                 with ShardReader(storage, spec, number) as reader:
                     if spec.rows_in(number) == spec.shard_rows:
-                        found.full_bytes[spec.name] += reader.trailer.size
+                        contents.full_bytes[spec.name] += reader.trailer.size
             except FormatError:
                 # Mere damage is left for verify to report. It does not stand in a writer's way.
                 if _identify(storage, key)[1]:
@@ -154,19 +154,19 @@ def _survey_array(found: Survey, spec: ArraySpec) -> None:
             # An array with no rows yet may have been defined anew, with another id.
             if stamp is None or (stamp.id != spec.id and spec.length):
                 raise _foreign(storage, key)
-            found.leftovers.append(key)
+            contents.leftovers.append(key)
     # A root is refused if it claims more shards than its bytes could index, so lost ones count too.
     least = spec.length // spec.shard_rows * spec.index_bytes
-    found.full_bytes[spec.name] = max(found.full_bytes[spec.name], least)
+    contents.full_bytes[spec.name] = max(contents.full_bytes[spec.name], least)
 
 
-def _survey_unknown_folder(found: Survey, name: str, live_ids: set[str]) -> None:
+def _survey_unknown_folder(contents: Survey, name: str, live_ids: set[str]) -> None:
     """A folder that the root does not list is a leftover only if we wrote everything in it."""
-    storage, own_document = found.storage, f"{name}/{ROOT_KEY}"
+    storage, own_document = contents.storage, f"{name}/{ROOT_KEY}"
     ours = _our_attributes(_document(storage, own_document))
     if ours is not None and ("id" not in ours or str(ours["id"]) in live_ids):
         # Someone keeps another store here, or a copy of a column.
-        found.strays.append(name)
+        contents.strays.append(name)
         return
     written: list[str] = []
     strays: list[str] = []
@@ -183,12 +183,12 @@ def _survey_unknown_folder(found: Survey, name: str, live_ids: set[str]) -> None
         elif key != own_document:
             is_ours = _is_temporary(key) or key in index_keys(name).values()
             (written if is_ours else strays).append(key)
-    found.strays += strays
+    contents.strays += strays
     # The shards go first, while the metadata still says whose they are.
     if not strays:
-        found.leftovers += [*written, name]
+        contents.leftovers += [*written, name]
     elif ours is not None:
-        found.leftovers += [*written, own_document]
+        contents.leftovers += [*written, own_document]
 
 
 def _our_attributes(document: Any) -> dict[str, Any] | None:

@@ -157,18 +157,18 @@ class RemoteTarget(Target):
         self._storage.withdraw_claim()
 
     def _check_shards(self, snapshot: Snapshot) -> None:
-        """See with this process's own eyes that the prefix holds these shards and no others."""
-        found = self._storage.sizes(deep=True)
+        """List the prefix, to check that it holds these shards and no others."""
+        sizes = self._storage.sizes(deep=True)
         for spec in snapshot.arrays:
             keys = map(spec.shard_key, range(spec.shard_count))
-            if sum(found.pop(key, 0) for key in keys) != spec.stored_bytes:
+            if sum(sizes.pop(key, 0) for key in keys) != spec.stored_bytes:
                 raise StorageError(
                     f"{self.location}: shards of {spec.name!r} were written but are not there, so "
                     "no store was made. Check that nothing deletes from the prefix, and that all "
                     "workers reach the same object store under this URL."
                 )
-            found.pop(f"{spec.name}/{ROOT_KEY}", None)
-        if extra := sorted(found.keys() - {CLAIM_KEY, ROOT_KEY}):
+            sizes.pop(f"{spec.name}/{ROOT_KEY}", None)
+        if extra := sorted(sizes.keys() - {CLAIM_KEY, ROOT_KEY}):
             raise _other_write(self._storage, f"it also has {listing(extra)}")
 
     def release(self, *, discard: bool) -> None:

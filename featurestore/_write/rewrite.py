@@ -54,11 +54,15 @@ def update(change: Change, values: View, rows: Indices, key: str | None) -> Snap
 
     ranges = {}
     for name in values.columns:
-        column, own = stored.by_name[name], rows[rows >= stored.rows] if name == key else rows
-        if len(own):
+        column, changed = stored.by_name[name], rows[rows >= stored.rows] if name == key else rows
+        if len(changed):
             # One range a shard. Where a ragged column's shards begin is not known without reading.
-            shards = np.minimum(own, stored.rows) // column.values.shard_rows
-            runs = [own] if column.is_ragged else np.split(own, np.flatnonzero(np.diff(shards)) + 1)
+            shards = np.minimum(changed, stored.rows) // column.values.shard_rows
+            runs = (
+                [changed]
+                if column.is_ragged
+                else np.split(changed, np.flatnonzero(np.diff(shards)) + 1)
+            )
             ranges[name] = [(int(run[0]), int(run[-1]) + 1) for run in runs]
     return _rewrite(change, ranges, replacement, "changing its rows")
 
@@ -91,12 +95,12 @@ def _rewrite(
         change.touch(ranges, action)
         change.stage()
     columns = dict(change.state.by_name)
-    for name, own in ranges.items():
-        total = sum(stop - start for start, stop in own)
+    for name, spans in ranges.items():
+        total = sum(stop - start for start, stop in spans)
         with progress_bar("Rewriting", total, enabled=change.options.progress) as advance:
             rewriter = _Rewriter(change, columns[name], replacement, advance)
             columns[name] = (
-                rewriter.ragged(*own[0]) if columns[name].offsets else rewriter.fixed(own)
+                rewriter.ragged(*spans[0]) if columns[name].offsets else rewriter.fixed(spans)
             )
     change.state = replace(change.state, columns=tuple(columns.values()))
     return change.close()

@@ -178,7 +178,7 @@ class Transaction:
         return replace(self.state, columns=tuple(columns.values()))
 
     def commit_if_due(self) -> None:
-        """Commit on the timer, or after a shard unless other columns make that too dear."""
+        """Commit on the timer, or after a shard unless that rewrites too much of other columns."""
         appenders = self.columns.appenders
         due = self.seconds_to_commit <= 0
         if not due and any(appender.filled_a_shard for appender in appenders):

@@ -99,19 +99,21 @@ def as_ragged(value: Any) -> Ragged:
         value = value.unbind()
     if isinstance(value, str | bytes | Mapping) or not np.iterable(value):
         raise UnfitError(f"is ragged, but got a {type(value).__name__}", "Pass a list of arrays.")
-    given = list(_exactly(value, np.asarray(value)) if _marks_gaps(value) else value)
+    given = list(_exactly(value, np.asarray(value)) if _is_nullable(value) else value)
     rows = [_to_numpy(row) for row in given]
     if any(row.ndim == 0 for row in rows):
         raise UnfitError("is ragged, but got a row that is one value", "Pass a list of arrays.")
     # A bare [] says nothing of dtype or shape, so it fits with any rows.
-    typed = [row for row, own in zip(rows, given, strict=True) if len(row) or hasattr(own, "dtype")]
-    telling = [row for row in typed if len(row)] or typed[:1] or [np.empty(0)]
-    if len(shapes := {row.shape[1:] for row in telling}) > 1:
+    typed = [
+        row for row, source in zip(rows, given, strict=True) if len(row) or hasattr(source, "dtype")
+    ]
+    deciding = [row for row in typed if len(row)] or typed[:1] or [np.empty(0)]
+    if len(shapes := {row.shape[1:] for row in deciding}) > 1:
         raise UnfitError(
             f"is ragged in its first axis only, but the other axes differ: {sorted(shapes)[:3]}",
             "Move the axis that varies to the front.",
         )
-    return Ragged.from_lengths(_joined(telling), [len(row) for row in rows])
+    return Ragged.from_lengths(_concatenated(deciding), [len(row) for row in rows])
 
 
 def data_type_of(array: Array) -> str:
@@ -205,7 +207,7 @@ def _cast(block: Array, target: Any) -> Array:
 def _to_numpy(value: Any) -> Array:
     if is_instance(value, "torch", "Tensor"):
         return _from_torch(value)
-    if _marks_gaps(value):
+    if _is_nullable(value):
         value = _without_arrow_type(value)
     if labels_of(value):
         return _stacked([_to_numpy(series) for series in _series_of(value)]).T
@@ -218,9 +220,7 @@ def _to_numpy(value: Any) -> Array:
     array = _exactly(value, np.asarray(value, object if isinstance(value, str | bytes) else None))
     if array.dtype.name.startswith(("bfloat", "float8")):
         return array.astype(np.float32)
-    if array.dtype.kind == "T" and hasattr(array.dtype, "na_object"):
-        array = array.astype(object)
-    if array.dtype.kind == "S":
+    if array.dtype.kind == "S" or hasattr(array.dtype, "na_object"):
         array = array.astype(object)
     if array.dtype != object or set(map(type, array.flat)) in ({str}, {bytes}, set()):
         return array
@@ -230,8 +230,8 @@ def _to_numpy(value: Any) -> Array:
     return items.reshape(*array.shape, *items.shape[1:])
 
 
-def _marks_gaps(value: Any) -> bool:
-    """Whether a value is of a library that gives NumPy floats for integers with gaps among them."""
+def _is_nullable(value: Any) -> bool:
+    """Whether a value is a column that may have nulls, which turn integers into NumPy's floats."""
     library = type(value).__module__.partition(".")[0]
     return library in ("pandas", "pyarrow", "polars") and labels_of(value) is None
 
@@ -241,7 +241,7 @@ def _without_arrow_type(column: Any) -> Any:
     if is_instance(column, "polars", "Series"):
         kind, zone = column.dtype, getattr(column.dtype, "time_zone", None)
         column = column.struct.unnest() if hasattr(kind, "fields") else column
-    elif any(is_instance(column, "pyarrow", own) for own in ("Array", "ChunkedArray")):
+    elif any(is_instance(column, "pyarrow", name) for name in ("Array", "ChunkedArray")):
         kind, zone = column.type, getattr(column.type, "tz", None)
         if getattr(kind, "extension_name", None) == "arrow.fixed_shape_tensor":
             return as_tensors(as_array(column.cast(kind.storage_type)), kind)
@@ -263,7 +263,7 @@ def as_tensors(flat: Array, kind: Any) -> Array:
 
 def _exactly(value: Any, array: Array) -> Array:
     """Return what NumPy made of a value, unless an integer was rounded to make room for NaN."""
-    if array is not value and _marks_gaps(value) and _has_large_floats(array):
+    if array is not value and _is_nullable(value) and _has_large_floats(array):
         items = [next(getattr(value, name)() for name in _TO_LIST if hasattr(value, name))]
         while items:
             if isinstance(item := items.pop(), list):
@@ -324,10 +324,10 @@ def _stacked(rows: list[Array]) -> Array:
             f"got rows of different shapes, such as {' and '.join(map(str, sorted(shapes)[:2]))}",
             "If only their first axes differ, name the column in ragged=[...].",
         )
-    return _joined([row[np.newaxis] for row in rows])
+    return _concatenated([row[np.newaxis] for row in rows])
 
 
-def _joined(parts: list[Array]) -> Array:
+def _concatenated(parts: list[Array]) -> Array:
     """Concatenate arrays into a dtype that loses nothing of any."""
     # The dtype alone does not tell text from bytes.
     samples = {type(part.flat[0]) if part.size else part.dtype: part for part in parts}

@@ -183,7 +183,7 @@ def test_a_bad_sector_is_damage_to_verify_and_an_os_error_to_readers(path, monke
     inode = shard_files(path, "x")[1].stat().st_ino
 
     def tail(blob, length):
-        if os.fstat(blob._descriptor).st_ino == inode:
+        if os.fstat(blob.descriptor).st_ino == inode:
             raise OSError(errno.EIO, os.strerror(errno.EIO))
         return real(blob, length)
 
