@@ -177,7 +177,9 @@ class _Leverages:
 
 def _left_out_errors(models: list[_Leverages], keep: bool, batches: Iterator[Batch]) -> list[Any]:
     """Return for each model the sum of its squared errors, then a list of its batches' errors."""
-    totals: list[Any] = [start for _ in models for start in (0.0, [])]
+    totals: list[Any] = []
+    for _ in models:
+        totals += [0.0, []]
     for batch in batches:
         for number, model in enumerate(models):
             errors = model.errors(batch)
