@@ -36,7 +36,8 @@ def adopted(store: Snapshot, offered: Mapping[str, Any], *, all_rows: bool) -> S
 
     A warning names the others. The rows are right without them, unless they say what values mean.
     """
-    check_meanings(store.attrs, offered, f"{store.location} and the new rows")
+    of_columns = {name: value for name, value in store.attrs.items() if name in store.by_name}
+    check_meanings(of_columns, offered, f"{store.location} and the new rows")
     attrs = dict(offered) | store.attrs if all_rows else store.attrs
     if lost := [name for name, value in offered.items() if (name, value) not in attrs.items()]:
         name = lost[0]

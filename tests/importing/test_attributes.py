@@ -186,3 +186,11 @@ def test_what_the_source_of_a_virtual_dataset_lacks(path):
     os.truncate("x.raw", 24)
     with pytest.raises(fst.SourceError, match=r"x\.raw, which is cut short"):
         fst.write(path, "b.h5", mode="w")
+
+
+def test_settings_that_are_named_like_meanings_do_not_stop_an_append(path):
+    for classes in (10, 100):
+        fst.write(f"{classes}.zarr", {"y": [0]}, attrs={"model": {"classes": classes}})
+    fst.write(path, "10.zarr")
+    with pytest.warns(UserWarning, match="'model'"):
+        assert len(fst.write(path, "100.zarr", mode="a")) == 2

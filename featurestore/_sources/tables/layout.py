@@ -80,6 +80,8 @@ def _filled(cells: Sequence[str]) -> int:
 
 def _is_named(cells: Sequence[str], options: TableOptions) -> bool:
     """Whether a line has the columns that the options name, which makes it the header."""
+    if not options.wanted():
+        return False
     # A small number may stand for a column of a table with no header, and any row may have it.
     wanted = set(map(fold, options.wanted())) - set(map(str, range(len(cells))))
     return bool(wanted) and wanted <= set(map(fold, cells))

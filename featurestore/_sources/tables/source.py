@@ -107,8 +107,9 @@ class Table(Source):
             return
         self._survey[1].check(options)
         self._survey[1].warn()
-        features, head = self.first.features(), self._read(0, options) if start else None
-        batches = batching.assembled(self._read(start, options), options, head)
+        features = self.first.features()
+        head = self._read_parts(0, options) if start else None
+        batches = batching.assembled(self._read_parts(start, options), options, head)
         # Files are read ahead. A stream may be bound to the caller's thread.
         with contextlib.closing(
             prefetch(batches) if isinstance(self._contents, str) else batches
@@ -116,7 +117,7 @@ class Table(Source):
             for batch in ready:
                 yield with_names(batch, features)
 
-    def _read(self, start: int, options: WriteOptions) -> batching.Parts:
+    def _read_parts(self, start: int, options: WriteOptions) -> batching.Parts:
         batcher = batching.Batcher(options.ragged, self.first.options.keep_types)
         for index, part in enumerate(self._parts):
             # An error in the query or generator behind a stream is the user's own, and no damage.
