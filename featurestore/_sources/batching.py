@@ -299,6 +299,8 @@ class _FirstRows:
             else:
                 given, first = values.shape[1:], shape
                 advice = f"If only their first axes differ, pass ragged=[{name!r}]"
+                if len(given) != len(first):
+                    advice = "Save them all with equally many axes, in a format that keeps those"
             raise UnevenError(
                 f"has rows of shape {given} in column {name!r}, but {self._first} has rows of "
                 f"shape {first}. {advice}"

@@ -195,7 +195,7 @@ def test_a_nested_tensor_in_a_file(path, clips):
 def test_refusals_that_name_their_cause(path):
     for number, rows in enumerate((3, 1)):
         scipy.io.savemat(f"{number}.mat", {"X": np.ones((rows, 4))})
-    with pytest.raises(fst.SourceError, match="MATLAB matrix of one row"):
+    with pytest.raises(fst.SourceError, match=r"1\.mat .* equally many axes"):
         fst.write(path, "*.mat")
     np.save("0.npy", [1])
     np.save("1.npy", [0.5])
