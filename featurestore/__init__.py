@@ -32,6 +32,7 @@ from featurestore._errors import (
     FeatureStoreError,
     SchemaError,
     SourceError,
+    StaleStoreError,
     StoreLockedError,
 )
 from featurestore._format.precision import KeepBits
@@ -48,6 +49,7 @@ __all__ = [
     "KeepBits",
     "SchemaError",
     "SourceError",
+    "StaleStoreError",
     "Store",
     "StoreLockedError",
     "Writer",

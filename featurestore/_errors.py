@@ -41,6 +41,10 @@ class CorruptStoreError(FeatureStoreError, OSError):
     damage: Sequence[Damage] = ()
 
 
+class StaleStoreError(CorruptStoreError):
+    """A store is sound, but has changed since this Store was opened. See `Store.refresh`."""
+
+
 class StoreLockedError(FeatureStoreError, OSError):
     """Another writer has the store open."""
 
@@ -50,7 +54,14 @@ class SourceError(FeatureStoreError, ValueError):
 
 
 # Tracebacks and pickles give the names that users import.
-for _kind in (FeatureStoreError, SchemaError, CorruptStoreError, StoreLockedError, SourceError):
+for _kind in (
+    FeatureStoreError,
+    SchemaError,
+    CorruptStoreError,
+    StaleStoreError,
+    StoreLockedError,
+    SourceError,
+):
     _kind.__module__ = "featurestore"
 
 # Users catch the kinds below as FeatureStoreError or as the built-in, so the names are not public.

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
@@ -27,11 +27,11 @@ from featurestore._export import arrow
 from featurestore._export.files import export
 from featurestore._plan.items import explode
 from featurestore._plan.plan import Order, Plan
-from featurestore._plan.splits import check_shares
 from featurestore._plan.view import View, index_array
 from featurestore._read.blocks import to_dask
 from featurestore._read.epochs import Epochs, Padding, row_weights
 from featurestore._read.keys import key_array, locate
+from featurestore._read.refresh import refresh, require_unmoved
 from featurestore._read.rows import read_lengths
 from featurestore._read.sparse import check_sparse, column_to_csr, packed_among
 from featurestore._read.splits import Splitter
@@ -110,8 +110,27 @@ class Store(PickledAsState):
 
     @property
     def indices(self) -> Indices:
-        """Each row's number in the stored data. After `concat` the stores count end to end."""
+        """Each row's number in the stored data. After `concat` the stores count end to end.
+
+        It raises `StaleStoreError` if the rows have moved since this Store was opened.
+        """
+        require_unmoved(self._view)
         return self._view.rows.at(np.arange(len(self)))
+
+    def refresh(self) -> "Store":
+        """Return the same rows, as the store now is. Only metadata is read.
+
+        Deleted rows are left out. New columns come in unless some were selected, and new rows only
+        if this is a whole store. After `mode="w"`, only a whole store can be refreshed.
+
+        Examples
+        --------
+        >>> train, val = store.split([0.8, 0.2])
+        >>> _ = fst.delete("acts.zarr", val.indices[:1])
+        >>> len(val) - len(val.refresh()), len(train) - len(train.refresh())
+        (1, 0)
+        """
+        return Store(refresh(self._view))
 
     def select(self, *columns: str | Iterable[str]) -> "Store":
         """Return a view of these columns, in this order."""
@@ -155,7 +174,7 @@ class Store(PickledAsState):
         >>> tokens = docs.explode("ids")
         >>> {name: tokens[name][:].tolist() for name in tokens.columns}
         {'ids': [7, 8, 9], 'y': [0, 0, 1], 'row': [0, 0, 1], 'position': [0, 1, 0]}
-        >>> train, val = tokens.split([0.5, 0.5], groups="row")
+        >>> train, val = tokens.split([0.5, 0.5])  # No document is in both.
         """
         names = tuple(name for given in columns for name in names_of(given))
         return Store(explode(self._view, names, read_lengths))
@@ -166,36 +185,40 @@ class Store(PickledAsState):
         *,
         seed: int | None = 0,
         stratify: str | None = None,
-        groups: str | None = None,
+        groups: str | Literal[False] | None = None,
         key: str | None = None,
         memory: Size = DEFAULT_MEMORY,
     ) -> tuple["Store", ...]:
         """Split the rows at random into views that keep this view's order.
 
-        The same rows and seed give the same parts in every process and every release. A part
-        costs about a bit for each stored row; `stratify` and `groups` need some bytes a row while
-        they choose.
+        The same store and seed give the same parts in every process and every release. Each write
+        is split by itself, so appending moves no row to another part. Nor does deleting from a
+        whole store, except that `stratify` and `groups` may move a row or group for each that went.
+        A part costs about a bit for each stored row; `stratify` and `groups` need some bytes a row
+        while they choose.
 
         Parameters
         ----------
         fractions
             Fractions that sum to 1, or row counts that sum to `len(store)`. Plain and stratified
-            parts are within a row of their share.
+            parts are within a row of their fraction of each write. Row counts are exact, so rows
+            move between their parts when the store changes.
         stratify
             A column of labels. Each part gets its share of each label, to within a row.
         groups
             A column such as a speaker's id. All rows with one value go to the same part. With
             `stratify` too, each part gets as near its share of each label as the groups allow.
+            An exploded view is split by `row`, unless this is False.
         key
             A column of integers or strings. A row's part depends only on a hash of its key, so
-            appending or deleting moves no other row. Sizes follow the fractions on average.
+            it is the same in any store. Sizes follow the fractions on average.
 
         Examples
         --------
         >>> train, val, test = store.split([0.8, 0.1, 0.1], stratify="y")
         """
         splitter = Splitter(resolve_seed(seed), parse_size(memory), stratify, groups, key)
-        return tuple(map(Store, splitter.split(self._view, check_shares(fractions, len(self)))))
+        return tuple(map(Store, splitter.split(self._view, fractions)))
 
     def folds(
         self,
@@ -203,7 +226,7 @@ class Store(PickledAsState):
         *,
         seed: int | None = 0,
         stratify: str | None = None,
-        groups: str | None = None,
+        groups: str | Literal[False] | None = None,
         key: str | None = None,
         memory: Size = DEFAULT_MEMORY,
     ) -> list[tuple["Store", "Store"]]:

@@ -1,5 +1,6 @@
 """Checks that many tests share."""
 
+import hashlib
 import os
 import threading
 import time
@@ -125,3 +126,27 @@ def quietly(source):
     """Write to `t.zarr`, and fail on any warning."""
     with warnings.catch_warnings(action="error"):
         return fst.write("t.zarr", source, mode="w")
+
+
+def _key(text):
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+
+
+def splitmix(value, text):
+    """The documented hash, in Python integers."""
+    key = _key(text)
+    z = (value * 0x9E3779B97F4A7C15 + key) % 2**64
+    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
+    return z ^ z >> 31
+
+
+def plain_split(generations, fractions, seed=0):
+    """Return the part of each id, where each generation is a range of them."""
+    parts = {}
+    for ids in generations:
+        rounding = _key(f"rounding/{seed}/{ids[0]}") / 2**64 if ids[0] else 0.5
+        cuts = np.floor(np.cumsum(fractions[:-1]) * len(ids) + rounding)
+        by_hash = sorted(ids, key=lambda i: splitmix(i, f"split/{seed}"))
+        parts |= {i: int((rank >= cuts).sum()) for rank, i in enumerate(by_hash)}
+    return parts

@@ -11,7 +11,6 @@ from featurestore._base.arguments import DEFAULT_MEMORY
 from featurestore._errors import CorruptStoreError, FeatureStoreError
 from featurestore._explore.markup import escaped
 from featurestore._format.precision import precision_to_json
-from featurestore._format.versions import version_of
 from featurestore._store import Store, view_of
 
 DAMAGED, FAILED = 1, 2
@@ -54,7 +53,7 @@ def _facts(store: Store) -> dict[str, Any]:
         for spec in map(view.spec, view.columns)
     }
     return {
-        "format_version": version_of(*(a for snapshot in view.snapshots for a in snapshot.arrays)),
+        "format_version": max(snapshot.version for snapshot in view.snapshots),
         "rows": len(store),
         "complete": store.complete,
         "columns": columns,

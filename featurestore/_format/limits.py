@@ -15,3 +15,5 @@ MAX_ROWS = 1 << 48
 MAX_CHUNK_BYTES = 1 << 30
 MAX_SHARD_CHUNKS = 4096
 MAX_SHARD_AUTHORS = 1 << 22
+# Deleted rows take a bit for each row that a store has ever had.
+MAX_IDS_WITH_DELETIONS = 1 << 33

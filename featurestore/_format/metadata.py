@@ -4,6 +4,7 @@ The documents are built here and not by zarr, so that a new release of zarr cann
 format. Parsing takes the fields that vary, builds the document again, and requires it to match.
 """
 
+import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -24,13 +25,12 @@ from featurestore._format.arrays import (
     within,
 )
 from featurestore._format.codecs import FormatError
+from featurestore._format.history import History
 from featurestore._format.schema import ColumnSpec, refuse_unsafe_names
 from featurestore._format.snapshot import Origin, Snapshot
-from featurestore._format.versions import FORMATS, version_of
+from featurestore._format.versions import FORMATS, VERSION, version_of
 from featurestore._storage.base import Storage, explain_failures
 
-# The newest version. A store is written in the oldest that can hold it.
-VERSION = max(FORMATS)
 ROOT_KEY = "zarr.json"
 _PROVENANCE = "featurestore_provenance"
 _EMPTIED = "featurestore_emptied"
@@ -104,7 +104,7 @@ def _all_documents(snapshot: Snapshot) -> dict[str, Document]:
 def _our_attributes(snapshot: Snapshot, documents: dict[str, Document]) -> Document:
     origin = snapshot.origin
     ours = {
-        "version": version_of(*snapshot.arrays),
+        "version": snapshot.version,
         "rows": snapshot.rows,
         "complete": snapshot.complete,
         "columns": [column.name for column in snapshot.columns],
@@ -118,8 +118,14 @@ def _our_attributes(snapshot: Snapshot, documents: dict[str, Document]) -> Docum
         },
         "source": origin and {**asdict(origin), "columns": list(origin.columns)},
     }
+    if snapshot.version >= 3:
+        ours |= snapshot.history.to_json() | {"provenance": _provenance(snapshot)}
     canonical = json.dumps([ours, documents], sort_keys=True, separators=(",", ":"))
     return {**ours, "checksum": f"{crc32c(canonical.encode()):08x}"}
+
+
+def _provenance(snapshot: Snapshot) -> Document:
+    return {a.id.hex(): json.loads(a.provenance) for a in snapshot.arrays if a.provenance}
 
 
 def encode_document(document: Document) -> bytes:
@@ -129,8 +135,8 @@ def encode_document(document: Document) -> bytes:
 def encode_root(snapshot: Snapshot) -> bytes:
     documents = _all_documents(snapshot)
     consolidated: Document = {"kind": "inline", "must_understand": False, "metadata": documents}
-    # Version 1 takes no new key of ours in `attributes`, and any other key there is the user's.
-    if made := {a.id.hex(): json.loads(a.provenance) for a in snapshot.arrays if a.provenance}:
+    # A tag or a copy of an older store keeps that store's version.
+    if snapshot.version < 3 and (made := _provenance(snapshot)):
         consolidated[_PROVENANCE] = made
     if emptied := [a.id.hex() for a in snapshot.arrays if a.emptied and not a.length]:
         consolidated[_EMPTIED] = emptied
@@ -241,9 +247,17 @@ def _parse_root(storage: Storage, root: Any) -> Snapshot:
                 within(source["first_row"], 0, ours["rows"]),
                 tuple(map(str, source["columns"])),
             ),
+            version=known.version,
         )
         refuse_unsafe_names([array.name for array in snapshot.arrays], storage.location)
-        if version_of(*snapshot.arrays) != known.version:
+        if known.version >= 3:
+            made, history = ours["provenance"], History.from_json(ours)
+        else:
+            made, history = root["consolidated_metadata"].get(_PROVENANCE, {}), _one_write(snapshot)
+        snapshot = replace(snapshot, history=history).with_provenance(
+            {column.name: made.get(column.values.id.hex()) for column in snapshot.columns}
+        )
+        if known.version < 3 and version_of(*snapshot.arrays) != known.version:
             raise FormatError(
                 f"it claims format version {known.version}, but uses nothing that this release "
                 "knows of that version. Upgrade featurestore, if a newer release wrote it. "
@@ -260,14 +274,21 @@ def _parse_root(storage: Storage, root: Any) -> Snapshot:
             snapshot = replace(
                 snapshot, columns=tuple(_marked(c, emptied) for c in snapshot.columns)
             )
-        made = root["consolidated_metadata"].get(_PROVENANCE, {})
-        return snapshot.with_provenance(
-            {column.name: made.get(column.values.id.hex()) for column in snapshot.columns}
-        )
+        return snapshot
     except StoreNotFoundError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise FormatError(remedy) from error
+
+
+def _one_write(snapshot: Snapshot) -> History:
+    """Return the history of a store from before version 3: one generation, with nothing deleted.
+
+    Any change by an older release gives another token, since it may have moved rows.
+    """
+    digest = hashlib.sha256(b"".join(map(snapshot.digest, snapshot.by_name))).digest()
+    resumes = not snapshot.complete and snapshot.origin and not snapshot.origin.first_row
+    return History().extended(snapshot.rows, int.from_bytes(digest[:8], "little"), ends=not resumes)
 
 
 def _marked(column: ColumnSpec, emptied: list[str]) -> ColumnSpec:

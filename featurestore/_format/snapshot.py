@@ -8,7 +8,9 @@ from typing import Any, Self
 
 from featurestore._base.caching import cached_property
 from featurestore._base.rows import Indices
-from featurestore._format.schema import ArraySpec, ColumnSpec
+from featurestore._format.history import History
+from featurestore._format.schema import FEATURES_KEY, ArraySpec, ColumnSpec
+from featurestore._format.versions import VERSION
 from featurestore._storage.base import Storage
 
 
@@ -28,6 +30,8 @@ class Snapshot:
     complete: bool = False
     attrs: dict[str, Any] = field(default_factory=dict, compare=False)
     origin: Origin | None = None
+    history: History = field(default_factory=History)
+    version: int = field(default=VERSION, compare=False)
 
     @property
     def location(self) -> str:
@@ -61,13 +65,15 @@ class Snapshot:
         return None if text is None else dict(json.loads(text))
 
     def with_provenance(self, records: Mapping[str, Mapping[str, Any] | None]) -> Self:
-        """Return the snapshot with these columns' records set, or cleared by None."""
+        """Return the snapshot with these columns' records replaced. Features keep their names."""
 
         def recorded(column: ColumnSpec) -> ColumnSpec:
             if column.name not in records:
                 return column
-            record = records[column.name]
-            text = None if record is None else json.dumps(dict(record), allow_nan=False)
+            record = dict(records[column.name] or {})
+            if FEATURES_KEY in (old := self.provenance(column.name) or {}):
+                record[FEATURES_KEY] = old[FEATURES_KEY]
+            text = json.dumps(record, allow_nan=False) if record else None
             return replace(column, values=replace(column.values, provenance=text))
 
         return replace(self, columns=tuple(map(recorded, self.columns)))

@@ -1,7 +1,7 @@
 """What each format version allows, and which one an array needs.
 
-A version only ever adds to the one before. An array has the lowest version that can describe it,
-and a store the highest of its arrays', so old releases read every store that they are able to.
+A version only ever adds to the one before. An array has the lowest version that can describe it.
+Version 3 adds a history to the root, and nothing to arrays. Every commit is in the newest version.
 """
 
 import functools
@@ -37,7 +37,8 @@ class Format:
 
 _FIRST = Format(1, frozenset([*NUMBER_TYPES, TEXT]))
 _SECOND = Format(2, _FIRST.data_types | {*TIME_TYPES, BYTES}, records=True)
-FORMATS = {known.version: known for known in (_FIRST, _SECOND)}
+FORMATS = {known.version: known for known in (_FIRST, _SECOND, replace(_SECOND, version=3))}
+VERSION = max(FORMATS)
 
 
 def version_of(*arrays: ArraySpec) -> int:

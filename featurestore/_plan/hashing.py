@@ -9,7 +9,6 @@ from featurestore._base.rows import Array, Indices
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _ROUNDS = 6
-_CACHED_VALUES = 15_000
 
 
 def derive(*parts: object) -> np.uint64:
@@ -33,15 +32,6 @@ def mix(values: Array, key: np.uint64 | Array) -> Array:
     state *= np.uint64(0x94D049BB133111EB)
     state ^= state >> np.uint64(31)
     return state
-
-
-def mix_range(start: int, stop: int, key: np.uint64) -> Array:
-    """Return `mix(np.arange(start, stop), key)`, in steps that stay in the CPU's cache."""
-    out = np.empty(stop - start, np.uint64)
-    for first in range(start, stop, _CACHED_VALUES):
-        last = min(first + _CACHED_VALUES, stop)
-        out[first - start : last - start] = mix(np.arange(first, last), key)
-    return out
 
 
 def permute(values: Indices, size: int, keys: np.uint64 | Array) -> Indices:

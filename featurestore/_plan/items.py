@@ -48,7 +48,7 @@ def explode(view: View, names: tuple[str, ...], read_lengths: ReadLengths) -> Vi
     copies = range(int(items.copies().max(initial=0)) + 1)
     snapshots = tuple(replace(part, copy=copy) for copy in copies for part in parts)
     rows = rowset.Runs(Items.extents, (items,))
-    return View(snapshots, rows, (*kept, ROW, POSITION), view.lacks_parts)
+    return View(snapshots, rows, (*kept, ROW, POSITION), view.lacks_parts, True, view.splits)
 
 
 @dataclass(frozen=True, eq=False)

@@ -183,6 +183,10 @@ class Runs:
         return Runs(_kept, (self, packed))
 
 
+def extents(starts: Indices, lengths: Indices) -> tuple[Indices, Indices]:
+    return starts, lengths
+
+
 def _picked(runs: Runs, key: Array) -> tuple[Indices, Indices]:
     return runs.extents[0][key], runs.extents[1][key]
 
@@ -232,6 +236,13 @@ def from_rows(rows: Indices) -> RowSet:
     if stop - first == len(rows):
         return Range(first, stop)
     return listed if 64 * len(rows) <= stop else _from_blocks(blocks(listed), stop)
+
+
+def from_blocks(rows: Iterable[Indices], like: RowSet, stop: int) -> RowSet:
+    """Return a set of rows below `stop`, which ascend if those of `like` do."""
+    if ascends(like):
+        return _from_blocks(rows, stop)
+    return from_rows(np.concatenate([np.empty(0, np.int64), *rows]))
 
 
 def _from_blocks(ascending: Iterable[Indices], stop: int) -> RowSet:

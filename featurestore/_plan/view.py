@@ -1,8 +1,13 @@
 """A selection of rows and columns from snapshots. Nothing here reads a chunk."""
 
+import contextlib
 import difflib
+import functools
 import hashlib
 import itertools
+import json
+import operator
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -20,7 +25,8 @@ from featurestore._errors import (
     RowIndexError,
     SchemaError,
 )
-from featurestore._format.meanings import check_meanings, feature_difference
+from featurestore._format.meanings import check_meanings, feature_difference, joined_provenance
+from featurestore._format.metadata import load_snapshot
 from featurestore._format.schema import ColumnSpec
 from featurestore._format.snapshot import Snapshot
 from featurestore._plan import rowset
@@ -36,10 +42,14 @@ class View:
     columns: tuple[str, ...]
     # Whether `concat` left out a store whose writer has yet to give it columns.
     lacks_parts: bool = False
+    # Whether no rows have been chosen, so that a refresh takes in new ones.
+    is_whole: bool = False
+    # The kind and seed of each split that led here. Splitting alike again needs another hash.
+    splits: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, snapshot: Snapshot) -> Self:
-        return cls((snapshot,), Range(0, snapshot.rows), tuple(snapshot.by_name))
+        return cls((snapshot,), Range(0, snapshot.rows), tuple(snapshot.by_name), is_whole=True)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -78,6 +88,14 @@ class View:
         if name not in self.columns:
             close = difflib.get_close_matches(name.lower(), self.columns, n=1)
             advice = f"Did you mean {close[0]!r}?" if close else "Use one of those."
+            first = getattr(self.snapshots[0], "stored", self.snapshots[0])
+            if name not in first.by_name and not first.storage.is_remote:
+                with contextlib.suppress(OSError):
+                    if name in load_snapshot(first.storage).by_name:
+                        advice = (
+                            "The store has changed since this Store was opened, and has it now. "
+                            "store.refresh() gives the same rows with the new columns."
+                        )
             raise MissingKeyError(
                 f"{self.location} has no column {name!r:.80}. "
                 f"Its columns are: {listing(self.columns)}. {advice}"
@@ -97,6 +115,15 @@ class View:
     def _row_bytes(self) -> dict[str, int]:
         return {}
 
+    def provenance(self, name: str) -> dict[str, Any] | None:
+        """Return what made a column in all of the snapshots, or refuse two models."""
+        distinct = {s.by_name[name].values.provenance: s for s in self.snapshots}.values()
+        record = self.snapshots[0].provenance(name)
+        for snapshot in distinct:
+            where = f"{snapshot.location} and the stores before it"
+            record = joined_provenance(record, snapshot.provenance(name), name, where)
+        return record
+
     def whole(self) -> "View":
         """Return the same columns with every row of the underlying stores."""
         return replace(self, rows=Range(0, int(self.bounds[-1])))
@@ -105,13 +132,18 @@ class View:
         columns = tuple(dict.fromkeys(self.spec(name).name for name in names))
         if columns == self.columns:
             return self
-        return View(self.snapshots, self.rows, columns, self.lacks_parts)
+        return View(
+            self.snapshots, self.rows, columns, self.lacks_parts, self.is_whole, self.splits
+        )
+
+    def with_rows(self, rows: RowSet) -> "View":
+        return replace(self, rows=rows, is_whole=False)
 
     def take(self, key: Any) -> "View":
         """Return the rows at a slice, or at positions that may repeat or count from the end."""
         if isinstance(key, slice):
-            return replace(self, rows=rowset.sliced(self.rows, self.check_slice(key)))
-        return replace(self, rows=rowset.from_rows(self.rows.at(self.check_positions(key))))
+            return self.with_rows(rowset.sliced(self.rows, self.check_slice(key)))
+        return self.with_rows(rowset.from_rows(self.rows.at(self.check_positions(key))))
 
     def filter(self, mask: Array) -> "View":
         if mask.shape != (len(self),) or (mask.dtype != bool and len(self)):
@@ -122,7 +154,7 @@ class View:
         return self.filter_packed(np.packbits(mask.astype(bool, copy=False), bitorder="little"))
 
     def filter_packed(self, packed: Array) -> "View":
-        return replace(self, rows=rowset.masked(self.rows, packed))
+        return self.with_rows(rowset.masked(self.rows, packed))
 
     def check_slice(self, key: slice) -> slice:
         try:
@@ -197,11 +229,16 @@ def concat(views: Sequence[View]) -> View:
     snapshots = tuple(snapshot for view in views for snapshot in view.snapshots)
     for name in first.columns:
         _compare_features(snapshots, name)
-        described = [snapshot for snapshot in snapshots if name in snapshot.attrs]
-        for a, b in itertools.pairwise(described):
+        described = {json.dumps(s.attrs[name]): s for s in snapshots if name in s.attrs}
+        for a, b in itertools.combinations(described.values(), 2):
             check_meanings({name: a.attrs[name]}, b.attrs, f"{a.location} and {b.location}")
     rows = rowset.concatenate([v.rows for v in views], [int(v.bounds[-1]) for v in views])
-    return View(snapshots, rows, first.columns, lacking)
+    splits = functools.reduce(operator.or_, (Counter(view.splits) for view in views))
+    is_whole = all(view.is_whole for view in views)
+    view = View(snapshots, rows, first.columns, lacking, is_whole, tuple(splits.elements()))
+    for name in view.columns:
+        view.provenance(name)
+    return view
 
 
 def _compare_features(snapshots: Sequence[Snapshot], name: str) -> None:

@@ -12,7 +12,7 @@ from featurestore._storage.base import Storage, is_url
 from featurestore._storage.cache import DiskCache
 from featurestore._storage.local import LocalStorage, PathLike
 from featurestore._storage.remote import CLAIM_KEY, RemoteStorage
-from featurestore._storage.swap import Swap
+from featurestore._storage.swap import Swap, SwappingStorage
 
 
 class UnstartedError(StoreNotFoundError):
@@ -36,11 +36,8 @@ def open_snapshot(
     if is_url(path):
         return _open_remote(RemoteStorage.at(path, storage_options, cache))
     storage = LocalStorage.at(path)
-    swap = Swap(storage.location)
-    if swap.interrupted():
-        # Unless a live writer finishes the swap first.
-        with contextlib.suppress(StoreNotFoundError):
-            return load_snapshot(LocalStorage(swap.successor))
+    if Swap(storage.location).interrupted():
+        return load_snapshot(SwappingStorage(storage.location))
     if _is_unstarted(storage.location):
         raise UnstartedError.at(
             storage,

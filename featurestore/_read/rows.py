@@ -19,6 +19,7 @@ from featurestore._format.schema import ArraySpec
 from featurestore._format.snapshot import Snapshot
 from featurestore._plan.items import ItemSnapshot
 from featurestore._plan.view import View
+from featurestore._read.changes import stale_error
 from featurestore._read.chunks import CACHE_BYTES, ArrayReader, ChunkError, Task, Trailers, cache
 from featurestore._read.gather import (
     OnText,
@@ -255,11 +256,10 @@ def _naming_damage(view: View) -> Iterator[None]:
 
 def _corrupt(error: ChunkError) -> CorruptStoreError:
     damage = Damage(error.storage.location, error.spec.name, error.start, error.stop, error.reason)
-    corrupt = CorruptStoreError(
+    corrupt = stale_error(error.storage, error.spec) or CorruptStoreError(
         f"{damage.path}: column {damage.column!r} cannot be read within rows "
-        f"{damage.start}:{damage.stop}: {damage.reason}. If the store or the column has been "
-        "replaced, moved or dropped since it was opened, reopen it with fst.open. Otherwise "
-        "store.verify() lists all damaged rows, and the others stay readable."
+        f"{damage.start}:{damage.stop}: {damage.reason}. store.verify() lists all damaged rows, "
+        "and the others stay readable. If the store was moved or deleted, open it where it now is."
     )
     corrupt.damage = [damage]
     return corrupt

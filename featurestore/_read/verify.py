@@ -2,7 +2,7 @@
 
 import errno
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from itertools import pairwise
 
 import numpy as np
@@ -13,7 +13,7 @@ from featurestore._errors import CorruptStoreError, Damage
 from featurestore._format.arrays import array_documents, describes
 from featurestore._format.codecs import FormatError
 from featurestore._format.decoder import DECODE_BYTES
-from featurestore._format.metadata import ROOT_KEY, load_snapshot, read_document
+from featurestore._format.metadata import ROOT_KEY, read_document
 from featurestore._format.schema import ArraySpec, ColumnSpec
 from featurestore._format.shard import ShardReader
 from featurestore._format.snapshot import Snapshot
@@ -21,6 +21,7 @@ from featurestore._plan import rowset
 from featurestore._plan.budget import threads_within
 from featurestore._plan.items import rows_behind
 from featurestore._plan.view import View
+from featurestore._read.changes import stale_error
 from featurestore._read.chunks import ChunkError, read_chunk
 from featurestore._storage.base import Storage, explain_failures
 
@@ -48,41 +49,11 @@ def verify(view: View, memory: int, *, progress: bool) -> None:
             damage += [Damage(snapshot.location, column.name, *fault) for fault in faults]
     if damage:
         blamed = {(entry.path, entry.column) for entry in damage}
-        changed = [s for s, c in columns if (s.location, c.name) in blamed and _has_changed(s, c)]
-        error = CorruptStoreError(_out_of_date(changed[0]) if changed else _report(damage))
+        suspects = [(s, c) for s, c in columns if (s.location, c.name) in blamed]
+        stale = (stale_error(s.storage, array) for s, c in suspects for array in c.arrays)
+        error = next(filter(None, stale), None) or CorruptStoreError(_report(damage))
         error.damage = damage
         raise error
-
-
-def _has_changed(snapshot: Snapshot, column: ColumnSpec) -> bool:
-    """Whether a writer has replaced some of a column since the snapshot. Appends do not count."""
-    try:
-        now = load_snapshot(snapshot.storage).by_name.get(column.name)
-    except OSError:
-        return False
-    if now is None or now.values.id != column.values.id:
-        return True
-
-    def opens(spec: ArraySpec, number: int) -> bool:
-        with suppress(FormatError, OSError), ShardReader(snapshot.storage, spec, number):
-            return True
-        return False
-
-    return any(
-        new.length < old.length
-        or any(
-            old.author_of(n) != new.author_of(n) and opens(new, n) and not opens(old, n)
-            for n in (range(old.shard_count) if old.authors != new.authors else ())
-        )
-        for old, new in zip(column.arrays, now.arrays, strict=True)
-    )
-
-
-def _out_of_date(snapshot: Snapshot) -> str:
-    return (
-        f"{snapshot.location}: this Store is out of date, since the store has been changed or "
-        "replaced after it was opened. To verify what is there now, reopen it with fst.open."
-    )
 
 
 def _report(damage: list[Damage]) -> str:
@@ -95,7 +66,7 @@ def _report(damage: list[Damage]) -> str:
             f"Found damage in {len(damage):,} place{'s' * (len(damage) > 1)}:",
             *lines,
             "All other rows are readable, and this error's `damage` lists the ranges to leave out "
-            "of a copy. If the store was replaced since it was opened, reopen it with fst.open.",
+            "of a copy.",
         ]
     )
 

@@ -11,7 +11,9 @@ import numpy as np
 
 from featurestore._base.optional import is_instance
 from featurestore._errors import ArgumentTypeError, SchemaError
+from featurestore._format.history import History
 from featurestore._plan.budget import source_batch_bytes
+from featurestore._plan.identity import inherited_history
 from featurestore._plan.plan import Order
 from featurestore._plan.view import View
 from featurestore._read.blocks import SHUFFLED_KEY, Blocks, align
@@ -138,6 +140,12 @@ class Viewed(Source):
 
     def attrs(self) -> Mapping[str, Any]:
         return self.view.snapshots[0].attrs
+
+    def provenance(self) -> Mapping[str, Mapping[str, Any]]:
+        return {name: made for name in self.view.columns if (made := self.view.provenance(name))}
+
+    def history(self, token: int) -> History | None:
+        return inherited_history(self.view, token)
 
     def batches(self, start: int, options: WriteOptions) -> Batches:
         if len(self.view):

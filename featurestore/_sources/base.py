@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 from featurestore._base.arguments import listing
 from featurestore._errors import SchemaError, warn
+from featurestore._format.history import History
 from featurestore._plan.budget import equal_share
 from featurestore._write.options import WriteOptions
 
@@ -69,6 +70,10 @@ class Source(abc.ABC):
         """Return a record of what made each column. It is asked at every commit."""
         return {}
 
+    def history(self, token: int) -> History | None:
+        """Return the history of the store whose rows these are, if they are all of it, in order."""
+        return None
+
     @abc.abstractmethod
     def batches(self, start: int, options: WriteOptions) -> Batches:
         """Yield the rows from `start` on, within `options.memory`.
@@ -104,6 +109,12 @@ class Named(Source):
 
     def attrs(self) -> Mapping[str, Any]:
         return {self._name: dict(self._attrs)} if self._attrs else {}
+
+    def provenance(self) -> Mapping[str, Mapping[str, Any]]:
+        return dict(zip([self._name], self._source.provenance().values(), strict=False))
+
+    def history(self, token: int) -> History | None:
+        return self._source.history(token)
 
     def count(self) -> int | None:
         return self._source.count()
@@ -155,6 +166,12 @@ class Zipped(Source):
 
     def shuffled_columns(self) -> list[str]:
         return [name for source in self._sources for name in source.shuffled_columns()]
+
+    def provenance(self) -> Mapping[str, Mapping[str, Any]]:
+        return dict(item for source in self._sources for item in source.provenance().items())
+
+    def history(self, token: int) -> History | None:
+        return next(filter(None, (source.history(token) for source in self._sources)), None)
 
     def input_bytes(self) -> int | None:
         return sum(source.input_bytes() or 0 for source in self._sources) or None

@@ -19,6 +19,7 @@ from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array
 from featurestore._base.threads import limit_threads
 from featurestore._errors import SchemaError, StorageError
+from featurestore._format.history import History
 from featurestore._format.schema import ArraySpec, ColumnSpec
 from featurestore._read.blocks import align
 from featurestore._sources.base import Batches, Source, check_equal_counts
@@ -51,6 +52,12 @@ class Clustered(Source):
 
     def attrs(self) -> Mapping[str, Any]:
         return {} if self.rest is None else self.rest.attrs()
+
+    def provenance(self) -> Mapping[str, Mapping[str, Any]]:
+        return {} if self.rest is None else self.rest.provenance()
+
+    def history(self, token: int) -> History | None:
+        return None if self.rest is None else self.rest.history(token)
 
     def batches(self, start: int, options: WriteOptions) -> Batches:
         return self.whole().batches(start, options)

@@ -11,6 +11,7 @@ from typing import Any
 
 from featurestore._base.arguments import format_size
 from featurestore._errors import FeatureStoreError, StoreExistsError, warn
+from featurestore._format.meanings import joined_provenance
 from featurestore._format.snapshot import Snapshot
 from featurestore._plan.view import View
 from featurestore._read.opening import open_snapshot
@@ -39,8 +40,11 @@ def ingest(
         return _with_attrs(finished, options)
     with Transaction.begin(path, options, fingerprint, resumable=source.resumes) as transaction:
         assert transaction.run is not None
-        transaction.provenance = source.provenance
         state, start = transaction.state, transaction.run.first_missing
+        transaction.provenance = source.provenance
+        if state.rows > start:
+            transaction.provenance = functools.partial(_after, state, source)
+            transaction.provenance()
         offered = {name: own for name, own in source.attrs().items() if name not in options.attrs}
         transaction.state = adopted(state, offered, all_rows=state.rows <= start)
         # An append need not repeat which columns are ragged, and sources have to know.
@@ -51,7 +55,20 @@ def ingest(
         else:
             with contextlib.closing(read(source, start=start)) as batches:
                 transaction.write(_minding_the_disk(batches, source, transaction))
+        history = source.history(transaction.target.claim.author)
+        if history is not None and history.rows == transaction.rows:
+            transaction.state = replace(transaction.state, history=history)
         return transaction.close()
+
+
+def _after(stored: Snapshot, source: Source) -> dict[str, Any]:
+    """Return the provenance of columns that get a source's rows too, or refuse another model."""
+    where = f"{stored.location} and the new rows"
+    return {
+        name: joined_provenance(stored.provenance(name), record, name, where)
+        for name, record in source.provenance().items()
+        if name in stored.by_name
+    }
 
 
 def _finished(path: PathLike, fingerprint: str | None, options: WriteOptions) -> Snapshot | None:

@@ -70,6 +70,9 @@ class Shuffled(Source):
     def attrs(self) -> Mapping[str, Any]:
         return self.source.attrs()
 
+    def provenance(self) -> Mapping[str, Mapping[str, Any]]:
+        return self.source.provenance()
+
     def batches(self, start: int, options: WriteOptions) -> Batches:
         seed = resolve_seed(self.seed)
         options = replace(options, memory=sort_memory(options.memory))

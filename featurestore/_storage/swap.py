@@ -15,6 +15,7 @@ from dataclasses import dataclass
 
 from featurestore._errors import StorageError, StoragePermissionError
 from featurestore._storage import files
+from featurestore._storage.local import LocalBlob, LocalStorage
 
 _MARK = ".fst-finished"
 
@@ -86,3 +87,26 @@ class Swap:
         if os.path.lexists(folder):
             files.rename(folder, self.old)
             files.remove(self.old)
+
+
+@dataclass(frozen=True)
+class SwappingStorage(LocalStorage):
+    """A store that was opened during a swap: read in the successor, until that is in place."""
+
+    def path(self, key: str) -> str:
+        swap = Swap(self.location)
+        return f"{swap.successor if swap.interrupted() else self.location}/{key}"
+
+    def open(self, key: str) -> LocalBlob:
+        while True:
+            path = self.path(key)
+            # If the swap happened meanwhile, the file is the old store's, or has been deleted.
+            try:
+                blob = LocalBlob(path)
+            except FileNotFoundError:
+                if path == self.path(key):
+                    raise
+                continue
+            if path == self.path(key):
+                return blob
+            blob.close()

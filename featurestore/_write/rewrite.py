@@ -18,6 +18,7 @@ from featurestore._base.rows import Array, Indices, Ragged, dense
 from featurestore._format.schema import ArraySpec, ColumnSpec
 from featurestore._format.snapshot import Snapshot
 from featurestore._plan.budget import rewrite_rows, source_memory
+from featurestore._plan.identity import without
 from featurestore._plan.view import View, concat
 from featurestore._read.rows import read, read_lengths
 from featurestore._read.scan import scan, scan_values
@@ -84,6 +85,7 @@ def delete(change: Change, rows: Array) -> Snapshot:
     if rows.any() if is_mask else len(rows):
         first = int(rows.argmax() if is_mask else rows[0])
         ranges = {name: [(first, len(stored))] for name in stored.columns}
+        change.state = replace(change.state, history=without(change.state.history, rows))
     return _rewrite(change, ranges, replacement, "deleting rows")
 
 

@@ -17,6 +17,7 @@ from featurestore._errors import (
 )
 from featurestore._format.codecs import FormatError
 from featurestore._format.snapshot import Snapshot
+from featurestore._format.versions import VERSION
 from featurestore._read.opening import open_snapshot
 from featurestore._storage.base import is_url, storage_error
 from featurestore._storage.local import LocalStorage, PathLike
@@ -192,9 +193,11 @@ class Transaction:
         old, new = self.committed, self.flush().with_provenance(self.provenance())
         if self.run is not None:
             new = self.run.marked(new, last=last)
+        history = new.history.extended(new.rows, self.target.claim.author, ends=new.complete)
+        new = replace(new, history=history, version=old.version)
         if self._in_doubt or new != old or json.dumps(new.attrs) != json.dumps(old.attrs):
             # If the commit is interrupted, the root on disk may be either.
-            self._in_doubt = True
+            self._in_doubt, new = True, replace(new, version=VERSION)
             with self.guard("commit"):
                 self.target.commit(new, [c for c in new.columns if c != old.by_name.get(c.name)])
         self.committed, self._last_commit = new, time.monotonic()

@@ -98,13 +98,16 @@ def test_splits_and_a_copy_are_those_of_the_same_rows_in_a_store(docs, path):
     tokens, expected = docs.explode("x", "ids"), laid_out(docs)
     copy = fst.write(path, tokens)
     assert_rows(copy, expected)
-    for options in ({"groups": "row"}, {"groups": "title"}, {"groups": "ids"}, {"stratify": "y"}):
-        ours, theirs = (
-            [*store.split([0.7, 0.3], **options), *store.take(slice(2, -2)).folds(2, **options)[1]]
-            for store in (tokens, copy)
-        )
+    for options in ({"groups": "title"}, {"groups": "ids"}, {"stratify": "y", "groups": False}):
+        # Row counts go by position, in any view.
+        ours, theirs = (store.split([len(store) - 9, 9], **options) for store in (tokens, copy))
         for part, twin in zip(ours, theirs, strict=True):
             assert_rows(pickle.loads(pickle.dumps(part)), expected, twin.indices)
+    for view in (tokens, tokens.take(slice(2, -2)), tokens.filter(tokens["position"] != 1)):
+        for parts in (view.split([0.7, 0.3]), view.folds(2)[1]):
+            rows = [part["row"][:] for part in parts]
+            assert set(rows[0]).isdisjoint(rows[1])
+            assert sorted(np.concatenate(rows)) == view["row"][:].tolist()
 
 
 def test_items_feed_statistics_dask_and_learners(stores):

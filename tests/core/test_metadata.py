@@ -61,12 +61,15 @@ def test_a_group_of_stores_is_not_one_but_a_store_that_lost_its_marks_is_damaged
         fst.open(path)
 
 
-def test_provenance_stays_with_its_array_and_out_of_what_version_1_checks(path):
+def test_provenance_stays_with_its_array_and_is_under_the_checksum(path):
     fst.write(path, {"x": np.ones((3, 2)), "y": np.arange(3)}, attrs={"note": 1})
     before = json.loads((path / "zarr.json").read_text())
     (path / "zarr.json").write_bytes(encode_root(snapshot_of(path).with_provenance({"x": MADE})))
     after = json.loads((path / "zarr.json").read_text())
-    assert after["attributes"] == before["attributes"]
+    (path / "zarr.json").write_text(json.dumps(after).replace("resnet50", "resnet18"))
+    with pytest.raises(fst.CorruptStoreError, match="checksum"):
+        fst.open(path)
+    (path / "zarr.json").write_text(json.dumps(after))
     assert after["consolidated_metadata"]["metadata"] == before["consolidated_metadata"]["metadata"]
 
     fst.write(path, {"x": np.ones((1, 2)), "y": [3]}, mode="a")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from oracles import assert_same
+from oracles import assert_same, splitmix
 from sklearn.model_selection import StratifiedGroupKFold
 
 import featurestore as fst
@@ -24,19 +24,10 @@ def joined(blocks):
     return np.concatenate([np.empty(0, int), *blocks]).astype(int)
 
 
-def splitmix(value, text):
-    """The documented hash, in Python integers."""
-    key = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
-    z = (value * 0x9E3779B97F4A7C15 + key) % 2**64
-    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-    z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
-    return z ^ z >> 31
-
-
 @settings(max_examples=60)
 @given(rows=st.integers(0, 3000), weights=WEIGHTS, seed=st.integers(0, 2**70))
 def test_a_random_split_cuts_the_rows_in_hash_order(rows, weights, seed):
-    parts = joined(splits.random_parts(rows, shares_of(weights), seed))
+    parts = joined(splits.random_parts(splits.Cohort(rows), shares_of(weights), seed))
     by_hash = sorted(range(rows), key=lambda row: splitmix(row, f"split/{seed}"))
     assert (np.diff(parts[by_hash]) >= 0).all()
     for part, share in enumerate(shares_of(weights)):

@@ -63,10 +63,12 @@ def draw_view(data, stores, depth=3):
             mask = rng.random(count) < data.draw(st.sampled_from([0.01, 0.3, 0.9, 1]))
             store, ids = store.filter(mask), ids[mask]
         elif step == "split":
-            positions = np.arange(count)
-            # A split goes by position, so a store of positions is split alike.
-            chosen = fst.concat([stores[0][0]] * 30).take(positions).split([0.7, 0.3])[0].indices
-            store, ids = store.split([0.7, 0.3])[0], ids[chosen]
+            parts = store.split([0.7, 0.3])
+            assert sum(map(len, parts)) == count
+            # Rows that repeat may fall on both sides, so the part says which it has.
+            store, left = parts[0], iter(ids.tolist())
+            ids = store["id"][:]
+            assert all(kept in left for kept in ids.tolist())
         elif step == "concat":
             other, more = draw_view(data, stores, depth - 2)
             store, ids = fst.concat([store, other]), np.concatenate([ids, more])

@@ -15,6 +15,8 @@ from featurestore._format.metadata import VERSION, encode_root
 
 FROZEN = sorted(Path(__file__).parent.glob("v*.zarr"))
 ROWS = 21
+# The second part of split([0.7, 0.3]), as the release that wrote each store gave it.
+HELD_OUT = {1: [2, 4, 5, 11, 18, 20], 2: [2, 4, 5, 11, 18, 20], 3: [2, 4, 5, 11, 16, 18, 19]}
 DIGESTS = {
     "store": "423fa03ba7404767c6013b06b220d1ce",
     "range": "86cf06bbcca2ded2a07cbf29e3cef481",
@@ -81,7 +83,10 @@ OPTIONS = {
 
 def write_store(path, version):
     attrs = {"model": "none", "layers": [1, 2]}
-    fst.write(path, rows(0, 13, version), ragged=["clip"], attrs=attrs, **OPTIONS[version])
+    fst.write(path, rows(0, 13, version), ragged=["clip"], attrs=attrs, **OPTIONS[min(version, 2)])
+    if version >= 3:
+        fst.write(path, rows(0, 2, version), mode="a")
+        fst.delete(path, [13, 14])
     fst.write(path, rows(13, ROWS, version), mode="a")
 
 
@@ -100,6 +105,18 @@ def test_it_opens_whole(version, frozen):
 def test_it_can_be_appended_to(version, frozen, path):
     shutil.copytree(frozen, path)
     assert_holds(fst.write(path, rows(ROWS, 40, version), mode="a"), rows(0, 40, version))
+
+
+@pytest.mark.parametrize(("version", "frozen"), list(enumerate(FROZEN, 1)))
+def test_its_splits_and_views_outlast_changes(version, frozen, path):
+    shutil.copytree(frozen, path)
+    held_out = fst.open(path).split([0.7, 0.3])[1]
+    expected = HELD_OUT[version]
+    assert held_out.indices.tolist() == expected
+    fst.delete(path, [expected[0]])
+    store = fst.write(path, rows(ROWS, 40, version), mode="a")
+    assert held_out.refresh()["raw"][:, 0, 0].tolist() == expected[1:]
+    assert [n for n in store.split([0.7, 0.3])[1]["raw"][:, 0, 0] if n < ROWS] == expected[1:]
 
 
 def test_the_current_version_is_frozen():

@@ -16,6 +16,7 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
+from oracles import plain_split
 from safety import faults
 from safety.jobs import LAYOUT, MEMORY, Progress, assert_tidy, contents, plain, rows, zarr_contents
 
@@ -36,7 +37,10 @@ class Machine(RuleBasedStateMachine):
         self.path = Path(tempfile.mkdtemp(dir=folder), "store")
         self.writer, self.version, self.views = None, 0, []
         self.model, self.kinds, self.attrs, self.tags = {}, dict(KINDS), {}, {}
+        # Each row's id; the ids of each generation; and whether the last of those has ended.
+        self.ids, self.generations, self.ended, self.tagged_ids = [], [], True, {}
         fst.write(self.path, self.extend(2, "xrs"), ragged=["r"], **LAYOUT)
+        self.number_new_rows(ends=True)
 
     def fresh(self, count, names):
         self.version += 1
@@ -46,6 +50,21 @@ class Machine(RuleBasedStateMachine):
         batch = self.fresh(count, names or self.model)
         self.model = {n: np.append(self.model.get(n, []), boxed(v)) for n, v in batch.items()}
         return batch
+
+    def with_new_rows(self, count):
+        """Return the ids and generations once the store has grown to `count` rows."""
+        born = self.generations[-1].stop if self.generations else 0
+        new = range(born, born + count - len(self.ids))
+        if new and not self.ended:
+            return [*self.ids, *new], [
+                *self.generations[:-1],
+                range(self.generations[-1][0], new.stop),
+            ]
+        return [*self.ids, *new], [*self.generations, *[new] * bool(new)]
+
+    def number_new_rows(self, *, ends):
+        ended = ends or (self.ended and self.count == len(self.ids))
+        (self.ids, self.generations), self.ended = self.with_new_rows(self.count), ended
 
     @property
     def count(self):
@@ -92,6 +111,7 @@ class Machine(RuleBasedStateMachine):
     def close(self):
         self.writer.close()
         self.writer = None
+        self.number_new_rows(ends=True)
 
     @rule(counts=st.lists(st.integers(1, 12), min_size=1, max_size=3), step=st.integers(0, 250))
     def crash(self, counts, step):
@@ -113,6 +133,7 @@ class Machine(RuleBasedStateMachine):
         assert kept >= progress.committed
         assert kept in np.cumsum([before, *counts])
         self.model = {name: values[:kept] for name, values in self.model.items()}
+        self.number_new_rows(ends=fst.open(self.path).complete)
 
     @idle
     @rule(name=NAMES)
@@ -154,6 +175,7 @@ class Machine(RuleBasedStateMachine):
         fst.update(self.path, values, on=self.key, insert=True, **MEMORY)
         self.model = {name: np.append(old, [None] * more) for name, old in self.model.items()}
         self.assign(positions, values)
+        self.number_new_rows(ends=fst.open(self.path).complete)
         self.forget(self.model)
 
     @precondition(lambda self: self.writer is None and self.key)
@@ -182,6 +204,7 @@ class Machine(RuleBasedStateMachine):
         mask = np.isin(np.arange(self.count), positions)
         fst.delete(self.path, mask if as_mask else positions, **MEMORY)
         self.model = {name: values[~mask] for name, values in self.model.items()}
+        self.ids = np.array(self.ids)[~mask].tolist()
         self.forget(self.model)
 
     @idle
@@ -208,6 +231,7 @@ class Machine(RuleBasedStateMachine):
         fst.tag(self.path, name)
         opened = pickle.dumps(fst.open(self.path, tag=name))
         self.tags[name] = opened, dict(self.model), self.kinds, self.attrs
+        self.tagged_ids[name] = self.ids, self.generations, self.ended
 
     @precondition(lambda self: self.writer is None and self.tags)
     @rule(data=st.data())
@@ -215,6 +239,7 @@ class Machine(RuleBasedStateMachine):
         fst.restore(self.path, name := data.draw(st.sampled_from(sorted(self.tags))))
         _, model, self.kinds, self.attrs = self.tags[name]
         self.model = dict(model)
+        self.ids, self.generations, self.ended = self.tagged_ids[name]
         self.forget("xrs")
 
     @idle
@@ -222,6 +247,8 @@ class Machine(RuleBasedStateMachine):
     def replace(self, count):
         self.model, self.kinds, self.attrs = {}, dict(KINDS), {}
         fst.write(self.path, self.extend(count, "xrs"), mode="w", ragged=["r"], **LAYOUT)
+        self.ids, self.generations, self.ended = [], [], True
+        self.number_new_rows(ends=True)
         self.forget("xrs")
 
     def forget(self, names):
@@ -249,7 +276,7 @@ class Machine(RuleBasedStateMachine):
                         assert np.asarray(view[name][-1]).tolist() == expected[name][-1]
                     batches = [plain(batch)[name] for batch in view.select(name).batches(5)]
                     assert [row for batch in batches for row in batch] == expected[name]
-                except fst.CorruptStoreError:
+                except fst.StaleStoreError:
                     assert name in lost
 
     @invariant()
@@ -258,6 +285,14 @@ class Machine(RuleBasedStateMachine):
         assert contents(store := fst.open(self.path)) == self.expected(slice(count))
         assert (store.attrs, store.tags) == (self.attrs, tuple(self.tags))
         assert np.asarray(store[(name := store.columns[0])][0]).tolist() == self.model[name][0]
+
+    @invariant()
+    def every_row_is_in_its_part(self):
+        store = fst.open(self.path)
+        ids, generations = self.with_new_rows(len(store))
+        expected = plain_split(generations, [0.5, 0.25, 0.25])
+        for number, part in enumerate(store.split([0.5, 0.25, 0.25])):
+            assert part.indices.tolist() == [n for n, i in enumerate(ids) if expected[i] == number]
 
     @invariant()
     def tags_hold_what_they_did(self):
