@@ -9,6 +9,9 @@ peak under 1.5 GB, and a time per row within 20% between the two sizes.
 Narrow: 100 million rows of four floats and a label. Opening, an 80/20 split and the first shuffled
 batch should take under 10 s and 500 MB, imports included. A stratified split has the same aim for
 memory.
+
+History: a store of 10,000 generations, and one of 10 million rows from which a random million were
+deleted, should each open in under a second. The time of an 80/20 split is given beside that.
 """
 
 import argparse
@@ -71,6 +74,26 @@ def first_batch(path, stratify):
     return result
 
 
+def open_and_split(path):
+    with measure() as opening:
+        store = fst.open(path)
+    with measure() as splitting:
+        store.split([0.8, 0.2])
+    return opening.seconds, splitting.seconds
+
+
+def history():
+    with tempfile.TemporaryDirectory() as folder:
+        # A copy keeps each part as a generation, and is quicker to make than as many appends.
+        part = fst.write(f"{folder}/part", {"y": np.arange(10)})
+        fst.write(f"{folder}/generations", fst.concat([part] * 10_000))
+        fst.write(f"{folder}/deleted", {"y": np.zeros(10**7, np.int8)})
+        fst.delete(f"{folder}/deleted", np.random.default_rng(0).choice(10**7, 10**6, False))
+        for name in ("generations", "deleted"):
+            seconds = in_fresh_process(open_and_split, f"{folder}/{name}")
+            print("{}: opening takes {:.3f} s, and a split {:.2f} s.".format(name, *seconds))
+
+
 def wide(gigabytes):
     steps = {"Writing": write, "A shuffled epoch": epoch, "A scaler, then SGD": fit}
     sizes, table = (gigabytes / 10, gigabytes), []
@@ -109,6 +132,7 @@ if __name__ == "__main__":
     parser.add_argument("--rows", type=int, default=10**8)
     options = parser.parse_args()
     narrow(options.rows)
+    history()
     if options.gigabytes:
         wide(options.gigabytes)
     print(f"Measured on {machine()}.")

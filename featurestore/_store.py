@@ -99,7 +99,7 @@ class Store(PickledAsState):
 
     @property
     def tags(self) -> tuple[str, ...]:
-        """The names of the local store's tags now, oldest first. After `concat`, those in all."""
+        """The names of the store's tags now, oldest first. After `concat`, those in all."""
         first, *others = (tag_order(snapshot.storage) for snapshot in self._view.snapshots)
         return tuple(name for name in first if all(name in other for other in others))
 

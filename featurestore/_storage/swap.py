@@ -1,9 +1,10 @@
 """Replacing a whole folder, so that a crash leaves the old or the new.
 
-Four folders can appear beside a store:
+Five folders can appear beside a store:
 
 `.fst-new`   A replacement that is being written. It may hold days of work.
 `.fst-swap`  The store's successor, if the marker file is in it. Otherwise it is garbage.
+`.fst-copy`  A copy on its way, which a rerun of `fst.copy` takes over.
 `.fst-old`   Garbage, on its way out.
 `.fst-temp`  Rows on their way into the store, as in a shuffle. Garbage once the lock is free.
 
