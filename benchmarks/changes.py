@@ -1,9 +1,10 @@
 """What it costs to change and tag a store, beside LanceDB.
 
-    python benchmarks/changes.py [--gb 5] [--folder DIR] [--without-lancedb]
+    python benchmarks/changes.py [--gb 5] [--keys 10000000] [--folder DIR] [--without-lancedb]
 
 Both hold the same rows: 2,048 random floats, a label and an id. Random floats do not compress, so
 the store is as large as its rows. Bytes are those that the process hands to the system to write.
+A second table has the cost of matching rows by a text key, in a store of that many.
 """
 
 import argparse
@@ -135,9 +136,52 @@ def change_all(kind, folder, rows):
     return results
 
 
+def text_keys(numbers):
+    return np.array([f"img{number:09}" for number in numbers], object)
+
+
+def create_keys(folder, count):
+    """Write a store of keys, and a table with a score for each in another order."""
+    parts = max(count // BATCH, 1)
+    ordered = np.array_split(np.arange(count), parts)
+    fst.write(folder / "keys.zarr", ({"id": text_keys(part), "y": part} for part in ordered))
+    shuffled = np.array_split(np.random.default_rng(0).permutation(count), parts)
+    fst.write(folder / "all.zarr", ({"id": text_keys(part), "p": part} for part in shuffled))
+
+
+def match_keys(folder, verb):
+    path, few = folder / "keys.zarr", np.arange(100)
+    with measure() as cost:
+        if verb == "update":
+            fst.update(path, {"id": text_keys(few), "y": few}, on="id", memory=MEMORY)
+        elif verb == "join few":
+            table = {"id": text_keys(few), "q": few}
+            fst.add_columns(path, table, on="id", fill={"q": -1}, memory=MEMORY)
+        else:
+            joined = fst.add_columns(path, fst.open(folder / "all.zarr"), on="id", memory=MEMORY)
+    assert verb != "join all" or np.array_equal(joined["p"], joined["y"])
+    return cost
+
+
+def print_keys(count, parent):
+    titles = {
+        "update": "Change 100 labels by key",
+        "join few": "Join a table of 100 keys, and fill the rest",
+        "join all": "Join a shuffled table of every key",
+    }
+    with tempfile.TemporaryDirectory(dir=parent) as folder:
+        in_fresh_process(create_keys, Path(folder), count)
+        costs = {verb: in_fresh_process(match_keys, Path(folder), verb) for verb in titles}
+    table = [
+        [titles[verb], f"{c.seconds:.2f}", f"{c.added_mb:.0f} MB"] for verb, c in costs.items()
+    ]
+    print_table([f"On {count:,} text keys", "Seconds", "Memory"], table)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gb", type=float, default=5)
+    parser.add_argument("--keys", type=int, default=10_000_000)
     parser.add_argument("--folder", type=Path)
     parser.add_argument("--without-lancedb", action="store_true")
     arguments = parser.parse_args()
@@ -158,6 +202,8 @@ def main():
             counts = ", ".join(f"{shards.count(n)} of {n}" for n in sorted(set(shards)))
             line.extend([counts or "none", f"{cost.added_mb:.0f} MB"] if ours else [])
     print_table(header, table)
+    print()
+    print_keys(arguments.keys, arguments.folder)
 
 
 if __name__ == "__main__":

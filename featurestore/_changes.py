@@ -4,12 +4,18 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Unpack
 
+import numpy as np
+
 from featurestore._api import as_source
 from featurestore._base.arguments import names_of
-from featurestore._errors import ArgumentError, ArgumentTypeError
+from featurestore._base.rows import Array
+from featurestore._errors import ArgumentError, ArgumentTypeError, RowIndexError
 from featurestore._format.metadata import check_attrs
-from featurestore._plan.view import View
-from featurestore._sources import ingest, joins
+from featurestore._plan.view import View, index_array
+from featurestore._read.keys import key_array, locate
+from featurestore._read.pairing import in_view_order, is_named_as_key
+from featurestore._read.refresh import stored_numbers
+from featurestore._sources import joins, keyed
 from featurestore._storage.base import refuse_url
 from featurestore._storage.local import PathLike
 from featurestore._store import Store
@@ -37,7 +43,10 @@ def update(
     data
         Anything that `fst.write` takes. Each value must fit its column, as in an append.
     rows
-        A stored row number for each row of `data`, or a mask over all stored rows.
+        A view of the store, with a row for each of `data`, in its order. Its rows are changed
+        wherever they now are, and one that has been deleted is an error. A Series or DataFrame
+        whose index is named after a stored column goes by that key. Stored row numbers and masks
+        are taken too, but name other rows after a `delete`.
     on
         A key column that both the store and `data` have, in place of `rows`. An unknown or
         repeated key is an error. The keys of `data` are held in memory.
@@ -48,43 +57,95 @@ def update(
 
     Examples
     --------
-    >>> fst.update("acts.zarr", {"y": [1, 0]}, rows=[3, 9])["y"][[3, 9]].tolist()
+    >>> wrong = store.take([3, 9])
+    >>> fst.update("acts.zarr", {"y": [1, 0]}, rows=wrong)["y"][[3, 9]].tolist()
     [1, 0]
     """
     checked = _checked(path, "update", options, RowOptions)
     if (rows is None) == (on is None):
         raise ArgumentError(
-            "update needs either rows= (row numbers or a mask) or on= (a key column), not both. To "
+            "update needs either rows= (a view of the store) or on= (a key column), not both. To "
             "replace a whole column, call fst.add_columns with overwrite=True."
         )
-    if on is not None:
-        return Store(View.of(joins.update_keys(path, as_source(data), on, checked, insert=insert)))
-    if insert:
+    if insert and on is None:
         raise ArgumentError("insert=True appends the rows whose keys are new, so it needs on=.")
-    return Store(View.of(joins.update_rows(path, as_source(data), rows, checked)))
+    with Change(path, checked) as change:
+        stored = View.of(change.state)
+        if on is not None:
+            source = as_source(keyed.with_key(data, on))
+            return Store(View.of(joins.update_keys(change, source, on, insert=insert)))
+        chosen = _chosen_rows(stored, rows, checked.memory)
+        numbers = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
+        if len(gone := np.flatnonzero(numbers < 0)):
+            raise RowIndexError(
+                f"{stored.location}: {len(gone):,} of the view's rows are gone from the store, the "
+                f"first at position {gone[0]:,}. Nothing was changed. view.refresh() leaves them "
+                "out; give values for the rest."
+            )
+        source = as_source(keyed.in_order_of(stored.take(numbers), data, checked.memory))
+        return Store(View.of(joins.update_rows(change, source, numbers)))
 
 
-def delete(path: PathLike, rows: Any, **options: Unpack[RowOptions]) -> Store:
+def delete(
+    path: PathLike, rows: Any, *, on: str | None = None, **options: Unpack[RowOptions]
+) -> Store:
     """Remove rows. Later ones move up, so each column is written anew from the first one's shard.
-
-    Row numbers change, and with them every seeded split and shuffle: rows that were held out move
-    into training. Only `split(key=)` is immune.
 
     Parameters
     ----------
     rows
-        Stored row numbers, such as a view's `indices`, or a mask over all stored rows.
+        A view of the store, or with `on`, keys. A view's rows are deleted wherever they now are,
+        so deleting them again changes nothing. Stored row numbers and masks are taken too, but
+        name other rows after a `delete`.
+    on
+        The column that holds the keys. A key that no row holds, or several do, is an error. To
+        delete every row with some value, pass a view.
     **options
         `memory`, `lock` and `progress`, as in `fst.writer`.
 
     Examples
     --------
-    >>> len(store) - len(fst.delete("acts.zarr", [3, 9]))
+    >>> len(store) - len(fst.delete("acts.zarr", store["id"][:2], on="id"))
     2
     """
     with Change(path, _checked(path, "delete", options, RowOptions)) as change:
-        chosen = joins.chosen_rows(View.of(change.state), rows)
+        stored, memory = View.of(change.state), change.options.memory
+        if on is None:
+            chosen = _chosen_rows(stored, rows, memory)
+            chosen = chosen[chosen >= 0] if isinstance(rows, Store) else chosen
+        else:
+            keys = key_array(rows[on] if isinstance(rows, Store) else rows)
+            advice = (
+                "Nothing was deleted. To delete every row that holds them, call "
+                f"fst.delete(path, store.filter(store[{on!r}].isin(keys)))."
+            )
+            chosen = locate(stored, on, keys, memory, where=stored.location, if_repeated=advice)
         return Store(View.of(rewrite.delete(change, chosen)))
+
+
+def _chosen_rows(stored: View, rows: Any, memory: int) -> Array:
+    """Return a user's choice of rows as a mask, or as stored numbers with -1 for a row gone."""
+    if isinstance(rows, Store):
+        return stored_numbers(rows._view, stored.snapshots[0])
+    if isinstance(rows, slice):
+        return np.arange(*stored.check_slice(rows).indices(len(stored)))
+    chosen, name = np.atleast_1d(index_array(rows)), getattr(rows, "name", None)
+    if chosen.dtype != bool:
+        is_key = is_named_as_key(name) and name in stored.columns
+        if is_key or (chosen.size and chosen.dtype.kind in "OUTM"):
+            raise RowIndexError(
+                f"{stored.location}: {rows!r:.60} looks like keys, and not row numbers. Nothing "
+                "was changed. Name their column with on=, or pass a view such as "
+                "store.lookup(keys)."
+            )
+        return stored.check_positions(chosen)
+    chosen = np.atleast_1d(index_array(in_view_order(stored, rows, "The mask", memory)))
+    if chosen.shape != (len(stored),):
+        raise RowIndexError(
+            f"{stored.location}: a mask needs one bool for each of the {len(stored):,} stored "
+            f"rows, but this has shape {chosen.shape}. For a view's rows, pass view.filter(mask)."
+        )
+    return chosen
 
 
 def add_columns(
@@ -101,11 +162,13 @@ def add_columns(
     Parameters
     ----------
     data
-        Anything that `fst.write` takes, with one row for each stored row.
+        Anything that `fst.write` takes, with one row for each stored row. A Series or DataFrame
+        whose index is named after a stored column goes by that key.
     on
         A key column that both the store and `data` have. Rows are then matched by key and not by
-        position. A key that either side holds twice is an error. Rows of `data` with other keys
-        are left out. The keys are held in memory.
+        position. Stored keys may repeat, and those of `data` may not. Rows of `data` with other
+        keys are left out. Beyond `memory`, it takes up to 5 bytes for each stored row, and 30 for
+        each of `data`.
     fill
         With `on`, each new column's value for the stored keys that `data` lacks. Without it, such
         a key is an error.
@@ -127,9 +190,13 @@ def add_columns(
             "fill gives a value by column for the keys that a join lacks, as in "
             "on='id', fill={'p': np.nan}."
         )
-    source = as_source(data)
-    snapshot = ingest.add_columns(path, source, checked, on=on, overwrite=overwrite, fill=fill)
-    return Store(View.of(snapshot))
+    with Change(path, checked) as change:
+        if on is None:
+            data = keyed.in_order_of(View.of(change.state), data, checked.memory)
+        else:
+            data = keyed.with_key(data, on)
+        added = joins.add_columns(change, as_source(data), on=on, overwrite=overwrite, fill=fill)
+        return Store(View.of(added))
 
 
 def drop_columns(

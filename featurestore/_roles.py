@@ -17,6 +17,7 @@ from featurestore._plan.budget import array_block_bytes, resident_bytes
 from featurestore._plan.view import View
 from featurestore._read.alignment import require_same_order
 from featurestore._read.blocks import align, check_lengths
+from featurestore._read.pairing import in_view_order
 from featurestore._store import Store, view_of
 
 
@@ -70,6 +71,7 @@ def resolve_held_out(given: Any, what: str, memory: int, **roles: Any) -> Data:
 
 
 def _from_view(view: View, roles: Mapping[str, Any], memory: int) -> Data:
+    roles = {role: in_view_order(view, value, role, memory) for role, value in roles.items()}
     x = roles["x"]
     if (
         isinstance(x, list | tuple)

@@ -48,13 +48,13 @@ def update(store: str, table: str, on: str, insert: bool, text: Sequence[str], m
     _report(store, fst.update(store, source, on=on, insert=insert, memory=memory))
 
 
-@click.command(short_help="Remove rows, by number or by key.")
+@click.command(short_help="Remove rows, by key or by number.")
 @_store
 @click.argument("rows", nargs=-1, required=True, metavar="ROW|START:STOP|KEY...")
 @click.option("--on", metavar="COLUMN", help="Take keys of this column, and not row numbers.")
 @memory_option
 def delete(store: str, rows: Sequence[str], on: str | None, memory: str) -> None:
-    """Remove rows. Later ones move up, which changes every seeded split but one by key."""
+    """Remove the rows with these keys. Numbers are taken too, but later rows move up."""
     refuse_url(store, "delete")
     current = fst.open(store)
     try:
@@ -65,14 +65,13 @@ def delete(store: str, rows: Sequence[str], on: str | None, memory: str) -> None
             chosen = np.concatenate([np.arange(*r) if r[1:] else r for r in ranges])
         else:
             keys, dtype = np.array(rows, object), current[on].dtype
-            # lookup reads dates itself. NumPy would cut one down to the column's unit.
-            keys = keys.astype(dtype) if dtype.kind in "iuf" else keys
-            chosen = current.lookup(keys, column=on, memory=memory).indices
+            # delete reads dates itself. NumPy would cut one down to the column's unit.
+            chosen = keys.astype(dtype) if dtype.kind in "iuf" else keys
     except fst.FeatureStoreError:
         raise
     except (ValueError, OverflowError) as error:
         raise click.UsageError(f"Cannot read these rows: {error}.") from None
-    _report(store, fst.delete(store, chosen, memory=memory))
+    _report(store, fst.delete(store, chosen, on=on, memory=memory))
 
 
 @click.command()

@@ -1,24 +1,35 @@
 """Finding rows by the values of a key column."""
 
-from collections.abc import Generator
+import hashlib
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import Any
 
 import numpy as np
 
 from featurestore._base.arguments import listing
-from featurestore._base.rows import Array, Indices
+from featurestore._base.rows import Array, Indices, dense
 from featurestore._errors import MissingKeyError, SchemaError
 from featurestore._format.schema import ArraySpec
 from featurestore._format.times import TimeError, comparable
+from featurestore._plan.budget import scan_batch_bytes, source_memory
 from featurestore._plan.view import View, index_array
 from featurestore._read.labels import check_labels
+from featurestore._read.rows import read
 from featurestore._read.scan import scan_values
+
+# Stands for a text where there are too many to hold. The odds that any two of a billion texts have
+# the same 96 bits are one in 10^11.
+_DIGEST = np.dtype("S12")
+# What a key takes in a dict, beyond its own bytes.
+_ENTRY_BYTES = 150
+_BLOCK_ROWS = 1 << 16
 
 
 def key_array(keys: Any) -> Array:
     """Return a user's keys as a flat array, with each exactly as it was given."""
     # NumPy would find one dtype for a list, which rounds integers and spells numbers among text.
+    keys = list(keys) if isinstance(keys, set | frozenset) else keys
     if isinstance(keys, str | bytes | list | tuple):
         objects = np.array(keys, object).ravel()
         plain = (isinstance(key, str | bytes | int | float | np.number) for key in objects)
@@ -27,15 +38,19 @@ def key_array(keys: Any) -> Array:
     return np.atleast_1d(index_array(keys)).ravel()
 
 
-def locate(view: View, column: str, keys: Array, memory: int, *, where: str) -> Indices:
+def locate(
+    view: View, column: str, keys: Array, memory: int, *, where: str, if_repeated: str = ""
+) -> Indices:
     """Return the position of the one row that holds each key. Messages start with `where`."""
-    positions = find(view, column, keys, memory, where=where)
+    positions = find(view, column, keys, memory, where=where, if_repeated=if_repeated)
     if (absent := positions < 0).any():
         raise absent_error(where, column, keys[absent])
     return positions
 
 
-def find(view: View, column: str, keys: Array, memory: int, *, where: str) -> Indices:
+def find(
+    view: View, column: str, keys: Array, memory: int, *, where: str, if_repeated: str = ""
+) -> Indices:
     """Like `locate`, but a key that no row holds gives -1."""
     check_labels(view, column, "a key")
     if not len(keys):
@@ -50,8 +65,71 @@ def find(view: View, column: str, keys: Array, memory: int, *, where: str) -> In
             np.add.at(counts, places[hits], 1)
     absent = (counts[inverse] == 0) | ~exact
     if (repeated := (counts[inverse] > 1) & ~absent).any():
-        raise duplicates_error(where, column, np.unique(cast[repeated]))
+        raise duplicates_error(where, column, np.unique(cast[repeated]), if_repeated)
     return np.where(absent, -1, positions[inverse])
+
+
+def match(view: View, keys: View | Array, memory: int, *, where: str) -> Array:
+    """Return where distinct `keys` have each value of a view's one column, or -1.
+
+    The column is streamed, and may repeat. The result has the smallest dtype that holds
+    `len(keys)`, and each key takes about 20 bytes beyond `memory`.
+    """
+    (column,) = view.columns
+    dtype = view.spec(column).dtype
+    if isinstance(keys, View) and dtype.kind == "O":
+        too_many = len(keys) * (keys.row_bytes() + _ENTRY_BYTES) > source_memory(memory)
+        dtype = _DIGEST if too_many else dtype
+    wanted, exact = np.empty(len(keys), dtype), np.empty(len(keys), bool)
+    for span in _spans(len(keys), view, memory):
+        cast, exact[span] = _as_stored(view, keys_at(keys, span), where)
+        wanted[span] = _digests(cast) if dtype == _DIGEST else cast
+    positions = np.full(len(view), -1, np.min_scalar_type(-len(keys) - 1))
+    order = np.argsort(wanted).astype(positions.dtype)
+    order = order[exact[order]]
+    wanted = wanted[order]
+    if len(repeated := order[1:][wanted[1:] == wanted[:-1]]):
+        raise duplicates_error(where, column, np.unique(keys_at(keys, repeated[:_BLOCK_ROWS])))
+    if len(wanted):
+        with closing(_look_up(view, column, wanted, memory)) as blocks:
+            for start, places in blocks:
+                positions[start : start + len(places)] = np.where(places < 0, -1, order[places])
+    return positions
+
+
+def first_mismatches(view: View, keys: View | Array, memory: int) -> Indices:
+    """Return the first few positions at which a view's one column differs from as many keys."""
+    for span in _spans(len(view), view, memory):
+        stored, given = keys_at(view, span), keys_at(keys, span)
+        cast, exact = _as_stored(view, given, view.location)
+        both_missing = (stored != stored) & (given != given)
+        if (differs := ~(exact & (cast == stored) | both_missing)).any():
+            return span.start + np.flatnonzero(differs)
+    return np.empty(0, np.int64)
+
+
+def keys_at(keys: View | Array, positions: slice | Array) -> Array:
+    """Return some of the keys in an array, or in a view of one column."""
+    if not isinstance(keys, View):
+        return keys[positions]
+    return dense(read(keys.take(positions))[keys.columns[0]]).ravel()
+
+
+def _spans(count: int, view: View, memory: int) -> Iterator[slice]:
+    step = scan_batch_bytes(memory) // (view.row_bytes() + _ENTRY_BYTES)
+    step = min(max(step, 1), _BLOCK_ROWS)
+    return (slice(start, start + step) for start in range(0, count, step))
+
+
+def _as_stored(view: View, keys: Array, where: str) -> tuple[Array, Array]:
+    (column,) = view.columns
+    return cast_exactly(_of_its_kind(view, column, keys, where), view.spec(column).dtype)
+
+
+def _digests(texts: Array) -> Array:
+    encoded = (text.encode() if isinstance(text, str) else text for text in texts)
+    digests = (hashlib.blake2b(data, digest_size=_DIGEST.itemsize).digest() for data in encoded)
+    return np.fromiter(digests, _DIGEST, len(texts))
 
 
 def absent_error(where: str, column: str, keys: Array, advice: str = "") -> MissingKeyError:
@@ -167,8 +245,9 @@ def _look_up(
                     (texts.get(text, -1) for text in values), np.int64, len(values)
                 )
             else:
-                places = np.minimum(keys.searchsorted(values), len(keys) - 1)
-                places[keys[places] != values] = -1
+                held = _digests(values) if keys.dtype == _DIGEST else values
+                places = np.minimum(keys.searchsorted(held), len(keys) - 1)
+                places[keys[places] != held] = -1
             yield start, places
             start += len(values)
 
@@ -183,8 +262,8 @@ def _listed(keys: Array) -> str:
     return listing((keys.astype(str) if keys.dtype.kind in "mM" else keys).tolist(), 5)
 
 
-def duplicates_error(where: str, column: str, keys: Array) -> SchemaError:
+def duplicates_error(where: str, column: str, keys: Array, advice: str = "") -> SchemaError:
     return SchemaError(
         f"{where}: column {column!r} has duplicate keys, so a key does not name one row: "
-        f"{_listed(keys)}. Remove the duplicates, or use a column that has none."
+        f"{_listed(keys)}. {advice or 'Remove the duplicates, or use a column that has none.'}"
     )

@@ -2,25 +2,17 @@
 
 import contextlib
 import functools
-import itertools
 import json
 import shutil
-from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
 from featurestore._base.arguments import format_size
 from featurestore._errors import FeatureStoreError, StoreExistsError, warn
 from featurestore._format.meanings import joined_provenance
 from featurestore._format.snapshot import Snapshot
-from featurestore._plan.view import View
 from featurestore._read.opening import open_snapshot
-from featurestore._read.scan import scan_values
-from featurestore._sources import cluster
-from featurestore._sources.arrays import Viewed
+from featurestore._sources import cluster, joins
 from featurestore._sources.base import Batches, Source
-from featurestore._sources.joins import join_by_key, refuse_shuffled
-from featurestore._sources.paired import check_same_order
 from featurestore._sources.spooling import adopted, read_source
 from featurestore._storage.base import is_url, refuse_url
 from featurestore._storage.local import PathLike
@@ -118,36 +110,8 @@ def _minding_the_disk(batches: Batches, source: Source, transaction: Transaction
     yield from batches
 
 
-def _ids(stored: Snapshot, options: WriteOptions) -> Iterator[Any]:
-    return itertools.chain.from_iterable(scan_values(View.of(stored), "id", options.memory))
-
-
 def add_columns(
-    path: PathLike,
-    source: Source,
-    options: WriteOptions,
-    *,
-    on: str | None,
-    overwrite: bool,
-    fill: Mapping[str, Any] | None = None,
+    path: PathLike, source: Source, options: WriteOptions, *, on: str | None, overwrite: bool
 ) -> Snapshot:
-    with Change(path, options) as change, contextlib.ExitStack() as stack:
-        stored, change.provenance = change.state, source.provenance
-        offered = source.attrs()
-        if on is not None:
-            source = Viewed(
-                stack.enter_context(join_by_key(View.of(stored), source, on, fill or {}, options))
-            )
-        elif "id" in stored.by_name and source.entry_names():
-            check_same_order(functools.partial(_ids, stored, options), source.entry_names)
-        refuse_shuffled(source, stored)
-        if (count := source.count()) not in (None, stored.rows):
-            raise alter.length_error(stored, f"{count:,}")
-        batches = stack.enter_context(contextlib.closing(read_source(source, options, "Adding")))
-        first = list(itertools.islice(batches, 1))
-        # What a file says of a column replaces what was said of the one that it overwrites.
-        renewed = {n: offered[n] for batch in first for n in batch if overwrite and n in offered}
-        change.state = adopted(
-            replace(stored, attrs=stored.attrs | renewed), offered, all_rows=True
-        )
-        return alter.add(change, itertools.chain(first, batches), overwrite=overwrite)
+    with Change(path, options) as change:
+        return joins.add_columns(change, source, on=on, overwrite=overwrite)

@@ -1,6 +1,8 @@
 """Matching the rows of a source to the stored rows that they change or add columns to."""
 
 import contextlib
+import functools
+import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -8,39 +10,98 @@ from typing import Any
 import numpy as np
 
 from featurestore._base.arguments import listing
-from featurestore._base.rows import Array, Indices, dense
-from featurestore._errors import ArgumentError, MissingKeyError, RowIndexError, SchemaError
+from featurestore._base.rows import Array, Indices
+from featurestore._errors import ArgumentError, MissingKeyError, SchemaError
 from featurestore._format.schema import ColumnSpec
 from featurestore._format.snapshot import Snapshot
-from featurestore._plan.view import View, concat, index_array
-from featurestore._read.keys import absent_error, check_distinct, find
+from featurestore._plan.budget import rewrite_rows
+from featurestore._plan.view import View, concat
+from featurestore._read.keys import absent_error, check_distinct, find, keys_at, match
 from featurestore._read.labels import check_labels
 from featurestore._read.rows import read
-from featurestore._sources.arrays import Iterated
-from featurestore._sources.base import Source
-from featurestore._sources.spooling import conformed, spooled
+from featurestore._read.scan import scan_values
+from featurestore._sources.arrays import Iterated, Viewed
+from featurestore._sources.base import Batches, Source
+from featurestore._sources.keyed import refuse_moved_keys
+from featurestore._sources.paired import check_same_order
+from featurestore._sources.spooling import adopted, conformed, read_source, spooled
 from featurestore._storage.local import PathLike
-from featurestore._write import rewrite
+from featurestore._write import alter, rewrite
 from featurestore._write.options import WriteOptions
 from featurestore._write.transaction import Change
 
 
-def chosen_rows(stored: View, rows: Any) -> Array:
-    """Return a user's choice of rows as a mask, or as row numbers from the start."""
-    if isinstance(rows, slice):
-        return np.arange(*stored.check_slice(rows).indices(len(stored)))
-    chosen = np.atleast_1d(index_array(rows))
-    if chosen.dtype != bool:
-        return stored.check_positions(chosen)
-    if chosen.shape != (len(stored),):
-        raise RowIndexError(
-            f"{stored.location}: a mask needs one bool for each of the {len(stored):,} stored "
-            f"rows, but this has shape {chosen.shape}. For a view's rows, pass view.indices[mask]."
+def update_rows(change: Change, source: Source, numbers: Indices) -> Snapshot:
+    _refuse_shuffled(source, change.state)
+    stored = View.of(change.state)
+    distinct, counts = np.unique(numbers, return_counts=True)
+    if len(distinct) < len(numbers):
+        raise SchemaError(
+            f"{stored.location}: rows names {listing(distinct[counts > 1].tolist(), 5)} more "
+            "than once. Nothing was changed. Give each row one new value."
         )
-    return chosen
+    with conformed(source, stored, stored.location, change.options) as values:
+        if len(values) != len(numbers):
+            raise SchemaError(
+                f"{stored.location}: rows names {len(numbers):,} rows, but the new values have "
+                f"{len(values):,}. Nothing was changed. Rows lie on the first axis."
+            )
+        refuse_moved_keys(stored.take(numbers), values, change.options.memory)
+        return rewrite.update(change, values, numbers, None)
 
 
-def refuse_shuffled(source: Source, stored: Snapshot) -> None:
+def update_keys(change: Change, source: Source, on: str, *, insert: bool) -> Snapshot:
+    stored, options = View.of(change.state), change.options
+    check_labels(stored, on, "on")
+    with conformed(source, stored, stored.location, options) as values:
+        where = _check_columns(stored, values, on, least=min(len(stored.columns), 2))
+        keys = keys_at(values.select([on]), slice(None))
+        check_distinct(keys, on, where)
+        advice = f"To change several rows, pass a view of them as rows=, and leave out {on!r}."
+        numbers = find(stored, on, keys, options.memory, where=stored.location, if_repeated=advice)
+        if (new := numbers < 0).any():
+            _check_insert(stored, values, on, keys[new], insert=insert)
+            numbers[new] = len(stored) + np.arange(new.sum())
+        return rewrite.update(change, values, numbers, on)
+
+
+def add_columns(
+    change: Change,
+    source: Source,
+    *,
+    on: str | None = None,
+    overwrite: bool = False,
+    fill: Mapping[str, Any] | None = None,
+) -> Snapshot:
+    stored, options, offered = change.state, change.options, source.attrs()
+    view, change.provenance = View.of(stored), source.provenance
+    with contextlib.ExitStack() as stack:
+        if on is not None:
+            source = stack.enter_context(_joined(view, source, on, fill or {}, options))
+        elif "id" in stored.by_name and source.entry_names():
+            check_same_order(functools.partial(_ids, view, options.memory), source.entry_names)
+        _refuse_shuffled(source, stored)
+        if (count := source.count()) not in (None, stored.rows):
+            raise alter.length_error(stored, f"{count:,}")
+        batches = stack.enter_context(contextlib.closing(read_source(source, options, "Adding")))
+        first = list(itertools.islice(batches, 1))
+        names = [name for batch in first for name in batch]
+        # What a file says of a column replaces what was said of the one that it overwrites.
+        renewed = {name: offered[name] for name in names if overwrite and name in offered}
+        change.state = adopted(
+            replace(stored, attrs=stored.attrs | renewed), offered, all_rows=True
+        )
+        alter.add(change, itertools.chain(first, batches), overwrite=overwrite)
+        if overwrite and on is None:
+            refuse_moved_keys(view, View.of(change.flush()).select(names), options.memory)
+        return change.close()
+
+
+def _ids(stored: View, memory: int) -> Iterator[Any]:
+    return itertools.chain.from_iterable(scan_values(stored, "id", memory))
+
+
+def _refuse_shuffled(source: Source, stored: Snapshot) -> None:
     """Rows that are paired with stored ones by position must not have been shuffled."""
     if shuffled := source.shuffled_columns():
         raise ArgumentError(
@@ -48,43 +109,6 @@ def refuse_shuffled(source: Source, stored: Snapshot) -> None:
             "its values would land in the wrong rows. Nothing was changed. Leave out shuffle=True; "
             "or take a key column from the same call, and name it with on=."
         )
-
-
-def update_rows(path: PathLike, source: Source, rows: Any, options: WriteOptions) -> Snapshot:
-    with Change(path, options) as change:
-        refuse_shuffled(source, change.state)
-        stored = View.of(change.state)
-        numbers = chosen_rows(stored, rows)
-        numbers = np.flatnonzero(numbers) if numbers.dtype == bool else numbers
-        distinct, counts = np.unique(numbers, return_counts=True)
-        if len(distinct) < len(numbers):
-            raise SchemaError(
-                f"{stored.location}: rows names {listing(distinct[counts > 1].tolist(), 5)} more "
-                "than once. Nothing was changed. Give each row one new value."
-            )
-        with conformed(source, stored, path, options) as values:
-            if len(values) != len(numbers):
-                raise SchemaError(
-                    f"{stored.location}: rows names {len(numbers):,} rows, but the new values have "
-                    f"{len(values):,}. Nothing was changed. Rows lie on the first axis."
-                )
-            return rewrite.update(change, values, numbers, None)
-
-
-def update_keys(
-    path: PathLike, source: Source, on: str, options: WriteOptions, *, insert: bool
-) -> Snapshot:
-    with Change(path, options) as change:
-        stored = View.of(change.state)
-        check_labels(stored, on, "on")
-        with conformed(source, stored, path, options) as values:
-            where = _check_columns(stored, values, on, least=min(len(stored.columns), 2))
-            keys = _distinct_keys(values, on, where)
-            numbers = find(stored, on, keys, options.memory, where=stored.location)
-            if (new := numbers < 0).any():
-                _check_insert(stored, values, on, keys[new], insert=insert)
-                numbers[new] = len(stored) + np.arange(new.sum())
-            return rewrite.update(change, values, numbers, on)
 
 
 def _check_insert(stored: View, values: View, on: str, keys: Array, *, insert: bool) -> None:
@@ -102,10 +126,26 @@ def _check_insert(stored: View, values: View, on: str, keys: Array, *, insert: b
         )
 
 
+class _Gathered(Source):
+    """A view's rows at some positions, which are widened to row numbers only a part at a time."""
+
+    def __init__(self, view: View, positions: Array) -> None:
+        self._view, self._positions = view, positions
+
+    def count(self) -> int:
+        return len(self._positions)
+
+    def batches(self, start: int, options: WriteOptions) -> Batches:
+        step = rewrite_rows(options.memory)
+        for first in range(start, max(self.count(), 1), step):
+            part = self._view.take(self._positions[first : first + step])
+            yield from Viewed(part).batches(0, options)
+
+
 @contextlib.contextmanager
-def join_by_key(
+def _joined(
     stored: View, source: Source, on: str, fill: Mapping[str, Any], options: WriteOptions
-) -> Iterator[View]:
+) -> Iterator[Source]:
     """Yield a source's other columns, in the order of the stored rows that have the same keys."""
     check_labels(stored, on, "on")
     with contextlib.ExitStack() as stack:
@@ -117,18 +157,18 @@ def join_by_key(
                 f"{stored.location}: fill names {listing(unknown)}, but the new columns are "
                 f"{listing(names)}. Nothing was added. Correct the name."
             )
-        _distinct_keys(values, on, where)
-        keys = _distinct_keys(stored, on, stored.location)
-        positions: Indices = find(values, on, keys, options.memory, where=where)
+        check_labels(values, on, "on")
+        keys = stored.select([on])
+        positions = match(keys, values.select([on]), options.memory, where=where)
         values = values.select(names)
         if (absent := positions < 0).any():
             if unfilled := [name for name in names if name not in fill]:
                 advice = f"Or give {listing(unfilled)} a value for such rows, with fill=."
-                raise absent_error(where, on, keys[absent], advice)
+                raise absent_error(where, on, keys_at(keys.filter(absent), slice(1000)), advice)
             filler = stack.enter_context(_filler(values, fill, stored.location, options))
+            # The position of an absent key is -1, which is the last row.
             values = concat([values, filler]) if len(values) else filler
-            positions[absent] = len(values) - 1
-        yield values.take(positions)
+        yield _Gathered(values, positions)
 
 
 def _filler(
@@ -161,13 +201,6 @@ def _check_columns(stored: View, values: View, on: str, least: int) -> str:
     if on not in values.columns or len(values.columns) < least:
         raise SchemaError(
             f"{where} need the key column {on!r} and at least one other, but have "
-            f"{listing(values.columns)}. If the key is a DataFrame's index, call reset_index()."
+            f"{listing(values.columns)}. If the key is an index, name it with rename_axis({on!r})."
         )
     return where
-
-
-def _distinct_keys(view: View, on: str, where: str) -> Array:
-    check_labels(view, on, "on")
-    keys = dense(read(view.select([on]))[on]).ravel()
-    check_distinct(keys, on, where)
-    return keys

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from featurestore._base.optional import is_instance
 from featurestore._base.rows import Array
 from featurestore._errors import SchemaError
+from featurestore._read.pairing import index_of
 
 
 def by_index(columns: Mapping[str, Any]) -> dict[str, Any]:
@@ -17,7 +17,9 @@ def by_index(columns: Mapping[str, Any]) -> dict[str, Any]:
     Rows are moved only where nothing else can be meant: every column has the same distinct labels,
     and those are not integers, which `reset_index` makes too. Other disagreements are errors.
     """
-    indexes = {name: index for name, rows in columns.items() if (index := _index(rows)) is not None}
+    indexes = {
+        name: index for name, rows in columns.items() if (index := index_of(rows)) is not None
+    }
     # Any two may conflict, since an index with other labels conflicts with neither.
     distinct: dict[str, Any] = {}
     for name, index in indexes.items():
@@ -65,14 +67,6 @@ def index_name(taken: Collection[Any]) -> str:
     """Return the column for an index that has no name."""
     names = (f"index_{n}" if n else "index" for n in range(len(taken) + 1))
     return next(name for name in names if name not in taken)
-
-
-def _index(value: Any) -> Any:
-    if is_instance(value, "pandas", "Series") or is_instance(value, "pandas", "DataFrame"):
-        return value.index
-    if is_instance(value, "xarray", "DataArray") and value.ndim:
-        return value.indexes.get(value.dims[0])
-    return None
 
 
 def _conflict(ours: Any, theirs: Any) -> bool:

@@ -16,7 +16,8 @@ from featurestore._write.resume import refuse_unfinished_job
 from featurestore._write.transaction import Change
 
 
-def add(change: Change, batches: Iterable[Mapping[str, Any]], *, overwrite: bool) -> Snapshot:
+def add(change: Change, batches: Iterable[Mapping[str, Any]], *, overwrite: bool) -> None:
+    """Write the columns, for the caller to commit."""
     old = change.state
     pending = iter(batches)
     first = next(pending, {})
@@ -24,7 +25,8 @@ def add(change: Change, batches: Iterable[Mapping[str, Any]], *, overwrite: bool
     if replaced and not overwrite:
         raise SchemaError(
             f"{old.location} already has {listing(replaced)}. Pass overwrite=True to replace "
-            f"{'it' if len(replaced) == 1 else 'them'}, or choose another name."
+            f"{'it' if len(replaced) == 1 else 'them'}, or choose another name. To match the rows "
+            "by a key, name it with on=."
         )
     change.target.refuse_strays([*map(str, first), *map(offsets_name, first)])
     change.touch(replaced, "overwriting its columns")
@@ -44,7 +46,6 @@ def add(change: Change, batches: Iterable[Mapping[str, Any]], *, overwrite: bool
     change.write(limited(itertools.chain([first], pending)))
     if change.rows != old.rows:
         raise length_error(old, f"{change.rows:,}")
-    return change.close()
 
 
 def length_error(snapshot: Snapshot, given: str) -> SchemaError:

@@ -1,6 +1,8 @@
 """The commands that change a store."""
 
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -77,3 +79,28 @@ def test_dates_and_bytes_are_updated_from_parquet_and_matched_exactly(run, path,
     assert "no row has" in run("delete", "--on", "day", "2020-01-02T10:00", code=2)
     run("delete", "--on", "day", "2020-01-03")
     assert fst.open(path)["day"][:].tolist() == days[[7, 1, 3, 4, 5, 6, 7]].tolist()
+
+
+# Runs `featurestore delete`, but waits for a line of input just before it takes the lock.
+PAUSED = """
+from featurestore._cli import main
+from featurestore._storage.lock import WriteLock
+
+take = WriteLock.__init__
+WriteLock.__init__ = lambda *arguments: (input("ready\\n"), take(*arguments))[1]
+main()
+"""
+
+
+def test_deletes_side_by_side_remove_the_rows_with_their_keys(run, path):
+    command = [sys.executable, "-c", PAUSED, "delete", str(path), "--on", "id"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with (
+        subprocess.Popen([*command, "001"], **pipes) as first,
+        subprocess.Popen([*command, "004"], **pipes) as second,
+    ):
+        assert first.stdout.readline() == second.stdout.readline() == "ready\n"
+        for process in first, second:
+            process.communicate("\n")
+            assert process.returncode == 0
+    assert fst.open(path)["y"][:].tolist() == [0, 2, 3, 5, 6, 7]

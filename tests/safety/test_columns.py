@@ -138,16 +138,44 @@ def test_join_ragged_values_by_integer_keys_of_another_dtype(path, rng):
     [
         ([1, 2, 3], {"id": [1, 3], "y": [0, 0]}, KeyError, "no row has 'id' equal to 2"),
         ([1, 2], {"id": [1, 2, 2], "y": [0, 0, 1]}, fst.SchemaError, "duplicate keys.*2"),
-        (["a", "a"], {"id": ["a"], "y": [0]}, fst.SchemaError, "duplicate keys.*'a'"),
+        (["a", "a"], {"id": ["a", "a"], "y": [0, 1]}, fst.SchemaError, "duplicate keys.*'a'"),
         ([1, 2], {"id": ["1", "2"], "y": [0, 0]}, KeyError, "same type"),
         ([1, 2], {"id": [1.0, 2.5], "y": [0, 0]}, KeyError, "equal to 2"),
         ([1, 2], {"key": [1, 2], "y": [0, 0]}, fst.SchemaError, "need the key column 'id'"),
         ([1, 2], {"id": [1, 2]}, fst.SchemaError, "at least one other"),
     ],
 )
-def test_a_join_that_is_not_one_to_one_is_refused(path, stored, given, error, message):
+def test_a_join_without_one_new_row_for_each_key_is_refused(path, stored, given, error, message):
     fst.write(path, {"id": stored})
     assert_refused(path, lambda: fst.add_columns(path, given, on="id"), error, message)
+
+
+@pytest.mark.parametrize("memory", ["256MB", "16KB"], ids=["texts", "digests"])
+@pytest.mark.parametrize("spell", [int, "pä{}".format, lambda n: b"\0" * n])
+def test_a_join_repeats_values_for_repeated_stored_keys(path, rng, spell, memory):
+    slides, patients = rng.integers(0, 130, 1500).tolist(), rng.permutation(127).tolist()
+    fst.write(path, {"patient": list(map(spell, slides))})
+    table = {"patient": list(map(spell, patients)), "age": patients}
+    twice = {name: values + values[:1] for name, values in table.items()}
+    with pytest.raises(fst.SchemaError, match="duplicate keys"):
+        fst.add_columns(path, twice, on="patient", memory=memory)
+    new = fst.add_columns(path, table, on="patient", fill={"age": -1}, memory=memory)
+    assert new["age"][:].tolist() == [n if n < 127 else -1 for n in slides]
+
+
+def test_a_join_holds_no_text_keys(scratch, rng):
+    keys = np.array([f"{n:0200}" for n in range(30_000)], object)
+    order = rng.permutation(len(keys))
+    fst.write(scratch / "store", {"id": keys})
+    table = fst.write(scratch / "table", {"id": keys[order], "n": order})
+    tracemalloc.start()
+    try:
+        store = fst.add_columns(scratch / "store", table, on="id", memory="1MB")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 3 << 20  # Either side's keys take 7 MB.
+    assert np.array_equal(store["n"], np.arange(len(keys)))
 
 
 def test_fill_stands_in_for_the_keys_that_a_join_lacks(path):

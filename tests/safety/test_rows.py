@@ -190,6 +190,49 @@ def test_delete_is_numpys_and_rows_can_follow(path, tmp_path, store, which):
     assert contents(more) == plain(pick(rows(0, 40), [*kept, *range(ROWS, 40)]))
 
 
+@pytest.fixture
+def numbered(path):
+    return fst.write(path, {"id": np.arange(40), "y": np.zeros(40, int), "of": np.arange(40) // 2})
+
+
+def test_a_view_names_its_own_rows_wherever_they_are(path, numbered):
+    bad, wrong = numbered.lookup([10, 20, 30]), numbered.lookup([33, 5])
+    fst.delete(path, bad)
+    before = listing(path)
+    fst.delete(path, bad)
+    assert listing(path) == before
+    kept = np.delete(np.arange(40), [10, 20, 30])
+    new = fst.update(path, {"y": [33, 5]}, rows=wrong)
+    assert_holds(new.select("id", "y"), {"id": kept, "y": kept * np.isin(kept, [5, 33])})
+    with pytest.raises(IndexError, match=r"1 of the view's rows are gone.*refresh"):
+        fst.update(path, {"y": [1, 1]}, rows=(mixed := numbered.take([0, 10])))
+    assert fst.update(path, {"y": [1]}, rows=mixed.refresh())["y"][:2].tolist() == [1, 0]
+
+
+def test_delete_by_key(path, tmp_path, numbered):
+    fst.delete(path, [30, 0, 30], on="id")
+    fst.delete(path, {7}, on="id")
+    fst.delete(path, fst.write(tmp_path / "other", {"id": [9, 8]}), on="id")
+    store = fst.delete(path, [], on="id")
+    store = fst.delete(path, store.filter(store["of"].isin([19])))
+    assert store["id"][:].tolist() == sorted(set(range(38)) - {0, 7, 8, 9, 30})
+
+
+def test_a_delete_that_names_no_certain_rows_deletes_none(path, tmp_path, numbered):
+    other, before = fst.write(tmp_path / "other", {"id": [1]}), listing(path)
+    for which, on, message in [
+        ([1, 40], "id", "no row has 'id' equal to 40"),
+        ([3], "of", r"duplicate keys.*store.filter\(store\['of'\].isin"),
+        (numbered.take([3])["id"], None, "looks like keys.*on="),
+        (pd.Series([3], name="id"), None, "looks like keys.*on="),
+        (["a"], None, "looks like keys.*on="),
+        (other, None, "store"),
+    ]:
+        with pytest.raises(fst.FeatureStoreError, match=message):
+            fst.delete(path, which, on=on)
+    assert listing(path) == before
+
+
 def test_delete_writes_nothing_before_the_first_deleted_rows_shard(path):
     fst.write(path, {"x": OLD["x"]}, **LAYOUT)
     assert shards_written(path, lambda: fst.delete(path, [30, 17])) == [

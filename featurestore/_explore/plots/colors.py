@@ -24,6 +24,7 @@ from featurestore._read.labels import (
     count_values,
     encode_labels,
 )
+from featurestore._read.pairing import in_view_order
 from featurestore._read.scan import scan_values
 
 PLAIN = "#1f77b4"
@@ -131,7 +132,7 @@ def check_color(view: View, color: Any, categorical: bool | None = None) -> Sour
         check_labels(view, color, "color")
         source = Source(color)
     else:
-        values = index_array(color)
+        values = index_array(in_view_order(view, color, "color"))
         if values.shape not in ((len(view),), (len(view), 1)):
             raise ArgumentError(
                 f"{view.location}: color is a column's name, or one value for each of the "

@@ -23,6 +23,13 @@ from featurestore._explore.widget.neighbors import neighbors
 from featurestore._explore.widget.scatter import Panel, Scatter
 from featurestore._format.schema import METRICS
 from featurestore._plan.view import View
+from featurestore._read.pairing import (
+    POSITIONS,
+    is_named_as_key,
+    key_kind,
+    key_levels,
+    numbers_rows,
+)
 from featurestore._search.index import has_index
 from featurestore._search.nearest import check_metric
 
@@ -287,8 +294,15 @@ def _color_sources(view: View, color: Any) -> tuple[dict[str, Source], str]:
         return sources, "y" if "y" in sources else ""
     if isinstance(color, str):
         return sources, check_color(view, color).name
+    if isinstance(color, pd.DataFrame):
+        keys = [
+            name
+            for name, values in color.items()
+            if is_named_as_key(name) and key_kind(view, name) and values.is_unique
+        ]
+        color = color.set_index(keys, drop=False) if keys else color
     if isinstance(color, pd.DataFrame | pd.Series):
-        color = _in_view_order(view, color)
+        color = _by_position(view, color)
     given = {}
     for values in [v for _, v in color.items()] if isinstance(color, pd.DataFrame) else [color]:
         source = check_color(view, values)
@@ -300,15 +314,15 @@ def _color_sources(view: View, color: Any) -> tuple[dict[str, Source], str]:
     return sources | given, next(iter([*scores, *given]), "")
 
 
-def _in_view_order(view: View, table: Any) -> Any:
-    """Undo the sorting of an audit. Another shuffled index may or may not hold positions."""
+def _by_position(view: View, table: Any) -> Any:
+    """Undo the sorting of an audit. Another shuffled index that is no key may hold positions."""
     index = table.index
-    if index.is_monotonic_increasing or index.dtype.kind not in "iu":
+    if index.is_monotonic_increasing or not numbers_rows(index, view):
         return table
-    if not np.array_equal(np.sort(index), np.arange(len(view))):
-        return table
-    if index.name == "position":
+    if index.name == POSITIONS:
         return table.sort_index()
+    if key_levels(view, index):
+        return table
     raise ArgumentError(
         f"{view.location}: the index of color numbers the view's rows, but in another order. If "
         "those are positions, pass color.sort_index(). If its rows are already in the view's "
