@@ -5,6 +5,7 @@ import functools
 import json
 import shutil
 from dataclasses import replace
+from typing import Any
 
 from featurestore._base.arguments import format_size
 from featurestore._errors import FeatureStoreError, StoreExistsError, warn
