@@ -20,6 +20,7 @@ from featurestore._read.blocks import to_dask
 from featurestore._read.indexing import index
 from featurestore._read.keys import comparable_to, isin, key_array
 from featurestore._read.labels import unique
+from featurestore._read.pairing import in_view_order
 from featurestore._read.pooling import pool
 from featurestore._read.rows import read_lengths
 from featurestore._read.scan import scan, scan_values
@@ -114,6 +115,7 @@ class Column(PickledAsState):
 
     def _compare(self, compare: Callable[[Any, Any], Array], other: object) -> Array:
         self._refuse_ragged("be compared")
+        other = in_view_order(self._view, other, "The values to compare")
         single = np.isscalar(other) or isinstance(other, TIME_OBJECTS)
         other = comparable_to(
             self._view, self.name, other[:] if isinstance(other, Column) else other

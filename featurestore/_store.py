@@ -31,6 +31,7 @@ from featurestore._plan.view import View, index_array
 from featurestore._read.blocks import to_dask
 from featurestore._read.epochs import Epochs, Padding, row_weights
 from featurestore._read.keys import key_array, locate
+from featurestore._read.pairing import in_view_order
 from featurestore._read.refresh import refresh, require_unmoved
 from featurestore._read.rows import read_lengths
 from featurestore._read.sparse import check_sparse, column_to_csr, packed_among
@@ -147,7 +148,7 @@ class Store(PickledAsState):
 
     def filter(self, mask: Any) -> "Store":
         """Return a view of the rows where `mask`, which has one bool a row, is true."""
-        return Store(self._view.filter(index_array(mask)))
+        return Store(self._view.filter(index_array(in_view_order(self._view, mask, "The mask"))))
 
     def lookup(self, keys: Any, *, column: str = "id", memory: Size = DEFAULT_MEMORY) -> "Store":
         """Return a view of the rows that hold these keys, in the order asked.

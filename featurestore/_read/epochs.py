@@ -25,6 +25,7 @@ from featurestore._plan.mixing import (
 from featurestore._plan.plan import Order, Plan, Window, balanced_positions, weighted_positions
 from featurestore._plan.view import View
 from featurestore._read.labels import check_labels, read_labels
+from featurestore._read.pairing import in_view_order
 from featurestore._read.scan import ragged_bytes, scan_values
 from featurestore._read.windows import WindowReader
 
@@ -119,7 +120,7 @@ def row_weights(view: View, given: Any, memory: int) -> Array | None:
     """Return a checked copy of the weights in a column or an array, scaled to at most 1."""
     if given is None:
         return None
-    what = "weights"
+    what, given = "weights", in_view_order(view, given, "weights", memory)
     if isinstance(given, str):
         check_labels(view, given, "weights")
         what = f"the weights in column {given!r}"

@@ -9,7 +9,8 @@ from featurestore._base.arguments import DEFAULT_MEMORY, parse_size
 from featurestore._base.optional import is_instance
 from featurestore._base.rows import Array
 from featurestore._errors import SchemaError
-from featurestore._plan import rowset
+from featurestore._plan import identity, rowset
+from featurestore._plan.items import rows_behind
 from featurestore._plan.view import View
 from featurestore._read.keys import absent_error, first_mismatches, isin, keys_at, match
 
@@ -135,7 +136,7 @@ def _refuse_unnamed_keys(view: View, index: Any, what: str, memory: int) -> None
 
 
 def _require_same_rows(view: View, other: View, what: str, memory: int) -> None:
-    """Compare the rows by `id`, or else by their numbers, if both views are of one store."""
+    """Compare the rows by `id`, or else by their row ids, if both views are of one store."""
     if len(view) != len(other):
         return  # The caller names the two lengths.
     if key_kind(view, "id") and key_kind(view, "id") == key_kind(other, "id"):
@@ -144,9 +145,7 @@ def _require_same_rows(view: View, other: View, what: str, memory: int) -> None:
         same = same or not len(first_mismatches(ours, theirs, memory))
         advice = "Choose the same rows first, as in other.lookup(view['id'])"
     else:
-        ids = [[{array.id for array in part.arrays} for part in v.snapshots] for v in (view, other)]
-        related = len(ids[0]) == len(ids[1]) and not any(map(set.isdisjoint, *ids))
-        same = not related or rowset.digest(view.rows) == rowset.digest(other.rows)
+        same = not _moved_within_a_store(view, other)
         advice = "Take the values from the same view"
     if not same:
         raise SchemaError(
@@ -154,3 +153,20 @@ def _require_same_rows(view: View, other: View, what: str, memory: int) -> None:
             f"the same in another order. {advice}. To pair the rows by position all the same, "
             "pass column[:] or column.to_dask()."
         )
+
+
+def _moved_within_a_store(view: View, other: View) -> bool:
+    """Whether views of the same stores, perhaps at different times, hold different rows."""
+    histories = [
+        [identity.stored(part).history for part in each.snapshots] for each in (view, other)
+    ]
+    pairs = list(zip(*histories, strict=False))
+    if len(view.snapshots) != len(other.snapshots) or not all(a.shared_ids(b) for a, b in pairs):
+        return False
+    if all(a.deleted == b.deleted for a, b in pairs):
+        return rowset.digest(view.rows) != rowset.digest(other.rows)
+    ours, theirs = (
+        np.concatenate([np.empty(0, np.uint64), *identity.row_ids(rows_behind(each))])
+        for each in (view, other)
+    )
+    return not np.array_equal(ours, theirs)

@@ -5,16 +5,14 @@ import functools
 import json
 import shutil
 from dataclasses import replace
-from typing import Any
 
 from featurestore._base.arguments import format_size
 from featurestore._errors import FeatureStoreError, StoreExistsError, warn
-from featurestore._format.meanings import joined_provenance
 from featurestore._format.snapshot import Snapshot
 from featurestore._read.opening import open_snapshot
 from featurestore._sources import cluster, joins
 from featurestore._sources.base import Batches, Source
-from featurestore._sources.spooling import adopted, read_source
+from featurestore._sources.spooling import adopted, provenance_with, read_source
 from featurestore._storage.base import is_url, refuse_url
 from featurestore._storage.local import PathLike
 from featurestore._write import alter, resume
@@ -36,7 +34,7 @@ def ingest(
         state, start = transaction.state, transaction.run.first_missing
         transaction.provenance = source.provenance
         if state.rows > start:
-            transaction.provenance = functools.partial(_after, state, source)
+            transaction.provenance = functools.partial(provenance_with, state, source)
             transaction.provenance()
         offered = {name: own for name, own in source.attrs().items() if name not in options.attrs}
         transaction.state = adopted(state, offered, all_rows=state.rows <= start)
@@ -52,16 +50,6 @@ def ingest(
         if history is not None and history.rows == transaction.rows:
             transaction.state = replace(transaction.state, history=history)
         return transaction.close()
-
-
-def _after(stored: Snapshot, source: Source) -> dict[str, Any]:
-    """Return the provenance of columns that get a source's rows too, or refuse another model."""
-    where = f"{stored.location} and the new rows"
-    return {
-        name: joined_provenance(stored.provenance(name), record, name, where)
-        for name, record in source.provenance().items()
-        if name in stored.by_name
-    }
 
 
 def _finished(path: PathLike, fingerprint: str | None, options: WriteOptions) -> Snapshot | None:

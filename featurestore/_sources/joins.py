@@ -40,7 +40,7 @@ def update_rows(change: Change, source: Source, numbers: Indices) -> Snapshot:
             f"{stored.location}: rows names {listing(distinct[counts > 1].tolist(), 5)} more "
             "than once. Nothing was changed. Give each row one new value."
         )
-    with conformed(source, stored, stored.location, change.options) as values:
+    with conformed(source, change) as values:
         if len(values) != len(numbers):
             raise SchemaError(
                 f"{stored.location}: rows names {len(numbers):,} rows, but the new values have "
@@ -53,7 +53,7 @@ def update_rows(change: Change, source: Source, numbers: Indices) -> Snapshot:
 def update_keys(change: Change, source: Source, on: str, *, insert: bool) -> Snapshot:
     stored, options = View.of(change.state), change.options
     check_labels(stored, on, "on")
-    with conformed(source, stored, stored.location, options) as values:
+    with conformed(source, change) as values:
         where = _check_columns(stored, values, on, least=min(len(stored.columns), 2))
         keys = keys_at(values.select([on]), slice(None))
         check_distinct(keys, on, where)
@@ -74,7 +74,8 @@ def add_columns(
     fill: Mapping[str, Any] | None = None,
 ) -> Snapshot:
     stored, options, offered = change.state, change.options, source.attrs()
-    view, change.provenance = View.of(stored), source.provenance
+    view, records = View.of(stored), source.provenance
+    change.provenance = lambda: {name: made for name, made in records().items() if name != on}
     with contextlib.ExitStack() as stack:
         if on is not None:
             source = stack.enter_context(_joined(view, source, on, fill or {}, options))

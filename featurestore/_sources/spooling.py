@@ -9,7 +9,7 @@ from typing import Any
 from featurestore._base.arguments import listing
 from featurestore._base.progress import progress_bar
 from featurestore._errors import warn
-from featurestore._format.meanings import check_meanings
+from featurestore._format.meanings import check_meanings, joined_provenance
 from featurestore._format.snapshot import Snapshot
 from featurestore._plan.budget import source_memory
 from featurestore._plan.view import View
@@ -17,7 +17,7 @@ from featurestore._sources.arrays import Viewed
 from featurestore._sources.base import Batches, Source, batch_length
 from featurestore._storage.local import PathLike
 from featurestore._write.options import WriteOptions
-from featurestore._write.transaction import Transaction
+from featurestore._write.transaction import Change, Transaction
 
 
 def read_source(source: Source, options: WriteOptions, label: str, start: int = 0) -> Batches:
@@ -50,6 +50,16 @@ def adopted(store: Snapshot, offered: Mapping[str, Any], *, all_rows: bool) -> S
     return replace(store, attrs=attrs)
 
 
+def provenance_with(stored: Snapshot, source: Source) -> dict[str, Any]:
+    """Return the provenance of columns that get a source's rows too, or refuse another model."""
+    where = f"{stored.location} and the new rows"
+    return {
+        name: joined_provenance(stored.provenance(name), record, name, where)
+        for name, record in source.provenance().items()
+        if name in stored.by_name
+    }
+
+
 @contextlib.contextmanager
 def spooled(source: Source, beside: PathLike, options: WriteOptions) -> Iterator[View]:
     """Yield a source as a view, through a temporary store unless it is one already."""
@@ -64,13 +74,13 @@ def spooled(source: Source, beside: PathLike, options: WriteOptions) -> Iterator
 
 
 @contextlib.contextmanager
-def conformed(
-    source: Source, like: View, beside: PathLike, options: WriteOptions
-) -> Iterator[View]:
-    """Yield a source as a view of some columns of `like`, with values as they would hold them."""
-    adopted(like.snapshots[0], source.attrs(), all_rows=False)
+def conformed(source: Source, change: Change) -> Iterator[View]:
+    """Yield a source as a view of some stored columns, with values as those would hold them."""
+    like, options = View.of(change.state), change.options
+    adopted(change.state, source.attrs(), all_rows=False)
+    change.state = change.state.with_provenance(provenance_with(change.state, source))
     ragged = frozenset(name for name in like.columns if like.spec(name).is_ragged)
-    with Transaction.temporary(beside, options) as temporary:
+    with Transaction.temporary(like.location, options) as temporary:
         reading = read_source(source, replace(options, ragged=ragged), "Reading")
         with contextlib.closing(reading) as batches:
             first = list(itertools.islice(batches, 1))

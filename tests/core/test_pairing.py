@@ -104,6 +104,21 @@ def test_columns_of_other_rows_are_refused(path, tmp_path, store):
     assert fst.update(path, {"k": first["z"]}, rows=first)["k"][:2].tolist() == NAMES[:2]
     assert fst.add_columns(path, {"w": other["k"]})["w"][:].tolist() == list("ABCD")
 
+    old = fst.open(path, tag=fst.tag(path, "v1").tags[0])
+    rows = fst.delete(path, bare.take([0])).take([0, 1])
+    refused(path, lambda: fst.update(path, {"k": old.take([0, 1])["z"]}, rows=rows), "other rows")
+    assert fst.update(path, {"k": old.take([1, 2])["z"]}, rows=rows)["k"][:2].tolist() == ["B", "C"]
+
+
+def test_a_models_record_follows_its_values(path, tmp_path, store):
+    def made_by(model):
+        source = fst.write(tmp_path / model, {"id": IDS[::-1], "x": np.ones((4, 2))})._view
+        snapshot = source.snapshots[0].with_provenance({"x": {"model": model}})
+        return fst.Store(type(source).of(snapshot))
+
+    assert fst.add_columns(path, made_by("m"), on="id")._view.provenance("x") == {"model": "m"}
+    refused(path, lambda: fst.update(path, made_by("n"), on="id"), "different models")
+
 
 def test_masks_and_weights_go_by_key(path, store):
     mask = BY_ID == "A"
