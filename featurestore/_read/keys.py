@@ -1,7 +1,7 @@
 """Finding rows by the values of a key column."""
 
 import hashlib
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Set
 from contextlib import closing
 from typing import Any
 
@@ -29,7 +29,7 @@ _BLOCK_ROWS = 1 << 16
 def key_array(keys: Any) -> Array:
     """Return a user's keys as a flat array, with each exactly as it was given."""
     # NumPy would find one dtype for a list, which rounds integers and spells numbers among text.
-    keys = list(keys) if isinstance(keys, set | frozenset) else keys
+    keys = list(keys) if isinstance(keys, Set) else keys
     if isinstance(keys, str | bytes | list | tuple):
         objects = np.array(keys, object).ravel()
         plain = (isinstance(key, str | bytes | int | float | np.number) for key in objects)

@@ -112,6 +112,8 @@ def _refuse_unnamed_keys(view: View, index: Any, what: str, memory: int) -> None
     kind = {"string": "string", "datetime64": "M", "integer": "i"}.get(index.inferred_type)
     if index.dtype == "category":
         kind = "string" if index.categories.inferred_type == "string" else None
+    elif getattr(index, "tz", None):
+        kind = None  # Stored dates have no time zone.
     # A default index only counts rows.
     if kind is None or index.hasnans or np.array_equal(labels, np.arange(len(view))):
         return
