@@ -22,12 +22,13 @@ from featurestore._plan.rowset import BLOCK
 
 Seed = int | str
 
-# This many hashes stay in the CPU's cache.
-_CACHED_ROWS = 1 << 15
+# This many hashes stay in the CPU's cache, and are too few for malloc to map fresh pages.
+_CACHED_ROWS = 16_000
 _BUCKET_SHIFT = np.uint64(48)
 # A stratified split counts rows in about this many buckets, over all classes.
 _BUCKETS = 1 << 20
-_SAMPLED_KEYS = 1 << 14
+# The keys of about this many rows are checked against chance.
+_SAMPLED_ROWS = 1 << 16
 _HALF = Fraction(1, 2)
 
 
@@ -149,23 +150,17 @@ def as_integers(values: Array) -> Array:
     return values.view(np.int64) if values.dtype.kind in "mM" else values
 
 
-def keyed_parts(keys: Iterable[Array], shares: Shares, seed: Seed) -> Iterator[Array]:
+def keyed_parts(keys: Iterable[Array], rows: int, shares: Shares, seed: Seed) -> Iterator[Array]:
     """Assign by a hash of each key alone, so that a row's part never depends on other rows."""
     key = derive("key", seed)
     thresholds = np.array([cut for cut in cuts_of(shares, 2**64) if cut < 2**64], np.uint64)
-    # A bottom-k sample of the distinct keys, by the hash's low half, which decides no part.
-    sample, limit = np.empty(0, np.uint64), np.uint32(2**32 - 1)
+    sample = [np.empty(0, np.uint64)]
     for block in map(as_integers, keys):
+        sample.append(mix(block[:: max(rows // _SAMPLED_ROWS, 1)], key))
         for start in range(0, len(block), _CACHED_ROWS):
-            hashes = mix(block[start : start + _CACHED_ROWS], key)
-            yield _count_reached(hashes, thresholds)
-            if len(new := hashes[hashes.astype(np.uint32) <= limit]):
-                merged = np.sort(np.concatenate([sample, new]))
-                sample = merged[np.r_[True, merged[1:] != merged[:-1]]]
-            while len(sample) > _SAMPLED_KEYS:
-                limit >>= 1
-                sample = sample[sample.astype(np.uint32) <= limit]
-    counts = np.bincount(_count_reached(sample, thresholds), minlength=len(shares))
+            yield _count_reached(mix(block[start : start + _CACHED_ROWS], key), thresholds)
+    distinct = np.unique(np.concatenate(sample))
+    counts = np.bincount(_count_reached(distinct, thresholds), minlength=len(shares))
     if _is_beyond_chance(counts, shares):
         raise ArgumentError(
             f"The keys fall into the parts as {counts.tolist()}, which chance cannot explain. They "
@@ -236,8 +231,10 @@ def pack_parts(blocks: Iterable[Array], rows: int, count: int) -> list[Array]:
     """Return one packed mask for each part."""
     masks, done = [np.zeros(-(-rows // 8), np.uint8) for _ in range(count)], 0
     for block in blocks:
-        # A block that starts inside a byte is filled out to it with a part that does not exist.
-        whole = np.concatenate([np.full(done % 8, count, np.min_scalar_type(count)), block])
+        whole = block
+        if done % 8:
+            # Filled out to the byte's start, with a part that does not exist.
+            whole = np.concatenate([np.full(done % 8, count, np.min_scalar_type(count)), block])
         for part, mask in enumerate(masks):
             packed = np.packbits(whole == part, bitorder="little")
             mask[done // 8 : done // 8 + len(packed)] |= packed

@@ -76,7 +76,7 @@ class Splitter:
 
     def _parts(self, view: View, shares: Shares, repeats: Indices | None = None) -> Iterator[Array]:
         if self.key is not None:
-            return splits.keyed_parts(self._keys(view, self.key), shares, self.seed)
+            return splits.keyed_parts(self._keys(view, self.key), len(view), shares, self.seed)
         if self.is_exact or rowset.ascends(view.rows):
             return self._in_stored_order(view, shares, repeats)
         rows = view.rows.at(np.arange(len(view)))
