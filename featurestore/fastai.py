@@ -6,7 +6,7 @@ import functools
 import numbers
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ from featurestore._base.rows import Array
 from featurestore._errors import ArgumentError, SchemaError
 from featurestore._explore.markup import printable
 from featurestore._plan.view import View
-from featurestore._read.labels import unique
+from featurestore._read.labels import is_missing
 from featurestore._store import Store, view_of
 
 require("fastai", "fst.fastai")
@@ -32,6 +32,7 @@ from fastai.losses import CrossEntropyLossFlat, MSELossFlat  # noqa: E402
 from fastai.torch_core import display_df, to_np  # noqa: E402
 
 from featurestore.torch import Dataset  # noqa: E402
+from featurestore.torch._classes import Encoder, label_error, missing_error  # noqa: E402
 from featurestore.torch._tensors import pad_rows  # noqa: E402
 
 __all__ = ["dataloaders"]
@@ -44,6 +45,7 @@ def dataloaders(
     x: str = "x",
     y: str | None = "y",
     bs: int = 64,
+    vocab: Iterable[Any] | None = None,
     dtypes: Mapping[str, Any] | None = None,
     pad: Any = None,
     max_length: int | None = None,
@@ -58,6 +60,9 @@ def dataloaders(
 
     Parameters
     ----------
+    vocab
+        The classes in the order of their codes, such as an earlier learner's `dls.vocab`. With it,
+        a target of floats is a class too.
     dtypes, pad, max_length
         As in `fst.torch.Dataset`, but floats default to float32. To regress on whole numbers, give
         the target a float dtype. A ragged `x` needs `pad`, and the model then gets `x, lengths`.
@@ -80,17 +85,20 @@ def dataloaders(
     _check_columns(views, names, pad)
     if not len(train):
         raise ArgumentError(f"{views[0].location}: train has no rows.")
-    floats = {name: torch.float32 for name in names if views[0].spec(name).dtype.kind == "f"}
-    dtypes, labels = floats | dict(dtypes or {}), None
+    if vocab is not None and (y is None or y in (dtypes or {}) or views[0].spec(y).row_shape):
+        raise ArgumentError(
+            f"{views[0].location}: vocab needs a y with one label in each row, and no dtype for it."
+        )
+    numeric = names if vocab is None else [x]
+    floats = {name: torch.float32 for name in numeric if views[0].spec(name).dtype.kind == "f"}
+    dtypes, encoder = floats | dict(dtypes or {}), None
     if y is not None and y not in dtypes:
-        spec, budget = views[0].spec(y), parse_size(memory)
-        if spec.row_shape:
+        if views[0].spec(y).row_shape:
             dtypes[y] = torch.float32
         else:
-            wholes = {view.whole().select([y]).fingerprint: view.whole() for view in views}
-            labels = np.unique(np.concatenate([unique(v, y, budget) for v in wholes.values()]))
+            encoder = Encoder.of(views, y, vocab, parse_size(memory), "vocab=...")
     reading = {"columns": names, "dtypes": dtypes, "pad": pad, "max_length": max_length}
-    sets = [_Samples(Store(view), reading, labels, number) for number, view in enumerate(views)]
+    sets = [_Samples(Store(view), reading, encoder, number) for number, view in enumerate(views)]
     size = whole_number(bs, "bs", minimum=1)
     # fastai drops a short last batch in training, which would leave a small store with none.
     drop_last = len(train) >= size, False
@@ -140,8 +148,11 @@ class _Samples:
     of `new_empty()`. So those names are a stored format.
     """
 
+    # An exported learner has none, as its vocabulary is settled.
+    _encoder: Encoder | None = None
+
     def __init__(
-        self, store: Store, reading: dict[str, Any], labels: Array | None, split_idx: int
+        self, store: Store, reading: dict[str, Any], encoder: Encoder | None, split_idx: int
     ) -> None:
         # The Store, the DataFrame or the values that the rows come from.
         self._source: Any = store
@@ -149,11 +160,13 @@ class _Samples:
         self._targets: list[Any] | None = None
         self._rows: Any = Dataset(store, **reading)
         self._reading, self._input_dtype = reading, self._rows._converter.fields[0].dtype
-        self._classifies = labels is not None
+        self._classifies, self._encoder = encoder is not None, encoder
         self.n_inp, self.split_idx = 1 if reading["pad"] is None else 2, split_idx
         self.loss_func = MSELossFlat() if len(reading["columns"]) > 1 else None
-        if labels is not None:
-            self.vocab = CategoryMap(labels.tolist(), sort=False)
+        if encoder is not None:
+            # CategoryMap would drop a NaN, and so move the labels after it.
+            labels = [None if label != label else label for label in encoder.classes]
+            self.vocab = CategoryMap(labels, sort=False)
             self.c, self.loss_func = len(labels), CrossEntropyLossFlat()
 
     def __len__(self) -> int:
@@ -166,8 +179,9 @@ class _Samples:
         if not self._classifies or len(sample) == self.n_inp:
             return sample
         label = sample[-1].item() if isinstance(sample[-1], torch.Tensor) else sample[-1]
-        if label not in self.vocab.o2i:
-            raise SchemaError(f"The label {label!r} is not one of {listing(self.vocab)}.")
+        if is_missing(label) or label not in self.vocab.o2i:
+            where = self._rows._view.location if self._targets is None else "DataFrame"
+            raise label_error(where, self._reading["columns"][1], label, self.vocab)
         return *sample[:-1], torch.tensor(self.vocab.o2i[label])
 
     @property
@@ -201,7 +215,9 @@ class _Samples:
 
     def new_empty(self) -> "_Samples":
         """Return a copy for `Learner.export`, which holds nothing of the store."""
-        return self.over([], with_labels=False)
+        empty = self.over([], with_labels=False)
+        empty._encoder = None
+        return empty
 
     def over(self, items: Any, *, with_labels: bool) -> "_Samples":
         """Return a copy over another store, a DataFrame, or values in memory."""
@@ -259,6 +275,9 @@ def _tensor(value: Any, name: str, dtype: Any) -> torch.Tensor:
     if isinstance(value, str | os.PathLike):
         raise ArgumentError(f"To predict, pass the values that {value!r} holds, not its name.")
     row = value.detach() if isinstance(value, torch.Tensor) else torch.tensor(np.array(value))
+    if not (dtype.is_floating_point or dtype.is_complex or (finite := row.isfinite()).all()):
+        reason = f"which has no value as {dtype}"
+        raise missing_error("The data in memory", name, row[~finite][0].item(), reason)
     return row.to(dtype)
 
 
@@ -275,6 +294,8 @@ class _DataLoader(TfmdDL):  # type: ignore[misc]
 
     def before_iter(self) -> None:
         super().before_iter()
+        if isinstance(self.dataset, _Samples) and self.dataset._encoder:
+            self.dataset._encoder.check()
         # Importing it here would change pandas' options. An Interpretation starts with a pass.
         if module := sys.modules.get("fastai.interpret"):
             _patch_top_losses(module.Interpretation)

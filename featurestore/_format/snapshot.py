@@ -32,6 +32,8 @@ class Snapshot:
     origin: Origin | None = None
     history: History = field(default_factory=History)
     version: int = field(default=VERSION, compare=False)
+    # Whether a glob or a list of parts has another before this one.
+    is_later_part: bool = field(default=False, compare=False)
 
     @property
     def location(self) -> str:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import PurePath
 from typing import Any, TypeAlias
 
@@ -46,7 +47,7 @@ def open_view(
 
     threads = _REMOTE_THREADS if any(map(is_url, matches)) else 1
     parts = list(ordered_map(open_part, matches, threads))
-    view = concat([View.of(part) for part in parts])
+    view = concat([View.of(replace(part, is_later_part=n > 0)) for n, part in enumerate(parts)])
     if unfinished := [part.location for part in parts if not part.complete]:
         warn(
             f"{len(unfinished):,} of the {len(parts):,} parts are unfinished, so rows are probably "

@@ -2,14 +2,17 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import closing
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from featurestore._base.arguments import listing
 from featurestore._base.rows import Array, Indices
-from featurestore._errors import ArgumentError
+from featurestore._errors import ArgumentError, SchemaError
+from featurestore._plan.identity import generation_bounds
 from featurestore._plan.view import View
 from featurestore._read.scan import scan_values
 
@@ -118,3 +121,68 @@ def read_labels(view: View, name: str, memory: int, purpose: str) -> tuple[Array
             codes[done : done + len(block)] = encode_labels(block.ravel(), classes)
             done += len(block)
     return classes, codes
+
+
+def is_missing(label: Any) -> bool:
+    """Whether a label is empty text, NaN, or None, which is how `tolist` gives NaT."""
+    if isinstance(label, str | bytes):
+        return not label
+    return label is None or (isinstance(label, float) and math.isnan(label))
+
+
+def find_classes(views: Sequence[View], name: str, memory: int, option: str) -> Array:
+    """Return the sorted labels of the views' whole stores, without the missing one.
+
+    Raise if a later write has changed the place of an earlier label. `option` is how the user
+    gives classes, with `...` in their place.
+    """
+    wholes = [view.select([name]).whole() for view in views]
+    if len(wholes) > 1:
+        wholes = list({view.fingerprint: view for view in wholes}.values())
+    labels, *others = (unique(view, name, memory) for view in wholes)
+    labels = np.unique(np.concatenate([labels, *others])) if others else labels
+    is_class = np.array([not is_missing(label) for label in labels.tolist()], bool)
+    classes: Array = labels[is_class]
+    firsts = _first_generations(wholes, labels, memory)[is_class]
+    if len(late := np.flatnonzero(firsts[:-1] > firsts[1:])):
+        added, moved = classes[late[0] : late[0] + 2].tolist()
+        written = classes[np.argsort(firsts, kind="stable")].tolist()
+        raise SchemaError(
+            f"{views[0].location}: a later write or part added the label {added!r} to column "
+            f"{name!r}. It sorts before {moved!r}, whose code it would change. Give the classes: "
+            "for a trained model, its own and then the new ones. In the order of their writes "
+            f"that is {option.replace('...', f'[{listing(written)}]')}. A new model can take "
+            f"{option.replace('...', f'store[{name!r}].unique()')}."
+        )
+    return classes
+
+
+def _first_generations(wholes: Sequence[View], labels: Array, memory: int) -> Indices:
+    """Return the number of the first generation that holds each label, in any of the stores."""
+    generations = list(map(_numbered_generations, wholes))
+    last = max(int(numbers.max(initial=0)) for _, numbers in generations)
+    firsts = np.full(len(labels), last)
+    for view, (starts, numbers) in zip(wholes, generations, strict=True):
+        if not firsts.any():
+            break
+        done = 0
+        with closing(scan_values(view, view.columns[0], memory)) as blocks:
+            for block in blocks:
+                edges = np.clip(np.r_[starts, len(view)], done, done + len(block))
+                by_row = numbers.repeat(np.diff(edges) * (block.size // len(block)))
+                np.minimum.at(firsts, encode_labels(block.ravel(), labels), by_row)
+                done += len(block)
+                if not firsts.any():
+                    break
+    return firsts
+
+
+def _numbered_generations(view: View) -> tuple[Indices, Indices]:
+    """Return the first row of each generation that has rows, and its number within its store.
+
+    The parts of a glob count as one store that grows. Those of `concat` stand side by side.
+    """
+    starts = np.unique(generation_bounds(view))[:-1]
+    stores = view.bounds[:-1][[not snapshot.is_later_part for snapshot in view.snapshots]]
+    numbers = np.arange(len(starts))
+    return starts, numbers - np.maximum.accumulate(numbers * np.isin(starts, stores))

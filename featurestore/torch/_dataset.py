@@ -20,6 +20,7 @@ from featurestore._state import PickledAsState
 from featurestore._store import Store, view_of
 from featurestore.torch._tensors import (
     Converter,
+    Encode,
     Names,
     Transform,
     check_callable,
@@ -56,14 +57,21 @@ class Dataset(PickledAsState, torch.utils.data.Dataset[Any]):
         Torch dtypes by column. Otherwise dtypes are kept, except that float16 becomes float32 and
         a column of one integer a row becomes int64. Strings come as `str`.
     encode
-        Columns to hand out as int64 codes: places among the sorted labels of the underlying
-        stores, so that all views of them agree.
+        Columns to hand out as int64 codes. With `{"y": classes}`, a code is a label's place in
+        that list. With names alone, it is its place among the sorted labels of the underlying
+        stores, so that all views of them agree. Reading a missing or unknown label is an error.
     pad, max_length
         For ragged columns. `max_length` cuts rows short. `pad` fills every row out to
         `max_length`, or else to the longest in `store`, so that the default collate can stack
         them. It acts after `transform`, and a padded row is followed by its length.
     memory
         The budget for reading the labels to encode.
+
+    Attributes
+    ----------
+    classes
+        For each encoded column, a list of its labels by code. Keep it with a model, and pass it
+        as `encode` to get the same codes from other data.
 
     Examples
     --------
@@ -81,7 +89,7 @@ class Dataset(PickledAsState, torch.utils.data.Dataset[Any]):
         transform: Transform | None = None,
         as_dict: bool = False,
         dtypes: Mapping[str, Any] | None = None,
-        encode: Names | None = None,
+        encode: Encode | None = None,
         pad: Any = None,
         max_length: int | None = None,
         memory: Size = DEFAULT_MEMORY,
@@ -92,6 +100,9 @@ class Dataset(PickledAsState, torch.utils.data.Dataset[Any]):
         self._converter = Converter(fields, Padding(pad, max_length), transform, bool(as_dict))
         self._view = view.select(self._converter.columns)
         self._converter.padding.check(self._view)
+        # As in torchvision, a subclass may have `classes` of its own.
+        if not hasattr(type(self), "classes") and "classes" not in vars(self):
+            self.classes = {each.name: list(each.classes) for each in self._converter.encoders}
         self._padded_length = None
         if pad is not None:
             self._padded_length = max_length or max(

@@ -15,9 +15,10 @@ from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._format.schema import ColumnSpec
 from featurestore._plan.view import View
 from featurestore._read.epochs import Padding, lengths_name
-from featurestore._read.labels import encode_labels, unique
+from featurestore.torch._classes import Encoder, missing_error
 
 Names: TypeAlias = str | Iterable[str]
+Encode: TypeAlias = Names | Mapping[str, Any]
 Transform: TypeAlias = Callable[[Any], Any]
 
 
@@ -29,15 +30,20 @@ class Field:
     location: str
     dtype: torch.dtype | None
     ragged: bool
-    labels: Array | None
+    encoder: Encoder | None
 
     def convert(self, values: Array) -> Any:
         if self.dtype is None:
             return values.tolist()
-        if self.labels is not None:
-            values = np.asarray(encode_labels(values, self.labels))
+        if self.encoder is not None:
+            values = self.encoder.encode(values)
         elif values.dtype.kind in "mM":
+            self._require_finite(values)
             values = values.view(np.int64)
+        elif values.dtype.kind == "f" and not (
+            self.dtype.is_floating_point or self.dtype.is_complex
+        ):
+            self._require_finite(values)
         elif values.dtype == np.uint64 and self.dtype == torch.int64 and (values >> 63).any():
             raise ArgumentError(
                 f"{self.location}: column {self.name!r} holds {values.max()}, which is too large "
@@ -45,6 +51,11 @@ class Field:
             )
         tensor = torch.from_numpy(values)
         return tensor if tensor.dtype == self.dtype else tensor.to(self.dtype)
+
+    def _require_finite(self, values: Array) -> None:
+        if not (finite := np.isfinite(values)).all():
+            reason = f"which has no value as {self.dtype}"
+            raise missing_error(self.location, self.name, values[~finite][0].item(), reason)
 
     def split(self, rows: Rows, max_length: int | None) -> list[Any]:
         """Return each row by itself. No tensor is a view, which would be pickled with its base."""
@@ -74,6 +85,10 @@ class Converter:
     @property
     def ragged(self) -> tuple[str, ...]:
         return tuple(field.name for field in self.fields if field.ragged)
+
+    @property
+    def encoders(self) -> list[Encoder]:
+        return [field.encoder for field in self.fields if field.encoder]
 
     @property
     def runs_user_code(self) -> bool:
@@ -190,17 +205,19 @@ def check_callable(value: Any, name: str) -> None:
 
 
 def fields_of(
-    view: View, columns: Names | None, dtypes: Any, encode: Names | None, memory: int
+    view: View, columns: Names | None, dtypes: Any, encode: Encode | None, memory: int
 ) -> tuple[Field, ...]:
-    """Check options as users give them, and read the labels of the columns to encode."""
+    """Check options as users give them, and find the classes of the columns to encode."""
     if columns is None:
         columns = ("x", "y") if {"x", "y"} <= set(view.columns) else view.columns
     if not (names := names_of(columns)):
         raise ArgumentError(f"{view.location}: there is no column to load.")
     if not isinstance(dtypes, Mapping | None):
         raise ArgumentTypeError(f"dtypes is given by column, as in dtypes={{'x': {dtypes}}}.")
-    dtypes, encoded = dtypes or {}, () if encode is None else names_of(encode)
-    for option, given in (("dtypes", dtypes), ("encode", encoded)):
+    if not isinstance(encode, Mapping):
+        encode = dict.fromkeys(() if encode is None else names_of(encode))
+    dtypes = dtypes or {}
+    for option, given in (("dtypes", dtypes), ("encode", encode)):
         if strays := [name for name in given if name not in names]:
             raise ArgumentError(
                 f"{view.location}: {option} names {listing(strays)}, but the columns to load "
@@ -208,12 +225,13 @@ def fields_of(
             )
     fields = []
     for spec in map(view.spec, names):
-        name, dtype, labels = spec.name, _default_dtype(spec), None
+        name, dtype, encoder = spec.name, _default_dtype(spec), None
         column = f"{view.location}: column {name!r}"
-        if name in encoded:
+        if name in encode:
             if spec.is_ragged:
                 raise ArgumentError(f"{column} is ragged, and cannot be encoded.")
-            dtype, labels = torch.int64, unique(view.whole(), name, memory)
+            option = f"encode={{{name!r}: ...}}"
+            dtype, encoder = torch.int64, Encoder.of([view], name, encode[name], memory, option)
         elif spec.dtype.kind in "mM" and name not in dtypes:
             raise ArgumentError(
                 f"{column} holds {spec.dtype}, which torch has no dtype for. Leave it out with "
@@ -226,7 +244,7 @@ def fields_of(
                     f"encode={name!r}."
                 )
             dtype = _torch_dtype(dtypes[name])
-        fields.append(Field(name, view.location, dtype, spec.is_ragged, labels))
+        fields.append(Field(name, view.location, dtype, spec.is_ragged, encoder))
     return tuple(fields)
 
 

@@ -198,3 +198,47 @@ def test_the_worst_rows_of_a_regression_on_ragged_rows(path, capsys):
     learn = Learner(fst.fastai.dataloaders(store, store, bs=4, pad=0.0), Pooling(2, 2))
     Interpretation.from_learner(learn).plot_top_losses(1)
     assert printed(capsys)[1].split()[0] == "5"
+
+
+def labelled(path, labels, **options):
+    return fst.write(path, {"x": np.zeros((len(labels), 2)), "y": labels}, **options)
+
+
+def test_a_vocab_keeps_the_codes_of_a_store_that_has_grown(path):
+    old = fst.fastai.dataloaders(labelled(path, ["cat", "owl"])).vocab
+    store = labelled(path, ["ant"], mode="a")
+    with pytest.raises(fst.SchemaError, match=r"vocab=\['cat', 'owl', 'ant'\]"):
+        fst.fastai.dataloaders(store)
+    dls = fst.fastai.dataloaders(store, store, vocab=[*old, "ant"])
+    assert (dls.c, dls.valid.one_batch()[1].tolist()) == (3, [0, 1, 2])
+    with pytest.raises(fst.FeatureStoreError, match="vocab needs a y"):
+        fst.fastai.dataloaders(store, y=None, vocab=old)
+
+
+def test_loaders_that_disagree_on_the_vocab_are_refused(tmp_path):
+    dls = fst.fastai.dataloaders(labelled(tmp_path / "a", ["ant", "bee", "elk"]))
+    test = labelled(tmp_path / "b", ["bee", "elk"])
+    with pytest.raises(fst.SchemaError, match=r"vocab=dls\.vocab"):
+        fst.fastai.dataloaders(test, test).valid.one_batch()
+    cured = fst.fastai.dataloaders(test, test, vocab=dls.vocab).valid
+    for loader in (cured, dls.test_dl(test, with_labels=True)):
+        assert loader.one_batch()[1].tolist() == [1, 2]
+
+
+def test_a_missing_label_is_not_in_the_vocab(tmp_path):
+    store = labelled(tmp_path / "a", ["yes", "", "no"])
+    kept = store.filter(store["y"] != "")
+    dls = fst.fastai.dataloaders(kept, kept)
+    assert (list(dls.vocab), dls.valid.one_batch()[1].tolist()) == (["no", "yes"], [1, 0])
+    for rows in (store, store.to_pandas()):
+        with pytest.raises(fst.SchemaError, match="filter"):
+            dls.test_dl(rows, with_labels=True).one_batch()
+
+    store = labelled(tmp_path / "b", [0.3, np.nan, 0.1])
+    kept = store.take([0, 2])
+    dls = fst.fastai.dataloaders(kept, kept, vocab=[np.nan, 0.1, 0.3])
+    assert dls.valid.one_batch()[1].tolist() == [2, 1]
+    dls = fst.fastai.dataloaders(kept, dtypes={"y": torch.long})
+    for rows in (store, store.to_pandas()):
+        with pytest.raises(fst.SchemaError, match="filter"):
+            dls.test_dl(rows, with_labels=True).one_batch()

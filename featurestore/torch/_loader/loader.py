@@ -43,6 +43,7 @@ class Loader(PickledAsState):
     ) -> None:
         """`generated` stands in for a missing seed. Unlike a seed, it may differ between ranks."""
         self.dataset, self.batch_size, self._reader = dataset, reader.batch_size, reader
+        self.classes = dataset.classes
         self._location = reader.epochs.view.location
         self._seed_is_drawn = seed is None
         seed = generated if seed is None else seed
@@ -170,6 +171,8 @@ class Loader(PickledAsState):
 
     def _begin(self, skip: int | None) -> tuple[Progress, int]:
         (layout, rank), reader = self._layout(), self._reader
+        for encoder in reader.converter.encoders:
+            encoder.check()  # Here, as a worker would keep its verdict after the cure.
         cursor = self._progress.cursor
         if self._progress.begun:
             cursor = reader.next_epoch(cursor)

@@ -15,7 +15,7 @@ from featurestore._store import Store, view_of
 from featurestore.torch._dataset import Dataset
 from featurestore.torch._loader.loader import Loader
 from featurestore.torch._loader.reader import Reader
-from featurestore.torch._tensors import Names, Transform, check_callable
+from featurestore.torch._tensors import Encode, Names, Transform, check_callable
 
 
 def loader(
@@ -38,7 +38,7 @@ def loader(
     transform: Transform | None = None,
     batch_transform: Transform | None = None,
     dtypes: Mapping[str, Any] | None = None,
-    encode: Names | None = None,
+    encode: Encode | None = None,
     pad: Any = None,
     max_length: int | None = None,
     bucket: bool = False,
@@ -63,7 +63,7 @@ def loader(
     batch_size
         The rows in a batch on each rank.
     columns, as_dict, dtypes, encode
-        As in `fst.torch.Dataset`.
+        As in `fst.torch.Dataset`. `loader.classes` has the labels of each encoded column by code.
     shuffle, seed, drop_last, balance, weights, pad, max_length, bucket
         As in `Store.batches`. A padded column is followed in the tuple by its lengths.
     num_workers, multiprocessing_context
