@@ -12,7 +12,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from featurestore._api import concat, open, write, writer
+from featurestore._api import concat, copy, open, write, writer
 from featurestore._changes import (
     add_columns,
     build_index,
@@ -56,6 +56,7 @@ __all__ = [
     "add_columns",
     "build_index",
     "concat",
+    "copy",
     "delete",
     "drop_columns",
     "drop_index",

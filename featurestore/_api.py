@@ -1,7 +1,8 @@
-"""The functions that open and write stores."""
+"""The functions that open, write and copy stores."""
 
 import functools
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, Unpack
 
 from featurestore._base.arguments import Size, whole_number
@@ -25,7 +26,8 @@ from featurestore._storage.base import is_url, refuse_url
 from featurestore._storage.cache import DiskCache
 from featurestore._storage.local import PathLike
 from featurestore._store import Store, view_of
-from featurestore._write.options import WriteOptions, WriterOptions
+from featurestore._write.copy import copy as copy_store
+from featurestore._write.options import RowOptions, WriteOptions, WriterOptions
 from featurestore._writer import Writer
 
 
@@ -128,7 +130,8 @@ def write(
 ) -> Store:
     """Write data to a store, within `memory`, and return the store.
 
-    A write from memory, from dask or from another store is all or nothing.
+    A write from memory, from dask or from another store is all or nothing. It encodes the rows
+    anew: to upload or download a whole store as it is, use `fst.copy`.
 
     Parameters
     ----------
@@ -160,6 +163,47 @@ def write(
     else:
         source = _clustered(data, checked) or as_source(data)
     return Store(View.of(ingest.ingest(path, source, checked)))
+
+
+def copy(
+    source: PathLike,
+    destination: PathLike,
+    storage_options: Mapping[str, Any] | None = None,
+    *,
+    tag: str | None = None,
+    **options: Unpack[RowOptions],
+) -> Store:
+    """Copy, upload or download a store as it is stored, and return the copy.
+
+    It keeps codecs, precision, attrs, provenance, row ids, tags and search indexes, and checks each
+    chunk's checksum. Files of your own in the store's folder stay behind. The copy appears whole or
+    not at all, and running the call again continues it. It holds the rows that were committed when
+    the call began, so a writer may go on appending to the source.
+
+    Parameters
+    ----------
+    source, destination
+        Local folders or fsspec URLs. The destination must be new or empty, or hold this very copy.
+    storage_options
+        Keywords for the fsspec file system of each side that is a URL.
+    tag
+        Copy only the store as it was at this tag.
+    **options
+        `memory`, `lock` and `progress`, as in `fst.writer`.
+
+    Examples
+    --------
+    >>> fst.copy("acts.zarr", "backup.zarr").columns
+    ('x', 'y', 'id')
+    """
+    if isinstance(source, Store) or isinstance(destination, Store):
+        raise ArgumentTypeError(
+            "copy takes paths or URLs, as in fst.copy(source, destination). To store the rows of a "
+            "Store or a view, call fst.write(path, store)."
+        )
+    checked = replace(WriteOptions.check(options, RowOptions), storage_options=storage_options)
+    warn_if_named_like_a_file(destination)
+    return Store(View.of(copy_store(source, destination, tag, checked)))
 
 
 def concat(stores: Iterable[Store]) -> Store:

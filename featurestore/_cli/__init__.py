@@ -8,7 +8,7 @@ import click
 
 import featurestore
 from featurestore._cli.changing import COMMANDS
-from featurestore._cli.exporting import export_command
+from featurestore._cli.exporting import copy_command, export_command
 from featurestore._cli.importing import import_command
 from featurestore._cli.inspecting import DAMAGED, FAILED, info, printable, verify
 from featurestore._errors import CorruptStoreError, FeatureStoreError
@@ -65,6 +65,7 @@ def demo(fashion_mnist: Path | None, keep: str | None, resnet50: bool) -> None:
     run(fashion_mnist, keep, resnet50, click.echo)
 
 
+main.add_command(copy_command)
 main.add_command(export_command)
 main.add_command(import_command)
 main.add_command(info)

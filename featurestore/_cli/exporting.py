@@ -1,4 +1,4 @@
-"""`featurestore export`."""
+"""`featurestore export` and `featurestore copy`."""
 
 import click
 
@@ -23,3 +23,18 @@ def export_command(
     found = _api.open(store, tag=tag)
     (found.select(columns) if columns else found).export(file, memory=memory)
     click.echo(printable(f"{file}: wrote {len(found):,} rows."))
+
+
+@click.command("copy", short_help="Copy, upload or download a store as it is.")
+@click.argument("source")
+@click.argument("destination")
+@tag_option
+@memory_option
+def copy_command(source: str, destination: str, tag: str | None, memory: str) -> None:
+    """Copy the store at SOURCE to DESTINATION, with its tags and indexes.
+
+    Each is a path or a URL, whose credentials come from the environment. The copy appears whole or
+    not at all. If it is interrupted, run it again to continue.
+    """
+    store = _api.copy(source, destination, tag=tag, memory=memory)
+    click.echo(printable(f"{destination}: a copy of {source}, with {len(store):,} rows."))

@@ -29,7 +29,7 @@ def export(view: View, path: PathLike, memory: int, *, progress: bool) -> None:
     if is_url(text):
         raise ArgumentError(
             f"{shown_url(text)}: export writes a local file. Upload it afterwards, or copy the "
-            "store itself with fst.write(url, store)."
+            "store itself with fst.copy(path, url)."
         )
     if (write := _WRITERS.get(_suffix(text))) is None:
         raise ArgumentError(

@@ -6,23 +6,33 @@ A tag exists for as long as its root does.
 import contextlib
 import os
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from featurestore._base.arguments import listing
-from featurestore._errors import ArgumentError, SchemaError, StoreNotFoundError, UnknownTagError
+from featurestore._errors import (
+    ArgumentError,
+    CorruptStoreError,
+    SchemaError,
+    StoreNotFoundError,
+    UnknownTagError,
+)
 from featurestore._format.codecs import FormatError
 from featurestore._format.metadata import ROOT_KEY, read_document
 from featurestore._format.schema import refuse_unsafe_names
 from featurestore._format.snapshot import Snapshot
 from featurestore._read.opening import open_snapshot
-from featurestore._storage.base import Storage, explain_failures, is_url
+from featurestore._storage.base import Storage, explain_failures, is_url, tail_if_present
 from featurestore._storage.cache import DiskCache
 from featurestore._storage.local import LocalStorage, PathLike
+from featurestore._storage.remote import RemoteStorage
 from featurestore._storage.swap import Swap
 
 TAGS = ".fst-tags"
 # In a tag's folder: a number that is larger for each later tag. A copy would not keep file times.
 ORDER_KEY = ".fst-tag"
+# In the folder of all tags, on an object store: their names, for readers that cannot list keys.
+NAMES_KEY = ".fst-names"
 
 
 def check_tag(name: Any) -> None:
@@ -35,19 +45,46 @@ def check_tag(name: Any) -> None:
         ) from None
 
 
+def is_tag(storage: Storage) -> bool:
+    return os.path.basename(os.path.dirname(storage.location)) == TAGS
+
+
 def tag_order(storage: Storage) -> dict[str, int]:
-    """Return a store's tags, oldest first, with their numbers. An object store lists none."""
-    if os.path.basename(folder := os.path.dirname(storage.location)) == TAGS:
-        storage = storage if storage.is_remote else LocalStorage(os.path.dirname(folder))
+    """Return a store's tags, oldest first, with their numbers. A tag gives those of its store."""
+    location = storage.location
+    store = os.path.dirname(os.path.dirname(location)) if is_tag(storage) else location
+    folder: LocalStorage | RemoteStorage = (
+        replace(storage, location=f"{store}/{TAGS}")
+        if isinstance(storage, RemoteStorage)
+        else LocalStorage(f"{store}/{TAGS}")
+    )
     order = {}
-    with explain_failures(storage.location, "list the tags"):
-        for name in sorted(storage.list_folder(TAGS) or ()):
-            if ROOT_KEY in (storage.list_folder(f"{TAGS}/{name}") or ()):
+    with explain_failures(location, "list the tags"):
+        for name in sorted(_names_in(folder)):
+            if not name.startswith(".") and tail_if_present(folder, f"{name}/{ROOT_KEY}", 1):
                 try:
-                    order[name] = int(read_document(storage, f"{TAGS}/{name}/{ORDER_KEY}"))
+                    order[name] = int(read_document(folder, f"{name}/{ORDER_KEY}"))
                 except (FileNotFoundError, FormatError, TypeError, ValueError):
                     order[name] = 0
     return dict(sorted(order.items(), key=lambda item: item[1]))
+
+
+def _names_in(folder: LocalStorage | RemoteStorage) -> set[str]:
+    """Return the names in the folder of tags, and perhaps some that are not there."""
+    if isinstance(folder, LocalStorage):
+        return set(folder.list_folder(""))
+    names: set[str] = set()
+    with contextlib.suppress(FileNotFoundError, PermissionError):
+        try:
+            names.update(read_document(folder, NAMES_KEY))
+            refuse_unsafe_names(list(names), folder.location)
+        except (FormatError, SchemaError, TypeError):
+            raise CorruptStoreError(
+                f"{folder.url(NAMES_KEY)} is not a list of tags. Delete it; no tag is lost."
+            ) from None
+    with contextlib.suppress(PermissionError):
+        names.update(filter(None, folder.sizes(deep=False)))
+    return names
 
 
 def open_tag(
@@ -71,16 +108,14 @@ def open_tag(
 
 
 def unknown_tag_error(snapshot: Snapshot, name: str) -> UnknownTagError:
-    known = f" Its tags are: {listing(tag_order(snapshot.storage))}."
-    return UnknownTagError(
-        f"{snapshot.location} has no tag {name!r}.{'' if snapshot.storage.is_remote else known}"
-    )
+    known = listing(tag_order(snapshot.storage))
+    return UnknownTagError(f"{snapshot.location} has no tag {name!r}. Its tags are: {known}.")
 
 
 def held_bytes(storage: Storage) -> tuple[dict[str, int], int]:
     """Return the bytes of each tag that the store does not share, and those of all together."""
-    names = tag_order(storage)
-    if not names or not os.path.isdir(tags := f"{storage.location}/{TAGS}"):
+    tags = f"{storage.location}/{TAGS}"
+    if not os.path.isdir(tags) or not (names := tag_order(storage)):
         return {}, 0
     arrays = [name for name in storage.list_folder("") or () if not name.startswith(".")]
     shared = dict(item for name in arrays for item in _files(f"{storage.location}/{name}"))

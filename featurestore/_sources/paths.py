@@ -30,7 +30,7 @@ def absolute(path: Any) -> str:
     if re.match(r"\w\w+://", text):
         raise SourceError(
             f"{text} is not a local path. Download the files first. If it is a feature store, "
-            "pass fst.open(url) in its place."
+            "download it with fst.copy(url, path), or pass fst.open(url) in its place."
         )
     # Not abspath, which takes "link/.." for the folder that holds the link.
     return os.path.join(os.getcwd(), os.path.expanduser(text))

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any, Protocol
 
 from featurestore._errors import (
@@ -68,6 +68,15 @@ class Storage(Protocol):
         """Put a temporary file at `key`, durably and atomically. The file is gone afterwards."""
 
 
+def tail_if_present(storage: Storage, key: str, length: int) -> tuple[bytes, int] | None:
+    """Return `Blob.tail` of a key that need not be there."""
+    # To a reader who may not list a bucket, a missing key is denied.
+    absent = PermissionError if storage.is_remote else NotADirectoryError
+    with suppress(FileNotFoundError, absent), closing(storage.open(key)) as blob:
+        return blob.tail(length)
+    return None
+
+
 def is_url(path: object) -> bool:
     """Whether a path is meant as the URL of something that is not on the local disk."""
     return isinstance(path, str | os.PathLike) and _URL.match(os.fsdecode(path)) is not None
@@ -79,8 +88,8 @@ def refuse_url(path: Any, action: str) -> None:
         raise ArgumentError(
             f"{shown_url(os.fsdecode(path))}: {action} needs a local store. One on an object store "
             "is created once and never changed, since no lock could keep a second writer out. "
-            "Copy it down with fst.write(path, fst.open(url)), change that, and copy it to a new "
-            "prefix with fst.write(new_url, fst.open(path)). fst.concat reads several as one."
+            "Copy it down with fst.copy(url, path), change that, and copy it to a new prefix with "
+            "fst.copy(path, new_url). fst.concat reads several as one."
         )
 
 

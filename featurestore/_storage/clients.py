@@ -96,6 +96,14 @@ class Client:
         """Upload a file. Raise FileExistsError if the key is taken."""
         self.fs.put_file(file, url, mode="create")
 
+    def duplicate(self, original: str, url: str) -> bool:
+        """Have the server copy an object. Return False if it cannot."""
+        try:
+            self.fs.cp_file(original, url)
+        except NotImplementedError:
+            return False
+        return True
+
     def has_digest(self, url: str, file: str) -> bool:
         """Whether the object is known to equal a file, without a download."""
         return False
@@ -163,6 +171,11 @@ class S3Client(Client):
                 if _status(error) == 412:
                     raise FileExistsError(url) from None
                 raise
+
+    def duplicate(self, original: str, url: str) -> bool:
+        bucket, key, _ = self.fs.split_path(original)
+        self._request("copy_object", url, CopySource={"Bucket": bucket, "Key": key})
+        return True
 
     def has_digest(self, url: str, file: str) -> bool:
         tag: str = self._request("head_object", url)["ETag"]

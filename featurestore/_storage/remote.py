@@ -70,7 +70,7 @@ class RemoteBlob:
 
 @dataclass(frozen=True)
 class RemoteStorage:
-    """It reads, and makes conditional puts of new keys. Nothing here overwrites or deletes data."""
+    """It reads, and puts new keys. Nothing here changes or deletes data."""
 
     location: str
     options: StorageOptions
@@ -153,6 +153,14 @@ class RemoteStorage:
                 "URL, or create the bucket."
             ) from None
         return True
+
+    def duplicate(self, original: str, key: str) -> bool:
+        """Have the server copy one key to another, if it can.
+
+        This is not conditional, so it is only for keys to which all writers give the same content.
+        """
+        urls = self.url(original), self.url(key)
+        return call(self.options, f"write {key}", lambda c: c.duplicate(*urls))
 
     def withdraw_claim(self) -> None:
         """Delete the claim, if these credentials allow it."""

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from featurestore._base.arguments import listing
@@ -11,14 +11,14 @@ from featurestore._errors import ArgumentError, StorageError, StoreExistsError, 
 from featurestore._format.metadata import ROOT_KEY, load_snapshot
 from featurestore._format.schema import ColumnSpec
 from featurestore._format.snapshot import Snapshot
-from featurestore._read.tags import TAGS
+from featurestore._read.tags import ORDER_KEY, TAGS
 from featurestore._storage import files
 from featurestore._storage.base import explain_failures
 from featurestore._storage.local import TEMPORARY_PREFIX, LocalStorage
 from featurestore._storage.lock import WriteLock
 from featurestore._storage.swap import Swap
 from featurestore._write.claim import Claim
-from featurestore._write.commit import commit
+from featurestore._write.commit import commit, put
 from featurestore._write.links import index_links, link, shard_links
 from featurestore._write.options import WriteOptions
 from featurestore._write.recover import is_litter, survey
@@ -43,7 +43,7 @@ class LocalTarget(Target):
         if TAGS in self.location.split(os.sep):
             raise ArgumentError(
                 f"{self.location} is in a store's tags, which are never changed. Put the tag back "
-                "with fst.restore, or copy it with fst.write(new_path, fst.open(path, tag=name))."
+                "with fst.restore, or copy it with fst.copy(path, new_path, tag=name)."
             )
         self.keeps_progress = options.mode != "w"
         self._home = self.storage = home
@@ -222,6 +222,62 @@ class LocalTarget(Target):
     def _unlock(self) -> None:
         if self._lock is not None:
             self._lock.release()
+
+
+class LocalCopy(LocalTarget):
+    """A copy grows in a folder beside its place, which a rerun takes over, and is renamed last."""
+
+    def _prepare(self, options: WriteOptions, fingerprint: str | None) -> Snapshot:
+        self._settle()
+        if not self._is_vacant():
+            raise StoreExistsError(
+                f"{self.location} exists, and a copy needs a new path or an empty folder. Give the "
+                "copy's own name, and not that of a folder to put it in."
+            )
+        if os.path.isdir(self.location):
+            self.swap.check_swappable()
+        self.storage = LocalStorage(f"{self.location}.fst-copy")
+        self.advice = f"Run it again to continue; what it has so far is in {self.storage.location}."
+        return Snapshot(self.storage)
+
+    def expect(self, keys: Collection[str]) -> Collection[str]:
+        """Return which of these keys an earlier run has left, and remove all else that it has."""
+        paths, present = {os.path.normpath(self.storage.path(key)): key for key in keys}, set()
+        # First, so that the folder never passes for a store that lacks files.
+        files.remove(self.storage.path(ROOT_KEY))
+        for folder, _, names in os.walk(self.storage.location, topdown=False):
+            for path in (os.path.join(folder, name) for name in names):
+                if path in paths:
+                    present.add(paths[path])
+                else:
+                    files.remove(path)
+            if not os.listdir(folder):
+                os.rmdir(folder)
+        return present
+
+    def share(self, originals: Mapping[str, str]) -> list[str]:
+        """Give keys the content of delivered ones. Return those that have to be delivered too."""
+        path = self.storage.path
+        for key in originals:
+            files.remove(path(key))
+        link([(path(original), path(key)) for key, original in originals.items()], self.location)
+        return []
+
+    def commit_tags(self, tags: Mapping[str, Snapshot]) -> None:
+        for number, (name, tag) in enumerate(tags.items(), 1):
+            storage = LocalStorage(self.storage.path(f"{TAGS}/{name}"))
+            put(storage, ORDER_KEY, b"%d" % number)
+            commit(replace(tag, storage=storage), tag.columns)
+
+    def finish(self, snapshot: Snapshot) -> Snapshot:
+        if os.path.isdir(self.location) and self._is_vacant():
+            files.copy_permissions(self.location, self.storage.location)
+            files.remove(self.location)
+        files.rename(self.storage.location, self.location)
+        return replace(snapshot, storage=self._home)
+
+    def _clear(self, discard: bool) -> None:
+        """What is there is kept for a rerun."""
 
 
 @dataclass(frozen=True)

@@ -7,24 +7,27 @@ same reason a failed write deletes no shard: another writer may be counting on i
 
 import collections
 import contextlib
+import json
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from featurestore._base.arguments import listing
+from featurestore._base.threads import ordered_map
 from featurestore._errors import StorageError, StoreExistsError
 from featurestore._format.codecs import FormatError
 from featurestore._format.metadata import ROOT_KEY, read_document
 from featurestore._format.schema import ColumnSpec
 from featurestore._format.snapshot import Snapshot
+from featurestore._read.tags import NAMES_KEY, ORDER_KEY, TAGS
 from featurestore._storage import files
 from featurestore._storage.outbox import Outbox
 from featurestore._storage.remote import CLAIM_KEY, RemoteStorage
 from featurestore._write.appender import Appender
 from featurestore._write.claim import Claim
-from featurestore._write.commit import commit
+from featurestore._write.commit import commit, put
 from featurestore._write.target import Target
 
 # Shards stream from temporary files, so these take disk and not memory.
@@ -147,14 +150,18 @@ class RemoteTarget(Target):
         self._wait(0)
         self._check_shards(snapshot)
         commit(replace(snapshot, storage=self.storage), changed)
+        self._put_metadata()
+        # Left behind, it could lend this store's ids to other rows once the store is deleted.
+        self._storage.withdraw_claim()
+
+    def _put_metadata(self, prefix: str = "") -> None:
+        """Put what is in the outbox, and a root only once all else has arrived."""
         for key, file in self.storage.take():
             if key == ROOT_KEY:
                 self._wait(0)
-                self._uploader.accept(key, file)
+                self._uploader.accept(prefix + key, file)
             else:
-                self.deliver(key, file)
-        # Left behind, it could lend this store's ids to other rows once the store is deleted.
-        self._storage.withdraw_claim()
+                self.deliver(prefix + key, file)
 
     def _check_shards(self, snapshot: Snapshot) -> None:
         """List the prefix, to check that it holds these shards and no others."""
@@ -162,15 +169,59 @@ class RemoteTarget(Target):
         for spec in snapshot.arrays:
             keys = map(spec.shard_key, range(spec.shard_count))
             if sum(sizes.pop(key, 0) for key in keys) != spec.stored_bytes:
-                raise StorageError(
-                    f"{self.location}: shards of {spec.name!r} were written but are not there, so "
-                    "no store was made. Check that nothing deletes from the prefix, and that all "
-                    "workers reach the same object store under this URL."
-                )
+                raise self._lost(f"shards of {spec.name!r}")
             sizes.pop(f"{spec.name}/{ROOT_KEY}", None)
         if extra := sorted(sizes.keys() - {CLAIM_KEY, ROOT_KEY}):
             raise _other_write(self._storage, f"it also has {listing(extra)}")
 
+    def _lost(self, what: str) -> StorageError:
+        return StorageError(
+            f"{self.location}: {what} were written but are not there, so no store was made. Check "
+            "that nothing deletes from the prefix, and that all workers reach the same object "
+            "store under this URL."
+        )
+
     def release(self, *, discard: bool) -> None:
         self._pool.shutdown(cancel_futures=True)
         self._folder.cleanup()
+
+
+class RemoteCopy(RemoteTarget):
+    """A copy, whose keys are known at its start. The methods match those of `LocalCopy`."""
+
+    _keys: Collection[str] = ()
+
+    def expect(self, keys: Collection[str]) -> Collection[str]:
+        self._keys = keys
+        self._refuse_others(self._present)
+        return self._present
+
+    def share(self, originals: Mapping[str, str]) -> list[str]:
+        """Only a tag's key can have an original, and the claim's fingerprint fixes its content."""
+        self._wait(0)
+        keys = [key for key in originals if key not in self._present]
+        done = ordered_map(lambda key: self._storage.duplicate(originals[key], key), keys, _UPLOADS)
+        with contextlib.closing(done):
+            return [key for key, is_done in zip(keys, done, strict=True) if not is_done]
+
+    def commit_tags(self, tags: Mapping[str, Snapshot]) -> None:
+        self._put_claim()
+        for number, (name, tag) in enumerate(tags.items(), 1):
+            put(self.storage, ORDER_KEY, b"%d" % number)
+            commit(replace(tag, storage=self.storage), tag.columns)
+            self._put_metadata(f"{TAGS}/{name}/")
+        if tags:
+            put(self.storage, NAMES_KEY, json.dumps(list(tags)).encode())
+            self._put_metadata(f"{TAGS}/")
+
+    def _check_shards(self, snapshot: Snapshot) -> None:
+        sizes = self._storage.sizes(deep=True)
+        if lost := [key for key in self._keys if key not in sizes]:
+            raise self._lost(listing(lost))
+        self._refuse_others(sizes)
+
+    def _refuse_others(self, keys: Iterable[str]) -> None:
+        metadata = CLAIM_KEY, ROOT_KEY, ORDER_KEY, NAMES_KEY
+        others = (key for key in keys if key.rpartition("/")[2] not in metadata)
+        if extra := sorted(key for key in others if key not in self._keys):
+            raise _other_write(self._storage, f"it also has {listing(extra)}")

@@ -121,6 +121,7 @@ def test_a_tag_that_was_copied_up_opens_by_name(bucket, data, path):
     fst.delete(path, [0])
     bucket.upload(path)
     assert_holds(bucket.open(tag="v1"), data)
+    assert bucket.open().tags == bucket.open(tag="v1").tags == ("v1",)
     with pytest.raises(KeyError, match="no tag 'v2'"):
         bucket.open(tag="v2")
 
@@ -202,7 +203,7 @@ def test_changes_are_refused_before_any_request(s3, bucket, data, tmp_path, monk
             lambda url: fst.update_attrs(url, {"a": 1}),
             *(lambda url, verb=verb: verb(url, "v1") for verb in (fst.tag, fst.untag, fst.restore)),
         ):
-            with pytest.raises(ValueError, match=r"needs a local store.*fst\.write"):
+            with pytest.raises(ValueError, match=r"needs a local store.*fst\.copy"):
                 change(url)
     assert not s3.seen and not os.listdir()
 

@@ -80,3 +80,12 @@ def test_an_index_is_used_where_the_store_is_served(site, path, rng):
         fst.open(site.url)["x"].nearest(x[7], exact=False)
     fst.build_index(path)
     assert fst.open(site.url)["x"].nearest(x[7], exact=False)[0][0] == 7
+
+
+def test_an_uploaded_store_is_downloaded_with_its_tags(site, path, memory, data, tmp_path):
+    fst.write(source := tmp_path / "source.zarr", data)
+    fst.tag(source, "first try")
+    fst.copy(source, memory.url)
+    memory.download(path)
+    assert fst.copy(site.url, tmp_path / "copy.zarr").tags == ("first try",)
+    assert_holds(fst.open(tmp_path / "copy.zarr", tag="first try"), data)
