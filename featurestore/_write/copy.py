@@ -8,6 +8,7 @@ import hashlib
 from collections.abc import Callable, Collection, Generator, Hashable, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from pathlib import PurePath
 from typing import TypeAlias, TypeVar
 
 from featurestore._base.arguments import listing
@@ -188,14 +189,22 @@ class _Copier:
 
     def copy_to(self, destination: PathLike) -> Snapshot:
         contents, options = self._contents, self._options
+        home: LocalStorage | RemoteStorage = (
+            RemoteStorage.at(destination, options.storage_options)
+            if is_url(destination)
+            else LocalStorage.at(destination)
+        )
+        if PurePath(home.location).is_relative_to(contents.snapshot.location):
+            raise StoreExistsError(
+                f"{home.location} is the source, or inside it. Choose another destination."
+            )
         if (finished := self._finished_copy(destination)) is not None:
             return finished
-        target: LocalCopy | RemoteCopy
-        if is_url(destination):
-            storage = RemoteStorage.at(destination, options.storage_options)
-            target = RemoteCopy(storage, contents.fingerprint())
-        else:
-            target = LocalCopy(LocalStorage.at(destination), options)
+        target: LocalCopy | RemoteCopy = (
+            RemoteCopy(home, contents.fingerprint())
+            if isinstance(home, RemoteStorage)
+            else LocalCopy(home, options)
+        )
         try:
             _warn_of_strays(contents.snapshot)
             with explain_failures(target.location, "write the copy", target.advice):
@@ -219,8 +228,6 @@ class _Copier:
                 f"The destination holds a store that cannot be read. Choose another. {error}"
             ) from None
         storage = theirs.snapshot.storage
-        if storage.location == ours.snapshot.location:
-            raise StoreExistsError(f"{storage.location} is the source. Choose another destination.")
         if theirs.roots == ours.roots:
             held = self._map(lambda file: self._holds(storage, file), ours.files, "Checking")
             with closing(held):

@@ -168,6 +168,8 @@ def test_only_the_same_copy_may_be_there(tagged, place, source):
         run(source)
     with pytest.raises(FileExistsError, match="is the source"):
         run(place.url)
+    with pytest.raises(FileExistsError, match="inside it"):
+        fst.copy(place.url, f"{place.url}/x/c/9", place.options)
     shard = place.get(key := ".fst-tags/old/y/c/0")
     place.delete(key)
     with pytest.raises(FileExistsError, match="not a whole copy"):
