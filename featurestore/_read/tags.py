@@ -51,29 +51,31 @@ def is_tag(storage: Storage) -> bool:
 
 def tag_order(storage: Storage) -> dict[str, int]:
     """Return a store's tags, oldest first, with their numbers. A tag gives those of its store."""
-    location = storage.location
-    store = os.path.dirname(os.path.dirname(location)) if is_tag(storage) else location
-    folder: LocalStorage | RemoteStorage = (
-        replace(storage, location=f"{store}/{TAGS}")
-        if isinstance(storage, RemoteStorage)
-        else LocalStorage(f"{store}/{TAGS}")
-    )
+    if is_tag(storage):
+        store = os.path.dirname(os.path.dirname(storage.location))
+        storage = (
+            replace(storage, location=store)
+            if isinstance(storage, RemoteStorage)
+            else LocalStorage(store)
+        )
     order = {}
-    with explain_failures(location, "list the tags"):
-        for name in sorted(_names_in(folder)):
-            if not name.startswith(".") and tail_if_present(folder, f"{name}/{ROOT_KEY}", 1):
+    with explain_failures(storage.location, "list the tags"):
+        for name in sorted(_names(storage)):
+            folder = f"{TAGS}/{name}"
+            if not name.startswith(".") and tail_if_present(storage, f"{folder}/{ROOT_KEY}", 1):
                 try:
-                    order[name] = int(read_document(folder, f"{name}/{ORDER_KEY}"))
+                    order[name] = int(read_document(storage, f"{folder}/{ORDER_KEY}"))
                 except (FileNotFoundError, FormatError, TypeError, ValueError):
                     order[name] = 0
     return dict(sorted(order.items(), key=lambda item: item[1]))
 
 
-def _names_in(folder: LocalStorage | RemoteStorage) -> set[str]:
+def _names(storage: Storage) -> set[str]:
     """Return the names in the folder of tags, and perhaps some that are not there."""
-    if isinstance(folder, LocalStorage):
-        return set(folder.list_folder(""))
+    if not isinstance(storage, RemoteStorage):
+        return set(storage.list_folder(TAGS) or ())
     names: set[str] = set()
+    folder = replace(storage, location=storage.url(TAGS))
     with contextlib.suppress(FileNotFoundError, PermissionError):
         try:
             names.update(read_document(folder, NAMES_KEY))

@@ -132,13 +132,14 @@ class _Contents:
     @classmethod
     def read(cls, path: PathLike, options: WriteOptions) -> "_Contents":
         snapshot = open_snapshot(path, options.storage_options)
-        storage = snapshot.storage
-        names = () if is_tag(storage) else tag_order(storage)
+        names = _tag_names(snapshot)
         tags = {name: open_tag(path, name, options.storage_options) for name in names}
-        if tags:
-            # Again, so that no tag is of a later state than the store.
-            snapshot = open_snapshot(path, options.storage_options)
-        arrays = list(snapshot.arrays)
+        if not is_url(path):
+            # Unless a writer has made or removed a tag meanwhile, these belong to this root.
+            snapshot = open_snapshot(path)
+            if _tag_names(snapshot) != names:
+                return cls.read(path, options)
+        storage, arrays = snapshot.storage, list(snapshot.arrays)
         for name, tag in tags.items():
             arrays += [replace(array, name=f"{TAGS}/{name}/{array.name}") for array in tag.arrays]
         keys = [key for array in arrays for key in index_keys(array.name).values()]
@@ -167,6 +168,10 @@ class _Contents:
         """Return, for each key, the first one with the same content."""
         first: dict[Hashable, str] = {}
         return {key: first.setdefault(file.content, key) for key, file in self.files.items()}
+
+
+def _tag_names(snapshot: Snapshot) -> list[str]:
+    return [] if is_tag(snapshot.storage) else list(tag_order(snapshot.storage))
 
 
 def copy(
@@ -321,9 +326,11 @@ class _Copier:
 def _warn_of_strays(snapshot: Snapshot) -> None:
     strays = []
     if isinstance(snapshot.storage, LocalStorage):
+        # During a swap the files are not at the store's location.
+        folder = LocalStorage(snapshot.storage.path("").removesuffix("/"))
         # A writer may remove a file during the survey.
         with suppress(OSError):
-            strays = survey(snapshot.storage, snapshot).strays
+            strays = [key for key in survey(folder, snapshot).strays if not key.startswith(".fst-")]
     if strays:
         warn(
             f"{snapshot.location} holds files that are not part of the store, and the copy leaves "

@@ -117,8 +117,8 @@ def test_there_and_back_every_byte_is_the_same(source, place, tmp_path):
     assert_holds(fst.restore(tmp_path / "back.zarr", "v1").select(["y"]), {"y": np.arange(21)})
 
 
-@pytest.mark.parametrize("name", ["v1", "v2", "indexed"])
-def test_stores_of_earlier_formats_keep_every_byte(name, memory, path):
+@pytest.mark.parametrize("name", ["v1", "v2", "v3", "indexed"])
+def test_stores_of_each_format_keep_every_byte(name, memory, path):
     frozen = Path(__file__).parents[1] / "frozen" / f"{name}.zarr"
     fst.copy(frozen, memory.url)
     fst.copy(memory.url, path)
@@ -150,6 +150,15 @@ def test_between_urls_that_can_neither_list_nor_duplicate(tagged, memory, monkey
     fst.copy(f"{memory.url}/a", f"{memory.url}/b")
     monkeypatch.setattr(clients.Client, "sizes", lambda *_, deep: {})
     assert_copied(tagged, f"{memory.url}/b")
+
+
+def test_a_source_whose_swap_was_interrupted(tagged, path):
+    expected = tree(tagged)
+    (tagged / ".fst-finished").touch()
+    tagged.rename(f"{tagged}.fst-swap")
+    fst.copy(tagged, path)
+    assert tree(path) == expected
+    shutil.rmtree(f"{tagged}.fst-swap")
 
 
 def test_one_tag_becomes_a_store(tagged, path, data):
