@@ -1,4 +1,4 @@
-"""Whether the values of two sets of rows mean the same: their features, classes, units and model."""
+"""Whether two sets of rows mean the same: their features, classes, units and model."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

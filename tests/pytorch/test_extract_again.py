@@ -11,6 +11,8 @@ from torch import nn
 from torch.utils.data import IterableDataset, TensorDataset
 
 import featurestore as fst
+from featurestore._format.metadata import encode_root
+from featurestore._read.opening import open_snapshot
 
 ROWS = 40
 X = torch.randn(ROWS, 3, 8, generator=torch.Generator().manual_seed(0))
@@ -158,11 +160,16 @@ def test_the_parts_of_ranks_are_checked(path, on_ranks):
     assert all("x: Net" in summary for summary in on_ranks(2, work))
 
 
+@pytest.mark.parametrize("recorded", [False, True])
 @pytest.mark.parametrize("was_on", [False, True])
-def test_autocast_is_told_from_the_values_of_an_append_without_provenance(path, was_on):
+def test_autocast_must_not_change_in_an_append_to_other_rows(path, was_on, recorded):
     fst.write(path, {"x": -X[:7], "y": np.arange(7)})
     with torch.autocast("cpu", torch.bfloat16, enabled=was_on):
         begin(path, False, mode="a")
+    if not recorded:
+        # As release 0.2 left it.
+        root = encode_root(open_snapshot(path).with_provenance({"x": None}))
+        (path / "zarr.json").write_bytes(root)
     other = torch.autocast("cpu", torch.bfloat16, enabled=not was_on)
     with other, pytest.raises(FileExistsError, match="other values"):
         fst.torch.extract(Net(), DATASET, path, mode="a")
@@ -255,14 +262,25 @@ class TestColumns:
         with pytest.raises(fst.SchemaError, match=r"'y' differs.*leave 'y' out"):
             fst.torch.extract(Net(), list(zip(X, labels, strict=True)), path, **MORE)
         assert tree(path) == before
+        assert not list(path.parent.glob("*parts*"))
         close(fst.torch.extract(Net(), X, path, **MORE)["early"][:], Net().first(X)[:, -1])
+
+    def test_a_reordered_view_is_refused_though_it_has_no_labels(self, path):
+        rows = fst.open(path).select("x")
+        with pytest.raises(fst.SchemaError, match=r"another order.*whole store"):
+            fst.torch.extract(Net(), rows.take(np.arange(ROWS)[::-1]), path, **MORE)
+        close(
+            fst.torch.extract(Net(), rows, path, **MORE)["early"][:], Net().first(Net()(X))[:, -1]
+        )
 
     def test_ids_decide_the_order_where_labels_were_corrected(self, path):
         fst.add_columns(path, {"id": [f"clip{row}" for row in range(ROWS)]})
         samples = [{"x": x, "y": 0, "id": f"clip{row}"} for row, x in enumerate(X)]
         with pytest.raises(fst.SchemaError, match="'id' differs"):
             fst.torch.extract(Net(), samples[::-1], path, **MORE)
-        store = fst.torch.extract(Net(), samples, path, **MORE)
+        with pytest.raises(fst.SchemaError, match=r"'y' differs.*on=.id"):
+            fst.torch.extract(Net(), samples, path, **MORE)
+        store = fst.torch.extract(Net(), samples, path, on="id", **MORE)
         assert store["y"][:].tolist() == list(range(ROWS))
         close(store["early"][:], Net().first(X)[:, -1])
 

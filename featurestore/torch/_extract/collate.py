@@ -155,14 +155,14 @@ class Collate:
     def _separated(self, item: Any, samples: list[Any]) -> tuple[Any, dict[str, Any]]:
         """Split a sample, or the batch of these `samples`, into inputs and columns."""
         inputs, columns = _separate(item)
-        entries = self._entries(item) if self.kept else {}
+        entries = self.entries(item) if self.kept else {}
         for name in self.kept:
             if name in entries:
                 columns[name] = entries[name]
-            elif samples and name in self._entries(samples[0]):
-                columns[name] = [_plain(self._entries(sample)[name]) for sample in samples]
+            elif samples and name in self.entries(samples[0]):
+                columns[name] = [_plain(self.entries(sample)[name]) for sample in samples]
             else:
-                known = dict.fromkeys([*entries, *(self._entries(samples[0]) if samples else [])])
+                known = dict.fromkeys([*entries, *(self.entries(samples[0]) if samples else [])])
                 raise ArgumentError(
                     f"keep names {name!r}, but the entries of the samples are {listing(known)}. "
                     "Have the dataset or collate_fn return dicts."
@@ -176,7 +176,7 @@ class Collate:
             inputs = {key: value for key, value in inputs.items() if key not in unused}
         return inputs, columns
 
-    def _entries(self, item: Any) -> dict[str, Any]:
+    def entries(self, item: Any) -> dict[str, Any]:
         """Return what `keep` can name in a sample or a batch."""
         if isinstance(item, str):
             return {"text": item}
@@ -184,7 +184,7 @@ class Collate:
             return dict(item)
         inputs, _ = _separate(item)
         if isinstance(inputs, str | Mapping):
-            return self._entries(inputs)
+            return self.entries(inputs)
         parts = inputs if isinstance(inputs, tuple) and not is_flat(inputs) else (inputs,)
         return dict(zip(self.parameters, parts, strict=False))
 

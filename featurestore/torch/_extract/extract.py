@@ -17,6 +17,7 @@ from featurestore.torch._extract.collate import Collate
 from featurestore.torch._extract.forward import Forward, Layers, check_model
 from featurestore.torch._extract.job import Job
 from featurestore.torch._extract.loading import Samples
+from featurestore.torch._extract.missing import write_missing
 from featurestore.torch._extract.model import Device, parameter_names
 from featurestore.torch._extract.outputs import Pool
 from featurestore.torch._extract.storing import NewColumns, write_rows
@@ -44,6 +45,7 @@ def extract(
     collate_fn: Callable[[Any], Any] | None = None,
     distributed: bool = True,
     mode: Mode | Literal["columns"] = "x",
+    on: str | None = None,
     **options: Unpack[_Options],
 ) -> Store:
     """Store a model's output for each sample as `x`, and the sample's target as `y`.
@@ -87,7 +89,12 @@ def extract(
         range of rows, and rank 0 merges them. False has this process do all the work by itself.
     mode
         As for `fst.writer`; or `"columns"`, which adds the features to a store that has a row for
-        each sample, in one commit. The dataset's `id`, or else its `y`, must be the store's.
+        each sample, in one commit. The dataset's `id` and `y` must be the store's. `"a"` refuses
+        to add to a column that another model, layer or pooling made.
+    on
+        An entry of the samples that is their key, such as `"id"`. With `mode="a"`, only the samples
+        whose keys the store lacks are run. With `mode="columns"`, each row gets the features of the
+        sample with its key. The dataset's keys are held in memory.
     **options
         Those of `fst.writer`. Name outputs whose length varies in `ragged`.
 
@@ -108,7 +115,13 @@ def extract(
             f"columns), not {mode!r}."
         )
     checked = WriteOptions.check({**options, "mode": "x" if mode == "columns" else mode})
-    kept = () if keep is None else tuple(dict.fromkeys(names_of(keep)))
+    if on is not None and not (isinstance(on, str) and mode in ("a", "columns")):
+        raise ArgumentError(
+            "on names one key, such as 'id', and needs mode='a' (which also creates a store) or "
+            f"mode='columns'. Got on={on!r:.80} and mode={mode!r}."
+        )
+    wanted = [*(() if keep is None else names_of(keep)), *(() if on is None else [on])]
+    kept = tuple(dict.fromkeys(wanted))
     check_callable(forward, "forward")
     check_callable(collate_fn, "collate_fn")
     call = Forward(*check_model(model, layers), pool, forward, checked.ragged, kept)
@@ -122,7 +135,10 @@ def extract(
         job = Job(call, samples, device, checked, ranks, cleanup)
         if ranks.size > 1:
             _check_ranks(job, path)
-        snapshot = NewColumns(job, path).write() if mode == "columns" else write_rows(job, path)
+        if mode == "columns":
+            snapshot = NewColumns(job, path, on).write()
+        else:
+            snapshot = write_rows(job, path) if on is None else write_missing(job, path, on)
     return Store(View.of(snapshot))
 
 

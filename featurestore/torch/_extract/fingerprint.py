@@ -8,7 +8,8 @@ import inspect
 import os
 import re
 import types
-from collections.abc import Iterator, Mapping
+import zlib
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from featurestore._base.optional import is_instance
 from featurestore.torch._dataset import Dataset
+from featurestore.torch._extract.model import class_name, is_leaf
 from featurestore.torch._seeds import seeded
 
 # Of a dataset that can only be read a sample at a time, this many samples are compared. They are
@@ -46,6 +48,34 @@ def describe_model(model: torch.nn.Module) -> Any:
         [(name, type(part).__name__, part.extra_repr()) for name, part in model.named_modules()],
         {name: value for name, value in weights.items() if not name.endswith(_UNUSED)},
     )
+
+
+class Weights:
+    """Digests of a model's weights that do not depend on their device, names or wrappers."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        state = {k: v for k, v in model.state_dict().items() if not k.endswith(_UNUSED)}
+        self._is_offloaded = any(getattr(value, "is_meta", False) for value in state.values())
+        self._modules = dict(model.named_modules(remove_duplicate=False))
+        self._checksums = {name: _checksum(value) for name, value in state.items()}
+
+    def digest(self, without: Collection[torch.nn.Module]) -> str | None:
+        """It covers the kinds of the innermost modules too, as some have no weights."""
+        if self._is_offloaded:
+            return None
+        modules = self._modules
+        kinds = [class_name(m) for m in modules.values() if is_leaf(m) and m not in without]
+        owners = {name: modules.get(name.rpartition(".")[0]) for name in self._checksums}
+        used = [value for name, value in self._checksums.items() if owners[name] not in without]
+        return digest((kinds, used))[:32]
+
+
+def _checksum(value: Any) -> int:
+    """A CRC, which is several times faster than `digest`."""
+    total = 0
+    for data in _to_hash(value):
+        total = zlib.crc32(ascii(data).encode() if isinstance(data, str) else data, total)
+    return total
 
 
 def describe_dataset(dataset: Any) -> Any:

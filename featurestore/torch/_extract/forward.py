@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping
+import itertools
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -43,6 +44,22 @@ class Forward:
     def column(self, name: str) -> FeatureColumn:
         pool = self.pool.get(name) if isinstance(self.pool, Mapping) else self.pool
         return FeatureColumn(name, pool, name in self.ragged)
+
+    def unused(self, column: str, called: Collection[nn.Module]) -> set[nn.Module]:
+        """Return modules with no part in a column, given those that were called before its layer.
+
+        Such a head is often drawn anew at each load. A module that is declared before the layer
+        counts even if it was not called, as an expert that other inputs would reach.
+        """
+        if column not in self.layers:
+            # Hugging Face's base models have a pooler, whose output is never their first.
+            is_plain = hasattr(self.model, "name_or_path") and not self.function
+            pooler = getattr(self.model, "pooler", None) if is_plain else None
+            return set(pooler.modules()) if isinstance(pooler, nn.Module) else set()
+        layer = self.model.get_submodule(self.layers[column])
+        later = itertools.dropwhile(lambda module: module is not layer, self.model.modules())
+        watched = models.outermost(self.model, models.is_leaf)
+        return set(later).intersection(watched).difference(layer.modules(), called)
 
 
 def check_model(model: Any, layers: Layers | None) -> tuple[nn.Module, dict[str, str]]:
@@ -95,6 +112,9 @@ class Passes:
         self.autocast: torch.dtype | None = None
         # Whether `forward` or the model has been seen to make a mask of its own.
         self.makes_masks = False
+        # The innermost modules that the first pass called, and those before each column's output.
+        self._called: set[nn.Module] = set()
+        self.called_before: dict[str, frozenset[nn.Module]] = {}
         # Arguments that looked like padding, but are the same for all rows.
         self._causal_masks: set[tuple[nn.Module, str]] = set()
         self._dtypes = {weight.dtype for weight in model.parameters()}
@@ -113,6 +133,9 @@ class Passes:
         self._first_hooks = hooks.enter_context(contextlib.ExitStack())
         for module in [*watched, *models.outermost(model, _has_matrix)]:
             self._first_hooks.enter_context(module.register_forward_pre_hook(self._see_autocast))
+        for module in models.outermost(model, models.is_leaf) if forward.layers else ():
+            note = module.register_forward_pre_hook(lambda called, _: self._called.add(called))
+            self._first_hooks.enter_context(note)
 
     @property
     def tolerance(self) -> float:
@@ -211,6 +234,8 @@ class Passes:
                 f"{who} runs more than once in a forward pass, so it has no one output. Name the "
                 "block around it, or compute the features in forward=."
             )
+        if column not in self.called_before:
+            self.called_before[column] = frozenset(self._called)
         given = current.given + current.entries[column]
         current.tensors[column] = outputs.features_in(output, who, given, by_step)
         if current.exits_early and len(current.tensors) == len(self.forward.layers):

@@ -3,15 +3,18 @@
 import contextlib
 import copy
 import functools
+import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler, default_collate
 from torch.utils.data._utils import worker as torch_worker
 
-from featurestore._base.arguments import whole_number
+from featurestore._base.arguments import listing, whole_number
+from featurestore._base.rows import Indices
 from featurestore._column import Column
 from featurestore._errors import ArgumentError, ArgumentTypeError, SourceError
 from featurestore._store import Store
@@ -37,6 +40,9 @@ class Samples:
             if not collate.collate_fn and data.collate_fn is not default_collate:
                 collate = replace(collate, collate_fn=data.collate_fn)
             data, self._worker_init_fn = data.dataset, data.worker_init_fn
+        # The stored rows that the samples are, if they are known to be such.
+        self.view = data._view if isinstance(data, Store | Column | Dataset) else None
+        self.is_store = isinstance(data, Store)
         if isinstance(data, Store):
             labels = [name for name in ("y", "id") if name in data]
             names = list(dict.fromkeys(["x", *labels, *collate.kept]))
@@ -56,6 +62,18 @@ class Samples:
         self.rows = None if isinstance(data, IterableDataset) else range(len(data))
         if self.rows == range(0):
             raise SourceError(_EMPTY)
+        # The sample that each of `rows` stands for, if not the one of its own number.
+        self.order: Indices | None = None
+
+    def take(self, order: Indices) -> Self:
+        taken = copy.copy(self)
+        taken.rows, taken.order = range(len(order)), order
+        return taken
+
+    def entries(self, name: str) -> Generator[list[Any], None, None]:
+        """Yield one entry of each sample, a batch at a time."""
+        pick = functools.partial(_entries, self.collate, name)
+        return self._loaded(self.rows, self.num_workers, pick, self._worker_init_fn)
 
     def batches(
         self, rows: Sequence[int] | None, *, in_process: bool = False
@@ -65,27 +83,60 @@ class Samples:
         # Collate keeps state, and each loop starts without any.
         collate: Any = copy.copy(self.collate)
         worker = _Worker(collate, self._worker_init_fn) if rows is None and workers > 1 else None
+        collate = worker.collate if worker else collate
+        init = worker.start if worker else self._worker_init_fn
+        if rows is not None and self.order is not None:
+            rows = self.order[np.asarray(rows, np.int64)].tolist()
+        groups = None
+        with contextlib.closing(self._loaded(rows, workers, collate, init)) as batches:
+            for number, groups in enumerate(_deduplicated(batches) if worker else batches):
+                if rows is not None:
+                    _check_count(groups, rows[number * self._size : (number + 1) * self._size])
+                yield groups
+        if groups is None and rows is None:
+            raise SourceError(_EMPTY)
+
+    def _loaded(
+        self,
+        rows: Sequence[int] | None,
+        workers: int,
+        collate: Callable[[list[Any]], Any],
+        init: Callable[[int], None] | None,
+    ) -> Generator[Any, None, None]:
         loader = DataLoader(
             self.dataset,
             self._size,
             sampler=rows,
             num_workers=workers,
-            collate_fn=worker.collate if worker else collate,
-            worker_init_fn=worker.start if worker else self._worker_init_fn,
+            collate_fn=collate,
+            worker_init_fn=init,
             # Without a generator of its own, a DataLoader draws from the caller's.
             generator=torch.Generator(),
         )
-        batches, groups = iter(loader), None
+        batches = iter(loader)
         try:
-            for number, groups in enumerate(_deduplicated(batches) if worker else batches):
-                if rows is not None:
-                    _check_count(groups, rows[number * self._size :][: self._size])
-                yield groups
+            yield from batches
         finally:
             # A traceback would keep the iterator, and so its workers, alive.
             getattr(batches, "_shutdown_workers", lambda: None)()
-        if groups is None and rows is None:
-            raise SourceError(_EMPTY)
+
+
+def _entries(collate: Collate, name: str, samples: list[Any]) -> list[Any]:
+    try:
+        return [as_key(collate.entries(sample)[name]) for sample in samples]
+    except KeyError:
+        raise ArgumentError(
+            f"on names {name!r}, but the entries of the samples are "
+            f"{listing(collate.entries(samples[0]))}. Have the dataset return dicts that hold it."
+        ) from None
+
+
+def as_key(value: Any) -> Any:
+    """Return an entry as the Python value that its column gives."""
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        is_time = not isinstance(value, torch.Tensor) and value.dtype.kind in "mM"
+        return value if is_time else value.tolist()
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _check_count(groups: list[Group], rows: Sequence[int]) -> None:

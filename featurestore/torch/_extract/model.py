@@ -26,6 +26,15 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return model.module if isinstance(model, nn.DataParallel) else model
 
 
+def class_name(module: nn.Module) -> str:
+    """TorchScript keeps that of the original."""
+    return str(getattr(module, "original_name", type(module).__name__))
+
+
+def is_leaf(module: nn.Module) -> bool:
+    return next(module.children(), None) is None
+
+
 def parameter_names(module: nn.Module) -> tuple[str, ...]:
     inner = unwrapped(module)
     if isinstance(inner, torch.jit.ScriptModule):

@@ -6,6 +6,7 @@ left, the rows that they lack can be divided among any number of ranks.
 
 import contextlib
 import functools
+import glob
 import os
 import shutil
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
-from featurestore._errors import FeatureStoreError, StorageError, StoreExistsError
+from featurestore._errors import FeatureStoreError, SchemaError, StorageError, StoreExistsError
 from featurestore._format.snapshot import Snapshot
 from featurestore._plan.budget import source_memory
 from featurestore._plan.view import View
@@ -30,8 +31,21 @@ from featurestore.torch._extract.recheck import Stored, slice_ranges
 FOR_COLUMNS = "columns-"
 
 
+class MisalignedError(SchemaError):
+    """The dataset's rows are not the store's, so no part of this run can ever be merged."""
+
+
 def parts_folder(path: PathLike) -> str:
     return f"{LocalStorage.at(path).location}.fst-parts"
+
+
+def remove_other_parts(path: PathLike, kind: str, keep: str) -> None:
+    """Remove the subfolders whose names start with `kind`, unless they start with `keep`."""
+    for folder in glob.glob(f"{glob.escape(parts_folder(path))}/{kind}*"):
+        if not os.path.basename(folder).startswith(keep):
+            shutil.rmtree(folder)
+    with contextlib.suppress(OSError):
+        os.rmdir(parts_folder(path))
 
 
 @dataclass(frozen=True)
@@ -70,6 +84,8 @@ class Parts:
             snapshot = merge(merged)
             self._remove()
         except Exception as error:
+            if isinstance(error, MisalignedError):
+                self._remove()
             if not ranks.failed:
                 ranks.gather(functools.partial(_raise, error))
             raise

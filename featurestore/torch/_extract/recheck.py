@@ -14,6 +14,7 @@ import torch
 
 from featurestore._base.arguments import listing
 from featurestore._errors import StoreExistsError
+from featurestore._format.meanings import model_record
 from featurestore._format.snapshot import Snapshot
 from featurestore._plan.view import View
 from featurestore._read.rows import read_row
@@ -80,9 +81,10 @@ class _Check:
             names = list(snapshot.origin.columns)
         if set(names) - set(self.fresh) or (len(names) < len(self.fresh) and not some_columns):
             return f"it got the columns {listing(names)}, not {listing(self.fresh)}"
-        old, new = provenance_in(snapshot), self._job.describe_columns()
-        for name in new.keys() & old.keys() & set(names):
-            before, after = (records[name].get("autocast", "off") for records in (old, new))
+        records = {name: model_record(snapshot.provenance(name)) for name in names}
+        old, new = {k: v for k, v in records.items() if v}, self._job.describe_columns()
+        for name in new.keys() & old.keys():
+            before, after = (side[name].get("autocast", "off") for side in (old, new))
             if before != after:
                 return f"autocast was {before} for {name!r}, and is {after}"
         across = any("device" in record for record in (*old.values(), *new.values()))
@@ -113,7 +115,7 @@ class _Check:
         return agree(old, values[name], tolerance, snapshot.by_name[name].precision)
 
     def _lacked_autocast(self) -> bool:
-        """An append may have no provenance to say so, and autocast's tolerance would hide it."""
+        """An append by 0.2 may have no provenance to say so, and the tolerance would hide it."""
         if (passes := self._runner.passes).autocast is None:
             return False
         # The model may need the autocast in order to run at all.

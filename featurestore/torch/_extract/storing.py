@@ -2,12 +2,9 @@
 
 import contextlib
 import functools
-import glob
 import os
-import shutil
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -25,11 +22,18 @@ from featurestore._storage.local import PathLike
 from featurestore._write import alter, resume
 from featurestore.torch._extract.background import Computed, ingest_in_background
 from featurestore.torch._extract.job import Job, Provenance, provenance_in
-from featurestore.torch._extract.rank_parts import FOR_COLUMNS, Parts, parts_folder
+from featurestore.torch._extract.keys import Keys
+from featurestore.torch._extract.rank_parts import (
+    FOR_COLUMNS,
+    MisalignedError,
+    Parts,
+    parts_folder,
+    remove_other_parts,
+)
 from featurestore.torch._extract.recheck import Stored, recheck
 from featurestore.torch._extract.tolerance import agree
 
-# New columns leave these alone. The first that store and dataset share shows that rows line up.
+# New columns leave these alone. Those that store and dataset share show that rows line up.
 _LABELS = ("id", "y")
 
 
@@ -43,17 +47,15 @@ def write_rows(job: Job, path: PathLike) -> Snapshot:
         # The transaction reports a store that cannot be opened.
         with contextlib.suppress(FeatureStoreError):
             earlier = open_snapshot(path, options.storage_options)
+        job.base = earlier
         stored = _own_rows(job, earlier) + (parts.stored() if parts else [])
         job.ranks.gather(lambda: recheck(job, stored, 'Pass mode="w" to start again.'))
-
-    def continuing(rows: Computed) -> Computed:
-        return replace(rows, made_by=lambda: _common_provenance(earlier, rows.made_by()))
 
     try:
         if parts and (job.ranks.size > 1 or parts.starts()):
             merge = functools.partial(ingest, path, options=options, label="Merging")
-            return parts.write(path, lambda rows: merge(continuing(rows)))
-        return ingest_in_background(path, continuing(source), options)
+            return parts.write(path, lambda rows: merge(job.appending(rows)))
+        return ingest_in_background(path, job.appending(source), options)
     except StoreExistsError as error:
         raise StoreExistsError(
             f"{error} extract continues its own earlier run only with the same weights (seed any "
@@ -70,32 +72,22 @@ def _own_rows(job: Job, earlier: Snapshot | None) -> list[Stored]:
     return [] if is_repeated else [Stored(earlier, range(earlier.rows - start), start)]
 
 
-def _common_provenance(earlier: Snapshot | None, new: Provenance) -> dict[str, Any]:
-    """A column keeps its provenance only if that is true of all its rows."""
-    if earlier is None or not earlier.rows:
-        return dict(new)
-    old, records = provenance_in(earlier), dict[str, Any]()
-    resumes = not earlier.complete and earlier.origin and not earlier.origin.first_row
-    for name, record in new.items():
-        before = old.get(name, {})
-        same = {**before, "device": None} == {**record, "device": None}
-        records[name] = {**before, **record} if same or resumes else None
-    return records
-
-
 class NewColumns:
     """They are added in one commit, which cannot resume. So their rows wait in parts, which can."""
 
-    # Set by `_is_done`: the store, and those of its columns that this job has added before.
+    # Set by `_line_up`: the store.
     _target: Snapshot
+    # Set by `_is_done`: those of its columns that this job has added before.
     _added: list[str]
 
-    def __init__(self, job: Job, path: PathLike) -> None:
+    def __init__(self, job: Job, path: PathLike, on: str | None) -> None:
         refuse_url(path, 'mode="columns"')
-        self._job, self._path = job, path
+        self._job, self._path, self._on = job, path, on
+        self._labels = _LABELS if on is None else (on, *_LABELS)
 
     def write(self) -> Snapshot:
         """Call this on every rank."""
+        self._job.ranks.gather(self._line_up)
         job = self._job
         if all(job.ranks.gather(self._is_done)):
             return self._target
@@ -109,20 +101,39 @@ class NewColumns:
         job.ranks.gather(lambda: recheck(job, parts.stored(), advice, some_columns=True))
         return parts.write(self._path, self._merge)
 
-    def _is_done(self) -> bool:
-        job, rows = self._job, self._job.samples.rows
+    def _line_up(self) -> None:
+        """Give the job a sample for each stored row, in the store's order."""
+        job, samples = self._job, self._job.samples
         self._target = target = open_snapshot(self._path)
         resume.refuse_unfinished_job(target, "adding columns")
-        if rows is not None and len(rows) != target.rows:
+        if samples.rows is None:
+            if self._on is not None:
+                raise ArgumentError(
+                    "An IterableDataset cannot be read in the store's order. Extract it to a store "
+                    f"of its own, and then call fst.add_columns(path, that, on={self._on!r})."
+                )
+            if samples.num_workers > 1:
+                raise ArgumentError(
+                    "Several workers interleave the samples of an IterableDataset, so they would "
+                    f"not line up with the rows of {target.location}. Pass num_workers=1."
+                )
+        elif self._on is not None:
+            order = Keys(self._on, samples, target, job.options.memory).in_stored_order()
+            self._job = replace(job, samples=samples.take(order))
+        elif len(samples.rows) != target.rows:
             raise SchemaError(
-                f"{target.location} has {target.rows:,} rows, but the dataset has {len(rows):,} "
-                "samples. Nothing was added. Pass the dataset that the store was made from."
+                f"{target.location} has {target.rows:,} rows, but the dataset has "
+                f"{len(samples.rows):,} samples. Nothing was added. Pass the dataset that the "
+                'store was made from, or match them by a key, as with on="id".'
             )
-        if rows is None and job.samples.num_workers > 1:
-            raise ArgumentError(
-                "Several workers interleave the samples of an IterableDataset, so they would not "
-                f"line up with the rows of {target.location}. Pass num_workers=1."
+        elif samples.view is not None and _reorders(samples.view, target):
+            raise SchemaError(
+                f"The dataset is a view of {target.location} with its rows in another order, and "
+                "features are added by position. Nothing was added. Pass the whole store."
             )
+
+    def _is_done(self) -> bool:
+        job, target = self._job, self._target
         # Ragged targets equal the store's only without their padding.
         job.forward.ragged |= {c.name for c in target.columns if c.is_ragged and c.name in _LABELS}
         records = provenance_in(target).items() if job.fingerprint else ()
@@ -137,7 +148,7 @@ class NewColumns:
 
     def _to_add(self, names: Iterable[str]) -> list[str]:
         features = [*self._job.forward.layers, *self._job.provenance]
-        skipped = [*self._added, *(name for name in _LABELS if name not in features)]
+        skipped = [*self._added, *(name for name in self._labels if name not in features)]
         return [name for name in names if name not in skipped]
 
     def _refuse_taken(self, names: Iterable[str]) -> None:
@@ -159,17 +170,21 @@ class NewColumns:
 
     def _check_order(self, batch: SourceBatch, start: int, stop: int) -> None:
         target = self._target
-        name = next((name for name in _LABELS if name in batch and name in target.by_name), None)
-        if name is None or stop > target.rows:
+        shared = [name for name in self._labels if name in batch and name in target.by_name]
+        if stop > target.rows:
             return
-        stored = read(View.of(target).select([name]), np.arange(start, stop), cached=True)[name]
-        labels = stored.tolist() if isinstance(stored, Ragged) else stored
-        if not agree(labels, batch[name], 1e-6, target.by_name[name].precision):
-            raise SchemaError(
-                f"{target.location}: the dataset's {name!r} differs from the store's in the rows "
-                f"{start}:{stop}, and features are added by position. Nothing was added. Put the "
-                f"dataset in the store's order or, if it is, leave {name!r} out of its samples."
-            )
+        # A key that the caller has named settles the order, whatever the other labels are.
+        for name in shared if self._on is None else [self._on]:
+            stored = read(View.of(target).select([name]), np.arange(start, stop), cached=True)[name]
+            labels = stored.tolist() if isinstance(stored, Ragged) else stored
+            tolerance = 1e-6 if name == "y" else 0
+            if not agree(labels, batch[name], tolerance, target.by_name[name].precision):
+                raise MisalignedError(
+                    f"{target.location}: the dataset's {name!r} differs from the store's in the "
+                    f"rows {start}:{stop}, so features could land in the wrong rows. Nothing was "
+                    'added. Match them by a key, as with on="id"; or put the dataset in the '
+                    f"store's order or, if it is, leave {name!r} out of its samples."
+                )
 
     def _provenance(self) -> Provenance:
         job = self._job
@@ -177,18 +192,27 @@ class NewColumns:
         names = self._to_add([*job.provenance, *job.forward.kept])
         return {name: made for name in names if (made := {**job.provenance.get(name, {}), **mark})}
 
+    def _lined_up_by(self, store: Snapshot) -> list[str | bytes]:
+        return [_prefix(store), *(store.digest(n) for n in self._labels if n in store.by_name)]
+
     def _merge(self, source: Computed) -> Snapshot:
         def when_locked(rows: range | None) -> Batches:
-            if _prefix(open_snapshot(self._path)) != (prefix := _prefix(self._target)):
+            if self._lined_up_by(open_snapshot(self._path)) != self._lined_up_by(self._target):
                 raise StoreExistsError(f"{self._target.location} has just changed. Run this again.")
-            for folder in glob.glob(f"{glob.escape(parts_folder(self._path))}/{FOR_COLUMNS}*"):
-                if not os.path.basename(folder).startswith(prefix):
-                    shutil.rmtree(folder)
+            remove_other_parts(self._path, FOR_COLUMNS, _prefix(self._target))
             return source.compute(rows)
 
         checked, options = replace(source, compute=when_locked), self._job.options
         snapshot = add_columns(self._path, checked, options, on=None, overwrite=False)
         return alter.update_attrs(self._path, options) if options.attrs else snapshot
+
+
+def _reorders(view: View, target: Snapshot) -> bool:
+    """Whether this is a view of the store with some row in another's place."""
+    if any(snapshot.location != target.location for snapshot in view.snapshots):
+        return False
+    places = np.arange(len(view))
+    return not np.array_equal(view.rows.at(places) % max(view.snapshots[0].rows, 1), places)
 
 
 def _prefix(target: Snapshot) -> str:
