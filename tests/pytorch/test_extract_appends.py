@@ -203,7 +203,11 @@ class TestOnlyWhatIsNew:
             (SAMPLES, {"on": "y"}, "duplicate keys"),
             ([{"x": X[0], "file": "a"}], {"on": "file"}, "'file'"),
             (SAMPLES, {"mode": "x"}, "needs mode='a'"),
-            (SAMPLES, {"collate_fn": lambda s: {"x": X[: len(s)], "id": ["a"] * len(s)}}, "is 'a'"),
+            (
+                SAMPLES,
+                {"collate_fn": lambda s: {"x": torch.ones(len(s), 8), "id": ["a"] * len(s)}},
+                "is 'a'",
+            ),
         ],
     )
     def test_bad_keys_change_nothing(self, path, samples, options, message):

@@ -8,7 +8,6 @@ import inspect
 import os
 import re
 import types
-import zlib
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -57,7 +56,7 @@ class Weights:
         state = {k: v for k, v in model.state_dict().items() if not k.endswith(_UNUSED)}
         self._is_offloaded = any(getattr(value, "is_meta", False) for value in state.values())
         self._modules = dict(model.named_modules(remove_duplicate=False))
-        self._checksums = {name: _checksum(value) for name, value in state.items()}
+        self._digests = {name: digest(value) for name, value in state.items()}
 
     def digest(self, without: Collection[torch.nn.Module]) -> str | None:
         """It covers the kinds of the innermost modules too, as some have no weights."""
@@ -65,17 +64,9 @@ class Weights:
             return None
         modules = self._modules
         kinds = [class_name(m) for m in modules.values() if is_leaf(m) and m not in without]
-        owners = {name: modules.get(name.rpartition(".")[0]) for name in self._checksums}
-        used = [value for name, value in self._checksums.items() if owners[name] not in without]
+        owners = {name: modules.get(name.rpartition(".")[0]) for name in self._digests}
+        used = [value for name, value in self._digests.items() if owners[name] not in without]
         return digest((kinds, used))[:32]
-
-
-def _checksum(value: Any) -> int:
-    """A CRC, which is several times faster than `digest`."""
-    total = 0
-    for data in _to_hash(value):
-        total = zlib.crc32(ascii(data).encode() if isinstance(data, str) else data, total)
-    return total
 
 
 def describe_dataset(dataset: Any) -> Any:

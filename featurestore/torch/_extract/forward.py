@@ -53,8 +53,9 @@ class Forward:
         """
         if column not in self.layers:
             # Hugging Face's base models have a pooler, whose output is never their first.
-            is_plain = hasattr(self.model, "name_or_path") and not self.function
-            pooler = getattr(self.model, "pooler", None) if is_plain else None
+            model = models.unwrapped(self.model)
+            is_plain = hasattr(model, "name_or_path") and not self.function
+            pooler = getattr(model, "pooler", None) if is_plain else None
             return set(pooler.modules()) if isinstance(pooler, nn.Module) else set()
         layer = self.model.get_submodule(self.layers[column])
         later = itertools.dropwhile(lambda module: module is not layer, self.model.modules())

@@ -131,7 +131,7 @@ class Job:
 
     @cached_property
     def _weights(self) -> Weights:
-        return Weights(self.forward.model)
+        return Weights(unwrapped(self.forward.model))
 
 
 def provenance_in(snapshot: Snapshot) -> Provenance:

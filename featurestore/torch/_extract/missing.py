@@ -62,10 +62,12 @@ def write_missing(job: Job, path: PathLike, on: str) -> Snapshot:
 
     source = Computed(job.samples.rows, job.identity, compute, lambda: job.provenance)
     name = f"{_FOR_KEYS}{job.fingerprint:.16}"
-    job.ranks.gather(lambda: job.ranks.rank or remove_other_parts(path, _FOR_KEYS, name))
+    job.ranks.gather(lambda: None if job.ranks.rank else remove_other_parts(path, _FOR_KEYS, name))
     if base and base.complete and not missing:
         if options.attrs:
-            job.ranks.gather(lambda: job.ranks.rank or alter.update_attrs(path, options))
+            job.ranks.gather(
+                lambda: None if job.ranks.rank else alter.update_attrs(path, options).rows
+            )
         return open_snapshot(path)
 
     def continuing(rows: Computed) -> Computed:
