@@ -10,14 +10,14 @@ from featurestore._base.arguments import format_size
 from featurestore._errors import FeatureStoreError, StoreExistsError, warn
 from featurestore._format.snapshot import Snapshot
 from featurestore._read.opening import open_snapshot
-from featurestore._sources import cluster, joins
+from featurestore._sources import cluster
 from featurestore._sources.base import Batches, Source
 from featurestore._sources.spooling import adopted, provenance_with, read_source
 from featurestore._storage.base import is_url, refuse_url
 from featurestore._storage.local import PathLike
 from featurestore._write import alter, resume
 from featurestore._write.options import WriteOptions
-from featurestore._write.transaction import Change, Transaction
+from featurestore._write.transaction import Transaction
 
 
 def ingest(
@@ -97,10 +97,3 @@ def _minding_the_disk(batches: Batches, source: Source, transaction: Transaction
             break
         del batch
     yield from batches
-
-
-def add_columns(
-    path: PathLike, source: Source, options: WriteOptions, *, on: str | None, overwrite: bool
-) -> Snapshot:
-    with Change(path, options) as change:
-        return joins.add_columns(change, source, on=on, overwrite=overwrite)

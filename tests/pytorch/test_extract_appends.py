@@ -127,6 +127,22 @@ class TestOneModel:
         with pytest.raises(fst.SchemaError, match="other weights"):
             fst.torch.extract(Net(seed=1), X, path, mode="a")
 
+    def test_stores_are_joined_only_if_their_model_is_one(self, tmp_path):
+        a, b, c = (
+            fst.torch.extract(Net(seed), rows, tmp_path / f"{name}.zarr", **BODY)
+            for name, seed, rows in (("a", 0, X[:9]), ("b", 0, X[9:]), ("c", 1, X))
+        )
+        both = fst.write(tmp_path / "both", fst.open(f"{tmp_path}/[ab].zarr"))
+        assert "x: Net, layer body" in repr(both)
+        for join in (
+            lambda: fst.concat([a, b, c]),
+            lambda: fst.open(f"{tmp_path}/*.zarr"),
+            lambda: fst.write(tmp_path / "both", c, mode="a"),
+        ):
+            with pytest.raises(fst.SchemaError, match="other weights"):
+                join()
+        assert len(fst.write(tmp_path / "both", a, mode="a")) == 49
+
     def test_the_advice_joins_them_all_the_same(self, path, tmp_path):
         fst.torch.extract(Net(), X, path)
         other = fst.torch.extract(Other(), X, tmp_path / "other")

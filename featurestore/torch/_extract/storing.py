@@ -16,10 +16,12 @@ from featurestore._plan.view import View
 from featurestore._read.opening import open_snapshot
 from featurestore._read.rows import read
 from featurestore._sources.base import Batches, SourceBatch, batch_length
-from featurestore._sources.ingest import add_columns, ingest
+from featurestore._sources.ingest import ingest
+from featurestore._sources.joins import add_columns
 from featurestore._storage.base import is_url, refuse_url
 from featurestore._storage.local import PathLike
 from featurestore._write import alter, resume
+from featurestore._write.transaction import Change
 from featurestore.torch._extract.background import Computed, ingest_in_background
 from featurestore.torch._extract.job import Job, Provenance, provenance_in
 from featurestore.torch._extract.keys import Keys
@@ -110,7 +112,7 @@ class NewColumns:
             if self._on is not None:
                 raise ArgumentError(
                     "An IterableDataset cannot be read in the store's order. Extract it to a store "
-                    f"of its own, and then call fst.add_columns(path, that, on={self._on!r})."
+                    f"of its own, and add its features with fst.add_columns and on={self._on!r}."
                 )
             if samples.num_workers > 1:
                 raise ArgumentError(
@@ -196,14 +198,12 @@ class NewColumns:
         return [_prefix(store), *(store.digest(n) for n in self._labels if n in store.by_name)]
 
     def _merge(self, source: Computed) -> Snapshot:
-        def when_locked(rows: range | None) -> Batches:
-            if self._lined_up_by(open_snapshot(self._path)) != self._lined_up_by(self._target):
+        options = self._job.options
+        with Change(self._path, options) as change:
+            if self._lined_up_by(change.state) != self._lined_up_by(self._target):
                 raise StoreExistsError(f"{self._target.location} has just changed. Run this again.")
             remove_other_parts(self._path, FOR_COLUMNS, _prefix(self._target))
-            return source.compute(rows)
-
-        checked, options = replace(source, compute=when_locked), self._job.options
-        snapshot = add_columns(self._path, checked, options, on=None, overwrite=False)
+            snapshot = add_columns(change, source, on=None)
         return alter.update_attrs(self._path, options) if options.attrs else snapshot
 
 
