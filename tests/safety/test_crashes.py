@@ -42,6 +42,13 @@ each_job = pytest.mark.parametrize("job", JOBS, ids=name_of)
 _read_by_zarr, _resumed = set(), set()
 
 
+def splits_of(path):
+    """Return enough splits to tell a store's ids and generations."""
+    with contextlib.suppress(FileNotFoundError):
+        store = fst.open(path)
+        return [store.split([0.5, 0.5], seed=seed)[0].indices.tolist() for seed in range(3)]
+
+
 class Trials:
     def __init__(self, job, folder):
         self.job, self.path = job, folder / "work" / "store.zarr"
@@ -49,6 +56,10 @@ class Trials:
         self._start.mkdir()
         with faults.repeatable_ids(), self.disk():
             job.prepare(self._start / self.path.name)
+        self.reset()
+        self._splits_before = splits_of(self.path)
+        self.run()
+        self._splits_after = splits_of(self.path)
 
     def disk(self, hook=faults.unhindered):
         return faults.intercepted(hook, exchange=self.job.exchange)
@@ -87,6 +98,10 @@ class Trials:
             found = contents(fst.open(path))
         job.check(found, least)
         job.check_rest(path)
+        if found and found == plain(job.after):
+            assert splits_of(path) == self._splits_after
+        elif found and job.before and found == plain(job.before):
+            assert splits_of(path) == self._splits_before
 
         state = frozenset(listing(path.parent).items())
         ours = f"{path.name}/"
@@ -103,6 +118,7 @@ class Trials:
             store = fst.open(path)
             assert store.complete
             assert contents(store) == plain(job.after)
+            assert splits_of(path) == self._splits_after
             store.verify()
             job.check_rest(path)
             assert_tidy(path)
