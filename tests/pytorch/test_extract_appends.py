@@ -112,6 +112,12 @@ class TestOneModel:
         with pytest.raises(fst.SchemaError, match="differs in its code"):
             fst.torch.extract(Net(), X, path, pool=lambda t: t[:, 1], mode="a")
 
+    def test_the_digest_that_stores_hold_is_pinned(self, path):
+        model = nn.Sequential(nn.Linear(8, 2), nn.ReLU())
+        nn.utils.vector_to_parameters(torch.arange(18.0), model.parameters())
+        fst.torch.extract(model, X, path)
+        assert open_snapshot(path).provenance("x")["weights"] == "0510c5f14ce1c21fb64b75501f04822e"
+
     def test_release_0_2_is_judged_by_its_names(self, path):
         fst.torch.extract(Net(), X, path, **BODY)
         as_release_0_2_recorded(path)
