@@ -155,10 +155,10 @@ def keyed_parts(keys: Iterable[Array], rows: int, shares: Shares, seed: Seed) ->
     key = derive("key", seed)
     thresholds = np.array([cut for cut in cuts_of(shares, 2**64) if cut < 2**64], np.uint64)
     sample = [np.empty(0, np.uint64)]
-    for block in map(as_integers, keys):
-        sample.append(mix(block[:: max(rows // _SAMPLED_ROWS, 1)], key))
-        for start in range(0, len(block), _CACHED_ROWS):
-            yield _count_reached(mix(block[start : start + _CACHED_ROWS], key), thresholds)
+    for block in keys:
+        hashes = mix(as_integers(block), key)
+        sample.append(hashes[:: max(rows // _SAMPLED_ROWS, 1)].copy())
+        yield _count_reached(hashes, thresholds)
     distinct = np.unique(np.concatenate(sample))
     counts = np.bincount(_count_reached(distinct, thresholds), minlength=len(shares))
     if _is_beyond_chance(counts, shares):

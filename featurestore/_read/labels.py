@@ -41,6 +41,10 @@ class Tally:
     def add(self, values: Array) -> None:
         if values.dtype == object:
             self.objects.update(values.ravel().tolist())
+        elif (span := _short_span(values)) is not None:
+            counts = np.bincount(np.subtract(values.ravel(), span.start, dtype=np.int64))
+            distinct = (np.flatnonzero(counts) + span.start).astype(values.dtype)
+            self._parts.append(Counts(distinct, counts[counts > 0]))
         else:
             self._parts.append(Counts(*np.unique(values, return_counts=True)))
         # Merging only when the new values outnumber the old keeps the work near n log n.
@@ -70,6 +74,14 @@ class Tally:
             text = sum(map(len, self.objects)) / _CHARACTERS
             if max(len(self._parts[0].values), len(self.objects), text) > self._most:
                 raise TooManyValuesError
+
+
+def _short_span(values: Array) -> range | None:
+    """Return the range of integers that lie so close that a table beats sorting and searching."""
+    if values.dtype.kind not in "iu" or not values.size:
+        return None
+    low, high = int(values.min()), int(values.max())
+    return range(low, high + 1) if high - low < values.size and high < 2**63 - 1 else None
 
 
 def count_values(
@@ -103,6 +115,9 @@ def check_labels(view: View, name: str, purpose: str) -> None:
 
 def encode_labels(values: Array, classes: Array) -> Indices:
     """Return the place of each value among the sorted `classes`, which must hold them all."""
+    if values.dtype == classes.dtype and (span := _short_span(values)) is not None:
+        table = classes.searchsorted(np.arange(span.start, span.stop).astype(values.dtype))
+        return table.take(np.subtract(values, span.start, dtype=np.int64))
     if classes.dtype != object:
         return classes.searchsorted(values)
     distinct = list(set(values.flat))

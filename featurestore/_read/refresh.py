@@ -38,7 +38,8 @@ def _has_all_columns(view: View) -> bool:
 
 
 def _refreshed_rows(view: View) -> View:
-    stores = [View.of(current(snapshot.storage)) for snapshot in view.snapshots]
+    now = (replace(current(s.storage), is_later_part=s.is_later_part) for s in view.snapshots)
+    stores = list(map(View.of, now))
     if not _has_all_columns(view):
         stores = [store.select(view.columns) for store in stores]
     whole = concat(stores) if len(stores) > 1 else stores[0]

@@ -134,7 +134,8 @@ class Splitter:
                 f"{view.spec(name).describe()}."
             )
         with closing(scan_values(view, name, self.memory)) as blocks:
-            yield from map(np.ravel, blocks)
+            for block in blocks:
+                yield from splits.in_blocks(block.ravel())
 
 
 def _cohorts(view: View) -> Iterator[tuple[Cohort, tuple[Cohort, Cohort] | None]]:

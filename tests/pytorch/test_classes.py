@@ -117,8 +117,9 @@ def test_one_writer_may_go_class_by_class(path):
 
 def test_the_parts_of_a_glob_are_writes_but_those_of_concat_are_not(write, tmp_path):
     parts = write("part-0", ["cat", "owl"]), write("part-1", ["ant"])
-    with pytest.raises(fst.SchemaError, match="later write or part"):
-        Dataset(fst.open(tmp_path / "part-*"), encode="y")
+    for store in (glob := fst.open(tmp_path / "part-*"), glob.refresh()):
+        with pytest.raises(fst.SchemaError, match="later write or part"):
+            Dataset(store, encode="y")
     both = fst.concat(parts)
     train, test = (loader(both.take(rows), 2, encode="y") for rows in ([0, 1], [2]))
     assert (codes(train), codes(test)) == ([1, 2], [0])
