@@ -104,7 +104,7 @@ def first_mismatches(view: View, keys: View | Array, memory: int) -> Indices:
         cast, exact = _as_stored(view, given, view.location)
         both_missing = (stored != stored) & (given != given)
         if (differs := ~(exact & (cast == stored) | both_missing)).any():
-            return span.start + np.flatnonzero(differs)
+            return np.flatnonzero(differs) + int(span.start)
     return np.empty(0, np.int64)
 
 
