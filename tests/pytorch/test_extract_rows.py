@@ -225,6 +225,16 @@ def test_samples_may_hold_lists_of_words_of_any_length(path):
     close(fst.torch.extract(nn.Tanh(), samples, path)["x"][:], X.tanh())
 
 
+def test_the_features_of_a_whole_store_split_as_it_does(path, tmp_path):
+    for _ in range(2):
+        fst.write(path, {"x": X}, mode="a")
+    images = fst.delete(path, [0])
+    features = fst.torch.extract(nn.ReLU(), images, tmp_path / "features")
+    for seed in range(3):
+        ours, theirs = (store.split([0.5, 0.5], seed=seed)[0] for store in (features, images))
+        assert ours.indices.tolist() == theirs.indices.tolist()
+
+
 def test_keep_takes_entries_of_dicts_tuples_and_stores(tmp_path):
     model = Apply(lambda image: 2 * image)
     samples = [{"weight": n / 2, "pic": x, "file": Path(f"{n}.png")} for n, x in enumerate(X)]

@@ -12,7 +12,10 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
+from featurestore._format.history import History
 from featurestore._format.snapshot import Snapshot
+from featurestore._plan.identity import inherited_history
+from featurestore._plan.view import View
 from featurestore._sources.base import Batches, Source, SourceBatch
 from featurestore._sources.ingest import ingest
 from featurestore._storage.local import PathLike
@@ -29,6 +32,8 @@ class Computed(Source):
     identity: str | None
     compute: Callable[[range | None], Batches]
     made_by: Callable[[], Mapping[str, Any]]
+    # The stored rows that the dataset is. Features of a whole store split as it does.
+    view: View | None = None
 
     def count(self) -> int | None:
         return None if self.rows is None else len(self.rows)
@@ -38,6 +43,9 @@ class Computed(Source):
 
     def provenance(self) -> Mapping[str, Any]:
         return self.made_by()
+
+    def history(self, token: int) -> History | None:
+        return None if self.view is None else inherited_history(self.view, token)
 
     def batches(self, start: int, options: WriteOptions) -> Batches:
         return self.compute(self.rows and self.rows[start:])

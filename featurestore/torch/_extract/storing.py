@@ -43,6 +43,7 @@ def write_rows(job: Job, path: PathLike) -> Snapshot:
     """Call this on every rank."""
     options, earlier, parts = job.options, None, None
     source = Computed(job.samples.rows, job.identity, job.batches, lambda: job.provenance)
+    source = replace(source, view=job.samples.view)
     if source.rows and not is_url(path):
         parts = Parts(job, parts_folder(path), source)
     if options.mode != "w":
