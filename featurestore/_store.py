@@ -127,7 +127,7 @@ class Store(PickledAsState):
         Examples
         --------
         >>> train, val = store.split([0.8, 0.2])
-        >>> _ = fst.delete("acts.zarr", val.indices[:1])
+        >>> _ = fst.delete("acts.zarr", val.take([0]))
         >>> len(val) - len(val.refresh()), len(train) - len(train.refresh())
         (1, 0)
         """

@@ -4,6 +4,7 @@ A row's id is its number at birth. It equals its stored number until an earlier 
 """
 
 import base64
+import contextlib
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -30,10 +31,10 @@ class History:
     deleted: bytes = b""
 
     @classmethod
-    def of(cls, writes: Array, is_deleted: Array) -> Self:
-        bits = np.packbits(is_deleted, bitorder="little").tobytes().rstrip(b"\0")
-        rows = int(writes["rows"].sum()) - np.count_nonzero(is_deleted)
-        return cls(int(rows), writes.tobytes(), bits and zlib.compress(bits))
+    def of(cls, writes: Array, deleted_bits: Array) -> Self:
+        rows = int(writes["rows"].sum()) - int(np.bitwise_count(deleted_bits).sum())
+        bits = deleted_bits.tobytes().rstrip(b"\0")
+        return cls(rows, writes.tobytes(), bits and zlib.compress(bits))
 
     @property
     def table(self) -> Array:
@@ -49,24 +50,19 @@ class History:
         return int(self.bounds[-1])
 
     def deleted_bits(self) -> Array:
-        """Return the packed bits of the deleted ids, up to the last of them."""
-        try:
-            data = zlib.decompressobj().decompress(self.deleted, -(-self.born // 8))
-        except zlib.error:
-            data = b""
-        bits = np.frombuffer(data, np.uint8)
-        if np.bitwise_count(bits).sum() != self.born - self.rows:
-            raise CorruptStoreError("The store's list of deleted rows is damaged.")
-        return bits
-
-    def is_deleted(self) -> Array:
+        """Return a new array with a bit for each id, which is set if that is deleted."""
         if self.born > limits.MAX_IDS_WITH_DELETIONS:
             raise SchemaError(
                 f"Rows cannot be deleted from a store that has had over "
                 f"{limits.MAX_IDS_WITH_DELETIONS:,}. Write the rows to keep to a new store."
             )
-        bits = self.deleted_bits() if self.deleted else np.zeros(1, np.uint8)
-        return np.unpackbits(bits, count=self.born, bitorder="little").view(bool)
+        bits = np.zeros(-(-self.born // 8), np.uint8)
+        with contextlib.suppress(zlib.error):
+            data = zlib.decompressobj().decompress(self.deleted, len(bits))
+            bits[: len(data)] = np.frombuffer(data, np.uint8)
+        if np.bitwise_count(bits).sum() != self.born - self.rows:
+            raise CorruptStoreError("The store's list of deleted rows is damaged.")
+        return bits
 
     def extended(self, rows: int, token: int, *, ends: bool) -> Self:
         """Return the history of a store that has grown to `rows`."""
@@ -107,6 +103,8 @@ def end_to_end(histories: Sequence[History], shifts: Array, token: int) -> Histo
         table["shift"] += shift
     writes = np.concatenate(tables)
     writes["token"] = token
-    if not any(history.deleted for history in histories):
-        return History.of(writes, np.zeros(0, bool))
-    return History.of(writes, np.concatenate([history.is_deleted() for history in histories]))
+    if not any(history.deleted for history in histories[1:]):
+        first = histories[0]
+        return History(sum(each.rows for each in histories), writes.tobytes(), first.deleted)
+    masks = [np.unpackbits(h.deleted_bits(), count=h.born, bitorder="little") for h in histories]
+    return History.of(writes, np.packbits(np.concatenate(masks), bitorder="little"))

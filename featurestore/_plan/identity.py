@@ -15,6 +15,8 @@ from featurestore._plan.items import ItemSnapshot
 from featurestore._plan.rowset import Bitmap, Range
 from featurestore._plan.view import View
 
+_BLOCK = 1 << 14
+
 
 def live_ids(history: History) -> Range | Bitmap:
     """Return the ids of a store's rows: `at` takes stored numbers to ids, and `rank` back."""
@@ -32,12 +34,12 @@ def _live_bitmap(history: History) -> Bitmap:
 
 def without(history: History, rows: Array) -> History:
     """Return the history after deleting the rows of a mask, or those with these numbers."""
-    is_deleted = history.is_deleted()
-    if rows.dtype == bool:
-        is_deleted[~is_deleted] = rows
-    else:
-        is_deleted[live_ids(history).at(rows)] = True
-    return History.of(history.table, is_deleted)
+    bits, live = history.deleted_bits(), live_ids(history)
+    for start in range(0, len(rows), _BLOCK):
+        block = rows[start : start + _BLOCK]
+        ids = live.at(np.flatnonzero(block) + start if rows.dtype == bool else block)
+        np.bitwise_or.at(bits, ids >> 3, (1 << (ids & 7)).astype(np.uint8))
+    return History.of(history.table, bits)
 
 
 def followed(rows: Indices, old: History, new: History) -> Indices:

@@ -187,6 +187,5 @@ def test_bad_views_are_refused(stores, path):
 
 def test_a_view_is_no_index(path):
     store = fst.write(path, np.arange(5))
-    for call in (store.take, lambda rows: fst.delete(path, rows)):
-        with pytest.raises(fst.FeatureStoreError, match=r"view\.indices"):
-            call(store.take([1, 2]))
+    with pytest.raises(fst.FeatureStoreError, match=r"view\.indices"):
+        store.take(store.take([1, 2]))
