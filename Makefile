@@ -40,12 +40,14 @@ test-oldest: PINS = grep -oE '[a-z0-9-]+(\[[a-z]+\])?>=[0-9.]+' pyproject.toml |
 test-newest: PINS = true
 
 # With uv, as pip takes many minutes to find tools that fit old pins. The fastai extra does not allow
-# the newest torch.
+# the newest torch. xgboost-cpu can be a release behind xgboost, which is what users get.
 test-oldest test-newest: test-%:
 	$(PYTHON) -m venv --clear .venv-$*
 	($(PINS)) > .venv-$*/pins.txt
 	.venv-$*/bin/python -m pip install --quiet uv
 	.venv-$*/bin/uv pip install --quiet -p .venv-$* -c .venv-$*/pins.txt -r requirements-dev.txt
+	[ $* = oldest ] || .venv-$*/bin/uv pip uninstall --quiet -p .venv-$* xgboost-cpu
+	[ $* = oldest ] || .venv-$*/bin/uv pip install --quiet -p .venv-$* xgboost
 	[ $* = newest ] || .venv-$*/bin/uv pip install --quiet -p .venv-$* -c .venv-$*/pins.txt --no-deps fastai
 	$(call pytest,.venv-$*)
 

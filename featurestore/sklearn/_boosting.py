@@ -4,7 +4,7 @@ xgboost is imported only once one of its estimators has been passed.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,16 +44,19 @@ def check_boosting(step: Any, options: Options) -> None:
 def fit_boosting(step: Any, before: Sequence[Any], data: Data, options: Options) -> None:
     """Do what the estimator's own `fit` does, with external memory in place of its matrices."""
     import xgboost as xgb
-    from xgboost.sklearn import _objective_decorator
 
+    from featurestore.xgboost._internals import set_booster
     from featurestore.xgboost._params import checked
     from featurestore.xgboost._settings import Settings
     from featurestore.xgboost._train import train_on
     from featurestore.xgboost._worker import Fold
 
     parts = [part for part in (data, options.held_out) if part is not None]
-    _, metric, params, _ = step._configure_fit(None, step.get_xgb_params(), None)
-    custom = _objective_decorator(step.objective) if callable(step.objective) else None
+    params = step.get_xgb_params()
+    metrics = step.eval_metric if isinstance(step.eval_metric, list | tuple) else [step.eval_metric]
+    params["eval_metric"] = [each for each in metrics if each and not callable(each)] or None
+    scorers = list(filter(callable, metrics))
+    custom = functools.partial(_call, step.objective) if callable(step.objective) else None
     classifier = estimators.kind_of(step) == "classifier"
     if custom is not None or params.get("objective") is None:
         params["objective"] = "binary:logistic" if classifier else "reg:squarederror"
@@ -62,6 +65,9 @@ def fit_boosting(step: Any, before: Sequence[Any], data: Data, options: Options)
         params["num_class"] = count
         if params["objective"] != "multi:softmax":
             params["objective"] = "multi:softprob"
+    elif getattr(step, "n_classes_", 0) > 2 and not params.get("num_class"):
+        # The objective is the one that an earlier fit on more classes left.
+        params["objective"] = "binary:logistic"
     if before or not np.isnan(step.missing):
         prepare = functools.partial(_dense, before, step.missing)
         memory = booster_read_memory(options.memory)
@@ -70,7 +76,7 @@ def fit_boosting(step: Any, before: Sequence[Any], data: Data, options: Options)
     settings = Settings.of(None if default else options.memory, options.progress)
     fold = Fold(parts[0], [(part, "validation_0") for part in parts[1:]])
     with xgb.config_context(verbosity=step.verbosity):
-        step._Booster, history = train_on(
+        booster, history = train_on(
             checked(params),
             fold,
             settings,
@@ -80,13 +86,27 @@ def fit_boosting(step: Any, before: Sequence[Any], data: Data, options: Options)
             early_stopping_rounds=options.patience or step.early_stopping_rounds,
             verbose_eval=False,
             obj=custom,
-            custom_metric=metric,
+            custom_metric=functools.partial(_scores, scorers) if scorers else None,
         )
-    step._set_evaluation_result(history)
+    set_booster(step, booster)
+    vars(step).pop("evals_result_", None)
+    if history:
+        step.evals_result_ = history
     if classifier:
         step.n_classes_ = count
         if custom is None:
             step.objective = params["objective"]
+
+
+def _call(function: Callable[..., Any], predictions: Array, matrix: Any) -> Any:
+    """Call an estimator's objective or metric with what `xgboost.train` gives its own."""
+    weights = matrix.get_weight()
+    options = {"sample_weight": weights} if weights.size else {}
+    return function(matrix.get_label(), predictions, **options)
+
+
+def _scores(metrics: list[Any], predictions: Array, matrix: Any) -> list[tuple[str, float]]:
+    return [(metric.__name__, _call(metric, predictions, matrix)) for metric in metrics]
 
 
 def _class_count(step: Any, parts: Sequence[Data], options: Options) -> int:

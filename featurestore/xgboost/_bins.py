@@ -1,14 +1,13 @@
-"""Bin edges from a sample of the rows.
+"""Bin edges, from a sample of the rows and a survey of what it missed.
 
-xgboost's sketch of all rows takes more memory than anything else in training. Here it sketches a
-sample, a few features at a time. The edges are kept as a grid with a column for each feature:
-a tiny data set that xgboost sketches into exactly those edges, and that can be sent to a worker.
+xgboost's sketch of all rows takes more memory than anything else in training. Here it sketches the
+sample and the survey, a few features at a time. The edges are kept as a grid with a column for each
+feature: a tiny data set that xgboost sketches into those edges, and that can be sent to a worker.
 """
 
-import json
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import xgboost as xgb
@@ -16,39 +15,44 @@ import xgboost as xgb
 from featurestore._base.interrupts import defer_interrupts
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array, Indices
-from featurestore._compute.batches import sample, scan
+from featurestore._compute.batches import collect, gather, sample, scan
 from featurestore._compute.data import Data
 from featurestore._plan.budget import bin_sample_bytes, booster_read_memory
+from featurestore.xgboost._saved import thresholds
 from featurestore.xgboost._settings import Settings
+from featurestore.xgboost._survey import Survey, as_float32
 
 # The sketch takes about 30 bytes a value, so one call takes about 30 MB.
 _SKETCH_VALUES = 1 << 20
 _LEAST_SAMPLE_BYTES = 64 << 20
-# Beyond any real value. xgboost's outermost edges are twice this, which float32 still holds.
-_FAR = 1e30
 
 
 @dataclass(frozen=True)
 class Grid:
-    """A column of values for each feature, filled out with NaN, and what the sample showed."""
+    """A column of values for each feature, filled out with NaN."""
 
     values: Array
-    max_bin: int
+    settings: Settings
     has_missing: bool
 
     @property
     def bins(self) -> int:
-        return int(np.minimum((~np.isnan(self.values)).sum(0), self.max_bin).sum())
+        counts = np.minimum((~np.isnan(self.values)).sum(0), self.settings.max_bin)
+        # xgboost gives a bin to every category up to the greatest.
+        categorical = self.settings.categorical
+        counts[categorical] = np.fmax.reduce(self.values[:, categorical]) + 1
+        return int(counts.sum())
 
     def reference(self, threads: int) -> xgb.DMatrix:
         """Return a matrix to pass as `ref=`."""
-        return _quantiles(self.values, None, self.max_bin, threads)
+        types = {"feature_types": self.settings.feature_types, "enable_categorical": True}
+        return _quantiles(self.values, self.settings.max_bin, threads, **types)
 
 
-def _quantiles(values: Array, weights: Array | None, max_bin: int, threads: int) -> xgb.DMatrix:
+def _quantiles(values: Array, max_bin: int, threads: int, **options: Any) -> xgb.DMatrix:
     # xgboost reads even an array through callbacks from C, where Ctrl-C can abort the process.
     with defer_interrupts():
-        return xgb.QuantileDMatrix(values, weight=weights, max_bin=max_bin, nthread=threads)
+        return xgb.QuantileDMatrix(values, max_bin=max_bin, nthread=threads, **options)
 
 
 def find_grid(
@@ -56,6 +60,8 @@ def find_grid(
     settings: Settings,
     model: xgb.Booster | None = None,
     foresee: Callable[[Data, int], object] | None = None,
+    *,
+    on_cluster: bool = False,
 ) -> Grid | None:
     """Return the grid, or None if xgboost sketches every row. It keeps the splits of `model`.
 
@@ -63,59 +69,65 @@ def find_grid(
     """
     if (rows := settings.sketch_rows) is None:
         return None
-    width, max_bin, memory = data.width(), settings.max_bin, settings.memory
+    width, max_bin, memory = data.width(), settings.max_bin, booster_read_memory(settings.memory)
     threads, progress = settings.threads, settings.progress
-    fitting = max(bin_sample_bytes(memory), _LEAST_SAMPLE_BYTES) // (4 * width)
-    chosen = sample(data, min(rows, max(fitting, 2 * max_bin)), np.random.default_rng(0))
-    values, weights = _read(chosen.only("x", "sample_weight"), memory, progress)
-    kept = {} if model is None else _thresholds(model)
+    fitting = max(bin_sample_bytes(settings.memory), _LEAST_SAMPLE_BYTES) // (4 * width)
+    chosen, weights = _sample(data, min(rows, max(fitting, 2 * max_bin)), memory)
+    with scan(chosen.only("x"), memory, label="Sampling" if progress else None) as batches:
+        values = collect((as_float32(batch["x"]) for batch in batches), len(chosen))
+    survey = None
+    if len(chosen) < len(data):
+        survey = Survey.of_sample(values, min(max_bin, len(data)) + 1)
+        survey.complete(data, memory, "Surveying" if progress else None, on_cluster=on_cluster)
+    kept = {} if model is None else thresholds(model)
+    categorical = set(settings.categorical)
 
     def sketch(features: Indices) -> Array:
-        columns = values.take(features, axis=1)
+        columns, weight = values.take(features, axis=1), weights
+        if survey is not None:
+            columns = np.concatenate([columns, survey.rows(features)])
+            if weights is not None:
+                weight = np.append(weights, np.ones(len(columns) - len(weights)))
         with defer_interrupts():  # The matrix's destructor would drop it.
-            bounds, cuts = _quantiles(columns, weights, max_bin, threads).get_quantile_cut()
+            bounds, cuts = _quantiles(columns, max_bin, threads, weight=weight).get_quantile_cut()
         lows, highs = np.fmin.reduce(columns), np.fmax.reduce(columns)
-        if len(chosen) < len(data):
-            # A split that sets missing values apart lies at an outermost edge. A row beyond it
-            # would be trained on as present, and then be predicted as missing.
-            lows, highs = np.fmin(lows, -_FAR), np.fmax(highs, _FAR)
         part = np.full((height, len(features)), np.nan, np.float32)
         for i, feature in enumerate(features.tolist()):
             # The first and last cut only enclose the values.
             edges = cuts[int(bounds[i]) + 1 : int(bounds[i + 1]) - 1]
-            column = _column(lows[i], edges, highs[i], kept.get(feature), max_bin)
+            splits = None if feature in categorical else kept.get(feature)
+            column = _column(lows[i], edges, highs[i], splits, max_bin)
             part[: len(column), i] = column
         return part
 
-    height = min(max_bin, len(values) + max(map(len, kept.values()), default=0)) + 1
-    step = max(_SKETCH_VALUES // len(values), 1)
+    height = min(max_bin, len(data) + max(map(len, kept.values()), default=0)) + 1
+    step = max(_SKETCH_VALUES // (len(values) + (0 if survey is None else height)), 1)
     if foresee is not None and width > 4 * step:
         trial = sketch(np.random.default_rng(0).choice(width, step, replace=False))
-        foresee(data, Grid(trial, max_bin, False).bins * width // step)
+        foresee(data, int(np.minimum((~np.isnan(trial)).sum(0), max_bin).sum()) * width // step)
     grid = np.empty((height, width), np.float32)
     with progress_bar("Finding bins", width, enabled=progress, unit="features") as advance:
         for start in range(0, width, step):
             features = np.arange(start, min(start + step, width))
             grid[:, features] = sketch(features)
             advance(len(features))
-    return Grid(grid, max_bin, bool(np.isnan(values.min())))
+    has_missing = np.isnan(values.min()) if survey is None else survey.has_missing
+    return Grid(grid, settings, bool(has_missing))
 
 
-def _read(data: Data, memory: int, progress: bool) -> tuple[Array, Array | None]:
-    values, weights = np.empty((len(data), data.width()), np.float32), np.ones(len(data))
-    done, label = 0, "Sampling" if progress else None
-    with (
-        scan(data, booster_read_memory(memory), label=label) as batches,
-        np.errstate(over="ignore"),
-    ):
-        for batch in batches:
-            part = slice(done, done + len(batch["x"]))
-            values[part], weights[part] = batch["x"], batch.get("sample_weight", 1)
-            # Bad values are refused later, by the pass that knows their row numbers.
-            values[part][np.isinf(values[part])] = np.nan
-            done = part.stop
-    usable = "sample_weight" in data and np.isfinite(weights).all() and weights.min() >= 0
-    return values, weights if usable and weights.any() else None
+def _sample(data: Data, count: int, memory: int) -> tuple[Data, Array | None]:
+    """Return at most `count` rows and their weights. A heavy row is more likely to be drawn."""
+    generator = np.random.default_rng(0)
+    weights = gather(data, "sample_weight", memory) if "sample_weight" in data else None
+    # Bad weights are refused later, by the pass that knows their row numbers.
+    if weights is None or not (np.isfinite(weights).all() and weights.min() >= 0 < weights.max()):
+        return sample(data, count, generator), None
+    if len(data) <= count:
+        return data, weights.astype(np.float32)
+    totals = weights.cumsum(dtype=np.float64)
+    marks = (np.arange(count) + generator.random(count)) / count * totals[-1]
+    rows, draws = np.unique(totals.searchsorted(marks), return_counts=True)
+    return data.take(rows), draws
 
 
 def _column(low: float, edges: Array, high: float, kept: Array | None, max_bin: int) -> Array:
@@ -134,14 +146,3 @@ def _spread(values: Array, most: int) -> Array:
     if len(values) <= most:
         return values
     return values[np.linspace(0, len(values) - 1, most).astype(np.int64)]
-
-
-def _thresholds(model: xgb.Booster) -> dict[int, Array]:
-    booster = json.loads(model.save_raw("json"))["learner"]["gradient_booster"]
-    splits = defaultdict(list)
-    for tree in booster.get("gbtree", booster)["model"].get("trees", ()):
-        nodes = (tree[key] for key in ("left_children", "split_indices", "split_conditions"))
-        for child, feature, threshold in zip(*nodes, strict=True):
-            if child != -1:
-                splits[feature].append(threshold)
-    return {feature: np.unique(np.array(values, np.float32)) for feature, values in splits.items()}

@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 import xgboost as xgb
 from sklearn.model_selection import StratifiedKFold
-from xgboost.training import CVPack, _PackedBooster
 
 from featurestore._base.arguments import Size, whole_number
 from featurestore._base.interrupts import interruptible
@@ -21,6 +20,7 @@ from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._read.blocks import active_client
 from featurestore._storage.local import PathLike
 from featurestore.xgboost import _labels
+from featurestore.xgboost._internals import packed_boosters
 from featurestore.xgboost._matrix import query_sizes
 from featurestore.xgboost._params import checked
 from featurestore.xgboost._settings import SKETCH_ROWS, Settings
@@ -157,7 +157,7 @@ def _boost(
 ) -> dict[str, list[float]]:
     """The loop of `xgboost.cv`, which itself takes no external memory and runs on no cluster."""
     callbacks = [first, *watchers]
-    model: Any = _PackedBooster([CVPack(train, evals[1][0], params) for train, evals in matrices])
+    model = packed_boosters(params, [(train, evals[1][0]) for train, evals in matrices])
     # What callbacks expect: a (mean, deviation) for each round, by the data's name and the metric.
     history: Any = {}
     for callback in callbacks:

@@ -25,6 +25,7 @@ from featurestore.xgboost import _labels
 from featurestore.xgboost._bins import find_grid
 from featurestore.xgboost._budget import Footprint, page_rows
 from featurestore.xgboost._cache import cache_folder, cache_parent
+from featurestore.xgboost._internals import ClosableMatrix
 from featurestore.xgboost._settings import SKETCH_ROWS, Settings
 
 
@@ -75,7 +76,7 @@ def matrix(
         rows.require_features(ref.num_col())
         if max_bin != inherited:
             raise ArgumentError(f"max_bin is {max_bin}, but ref has {inherited}. Leave it out.")
-    classes = getattr(ref, "_classes", None)
+    classes = getattr(ref, "classes", None)
     if classes is None and "y" in rows and rows.has_text_targets:
         classes = classes_in([rows.whole()], settings.memory, progress=progress)
     settings = replace(settings, classes=classes, max_bin=max_bin, threads=thread_count())
@@ -97,36 +98,27 @@ def check_data(data: Data) -> None:
         raise SchemaError(f"{data.where}: {data.name('y')} must hold one string in each row.")
 
 
-class _Matrix(xgb.ExtMemQuantileDMatrix):
-    _classes: list[Any] | None = None
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "handle":
-            raise _ClosedError("This matrix's cache is gone. Use it inside its `with` block.")
-        raise AttributeError(name)
-
-
-class _ClosedError(ArgumentError, AttributeError):
-    """An AttributeError too, since xgboost's destructor asks `hasattr`."""
-
-
 @contextmanager
 def build(data: Data, settings: Settings, ref: xgb.DMatrix | None) -> Iterator[xgb.DMatrix]:
     """Give the matrix of the data, with its pages in a new folder under `cache_dir`."""
     groups = query_sizes(data, settings.memory) if "qid" in data else None
-    built = _Matrix.__new__(_Matrix)
+    built = ClosableMatrix.__new__(ClosableMatrix)
     stack = ExitStack()
     try:
         # xgboost asks for batches through callbacks from C, which cannot pass Ctrl-C on.
         with defer_interrupts():
             folder = stack.enter_context(cache_folder(cache_parent(settings.cache_dir)))
             # xgboost must let go of its files before they are removed.
-            stack.callback(built.__del__)
+            stack.callback(built.close)
             with _Batches(data, settings, folder).feeding(3 if ref is None else 2) as batches:
                 built.__init__(  # type: ignore[misc]
-                    batches, max_bin=settings.max_bin, ref=ref, nthread=settings.threads
+                    batches,
+                    max_bin=settings.max_bin,
+                    ref=ref,
+                    nthread=settings.threads,
+                    enable_categorical=True,
                 )
-        built._classes = settings.classes
+        built.classes = settings.classes
         if groups is not None:
             # Set for the whole matrix, as a query that straddled two batches would become two.
             built.set_group(groups)
@@ -210,7 +202,13 @@ class _Batches(xgb.DataIter):
                     bad |= rows < 0
                 refuse_values(data, role, self._done, batch[role], bad)
             self._checked += count
-        input_data(data=values["x"], label=values.get("y"), weight=values.get("sample_weight"))
+        input_data(
+            data=values["x"],
+            label=values.get("y"),
+            weight=values.get("sample_weight"),
+            feature_names=self._settings.feature_names,
+            feature_types=self._settings.feature_types,
+        )
         self._done += count
         self._advance(count)
         return True

@@ -1,6 +1,7 @@
 """`predict`: a booster over every row, through the estimator that `fst.sklearn` scores too."""
 
 import functools
+import json
 from typing import Any
 
 import numpy as np
@@ -75,12 +76,19 @@ def predict(
 def as_estimator(booster: xgb.Booster, rounds: tuple[int, int] | None = None) -> "Model":
     """By default it uses the rounds up to the best, after early stopping, or else all."""
     if rounds is None:
-        best = booster.attr("best_iteration")
+        best = None if _is_linear(booster) else booster.attr("best_iteration")
         rounds = (0, 0 if best is None else int(best) + 1)
     objective, count = _labels.objective_of(booster)
     if _labels.saved_classes(booster) or count or objective.startswith("binary:"):
         return BoosterClassifier(booster, rounds)
     return BoosterRegressor(booster, rounds)
+
+
+def _is_linear(booster: xgb.Booster) -> bool:
+    """A linear booster keeps no earlier rounds, and cannot predict in place."""
+    return bool(
+        json.loads(booster.save_config())["learner"]["gradient_booster"]["name"] == "gblinear"
+    )
 
 
 class Model(BaseEstimator):  # type: ignore[misc]
@@ -89,8 +97,11 @@ class Model(BaseEstimator):  # type: ignore[misc]
     def __init__(self, booster: xgb.Booster, rounds: tuple[int, int]) -> None:
         self.booster, self.rounds = booster, rounds
         self.n_features_in_ = booster.num_features()
+        self._linear = _is_linear(booster)
 
     def output(self, rows: Array, margin: bool = False) -> Array:
+        if self._linear:
+            return self._from_matrix(rows, output_margin=margin)
         return np.asarray(
             self.booster.inplace_predict(
                 np.ascontiguousarray(rows, np.float32),
@@ -101,11 +112,14 @@ class Model(BaseEstimator):  # type: ignore[misc]
         )
 
     def contributions(self, rows: Array) -> Array:
+        return self._from_matrix(rows, pred_contribs=True)
+
+    def _from_matrix(self, rows: Array, **options: Any) -> Array:
         return self.booster.predict(
             xgb.DMatrix(np.ascontiguousarray(rows, np.float32)),
-            pred_contribs=True,
             iteration_range=self.rounds,
             validate_features=False,
+            **options,
         )
 
 

@@ -1,5 +1,6 @@
 """What all the matrices of one training share."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -24,6 +25,13 @@ class Settings:
     threads: int = 1
     # How many boosters train side by side, each with its own histograms and pages.
     boosters: int = 1
+    # Those of the model to go on from. The type "c" marks a feature that holds category codes.
+    feature_names: Sequence[str] | None = None
+    feature_types: Sequence[str] | None = None
+
+    @property
+    def categorical(self) -> list[int]:
+        return [feature for feature, kind in enumerate(self.feature_types or ()) if kind == "c"]
 
     @classmethod
     def of(

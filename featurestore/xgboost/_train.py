@@ -22,6 +22,7 @@ from featurestore.xgboost._budget import Footprint
 from featurestore.xgboost._cluster import check_client, run_on_cluster
 from featurestore.xgboost._matrix import check_data
 from featurestore.xgboost._params import check_device, checked, inherited
+from featurestore.xgboost._saved import pop_categories, set_categories
 from featurestore.xgboost._settings import SKETCH_ROWS, Settings
 from featurestore.xgboost._worker import Evals, Fold, Matrices, Training
 
@@ -69,8 +70,8 @@ def train(
         Pairs of data and a name. The data is a Store with the same columns, or `(x, y)` or
         `(x, y, sample_weight)`. It shares the training bins.
     sketch_rows
-        Bin edges come from at most this many rows, or fewer if they would fill half of `memory`.
-        None sketches every row, which a very rare feature may need, and takes far more memory.
+        Quantiles come from at most this many rows, or fewer if they would fill half of `memory`.
+        Extremes and rare values come from all rows. None sketches every row, in far more memory.
     cache_dir
         Where the binned rows go while it trains, at about two bytes a value. By default it is the
         system's temporary folder.
@@ -98,10 +99,13 @@ def train(
     held_out = _held_out(evals, data, rows, roles, settings.memory)
     if early_stopping_rounds and not held_out:
         raise ArgumentError("early_stopping_rounds needs rows to score: evals=[(val, 'val')].")
-    model = _load(xgb_model)
+    model, categories = _load(xgb_model), None
     if model is not None:
         rows.require_features(model.num_features())
         params = inherited(model) | params
+        categories = pop_categories(model)
+        names, types = model.feature_names, model.feature_types
+        settings = replace(settings, feature_names=names, feature_types=types)
     parts = [rows, *(part for part, _ in held_out if part is not None)]
     classes = _labels.choose_encoding(params, parts, model, obj is not None, settings)
     booster, history = train_on(
@@ -118,6 +122,8 @@ def train(
         custom_metric=custom_metric,
         maximize=maximize,
     )
+    if categories is not None:
+        set_categories(booster, categories)
     if evals_result is not None:
         evals_result.update(history)
     return booster
@@ -146,7 +152,8 @@ def run(training: Training, client: Any, model: xgb.Booster | None = None) -> An
     def foresee(data: Data, bins: int) -> None:
         Footprint(data, settings, bins).cached_nodes(params, threads if client is None else 1)
 
-    folds = [f._replace(grid=find_grid(f.data, settings, model, foresee)) for f in training.folds]
+    find = functools.partial(find_grid, on_cluster=client is not None)
+    folds = [f._replace(grid=find(f.data, settings, model, foresee)) for f in training.folds]
     training = replace(training, folds=folds, settings=settings)
     return training.run() if client is None else run_on_cluster(client, training, asked)
 

@@ -1,6 +1,7 @@
 """xgboost's estimators and `cv`, against xgboost in memory."""
 
 import pickle
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -34,6 +35,9 @@ COLUMNS = {
 }
 SMALL = {"n_estimators": 4, "max_depth": 3, "n_jobs": 1}
 MULTI = {"objective": "multi:softprob", "max_depth": 3, "nthread": 1}
+# xgboost 3.5 deprecates its forests.
+with warnings.catch_warnings(action="ignore", category=FutureWarning):
+    FOREST = xgb.XGBRFRegressor(**SMALL, subsample=1, colsample_bynode=1)
 
 
 @pytest.fixture(scope="module")
@@ -56,18 +60,21 @@ def squared_error(y, found):
         (xgb.XGBRegressor(**SMALL), "y"),
         (xgb.XGBRegressor(**SMALL), "values"),
         (xgb.XGBRegressor(**SMALL, objective=squared_error), "value"),
-        (xgb.XGBRFRegressor(**SMALL, subsample=1, colsample_bynode=1), "value"),
+        (FOREST, "value"),
         (make_pipeline(StandardScaler(), SelectKBest(k=3), xgb.XGBClassifier(**SMALL)), "y"),
         (make_pipeline(FunctionTransformer(sparse.csr_matrix), xgb.XGBRegressor(**SMALL)), "y"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:`XGBRFRegressor` is deprecated")
 def test_estimators_equal_their_own_fit(store, estimator, y):
     expected, found = clone(estimator).fit(X, COLUMNS[y]), clone(estimator)
     assert fit(found, store, y=y, memory="64KB") is found
     assert b"featurestore." not in pickle.dumps(found)
     method = "predict_proba" if hasattr(found, "predict_proba") else "predict"
     np.testing.assert_allclose(getattr(found, method)(X), getattr(expected, method)(X), atol=1e-5)
-    assert vars(found).keys() == vars(expected).keys()
+    for name, value in vars(expected).items():
+        assert (getattr(found, name, None) is None) == (value is None), name
+    assert vars(found).keys() <= vars(expected).keys()
     assert getattr(found, "objective", None) == getattr(expected, "objective", None)
     assert fst.sklearn.score(found, store, y=y) == pytest.approx(expected.score(X, COLUMNS[y]))
 
@@ -104,6 +111,49 @@ def test_a_pipeline_that_is_fitted_again_starts_afresh(store):
     model = fit(make_pipeline(StandardScaler(), xgb.XGBClassifier(**SMALL)), store.take([0, 400]))
     expected = clone(model[0]).fit(X).mean_
     np.testing.assert_allclose(fit(model, store)[0].mean_, expected, rtol=1e-6)
+
+
+def test_functions_as_objective_and_metric(store):
+    def weighted(y, found, sample_weight):
+        return (found - y) * sample_weight, sample_weight
+
+    model = xgb.XGBRegressor(**SMALL, objective=weighted, eval_metric=metrics.max_error)
+    y, weights = COLUMNS["value"], COLUMNS["w"]
+    expected = clone(model).fit(X, y, sample_weight=weights, eval_set=[(X, y)], verbose=False)
+    found = fit(model, store, y="value", sample_weight="w", val=(X, y)).evals_result()
+    scores = expected.evals_result()["validation_0"]
+    assert found["validation_0"] == {key: pytest.approx(scores[key], 1e-4) for key in scores}
+
+
+@pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
+def test_a_failed_fit_keeps_the_earlier_model_and_the_next_starts_afresh(store, error):
+    class Fail(xgb.callback.TrainingCallback):
+        def after_iteration(self, model, epoch, evals_log):
+            raise error
+
+    model = fit(xgb.XGBClassifier(**SMALL), store, val=store, patience=1)
+    earlier = model.predict_proba(X)
+    model.callbacks = [Fail()]
+    with pytest.raises(error):
+        fit(model, store, y="flag")
+    np.testing.assert_array_equal(model.predict_proba(X), earlier)
+    assert (model.n_classes_, model.objective) == (3, "multi:softprob")
+    model.callbacks = None
+    expected = xgb.XGBClassifier(**SMALL).fit(X, COLUMNS["flag"]).predict_proba(X)
+    np.testing.assert_allclose(fit(model, store, y="flag").predict_proba(X), expected, atol=1e-5)
+    assert not hasattr(model, "evals_result_")
+    assert not hasattr(model, "best_iteration")
+
+
+@pytest.mark.filterwarnings("ignore:.*gblinear` is deprecated")
+def test_a_linear_booster_predicts(store):
+    data = xgb.DMatrix(X, CODES)
+    params = {"booster": "gblinear", "objective": "multi:softprob", "num_class": 3, "nthread": 1}
+    booster = xgb.train(params, data, 3, evals=[(data, "all")], early_stopping_rounds=1)
+    expected = booster.predict(data)
+    np.testing.assert_array_equal(fst.xgboost.predict(booster, store), expected)
+    np.testing.assert_array_equal(fst.sklearn.predict(booster, store), expected.argmax(1))
+    assert fst.xgboost.predict(booster, store.take([])).shape == (0, 3)
 
 
 def test_a_class_that_is_absent_can_be_named(store):

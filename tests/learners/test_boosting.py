@@ -11,6 +11,7 @@ import tempfile
 
 import dask.array as da
 import numpy as np
+import pandas as pd
 import pytest
 import xgboost as xgb
 from oracles import our_threads, shard_files
@@ -95,12 +96,32 @@ def test_missing_values_and_other_byte_orders():
     np.testing.assert_allclose(predict(booster, swapped), expected, atol=1e-5)
 
 
-def test_a_sample_can_miss_a_rare_feature_that_a_full_sketch_finds():
+def test_a_value_in_one_row_gets_a_bin():
+    x = np.zeros((16385, 1))
+    x[16383] = 1
+    booster = train(BASE | {"eta": 1, "lambda": 0}, x, y=100 * x[:, 0], num_boost_round=1)
+    np.testing.assert_allclose(predict(booster, x), 100 * x[:, 0], atol=1e-3)
+
+
+@pytest.mark.parametrize("common", [0, np.nan, CODES])
+def test_rare_values_get_the_bins_that_they_do_in_memory(common):
     x = np.zeros((3000, 2), np.float32)
-    x[1500:1503, 1] = 1
-    y = x[:, 1] * 100
-    assert predict(train(BASE, x, y=y, sketch_rows=10), x).max() < 1
-    assert predict(train(BASE, x, y=y, sketch_rows=None), x).max() > 50
+    x[:, 1] = common
+    x[1500:1600, 1] = X[:100, 3]
+    y = np.nan_to_num(100 * np.sin(5 * x[:, 1]))
+    expected = in_memory(BASE, x, y).inplace_predict(x)
+    np.testing.assert_allclose(predict(train(BASE, x, y=y, sketch_rows=10), x), expected, atol=1e-3)
+
+
+def test_bins_follow_a_few_heavy_rows():
+    x, y = X[:, 3:4], np.sin(9 * X[:, 3])
+    weights = np.where(abs(x[:, 0] - 1) < 0.02, 1e6, 1)
+    y[weights > 1] = 100 * np.sin(300 * x[weights > 1, 0])
+    params = BASE | {"max_bin": 32, "max_depth": 6, "eta": 1}
+    expected = in_memory(params, x, y, weight=weights).inplace_predict(x)
+    found = predict(train(params, x, y=y, sample_weight=weights, sketch_rows=300), x)
+    errors = [np.average(abs(each - y), weights=weights) for each in (found, expected)]
+    assert errors[0] < errors[1] + 1
 
 
 @pytest.mark.parametrize("kind", ["long tail", "nearly always missing"])
@@ -237,6 +258,39 @@ def test_continuing_on_other_rows_sees_the_old_trees_exactly(store):
     )
     error = np.sqrt(np.mean((predict(booster, rest) - rest["value"][:]) ** 2))
     assert history["rest"]["rmse"][-1] == pytest.approx(error, rel=1e-5)
+
+
+@pytest.mark.parametrize("sketch_rows", [10, 3000, None])
+@pytest.mark.parametrize("source", ["array", "frame"])
+def test_continuing_keeps_categories_and_names(source, sketch_rows):
+    codes = np.arange(3000) * 7 % 40
+    x, y = np.stack([codes, CODES], 1), X[codes, 3] + CODES
+    if source == "frame":
+        frame = pd.DataFrame({"site": pd.Categorical([f"é{n:02}" for n in codes]), "age": CODES})
+        data = xgb.DMatrix(frame, y, enable_categorical=True)
+    else:
+        data = xgb.DMatrix(x, y, feature_types=["c", "q"], enable_categorical=True)
+    params = BASE | {"max_bin": 16}
+    first = xgb.train(params, data, 2)
+    expected = xgb.train(params, data, 10, xgb_model=first).predict(data)
+    booster = train(params, x, y=y, xgb_model=first, sketch_rows=sketch_rows)
+    np.testing.assert_allclose(booster.predict(data), expected, atol=1e-4)
+    np.testing.assert_allclose(predict(booster, x), expected, atol=1e-4)
+    if source == "frame" and hasattr(booster, "get_categories"):
+        frame["site"] = frame["site"].cat.reorder_categories(frame["site"].cat.categories[::-1])
+        np.testing.assert_allclose(booster.inplace_predict(frame), expected, atol=1e-4)
+
+
+@pytest.mark.skipif(not hasattr(xgb.Booster, "get_categories"), reason="it stores no categories")
+def test_numbers_as_categories_could_be_codes_and_are_refused():
+    def go_on(column):
+        data = xgb.DMatrix(column.to_frame("site"), X[:, 0], enable_categorical=True)
+        return train(BASE, CODES[:, None], y=X[:, 0], xgb_model=xgb.train(BASE, data, 1))
+
+    column = pd.Series(CODES + 1, dtype="category")
+    with pytest.raises(fst.FeatureStoreError, match=r"cat\.codes"):
+        go_on(column)
+    assert go_on(column.cat.codes.astype("category")).num_boosted_rounds() == 11
 
 
 def test_matrix_serves_xgboosts_own_api(store, tmp_path):

@@ -122,6 +122,15 @@ def test_workers_train_the_model_that_one_machine_does(client, store, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_workers_find_the_rare_values_of_their_rows(client):
+    x = np.zeros((600, 1))
+    x[[7, 299, 590], 0] = [2, 1, 3]
+    params = {"eta": 1, "lambda": 0, "nthread": 1}
+    y = 100 * (x[:, 0] % 2)
+    booster = fst.xgboost.train(params, x, y=y, num_boost_round=1, sketch_rows=5, client=client)
+    np.testing.assert_allclose(booster.inplace_predict(x), y, atol=1e-3)
+
+
 def test_early_stopping_with_a_full_sketch_and_a_client_that_is_not_the_default(cluster, store):
     train, val = store.split([0.8, 0.2])
     with Client(cluster, set_as_default=False) as client:
