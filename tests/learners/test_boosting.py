@@ -266,7 +266,7 @@ def test_continuing_keeps_categories_and_names(source, sketch_rows):
     codes = np.arange(3000) * 7 % 40
     x, y = np.stack([codes, CODES], 1), X[codes, 3] + CODES
     if source == "frame":
-        frame = pd.DataFrame({"site": pd.Categorical([f"é{n:02}" for n in codes]), "age": CODES})
+        frame = pd.DataFrame({"site": pd.Categorical([f"s{n:02}" for n in codes]), "age": CODES})
         data = xgb.DMatrix(frame, y, enable_categorical=True)
     else:
         data = xgb.DMatrix(x, y, feature_types=["c", "q"], enable_categorical=True)
