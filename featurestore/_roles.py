@@ -10,6 +10,7 @@ import numpy as np
 
 from featurestore._base.optional import is_instance
 from featurestore._column import Column
+from featurestore._compute.batches import require_weights
 from featurestore._compute.data import ArrayData, ColumnData, Data, as_blocks, plain_dtype
 from featurestore._errors import ArgumentError, ArgumentTypeError, SchemaError
 from featurestore._format.schema import BYTES
@@ -48,6 +49,7 @@ def resolve(data: Any, memory: int, *, x: Any, **others: Any) -> Data:
         rows.require_numbers("y")
     if "sample_weight" in rows:
         rows.require_numbers("sample_weight")
+        require_weights(rows, memory)
     return rows
 
 
@@ -103,7 +105,10 @@ def _from_view(view: View, roles: Mapping[str, Any], memory: int) -> Data:
     others = {role: _array(role, v, memory) for role, v in roles.items() if role not in names}
     columns = ColumnData(view, names).arrays(memory) if names and others else {}
     if "x" not in names or not all(_fits(array, memory) for array in others.values()):
-        return _from_arrays({**roles, **columns}, memory)
+        rows = _from_arrays({**roles, **columns}, memory)
+        # Arrays of another length are not the view's rows.
+        origin = view if len(rows) == len(view) else None
+        return replace(rows, view=origin, names=tuple(ColumnData(view, names).feature_names))
     require_same_order(columns | others)
     # Only an array in memory can follow the store's own shuffle, which visits rows everywhere.
     in_memory = {role: np.asarray(array) for role, array in others.items()}
@@ -120,7 +125,7 @@ def _fits(array: Any, memory: int) -> bool:
     return narrow or bool(array.nbytes <= resident_bytes(memory))
 
 
-def _from_arrays(roles: Mapping[str, Any], memory: int) -> Data:
+def _from_arrays(roles: Mapping[str, Any], memory: int) -> ArrayData:
     arrays = {role: _array(role, value, memory) for role, value in roles.items()}
     require_same_order(arrays)
     for role, array in arrays.items():

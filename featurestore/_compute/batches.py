@@ -159,8 +159,17 @@ def collect(parts: Iterable[Array], most: int) -> Array:
 
 def gather(data: Data, role: str, memory: int) -> Array:
     """Return all the values of a narrow role, such as the labels."""
+    texts: dict[str, str] = {}
+
+    def shared(values: Array) -> Array:
+        """Keep one object for each text, since each takes 50 bytes or more."""
+        if values.dtype != object or role == "x":
+            return values
+        items = (texts.setdefault(v, v) if isinstance(v, str) else v for v in values.flat)
+        return np.fromiter(items, object, values.size).reshape(values.shape)
+
     with scan(data.only(role), memory) as blocks:
-        return collect((block[role] for block in blocks), len(data))
+        return collect((shared(block[role]) for block in blocks), len(data))
 
 
 def sample(data: Data, count: int, generator: np.random.Generator) -> Data:
@@ -178,6 +187,17 @@ def require_finite(data: Data, role: str, memory: int) -> None:
         for batch in blocks:
             refuse_values(data, role, done, batch[role], ~np.isfinite(batch[role]))
             done += len(batch[role])
+
+
+def require_weights(data: Data, memory: int) -> None:
+    """Refuse weights that are all zero. It reads up to the first that is not."""
+    if "sample_weight" in data and len(data):
+        with scan(data.only("sample_weight"), memory) as blocks:
+            if not any(batch["sample_weight"].any() for batch in blocks):
+                raise SchemaError(
+                    f"{data.where}: all rows have weight zero in {data.name('sample_weight')}. "
+                    "Give some a weight above zero, or leave sample_weight out."
+                )
 
 
 def refuse_values(data: Data, role: str, start: int, values: Array, bad: Array) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from featurestore._base.rows import Array, Indices, bounds_of
 from featurestore._errors import ArgumentError, SchemaError
+from featurestore._format.meanings import feature_difference
 from featurestore._format.schema import STRING_OVERHEAD
 from featurestore._plan.budget import window_bytes
 from featurestore._plan.mixing import REMEDY
@@ -38,6 +39,16 @@ class Data(ABC):
     def where(self) -> str:
         """What to call the data in a message."""
         return "The input"
+
+    @property
+    @abstractmethod
+    def origin(self) -> View | None:
+        """The view whose rows these are, if that is known."""
+
+    @property
+    @abstractmethod
+    def feature_names(self) -> list[str]:
+        """The names of the features in `x`, if it has any."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -122,6 +133,25 @@ class Data(ABC):
                 f"model takes {expected:,}. Name the right column with x=."
             )
 
+    def require_names(self, expected: list[str], owner: str) -> None:
+        """Refuse features that are not those of `owner`, in order. Unnamed ones go by position."""
+        names = self.feature_names
+        if len(names) == len(expected) and (pair := feature_difference(names, expected)):
+            advice = (
+                "They are in another order. Write them in the same one, as with frame[names]"
+                if sorted(names) == sorted(expected)
+                else "Name the right column with x="
+            )
+            raise SchemaError(
+                f"{self.where}: {self.name('x')} has the feature {pair[0]!r} where {owner} has "
+                f"{pair[1]!r}. {advice}; or, to match by position, pass x=store[name].to_dask()."
+            )
+
+    def require_features_of(self, train: "Data") -> None:
+        """Refuse held-out rows with other features than the training rows."""
+        self.require_features(train.width())
+        self.require_names(train.feature_names, "the training data")
+
 
 @dataclass(frozen=True, eq=False)
 class ColumnData(Data):
@@ -136,6 +166,15 @@ class ColumnData(Data):
     @property
     def where(self) -> str:
         return self.view.location
+
+    @property
+    def origin(self) -> View:
+        return self.view
+
+    @property
+    def feature_names(self) -> list[str]:
+        name = self.columns.get("x")
+        return [] if name is None else self.view.spec(name).values.feature_names()
 
     def __len__(self) -> int:
         return len(self.view)
@@ -222,6 +261,16 @@ def as_blocks(values: Array, rows: int | tuple[int, ...]) -> Any:
 class ArrayData(Data):
     aligned: Mapping[str, Any]
     first_row: int = 0
+    view: View | None = None
+    names: tuple[str, ...] = ()
+
+    @property
+    def origin(self) -> View | None:
+        return self.view
+
+    @property
+    def feature_names(self) -> list[str]:
+        return list(self.names)
 
     @property
     def shuffle_advice(self) -> str:

@@ -144,13 +144,20 @@ def find_moments(
 
 def _disjoint(weightings: list[Array]) -> tuple[list[Array], Array]:
     """Return weightings to sum, and a row for each given one that marks those it is made of."""
+    as_given = weightings, np.eye(len(weightings), dtype=bool)
+    if len(weightings) == 1:
+        return as_given
     base = functools.reduce(np.maximum, weightings)
-    cells = np.zeros(len(base), np.intp)
+    # Rows that the same weightings use are in one cell. `numbers` keeps the cells consecutive.
+    cells = np.zeros(len(base), np.min_scalar_type(2 * len(weightings) + 3))
     for weights in weightings:
         used = weights > 0
-        _, firsts, cells = np.unique(2 * cells + used, return_index=True, return_inverse=True)
-        if len(firsts) > len(weightings) + 1 or (weights != base)[used].any():
-            return weightings, np.eye(len(weightings), dtype=bool)
+        cells = 2 * cells + used
+        numbers = np.cumsum(np.bincount(cells) > 0)
+        if numbers[-1] > len(weightings) + 1 or (weights != base)[used].any():
+            return as_given
+        cells = (numbers - 1).astype(cells.dtype)[cells]
+    firsts = np.array([(cells == cell).argmax() for cell in range(numbers[-1])])
     firsts = firsts[base[firsts] > 0]
     uses = np.array([weights[firsts] > 0 for weights in weightings])
     return [base * (cells == cells[first]) for first in firsts], uses

@@ -29,14 +29,16 @@ _MANY_PENALTIES = 16
 _RESOLUTION = 1e-14
 # Where one feature's squares are this many times another's, the small eigenvalues lose too many
 # digits. A Cholesky factor is as accurate whatever the features' scales.
-_SCALE_RATIO = 1e10
+_SCALE_RATIO = 1e8
+# Beyond this ratio, LAPACK's quicker SVD loses the small singular values too.
+_EXTREME_RATIO = 1e18
 
 
 def solve_ridge(passes: Passes, problems: Sequence[Problem], label: str) -> list[Solution]:
     """Minimise the weighted sum of squared errors plus the penalty, for each problem.
 
     Without a penalty, singular values below `tol` times the largest count as zero, and the solution
-    is that of minimum norm.
+    is that of minimum norm. Features of very different scales lose no direction for that alone.
     """
     wide = [p for p in problems if not is_narrow(p.design.features.width, passes.memory)]
     solved = dict(zip(wide, solve_iteratively(passes, wide, label), strict=True))
@@ -70,12 +72,47 @@ class System:
         matrix /= scaling.scale
         matrix /= scaling.scale[:, None]
         self._matrix, self._right = matrix, right / scaling.scale[:, None]
+        # A spread within the rounding error of the mean is that of a constant.
+        noise = 4 * np.finfo(np.float64).eps * moments.mean / scaling.scale
+        squares = matrix.diagonal()
+        self._varying = np.flatnonzero(squares > self.weight * noise**2)
+        squares = squares[self._varying]
+        self._ratio = squares.max() / squares.min() if len(squares) else 1.0
 
     @cached_property
     def spectrum(self) -> tuple[Array, Array, Array]:
         """The eigenvalues, the eigenvectors, and the right-hand side in their terms."""
+        if self._ratio > _SCALE_RATIO:
+            return self._graded_spectrum()
         values, vectors = linalg.eigh(self._matrix, lower=False, driver="evd", check_finite=False)
         return np.maximum(values, 0), vectors, vectors.T @ self._right
+
+    def _graded_spectrum(self) -> tuple[Array, Array, Array]:
+        """Find the rank with every feature at one scale, then take the SVD of a square root."""
+        squares, width = self._matrix.diagonal(), len(self._matrix)
+        # With the largest features first, the SVD keeps the digits of the small ones.
+        order = self._varying[np.argsort(-squares[self._varying])]
+        scales = np.sqrt(squares[order])
+        matrix = self._matrix[np.ix_(order, order)]
+        matrix = np.where(order[:, None] <= order, matrix, matrix.T) / scales / scales[:, None]
+        values, basis = linalg.eigh(matrix, driver="evd", overwrite_a=True, check_finite=False)
+        kept = values > _RESOLUTION * values[-1]
+        roots, basis = np.sqrt(values[kept]), basis[:, kept]
+        targets = basis.T @ (self._right[order] / scales[:, None]) / roots[:, None]
+        driver = "gesvd" if self._ratio > _EXTREME_RATIO else "gesdd"
+        left, singular, rotation = linalg.svd(basis * roots * scales[:, None], lapack_driver=driver)
+        values, right = np.zeros(width), np.zeros_like(self._right)
+        values[: len(roots)] = singular**2
+        right[: len(roots)] = singular[:, None] * (rotation @ targets)
+        vectors = np.zeros((width, width))
+        vectors[order, : len(order)] = left
+        vectors[np.setdiff1d(np.arange(width), order), np.arange(len(order), width)] = 1
+        return values[::-1], np.ascontiguousarray(vectors[:, ::-1]), right[::-1]
+
+    def _least_value(self, tol: float) -> float:
+        """Return the eigenvalue up to which a direction counts as absent."""
+        is_graded = self._ratio > _SCALE_RATIO
+        return 0.0 if is_graded else float(max(tol**2, _RESOLUTION) * self.spectrum[0][-1])
 
     def solve(self, problem: Problem, *, many: bool) -> Solution:
         penalties = np.broadcast_to(problem.penalty, self._right.shape[1])
@@ -88,7 +125,7 @@ class System:
                 coef = self._solve_by_cholesky(penalties)
         if coef is None:
             values, vectors, right = self.spectrum
-            least = np.where(penalties > 0, 0, max(problem.tol**2, _RESOLUTION) * values[-1])
+            least = np.where(penalties > 0, 0, self._least_value(problem.tol))
             divisors = values[:, None] + penalties
             coef = vectors @ (right / np.where(divisors > least, divisors, np.inf))
             singular_values, rank = np.sqrt(values[::-1]), int((values > least.max()).sum())
@@ -114,7 +151,7 @@ class System:
         values, vectors, right = self.spectrum
         coef = np.zeros_like(right)
         for target, penalty in enumerate(penalties):
-            kept = values + penalty > _RESOLUTION * values[-1]
+            kept = values + penalty > self._least_value(0)
             if kept.any():
                 roots = np.sqrt(values[kept] + penalty)
                 rows = (vectors[:, kept] * roots).T

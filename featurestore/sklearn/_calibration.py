@@ -14,6 +14,7 @@ from featurestore._base.rows import Array
 from featurestore._compute.apply import apply
 from featurestore._compute.batches import gather
 from featurestore._compute.data import Data
+from featurestore._compute.labels import count_classes
 from featurestore.sklearn._options import Options
 from featurestore.sklearn._predict import bound, check_model
 
@@ -24,6 +25,7 @@ def fit_calibration(step: Any, before: Sequence[Any], data: Data, options: Optio
     model = make_pipeline(*before, frozen.estimator) if before else frozen.estimator
     label = "Calibrating" if options.progress else None
     check_model(model, data)
+    count_classes(data, memory)  # It refuses missing labels.
 
     @functools.cache
     def responses(method: str) -> Array:

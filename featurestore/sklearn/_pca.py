@@ -20,6 +20,7 @@ from featurestore._base.rows import Array
 from featurestore._compute.batches import batch_rows, gather, require_finite, sample
 from featurestore._compute.data import Block, Data
 from featurestore._compute.moments import Moments, Sums, require_finite_moments, sum_pass
+from featurestore._compute.names import record_names
 from featurestore._compute.passes import MATRIX_ROWS
 from featurestore._errors import ArgumentError
 from featurestore._roles import resolve
@@ -110,6 +111,7 @@ def pca(
         n_samples_=len(rows),
         n_features_in_=width,
     )
+    record_names(model, rows)
     return model
 
 

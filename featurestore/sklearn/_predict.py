@@ -15,6 +15,7 @@ from featurestore._base.rows import Array
 from featurestore._compute.apply import apply, apply_lazily
 from featurestore._compute.batches import require_finite
 from featurestore._compute.data import Data
+from featurestore._compute.names import require_names
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._roles import has_column, resolve
 from featurestore.sklearn import _estimators as estimators
@@ -150,6 +151,7 @@ def check_model(model: Any, data: Data) -> None:
                 f"This {type(step).__name__} is not fitted yet. Train it with fst.sklearn.fit."
             )
     data.require_features(getattr(model, "n_features_in_", None))
+    require_names(model, data)
 
 
 def bound(model: Any, method: str, data: Data) -> Callable[[Array], Array]:

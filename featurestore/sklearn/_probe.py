@@ -20,7 +20,7 @@ from featurestore._base.progress import note
 from featurestore._base.rows import Array, Indices
 from featurestore._compute.batches import gather, require_finite
 from featurestore._compute.data import Data
-from featurestore._compute.labels import require_same_kind
+from featurestore._compute.labels import require_labelled, require_same_kind
 from featurestore._compute.penalty import penalty_parameter
 from featurestore._errors import ArgumentError, SchemaError
 from featurestore._plan.splits import stratified_parts
@@ -97,7 +97,7 @@ def probe(
         name: (_Rows.of(train, name, y, budget), _Rows.of(test, name, y, budget)) for name in names
     }
     for ours, theirs in columns.values():
-        theirs.data.require_features(ours.data.width())
+        theirs.data.require_features_of(ours.data)
         require_same_kind(ours.data, theirs.data)
     ours, theirs = columns[names[0]]
     task = _Task.of(ours.data, theirs.data, y, budget, progress)
@@ -161,6 +161,9 @@ class _Task:
         if values.dtype.kind == "f" and not np.isfinite(values).all():
             for data in (train, test):
                 require_finite(data, "y", memory)
+        if values.dtype == object:
+            for data, labels in zip((train, test), np.split(values, [len(train)]), strict=True):
+                require_labelled(data, set(labels.flat))
         ours = values[: len(train)]
         classify = ours.ndim == 1 and not (ours.dtype.kind == "f" and (ours % 1).any())
         if classify:

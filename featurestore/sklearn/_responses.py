@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from featurestore._base.rows import Array, Indices
 from featurestore._compute.apply import first_rows, widest_stage
@@ -79,7 +80,9 @@ def _score(request: Request, x: Any, batch: Batch, here: Indices) -> Array:
         if not (weight := float(options["sample_weight"].sum())):
             return np.zeros((1, 2))
     y = None if batch.y is None else batch.y[here]
-    return np.array([[request.model.score(x, y, **options), weight]], np.float64)
+    return np.array(
+        [[request.model.score(_named(request.model, x), y, **options), weight]], np.float64
+    )
 
 
 def require_method(model: Any, method: str) -> None:
@@ -89,9 +92,17 @@ def require_method(model: Any, method: str) -> None:
         raise ArgumentTypeError(f"This {type(model).__name__} has no method {method!r}. {advice}")
 
 
+def _named(model: Any, rows: Any) -> Any:
+    """Give a DataFrame to a model that was fitted on one, and may choose its columns by name."""
+    names = getattr(model, "feature_names_in_", None)
+    if names is None or not isinstance(rows, np.ndarray) or rows.shape[1:] != (len(names),):
+        return rows
+    return pd.DataFrame(rows, columns=names, copy=False)
+
+
 def call(model: Any, method: str, rows: Array) -> Array:
     """Return a method's output as one dense array."""
-    out = getattr(model, method)(rows)
+    out = getattr(model, method)(_named(model, rows))
     if isinstance(out, list) and np.ndim(out[0]) == 2:
         if len({part.shape for part in out}) > 1:
             raise ArgumentError(

@@ -4,6 +4,7 @@ A scorer cannot be asked which outputs it needs. So each is first run until it c
 model, then one pass finds all those outputs, and the scorers are run again.
 """
 
+import inspect
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,23 +12,21 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.linear_model import LogisticRegressionCV
 from sklearn.metrics import check_scoring
-from sklearn.model_selection import GridSearchCV
 from sklearn.utils import get_tags
 
 from featurestore._base.rows import Array, Indices
 from featurestore._compute.batches import features, gather
 from featurestore._compute.data import Data
+from featurestore._compute.labels import require_labelled
 from featurestore._compute.passes import pack
 from featurestore._errors import ArgumentError, SchemaError, warn
 from featurestore._plan.budget import joint_models_bytes
 from featurestore._plan.plan import Order
 from featurestore.sklearn import _estimators as estimators
+from featurestore.sklearn import _private as private
 from featurestore.sklearn._context import Context, Job, pick
 from featurestore.sklearn._options import Options
 from featurestore.sklearn._responses import RESPONSES, Request, respond
-
-# Early versions of scikit-learn give a search's weights to its fits alone.
-SEARCHES_WEIGH_SCORES = hasattr(GridSearchCV, "_check_scorers_accept_sample_weight")
 
 
 class Test(NamedTuple):
@@ -38,6 +37,8 @@ class Test(NamedTuple):
     scoring: Any
     weights: Array | None = None
     error_score: Any = "raise"
+    # Whether the weights are for the score itself, and so go even to a metric that names none.
+    must_weigh: bool = False
 
 
 def scorers_of(scoring: Any, model: Any, data: Data) -> dict[str | None, Any]:
@@ -64,7 +65,14 @@ def scorers_of(scoring: Any, model: Any, data: Data) -> dict[str | None, Any]:
             f"scoring={scoring!r:.80} is not a scorer or the name of one. "
             "sklearn.metrics.get_scorer_names() lists the names."
         ) from error
-    return dict(getattr(scorer, "_scorers", {None: scorer}))
+    return {**(private.named_scorers(scorer) or {None: scorer})}
+
+
+def takes_weights(scorer: Any) -> bool:
+    """Whether a scorer gets the weights of a fit. As in scikit-learn, warn if it does not."""
+    if not (takes := "sample_weight" in inspect.signature(private.metric_of(scorer)).parameters):
+        warn(f"The scoring {scorer!r:.80} does not support sample_weight, and is not weighted.")
+    return takes
 
 
 def _is_chooser(step: Any) -> bool:
@@ -112,7 +120,7 @@ def score_model(
 ) -> Any:
     weights = gather(data, "sample_weight", memory) if "sample_weight" in data else None
     context = Context(data, Options(Order(memory), progress))
-    return score_all([Test(Job(model), None, scoring, weights)], context)[0]
+    return score_all([Test(Job(model), None, scoring, weights, must_weigh=True)], context)[0]
 
 
 def best_candidate(means: Array, step: Any) -> int:
@@ -128,13 +136,19 @@ def best_candidate(means: Array, step: Any) -> int:
 
 def score_all(tests: Sequence[Test], context: Context) -> list[Any]:
     """Return a number for each test, or a dict of them for several metrics."""
+    needs_labels = (
+        isinstance(test.scoring, str) or estimators.kind_of(test.job.last) == "classifier"
+        for test in tests
+    )
+    if "y" in context.data and context.data.has_text_targets and any(needs_labels):
+        require_labelled(context.data, set(np.ravel(context.y)))
     subsets: dict[int, tuple[Indices | None, Any]] = {}
     sizes = []
     for test in tests:
         if id(test.rows) not in subsets:
             rows = None if test.rows is None else np.sort(test.rows)
             x = context.take(rows).only("x").arrays(context.options.memory)["x"]
-            subsets[id(test.rows)] = rows, x
+            subsets[id(test.rows)] = rows, x.reshape(len(x), -1) if x.ndim > 2 else x
         # Until it is scored, a test holds a number for each of its rows and classes.
         width = max(len(getattr(test.job.last, "classes_", ())), 1)
         sizes.append((test, 8 * width * len(context.data if test.rows is None else test.rows)))
@@ -169,7 +183,14 @@ class _StandIn:
         job = self._test.job
         # Steps that have joined `before` are not applied again by their Pipeline.
         model = job.last if job.before else job.estimator
-        return Request(model, job.before, self._rows, method, self._test.weights)
+        weights = self._weights(job.last.score) if method == "score" else None
+        return Request(model, job.before, self._rows, method, weights)
+
+    def _weights(self, scorer: Any) -> Array | None:
+        weights = self._test.weights
+        return (
+            weights if weights is None or self._test.must_weigh or takes_weights(scorer) else None
+        )
 
     def attempt(self) -> set[str]:
         """Run the scorers that have no result yet, and return the methods that they wait for."""
@@ -195,7 +216,7 @@ class _StandIn:
         if isinstance(scorer, str):
             scores, weights = self._output("score").T
             return scores.sum() if scorer == "sum" else np.average(scores, weights=weights)
-        rows, weights = self._rows, self._test.weights
+        rows, weights = self._rows, self._weights(scorer)
         options = {} if weights is None else {"sample_weight": pick(weights, rows)}
         return scorer(self, self._x, pick(self._shared.y, rows), **options)
 
@@ -211,7 +232,20 @@ class _StandIn:
         # A model from another library may have none.
         return get_tags(model if hasattr(model, "__sklearn_tags__") else BaseEstimator())
 
+    def __getitem__(self, key: Any) -> Any:
+        return self._model[key]
+
+    def __len__(self) -> int:
+        return len(self._model)
+
+    def __bool__(self) -> bool:
+        return True
+
     def __getattr__(self, name: str) -> Any:
+        last = self._test.job.last
+        # A MultiOutputClassifier gets these from its `fit`, but not from its `partial_fit`.
+        if name == "classes_" and not hasattr(last, name) and hasattr(last, "estimators_"):
+            return [each.classes_ for each in last.estimators_]
         attribute = getattr(self._model, name)
         if name not in RESPONSES:
             return attribute

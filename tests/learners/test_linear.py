@@ -3,6 +3,8 @@
 import pickle
 import subprocess
 import sys
+import tracemalloc
+from unittest import mock
 
 import dask.array as da
 import numpy as np
@@ -404,3 +406,55 @@ def test_a_penalty_that_scores_nan_is_not_chosen(store, cv):
     assert fit(model, store, y="value").alpha_ == 1
     with pytest.raises(fst.SchemaError, match="every candidate scores NaN"):
         fit(model.set_params(alphas=[1e15]), store, y="value")
+
+
+@pytest.mark.parametrize("unit", [1, 1e9])
+@pytest.mark.parametrize(
+    "model",
+    [
+        Ridge(0),
+        Ridge(0, fit_intercept=False),
+        LinearRegression(),
+        LinearRegression(positive=True),
+        RidgeCV([1e-9, 1e6]),
+    ],
+    ids=str,
+)
+def test_a_timestamp_beside_small_features(rng, model, unit):
+    small, years = rng.standard_normal((300, 40)), rng.uniform(0, 1, 300)
+    signal = small @ rng.uniform(1, 2, 40) + 9 * years
+    x = np.column_stack([small, (1.7e9 + 3e7 * years) * unit, small[:, 0], np.full(300, 0.1)])
+    y = signal + 0.1 * rng.standard_normal(300)
+    plain = np.column_stack([small, years])
+    found = fit(clone(model), x, y=y)
+    np.testing.assert_allclose(
+        found.predict(x), LinearRegression().fit(plain, y).predict(plain), atol=1e-5
+    )
+    if not getattr(model, "positive", False):
+        assert found.coef_[0] == pytest.approx(found.coef_[41], rel=0.01)  # The shortest solution.
+
+
+@pytest.mark.parametrize("labels", [(1, 2), ("no", "yes")])
+@pytest.mark.parametrize("scoring", ["f1", "recall", "neg_brier_score"])
+def test_logistic_cv_scores_the_last_class(labels, scoring):
+    model = logistic(LogisticRegressionCV, Cs=[1e-3, 1], cv=2, scoring=scoring)
+    flags = COLUMNS["flag"].astype(int)
+    found, expected = fit(clone(model), X, y=np.array(labels)[flags]), model.fit(X, flags)
+    scores = [m.scores_ for m in (found, expected)]
+    assert_same_fit(*([*s.values()] if isinstance(s, dict) else s for s in scores))
+    assert_same_fit(found.coef_, expected.coef_)
+
+
+@pytest.mark.parametrize("options", [{}, {"y": "text", "sample_weight": "w"}])
+def test_labels_and_weights_take_few_bytes_a_row(tmp_path, rng, options):
+    y = rng.integers(0, 2, 200_000)
+    columns = {"x": y[:, None] + 0.5, "y": y, "text": np.array(["ant", "bee"])[y], "w": y + 1.0}
+    store, peaks = fst.write(tmp_path / "s.zarr", columns, chunk_size="32KB"), []
+    with mock.patch("featurestore._compute.batches._BATCH_BYTES", (65536, 65536)):
+        for rows in (100_000, 200_000):
+            tracemalloc.start()
+            model = RidgeClassifier(class_weight="balanced" if options else None)
+            fit(model, store.take(slice(rows)), memory="512KB", **options)
+            peaks.append(tracemalloc.get_traced_memory()[1])
+            tracemalloc.stop()
+    assert peaks[1] < 30 * 200_000 + 2**20

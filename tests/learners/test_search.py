@@ -21,7 +21,9 @@ from sklearn.linear_model import (
     RidgeCV,
     SGDClassifier,
 )
+from sklearn.metrics import make_scorer, max_error
 from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
+from sklearn.multioutput import MultiOutputClassifier
 from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import MinMaxScaler, StandardScaler
@@ -319,3 +321,50 @@ def test_going_on_with_other_rows_must_be_asked_for(store, rng):
 def test_refusals(store, call, model, options, message):
     with pytest.raises(fst.FeatureStoreError, match=message):
         call(model, store, **options)
+
+
+def test_folds_of_stores(store, rng):
+    order = rng.permutation(len(X))[:400]
+    data, x, y = store.take(order), X[order], Y[order]
+    folds = data.folds(3, stratify="y")
+    places = [[np.flatnonzero(np.isin(x[:, 0], p["x"][:][:, 0])) for p in pair] for pair in folds]
+    expected = selection.cross_val_predict(RidgeClassifier(), x, y, cv=places)
+    for given in (data, fst.open(store._view.location).take(order)):
+        assert (cross_val_predict(RidgeClassifier(), given, cv=folds) == expected).all()
+    assert (cross_val_predict(RidgeClassifier(), data, x=x, cv=folds) == expected).all()
+    search = GridSearchCV(RidgeClassifier(), {"alpha": [1, 1e3]}, cv=folds)
+    expected = clone(search).set_params(cv=places).fit(x, y)
+    assert_same_fit(fit(search, data), expected)
+    assert cross_validate(search, data, cv=2)["test_score"].min() > 0.5
+    found = fit(RidgeCV(cv=folds), data, y="value")
+    assert_same_fit(found, RidgeCV(cv=places).fit(x, COLUMNS["value"][order]))
+    for cv, message in [(store.folds(3), "rows that the data lacks"), (folds[0], "pairs of")]:
+        with pytest.raises(fst.FeatureStoreError, match=message):
+            cross_validate(RidgeClassifier(), data, cv=cv)
+
+
+@pytest.mark.filterwarnings("ignore:The `numpy.may_share_memory` function:FutureWarning")
+def test_scorers_that_look_into_the_model(store):
+    def size(model, x, y):
+        return np.abs(model[-1].coef_).sum() + len(model) + model[:-1].transform(x).max()
+
+    model, y = scaled(Ridge()), COLUMNS["value"]
+    found = cross_validate(model, store, y="value", cv=2, scoring=size)["test_score"]
+    np.testing.assert_allclose(found, selection.cross_val_score(model, X, y, cv=2, scoring=size))
+    model, options = MultiOutputClassifier(GaussianNB()), {"cv": 2, "scoring": "f1_macro"}
+    found = cross_validate(model, store, y="tags", error_score="raise", **options)["test_score"]
+    expected = selection.cross_val_score(model, X, COLUMNS["tags"], **options)
+    np.testing.assert_allclose(found, expected, atol=0.01)
+
+
+@pytest.mark.filterwarnings("ignore:The scoring .* does not support sample_weight")
+@pytest.mark.parametrize("piped", [False, True])
+def test_scores_are_weighted_where_scikit_learn_weighs_them(store, piped):
+    worst = make_scorer(max_error, greater_is_better=False)
+    model, prefix = (scaled(Ridge()), "model__") if piped else (Ridge(), "")
+    for scoring in (None, worst, {"worst": worst, "r2": "r2"}):
+        refit = "worst" if isinstance(scoring, dict) else True
+        search = GridSearchCV(model, {f"{prefix}alpha": [1e4, 1]}, scoring=scoring, refit=refit)
+        found = fit(clone(search), store, y="value", sample_weight="w")
+        search.fit(X, COLUMNS["value"], **{f"{prefix}sample_weight": COLUMNS["w"]})
+        assert_same_fit(found, search)

@@ -12,7 +12,6 @@ from sklearn.linear_model import (
     Ridge,
     RidgeClassifier,
 )
-from sklearn.linear_model._ridge import _IdentityClassifier, _IdentityRegressor
 from sklearn.metrics import check_scoring
 
 from featurestore._base.rows import Array
@@ -20,6 +19,7 @@ from featurestore._compute.penalty import HAS_ALPHA, is_given, penalty_parameter
 from featurestore._errors import ArgumentError
 from featurestore._solvers.problems import Problem
 from featurestore._solvers.ridge import LeftOut, leave_one_out
+from featurestore.sklearn import _private as private
 from featurestore.sklearn._context import Context, Job, pick, raise_first_error
 from featurestore.sklearn._linear.designs import Designs
 from featurestore.sklearn._linear.models import (
@@ -32,7 +32,8 @@ from featurestore.sklearn._linear.models import (
     set_solution,
 )
 from featurestore.sklearn._model_selection.evaluation import Evaluation, score_together
-from featurestore.sklearn._scoring import SEARCHES_WEIGH_SCORES, best_candidate
+from featurestore.sklearn._model_selection.folds import folds_of
+from featurestore.sklearn._scoring import best_candidate, takes_weights
 
 
 def fit_linear_models(jobs: Sequence[Job], context: Context) -> None:
@@ -40,7 +41,7 @@ def fit_linear_models(jobs: Sequence[Job], context: Context) -> None:
     designs, plain, left_out, paths = Designs(context), [], [], list[_Path]()
     for job in jobs:
         with job.guard():
-            job.last._validate_params()
+            private.validate_parameters(job.last)
             labels = designs.labels(job)
             fit = Fit(job, labels, designs.weights(job, labels))
             if isinstance(job.last, LogisticRegressionCV):
@@ -87,7 +88,7 @@ class _Path:
     ) -> None:
         """`scoring` and `weights` say how the folds are scored."""
         self.fit, self.step, self.penalties = fit, fit.job.last, penalties
-        self.folds = designs.context.folds(self.step.cv, fit.job.rows, self.step)
+        self.folds = folds_of(self.step.cv, fit.job.rows, self.step, designs.context)
         self.trials = [self._fit(p, fold.train) for fold in self.folds for p in penalties]
         folds = [fold for fold in self.folds for _ in penalties]
         self.evaluation = Evaluation([trial.job for trial in self.trials], folds, scoring, weights)
@@ -120,7 +121,7 @@ class _RidgePath(_Path):
         for name in ("store_cv_results", "alpha_per_target"):
             if getattr(fit.job.last, name, False):
                 raise ArgumentError(f"{name}=True needs cv=None, which leaves one row out.")
-        weights = fit.weights if SEARCHES_WEIGH_SCORES else None
+        weights = fit.weights if private.SEARCHES_WEIGH_SCORES else None
         super().__init__(fit, designs, _alphas(fit.job.last), fit.job.last.scoring, weights)
 
     def model(self, penalty: float) -> Any:
@@ -145,8 +146,9 @@ class _LogisticPath(_Path):
         scoring = "accuracy" if step.scoring in (None, "warn") else step.scoring
         # Since the release that brought `alpha`, the scores are weighted by class too.
         weights = fit.weights if HAS_ALPHA else designs.context.weights
-        super().__init__(fit, designs, penalties, scoring, weights)
         assert fit.labels.classes is not None
+        scorer = private.with_classes(check_scoring(scoring=scoring), fit.labels.classes)
+        super().__init__(fit, designs, penalties, scorer, weights)
         rows = np.arange(MINIATURE_ROWS * len(fit.labels.classes))
         self._miniature = miniature(
             step,
@@ -181,10 +183,9 @@ class _LogisticPath(_Path):
         if step.fit_intercept:
             step.intercept_ = chosen[:, width].astype(step.coef_.dtype)
         c = self._as_c(penalty)
-        # Since scikit-learn 1.10, `C_` is a property that gives `_C_`.
         for name, value in {
             "C_": c,
-            "_C_": c,
+            private.CHOSEN_C: c,
             "alpha_": 1 / c if self._are_cs else penalty,
         }.items():
             if (like := vars(step).get(name)) is not None:
@@ -270,11 +271,11 @@ def _choose_alpha(
 
 def _score(step: Any, predictions: Array, y: Array, weights: Array | None) -> float:
     scorer = check_scoring(scoring=step.scoring)
-    options = {} if weights is None else {"sample_weight": weights}
+    options = {"sample_weight": weights} if weights is not None and takes_weights(scorer) else {}
     if y.shape[1] == 1:
         predictions, y = predictions[:, 0], y[:, 0]
     if not is_classifier(step):
-        return float(scorer(_IdentityRegressor(), predictions, y, **options))
+        return float(scorer(private.identity_model(None), predictions, y, **options))
     codes = y.argmax(1) if y.ndim > 1 else (y > 0).astype(int)
-    model = _IdentityClassifier(np.arange(y.shape[1] if y.ndim > 1 else 2))
+    model = private.identity_model(np.arange(y.shape[1] if y.ndim > 1 else 2))
     return float(scorer(model, predictions, codes, **options))

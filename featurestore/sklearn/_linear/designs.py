@@ -12,6 +12,7 @@ from featurestore._base.arguments import listing
 from featurestore._base.rows import Array, Indices
 from featurestore._compute.apply import first_rows
 from featurestore._compute.batches import as_dense, require_finite, through
+from featurestore._compute.labels import read_codes
 from featurestore._compute.moments import Targets
 from featurestore._compute.passes import Features
 from featurestore._errors import SchemaError
@@ -72,7 +73,7 @@ class Designs:
 
     def _within(self, rows: Indices | None, weights: Array | None) -> Array:
         counts = self._once(self.context.counts, rows)
-        combined = counts if weights is None else counts * weights
+        combined = counts if weights is None else weights if rows is None else counts * weights
         if not combined.any():
             raise SchemaError(f"{self.context.data.where}: all rows to fit on have weight zero.")
         return combined
@@ -101,12 +102,17 @@ class Designs:
         width = self.context.data.width("y")
         return Labels(np.arange(width), Targets(width, np.asarray(self.context.y, bool)))
 
+    def _codes(self) -> tuple[Array, Array]:
+        return read_codes(self.context.data, self.context.options.memory)
+
     def _present(self, rows: Indices | None) -> bytes:
-        classes, codes = self.context.labels
-        return np.bincount(pick(codes, rows), minlength=len(classes)).astype(bool).tobytes()
+        classes, codes = self._once(self._codes)
+        present = np.zeros(len(classes), bool)
+        present[pick(codes, rows)] = True
+        return present.tobytes()
 
     def _classes(self, present: bytes) -> Labels:
-        (classes, codes), data = self.context.labels, self.context.data
+        (classes, codes), data = self._once(self._codes), self.context.data
         kept = np.frombuffer(present, bool)
         if (count := int(kept.sum())) < 2:
             raise SchemaError(
@@ -144,21 +150,22 @@ class Designs:
         return each
 
     def _by_class(self, labels: Labels, each: bytes) -> Array:
-        weights = self.context.weights
-        return np.asarray(
-            np.frombuffer(each)[labels.targets.codes] * (1 if weights is None else weights)
-        )
+        weights = np.frombuffer(each)[labels.targets.codes]
+        if self.context.weights is not None:
+            weights *= self.context.weights
+        return np.asarray(weights)
 
     def _balanced(self, labels: Labels, rows: Indices | None, weighted: bool) -> Array:
         codes, given = labels.targets.codes, self.context.weights
         assert codes is not None
-        weights = np.ones(len(codes)) if given is None else given.copy()
         counted = self._once(self._within, rows, given if weighted else None)
-        for column in codes.reshape(len(codes), -1).T.astype(np.intp):
-            totals = np.bincount(column, counted)
-            weights *= (totals.sum() / np.count_nonzero(totals) / np.where(totals, totals, 1))[
-                column
-            ]
+        columns = codes.reshape(len(codes), -1).T
+        columns = columns.view(np.uint8) if columns.dtype == bool else columns
+        sums = [np.bincount(column, counted) for column in columns]
+        weights = np.ones(len(codes)) if given is None else given.copy()
+        for column, totals in zip(columns, sums, strict=True):
+            each = totals.sum() / np.count_nonzero(totals) / np.where(totals, totals, 1)
+            weights *= each[column]
         return weights
 
 

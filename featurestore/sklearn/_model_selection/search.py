@@ -5,13 +5,16 @@ from typing import Any
 
 from sklearn.base import clone
 from sklearn.model_selection import ParameterGrid, ParameterSampler
+from sklearn.pipeline import Pipeline
 
 from featurestore._errors import ArgumentError
+from featurestore.sklearn import _private as private
 from featurestore.sklearn._checks import check_models, require_frozen
 from featurestore.sklearn._context import Context, Job
-from featurestore.sklearn._estimators import forget
+from featurestore.sklearn._estimators import forget, is_search
 from featurestore.sklearn._model_selection.evaluation import Evaluation, score_together
-from featurestore.sklearn._scoring import SEARCHES_WEIGH_SCORES, best_candidate, scorers_of
+from featurestore.sklearn._model_selection.folds import folds_of
+from featurestore.sklearn._scoring import best_candidate, scorers_of
 
 
 def fit_searches(
@@ -45,20 +48,26 @@ def _with_parameters(estimator: Any, parameters: dict[str, Any]) -> Any:
         raise ArgumentError(str(error)) from error
 
 
+def _weighs_scores(search: Any) -> bool:
+    """In scikit-learn, a Pipeline's weights are named for its last step, and reach no scorer."""
+    while is_search(search):
+        search = search.estimator
+    return private.SEARCHES_WEIGH_SCORES and not isinstance(search, Pipeline)
+
+
 class _Search:
     def __init__(self, job: Job, context: Context) -> None:
         self.job, search = job, job.last
-        search._validate_params()
+        private.validate_parameters(search)
         require_frozen(search)
         self._candidates = _candidates(search)
         self._models = [_with_parameters(search.estimator, each) for each in self._candidates]
         check_models(self._models, context.data, context.options, job.before)
         for model in self._models:
             scorers_of(search.scoring, model, context.data)
-        self._scorer, self._metric = search._get_scorers()
-        folds, weights = context.folds(search.cv, job.rows, search), context.weights
-        weighs = weights is not None and SEARCHES_WEIGH_SCORES
-        weights = weights if weighs and search._check_scorers_accept_sample_weight() else None
+        self._scorer, self._metric = private.search_scorer(search)
+        folds = folds_of(search.cv, job.rows, search, context)
+        weights = context.weights if _weighs_scores(search) else None
         jobs = [Job(clone(m, safe=False), f.train, job.before) for m in self._models for f in folds]
         self.evaluation = Evaluation(
             jobs, folds, search.scoring, weights, search.return_train_score, search.error_score
@@ -68,18 +77,18 @@ class _Search:
         """Set the search's attributes, and return the job that refits its best candidate."""
         search, metric, splits = self.job.last, self._metric, len(self.evaluation.folds)
         results = self.evaluation.results()
-        table = search._format_results(self._candidates, splits, results)
+        table = private.search_results(search, self._candidates, splits, results)
         multimetric = isinstance(results[0]["test_scores"], dict)
         if callable(search.scoring) and multimetric:
-            search._check_refit_for_multimetric(results[0]["test_scores"])
+            private.check_refit(search, results[0]["test_scores"])
             metric = search.refit
         if (chooses := search.refit or not multimetric) and not callable(search.refit):
             best_candidate(table[f"mean_test_{metric}"], search)
         forget(search)
         search.n_splits_, search.cv_results_, search.multimetric_ = splits, table, multimetric
-        search.scorer_ = getattr(self._scorer, "_scorers", self._scorer)
+        search.scorer_ = self._scorer
         if chooses:
-            best = search.best_index_ = search._select_best_index(search.refit, metric, table)
+            best = search.best_index_ = private.best_index(search, metric, table)
             search.best_params_ = self._candidates[best]
             if not callable(search.refit):
                 search.best_score_ = table[f"mean_test_{metric}"][best]

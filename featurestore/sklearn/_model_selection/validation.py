@@ -9,13 +9,16 @@ from sklearn.base import clone, is_classifier
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size, resolve_seed
 from featurestore._base.interrupts import interruptible
 from featurestore._base.rows import Array
+from featurestore._compute.labels import count_classes
+from featurestore._compute.names import record_names, require_names
 from featurestore._errors import ArgumentError, warn
 from featurestore._plan.plan import Order
 from featurestore.sklearn._checks import require_frozen
-from featurestore.sklearn._context import Context, Fold, Job, raise_first_error
+from featurestore.sklearn._context import Context, Fold, Job, alive, raise_first_error
 from featurestore.sklearn._dispatch import fit_all
 from featurestore.sklearn._fit import prepare
 from featurestore.sklearn._model_selection.evaluation import Evaluation, score_together
+from featurestore.sklearn._model_selection.folds import folds_of
 from featurestore.sklearn._options import Options
 from featurestore.sklearn._responses import Request, require_method, respond
 from featurestore.sklearn._scoring import scorers_of
@@ -55,8 +58,8 @@ def cross_validate(
     estimator
         Any that `fit` takes. It is not changed.
     cv
-        A number of folds, a scikit-learn splitter, or pairs of training and test positions. A
-        number gives stratified folds for a classifier, and does not shuffle.
+        A number of folds, a scikit-learn splitter, `data.folds(5)`, or pairs of training and test
+        positions. A number gives stratified folds for a classifier, and does not shuffle.
     scoring
         As in `score`.
     groups
@@ -80,7 +83,7 @@ def cross_validate(
     options = Options(order, progress, epochs, batch_size, classes, sparse)
     context = prepare(estimator, data, x, y, sample_weight, groups, options, None)
     scorers_of(scoring, estimator, context.data)
-    folds = context.folds(cv, None, estimator)
+    folds = folds_of(cv, None, estimator, context)
     jobs = _fit_folds(estimator, context, folds)
     evaluation = Evaluation(jobs, folds, scoring, None, return_train_score, error_score)
     score_together([evaluation], context)
@@ -141,7 +144,7 @@ def cross_val_predict(
     options = Options(order, progress, epochs, batch_size, classes, sparse)
     context = prepare(estimator, data, x, y, sample_weight, groups, options, None)
     require_method(estimator, method)
-    folds = context.folds(cv, None, estimator)
+    folds = folds_of(cv, None, estimator, context)
     if (context.counts(np.concatenate([fold.test for fold in folds])) != 1).any():
         raise ArgumentError(
             f"cross_val_predict needs each row in exactly one test fold, which cv={cv!r:.80} does "
@@ -166,8 +169,11 @@ def cross_val_predict(
 
 def _fit_folds(estimator: Any, context: Context, folds: list[Fold]) -> list[Job]:
     require_frozen(estimator)
+    require_names(estimator, context.data, afresh=True)
     jobs = [Job(clone(estimator, safe=False), fold.train) for fold in folds]
     fit_all(jobs, context)
+    for job in alive(jobs):
+        record_names(job.estimator, context.data)
     return jobs
 
 
@@ -175,7 +181,8 @@ def _with_all_classes(
     parts: list[Array], known: list[Array], context: Context, method: str
 ) -> list[Array]:
     """Give a class that a fold's training rows lack the lowest value that there is."""
-    classes = np.unique(np.concatenate([context.labels[0], *known]))
+    ((present, _),) = count_classes(context.data, context.options.memory)
+    classes = np.unique(np.concatenate([present, *known]))
     for number, (part, seen) in enumerate(zip(parts, known, strict=True)):
         if len(seen) == len(classes):
             continue
