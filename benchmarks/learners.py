@@ -174,7 +174,7 @@ def rows(folder, quick):
 def run_sgd(path, test):
     with measure() as used:
         model = fst.sklearn.fit(
-            SGDClassifier(random_state=0), fst.open(path), seed=0, progress=False
+            SGDClassifier(random_state=0), fst.open(path), epochs=1, seed=0, progress=False
         )
     return used, fst.sklearn.score(model, fst.open(test), progress=False)
 

@@ -43,7 +43,7 @@ def epoch(path, rows, memory):
 
 def fit(path, rows, memory):
     with measure() as result:
-        fst.sklearn.fit(SGDClassifier(), fst.open(path), memory=memory, progress=False)
+        fst.sklearn.fit(SGDClassifier(), fst.open(path), epochs=1, memory=memory, progress=False)
     return result.added_mb
 
 

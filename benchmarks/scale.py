@@ -54,7 +54,7 @@ def fit(path, rows):
 
     model, store = make_pipeline(StandardScaler(), SGDClassifier(n_jobs=-1)), fst.open(path)
     with measure() as result:
-        fst.sklearn.fit(model, store, progress=False)
+        fst.sklearn.fit(model, store, epochs=1, progress=False)
     assert model[0].n_samples_seen_ == rows
     assert fst.sklearn.score(model, store.take(slice(1024))) > 0.7
     return result

@@ -36,7 +36,7 @@ def from_ram(x, y, seed):
 
 def from_store(store, seed, sparse):
     model = SGDClassifier(random_state=0)
-    return fst.sklearn.fit(model, store, seed=seed, sparse=sparse, progress=False)
+    return fst.sklearn.fit(model, store, epochs=1, seed=seed, sparse=sparse, progress=False)
 
 
 def main():

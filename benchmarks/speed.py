@@ -188,7 +188,7 @@ def compare_sgd(store, x, y, repeats):
 
     def from_store(seed):
         model = SGDClassifier(random_state=0)
-        fst.sklearn.fit(model, store, batch_size=size, seed=seed, progress=False)
+        fst.sklearn.fit(model, store, epochs=1, batch_size=size, seed=seed, progress=False)
 
     return in_turns(
         repeats,

@@ -6,7 +6,7 @@
 >>> accuracy = fst.sklearn.score(model, val)
 """
 
-from featurestore.sklearn._fit import fit
+from featurestore.sklearn._fit import fit, partial_fit
 from featurestore.sklearn._model_selection.validation import cross_val_predict, cross_validate
 from featurestore.sklearn._pca import pca
 from featurestore.sklearn._predict import predict, score, transform
@@ -16,6 +16,7 @@ __all__ = [
     "cross_val_predict",
     "cross_validate",
     "fit",
+    "partial_fit",
     "pca",
     "predict",
     "probe",

@@ -1,27 +1,20 @@
 """Refusals that come before any row is read."""
 
-import contextlib
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
+from sklearn import get_config
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 
-from featurestore._compute.data import ColumnData, Data
-from featurestore._errors import ArgumentError, SchemaError, warn
-from featurestore._plan import rowset
+from featurestore._compute.data import Data
+from featurestore._errors import ArgumentError, SchemaError
 from featurestore.sklearn import _estimators as estimators
 from featurestore.sklearn._advice import refusal
 from featurestore.sklearn._boosting import check_boosting
 from featurestore.sklearn._linear.models import check_linear
 from featurestore.sklearn._options import Options
 from featurestore.sklearn._scoring import scorers_of
-
-# The rows that each estimator last learned from. They are kept here, and not in an attribute, so
-# that its pickle stays plain scikit-learn.
-_LEARNED_FROM: weakref.WeakKeyDictionary[Any, tuple[int, str | None]] = weakref.WeakKeyDictionary()
 
 
 def check_models(
@@ -31,6 +24,8 @@ def check_models(
     for model in models:
         steps = list(estimators.steps_of(model))
         check_steps(steps, weighted="sample_weight" in data)
+        if not options.goes_on:
+            _require_plain_fit(model)
         if not estimators.is_search(steps[-1]):
             _check_fit(model, data, options)
     _check_options(models, options, before)
@@ -73,8 +68,6 @@ def _check_fit(estimator: Any, data: Data, options: Options) -> None:
             f"{type(last).__name__} has no epochs to validate. Leave val, scoring and patience "
             "out, and score it with fst.sklearn.score."
         )
-    for step in filter(estimators.learns_in_batches, steps):
-        _check_schedule(step, options.epochs)
 
 
 def _check_incremental(estimator: Any, last: Any, data: Data, options: Options) -> None:
@@ -94,27 +87,6 @@ def _check_incremental(estimator: Any, last: Any, data: Data, options: Options) 
         )
 
 
-def _check_schedule(step: Any, epochs: int) -> None:
-    """Some parameters steer only an estimator's own loop, in its `fit`."""
-    for learner in estimators.wrapped_in(step):
-        name = type(learner).__name__
-        linear = type(learner).__module__.startswith("sklearn.linear_model")
-        adaptive = linear and getattr(learner, "learning_rate", None) == "adaptive"
-        # The rate falls only after epochs without progress, which the first cannot be.
-        if adaptive and epochs > learner.n_iter_no_change + 1:
-            raise ArgumentError(
-                f"{name} has learning_rate='adaptive', which partial_fit would keep at eta0. Set "
-                "'constant' for that, or 'invscaling' or 'optimal' for a rate that falls."
-            )
-        for parameter in ("max_iter", "n_iter"):
-            value = getattr(learner, parameter, 1)
-            if epochs == 1 != value and not estimators.is_default(learner, parameter):
-                warn(
-                    f"{name} has {parameter}={value}, but gets one epoch, and may not converge. "
-                    f"Pass epochs={value} to fit, and val= with patience= to stop early."
-                )
-
-
 def _check_options(models: Sequence[Any], options: Options, before: Sequence[Any]) -> None:
     """Refuse the options of `partial_fit` for exact models and trees, if no step has a use."""
     pipelines = [list(estimators.steps_of(model)) for model in models]
@@ -124,7 +96,8 @@ def _check_options(models: Sequence[Any], options: Options, before: Sequence[Any
     steps = [step for each in [before, *pipelines] for step in each]
     learners = list(filter(estimators.learns_in_batches, steps))
     unused = {
-        "epochs": options.epochs != 1 and not any(map(estimators.is_iterative, learners)),
+        "epochs": options.epochs not in (None, 1)
+        and not any(map(estimators.is_iterative, learners)),
         "batch_size": options.batch_size is not None and not learners,
         "classes": options.classes is not None and not trees,
     }
@@ -150,31 +123,27 @@ def require_frozen(value: Any) -> None:
         )
 
 
-def require_same_rows(steps: Sequence[Any], data: Data) -> None:
-    """Refuse to go on learning from other rows than the last time, unless `warm_start` is set."""
-    rows, learners = _identity(data), list(filter(estimators.learns_in_batches, steps))
-    warm = any(getattr(each, "warm_start", False) for each in estimators.wrapped_in(steps[-1]))
-    for step in () if warm or estimators.starts_afresh(steps[-1]) else reversed(learners):
-        count, digest = rows
-        with contextlib.suppress(TypeError):  # Not every object can be a weak key.
-            count, digest = _LEARNED_FROM.get(step, rows)
-        differs = count != rows[0] or (digest and rows[1] and digest != rows[1])
-        if differs and estimators.is_fitted(step):
-            raise ArgumentError(
-                f"{type(step).__name__} was fitted on other rows, and would keep what it knows of "
-                "those. In a loop over folds, that leaks the held-out rows. For a new start, pass "
-                "sklearn.clone(estimator), or use fst.sklearn.cross_validate. To go on learning, "
-                "set warm_start=True, or pass copy.deepcopy(estimator)."
-            )
-    with contextlib.suppress(TypeError):
-        _LEARNED_FROM.update(dict.fromkeys(learners, rows))
+def _require_plain_fit(estimator: Any) -> None:
+    """Refuse a subclass whose own `fit` would be passed over."""
+    for each in [estimator, *estimators.steps_of(estimator)]:
+        for step in estimators.wrapped_in(each):
+            ours = isinstance(step, Pipeline) or estimators.learns(step)
+            if ours and estimators.replaces_fit(step):
+                advice = " To train it through its partial_fit, call fst.sklearn.partial_fit."
+                raise ArgumentError(
+                    f"{type(step).__name__} has a fit of its own, which cannot run out of core. "
+                    "Use the class that it extends, with any preprocessing in a Pipeline."
+                    + advice
+                    * estimators.learns_in_batches(step)
+                )
 
 
-def _identity(data: Data) -> tuple[int, str | None]:
-    """Return the number of rows and, for a store, a digest of which they are, in any order."""
-    if not isinstance(data, ColumnData) or "x" not in data.columns:
-        return len(data), None
-    view = data.view.select([data.columns["x"]])
-    if not rowset.ascends(view.rows):
-        view = view.take(np.argsort(view.rows.at(np.arange(len(view)))))
-    return len(data), view.fingerprint
+def require_no_routing(estimator: Any) -> None:
+    """Refuse weights where scikit-learn's metadata routing would decide who gets them."""
+    routes = any(hasattr(estimator, n) for n in ("steps", "estimator", "cv", "_metadata_request"))
+    if routes and get_config()["enable_metadata_routing"]:
+        raise ArgumentError(
+            "Metadata routing is enabled, but sample_weight goes to the last step here, whatever "
+            "is requested. If that is what you want, make this call within "
+            "sklearn.config_context(enable_metadata_routing=False)."
+        )

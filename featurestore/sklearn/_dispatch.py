@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from dask.base import tokenize
-from sklearn.frozen import FrozenEstimator
 from sklearn.preprocessing import StandardScaler
 
 from featurestore._base.interrupts import interruptible
@@ -38,10 +37,6 @@ def fit_all(jobs: Sequence[Job], context: Context) -> None:
 def _earlier_steps(job: Job) -> list[Any]:
     """Return the steps to fit before the last."""
     *steps, last = estimators.steps_of(job.estimator)
-    if estimators.starts_afresh(last):
-        for step in steps:
-            if estimators.can_fit(step) and not isinstance(step, FrozenEstimator):
-                estimators.forget(step)
     # The sums for a linear model hold all that a scaler needs.
     if estimators.is_linear(last) and steps and type(steps[-1]) is StandardScaler:
         job.scaler = (steps.pop(), job.rows)
@@ -92,8 +87,7 @@ def _fit_alone(job: Job, data: Data, options: Options) -> None:
         fit_calibration(step, before, data, options)
     elif estimators.is_selector(step):
         # In a Pipeline that goes on learning, a fitted selector stays as it is.
-        starts_afresh = job.is_model and not any(map(estimators.learns_in_batches, before))
-        if starts_afresh or not estimators.is_fitted(step):
+        if not estimators.is_fitted(step):
             fit_selector(step, before, data, options)
     elif estimators.is_stateless(step) and not hasattr(step, "n_features_in_"):
         step.fit(through(before, first_rows(data, options.memory)))

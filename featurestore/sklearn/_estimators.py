@@ -1,9 +1,12 @@
 """What each kind of estimator needs in order to learn in batches."""
 
 import inspect
+import numbers
 from collections.abc import Iterator
+from itertools import combinations
 from typing import Any
 
+import numpy as np
 from sklearn import linear_model
 from sklearn.base import BaseEstimator
 from sklearn.calibration import CalibratedClassifierCV
@@ -13,6 +16,8 @@ from sklearn.feature_extraction.text import HashingVectorizer
 from sklearn.feature_selection import SelectFromModel, chi2, f_classif, f_regression, r_regression
 from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
+from sklearn.multiclass import OneVsOneClassifier, OneVsRestClassifier
+from sklearn.multioutput import MultiOutputClassifier, MultiOutputRegressor
 from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
@@ -29,6 +34,8 @@ _LINEAR = (
     linear_model.RidgeClassifier,
     linear_model.RidgeClassifierCV,
 )
+
+_EPOCHS = ("max_iter", "n_iter")
 
 # The `fit` of these looks only at the number of features, unless a parameter has the value given.
 _SHAPE_ONLY = {
@@ -80,7 +87,7 @@ def _fits_as(step: Any, kinds: tuple[Any, ...]) -> bool:
 
 
 def starts_afresh(step: Any) -> bool:
-    """Whether fitting this last step forgets earlier fits, as scikit-learn's own `fit` does."""
+    """Whether a step is fitted to all its rows at once, and so cannot go on learning."""
     return is_linear(step) or is_search(step) or is_boosting(step) or is_calibration(step)
 
 
@@ -139,13 +146,23 @@ def wrapped_in(step: Any) -> Iterator[Any]:
         yield from wrapped_in(inner)
 
 
-def fitted_within(step: Any) -> Iterator[Any]:
-    """Yield a step and the clones that it trains, such as one for each class or target."""
-    yield step
-    if (learner := learner_of(step)) is not step:
-        yield from fitted_within(learner)
-    for inner in getattr(step, "estimators_", ()):
-        yield from fitted_within(inner)
+def fitted_within(step: Any, y: Any = None) -> Iterator[tuple[Any, Any]]:
+    """Yield the learners that a step trains, such as one for each class, each with its part of `y`.
+
+    A wrapper has none before its first batch. NaN marks the rows that a learner does not get.
+    """
+    if len(list(wrapped_in(step))) == 1:
+        yield step, y
+    elif isinstance(step, OneVsRestClassifier | MultiOutputClassifier | MultiOutputRegressor):
+        if y is not None and hasattr(step, "label_binarizer_"):
+            y = step.label_binarizer_.transform(y).toarray()
+        for number, inner in enumerate(getattr(step, "estimators_", ())):
+            yield from fitted_within(inner, None if y is None else y[:, number % y.shape[1]])
+    elif hasattr(step, "estimator_"):
+        yield from fitted_within(step.estimator_, y)
+    elif isinstance(step, OneVsOneClassifier) and hasattr(step, "estimators_"):
+        for inner, pair in zip(step.estimators_, combinations(step.classes_, 2), strict=True):
+            yield inner, None if y is None else np.select([y == c for c in pair], [0, 1], np.nan)
 
 
 def is_default(step: Any, name: str) -> bool:
@@ -164,8 +181,9 @@ def is_stateless(step: Any) -> bool:
     if name in _SHAPE_ONLY:
         exception = _SHAPE_ONLY[name]
         return exception is None or getattr(step, exception[0]) != exception[1]
+    # A Gaussian process requires no fit either, since it can predict from its prior.
     return isinstance(step, _HASHERS) or (
-        isinstance(step, BaseEstimator) and not get_tags(step).requires_fit
+        isinstance(step, BaseEstimator) and not (get_tags(step).requires_fit or kind_of(step))
     )
 
 
@@ -177,9 +195,25 @@ def is_fitted(step: Any) -> bool:
     return True
 
 
+def own_epochs(step: Any) -> int | None:
+    """Return the most epochs that a step's own `fit` makes, if it has such a parameter."""
+    limits = (getattr(each, name, None) for each in wrapped_in(step) for name in _EPOCHS)
+    return next((int(limit) for limit in limits if isinstance(limit, numbers.Integral)), None)
+
+
 def is_iterative(step: Any) -> bool:
     """Whether more passes help. A scaler, say, is exact after one."""
-    return any(hasattr(each, "max_iter") or hasattr(each, "n_iter") for each in wrapped_in(step))
+    return any(hasattr(each, name) for each in wrapped_in(step) for name in _EPOCHS)
+
+
+def replaces_fit(step: Any) -> bool:
+    """Whether a subclass has its own `fit` in place of the library's, and no `partial_fit`."""
+    added: set[str] = set()
+    for kind in type(step).__mro__:
+        if kind.__module__.startswith(("sklearn.", "xgboost.")) and hasattr(kind, "fit"):
+            return "fit" in added and "partial_fit" not in added
+        added.update(vars(kind))
+    return False
 
 
 def accepts(step: Any, parameter: str) -> bool:

@@ -1,9 +1,15 @@
-"""`fit`: resolve the arguments, and hand the estimator to the method that suits it."""
+"""`fit` and `partial_fit`: resolve the arguments, and hand the estimator on to be fitted."""
 
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size, resolve_seed
+from featurestore._base.arguments import (
+    DEFAULT_MEMORY,
+    Size,
+    parse_size,
+    resolve_seed,
+    whole_number,
+)
 from featurestore._base.interrupts import interruptible
 from featurestore._compute.batches import gather
 from featurestore._compute.labels import require_same_kind
@@ -15,6 +21,7 @@ from featurestore.sklearn import _estimators as estimators
 from featurestore.sklearn._context import Context, Job, raise_first_error
 from featurestore.sklearn._dispatch import fit_all
 from featurestore.sklearn._options import Options
+from featurestore.sklearn._state import refitting
 
 Estimator = TypeVar("Estimator")
 
@@ -28,7 +35,7 @@ def fit(
     y: Any = "y",
     sample_weight: Any = None,
     groups: Any = None,
-    epochs: int = 1,
+    epochs: int | None = None,
     batch_size: int | None = None,
     shuffle: bool = True,
     seed: int | None = None,
@@ -43,11 +50,11 @@ def fit(
     """Fit an estimator or a Pipeline on data that need not fit in memory, and return it.
 
     `LinearRegression`, `Ridge`, `RidgeClassifier`, `LogisticRegression` and their `CV` forms are
-    fitted exactly, and afresh, as their own `fit` would. So are `GridSearchCV` and
-    `RandomizedSearchCV`, whose candidates and folds share passes. An estimator with `partial_fit`
-    is trained through that, and goes on learning if it is fitted already: from the same rows, or
-    from others with `warm_start=True`. The result is plain scikit-learn, and unpickles without
-    this package.
+    fitted exactly, as their own `fit` would. So are `GridSearchCV` and `RandomizedSearchCV`, whose
+    candidates and folds share passes. An estimator with `partial_fit` is trained through that, for
+    as long as its own `fit` would. Each step starts afresh unless it has `warm_start=True`, and a
+    fit that fails or is stopped leaves the estimator as it was. The result is plain scikit-learn,
+    and unpickles without this package.
 
     Parameters
     ----------
@@ -62,8 +69,9 @@ def fit(
     groups
         A column or an array, for the splitter of a search or of a `CV` estimator.
     epochs
-        Passes for `partial_fit`, each in a new order. Earlier steps of a Pipeline that are exact
-        after one pass, such as scalers, get one.
+        Passes for `partial_fit`, each in a new order. By default the estimator's `max_iter`, `tol`
+        and `n_iter_no_change` decide. Earlier steps of a Pipeline that are exact after one pass,
+        such as scalers, get one.
     batch_size
         Rows for each call of `partial_fit`; by default as many as suit `memory`. It is raised to
         the least that the estimator takes, such as `n_components`.
@@ -92,21 +100,72 @@ def fit(
     """
     order = Order(parse_size(memory), shuffle, resolve_seed(seed))
     options = Options(order, progress, epochs, batch_size, classes, sparse, scoring, patience)
-    context = prepare(estimator, data, x, y, sample_weight, groups, options, val)
+    with refitting(estimator, afresh=True):
+        _train(estimator, prepare(estimator, data, x, y, sample_weight, groups, options, val))
+    return estimator
+
+
+@interruptible
+def partial_fit(
+    estimator: Estimator,
+    data: Any,
+    *,
+    x: Any = "x",
+    y: Any = "y",
+    sample_weight: Any = None,
+    epochs: int = 1,
+    batch_size: int | None = None,
+    shuffle: bool = True,
+    seed: int | None = None,
+    classes: Any = None,
+    val: Any = None,
+    scoring: Any = None,
+    patience: int | None = None,
+    sparse: bool = False,
+    memory: Size = DEFAULT_MEMORY,
+    progress: bool = True,
+) -> Estimator:
+    """Train an estimator or a Pipeline further, from what it has learned so far, and return it.
+
+    Steps with `partial_fit` go on learning, and other fitted steps stay as they are. If training
+    fails or is stopped, the estimator is as it was. The options are those of `fit`, but there is
+    one epoch by default.
+
+    Examples
+    --------
+    >>> from sklearn.linear_model import SGDClassifier
+    >>> model = SGDClassifier()
+    >>> for part in store.split([0.5, 0.5]):
+    ...     model = fst.sklearn.partial_fit(model, part)
+    """
+    order = Order(parse_size(memory), shuffle, resolve_seed(seed))
+    epochs = whole_number(epochs, "epochs", minimum=1)
+    options = Options(order, progress, epochs, batch_size, classes, sparse, scoring, patience)
+    options = replace(options, goes_on=True)
+    for last in list(estimators.steps_of(estimator))[-1:]:
+        if estimators.starts_afresh(last):
+            raise ArgumentError(
+                f"{type(last).__name__} has no partial_fit, so it cannot go on learning. Call "
+                "fst.sklearn.fit on all the rows, which fst.concat can join."
+            )
+    with refitting(estimator, afresh=False):
+        _train(estimator, prepare(estimator, data, x, y, sample_weight, None, options, val))
+    return estimator
+
+
+def _train(estimator: Any, context: Context) -> None:
     steps = list(estimators.steps_of(estimator))
     splits = (estimators.is_search(s) or getattr(s, "cv", None) is not None for s in steps)
-    if groups is not None and not any(splits):
+    if context.groups is not None and not any(splits):
         raise ArgumentError(
             f"groups is for making folds, and {type(steps[-1]).__name__} makes none. Leave it out, "
             "or give cv=GroupKFold() to a CV estimator, a search or fst.sklearn.cross_validate."
         )
     if estimators.stays_fitted(steps[0]) or not estimators.starts_afresh(steps[-1]):
         context.data.require_features(getattr(steps[0], "n_features_in_", None))
-    checks.require_same_rows(steps, context.data)
     job = Job(estimator)
     fit_all([job], context)
     raise_first_error([job])
-    return estimator
 
 
 def prepare(
@@ -115,6 +174,8 @@ def prepare(
     """Resolve and check the arguments of `fit`, or of a call that takes the same."""
     steps, memory = list(estimators.steps_of(estimator)), options.memory
     checks.check_steps(steps, weighted=weights is not None)
+    if weights is not None:
+        checks.require_no_routing(estimator)
     supervised = any(map(estimators.needs_target, steps))
     if supervised and y is None:
         raise ArgumentError(f"{type(steps[-1]).__name__} needs a target, but y is None.")

@@ -118,7 +118,7 @@ def test_items_feed_statistics_dask_and_learners(stores):
     assert tokens.head(3)["title"].tolist() == expected["title"][:3].tolist()
     assert tokens["x"].nearest(expected["x"][11], 1)[0].tolist() == [11]
     assert f"({len(tokens)}, 4)" in repr(tokens)
-    model = fst.sklearn.fit(SGDClassifier(), tokens, y="y")
+    model = fst.sklearn.fit(SGDClassifier(), tokens, y="y", epochs=1)
     assert model.classes_.tolist() == [0, 1, 2]
     found = fst.sklearn.predict(model, tokens)
     np.testing.assert_array_equal(found, model.predict(expected["x"]))

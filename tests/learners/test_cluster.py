@@ -96,8 +96,8 @@ def test_arrays_that_are_persisted_on_the_cluster(client, store):
     for labels in (store["code"][:], client.persist(store["code"].to_dask())):
         with pytest.raises(fst.FeatureStoreError, match="would not belong together"):
             fst.sklearn.fit(SGDRegressor(), client.persist(x), y=labels)
-    model = fst.sklearn.fit(SGDRegressor(random_state=0), held_x, y=held_y, seed=0)
-    same = fst.sklearn.fit(SGDRegressor(random_state=0), x * 2, y=y, seed=0)
+    model = fst.sklearn.fit(SGDRegressor(random_state=0), held_x, y=held_y, epochs=1, seed=0)
+    same = fst.sklearn.fit(SGDRegressor(random_state=0), x * 2, y=y, epochs=1, seed=0)
     np.testing.assert_array_equal(model.coef_, same.coef_)
     expected = model.predict((x * 2).compute())
     np.testing.assert_allclose(fst.sklearn.predict(model, held_x), expected, atol=1e-5)

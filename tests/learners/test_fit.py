@@ -1,6 +1,5 @@
 """`fst.sklearn.fit`, against scikit-learn in memory."""
 
-import copy
 import pickle
 import subprocess
 import sys
@@ -34,7 +33,7 @@ from sklearn.preprocessing import (
 from sklearn.utils.validation import has_fit_parameter
 
 import featurestore as fst
-from featurestore.sklearn import fit
+from featurestore.sklearn import fit, partial_fit
 
 SMALL = {"memory": "384KB", "seed": 0}
 X, Y = load_digits(return_X_y=True)
@@ -101,6 +100,7 @@ def test_seeds_and_stored_order(digits):
 def test_dask_arrays_that_are_sorted_by_class_get_a_warning(digits, recwarn):
     options = {"memory": "256KB", "seed": 0}
     x, y = digits.to_dask("x", "y", shuffle=True, **options)
+    options["epochs"] = 1
     assert fit(SGDClassifier(random_state=0), x * 2, y=y, **options).score(X * 2, Y) > 0.7
     assert not [warning for warning in recwarn if "sorted" in str(warning.message)]
     x, y = digits.to_dask("x", "y", memory="256KB")
@@ -140,7 +140,7 @@ def test_sgd_on_class_sorted_fashion_mnist(fashion_mnist, tmp_path_factory):
         store, scores = fst.write(path, {"x": x, "y": y}, chunk_size=chunk_size), []
         for seed in range(3):
             model = make_pipeline(FunctionTransformer(scale), new(seed))
-            fit(model, store, memory=x.nbytes // 10, seed=seed, batch_size=1000)
+            partial_fit(model, store, memory=x.nbytes // 10, seed=seed, batch_size=1000)
             scores.append(model.score(test_images, test_labels))
         assert np.mean(scores) > full - 0.03, chunk_size
 
@@ -200,13 +200,13 @@ def test_numpy_string_dtype_labels():
 
 def test_classes_are_those_of_the_views_or_the_ones_given(digits):
     low, high = digits.filter(Y < 2), digits.filter(Y == 2)
-    assert list(fit(SGDClassifier(), low).classes_) == [0, 1]
-    assert list(fit(SGDClassifier(), low, val=high).classes_) == [0, 1, 2]
+    assert list(partial_fit(SGDClassifier(), low).classes_) == [0, 1]
+    assert list(partial_fit(SGDClassifier(), low, val=high).classes_) == [0, 1, 2]
     with pytest.raises(fst.SchemaError, match=r"holds 2, but the classes are 0, 1.*classes="):
-        fit(fit(SGDClassifier(warm_start=True), low), high)
+        partial_fit(partial_fit(SGDClassifier(), low), high)
     with pytest.raises(fst.SchemaError, match="only the class 2"):
         fit(SGDClassifier(), high)
-    model = fit(copy.deepcopy(fit(MultinomialNB(), low, classes=[2, 1, 0])), high)
+    model = partial_fit(fit(MultinomialNB(), low, classes=[2, 1, 0]), high)
     expected = MultinomialNB().fit(X[Y < 3], Y[Y < 3])
     np.testing.assert_allclose(model.feature_log_prob_, expected.feature_log_prob_)
 
@@ -233,6 +233,7 @@ def test_several_targets(path, rng):
         (MultiOutputRegressor(SGDRegressor()), "y"),
         (MLPRegressor(hidden_layer_sizes=(16,), learning_rate_init=0.03, random_state=0), "y"),
         (MultiOutputClassifier(SGDClassifier("log_loss", random_state=0)), "tags"),
+        (OneVsRestClassifier(SGDClassifier("log_loss", random_state=0)), "tags"),
         (MLPClassifier((16,), learning_rate_init=0.03, random_state=0), "tags"),
         (SGDRegressor(), "one"),
     ]:
@@ -251,7 +252,7 @@ def test_minimum_batch_sizes(digits):
     assert model.n_samples_seen_ == len(X)
     assert model.explained_variance_.sum() > 0.98 * exact
     assert fit(IncrementalPCA(), digits, batch_size=8).n_components_ == 64
-    clusters = fit(MiniBatchKMeans(10, random_state=0), digits, batch_size=3, seed=0)
+    clusters = fit(MiniBatchKMeans(10, random_state=0), digits, batch_size=3, epochs=1)
     assert clusters.cluster_centers_.shape == (10, 64)
     with pytest.raises(fst.FeatureStoreError, match=r"5 rows.*at least 10"):
         fit(MiniBatchKMeans(10), digits.take(range(5)))
@@ -380,7 +381,7 @@ def test_it_holds_no_more_than_the_budget(tmp_path_factory, rng):
     columns = {"x": rng.random((40_000, 1024), np.float32).astype(np.float16)}
     columns["y"] = np.arange(40_000) % 2
     store = fst.write(tmp_path_factory.mktemp("budget") / "s.zarr", columns)
-    fit(SGDClassifier(), store.take(range(10)))
+    partial_fit(SGDClassifier(), store.take(range(10)))
     tracemalloc.start()
     try:
         fit(SGDClassifier(), store, memory="32MB", epochs=2)

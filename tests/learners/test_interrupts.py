@@ -24,10 +24,12 @@ def press_and_swallow():
 
 
 class Swallower(SGDRegressor):
-    calls = 0
+    def __init__(self, calls=None):
+        super().__init__()
+        self.calls = calls
 
     def partial_fit(self, x, y):
-        self.calls += 1
+        self.calls.append(1)
         press_and_swallow()
         return super().partial_fit(x, y)
 
@@ -41,10 +43,11 @@ def test_at_any_moment(learner, presses, tmp_path):
 
 
 def test_a_learner_that_swallows_it_gets_no_further_batch():
-    model = Swallower()
+    model = Swallower([])
     with pytest.raises(KeyboardInterrupt):
         fst.sklearn.fit(model, X, y=X[:, 0], batch_size=10)
-    assert model.calls == 1
+    assert model.calls == [1]
+    assert not hasattr(model, "coef_")
     assert not our_threads()
 
 
@@ -65,11 +68,11 @@ def test_the_programs_own_handler_decides():
     presses = []
     before = signal.signal(signal.SIGINT, handler := lambda *_: presses.append(1))
     try:
-        model = fst.sklearn.fit(Swallower(), X, y=X[:, 0], batch_size=50)
+        model = fst.sklearn.fit(Swallower([]), X, y=X[:, 0], batch_size=50, epochs=1)
         assert signal.getsignal(signal.SIGINT) is handler
     finally:
         signal.signal(signal.SIGINT, before)
-    assert model.calls == len(presses) == 4
+    assert len(model.calls) == len(presses) == 4
 
 
 def test_training_on_a_thread_that_gets_no_signals():

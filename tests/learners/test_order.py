@@ -190,7 +190,7 @@ def test_labels_of_another_name_are_found(many_classes, path):
 def test_learners_and_the_loader_warn_too(many_classes):
     few = many_classes.take(slice(9000))
     with pytest.warns(UserWarning, match="shuffled copy"):
-        fst.sklearn.fit(SGDClassifier(), few, memory="512KB")
+        fst.sklearn.fit(SGDClassifier(), few, epochs=1, memory="512KB")
     for workers in (0, 1):
         options = {"shuffle": True, "memory": "512KB", "num_workers": workers}
         with (

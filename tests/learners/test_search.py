@@ -1,7 +1,5 @@
 """Searches and cross-validation, against scikit-learn's own."""
 
-import copy
-
 import numpy as np
 import pytest
 from linear_oracle import assert_same_fit, counting_passes, make_columns
@@ -281,20 +279,6 @@ def test_a_step_that_cannot_be_fitted_again_must_be_frozen(store):
     np.testing.assert_allclose(cross_validate(frozen, store)["test_score"], expected)
     search = GridSearchCV(frozen, {"frozenestimator": [FrozenEstimator(PCA(1).fit(X)), frozen[0]]})
     assert fit(search, store).best_score_ == pytest.approx(expected.mean())
-
-
-def test_going_on_with_other_rows_must_be_asked_for(store, rng):
-    first, second = store.split([0.5, 0.5])
-    model = fit(scaled(SGDClassifier()), first)
-    fit(model, first.take(rng.permutation(len(first))))
-    for _ in range(2):
-        with pytest.raises(fst.FeatureStoreError, match="SGDClassifier was fitted on other rows"):
-            fit(model, second)
-    assert model[0].n_samples_seen_ == 600
-    assert fit(clone(model), second)[0].n_samples_seen_ == 300
-    assert fit(copy.deepcopy(model), second)[0].n_samples_seen_ == 900
-    model[1].set_params(warm_start=True)
-    assert fit(model, second)[0].n_samples_seen_ == 900
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,9 @@ def test_sparse_fit_is_partial_fit_on_csr_batches(path, data, given):
     store = fst.write(path, data, compression="auto" if given == "array" else given, chunk_size=999)
     rows, y = (data["x"], data["y"]) if given == "array" else (store, "y")
     ours = make_pipeline(MaxAbsScaler(), SGDClassifier(random_state=0))
-    fst.sklearn.fit(ours, rows, y=y, sparse=True, shuffle=False, batch_size=100, memory="80KB")
+    fst.sklearn.partial_fit(
+        ours, rows, y=y, sparse=True, shuffle=False, batch_size=100, memory="80KB"
+    )
     x = MaxAbsScaler().fit_transform(csr_array(data["x"].reshape(600, -1)))
     theirs = SGDClassifier(random_state=0)
     for start in range(0, 600, 100):

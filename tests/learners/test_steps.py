@@ -1,8 +1,6 @@
 """Selectors, calibration, and learners whose `partial_fit` differs from their `fit`."""
 
-import copy
 import pickle
-import warnings
 
 import numpy as np
 import pytest
@@ -13,17 +11,17 @@ from sklearn.calibration import CalibratedClassifierCV
 from sklearn.datasets import load_digits
 from sklearn.decomposition import PCA, LatentDirichletAllocation, MiniBatchNMF
 from sklearn.frozen import FrozenEstimator
-from sklearn.linear_model import Ridge, SGDClassifier, SGDRegressor
+from sklearn.linear_model import Ridge, SGDClassifier
 from sklearn.model_selection import GridSearchCV
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.naive_bayes import GaussianNB, MultinomialNB
-from sklearn.neural_network import BernoulliRBM, MLPClassifier
+from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from sklearn.utils import all_estimators
 
 import featurestore as fst
-from featurestore.sklearn import fit
+from featurestore.sklearn import fit, partial_fit
 from featurestore.sklearn._advice import refusal
 
 X, Y = load_digits(return_X_y=True)
@@ -73,9 +71,8 @@ def test_a_selector_as_a_step(digits):
     model = make_pipeline(selection.SelectKBest(selection.chi2, k=30), MultinomialNB())
     expected = clone(model).fit(X, Y).predict_proba(X)
     np.testing.assert_allclose(fit(model, digits).predict_proba(X), expected, atol=1e-9)
-    model = copy.deepcopy(model)
     scores = model[0].scores_
-    assert fit(model, digits.take(slice(100)))[0].scores_ is scores
+    assert partial_fit(model, digits.take(slice(100)))[0].scores_ is scores
 
 
 def test_a_selector_after_a_step_that_gives_frames(digits):
@@ -94,7 +91,7 @@ def test_a_selector_after_a_step_that_gives_frames(digits):
 )
 def test_a_fitted_step_stays_as_it_is_and_needs_no_target(digits, step):
     expected = step.fit(X[:200], Y[:200]).transform(X)
-    scaler = fit(make_pipeline(step, StandardScaler()), digits.select("x"))[-1]
+    scaler = partial_fit(make_pipeline(step, StandardScaler()), digits.select("x"))[-1]
     np.testing.assert_array_equal(step.transform(X), expected)
     np.testing.assert_allclose(scaler.mean_, expected.mean(0))
 
@@ -102,7 +99,7 @@ def test_a_fitted_step_stays_as_it_is_and_needs_no_target(digits, step):
 def test_a_fitted_selector_that_ends_a_pipeline(digits):
     selector = selection.SelectKBest().fit(X[:200], Y[:200])
     scores = selector.scores_
-    assert fit(make_pipeline(StandardScaler(), selector), digits)[-1].scores_ is scores
+    assert partial_fit(make_pipeline(StandardScaler(), selector), digits)[-1].scores_ is scores
     with pytest.raises(fst.FeatureStoreError, match="needs a target"):
         fit(selector, digits, y=None)
     np.testing.assert_allclose(fit(selector, digits).scores_, selection.f_classif(X, Y)[0])
@@ -148,37 +145,6 @@ def test_calibration_equals_its_own_fit(digits, inner, y, options, weights):
     np.testing.assert_allclose(found, expected.predict_proba(X), atol=1e-6)
 
 
-@pytest.mark.parametrize(
-    ("estimator", "message"),
-    [
-        (SGDClassifier(max_iter=50), "max_iter=50.*epochs=50"),
-        (OneVsRestClassifier(SGDClassifier(max_iter=50)), "max_iter=50"),
-        (make_pipeline(BernoulliRBM(4, n_iter=3, batch_size=500), GaussianNB()), "n_iter=3"),
-    ],
-)
-def test_parameters_that_partial_fit_ignores_get_a_warning(digits, estimator, message):
-    with pytest.warns(UserWarning, match=message) as caught:
-        fit(estimator, digits)
-    assert caught[0].filename == __file__
-
-
-@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
-def test_an_adaptive_rate_is_refused_once_it_could_fall():
-    model = SGDRegressor(learning_rate="adaptive", n_iter_no_change=2, tol=1e9, shuffle=False)
-    expected = clone(model).set_params(max_iter=3).fit(X, Y)
-    found = fit(clone(model), X, y=Y, epochs=3, shuffle=False)
-    np.testing.assert_allclose(found.coef_, expected.coef_, rtol=1e-4, atol=1e-6)
-    with pytest.raises(fst.FeatureStoreError, match=r"keep at eta0\. Set 'constant'"):
-        fit(model, X, y=Y, epochs=4)
-    assert fit(model.set_params(learning_rate="constant"), X, y=Y, epochs=4).t_ == 4 * len(X) + 1
-
-
-def test_no_warning_where_the_epochs_are_as_asked(digits):
-    with warnings.catch_warnings(action="error"):
-        for options, epochs in [({}, 1), ({"max_iter": 1}, 1), ({"max_iter": 2}, 2)]:
-            fit(SGDClassifier(**options), digits, epochs=epochs)
-
-
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 @pytest.mark.parametrize("schedule", ["adaptive", "invscaling", "constant"])
 @pytest.mark.parametrize("wrap", [lambda mlp: mlp, OneVsRestClassifier])
@@ -188,7 +154,7 @@ def test_an_mlp_keeps_the_schedule_of_its_own_fit(digits, schedule, wrap):
     model = wrap(MLPClassifier((8,), learning_rate=schedule, random_state=0, **options))
     expected = clone(model).fit(X[:1000], Y[:1000] % 2)
     for epochs in (4, 2):
-        fit(model, X[:1000], y=Y[:1000] % 2, epochs=epochs, batch_size=200, shuffle=False)
+        partial_fit(model, X[:1000], y=Y[:1000] % 2, epochs=epochs, batch_size=200, shuffle=False)
     found, expected = (getattr(each, "estimators_", [each])[0] for each in (model, expected))
     np.testing.assert_allclose(found.loss_curve_, expected.loss_curve_)
     assert found._optimizer.learning_rate == expected._optimizer.learning_rate
@@ -209,7 +175,7 @@ def test_topics_are_scaled_to_the_rows_that_there_are():
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_nmf_forgets_by_the_epoch():
     model = MiniBatchNMF(3, batch_size=100, max_iter=1, random_state=0)
-    assert fit(clone(model), X[:500])._rho == model.fit(X[:500])._rho
+    assert fit(clone(model), X[:500], epochs=1)._rho == model.fit(X[:500])._rho
 
 
 @pytest.mark.parametrize("weights", [None, "w"])

@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
+from sklearn.base import clone
+from sklearn.multiclass import OneVsRestClassifier
 from sklearn.multioutput import MultiOutputClassifier
+from sklearn.preprocessing import LabelBinarizer
 
 from featurestore._base.arguments import listing
 from featurestore._compute.data import Block, Data
@@ -18,10 +21,14 @@ from featurestore.sklearn._options import Options
 
 @dataclass(frozen=True)
 class Classes:
-    """`options` go to `partial_fit`. `counts` is empty unless each row has one label."""
+    """`options` go to `partial_fit`. `counts` is empty unless each row has one label.
+
+    `tags` is the width of a target that gives a row several labels, as zeros and ones.
+    """
 
     options: dict[str, Any] = field(default_factory=dict)
     counts: dict[Any, int] = field(default_factory=dict)
+    tags: int = 0
 
     @classmethod
     def find(cls, step: Any, data: Data, options: Options) -> Self:
@@ -45,7 +52,7 @@ class Classes:
                     f"{holds} {len(targets)} targets in a row, which {name} cannot learn. Wrap it "
                     "in MultiOutputClassifier, or store one label a row."
                 )
-            return cls({"classes": np.arange(len(targets))})
+            return cls({"classes": np.arange(len(targets))}, tags=len(targets))
         ((values, counts),) = targets
         labels = dict(zip(values.tolist(), counts.tolist(), strict=True))
         if known is None:
@@ -64,6 +71,13 @@ class Classes:
                 "come with classes=."
             )
         return cls({"classes": known}, labels)
+
+    def announce(self, step: Any) -> None:
+        """Set up a `OneVsRestClassifier` for tags, which only its `fit` does by itself."""
+        if self.tags and isinstance(step, OneVsRestClassifier) and not hasattr(step, "classes_"):
+            step.label_binarizer_ = LabelBinarizer(sparse_output=True).fit(np.ones((2, self.tags)))
+            step.classes_ = step.label_binarizer_.classes_
+            step.estimators_ = [clone(step.estimator) for _ in step.classes_]
 
     def settings(self, step: Any) -> dict[str, Any]:
         """Return the parameters that stand in for `class_weight="balanced"`."""

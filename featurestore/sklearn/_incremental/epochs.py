@@ -1,29 +1,90 @@
 """One stream of rows for the `partial_fit` of one estimator or of many."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array
-from featurestore._compute.batches import Stream, batch_rows, batches, cut
-from featurestore._compute.data import POSITION, Block
-from featurestore.sklearn._context import Context, Job
+from featurestore._compute.batches import Stream, batch_rows, batches, cut, gather
+from featurestore._compute.data import POSITION, Block, Data, LazyBlock
+from featurestore._plan.budget import kept_rows_bytes
+from featurestore.sklearn._context import Context, Job, pick
 from featurestore.sklearn._incremental.trainer import Trainer
+from featurestore.sklearn._options import Options
+
+_ROLES = ("x", "y", "sample_weight")
 
 
 def fit_incrementally(jobs: Sequence[Job], context: Context) -> None:
     """Each epoch is one pass, from which every job takes its own rows, in batches of its size."""
-    options, groups = context.options, defaultdict[object, list[Trainer]](list)
+    options, trainers = context.options, []
     subsets = {key: context.take(rows) for key, rows in {id(j.rows): j.rows for j in jobs}.items()}
     for job in jobs:
         with job.guard():
-            trainer = Trainer(job, subsets[id(job.rows)], options)
-            groups[id(job.rows), trainer.size, trainer.least].append(trainer)
-    if not (trainers := [trainer for group in groups.values() for trainer in group]):
+            trainers.append(Trainer(job, subsets[id(job.rows)], options))
+    _fit_at_once([trainer for trainer in trainers if _needs_no_batches(trainer, context)], context)
+    if trainers := [trainer for trainer in trainers if trainer.is_active]:
+        _run_epochs(trainers, context)
+    for trainer in trainers:
+        trainer.finish()
+
+
+def _needs_no_batches(trainer: Trainer, context: Context) -> bool:
+    """Whether the estimator's own `fit` can have all the rows, and no option asks for more."""
+    options = context.options
+    asked = options.batch_size, options.classes, options.held_out
+    return (
+        trainer.is_open_ended
+        and hasattr(trainer.step, "fit")
+        and all(option is None for option in asked)
+        and _can_keep(context.data, options, trainer.widest if trainer.job.before else 0)
+    )
+
+
+def _can_keep(data: Data, options: Options, made: int = 0) -> bool:
+    """Whether the rows fit in memory, and so do the `made` float64 that steps make of each."""
+    x = data.empty("x")
+    # Values of float16 are widened, and the size of texts is unknown.
+    size = max(max(x.itemsize, 4) * data.width(), 8 * made) + 8 * ("y" in data and data.width("y"))
+    fits = len(data) * size <= kept_rows_bytes(options.memory)
+    return fits and x.dtype.kind in "biuf" and not options.sparse
+
+
+def _fit_at_once(trainers: list[Trainer], context: Context) -> None:
+    roles = [role for role in _ROLES if any(role in trainer.data for trainer in trainers)]
+    held = {role: gather(context.data, role, context.options.memory) for role in roles}
+    for trainer in trainers:
+        trainer.fit_at_once({role: pick(rows, trainer.job.rows) for role, rows in held.items()})
+
+
+def _blocks(data: Data, options: Options, epochs: int) -> Iterator[LazyBlock]:
+    """Yield the blocks of all epochs. Rows that fit in memory are read only for the first."""
+    if epochs == 1 or not _can_keep(data, options):
+        yield from (data.packed() if options.sparse else data).blocks(options.order, epochs)
         return
+    parts = [read() for read in data.blocks(options.order)]
+    kept = {role: np.concatenate([part.pop(role) for part in parts]) for role in list(parts[0])}
+
+    def block(rows: Array) -> Block:
+        return {role: values[rows] for role, values in kept.items()}
+
+    for epoch in range(epochs):
+        rows = np.arange(len(data))
+        if epoch and options.order.shuffle:
+            replace(options.order, epoch=epoch).generator("blocks").shuffle(rows)
+        for part in np.array_split(rows, min(len(rows), 4)):
+            yield functools.partial(block, part)
+
+
+def _run_epochs(trainers: list[Trainer], context: Context) -> None:
+    options, groups = context.options, defaultdict[object, list[Trainer]](list)
+    for trainer in trainers:
+        groups[id(trainer.job.rows), trainer.size, trainer.least].append(trainer)
     first, epochs = trainers[0], max(trainer.epochs_left for trainer in trainers)
     label, data, size, least = type(first.step).__name__, first.data, first.size, first.least
     feeds: list[Callable[[Block], None]] = [first.learn]
@@ -31,10 +92,10 @@ def fit_incrementally(jobs: Sequence[Job], context: Context) -> None:
         label, data, least = f"{len(trainers)} fits of {label}", context.data, 1
         size = batch_rows(data.width(), options.memory)
         feeds = [_Feed(group, context.counts(group[0].job.rows)) for group in groups.values()]
-    blocks = (data.packed() if options.sparse else data).blocks(options.order, epochs)
+    total = None if first.is_open_ended else epochs * len(data)
     with (
-        closing(Stream(blocks)) as stream,
-        progress_bar(label, epochs * len(data), enabled=options.progress) as advance,
+        closing(Stream(_blocks(data, options, epochs))) as stream,
+        progress_bar(label, total, enabled=options.progress) as advance,
     ):
         first.check_order(stream.peek())
         while active := [trainer for trainer in trainers if trainer.is_active]:

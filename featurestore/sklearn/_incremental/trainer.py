@@ -8,14 +8,18 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+from sklearn.base import clone
+from sklearn.cluster import MiniBatchKMeans
 from sklearn.decomposition import LatentDirichletAllocation
+from sklearn.exceptions import ConvergenceWarning
 
 from featurestore._base.interrupts import check_interrupt
 from featurestore._base.progress import note
+from featurestore._base.rows import Array
 from featurestore._compute.apply import first_rows, widest_stage
-from featurestore._compute.batches import batch_rows, require_finite, through
+from featurestore._compute.batches import batch_rows, require_finite, scan, through
 from featurestore._compute.data import Block, Data
-from featurestore._errors import ArgumentError, ArgumentTypeError, FeatureStoreError
+from featurestore._errors import ArgumentError, ArgumentTypeError, FeatureStoreError, warn
 from featurestore._plan.budget import validation_memory
 from featurestore.sklearn import _estimators as estimators
 from featurestore.sklearn._context import Job
@@ -36,12 +40,16 @@ class Trainer:
         self.job, self.step, self._memory = job, job.last, options.memory
         step, last, learner = job.last, job.is_model, estimators.learner_of(job.last)
         iterative = estimators.is_iterative(step)
-        self.epochs_left = options.epochs if last or iterative else 1
+        self.is_open_ended = options.epochs is None and iterative
+        self.epochs_left = options.epochs or max(estimators.own_epochs(step) or 1, 1)
+        if not (last or iterative):
+            self.epochs_left = 1
         roles = ["y"] * estimators.takes_target(step) + ["sample_weight"] * last
         self.data, self._sparse = data.only("x", *roles), options.sparse
         if self._sparse:
             data.require_numbers("x")
-        self.size, self.least = self._sizes(options.batch_size)
+        width, self.widest = self._widths()
+        self.size, self.least = self._sizes(options.batch_size, width)
         self._validation = None
         if last and options.held_out is not None:
             self._validation = _Validation(job, options.held_out, options)
@@ -53,7 +61,10 @@ class Trainer:
         is_lda = isinstance(step, LatentDirichletAllocation)
         if is_lda and estimators.is_default(step, "total_samples"):
             self._settings["total_samples"] = len(data)
-        self._schedules = Schedules(step, len(data))
+        is_patient = self._validation is not None and self._validation.patience is not None
+        self._may_stop = self.is_open_ended and not is_patient
+        self._schedules = Schedules(step, len(data), may_stop=self._may_stop)
+        self._label = "Labelling" if options.progress else None
 
     @property
     def is_active(self) -> bool:
@@ -69,22 +80,32 @@ class Trainer:
             with self.job.guard():
                 self._learn(batch)
 
+    def fit_at_once(self, rows: Block) -> None:
+        """Leave rows that are all in memory to the estimator's own `fit`."""
+        self.epochs_left = 0
+        with self.job.guard(), self._explaining(rows):
+            target = [rows["y"]] if "y" in self.data else []
+            weights = {role: rows[role] for role in ["sample_weight"] if role in self.data}
+            self.step.fit(through(self.job.before, rows["x"], copy=True), *target, **weights)
+        check_interrupt()
+
     def _learn(self, batch: Block) -> None:
-        options = self._classes.options
+        options, weights = self._classes.options, None
         if "sample_weight" in self.data:
-            if not batch["sample_weight"].any():
+            if not (weights := batch["sample_weight"]).any():
                 return  # scikit-learn refuses a batch whose weights are all zero.
-            options = options | {"sample_weight": batch["sample_weight"]}
-        target = [batch["y"]] if "y" in self.data else []
+            options = options | {"sample_weight": weights}
+        y = batch["y"] if "y" in self.data else None
         x: Any = self.data.to_csr(batch["x"]) if self._sparse else batch["x"]
-        try:
-            with _changed(self.step, self._settings):
-                self.step.partial_fit(through(self.job.before, x), *target, **options)
-        except (ValueError, TypeError) as error:
-            self._explain(batch | {"x": x.data} if self._sparse else batch, error)
-            raise
-        self._schedules.end_batch(len(batch["x"]))
+        self._classes.announce(self.step)
+        with self._explaining(batch | {"x": x.data} if self._sparse else batch):
+            x = through(self.job.before, x)
+            settings = self._settings | _best_start(self.step, x, weights)
+            with self._schedules.batch(x, y, weights), _changed(self.step, settings):
+                self.step.partial_fit(x, *[] if y is None else [y], **options)
         check_interrupt()  # An MLP catches Ctrl-C, and returns.
+        if self._schedules.has_converged:
+            self.end_epoch(report=False)
 
     def end_epoch(self, *, report: bool) -> None:
         """With `report`, show the validation score."""
@@ -93,6 +114,8 @@ class Trainer:
         self.epochs_left -= 1
         with self.job.guard():
             self._schedules.end_epoch()
+            if self._schedules.has_converged:
+                self.epochs_left = 0
             if (validation := self._validation) is None:
                 return
             if validation.should_stop() or not self.epochs_left:
@@ -101,6 +124,43 @@ class Trainer:
             if report:
                 epoch = f"{type(self.step).__name__}, epoch {len(validation.scores)}"
                 note(f"{epoch}: validation score {validation.scores[-1]:.5g}")
+
+    def finish(self) -> None:
+        """End as the estimator's own `fit` does, once no rows are being read."""
+        if self.job.error is not None:
+            return
+        with self.job.guard():
+            self._schedules.finish()
+            if estimators.kind_of(self.step) == "clusterer" and hasattr(self.step, "labels_"):
+                self._label_all_rows()
+            if self._may_stop and self._schedules.falls_short:
+                warn(
+                    f"{type(self.step).__name__} reached max_iter before it converged. Raise "
+                    "max_iter for a better fit.",
+                    ConvergenceWarning,
+                )
+
+    def _label_all_rows(self) -> None:
+        """`partial_fit` leaves the `labels_` and `inertia_` of its last batch."""
+        step, labels, inertia = self.step, [], 0.0
+        size = batch_rows(max(self.widest, self.data.width()), self._memory)
+        with scan(self.data, self._memory, size=size, label=self._label) as batches:
+            for batch in batches:
+                x, weights = through(self.job.before, batch["x"]), batch.get("sample_weight")
+                labels.append(step.predict(x))
+                if hasattr(step, "inertia_") and (weights is None or weights.any()):
+                    inertia -= step.score(x, sample_weight=weights)
+        step.labels_ = np.concatenate(labels)
+        if hasattr(step, "inertia_"):
+            step.inertia_ = inertia
+
+    @contextmanager
+    def _explaining(self, batch: Block) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, TypeError) as error:
+            self._explain(batch, error)
+            raise
 
     def _explain(self, batch: Block, error: Exception) -> None:
         """Say what to do if a batch was refused as sparse, or which row is not finite."""
@@ -115,16 +175,16 @@ class Trainer:
             if role in self.data and values.dtype.kind == "f" and not np.isfinite(values).all():
                 require_finite(self.data, role, self._memory)
 
-    def _sizes(self, asked: int | None) -> tuple[int, int]:
-        step, rows = self.step, len(self.data)
-        width = self.data.width()
-        widest = self.data.stored_width() if self._sparse else width
-        if self.job.before:
+    def _widths(self) -> tuple[int, int]:
+        """Return the width of the step's input, and the most values that a row has on its way."""
+        if before := self.job.before:
             first = first_rows(self.data, self._memory)
-            width, widest = (
-                through(self.job.before, first).shape[1],
-                widest_stage(self.job.before, first),
-            )
+            return through(before, first).shape[1], widest_stage(before, first)
+        width = self.data.width()
+        return width, self.data.stored_width() if self._sparse else width
+
+    def _sizes(self, asked: int | None, width: int) -> tuple[int, int]:
+        step, rows = self.step, len(self.data)
         least = estimators.least_rows(step, width, rows)
         if least > rows:
             raise ArgumentError(
@@ -133,10 +193,22 @@ class Trainer:
             )
         if asked is not None:
             return max(asked, least), least
-        size = estimators.own_batch_size(step) or batch_rows(widest, self._memory)
+        size = estimators.own_batch_size(step) or batch_rows(self.widest, self._memory)
         size = max(size, least if least == width else 2 * least - 1)
         # Equal batches: a tiny last one would be a noisy last update.
         return max(math.ceil(rows / math.ceil(rows / size)), least), least
+
+
+def _best_start(step: Any, x: Any, weights: Array | None) -> dict[str, Any]:
+    """Return the parameters that give k-means the best of `n_init` starts on its first batch."""
+    if not isinstance(step, MiniBatchKMeans) or hasattr(step, "cluster_centers_"):
+        return {}
+    if not isinstance(step.init, str) or step.n_init == 1:
+        return {}
+    if step.n_init == "auto" and step.init == "k-means++":
+        return {}
+    trial = clone(step).set_params(max_iter=1, batch_size=x.shape[0])
+    return {"init": trial.fit(x, sample_weight=weights).cluster_centers_, "n_init": 1}
 
 
 @contextmanager
@@ -157,12 +229,12 @@ class _Validation:
     """Scores each epoch, and with `patience` remembers the state of the best."""
 
     def __init__(self, job: Job, held_out: Data, options: Options) -> None:
-        self._model, self._step, self._patience = job.model, job.last, options.patience
+        self._model, self._step, self.patience = job.model, job.last, options.patience
         self._scorer = functools.partial(
             score_model, self._model, held_out, options.scoring, validation_memory(options.memory)
         )
-        if self._patience is None and getattr(job.last, "early_stopping", False):
-            self._patience = getattr(job.last, "n_iter_no_change", 1)
+        if self.patience is None and getattr(job.last, "early_stopping", False):
+            self.patience = getattr(job.last, "n_iter_no_change", 1)
         self._best, self._best_epoch = -math.inf, 0
         self._state: dict[str, Any] | None = None
         self.scores: list[float] = []
@@ -172,12 +244,12 @@ class _Validation:
         if isinstance(score, dict):
             raise ArgumentError("fit follows one score, so scoring must name a single metric.")
         self.scores.append(score)
-        if self._patience is None:
+        if self.patience is None:
             return False
         if score > self._best:
             self._best, self._best_epoch = score, len(self.scores)
             self._state = copy.deepcopy(vars(self._step))
-        return len(self.scores) - self._best_epoch >= self._patience
+        return len(self.scores) - self._best_epoch >= self.patience
 
     def finish(self) -> None:
         if self._state is not None:
