@@ -49,18 +49,17 @@ def test_every_estimator_is_refused_with_advice_or_matches_its_own_fit(rng):
         except TypeError:
             continue  # It wraps another.
         model.set_params(**{"random_state": 0} if "random_state" in model.get_params() else {})
-        try:
-            expected = clone(model).fit(x, y)
-            method = next(m for m in ("predict", "transform") if hasattr(expected, m))
-            outputs = getattr(expected, method)(x)
-        except (ValueError, TypeError, AttributeError, StopIteration):
-            continue  # It takes other input, or has no output for new rows.
+        expected = clone(model)
         try:
             fit(model, x, y=y, shuffle=False)
         except fst.FeatureStoreError as error:
             advice = str(error)
             assert any(word in advice for word in ("Use ", "Fit it")), (name, advice)
             continue
+        if name in ("FeatureHasher", "HashingVectorizer", "PatchExtractor"):
+            continue  # They transform text or images.
+        method = "predict" if hasattr(model, "predict") else "transform"
+        outputs = getattr(expected.fit(x, y), method)(x)
         found = getattr(model, method)(x)
         if name == "IncrementalPCA":
             found, outputs = abs(found), abs(outputs)

@@ -58,7 +58,9 @@ def test_an_array_gives_the_order_that_its_column_does(store, form, y):
 
 def test_a_column_of_other_rows_keeps_its_own_values(store):
     backwards = store.take(slice(None, None, -1))["y"]
-    assert_same(weights(store, y=backwards), weights(store, y=backwards[:]))
+    with pytest.raises(fst.SchemaError, match="in another order"):
+        weights(store, y=backwards)
+    assert_same(weights(store, y=backwards.to_dask()), weights(store, y=backwards[:]))
     with pytest.raises(fst.SchemaError, match="equally many rows"):
         weights(store, y=store["y"][:-1])
 
