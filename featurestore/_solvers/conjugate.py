@@ -21,7 +21,7 @@ def solve_iteratively(passes: Passes, problems: Sequence[Problem], label: str) -
         frames = {}
         for design, moments, scaling in summaries:
             sample = samples[design.features]
-            covariance = SampledCovariance(sample, design, moments.mean, scaling.scale)
+            covariance = SampledCovariance(sample, design, moments, scaling.scale)
             frames[design] = Frame(design, scaling, moments, covariance)
         solvers = [(frames[p.design], _solve(p, frames[p.design])) for p in group]
         solved.update(zip(group, descend(passes, solvers, _squares, dtype, label), strict=True))

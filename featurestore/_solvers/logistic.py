@@ -84,9 +84,9 @@ def _frames(
     frames = {}
     for design, moments, scaling in summaries:
         covariance: FullCovariance | SampledCovariance
-        mean, scale, gaps = moments.mean, scaling.scale, None
+        scale, gaps = scaling.scale, None
         if not matrix(design):
-            covariance = SampledCovariance(samples[design.features], design, mean, scale)
+            covariance = SampledCovariance(samples[design.features], design, moments, scale)
         elif design.targets.width > _FEW_CLASSES:
             gaps, within = _within_classes(design, moments)
             covariance = FullCovariance(within, scale, dtype)

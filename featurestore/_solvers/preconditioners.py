@@ -22,6 +22,8 @@ from featurestore._solvers.problems import NARROW_FEATURES, Design, Scaling
 _DAMPING = 0.01
 # Jitter on the diagonal, which keeps a singular matrix positive definite in float32.
 _ROUNDING = 1e-4
+# A feature with this many times the spread of most, such as a timestamp, hides them in a sample.
+_OUTSIZE = 300
 
 
 class FullCovariance:
@@ -93,8 +95,13 @@ class SampledCovariance:
     training rows take part, so steps stay within the span of those, as the solution does.
     """
 
-    def __init__(self, sample: Sample, design: Design, mean: Array, scale: Array) -> None:
-        self._rows, self._gap, self._scale = sample.rows, mean - sample.shift, scale[:, None]
+    def __init__(self, sample: Sample, design: Design, moments: Moments, scale: Array) -> None:
+        spreads = np.sqrt(moments.variance) / scale
+        usual = np.quantile(spreads[spreads > 0], 0.9, method="lower") if spreads.any() else 1.0
+        excess = np.where(spreads > _OUTSIZE * usual, spreads / (10 * usual), 1)
+        self._excess, scale = excess[:, None], scale * excess
+        self._rows, self._gap = sample.rows, moments.mean - sample.shift
+        self._scale = scale[:, None]
         dtype = sample.rows.dtype
         weights = design.weights[sample.positions].astype(np.float64)
         roots = np.sqrt(weights / (weights.sum() or 1))
@@ -115,13 +122,14 @@ class SampledCovariance:
 
     def solve(self, right: Array, factors: Array, penalty: Array | float) -> Array:
         dtype, rest = self._rows.dtype, 1 / (self._least * factors + penalty)
+        right = right / self._excess
         scaled = right / self._scale
         products = self._rows @ scaled.astype(dtype) - self._gap @ scaled
         rotated = self._mix.T @ products.astype(dtype)
         rotated *= 1 / (np.outer(self._values, factors) + penalty) - rest
         mixed = self._mix @ rotated
         within = (mixed.T @ self._rows).T - np.outer(self._gap, mixed.sum(0))
-        return np.asarray(within / self._scale + right * rest)
+        return np.asarray((within / self._scale + right * rest) / self._excess)
 
 
 @dataclass(frozen=True, eq=False)

@@ -25,7 +25,7 @@ def identity_model(classes: Array | None) -> Any:
     return _IdentityRegressor() if classes is None else _IdentityClassifier(classes)
 
 
-def named_scorers(scorer: Any) -> dict[str, Any] | None:
+def named_scorers(scorer: Any) -> dict[str | None, Any] | None:
     """Return the parts of a scorer of several metrics."""
     return getattr(scorer, "_scorers", None)
 

@@ -65,7 +65,7 @@ def scorers_of(scoring: Any, model: Any, data: Data) -> dict[str | None, Any]:
             f"scoring={scoring!r:.80} is not a scorer or the name of one. "
             "sklearn.metrics.get_scorer_names() lists the names."
         ) from error
-    return {**(private.named_scorers(scorer) or {None: scorer})}
+    return private.named_scorers(scorer) or {None: scorer}
 
 
 def takes_weights(scorer: Any) -> bool:
@@ -141,7 +141,7 @@ def score_all(tests: Sequence[Test], context: Context) -> list[Any]:
         for test in tests
     )
     if "y" in context.data and context.data.has_text_targets and any(needs_labels):
-        require_labelled(context.data, set(np.ravel(context.y)))
+        require_labelled(context.data, set(np.asarray(context.y).flat))
     subsets: dict[int, tuple[Indices | None, Any]] = {}
     sizes = []
     for test in tests:

@@ -458,3 +458,11 @@ def test_labels_and_weights_take_few_bytes_a_row(tmp_path, rng, options):
             peaks.append(tracemalloc.get_traced_memory()[1])
             tracemalloc.stop()
     assert peaks[1] < 30 * 200_000 + 2**20
+
+
+@pytest.mark.parametrize("model", [Ridge(0), Ridge(), LinearRegression(), LogisticRegression()])
+def test_a_timestamp_in_wide_rows(wide, rng, model):
+    small, years = rng.standard_normal((400, 20)), rng.uniform(0, 1, 400)
+    x, y = np.column_stack([small, 1.7e9 + 3e7 * years]), small.sum(1) + 9 * (years - 0.5)
+    y = y > 0 if hasattr(model, "C") else y
+    assert fit(model, x, y=y).score(x, y) > (0.97 if hasattr(model, "C") else 0.9999)
