@@ -14,10 +14,8 @@ from sklearn.pipeline import make_pipeline
 from featurestore._base.rows import Array, Indices
 from featurestore._compute.batches import gather, refuse_values
 from featurestore._compute.data import Data
-from featurestore._compute.labels import count_classes
 from featurestore._compute.passes import Passes
 from featurestore._errors import ArgumentError, ArgumentTypeError
-from featurestore._read.labels import encode_labels
 from featurestore.sklearn import _estimators as estimators
 from featurestore.sklearn._options import Options
 
@@ -39,13 +37,6 @@ class Context:
     @cached_property
     def y(self) -> Array | None:
         return gather(self.data, "y", self.options.memory) if "y" in self.data else None
-
-    @cached_property
-    def labels(self) -> tuple[Array, Array]:
-        """The classes of a target with one label in each row, and each row's code."""
-        ((classes, _),) = count_classes(self.data, self.options.memory)
-        assert self.y is not None
-        return classes, encode_labels(self.y, classes).astype(np.min_scalar_type(len(classes)))
 
     @cached_property
     def weights(self) -> Array | None:

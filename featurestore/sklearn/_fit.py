@@ -13,6 +13,7 @@ from featurestore._base.arguments import (
 from featurestore._base.interrupts import interruptible
 from featurestore._compute.batches import gather
 from featurestore._compute.labels import require_same_kind
+from featurestore._compute.names import record_names, require_names
 from featurestore._errors import ArgumentError
 from featurestore._plan.plan import Order
 from featurestore._roles import has_column, resolve, resolve_held_out
@@ -163,9 +164,14 @@ def _train(estimator: Any, context: Context) -> None:
         )
     if estimators.stays_fitted(steps[0]) or not estimators.starts_afresh(steps[-1]):
         context.data.require_features(getattr(steps[0], "n_features_in_", None))
+    is_warm = any(getattr(step, "warm_start", False) for step in steps)
+    afresh = not (context.options.goes_on or is_warm or estimators.stays_fitted(steps[0]))
+    require_names(estimator, context.data, afresh=afresh)
     job = Job(estimator)
     fit_all([job], context)
     raise_first_error([job])
+    if afresh or context.data.feature_names:
+        record_names(estimator, context.data)
 
 
 def prepare(
@@ -186,7 +192,7 @@ def prepare(
     if val is not None:
         held_out = resolve_held_out(val, "val", memory, x=x, y=y)
         held_out.require_rows("score")
-        held_out.require_features(train.width())
+        held_out.require_features_of(train)
         if supervised:
             require_same_kind(train, held_out)
         options = replace(options, held_out=held_out)

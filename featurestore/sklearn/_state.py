@@ -16,11 +16,14 @@ from featurestore.sklearn._incremental.schedules import restart
 @contextmanager
 def refitting(estimator: Any, *, afresh: bool) -> Iterator[None]:
     """Let the block fit an estimator's steps in place. If it raises, they are as they were."""
-    steps = [step for step in estimators.steps_of(estimator) if _is_ours_to_fit(step)]
+    every = list(estimators.steps_of(estimator))
+    steps = list(filter(_is_ours_to_fit, every))
     saved = [(each, dict(vars(each))) for each in (estimator, *steps) if hasattr(each, "__dict__")]
     try:
         getattr(estimator, "__dict__", {}).pop("validation_scores_", None)
         for step in filter(_has_learned, steps):
+            if step is every[-1] and estimators.starts_afresh(step):
+                continue  # Its solver replaces the old fit, and may need to look at it.
             if afresh and not getattr(step, "warm_start", False):
                 _reset(step)
             elif estimators.learns_in_batches(step):

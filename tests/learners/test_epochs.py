@@ -3,6 +3,7 @@
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 import sklearn
 from linear_oracle import counting_passes
@@ -19,7 +20,7 @@ from sklearn.naive_bayes import GaussianNB
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler, StandardScaler
-from sklearn.utils import all_estimators
+from sklearn.utils import all_estimators, get_tags
 
 import featurestore as fst
 from featurestore.sklearn import fit, partial_fit
@@ -46,7 +47,8 @@ def test_every_estimator_is_refused_with_advice_or_matches_its_own_fit(rng):
     for name, kind in all_estimators():
         try:
             model = kind()
-        except TypeError:
+            get_tags(model)
+        except (TypeError, AttributeError):
             continue  # It wraps another.
         model.set_params(**{"random_state": 0} if "random_state" in model.get_params() else {})
         expected = clone(model)
@@ -172,6 +174,23 @@ def test_fit_starts_afresh_and_partial_fit_goes_on(store, last):
     assert partial_fit(model, first)[1].n_samples_seen_ == len(X)
     with pytest.raises(fst.FeatureStoreError, match=r"cannot go on.*fst\.sklearn\.fit"):
         partial_fit(Ridge(), store)
+
+
+def test_going_on_needs_the_features_in_their_order(tmp_path):
+    frame = pd.DataFrame(X[:, 2:5], columns=list("abc"))
+    first, other = (
+        fst.write(tmp_path / f"{order}.zarr", {"x": frame[list(order)], "y": Y})
+        for order in ("abc", "cba")
+    )
+    model = fit(make_pipeline(StandardScaler(), GaussianNB()), first)
+    for call in (
+        lambda: partial_fit(model, other),
+        lambda: fst.sklearn.score(model, other),
+        lambda: fit(model, first, val=other),
+    ):
+        with pytest.raises(fst.SchemaError, match="order"):
+            call()
+    assert fit(model, other).featurestore_features_ == list("cba")
 
 
 def test_a_warm_start_is_that_of_its_own_fit():

@@ -1,4 +1,7 @@
-"""The loop of an estimator's own `fit`, which `partial_fit` lacks: its schedule, and its end."""
+"""The loop of an estimator's own `fit`, which `partial_fit` lacks: its schedule, and its end.
+
+scikit-learn keeps the state of those loops in private attributes, which its releases may change.
+"""
 
 import functools
 import math

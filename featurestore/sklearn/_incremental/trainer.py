@@ -12,12 +12,13 @@ from sklearn.base import clone
 from sklearn.cluster import MiniBatchKMeans
 from sklearn.decomposition import LatentDirichletAllocation
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.multioutput import MultiOutputClassifier
 
 from featurestore._base.interrupts import check_interrupt
 from featurestore._base.progress import note
 from featurestore._base.rows import Array
 from featurestore._compute.apply import first_rows, widest_stage
-from featurestore._compute.batches import batch_rows, require_finite, scan, through
+from featurestore._compute.batches import batch_rows, require_finite, require_weights, scan, through
 from featurestore._compute.data import Block, Data
 from featurestore._errors import ArgumentError, ArgumentTypeError, FeatureStoreError, warn
 from featurestore._plan.budget import validation_memory
@@ -46,6 +47,8 @@ class Trainer:
             self.epochs_left = 1
         roles = ["y"] * estimators.takes_target(step) + ["sample_weight"] * last
         self.data, self._sparse = data.only("x", *roles), options.sparse
+        if job.rows is not None:
+            require_weights(self.data, options.memory)
         if self._sparse:
             data.require_numbers("x")
         width, self.widest = self._widths()
@@ -131,6 +134,8 @@ class Trainer:
             return
         with self.job.guard():
             self._schedules.finish()
+            if isinstance(self.step, MultiOutputClassifier):
+                self.step.classes_ = [each.classes_ for each in self.step.estimators_]
             if estimators.kind_of(self.step) == "clusterer" and hasattr(self.step, "labels_"):
                 self._label_all_rows()
             if self._may_stop and self._schedules.falls_short:
