@@ -65,8 +65,8 @@ def fit_boosting(step: Any, before: Sequence[Any], data: Data, options: Options)
         params["num_class"] = count
         if params["objective"] != "multi:softmax":
             params["objective"] = "multi:softprob"
-    elif getattr(step, "n_classes_", 0) > 2 and not params.get("num_class"):
-        # The objective is the one that an earlier fit on more classes left.
+    elif classifier and params["objective"].startswith("multi:") and not params.get("num_class"):
+        # An earlier fit on more classes leaves this objective behind.
         params["objective"] = "binary:logistic"
     if before or not np.isnan(step.missing):
         prepare = functools.partial(_dense, before, step.missing)
@@ -89,7 +89,6 @@ def fit_boosting(step: Any, before: Sequence[Any], data: Data, options: Options)
             custom_metric=functools.partial(_scores, scorers) if scorers else None,
         )
     set_booster(step, booster)
-    vars(step).pop("evals_result_", None)
     if history:
         step.evals_result_ = history
     if classifier:

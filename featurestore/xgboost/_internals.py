@@ -1,5 +1,6 @@
 """All that is used of xgboost beyond its public API. Check it against each new release."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import xgboost as xgb
@@ -23,6 +24,8 @@ class ClosableMatrix(xgb.ExtMemQuantileDMatrix):
 
     # The label of each code.
     classes: list[Any] | None = None
+    # Not `feature_names`, with which a booster would refuse NumPy arrays.
+    names: Sequence[str] = ()
 
     def close(self) -> None:
         self.__del__()

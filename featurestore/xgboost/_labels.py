@@ -11,7 +11,7 @@ from featurestore._base.arguments import listing
 from featurestore._base.rows import Array
 from featurestore._compute.batches import gather
 from featurestore._compute.data import Data
-from featurestore._compute.labels import classes_in
+from featurestore._compute.labels import classes_in, require_labelled
 from featurestore._errors import ArgumentError, SchemaError
 from featurestore.xgboost._settings import Settings
 
@@ -55,6 +55,7 @@ def encode(values: Array, classes: Sequence[Any], data: Data) -> Array:
     try:
         return np.array([codes[label] for label in values.tolist()], np.float32)
     except KeyError as error:
+        require_labelled(data, error.args)
         raise SchemaError(
             f"{data.where}: {data.name('y')} holds {error.args[0]!r}, which is not among the "
             f"model's classes ({listing(classes)}). Leave those rows out with filter."

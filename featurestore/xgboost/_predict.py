@@ -13,6 +13,7 @@ from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size
 from featurestore._base.interrupts import interruptible
 from featurestore._base.rows import Array
 from featurestore._compute.apply import Function, apply
+from featurestore._compute.names import require_names
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._roles import resolve
 from featurestore.xgboost import _labels
@@ -60,6 +61,7 @@ def predict(
     rows = resolve(data, budget, x=x)
     rows.require_numbers("x")
     rows.require_features(booster.num_features())
+    require_names(booster, rows)
     if labels + output_margin + pred_contribs > 1:
         raise ArgumentError("Ask for only one of labels, output_margin and pred_contribs.")
     model = as_estimator(booster, iteration_range)

@@ -11,8 +11,10 @@ import xgboost as xgb
 from featurestore._base.arguments import Size, whole_number
 from featurestore._base.interrupts import interruptible
 from featurestore._base.threads import thread_count
+from featurestore._compute.batches import require_weights
 from featurestore._compute.data import Data
 from featurestore._compute.labels import require_same_kind
+from featurestore._compute.names import record_names, require_names
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._roles import resolve, resolve_held_out
 from featurestore._storage.local import PathLike
@@ -102,6 +104,7 @@ def train(
     model, categories = _load(xgb_model), None
     if model is not None:
         rows.require_features(model.num_features())
+        require_names(model, rows)
         params = inherited(model) | params
         categories = pop_categories(model)
         names, types = model.feature_names, model.feature_types
@@ -122,6 +125,8 @@ def train(
         custom_metric=custom_metric,
         maximize=maximize,
     )
+    if rows.feature_names:
+        record_names(booster, rows)
     if categories is not None:
         set_categories(booster, categories)
     if evals_result is not None:
@@ -144,6 +149,8 @@ def run(training: Training, client: Any, model: xgb.Booster | None = None) -> An
     if client is not None:
         check_client(client, training.folds[0].data)
     check_device(params, client)
+    for fold in training.folds:
+        require_weights(fold.data, training.settings.memory)
     asked = int(params.get("nthread", params.get("n_jobs", 0)))
     max_bin = whole_number(params.setdefault("max_bin", 256), "max_bin", minimum=2)
     threads, boosters = asked if asked > 0 else thread_count(), len(training.folds)
@@ -188,7 +195,7 @@ def _held_out(evals: Any, data: Any, rows: Data, roles: dict[str, Any], memory: 
         if entry[0] is not data:
             part = resolve_held_out(entry[0], "The data in evals", memory, **roles)
             check_data(part)
-            part.require_features(rows.width())
+            part.require_features_of(rows)
             require_same_kind(rows, part)
         held_out.append((part, entry[1]))
     return held_out

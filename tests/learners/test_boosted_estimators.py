@@ -172,6 +172,7 @@ def test_a_class_that_is_absent_can_be_named(store):
         (xgb.XGBRegressor(booster="gblinear"), {}, "Ridge"),
         (xgb.XGBRegressor(), {"y": "name"}, "real numbers"),
         (xgb.XGBRegressor(), {"epochs": 5}, "n_estimators"),
+        (xgb.XGBRegressor(), {"sample_weight": np.zeros(900)}, "weight zero"),
         (xgb.XGBRanker(), {}, "qid="),
         (xgb.Booster(), {}, "fst.xgboost.train"),
     ],
@@ -233,6 +234,7 @@ def test_cv_keeps_queries_whole():
     [
         ({"nfold": 1}, "at least 2"),
         ({"nfold": 901}, "only 900"),
+        ({"folds": [([0, 1], [899])], "sample_weight": CODES}, "weight zero"),
         ({"folds": 5}, "nfold="),
         ({"folds": [([0, 1], [900])]}, "from 0 to 899"),
     ],

@@ -368,6 +368,10 @@ def test_the_disk_estimate_is_near_the_cache_and_is_checked(store, caches, monke
         (MULTI, {"x": X.astype(np.float64) * 1e300}, "in row 0"),
         (BASE, {"y": np.where(np.arange(3000) == 999, np.nan, 1)}, "nan in row 999"),
         (MULTI, {"sample_weight": -COLUMNS["w"]}, "sample_weight holds -"),
+        (MULTI, {"sample_weight": np.zeros(3000)}, "weight zero"),
+        (MULTI, {"y": np.where(CODES == 1, "", COLUMNS["name"])}, "missing label"),
+        (BINARY, {"y": np.where(CODES > 0, "", COLUMNS["name"])}, "missing label"),
+        (MULTI, {"y": np.full(3000, "")}, "missing label"),
         (MULTI, {"early_stopping_rounds": 2}, "evals="),
         (MULTI, {"evals": (X, "val")}, "list of"),
         (MULTI, {"evals": [((X[:, :3], CODES), "val")]}, "3 features"),
@@ -385,6 +389,28 @@ def test_the_disk_estimate_is_near_the_cache_and_is_checked(store, caches, monke
 def test_refusals(store, params, options, message):
     with pytest.raises(fst.FeatureStoreError, match=message):
         train(params, store, **options)
+
+
+def test_rows_without_a_label_outside_the_view_make_no_class(path):
+    store = fst.write(path, {"x": X, "y": np.where(CODES == 1, "", COLUMNS["name"])})
+    assert predict(train(MULTI, store.filter(CODES != 1), num_boost_round=1), X).shape == (3000, 2)
+
+
+def test_named_features_in_another_order_are_refused(path):
+    frame = pd.DataFrame(X[:, :2], columns=["a", "b"])
+    store = fst.write(path, {"x": frame, "y": X[:, 0]})
+    other = fst.write(path.with_name("other.zarr"), {"x": frame[["b", "a"]], "y": X[:, 0]})
+    booster = train(BASE, store, num_boost_round=1)
+    np.testing.assert_array_equal(predict(booster, store), booster.inplace_predict(X[:, :2]))
+    with matrix(store) as ref:
+        for call in (
+            lambda: predict(booster, other),
+            lambda: train(BASE, other, xgb_model=booster),
+            lambda: train(BASE, store, evals=[(other, "other")]),
+            matrix(other, ref=ref).__enter__,
+        ):
+            with pytest.raises(fst.SchemaError, match="another order"):
+                call()
 
 
 def test_predict_refusals(store):
