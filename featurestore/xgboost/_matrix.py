@@ -14,7 +14,7 @@ from featurestore._base.interrupts import check_interrupt, defer_interrupts
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array
 from featurestore._base.threads import thread_count
-from featurestore._compute.batches import gather, refuse_values, require_weights, scan
+from featurestore._compute.batches import gather, refuse_values, scan
 from featurestore._compute.data import POSITION, Block, Data
 from featurestore._compute.labels import classes_in
 from featurestore._errors import ArgumentError, ArgumentTypeError, SchemaError
@@ -68,7 +68,6 @@ def matrix(
     settings = Settings.of(memory, progress, sketch_rows, cache_dir)
     rows = resolve(data, settings.memory, x=x, y=y, sample_weight=sample_weight, qid=qid)
     check_data(rows)
-    require_weights(rows, settings.memory)
     if ref is not None and not isinstance(ref, xgb.QuantileDMatrix | xgb.ExtMemQuantileDMatrix):
         raise ArgumentTypeError(f"ref must be the training matrix, not a {type(ref).__name__}.")
     inherited = getattr(ref, "max_bin", None) or 256
