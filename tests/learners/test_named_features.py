@@ -1,14 +1,18 @@
 """What every learner refuses: features in another order, missing labels, and no weight."""
 
+import functools
 import pickle
 
 import numpy as np
 import pandas as pd
 import pytest
+import xgboost
 from sklearn.compose import make_column_transformer
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression, Ridge, RidgeClassifier, SGDClassifier
+from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 import featurestore as fst
 from featurestore.sklearn import cross_validate, fit, predict, probe, score, transform
@@ -70,3 +74,25 @@ def test_weights_that_are_all_zero(stores):
     for call, first in calls:
         with pytest.raises(fst.SchemaError, match="weight zero"):
             call(first, stores[0], sample_weight="zero")
+
+
+def test_fitted_models_carry_their_names(stores, tmp_path):
+    store, other = stores
+    search = GridSearchCV(make_pipeline(StandardScaler(), RidgeClassifier()), {}, cv=2)
+    estimators = [search, SGDClassifier(), xgboost.XGBClassifier(n_estimators=2)]
+    models = [fit(each, store) for each in estimators]
+    for model in (*models, search.best_estimator_):
+        assert np.mean(model.predict(FRAME.to_numpy()) == Y) > 0.8
+    fst.xgboost.train({"objective": "binary:logistic"}, store).save_model(tmp_path / "model.json")
+    booster = xgboost.Booster(model_file=tmp_path / "model.json")
+    assert len(booster.inplace_predict(FRAME.to_numpy())) == 60
+    for call in (
+        *(functools.partial(score, m, other) for m in (*models, search.best_estimator_, booster)),
+        lambda: fst.xgboost.predict(booster, other),
+        lambda: fit(SGDClassifier(), store, val=other),
+        lambda: fst.sklearn.partial_fit(models[1], other),
+    ):
+        with pytest.raises(fst.SchemaError, match=OTHER_ORDER):
+            call()
+    for model in models:
+        assert score(fit(model, other), other) > 0.8
