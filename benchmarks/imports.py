@@ -12,7 +12,7 @@ Small files: 50,000 files of one sample (512 values), named by a CSV file. The b
 `torch.load` over the same files, which stores nothing. The cold runs first ask the kernel to drop
 the files from the page cache. Every store is compared with the arrays that were saved.
 
-Awkward files, each imported with `memory="64MB"`: 500,000 entries of 16 values in each format that
+Awkward files, each imported with `memory="64MB"`: 100,000 entries of 16 values in each format that
 has entries, but 50,000 in torch's legacy format; a CSV file of 200 rows with
 30,000 columns of features; and a Parquet column of 30,000 strings of 10 KB in a dictionary, saved
 without its Arrow schema.
@@ -236,7 +236,7 @@ def main():
     parser.add_argument("jobs", nargs="*", help="large, small, or the suffix of an awkward file")
     given = parser.parse_args()
     quick = given.quick
-    counts = dict.fromkeys(("h5", "npz", "safetensors", "pt", "pkl"), 500_000)
+    counts = dict.fromkeys(("h5", "npz", "safetensors", "pt", "pkl"), 100_000)
     counts |= {"legacy": 50_000, "csv": 30_000, "parquet": 30_000}
     jobs = {
         "large": lambda folder: large_files(

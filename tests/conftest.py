@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 from featurestore._cli.demo import read_fashion_mnist
 from featurestore._format import kernel, schema
 
-pytest.register_assert_rewrite("oracles")
+pytest.register_assert_rewrite("oracles", "safety.damage", "safety.faults", "safety.jobs")
 
 # Tests press Ctrl-C, which a run in a shell's background would ignore.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -99,7 +99,7 @@ def files(
         or what to take from each. `"columns"` says that they are columns, where many of one shape
         leave that in doubt.
     keep_types
-        Store dates, durations and bytes as such, which needs format 2. By default they become text.
+        Store dates, durations and bytes as such. By default they become text.
     trust
         Allow pickled objects other than arrays and plain containers. Those can run any code.
 

@@ -1,10 +1,14 @@
-"""All uses of scikit-learn's private API, which any of its releases may change."""
+"""scikit-learn's private API, which any of its releases may change.
+
+Only `_incremental/` uses more of it: the attributes in which estimators keep their schedules.
+"""
 
 import copy
 import inspect
 from typing import Any
 
 from sklearn.linear_model._ridge import _IdentityClassifier, _IdentityRegressor
+from sklearn.linear_model._stochastic_gradient import BaseSGD
 from sklearn.model_selection import GridSearchCV
 
 from featurestore._base.rows import Array
@@ -14,6 +18,10 @@ SEARCHES_WEIGH_SCORES = hasattr(GridSearchCV, "_check_scorers_accept_sample_weig
 
 # Since scikit-learn 1.10, LogisticRegressionCV's `C_` is a property that gives this attribute.
 CHOSEN_C = "_C_"
+
+
+def is_sgd(learner: Any) -> bool:
+    return isinstance(learner, BaseSGD)
 
 
 def validate_parameters(estimator: Any) -> None:

@@ -64,7 +64,7 @@ def test_long_strings_after_short_ones(path, shuffle, ragged):
 @pytest.mark.parametrize("classes", [1, 3, 700, 40_000])
 def test_a_stratified_split_orders_each_class_by_hash(rng, classes):
     codes = np.unique(rng.zipf(1.2, 300_000) % classes, return_inverse=True)[1]
-    shares = splits.check_shares([0.7, 0.2, 0, 0.1], len(codes))
+    shares, _ = splits.check_shares([0.7, 0.2, 0, 0.1], len(codes))
     parts = np.concatenate(list(splits.stratified_parts(codes, shares, 3))).astype(int)
     order = np.lexsort((mix(np.arange(len(codes)), derive("split", 3)), codes))
     assert (np.diff(4 * codes[order] + parts[order]) >= 0).all()

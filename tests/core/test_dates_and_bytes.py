@@ -42,10 +42,10 @@ def test_times_keep_their_unit_and_nat(path, dtype):
     assert_same(store.to_pandas()["one"].to_numpy(), times[:, 1])
 
 
-def test_a_store_with_either_is_format_2(tmp_path):
+def test_an_array_of_either_has_version_2(tmp_path):
     for name in ("when", "blob"):
         fst.write(tmp_path / name, {name: DATA[name]})
-        root = json.loads((tmp_path / name / "zarr.json").read_text())
+        root = json.loads((tmp_path / name / name / "zarr.json").read_text())
         assert root["attributes"]["featurestore"]["version"] == 2
 
 
@@ -176,5 +176,8 @@ def test_torch_gets_bytes_as_they_are_and_dates_only_as_counts(store):
         fst.torch.Dataset(store)
     options = {"columns": ["when", "blob"], "dtypes": {"when": torch.int64}}
     assert fst.torch.Dataset(store, **options)[2] == (WHEN.view("i8")[2], b"a\0\0")
-    ((when, blobs),) = fst.torch.loader(store, 4, shuffle=False, **options)
-    assert (when.tolist(), blobs) == (WHEN.view("i8").tolist(), BLOBS)
+    with pytest.raises(fst.SchemaError, match="holds NaT"):
+        list(fst.torch.loader(store, 4, shuffle=False, **options))
+    known = np.flatnonzero(~np.isnat(WHEN))
+    ((when, blobs),) = fst.torch.loader(store.take(known), 4, shuffle=False, **options)
+    assert (when.tolist(), blobs) == (WHEN[known].view("i8").tolist(), [BLOBS[n] for n in known])

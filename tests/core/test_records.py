@@ -184,16 +184,16 @@ def test_int8_scales_each_item_of_a_ragged_row_and_warns_of_single_values(path):
         fst.add_columns(path, {"score": [0.5, 2.0]}, precision={"score": "int8"})
 
 
-def test_a_store_is_format_2_only_while_it_needs_to_be(path, rng):
+def test_an_array_has_version_2_only_if_it_needs_to(path, rng):
     x = np.maximum(rng.normal(size=(2000, 64)) - 2, 0)
     labels = {"y": np.arange(2000), "name": np.arange(2000).astype(str)}
     fst.write(path, labels, compression="packed")
     fst.add_columns(path, {"auto": x})
-    assert version(path) == 1
+    assert version(path / "auto") == 1
     before = (path / "zarr.json").read_bytes()
     for options in ({"compression": "packed"}, {"precision": {"x": "int8"}}):
         fst.add_columns(path, {"x": x}, **options)
-        assert version(path) == 2
+        assert version(path / "x") == 2
         assert b'"version": 1' in (path / "auto" / "zarr.json").read_bytes()
         fst.drop_columns(path, ["x"])
         assert (path / "zarr.json").read_bytes() == before
@@ -203,7 +203,7 @@ def test_a_store_is_format_2_only_while_it_needs_to_be(path, rng):
 def test_version_1_does_not_admit_what_version_2_added(path):
     fst.write(path, np.eye(9), compression="packed")
     root = path / "zarr.json"
-    root.write_text(root.read_text().replace('"version": 2', '"version": 1'))
+    root.write_text(root.read_text().replace('"version": 3', '"version": 1'))
     with pytest.raises(fst.CorruptStoreError, match="unknown codec"):
         fst.open(path)
 

@@ -148,11 +148,11 @@ def test_export_and_info_take_a_glob(tmp_path):
     assert (done.returncode, ".parquet or .npy" in done.stderr) == (2, True)
 
 
-def test_an_import_can_be_packed_and_int8_and_is_then_format_2(path, tmp_path):
+def test_an_import_can_be_packed_and_int8(path, tmp_path):
     np.save(source := tmp_path / "x.npy", x := 127 * np.eye(9, dtype="f4"))
     done = run("import", path, source, "--compression", "packed", "--precision", "int8")
     assert done.returncode == 0, done.stderr
     facts = json.loads(run("info", path, "--json").stdout)
     column = facts["columns"]["x"]
-    assert (facts["format_version"], column["codec"], column["precision"]) == (2, "packed", "int8")
+    assert (facts["format_version"], column["codec"], column["precision"]) == (3, "packed", "int8")
     assert (fst.open(path)["x"][:] == x).all()

@@ -125,7 +125,7 @@ def test_a_known_index_is_never_used_on_a_replaced_shard(place, data, small_shar
     other = data | {"x": -data["x"]}
     fst.write(tmp_path / "other", other, chunk_size=256, compression="none")
     place.upload(tmp_path / "other")
-    with pytest.raises(fst.CorruptStoreError, match="another store"):
+    with pytest.raises(fst.StaleStoreError, match="has changed"):
         store["x"][2:4]
     assert_holds(place.open(), other)
 

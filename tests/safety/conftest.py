@@ -4,8 +4,6 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("safety.damage", "safety.faults", "safety.jobs")
-
 
 @pytest.fixture
 def scratch():

@@ -388,10 +388,10 @@ def test_poor_recall_is_a_warning_and_keeps_the_index_out_of_audits(path, rng):
     assert store["x"].nearest(store["x"][7], metric="l2", exact=False)[0].shape == (10,)
 
 
-def test_a_store_from_before_a_replacement_is_told_to_reopen(path, store, x):
+def test_a_store_from_before_a_replacement_is_told_to_refresh(path, store, x):
     fst.write(path, {"x": x[:300]}, mode="w")
     fst.build_index(path)
-    with pytest.raises(fst.CorruptStoreError, match="reopen it"):
+    with pytest.raises(fst.StaleStoreError, match="refresh"):
         store["x"].nearest(x[0], exact=False)
 
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 from sklearn.linear_model import SGDOneClassSVM
-from sklearn.linear_model._stochastic_gradient import BaseSGD
 
 from featurestore._base.rows import Array
 
@@ -22,10 +21,6 @@ _OF_ERRORS: dict[str, Callable[[Array, float], Array]] = {
     "epsilon_insensitive": lambda r, epsilon: np.maximum(r - epsilon, 0),
     "squared_epsilon_insensitive": lambda r, epsilon: np.maximum(r - epsilon, 0) ** 2,
 }
-
-
-def is_sgd(learner: Any) -> bool:
-    return isinstance(learner, BaseSGD)
 
 
 def sgd_objectives(learner: Any, x: Any, y: Any) -> Array:

@@ -17,7 +17,8 @@ from sklearn.neural_network import MLPClassifier, MLPRegressor
 
 from featurestore._base.rows import Array
 from featurestore.sklearn import _estimators as estimators
-from featurestore.sklearn._incremental.objectives import is_sgd, sgd_objectives
+from featurestore.sklearn._incremental.objectives import sgd_objectives
+from featurestore.sklearn._private import is_sgd
 
 # Below this, scikit-learn stops rather than lower an adaptive rate.
 _LEAST_RATE = 1e-6
