@@ -85,8 +85,8 @@ class History:
         return {key: base64.b64encode(getattr(self, key)).decode() for key in ("writes", "deleted")}
 
     @classmethod
-    def from_json(cls, ours: dict[str, Any]) -> Self:
-        self = cls(ours["rows"], *(base64.b64decode(ours[key]) for key in ("writes", "deleted")))
+    def from_json(cls, ours: dict[str, Any], rows: int) -> Self:
+        self = cls(rows, *(base64.b64decode(ours[key]) for key in ("writes", "deleted")))
         born: int = sum(self.table["rows"].tolist())
         if born > limits.MAX_IDS_WITH_DELETIONS and self.deleted:
             raise ValueError("too many ids")

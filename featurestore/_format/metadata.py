@@ -251,7 +251,7 @@ def _parse_root(storage: Storage, root: Any) -> Snapshot:
         )
         refuse_unsafe_names([array.name for array in snapshot.arrays], storage.location)
         if known.version >= 3:
-            made, history = ours["provenance"], History.from_json(ours)
+            made, history = ours["provenance"], History.from_json(ours, snapshot.rows)
         else:
             made, history = root["consolidated_metadata"].get(_PROVENANCE, {}), _one_write(snapshot)
         snapshot = replace(snapshot, history=history).with_provenance(

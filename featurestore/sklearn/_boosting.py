@@ -89,6 +89,7 @@ def fit_boosting(step: Any, before: Sequence[Any], data: Data, options: Options)
             custom_metric=functools.partial(_scores, scorers) if scorers else None,
         )
     set_booster(step, booster)
+    vars(step).pop("evals_result_", None)
     if history:
         step.evals_result_ = history
     if classifier:

@@ -17,6 +17,7 @@ import featurestore as fst
 from featurestore._base.checksums import crc32c
 from featurestore._format import limits
 from featurestore._format.codecs import checksum
+from featurestore._format.history import History
 from featurestore._format.schema import offsets_name
 from featurestore._read.chunks import cache
 
@@ -186,6 +187,7 @@ def claim(path, *, rows=7, width=32, chunk_rows=4, shard_rows=8, stored_bytes=2*
         stored_bytes,
         [rows, width],
     )
+    ours |= History().extended(rows, 0, ends=True).to_json()
     x["chunk_grid"]["configuration"]["chunk_shape"] = [shard_rows, width]
     x["codecs"][0]["configuration"]["chunk_shape"] = [chunk_rows, width]
     write_root(path, root)
@@ -229,7 +231,7 @@ def test_a_claim_of_trillions_of_rows_costs_neither_time_nor_memory(path):
         (lambda file: file.write_text("[" * 100_000), "not valid JSON"),
         (lambda file: file.write_text(""), "not valid JSON"),
         (lambda file: file.write_text("9" * 100_000), "not valid JSON"),
-        (lambda f: f.write_text(f.read_text().replace('"version": 1', '"version": 2')), "Upgrade"),
+        (lambda f: f.write_text(f.read_text().replace('"version": 3', '"version": 4')), "Upgrade"),
         (lambda f: f.write_text(f.read_text().replace('"zstd"', '"pickle"')), "unknown codec"),
         (lambda f: f.write_text(f.read_text().replace('"rows": 7', '"rows": 6')), "checksum"),
     ],

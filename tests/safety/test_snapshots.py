@@ -1,4 +1,4 @@
-"""A Store keeps giving its own rows, or says to reopen, whatever writers do meanwhile."""
+"""A Store keeps giving its own rows, or says to refresh, whatever writers do meanwhile."""
 
 import contextlib
 import os
@@ -68,9 +68,9 @@ def test_readers_never_mix_two_stores_while_another_process_replaces(scratch, ex
     for _ in while_running(faults.start(replace)):
         try:
             assert contents(fst.open(path)) in versions
-        except fst.CorruptStoreError as error:
-            assert "reopen" in str(error)
-        except FileNotFoundError:
+        except fst.StaleStoreError as error:
+            assert "refresh" in str(error)
+        except (FileNotFoundError, fst.CorruptStoreError):
             assert not exchange  # The two renames can overtake a slow reader.
     assert contents(fst.open(path)) == versions[-1]
 
@@ -116,7 +116,7 @@ CHANGES = [replace, recreate, overwrite, drop_and_add, update, delete, restore]
 
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("name", ["x", "r", "s"])
-def test_an_old_store_gives_its_own_rows_or_says_to_reopen(path, change, name):
+def test_an_old_store_gives_its_own_rows_or_says_to_refresh(path, change, name):
     old = fst.write(path, rows(0, 20), **OPTIONS)
     pickled, lazy = pickle.dumps(old), old["x"].to_dask()
     own = np.asarray(old[name][1]).tolist()
@@ -128,10 +128,10 @@ def test_an_old_store_gives_its_own_rows_or_says_to_reopen(path, change, name):
     for store in (old, pickle.loads(pickled)):
         column = store[name]
         for read in (column.__iter__, store.batches(4).__iter__, lambda c=column: c[[1]]):
-            with pytest.raises(fst.CorruptStoreError, match="reopen"):
+            with pytest.raises(fst.StaleStoreError, match="refresh"):
                 list(read())
     for read in (old.verify, lazy.compute):
-        with pytest.raises(fst.CorruptStoreError, match="reopen"):
+        with pytest.raises(fst.StaleStoreError, match="refresh"):
             read()
 
 
@@ -147,7 +147,7 @@ def test_an_old_store_gives_its_own_rows_or_says_to_reopen(path, change, name):
 def test_verify_says_that_an_old_store_is_out_of_date(path, change):
     old = fst.write(path, rows(0, 20), **OPTIONS)
     change(path)
-    with pytest.raises(fst.CorruptStoreError, match="Store is out of date") as caught:
+    with pytest.raises(fst.StaleStoreError, match="has changed") as caught:
         old.verify()
     assert "Found damage" not in str(caught.value)
 
@@ -170,7 +170,7 @@ def test_no_cache_mixes_the_rows_from_before_and_after_an_update(path, row):
     assert old["x"][row].tolist() == x[row].tolist()
     cache.reset()
     assert old["x"][8:16].tolist() == x[8:16].tolist()
-    with pytest.raises(fst.CorruptStoreError, match="reopen"):
+    with pytest.raises(fst.StaleStoreError, match="refresh"):
         old["x"][row]
 
 
@@ -179,7 +179,7 @@ def test_a_pass_that_an_update_overtakes_gives_no_new_row(path):
     batches = fst.write(path, {"x": x}, **LAYOUT).batches(4, shuffle=True, memory="16KB")
     next(batches)
     fst.update(path, {"x": -1 - x}, rows=range(400))
-    with pytest.raises(fst.CorruptStoreError, match="reopen"):
+    with pytest.raises(fst.StaleStoreError, match="refresh"):
         for batch in batches:
             assert (batch["x"] >= 0).all()
 
