@@ -41,7 +41,7 @@ def _layers(array: Any) -> Mapping[Any, Any]:
 def _shuffles(array: Any) -> set[str]:
     """Return a token for each shuffled order that an array is made from."""
     names = (name for name in _layers(array) if str(name).startswith(SHUFFLED_KEY))
-    return {name.rpartition("-")[0] for name in names}
+    return {name.removeprefix(SHUFFLED_KEY).partition("-")[0] for name in names}
 
 
 def _equals_a_column(shuffled: Any, values: Any) -> bool:

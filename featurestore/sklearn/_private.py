@@ -46,9 +46,9 @@ def metric_of(scorer: Any) -> Any:
 def with_classes(scorer: Any, classes: Array) -> Any:
     """Return a scorer as LogisticRegressionCV uses it: with all classes, and the last positive."""
     parameters = inspect.signature(metric_of(scorer)).parameters
-    if metric_of(scorer) is scorer or "labels" not in parameters:
+    if metric_of(scorer) is scorer:
         return scorer
-    options = {"labels": classes}
+    options = {"labels": classes} if "labels" in parameters else {}
     if len(classes) == 2 and "pos_label" in parameters:
         options["pos_label"] = classes[-1]
     scorer = copy.copy(scorer)

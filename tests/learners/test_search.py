@@ -259,7 +259,7 @@ def test_a_search_with_no_score_chooses_nothing(store):
     ):
         fit(search, store)
     assert not hasattr(search, "cv_results_")
-    with pytest.raises(ValueError, match="multiclass"):
+    with pytest.raises(ValueError, match=r"multiclass|not a valid label"):
         fit(search.set_params(error_score="raise"), store)
 
 
