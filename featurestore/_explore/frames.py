@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from featurestore._base.arguments import DEFAULT_MEMORY, format_size, parse_size
+from featurestore._base.memory import machine_memory
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array, Ragged, Rows
 from featurestore._compute.batches import collect
@@ -15,7 +16,7 @@ from featurestore._errors import TooLargeError
 from featurestore._explore.markup import escaped
 from featurestore._plan.view import View
 from featurestore._read.labels import count_values
-from featurestore._read.rows import machine_memory, read, read_lengths
+from featurestore._read.rows import read, read_lengths
 from featurestore._read.scan import scan_values
 
 # What an array costs as a cell of a frame, beyond its values.

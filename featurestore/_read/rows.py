@@ -3,8 +3,6 @@
 import bisect
 import contextlib
 import functools
-import math
-import os
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from featurestore._base.arguments import format_size
+from featurestore._base.memory import machine_memory
 from featurestore._base.rows import Array, Batch, Indices, Ragged, bounds_of
 from featurestore._errors import CorruptStoreError, Damage, TooLargeError
 from featurestore._format.decoder import Selection
@@ -228,16 +227,9 @@ def check_fits(view: View, size: int) -> None:
     """Refuse a result that is larger than the machine's memory."""
     if size > machine_memory():
         raise TooLargeError(
-            f"{view.location}: these rows take {format_size(size)}, and this machine has "
+            f"{view.location}: these rows take {format_size(size)}, and this process may use "
             f"{format_size(machine_memory())} of memory. Read fewer, or use batches or to_dask."
         )
-
-
-@functools.cache
-def machine_memory() -> float:
-    if not hasattr(os, "sysconf"):
-        return math.inf
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ import numpy as np
 
 from featurestore._base.checksums import crc32c
 from featurestore._base.lru import LRUCache
+from featurestore._base.memory import machine_memory
 from featurestore._base.rows import Array
 from featurestore._errors import CorruptStoreError
 from featurestore._format import limits
@@ -26,7 +27,6 @@ from featurestore._format.shard import ShardReader
 from featurestore._format.snapshot import Snapshot
 from featurestore._plan.items import ItemSnapshot
 from featurestore._plan.view import View
-from featurestore._read.rows import machine_memory
 from featurestore._search.projection import Projection
 from featurestore._search.quantizer import (
     BITS,

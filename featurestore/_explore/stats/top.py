@@ -6,12 +6,12 @@ from typing import Any, Self
 import numpy as np
 
 from featurestore._base.arguments import format_size, whole_number
+from featurestore._base.memory import machine_memory
 from featurestore._base.rows import Array, Batch, Indices, Ragged
 from featurestore._compute.matrices import numeric_spec, tiles
 from featurestore._compute.passes import as_matrix, reduce_rows
 from featurestore._errors import TooLargeError
 from featurestore._plan.view import View
-from featurestore._read.rows import machine_memory
 
 _WINDOW_BYTES = 8 << 20
 # The position of an unused entry, which loses every tie.
