@@ -8,7 +8,6 @@ from collections.abc import Callable, Generator
 from typing import Any
 
 import torch
-from torch.utils.data._utils.pin_memory import pin_memory
 
 from featurestore._base.interrupts import defer_interrupts
 from featurestore._base.threads import prefetch
@@ -16,6 +15,7 @@ from featurestore._errors import WorkerError
 from featurestore.torch._loader.cursor import Cursor
 from featurestore.torch._loader.reader import RawBatches, Reader
 from featurestore.torch._loader.workers import Workers
+from featurestore.torch._pinning import pinned
 
 Lists = Generator[list[Any], None, None]
 
@@ -71,7 +71,7 @@ class Pipeline:
         if not self._transforms_here:
             return self._ready.popleft()
         batch = self._reader.transform(self._ready.popleft())
-        return _pin(batch) if self._pin else batch
+        return pinned(batch) if self._pin else batch
 
     def close(self) -> None:
         self.stop(keep_workers=False)
@@ -144,9 +144,4 @@ def _pinned(lists: Lists, device: int) -> Lists:
     torch.accelerator.set_device_index(device)
     with contextlib.closing(lists):
         for batches in lists:
-            yield list(map(_pin, batches))
-
-
-def _pin(batch: Any) -> Any:
-    # torch would turn the tuple into a list.
-    return tuple(map(pin_memory, batch)) if type(batch) is tuple else pin_memory(batch)
+            yield list(map(pinned, batches))
