@@ -245,14 +245,14 @@ class TestOnlyWhatIsNew:
             with pytest.raises(fst.SchemaError, match="other weights"):
                 fst.torch.extract(Net(seed=1), SAMPLES, path, **NEW)
             with pytest.raises(ZeroDivisionError):
-                fst.torch.extract(Net(stop=lambda seen: 1 / (seen < 4)), SAMPLES, path, **NEW)
+                fst.torch.extract(Net(stop=lambda seen: 1 / (seen < 8)), SAMPLES, path, **NEW)
             model = Net()
             for _ in range(2):
                 store = fst.torch.extract(model, SAMPLES, path, **NEW)
             return model.seen, store
 
         for seen, store in on_ranks(2, work):
-            assert seen == 12
+            assert seen == 8
             assert_holds(store, range(40))
         assert not list(path.parent.glob("*parts*"))
 

@@ -14,14 +14,23 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from featurestore._base.arguments import listing
-from featurestore._errors import ArgumentError, FeatureStoreError, SchemaError, SourceError
+from featurestore._base.arguments import listing, names_of
+from featurestore._errors import ArgumentError, SchemaError, SourceError
 from featurestore.torch._extract.inputs import Inputs
 from featurestore.torch._extract.masks import find_padding, names_padding
-from featurestore.torch._extract.nested import batch_axis, is_flat, is_opaque, leaves, map_leaves
+from featurestore.torch._extract.model import is_refusal
+from featurestore.torch._extract.nested import (
+    batch_axis,
+    is_flat,
+    is_opaque,
+    leaves,
+    map_leaves,
+    tuple_like,
+    unpacked,
+)
 from featurestore.torch._extract.tolerance import agree
 
-_TARGET_KEYS = ("y", "label", "labels", "target", "targets")
+TARGET_KEYS = ("y", "label", "labels", "target", "targets")
 # The first samples are all collated by themselves too. Of each later batch, two are.
 _COMPARED = 64
 # A collate_fn that normalises may sum in another order when it pads.
@@ -36,14 +45,21 @@ class Group(NamedTuple):
     # Whether its batch was collated one sample at a time, as `collate_fn` failed its check.
     collated_apart: bool = False
 
+    def row(self, row: int) -> "Group":
+        return Group(self.inputs.row(row), {n: [each[row]] for n, each in self.columns.items()})
+
 
 @dataclass
 class Collate:
-    """`parameters` are the model's names for the inputs in a tuple."""
+    """`parameters` are the model's names for the inputs in a tuple.
+
+    `x` names the entries of a sample that are its input. `collate_fn` then gets only those.
+    """
 
     collate_fn: Callable[[Any], Any] | None
     kept: tuple[str, ...]
     parameters: tuple[str, ...]
+    x: str | tuple[str, ...] | None = None
     _seen: int = 0
     _apart: bool = False
     # How many axes each tensor has in a batch of several samples.
@@ -57,8 +73,7 @@ class Collate:
             if checked := batch if len(samples) == 1 else self._checked(batch, samples):
                 return [checked]
             self._apart = True
-        singles = (self._collated(samples[row : row + 1]) for row in range(len(samples)))
-        return [single._replace(collated_apart=True) for single in singles]
+        return [self._collated([sample])._replace(collated_apart=True) for sample in samples]
 
     def _stacked(self, samples: list[Any]) -> list[Group]:
         """Padding would change a model's output, so only neighbours of equal shape go together."""
@@ -76,7 +91,8 @@ class Collate:
         assert self.collate_fn is not None
         rows = len(samples)
         # A collate_fn may pop labels or pad in place, and may see a sample more than once.
-        batch = self._separated(self.collate_fn(_copied(samples)), samples)
+        given = _copied(samples if self.x is None else list(map(self._input_of, samples)))
+        batch = self._separated(unpacked(self.collate_fn(given)), samples)
         values, columns = self._unsqueezed(batch, rows)
         for name, column in columns.items():
             if isinstance(column, Tensor) and batch_axis(column, rows):
@@ -132,17 +148,10 @@ class Collate:
         few = {smallest, (self._seen // rows) % rows}
         compared = range(rows) if opaque or self._seen < _COMPARED else sorted(few)
         self._seen += rows
-        try:
-            singles = {row: self._collated(samples[row : row + 1]) for row in compared}
-        except FeatureStoreError:
-            raise
-        except Exception:
-            # It needs several samples, so there is nothing to compare with.
-            return batch
+        singles = {row: self._alone(samples[row], opaque) for row in compared}
         prepadded = True
         for row, single in singles.items():
-            columns = {name: [column[row]] for name, column in batch.columns.items()}
-            sliced = Group(inputs.row(row), columns)
+            sliced = batch.row(row)
             if not all(padding.real.any() for padding in sliced.inputs.paddings):
                 continue
             if not _same(sliced, single, only_columns=opaque):
@@ -152,9 +161,37 @@ class Collate:
         alone = [single.inputs for single in singles.values()] if opaque else []
         return Group(replace(inputs, prepadded=prepadded, singles=alone), batch.columns)
 
+    def _alone(self, sample: Any, opaque: bool) -> Group:
+        try:
+            return self._collated([sample])
+        except Exception as error:
+            if opaque or not is_refusal(error):
+                raise
+        # It needs several samples.
+        return self._collated([sample, sample]).row(0)
+
+    def _input_of(self, sample: Any) -> Any:
+        assert self.x is not None
+        entries = sample if isinstance(sample, Mapping) else {}
+        if absent := [name for name in names_of(self.x) if name not in entries]:
+            raise ArgumentError(
+                f"x names {listing(absent)}, but the entries of the samples are "
+                f"{listing(entries) or 'none'}. It needs a Store, a DataFrame or samples that are "
+                "dicts."
+            )
+        return entries[self.x] if isinstance(self.x, str) else {n: entries[n] for n in self.x}
+
     def _separated(self, item: Any, samples: list[Any]) -> tuple[Any, dict[str, Any]]:
         """Split a sample, or the batch of these `samples`, into inputs and columns."""
-        inputs, columns = _separate(item)
+        samples = list(samples)
+        if self.x is None:
+            inputs, columns = _separate(item)
+        else:
+            inputs, columns = (item, {}) if samples else (self._input_of(item), _labels(item))
+        # A collate_fn often returns only what the model takes.
+        for name in _labels(samples[0]) if samples else ():
+            if name not in columns:
+                columns[name] = [_plain(_labels(sample)[name]) for sample in samples]
         entries = self.entries(item) if self.kept else {}
         for name in self.kept:
             if name in entries:
@@ -223,7 +260,7 @@ def joined_columns(groups: Sequence[dict[str, Any]]) -> dict[str, Any]:
 def _separate(item: Any) -> tuple[Any, dict[str, Any]]:
     """Split a sample or a batch into the model's inputs, and its target and id."""
     if isinstance(item, Mapping):
-        keys = {"y": next((key for key in _TARGET_KEYS if key in item), None), "id": "id"}
+        keys = {"y": next((key for key in TARGET_KEYS if key in item), None), "id": "id"}
         keys = {column: key for column, key in keys.items() if key in item}
         inputs = {key: value for key, value in item.items() if key not in keys.values()}
         columns = {column: item[key] for column, key in keys.items()}
@@ -233,6 +270,14 @@ def _separate(item: Any) -> tuple[Any, dict[str, Any]]:
     if len(item) == 1:
         return item[0], {}
     return item[0] if len(item) == 2 else tuple(item[:-1]), {"y": item[-1]}
+
+
+def _labels(sample: Any) -> dict[str, Any]:
+    """Return a sample's target and id. An array at the end of a tuple may be an input instead."""
+    columns = _separate(sample)[1]
+    target = columns.get("y")
+    is_scalar = isinstance(target, str | int | float) or getattr(target, "ndim", 1) == 0
+    return columns if is_scalar or isinstance(sample, Mapping) else {}
 
 
 def _same(a: Group, b: Group, *, only_columns: bool) -> bool:
@@ -294,7 +339,7 @@ def _as_tensors(item: Any) -> Any:
     if isinstance(item, Mapping):
         return {key: _as_tensors(value) for key, value in item.items()}
     if isinstance(item, tuple | list):
-        return tuple(map(_as_tensors, item))
+        return tuple_like(item, map(_as_tensors, item))
     raise SourceError(
         f"The dataset's samples hold a {type(item).__name__}, which cannot be batched. Have the "
         "dataset return tensors, or pass a collate_fn that turns a list of samples into a batch."

@@ -35,6 +35,7 @@ def extract(
     dataset: Any,
     path: PathLike,
     *,
+    x: str | Iterable[str] | None = None,
     layers: Layers | None = None,
     pool: Pool | Mapping[str, Pool] = None,
     forward: Callable[[Any, Any], Any] | None = None,
@@ -62,18 +63,21 @@ def extract(
     Parameters
     ----------
     dataset
-        A torch Dataset, a DataLoader that does not shuffle, a Store, a tensor, an array or a list.
-        A sample is an input; or a tuple of inputs followed by the target; or a dict, whose `y`,
-        `label(s)` or `target(s)` is the target and whose `id` is stored too. Samples that differ
-        in shape are not padded unless `collate_fn` does so. Then a mask or lengths among the
-        inputs tell the padding from the real steps.
+        A torch Dataset, a DataLoader that does not shuffle, a Store, a DataFrame, a tensor, an
+        array or a list. A sample is an input; or a tuple of inputs followed by the target; or a
+        dict, whose `y`, `label(s)` or `target(s)` is the target and whose `id` is stored too.
+        Samples that differ in shape are not padded unless `collate_fn` does so. Then a mask or
+        lengths among the inputs tell the padding from the real steps.
+    x
+        The column of a Store or DataFrame, or the key of a dict, that is the model's input; or a
+        list of them, which are passed by name. `collate_fn` then gets a list of just those inputs.
     layers
         Submodules whose outputs to store instead: a dict from column to name or module, one name
         (stored as `x`) or a list of names. The forward pass stops after the deepest.
     pool
-        `"mean"`, `"max"`, `"first"` or `"last"` reduce `(batch, channel, height, width)` over its
-        positions, and a sequence over its real steps. Or `"flatten"`, a function of the batch's
-        tensor, or a dict of these by column.
+        `"mean"`, `"max"`, `"first"` or `"last"` reduce a feature map over its positions, with
+        channels first or last, and a sequence over its real steps. Or `"flatten"`, a function of
+        the batch's tensor, or a dict of these by column.
     forward
         Called as `forward(model, inputs)` in place of the model, with the inputs on the device.
         If it returns a plain dict, each entry becomes a column.
@@ -126,7 +130,9 @@ def extract(
     check_callable(collate_fn, "collate_fn")
     call = Forward(*check_model(model, layers), pool, forward, checked.ragged, kept)
     # `forward` may pass a tuple's items on in any order, so the model's names say nothing of them.
-    collate = Collate(collate_fn, kept, () if forward else parameter_names(call.model))
+    parameters = () if forward else parameter_names(call.model)
+    inputs = x if x is None or isinstance(x, str) else tuple(names_of(x))
+    collate = Collate(collate_fn, kept, parameters, inputs)
     samples = Samples(dataset, batch_size, num_workers, collate)
     if distributed:
         _broadcast_buffers(model)

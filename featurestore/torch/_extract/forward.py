@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from featurestore._base.arguments import listing, names_of
-from featurestore._errors import ArgumentError, ArgumentTypeError, FeatureStoreError
+from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore.torch._extract import masks, outputs
 from featurestore.torch._extract import model as models
 from featurestore.torch._extract.inputs import Inputs
-from featurestore.torch._extract.nested import Path, map_leaves
+from featurestore.torch._extract.nested import Path, map_leaves, repacked
 from featurestore.torch._extract.outputs import POOLS, FeatureColumn, Pool
 from featurestore.torch._extract.tolerance import tolerance_of
 
@@ -119,7 +119,8 @@ class Passes:
         # Arguments that looked like padding, but are the same for all rows.
         self._causal_masks: set[tuple[nn.Module, str]] = set()
         self._dtypes = {weight.dtype for weight in model.parameters()}
-        self._started = self._ran_in_full = False
+        self._started = self._ran_in_full = self._moves_lengths = False
+        self._parameters = () if forward.function else models.parameter_names(model)
         # None between passes, when a dataset or a pooling function may call the model.
         self._pass: Pass | None = None
         for column, name in forward.layers.items():
@@ -157,9 +158,22 @@ class Passes:
         return done
 
     def _run(self, inputs: Inputs) -> Pass:
+        """Lengths stay on the CPU, where packing needs them, unless the model objects."""
+        lengths = set[Path]()
+        if self.device.type != "cpu" and not self._moves_lengths:
+            lengths = masks.lengths_among(inputs.values, inputs.rows, self._parameters)
+            lengths |= {each.lengths for each in inputs.paddings if each.lengths}
+        try:
+            return self._run_with(inputs, on_cpu=lengths)
+        except RuntimeError as error:
+            if not (lengths and "device" in str(error) and models.is_refusal(error)):
+                raise
+        self._moves_lengths = True
+        return self._run(inputs)
+
+    def _run_with(self, inputs: Inputs, on_cpu: Collection[Path]) -> Pass:
         forward = self.forward
-        # Copies, as the model may work in place, and the same rows may be run again.
-        values = map_leaves(self._copied, inputs.values)
+        values = repacked(map_leaves(functools.partial(self._placed, on_cpu), inputs.values))
         # Only a whole pass shows that a layer runs twice. That waits for a cheap, single row.
         exits_early = self._ran_in_full or (inputs.rows > 1 and not self._started)
         current, self._started = Pass(inputs, outputs.given_in(values), exits_early), True
@@ -178,8 +192,14 @@ class Passes:
                 self._dtypes |= {tensor.dtype, tensors[name].dtype}
         return current
 
-    def _copied(self, _: Path, leaf: Any) -> Any:
-        return leaf.to(self.device, copy=True) if isinstance(leaf, Tensor) else leaf
+    def _placed(self, on_cpu: Collection[Path], path: Path, leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            # A copy, as the model may work in place, and the same rows may be run again.
+            device = torch.device("cpu") if path in on_cpu else self.device
+            return leaf.to(device, copy=True, non_blocking=device.type == "cuda")
+        # Some batch objects move themselves in place, and return nothing.
+        moved = leaf.to(self.device) if callable(getattr(leaf, "to", None)) else None
+        return leaf if moved is None else moved
 
     def _output(self, values: Any, current: Pass) -> Any:
         forward, output = self.forward, None
@@ -194,7 +214,7 @@ class Passes:
         except Exception as error:
             # What fails after the deepest stored layer would not have run in any other pass.
             is_late = forward.layers and len(current.tensors) == len(forward.layers)
-            if not is_late or isinstance(error, FeatureStoreError):
+            if not (is_late and models.is_refusal(error)):
                 raise
         finally:
             self._pass = None

@@ -11,7 +11,15 @@ from torch import Tensor
 
 from featurestore._base.caching import cached_property
 from featurestore.torch._extract.masks import Padding, extents
-from featurestore.torch._extract.nested import Path, batch_axis, is_flat, leaves, map_leaves
+from featurestore.torch._extract.nested import (
+    Path,
+    batch_axis,
+    is_flat,
+    leaves,
+    map_leaves,
+    tuple_like,
+)
+from featurestore.torch._pinning import pinned
 
 
 class PaddingKind(NamedTuple):
@@ -64,10 +72,19 @@ class Inputs:
     def row(self, row: int) -> Self:
         if self.singles:
             return self.singles[row]
+        return self.repeated(row, 1)
+
+    def repeated(self, row: int, count: int) -> Self:
+        """Return a batch that holds one row several times. There must be no `singles`."""
+        chosen = [row] * count
         # A mask that the model made from text says nothing of the text by itself.
-        paddings = [replace(p, real=p.real[row : row + 1]) for p in self.paddings if p.axes]
-        values = _take_row(self.values, row, self.rows)
-        return replace(self, values=values, rows=1, paddings=paddings)
+        paddings = [replace(p, real=p.real[chosen]) for p in self.paddings if p.axes]
+        values = _take_rows(self.values, chosen, self.rows)
+        return replace(self, values=values, rows=count, paddings=paddings)
+
+    def pin_memory(self) -> Self:
+        """A DataLoader calls this."""
+        return replace(self, values=pinned(self.values))
 
     def stripped(self, *, halved: bool = False) -> Self:
         """Return a batch of one without the padding at its ends, or its first half."""
@@ -98,17 +115,17 @@ class Inputs:
         return replace(self, values=values, paddings=[moved])
 
 
-def _take_row(item: Any, row: int, rows: int) -> Any:
-    """Return one row as a batch of one. What has no rows is the same for all, and stays."""
+def _take_rows(item: Any, chosen: list[int], rows: int) -> Any:
+    """Return some rows as a batch. What has no rows is the same for all, and stays."""
     if isinstance(item, Tensor | np.ndarray):
         axis = batch_axis(item, rows)
-        return item if axis is None else item[(*[slice(None)] * axis, slice(row, row + 1))]
+        return item if axis is None else item[(*[slice(None)] * axis, chosen)]
     if isinstance(item, Mapping):
-        return {key: _take_row(value, row, rows) for key, value in item.items()}
+        return {key: _take_rows(value, chosen, rows) for key, value in item.items()}
     if (isinstance(item, list) or is_flat(item)) and len(item) == rows:
-        return item[row : row + 1]
+        return (list if isinstance(item, list) else tuple)(item[row] for row in chosen)
     if isinstance(item, tuple | list) and not is_flat(item):
-        return tuple(_take_row(part, row, rows) for part in item)
+        return tuple_like(item, (_take_rows(part, chosen, rows) for part in item))
     return item
 
 

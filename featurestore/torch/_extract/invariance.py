@@ -12,10 +12,11 @@ from torch import Tensor
 
 from featurestore._base.arguments import listing
 from featurestore._errors import SchemaError
+from featurestore.torch._extract.channels import tracing_channels
 from featurestore.torch._extract.collate import Group, joined_columns, unpadded_columns
 from featurestore.torch._extract.forward import Pass, Passes
 from featurestore.torch._extract.inputs import Inputs, PaddingKind
-from featurestore.torch._extract.model import trial
+from featurestore.torch._extract.model import is_refusal, leaving_no_trace, trial
 from featurestore.torch._extract.outputs import FeatureColumn, Output
 from featurestore.torch._extract.tolerance import agree
 
@@ -25,6 +26,10 @@ Outputs: TypeAlias = dict[str, list[Output]]
 Expected: TypeAlias = dict[int, dict[str, Output]]
 
 _WAYS = ("as given", "padded on the right")
+_FAILED_ALONE = (
+    "extract ran one sample alone, to check that padding and the rest of its batch do not change "
+    "its features. The model must be able to run a batch of one."
+)
 _COLLATED_APART = (
     "collate_fn gives a sample other values in a batch than by itself: it may pad with no mask or "
     "lengths, sort the batch, or draw random numbers."
@@ -40,7 +45,7 @@ class InvariantRunner:
         self.columns: dict[str, FeatureColumn] = {}
         # Why samples that came in a batch had to run one at a time, if any did.
         self.why_slow: str | None = None
-        self._has_halved = False
+        self._has_halved = self._has_traced = False
         # For each kind of padding, the most of it that a checked row had.
         self._checked: dict[PaddingKind, int] = {}
         # For each kind of padding and way to run a batch, the columns that come out wrong.
@@ -70,6 +75,8 @@ class InvariantRunner:
         if may_make_mask or not self.columns or self._wanted(inputs, "as given", outputs):
             done = self._run(inputs)
             inputs = done.inputs
+        if done and not self._has_traced:
+            self._find_channels(done)
         expected = self._expected(inputs)
         movable = inputs.kind.left and len(inputs.paddings) == 1 and inputs.paddings[0].axes
         for way in _WAYS if movable else _WAYS[:1]:
@@ -87,6 +94,17 @@ class InvariantRunner:
                     outputs.setdefault(name, []).append(alone[name])
             self.why_slow = _cause(missing, inputs) if inputs.rows > 1 else self.why_slow
         return outputs, inputs
+
+    def _find_channels(self, done: Pass) -> None:
+        """Trace one row or, if the model refuses that, the batch."""
+        self._has_traced = True
+        names = [n for n, each in self.columns.items() if each.by_step and done.tensors[n].ndim > 2]
+        for inputs in (done.inputs.row(0), done.inputs) if names else ():
+            with trial(self._forward.model), tracing_channels() as axes:
+                tensors = self.passes(inputs).tensors
+                for name in names:
+                    self.columns[name].channels = axes.get(tensors[name])
+                return
 
     def _wanted(self, inputs: Inputs, way: str, outputs: Outputs) -> list[str]:
         """Return the columns that are still missing, and that this way has not got wrong."""
@@ -114,7 +132,7 @@ class InvariantRunner:
             runs.append(self._run(single.stripped()))
         except Exception as error:
             # A model with a fixed number of steps runs only with its padding.
-            if not pads:
+            if not (pads and is_refusal(error)):
                 raise
             failure = error
         # Samples that come padded give a column of fixed shape, unless it is pooled or ragged.
@@ -147,9 +165,28 @@ class InvariantRunner:
         if inputs.rows > 1 and (most := max(amounts)) > 2 * self._checked.get(kind, -1):
             self._checked[kind] = most
             for row in sorted({0, inputs.rows - 1, amounts.index(most)}):
-                with trial(self._forward.model):
-                    expected[row] = self._alone(inputs.row(row))
+                with leaving_no_trace(self._forward.model):
+                    expected[row] = self._apart(inputs, row)
         return expected
+
+    def _apart(self, inputs: Inputs, row: int) -> dict[str, Output]:
+        """Return what a row gives without the others of its batch. No failure passes a check."""
+        try:
+            return self._alone(inputs.row(row))
+        except Exception as error:
+            if inputs.kind.pads or inputs.singles or not is_refusal(error):
+                error.add_note(_FAILED_ALONE)
+                raise
+        # A model that calls `squeeze()` may fail on a batch of one.
+        return self._among_copies(inputs, row, 2)
+
+    def _among_copies(self, inputs: Inputs, row: int, count: int) -> dict[str, Output]:
+        """Return what a row with no padding gives in a batch that holds only its copies."""
+        done, place, outputs = self._run(inputs.repeated(row, count)), min(row, count - 1), {}
+        for name, column in self.columns.items():
+            rows = column.unpadded(done.tensors[name], done.inputs) or [Output(done.tensors[name])]
+            outputs[name] = rows[0]._replace(tensor=rows[0].tensor[place : place + 1])
+        return outputs
 
     def _agrees(self, name: str, rows: list[Output], inputs: Inputs, expected: Expected) -> bool:
         """Whether a column's rows agree with the single ones, or those prove nothing."""

@@ -57,6 +57,7 @@ class Job:
             return None
         functions = forward.pool, forward.function, samples.collate.collate_fn
         recipe: list[Any] = [forward.layers, *functions, *([forward.kept] if forward.kept else [])]
+        recipe += [] if samples.collate.x is None else [{"x": samples.collate.x}]
         recipe += [] if samples.order is None else [samples.order]
         return digest((describe_model(forward.model), describe_dataset(samples.dataset), recipe))
 

@@ -83,8 +83,7 @@ class Keys:
         self._note(keys := list(map(as_key, group.columns[self.on])))
         if len(rows := [row for row, key in enumerate(keys) if key not in stored]) == len(keys):
             return [group]
-        columns = group.columns.items()
-        return [Group(group.inputs.row(r), {n: [c[r]] for n, c in columns}) for r in rows]
+        return list(map(group.row, rows))
 
     def _read_dataset(self) -> None:
         samples = self.samples

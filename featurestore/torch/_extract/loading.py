@@ -13,13 +13,14 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler, default_collate
 from torch.utils.data._utils import worker as torch_worker
 
-from featurestore._base.arguments import listing, whole_number
+from featurestore._base.arguments import listing, names_of, whole_number
+from featurestore._base.optional import is_instance
 from featurestore._base.rows import Indices
 from featurestore._column import Column
 from featurestore._errors import ArgumentError, ArgumentTypeError, SourceError
 from featurestore._store import Store
 from featurestore.torch._dataset import Dataset
-from featurestore.torch._extract.collate import Collate, Group
+from featurestore.torch._extract.collate import TARGET_KEYS, Collate, Group
 from featurestore.torch._extract.fingerprint import digest
 from featurestore.torch._seeds import seeded
 
@@ -27,33 +28,41 @@ from featurestore.torch._seeds import seeded
 _Marked: TypeAlias = tuple[int, list[Group], tuple[str, bool] | None]
 
 _BATCH_SIZE = 64
+# The options of a DataLoader that it takes only with workers.
+_FOR_WORKERS = ("multiprocessing_context", "prefetch_factor", "timeout")
 _EMPTY = "The dataset has no samples, so there is nothing to extract."
 
 
 class Samples:
     def __init__(self, data: Any, size: int | None, workers: int | None, collate: Collate) -> None:
-        self._worker_init_fn = None
+        self._worker_init_fn, self._pins, self._for_workers = None, False, {}
         if isinstance(data, DataLoader):
             _check_in_order(data)
             size = data.batch_size if size is None else size
             workers = data.num_workers if workers is None else workers
             if not collate.collate_fn and data.collate_fn is not default_collate:
                 collate = replace(collate, collate_fn=data.collate_fn)
-            data, self._worker_init_fn = data.dataset, data.worker_init_fn
+            self._for_workers = {name: getattr(data, name) for name in _FOR_WORKERS}
+            self._worker_init_fn, self._pins = data.worker_init_fn, data.pin_memory
+            data = data.dataset
         # The stored rows that the samples are, if they are known to be such.
         self.view = data._view if isinstance(data, Store | Column | Dataset) else None
         self.is_store = isinstance(data, Store)
         if isinstance(data, Store):
-            labels = [name for name in ("y", "id") if name in data]
-            names = list(dict.fromkeys(["x", *labels, *collate.kept]))
+            names = _used_columns(data.columns, ("y", "id"), collate)
             data = Dataset(data, columns=names, transform=functools.partial(_by_name, names))
+        elif is_instance(data, "pandas", "DataFrame"):
+            data = _FrameRows(data, collate)
+        elif is_instance(data, "pandas", "Series"):
+            # Its own index would give the samples by label, and not in their order.
+            data = data.reset_index(drop=True)
         elif isinstance(data, Column):
             data = Dataset(Store(data._view))
         indexed = hasattr(data, "__getitem__") and hasattr(data, "__len__")
         if isinstance(data, str | Mapping) or not (indexed or isinstance(data, IterableDataset)):
             raise ArgumentTypeError(
-                "extract takes a torch Dataset, a DataLoader, a Store, a tensor, an array or a "
-                f"list of samples, not a {type(data).__name__}."
+                "extract takes a torch Dataset, a DataLoader, a Store, a DataFrame, a tensor, an "
+                f"array or a list of samples, not a {type(data).__name__}."
             )
         self.dataset, self.collate = data, collate
         self._size = whole_number(_BATCH_SIZE if size is None else size, "batch_size", minimum=1)
@@ -110,6 +119,8 @@ class Samples:
             num_workers=workers,
             collate_fn=collate,
             worker_init_fn=init,
+            pin_memory=self._pins,
+            **self._for_workers if workers else {},
             # Without a generator of its own, a DataLoader draws from the caller's.
             generator=torch.Generator(),
         )
@@ -119,6 +130,38 @@ class Samples:
         finally:
             # A traceback would keep the iterator, and so its workers, alive.
             getattr(batches, "_shutdown_workers", lambda: None)()
+
+
+def _used_columns(columns: Sequence[str], labels: Sequence[str], collate: Collate) -> list[str]:
+    inputs = names_of(collate.x or "x")
+    if absent := [name for name in inputs if name not in columns]:
+        raise ArgumentError(
+            f"The dataset has no column {listing(absent)}. Name the model's input with x=, from "
+            f"{listing(columns)}."
+        )
+    return list(dict.fromkeys([*inputs, *filter(columns.__contains__, labels), *collate.kept]))
+
+
+class _FrameRows:
+    """The rows of a DataFrame as dicts, in their order. A named index counts as a column."""
+
+    def __init__(self, frame: Any, collate: Collate) -> None:
+        frame = frame.reset_index([n for n in frame.index.names if n and n not in frame])
+        names = _used_columns(list(frame), (*TARGET_KEYS, "id"), collate)
+        self.frame = frame[[name for name in names if name in frame]]
+        for name in names_of(collate.x or "x"):
+            if len(missing := np.flatnonzero(frame[name].isna())):
+                raise SourceError(
+                    f"Column {name!r} has no value in {len(missing):,} rows, such as row "
+                    f"{missing[0]}. Leave them out, as with frame.dropna(subset={name!r})."
+                )
+        self._columns = {name: column.to_numpy() for name, column in self.frame.items()}
+
+    def __len__(self) -> int:
+        return len(self.frame)
+
+    def __getitem__(self, row: int) -> dict[str, Any]:
+        return {name: values[row] for name, values in self._columns.items()}
 
 
 def _entries(collate: Collate, name: str, samples: list[Any]) -> list[Any]:

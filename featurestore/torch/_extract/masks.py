@@ -54,6 +54,11 @@ def names_padding(name: str) -> bool:
     return any(pattern.fullmatch(name) for pattern in (STANDARD, _MASK, _LENGTHS))
 
 
+def lengths_among(values: Any, rows: int, parameters: Sequence[str]) -> set[Path]:
+    """Return the inputs that have the name of lengths."""
+    return {one.path for one in _tensors(values, rows, parameters) if _LENGTHS.fullmatch(one.name)}
+
+
 def find_padding(values: Any, rows: int, parameters: Sequence[str] = ()) -> list[Padding]:
     """Return each padding of a batch. `parameters` names the items of a tuple."""
     inputs = list(_tensors(values, rows, parameters))

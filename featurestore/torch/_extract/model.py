@@ -4,20 +4,25 @@ import contextlib
 import difflib
 import inspect
 import itertools
+import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from featurestore._base.arguments import listing
 from featurestore._base.optional import is_instance
 from featurestore._errors import ArgumentError, FeatureStoreError
 from featurestore.torch._extract.masks import names_padding
-from featurestore.torch._extract.nested import is_flat
+from featurestore.torch._extract.nested import is_flat, is_named
 from featurestore.torch._seeds import seeded
 
 Device: TypeAlias = str | int | torch.device | None
+
+# torch raises a plain RuntimeError for many failures of an allocator or a driver.
+_MACHINE = re.compile(r"out of memory|allocate memory|CUDA error|HIP error|CU[A-Z]+_STATUS")
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -117,7 +122,11 @@ def evaluating(model: nn.Module, device: Device) -> Iterator[torch.device]:
         elif homes:
             stack.callback(model.to, homes[0])
             model.to(device)
-        yield torch.device(device)
+        device = torch.device(device)
+        # Custom kernels, such as Triton's, launch on the current device and not on the tensor's.
+        if device.type in ("cuda", "xpu"):
+            stack.enter_context(torch.get_device_module(device).device(device))
+        yield device
 
 
 @contextlib.contextmanager
@@ -135,23 +144,31 @@ def leaving_no_trace(model: nn.Module, seed: int = 0) -> Iterator[None]:
                 module._buffers.update(buffers)
 
 
+def is_refusal(error: Exception) -> bool:
+    """Whether the user's code may have raised this because it cannot take such inputs.
+
+    A failure of the machine says nothing of the inputs, and may have spoiled the CUDA context.
+    """
+    others = FeatureStoreError, Warning, MemoryError, OSError, torch.OutOfMemoryError
+    return not (isinstance(error, others) or _MACHINE.search(str(error)))
+
+
 @contextlib.contextmanager
 def trial(model: nn.Module, seed: int = 0) -> Iterator[None]:
-    """A check that is skipped if the model cannot run it, as on one row or on so few steps."""
+    """A pass to learn from, which is skipped if the model refuses it. It must vouch for no row."""
     try:
         with leaving_no_trace(model, seed):
             yield
-    except (FeatureStoreError, Warning):
-        raise
-    except Exception:
-        pass
+    except Exception as error:
+        if not is_refusal(error):
+            raise
 
 
 def call(model: nn.Module, inputs: Any, kept: Collection[str]) -> Any:
     """Call a model as its signature asks. It gets a `kept` entry only if it has a use for it."""
     if is_flat(inputs) and all(isinstance(part, str) for part in inputs):
         return model(list(inputs))
-    if not isinstance(inputs, tuple | dict):
+    if not isinstance(inputs, tuple | dict) or isinstance(inputs, PackedSequence):
         return model(inputs)
     inner = unwrapped(model)
     if isinstance(inner, torch.jit.ScriptModule):
@@ -165,6 +182,8 @@ def call(model: nn.Module, inputs: Any, kept: Collection[str]) -> Any:
         try:
             signature.bind(*inputs)
         except TypeError:
+            if is_named(inputs):
+                return model(inputs)
             raise ArgumentError(
                 f"The last item of a sample is its target, which leaves {len(inputs)} inputs, but "
                 f"the model takes {listing(signature.parameters)}. Return (input, target) from "

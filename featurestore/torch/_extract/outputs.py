@@ -104,6 +104,8 @@ class FeatureColumn:
     ragged: bool
     # The axes of the steps, with the batch first. None until lengths have clearly differed.
     steps: tuple[int, ...] | None = None
+    # The axis of the channels, counted from the end, if a traced pass has shown it.
+    channels: int | None = None
     # Whether a batch of one has come without its batch axis, and in another shape.
     squeezes: bool = False
     _batch_axis: int = 0
@@ -160,10 +162,12 @@ class FeatureColumn:
         if not inputs.paddings:
             # A model that tokenizes text has to pad it, and may not show its mask.
             hidden = inputs.rows > 1 and tensor.ndim == 3 and not inputs.has_tensors
-            return None if hidden else [Output(tensor, self.steps or ())]
+            are_last = tensor.ndim == 3 and self.channels == -2
+            return None if hidden else [Output(tensor, self.steps or ((2,) if are_last else ()))]
         padding, steps = inputs.paddings[0], self.steps
         if steps is None:
             sized = [axis for axis in range(1, tensor.ndim) if tensor.shape[axis] == padding.steps]
+            sized.sort(key=lambda axis: axis - tensor.ndim == self.channels)
             steps = tuple(sized[:1] if tensor.ndim == 3 else sized)
         if not any(each.pads for each in inputs.paddings):
             return [Output(tensor, steps)]
@@ -196,7 +200,8 @@ class FeatureColumn:
         if tensor.ndim < 3 and not axes:
             return tensor
         if tensor.ndim > 3 and 1 not in axes:
-            tensor, axes = tensor.flatten(2), (2,)
+            channels = 1 if tensor.ndim - 1 in axes else self._channel_axis(tensor)
+            tensor, axes = tensor.movedim(channels, 1).flatten(2), (2,)
         axes = axes or (1,)
         if not all(tensor.shape[axis] for axis in axes):
             raise SourceError(
@@ -209,6 +214,20 @@ class FeatureColumn:
         for axis in reversed(axes):
             tensor = tensor.select(axis, 0 if self.pool == "first" else -1)
         return tensor.clone()
+
+    def _channel_axis(self, tensor: Tensor) -> int:
+        if self.channels is not None and -self.channels < tensor.ndim:
+            return self.channels
+        # With no layer to show it, as in TorchScript, only square maps are beyond doubt.
+        if tensor.shape[-2] == tensor.shape[-1] != tensor.shape[1] or tensor[0].numel() == 1:
+            return 1
+        first, last = tuple(range(2, tensor.ndim)), tuple(range(1, tensor.ndim - 1))
+        raise SchemaError(
+            f"Column {self.name!r} got an output of shape {tuple(tensor.shape)}, and no layer "
+            f"shows which axis holds its channels, so pool={self.pool!r} could reduce the wrong "
+            f"ones. Name the axes to reduce, as in pool=lambda t: t.mean({first}) for channels "
+            f"first, or t.mean({last}) for channels last."
+        )
 
     def _steps_first(self, tensor: Tensor, axes: tuple[int, ...]) -> Tensor:
         if len(axes) > 1:
@@ -224,8 +243,8 @@ class FeatureColumn:
             raise SchemaError(
                 f"Column {self.name!r} got rows of different shapes, such as "
                 f"{' and '.join(map(str, sorted(shapes)[:2]))}. Pass ragged=[{self.name!r}] to "
-                'keep them whole, or pool="mean" for one vector each. Without a mask, both take '
-                "the steps to come first; if they come last, pass pool=lambda t: t.mean(2), or "
-                "t.mT with ragged."
+                'keep them whole, or pool="mean" for one vector each. Where no mask or layer '
+                "shows the steps, both take them to come first; if they come last, pass "
+                "pool=lambda t: t.mean(2), or t.mT with ragged."
             )
         return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
