@@ -7,6 +7,7 @@ import numpy as np
 from sklearn.linear_model import SGDOneClassSVM
 
 from featurestore._base.rows import Array
+from featurestore.sklearn._private import SGD_WATCHES_PENALTY
 
 _OF_MARGINS: dict[str, Callable[[Array], Array]] = {
     "hinge": lambda z: np.maximum(1 - z, 0),
@@ -40,8 +41,10 @@ def sgd_objectives(learner: Any, x: Any, y: Any) -> Array:
             losses = _OF_MARGINS[learner.loss](scores * y)
         else:
             losses = _OF_ERRORS[learner.loss](np.abs(scores - y), learner.epsilon)
-        penalty = intercept if one_class else 0
-        if learner.penalty is not None and learner.learning_rate not in ("pa1", "pa2"):
+        penalty = 0
+        is_penalised = learner.penalty is not None and learner.learning_rate not in ("pa1", "pa2")
+        if is_penalised and SGD_WATCHES_PENALTY:
             l1 = {"l1": 1, "l2": 0}.get(learner.penalty, learner.l1_ratio)
-            penalty = penalty + (1 - l1) / 2 * np.square(coef).sum(1) + l1 * np.abs(coef).sum(1)
+            penalty = (1 - l1) / 2 * np.square(coef).sum(1) + l1 * np.abs(coef).sum(1)
+            penalty = penalty + (intercept if one_class else 0)
         return np.asarray(losses.sum(0) + len(losses) * alpha * penalty)
