@@ -260,6 +260,11 @@ class Features:
     def __call__(self, rows: Array) -> Array:
         return as_dense(through(self.steps, rows, copy=True))
 
+    @property
+    def float_type(self) -> np.dtype[Any]:
+        """The dtype in which scikit-learn would work on them."""
+        return np.dtype(np.float32 if self.dtype == np.float32 else np.float64)
+
 
 class Passes:
     """Repeated passes over the same data, which is read only once if it is small."""

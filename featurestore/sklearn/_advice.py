@@ -30,16 +30,14 @@ _ALTERNATIVES: dict[str | None, dict[tuple[str, ...], str]] = {
         ("Neighbors",): "store['x'].nearest",
         _ANY: "Ridge, SGDRegressor, MLPRegressor or XGBRegressor",
     },
-    "clusterer": {("Feature",): "fst.sklearn.pca", _ANY: "MiniBatchKMeans or Birch"},
-    "density_estimator": {_ANY: "MiniBatchKMeans for clusters"},
+    "clusterer": {("Feature",): "PCA", _ANY: "KMeans, MiniBatchKMeans or Birch"},
+    "density_estimator": {_ANY: "KMeans for clusters"},
     "outlier_detector": {_ANY: "SGDOneClassSVM"},
     None: {
         ("Ranker",): "fst.xgboost.train with qid=",
         ("TSNE", "UMAP", "MDS", "Isomap", "Embedding"): "store.explore() for a map of the rows",
         ("SparsePCA", "Dictionary"): "MiniBatchDictionaryLearning",
-        ("PCA", "SVD", "ICA", "FactorAnalysis"): (
-            "fst.sklearn.pca, whose result can be a step of a Pipeline, or IncrementalPCA"
-        ),
+        ("PCA", "SVD", "ICA", "FactorAnalysis"): "PCA, after an RBFSampler for a kernel",
         ("NMF",): "MiniBatchNMF",
         ("Select", "RFE", "Threshold"): (
             "SelectKBest with f_classif, f_regression or chi2, or SelectFromModel of an estimator "
@@ -68,6 +66,6 @@ def refusal(step: Any) -> ArgumentTypeError:
     return ArgumentTypeError(
         f"{name} has no partial_fit, so it cannot learn in batches. {advice} it on rows that fit "
         "in memory, such as a sample from store.split."
-        + " A fitted transformer can be a step of a Pipeline here."
+        + " In a FrozenEstimator, it can then be a step of a Pipeline here."
         * hasattr(step, "transform")
     )

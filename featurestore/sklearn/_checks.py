@@ -40,6 +40,8 @@ def check_steps(steps: Sequence[Any], *, weighted: bool) -> None:
         if not (estimators.can_fit(step) or (learning and estimators.stays_fitted(step))):
             raise refusal(step)
     takes_weights = estimators.accepts(estimators.learner_of(last), "sample_weight")
+    if weighted and estimators.is_pca(last):
+        raise ArgumentError("PCA takes no sample_weight. Leave it out.")
     if weighted and not (takes_weights or estimators.starts_afresh(last)):
         raise ArgumentError(
             f"{type(last).__name__} takes no sample_weight when it learns in batches."
@@ -91,7 +93,7 @@ def _check_options(models: Sequence[Any], options: Options, before: Sequence[Any
     """Refuse the options of `partial_fit` for exact models and trees, if no step has a use."""
     pipelines = [list(estimators.steps_of(model)) for model in models]
     trees = all(estimators.is_boosting(steps[-1]) for steps in pipelines)
-    if not (trees or all(estimators.is_linear(steps[-1]) for steps in pipelines)):
+    if not (trees or all(estimators.is_exact(steps[-1]) for steps in pipelines)):
         return
     steps = [step for each in [before, *pipelines] for step in each]
     learners = list(filter(estimators.learns_in_batches, steps))
@@ -102,7 +104,7 @@ def _check_options(models: Sequence[Any], options: Options, before: Sequence[Any
         "classes": options.classes is not None and not trees,
     }
     if names := [name for name, is_unused in unused.items() if is_unused]:
-        how = "in n_estimators rounds, to" if trees else "exactly, to the classes or targets in"
+        how = "in n_estimators rounds, to" if trees else "exactly, to"
         raise ArgumentError(
             f"{type(pipelines[0][-1]).__name__} is fitted {how} all its rows at once, and has no "
             f"use for {' or '.join(names)}. Leave that out."
@@ -117,9 +119,10 @@ def require_frozen(value: Any) -> None:
         for each in value.values() if isinstance(value, dict) else value:
             require_frozen(each)
     elif not isinstance(value, FrozenEstimator) and estimators.stays_fitted(value):
+        what = "its estimator" if estimators.selects_by_fitted_model(value) else "it"
         raise ArgumentError(
             f"{type(value).__name__} cannot be fitted again in each fold, and would leak any "
-            "held-out rows that it has seen. To use it as it is, wrap it in FrozenEstimator."
+            f"held-out rows that it has seen. To use it as it is, wrap {what} in FrozenEstimator."
         )
 
 

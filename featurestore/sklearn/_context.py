@@ -10,11 +10,13 @@ import numpy as np
 from sklearn.base import is_classifier
 from sklearn.model_selection import check_cv
 from sklearn.pipeline import make_pipeline
+from sklearn.utils.validation import validate_data
 
 from featurestore._base.rows import Array, Indices
-from featurestore._compute.batches import gather, refuse_values
+from featurestore._compute.apply import first_rows
+from featurestore._compute.batches import as_dense, gather, refuse_values, through
 from featurestore._compute.data import Data
-from featurestore._compute.passes import Passes
+from featurestore._compute.passes import Features, Passes
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore.sklearn import _estimators as estimators
 from featurestore.sklearn._options import Options
@@ -33,6 +35,7 @@ class Context:
     def __init__(self, data: Data, options: Options, groups: Array | None = None) -> None:
         self.data, self.options, self.groups = data, options, groups
         self.passes = Passes(data, options.memory, progress=options.progress)
+        self._features: dict[tuple[int, ...], Features] = {}
 
     @cached_property
     def y(self) -> Array | None:
@@ -45,6 +48,20 @@ class Context:
         weights = gather(self.data, "sample_weight", self.options.memory).astype(np.float64)
         refuse_values(self.data, "sample_weight", 0, weights, ~np.isfinite(weights) | (weights < 0))
         return weights
+
+    def features(self, before: Sequence[Any]) -> Features:
+        """Return the output of fitted steps. The same steps give the same object."""
+        if (key := tuple(map(id, before))) not in self._features:
+            if not before:
+                self.data.require_numbers("x")
+            out = as_dense(through(before, first_rows(self.data, self.options.memory)))
+            self._features[key] = Features(before, out.shape[1], out.dtype)
+        return self._features[key]
+
+    def describe_input(self, job: "Job") -> None:
+        """Give a job's step the number of its features, and their names if they are a DataFrame."""
+        rows = through(job.before, first_rows(self.data, self.options.memory))
+        validate_data(job.last, rows, skip_check_array=True)
 
     def counts(self, rows: Indices | None) -> Array:
         """Return how often each row of the data is among these."""

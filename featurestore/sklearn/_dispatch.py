@@ -10,15 +10,16 @@ from sklearn.preprocessing import StandardScaler
 from featurestore._base.interrupts import interruptible
 from featurestore._compute.apply import first_rows
 from featurestore._compute.batches import through
-from featurestore._compute.data import Data
 from featurestore.sklearn import _estimators as estimators
 from featurestore.sklearn._boosting import fit_boosting
 from featurestore.sklearn._calibration import fit_calibration
 from featurestore.sklearn._context import Context, Job, alive
 from featurestore.sklearn._incremental.epochs import fit_incrementally
+from featurestore.sklearn._kmeans import fit_kmeans
 from featurestore.sklearn._linear.cv import fit_linear_models
 from featurestore.sklearn._model_selection.search import fit_searches
 from featurestore.sklearn._options import Options
+from featurestore.sklearn._pca import fit_pcas
 from featurestore.sklearn._selection import fit_selector
 
 
@@ -60,34 +61,46 @@ def _fit_earlier(level: dict[Job, Any], context: Context) -> None:
 
 
 def _fit_last(jobs: Sequence[Job], context: Context) -> None:
-    searches, linear, incremental = [], [], []
+    searches, linear, pcas, incremental = [], [], [], []
     for job in jobs:
+        if _stays(job.last, context.options):
+            continue
         if estimators.is_search(job.last):
-            if job.is_model or not estimators.is_fitted(job.last):
-                searches.append(job)
+            searches.append(job)
+        elif estimators.is_pca(job.last):
+            pcas.append(job)
         elif estimators.is_linear(job.last):
             linear.append(job)
         elif estimators.learns_in_batches(job.last):
             incremental.append(job)
         else:
             with job.guard():
-                _fit_alone(job, context.take(job.rows), context.options)
+                _fit_alone(job, context)
+    fit_pcas(pcas, context)
     fit_incrementally(incremental, context)
     fit_linear_models(linear, context)
     if searches:
         fit_searches(searches, context, fit_all)
 
 
-def _fit_alone(job: Job, data: Data, options: Options) -> None:
+def _stays(step: Any, options: Options) -> bool:
+    """Whether a step is frozen, or fitted and unable to go on learning with the others."""
+    is_done = options.goes_on and not estimators.learns_in_batches(step)
+    return estimators.is_frozen(step) or (
+        is_done and estimators.learns(step) and estimators.is_fitted(step)
+    )
+
+
+def _fit_alone(job: Job, context: Context) -> None:
     """Fit a step that makes passes of its own, or none."""
-    step, before = job.last, job.before
-    if estimators.is_boosting(step):
+    step, before, data, options = job.last, job.before, context.take(job.rows), context.options
+    if estimators.is_kmeans(step):
+        fit_kmeans(job, context)
+    elif estimators.is_boosting(step):
         fit_boosting(step, before, data, options)
     elif estimators.is_calibration(step):
         fit_calibration(step, before, data, options)
     elif estimators.is_selector(step):
-        # In a Pipeline that goes on learning, a fitted selector stays as it is.
-        if not estimators.is_fitted(step):
-            fit_selector(step, before, data, options)
+        fit_selector(step, before, data, options)
     elif estimators.is_stateless(step) and not hasattr(step, "n_features_in_"):
         step.fit(through(before, first_rows(data, options.memory)))

@@ -10,6 +10,8 @@ import numpy as np
 from sklearn import linear_model
 from sklearn.base import BaseEstimator
 from sklearn.calibration import CalibratedClassifierCV
+from sklearn.cluster import KMeans
+from sklearn.decomposition import PCA
 from sklearn.exceptions import NotFittedError
 from sklearn.feature_extraction import FeatureHasher
 from sklearn.feature_extraction.text import HashingVectorizer
@@ -69,12 +71,34 @@ def kind_of(estimator: Any) -> str | None:
 
 
 def learns_in_batches(step: Any) -> bool:
-    return hasattr(step, "partial_fit") and not isinstance(step, FrozenEstimator)
+    return hasattr(step, "partial_fit") and not (is_frozen(step) or selects_by_fitted_model(step))
+
+
+def is_frozen(step: Any) -> bool:
+    return isinstance(step, FrozenEstimator)
+
+
+def selects_by_fitted_model(step: Any) -> bool:
+    """Whether a step is a `SelectFromModel` whose model is given to it fitted."""
+    return isinstance(step, SelectFromModel) and (step.prefit or is_frozen(step.estimator))
 
 
 def is_linear(step: Any) -> bool:
     """Whether a step is a linear model that has an exact solver."""
     return _fits_as(step, _LINEAR)
+
+
+def is_pca(step: Any) -> bool:
+    return _fits_as(step, (PCA,))
+
+
+def is_kmeans(step: Any) -> bool:
+    return _fits_as(step, (KMeans,))
+
+
+def is_exact(step: Any) -> bool:
+    """Whether a step is fitted to all its rows by a solver of ours."""
+    return is_linear(step) or is_pca(step) or is_kmeans(step)
 
 
 def is_search(step: Any) -> bool:
@@ -88,7 +112,7 @@ def _fits_as(step: Any, kinds: tuple[Any, ...]) -> bool:
 
 def starts_afresh(step: Any) -> bool:
     """Whether a step is fitted to all its rows at once, and so cannot go on learning."""
-    return is_linear(step) or is_search(step) or is_boosting(step) or is_calibration(step)
+    return is_exact(step) or is_search(step) or is_boosting(step) or is_calibration(step)
 
 
 def learns(step: Any) -> bool:
@@ -101,8 +125,10 @@ def can_fit(step: Any) -> bool:
 
 
 def stays_fitted(step: Any) -> bool:
-    """Whether a step is a fitted transformer that could not be fitted again, such as a PCA."""
+    """Whether a step is a fitted transformer that could not be fitted again, such as an ICA."""
     is_transformer = hasattr(step, "transform") and not isinstance(step, type)
+    if selects_by_fitted_model(step):
+        return not is_frozen(step.estimator)
     return is_transformer and not can_fit(step) and is_fitted(step)
 
 
@@ -133,7 +159,7 @@ def is_selector(step: Any) -> bool:
 
 def learner_of(step: Any) -> Any:
     """Return the estimator whose `partial_fit` gets a step's batches and options as they are."""
-    if isinstance(step, SelectFromModel) and not step.prefit:
+    if isinstance(step, SelectFromModel) and not selects_by_fitted_model(step):
         return getattr(step, "estimator_", step.estimator)
     return step
 
@@ -182,8 +208,10 @@ def is_stateless(step: Any) -> bool:
         exception = _SHAPE_ONLY[name]
         return exception is None or getattr(step, exception[0]) != exception[1]
     # A Gaussian process requires no fit either, since it can predict from its prior.
-    return isinstance(step, _HASHERS) or (
-        isinstance(step, BaseEstimator) and not (get_tags(step).requires_fit or kind_of(step))
+    return (
+        isinstance(step, _HASHERS)
+        or selects_by_fitted_model(step)
+        or (isinstance(step, BaseEstimator) and not (get_tags(step).requires_fit or kind_of(step)))
     )
 
 

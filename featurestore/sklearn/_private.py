@@ -7,6 +7,8 @@ import copy
 import inspect
 from typing import Any
 
+import sklearn
+from sklearn.decomposition._pca import _infer_dimension
 from sklearn.linear_model._ridge import _IdentityClassifier, _IdentityRegressor
 from sklearn.linear_model._stochastic_gradient import BaseSGD
 from sklearn.model_selection import GridSearchCV
@@ -15,6 +17,14 @@ from featurestore._base.rows import Array
 
 # Early versions of scikit-learn give a search's weights to its fits alone.
 SEARCHES_WEIGH_SCORES = hasattr(GridSearchCV, "_check_scorers_accept_sample_weight")
+
+_RELEASE = tuple(map(int, sklearn.__version__.split(".")[:2]))
+
+# SGD's test of convergence looks at the loss alone before scikit-learn 1.8.
+SGD_WATCHES_PENALTY = _RELEASE >= (1, 8)
+
+# The running sum from which k-means++ draws has the features' dtype since then.
+SEEDING_SUMS_IN_FLOAT64 = _RELEASE < (1, 8)
 
 # Since scikit-learn 1.10, LogisticRegressionCV's `C_` is a property that gives this attribute.
 CHOSEN_C = "_C_"
@@ -26,6 +36,11 @@ def is_sgd(learner: Any) -> bool:
 
 def validate_parameters(estimator: Any) -> None:
     estimator._validate_params()
+
+
+def likeliest_components(variances: Array, rows: int) -> int:
+    """Return PCA's choice for `n_components="mle"`."""
+    return int(_infer_dimension(variances, rows))
 
 
 def identity_model(classes: Array | None) -> Any:

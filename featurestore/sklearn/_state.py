@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from sklearn.base import clone
-from sklearn.frozen import FrozenEstimator
 
 from featurestore._base.interrupts import check_interrupt
 from featurestore.sklearn import _estimators as estimators
@@ -39,8 +38,17 @@ def refitting(estimator: Any, *, afresh: bool) -> Iterator[None]:
         raise
 
 
+def unfitted(estimator: Any) -> Any:
+    """Return a clone. `clone` alone keeps all that a step without `get_params` has learned."""
+    fresh = clone(estimator, safe=False)
+    for step in filter(_is_ours_to_fit, estimators.steps_of(fresh)):
+        if not hasattr(step, "get_params"):
+            estimators.forget(step)
+    return fresh
+
+
 def _is_ours_to_fit(step: Any) -> bool:
-    return estimators.can_fit(step) and not isinstance(step, FrozenEstimator)
+    return estimators.can_fit(step) and not estimators.is_frozen(step)
 
 
 def _has_learned(step: Any) -> bool:

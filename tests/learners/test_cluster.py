@@ -10,6 +10,7 @@ import pytest
 import xgboost as xgb
 from distributed import Client, LocalCluster
 from oracles import wait_until
+from sklearn.cluster import KMeans
 from sklearn.feature_selection import SelectKBest
 from sklearn.linear_model import Ridge, SGDRegressor
 from sklearn.pipeline import make_pipeline
@@ -88,6 +89,13 @@ def test_pca_on_the_workers_equals_pca_here(cluster, path, rng):
         after = sum(client.run(lambda dask_worker: dask_worker.state.executed_count).values())
     assert after - before >= 6
     np.testing.assert_allclose(there.components_, here.components_, atol=1e-8)
+
+
+def test_kmeans_on_the_workers_equals_its_own_fit(client, store):
+    model = fst.sklearn.fit(KMeans(3, n_init=2, max_iter=3, random_state=0), store)
+    expected = KMeans(**model.get_params()).fit(store["x"][:])
+    np.testing.assert_allclose(model.cluster_centers_, expected.cluster_centers_, atol=1e-4)
+    np.testing.assert_array_equal(model.labels_, expected.labels_)
 
 
 def test_arrays_that_are_persisted_on_the_cluster(client, store):

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from oracles import open_files, our_threads
 from sklearn.base import BaseEstimator, ClassifierMixin, clone
-from sklearn.cluster import KMeans, MiniBatchKMeans
+from sklearn.cluster import DBSCAN, KMeans, MiniBatchKMeans
 from sklearn.datasets import load_digits
-from sklearn.decomposition import PCA, IncrementalPCA
+from sklearn.decomposition import PCA, FastICA, IncrementalPCA
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.feature_extraction.text import HashingVectorizer
 from sklearn.frozen import FrozenEstimator
@@ -277,7 +277,7 @@ def test_fitted_and_random_steps(digits):
     reduce, scale = fst.sklearn.pca(digits, 20), StandardScaler().fit(X[:50])
     components, mean = reduce.components_.copy(), scale.mean_.copy()
     kernel = RBFSampler(gamma=0.1, n_components=300, random_state=0)
-    model = make_pipeline(reduce, kernel, SGDClassifier(random_state=0))
+    model = make_pipeline(FrozenEstimator(reduce), kernel, SGDClassifier(random_state=0))
     assert fit(model, digits, epochs=3, seed=0).score(X, Y) > 0.9
     fit(make_pipeline(FrozenEstimator(scale), GaussianNB()), digits)
     np.testing.assert_array_equal(reduce.components_, components)
@@ -331,8 +331,8 @@ def test_validation_scores_are_sklearns(digits, capsys):
     ("estimator", "options", "message"),
     [
         (RandomForestClassifier(), {}, "fst.xgboost.train"),
-        (KMeans(), {}, "MiniBatchKMeans"),
-        (make_pipeline(PCA(), SGDClassifier()), {}, "PCA has no partial_fit.*fst.sklearn.pca"),
+        (DBSCAN(), {}, "Use KMeans"),
+        (make_pipeline(FastICA(), SGDClassifier()), {}, "FastICA has no partial_fit.*PCA.*Frozen"),
         (MLPClassifier(solver="lbfgs"), {}, "solver='adam'"),
         (SGDClassifier, {}, "not a class"),
         ("sgd", {}, "must be an estimator"),

@@ -7,7 +7,7 @@ from scipy import stats
 from sklearn import model_selection as selection
 from sklearn.base import clone
 from sklearn.cluster import MiniBatchKMeans
-from sklearn.decomposition import PCA
+from sklearn.decomposition import TruncatedSVD
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.exceptions import FitFailedWarning
 from sklearn.feature_selection import SelectKBest
@@ -264,20 +264,22 @@ def test_a_search_with_no_score_chooses_nothing(store):
 
 
 def test_a_step_that_cannot_be_fitted_again_must_be_frozen(store):
-    pca = PCA(4).fit(X)
-    leaky, frozen = (make_pipeline(step, RidgeClassifier()) for step in (pca, FrozenEstimator(pca)))
+    svd = TruncatedSVD(4).fit(X)
+    leaky, frozen = (make_pipeline(step, RidgeClassifier()) for step in (svd, FrozenEstimator(svd)))
     for call, model in [
         (cross_validate, leaky),
         (cross_val_predict, leaky),
         (fit, GridSearchCV(leaky, {})),
-        (fit, GridSearchCV(frozen, {"frozenestimator": [pca]})),
+        (fit, GridSearchCV(frozen, {"frozenestimator": [svd]})),
         (cross_validate, GridSearchCV(leaky, {})),
     ]:
-        with pytest.raises(fst.FeatureStoreError, match=r"PCA cannot be fitted again.*Frozen"):
+        with pytest.raises(fst.FeatureStoreError, match=r"SVD cannot be fitted again.*Frozen"):
             call(model, store)
-    expected = selection.cross_val_score(RidgeClassifier(), pca.transform(X), Y)
+    expected = selection.cross_val_score(RidgeClassifier(), svd.transform(X), Y)
     np.testing.assert_allclose(cross_validate(frozen, store)["test_score"], expected)
-    search = GridSearchCV(frozen, {"frozenestimator": [FrozenEstimator(PCA(1).fit(X)), frozen[0]]})
+    search = GridSearchCV(
+        frozen, {"frozenestimator": [FrozenEstimator(TruncatedSVD(1).fit(X)), frozen[0]]}
+    )
     assert fit(search, store).best_score_ == pytest.approx(expected.mean())
 
 

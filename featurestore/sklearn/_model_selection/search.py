@@ -15,6 +15,7 @@ from featurestore.sklearn._estimators import forget, is_search
 from featurestore.sklearn._model_selection.evaluation import Evaluation, score_together
 from featurestore.sklearn._model_selection.folds import folds_of
 from featurestore.sklearn._scoring import best_candidate, scorers_of
+from featurestore.sklearn._state import unfitted
 
 
 def fit_searches(
@@ -43,7 +44,7 @@ def _candidates(search: Any) -> list[dict[str, Any]]:
 
 def _with_parameters(estimator: Any, parameters: dict[str, Any]) -> Any:
     try:
-        return clone(estimator, safe=False).set_params(**clone(parameters, safe=False))
+        return unfitted(clone(estimator, safe=False).set_params(**clone(parameters, safe=False)))
     except ValueError as error:
         raise ArgumentError(str(error)) from error
 

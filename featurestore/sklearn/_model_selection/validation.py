@@ -4,7 +4,7 @@ import numbers
 from typing import Any
 
 import numpy as np
-from sklearn.base import clone, is_classifier
+from sklearn.base import is_classifier
 
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size, resolve_seed
 from featurestore._base.interrupts import interruptible
@@ -22,6 +22,7 @@ from featurestore.sklearn._model_selection.folds import folds_of
 from featurestore.sklearn._options import Options
 from featurestore.sklearn._responses import Request, require_method, respond
 from featurestore.sklearn._scoring import scorers_of
+from featurestore.sklearn._state import unfitted
 
 
 @interruptible
@@ -170,7 +171,7 @@ def cross_val_predict(
 def _fit_folds(estimator: Any, context: Context, folds: list[Fold]) -> list[Job]:
     require_frozen(estimator)
     require_names(estimator, context.data, afresh=True)
-    jobs = [Job(clone(estimator, safe=False), fold.train) for fold in folds]
+    jobs = [Job(unfitted(estimator), fold.train) for fold in folds]
     fit_all(jobs, context)
     for job in alive(jobs):
         record_names(job.estimator, context.data)
