@@ -23,10 +23,15 @@ class Targets:
 
     Classes are coded one-vs-rest, as 1 and -1, and two classes need only one column. Codes with
     two axes are a multilabel indicator matrix.
+
+    `positive` is a class to tell from all others. With it and `class_weights`, which only the
+    iterative classifiers follow, many binary problems need no array of their own for the rows.
     """
 
     width: int
     codes: Array | None = None
+    positive: int | None = None
+    class_weights: Array | None = None
 
     def __call__(self, batch: Batch) -> Array:
         if self.codes is None:
@@ -38,6 +43,25 @@ class Targets:
         if codes.ndim == 1:
             codes = codes[:, None] == (np.arange(self.width) if self.width > 1 else 1)
         return np.where(codes, 1.0, -1.0)
+
+    def labelled(self, weights: Array, positions: slice = slice(None)) -> tuple[Array, Array]:
+        """Return these rows' class numbers, and their weights times those of their classes."""
+        assert self.codes is not None
+        codes, weights = self.codes[positions], weights[positions]
+        if self.positive is not None:
+            codes = (codes == self.positive).view(np.uint8)
+        return codes, weights if self.class_weights is None else weights * self.class_weights[codes]
+
+    def totals(self, weights: Array) -> Array:
+        """Return the weight of each class."""
+        return np.bincount(*self.labelled(weights), max(self.width, 2))
+
+    def one_vs_rest(self) -> list["Targets"]:
+        """Return a binary problem for each class. As in liblinear, the rest has no class weight."""
+        if self.width == 1:
+            return [self]
+        each = np.ones(self.width) if self.class_weights is None else self.class_weights
+        return [Targets(1, self.codes, n, np.array([1, weight])) for n, weight in enumerate(each)]
 
 
 @dataclass(frozen=True)
@@ -53,6 +77,7 @@ class Moments:
     scatter: Array
     target_mean: Array = field(default_factory=lambda: np.empty(0))
     cross: Array = field(default_factory=lambda: np.empty(0))
+    target_scatter: Array = field(default_factory=lambda: np.empty(0))
 
     @classmethod
     def of_columns(cls, values: Array, missing: Array | None) -> "Moments":
@@ -73,11 +98,13 @@ class Moments:
         weight, gap = self.weight + other.weight, other.mean - self.mean
         share = other.weight / np.where(weight, weight, 1)
         between, target_mean, cross = self.weight * share, self.target_mean, self.cross
+        squares = self.target_scatter
         if len(target_gap := other.target_mean - target_mean):
+            squares = squares + other.target_scatter + between * target_gap**2
             target_mean = target_mean + target_gap * share
             cross = cross + other.cross + np.outer(between * gap, target_gap)
         scatter = add_square(self.scatter + other.scatter, between, gap)
-        return Moments(weight, self.mean + gap * share, scatter, target_mean, cross)
+        return Moments(weight, self.mean + gap * share, scatter, target_mean, cross, squares)
 
     def with_weight(self, weight: float) -> "Moments":
         """Return the moments of the same rows, with their weights scaled to this total."""
@@ -190,7 +217,7 @@ class Sums:
     ) -> None:
         self._weight = 0.0
         self._shift, self._sum = np.zeros(width, matrix or dtype), np.zeros(width)
-        self._target_shift, self._target_sum = np.zeros((2, targets))
+        self._target_shift, self._target_sum, self._target_squares = np.zeros((3, targets))
         self._scatter: Array = np.zeros((width, width) if matrix else width, matrix, "F")
         self._cross = np.zeros((width, targets))
         self._pending: list[Array] = []
@@ -199,14 +226,14 @@ class Sums:
     def add(self, rows: Any, weights: Array | None = None, y: Any = None) -> None:
         rows = self._shifted(rows, self._shift)
         y = self._shifted(np.empty((rows.shape[0], 0)) if y is None else y, self._target_shift)
-        if weights is not None:
-            weights = weights.astype(np.float64)
-            y *= weights[:, None]
+        weights = None if weights is None else weights.astype(np.float64)
+        weighted = y if weights is None else y * weights[:, None]
         self._weight += rows.shape[0] if weights is None else weights.sum()
         self._sum += rows.sum(0) if weights is None else weights.astype(rows.dtype) @ rows
         if y.shape[1]:
-            self._target_sum += y.sum(0)
-            cross = rows.T @ y
+            self._target_sum += weighted.sum(0)
+            self._target_squares += (weighted * y).sum(0)
+            cross = rows.T @ weighted
             self._cross += cross.toarray() if scipy.sparse.issparse(cross) else cross
         if weights is not None and (weights != 1).any():
             rows *= np.sqrt(weights).astype(rows.dtype)[:, None]
@@ -246,6 +273,7 @@ class Sums:
             add_square(self._scatter, -self._weight, mean),
             self._target_shift + target_mean,
             self._cross - np.outer(self._sum, target_mean),
+            self._target_squares - self._target_sum * target_mean,
         )
 
 

@@ -1,4 +1,4 @@
-"""Logistic regression by preconditioned L-BFGS, with a pass for each step.
+"""Logistic regression and linear SVMs by preconditioned L-BFGS, with a pass for each step.
 
 The first preconditioner is a Kronecker product: the Hessian of the loss by the logits, times the
 features' covariance. As the model learns, only rows near a decision boundary keep any curvature.
@@ -7,7 +7,7 @@ Many classes share one block, the pooled within-class scatter, centred on each c
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -57,7 +57,7 @@ _MANY_CLASS_SHARE = 0.3
 
 
 def solve_logistic(passes: Passes, problems: Sequence[Problem], label: str) -> list[Solution]:
-    """Minimise the weighted sum of log losses plus half the penalty, for each problem."""
+    """Minimise the weighted sum of losses plus half the penalty, for each problem."""
     solved: dict[Problem, Solution] = {}
     for group in in_groups(problems, passes.memory, matrices=1, vectors=10 + _HISTORY[0]):
         dtype = working_dtype(group)
@@ -66,7 +66,7 @@ def solve_logistic(passes: Passes, problems: Sequence[Problem], label: str) -> l
         history = equal_share(history_bytes(passes.memory), len(group))
         solvers = [(fit.frame, fit.solve(history)) for fit in fits]
         refresh = functools.partial(_refresh, passes, fits, label)
-        solutions = descend(passes, solvers, _log_loss, dtype, label, refresh)
+        solutions = descend(passes, solvers, _loss, dtype, label, refresh)
         solved.update(zip(group, solutions, strict=True))
     return [solved[problem] for problem in problems]
 
@@ -79,10 +79,15 @@ def _frames(
 
     wide = [problem.design for problem in problems if not matrix(problem.design)]
     many = any(matrix(p.design) and p.design.targets.width > _FEW_CLASSES for p in problems)
-    summaries = list(summarise(passes, problems, label, matrix=matrix, targets=many))
+    # Designs that differ only in their labels share a covariance, unless it is that within classes.
+    alike: dict[Hashable, list[Problem]] = {}
+    for problem in problems:
+        alike.setdefault(problem.design if many else problem.design.inputs, []).append(problem)
+    firsts = [members[0] for members in alike.values()]
+    summaries = list(summarise(passes, firsts, label, matrix=matrix, targets=many))
     samples = read_samples(passes, wide, dtype, label)
     frames = {}
-    for design, moments, scaling in summaries:
+    for members, (design, moments, scaling) in zip(alike.values(), summaries, strict=True):
         covariance: FullCovariance | SampledCovariance
         scale, gaps = scaling.scale, None
         if not matrix(design):
@@ -92,7 +97,7 @@ def _frames(
             covariance = FullCovariance(within, scale, dtype)
         else:
             covariance = FullCovariance(moments, scale, dtype)
-        frames[design] = Frame(design, scaling, moments, covariance, gaps)
+        frames |= {p.design: Frame(p.design, scaling, moments, covariance, gaps) for p in members}
     return frames
 
 
@@ -107,18 +112,24 @@ def _within_classes(design: Design, moments: Moments) -> tuple[Array, Moments]:
     return gaps, replace(moments, scatter=scatter)
 
 
-def _log_loss(outputs: Array, design: Design, positions: slice) -> tuple[Array, Array]:
+def _binary(margins: Array, hinge: bool) -> tuple[Array, Array, Array]:
+    """Return each row's loss, how fast it falls as the margin grows, and its curvature."""
+    if hinge:
+        shortfall = np.maximum(1 - margins, 0)
+        return shortfall**2 / 2, shortfall, np.sign(shortfall)
+    wrong = special.expit(-np.minimum(margins, 40))
+    return -special.log_expit(margins), wrong, wrong * (1 - wrong)
+
+
+def _loss(outputs: Array, design: Design, positions: slice) -> tuple[Array, Array]:
     """Return the loss, and its Hessian by the logits, both summed over rows."""
-    assert design.targets.codes is not None
-    codes = design.targets.codes[positions]
-    weights = design.weights[positions].astype(outputs.dtype)
+    codes, weights = design.targets.labelled(design.weights, positions)
+    weights = weights.astype(outputs.dtype)
     if design.targets.width == 1:
         signs = (2.0 * codes - 1).astype(outputs.dtype)
-        margins = outputs * signs
-        losses = -special.log_expit(margins[:, 0])
-        wrong = special.expit(-np.minimum(margins, 40))
-        np.multiply(wrong, -signs * weights, out=outputs)
-        curvature = (wrong * (1 - wrong)) @ weights
+        losses, slopes, curvatures = _binary(outputs[:, 0] * signs, design.hinge)
+        np.multiply(slopes, -signs * weights, out=outputs[:, 0])
+        curvature = curvatures[:, None] @ weights
     else:
         right = (slice(None), codes, np.arange(len(codes)))
         outputs -= outputs.max(1, keepdims=True)
@@ -142,18 +153,19 @@ class _Fit:
 
     def __init__(self, problem: Problem, frame: Frame, dtype: Any) -> None:
         self.problem, self.frame, self.dtype = problem, frame, dtype
-        self.moments, self.weight = frame.moments, frame.moments.weight
-        self.point: Array | None = self._start()
+        totals = problem.design.targets.totals(problem.design.weights)
+        self.moments, self.weight = frame.moments, float(totals.sum())
+        self.point: Array | None = self._start(totals / self.weight)
+        # The intercept is this column's product with a point.
+        self._to_intercept = np.append(-frame.scaled(frame.center), 1)[:, None]
         self.curvature = np.empty(0)
         self.by_class: BlockDiagonal | None = None
 
-    def _start(self) -> Array:
+    def _start(self, shares: Array) -> Array:
         design, classes = self.problem.design, self.problem.design.targets.width
         if self.problem.start is not None:
             return _centred(self.frame.point(*self.problem.start))
-        assert design.targets.codes is not None
-        totals = np.bincount(design.targets.codes, design.weights, max(classes, 2))
-        logs = np.log(np.maximum(totals / self.weight, 1e-9))
+        logs = shares if design.hinge else np.log(np.maximum(shares, 1e-9))
         point = np.zeros((design.features.width + 1, classes))
         point[-1] = design.intercept * (logs if classes > 1 else logs[1] - logs[0])
         return _centred(point)
@@ -177,9 +189,22 @@ class _Fit:
         (gradient, loss, _), coef, penalty = sums, point[:-1], self.problem.penalty
         gradient = np.array(gradient, order="C")
         gradient[:-1] += penalty * coef
+        if strength := self.problem.intercept_penalty:
+            intercept = np.vdot(self._to_intercept, point)
+            gradient += strength * intercept * self._to_intercept
+            loss += strength / 2 * intercept**2
         return float(loss + penalty / 2 * np.vdot(coef, coef)), gradient
 
     def preconditioner(self, point: Array, sums: Any) -> Callable[[Array], Array]:
+        solve = self._without_intercept_penalty(point, sums)
+        if not (strength := self.problem.intercept_penalty):
+            return solve
+        # The Sherman-Morrison formula adds that penalty, which is large if the features' mean is.
+        along = solve(self._to_intercept)
+        share = 1 / (1 / strength + np.vdot(self._to_intercept, along))
+        return lambda gradient: solve(gradient) - along * share * np.vdot(along, gradient)
+
+    def _without_intercept_penalty(self, point: Array, sums: Any) -> Callable[[Array], Array]:
         self.point, curvature = point, sums[2]
         if curvature.ndim == 2:
             # Each row sums to zero, which gives the diagonal without the loss of a subtraction.
@@ -256,7 +281,8 @@ def _class_moments(models: list[_Model], batches: Iterator[Batch]) -> list[Any]:
         # A low-discrepancy sequence by position, so that draws do not depend on the partitions.
         draws = np.arange(batch.positions.start, batch.positions.stop) * 0.6180339887498949 % 1
         for model, sums, fourth in zip(models, totals, fourths, strict=True):
-            weights = model.design.weights[batch.positions].astype(model.coef.dtype)
+            codes, weights = model.design.targets.labelled(model.design.weights, batch.positions)
+            weights = weights.astype(model.coef.dtype)
             if not (used := weights > 0).any():
                 continue
             rows = model.design.features(batch.x[used])
@@ -265,8 +291,11 @@ def _class_moments(models: list[_Model], batches: Iterator[Batch]) -> list[Any]:
             centred /= model.deviation
             np.square(centred, out=centred)
             np.add(fourth, weights[used] ** 2 @ np.square(centred, out=centred), out=fourth)
-            predicted = special.softmax(outputs, 1) if len(sums) > 1 else special.expit(outputs)
-            curvature = predicted * (1 - predicted) * weights[used, None]
+            if len(sums) > 1:
+                curvature = (predicted := special.softmax(outputs, 1)) * (1 - predicted)
+            else:
+                curvature = _binary(outputs * (2.0 * codes[used, None] - 1), model.design.hinge)[2]
+            curvature *= weights[used, None]
             chances = np.minimum(curvature * model.rates, 1)
             for number, drawn in enumerate(draws[used] + 1e-9 < chances.T):
                 if drawn.any():

@@ -151,12 +151,12 @@ class Frame:
         return self.moments.mean if self.design.intercept else self.scaling.offset
 
     def point(self, coef: Array, intercept: Array) -> Array:
-        at_center = intercept + coef @ self._scaled(self.center)
+        at_center = intercept + coef @ self.scaled(self.center)
         return np.vstack([coef.T, at_center * self.design.intercept], dtype=np.float64)
 
     def model(self, point: Array) -> tuple[Array, Array]:
         """Return the coefficients and the intercepts."""
-        return point[:-1].T, point[-1] - self._scaled(self.center) @ point[:-1]
+        return point[:-1].T, point[-1] - self.scaled(self.center) @ point[:-1]
 
     def precondition(self, gradient: Array, factors: Array, penalty: Array | float) -> Array:
         """Return Newton's step, if each column's rows had equal curvature, summing to `factors`."""
@@ -167,7 +167,7 @@ class Frame:
         gaps /= self.scaling.scale[:, None]
         return _newton_step(gradient, solve, gaps, factors, self.design.intercept)
 
-    def _scaled(self, features: Array) -> Array:
+    def scaled(self, features: Array) -> Array:
         return np.asarray((features - self.scaling.offset) / self.scaling.scale)
 
 

@@ -1,7 +1,7 @@
 """What the solvers of linear models are given, and what they return."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +29,7 @@ class Design:
     """All of a fit but its penalty. Problems with the same design share most of their work.
 
     `weights` has a value for each row of the data, which is zero outside the training rows.
+    `hinge` gives a binary classifier half the squared hinge loss, in place of the log loss.
     """
 
     features: Features
@@ -36,6 +37,12 @@ class Design:
     weights: Array
     intercept: bool
     scaler: Scaler | None = None
+    hinge: bool = False
+
+    @property
+    def inputs(self) -> Hashable:
+        """Equal for designs whose features have the same moments, whatever their targets."""
+        return self.features, id(self.weights), self.scaler
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +50,7 @@ class Problem:
     """`penalty` multiplies the squared coefficients. It is one number, or one for each target.
 
     `tol`, `max_iter` and `start`, a pair of coefficients and intercepts, are for iterative solvers.
+    `solve` finds another model than ridge's from the normal equations, a `ridge.System`.
     """
 
     design: Design
@@ -51,6 +59,8 @@ class Problem:
     max_iter: int = 1000
     start: tuple[Array, Array] | None = None
     positive: bool = False
+    intercept_penalty: float = 0.0
+    solve: Callable[[Any], "Solution"] | None = None
 
 
 class Scaling(NamedTuple):
@@ -65,7 +75,10 @@ class Scaling(NamedTuple):
 
 @dataclass(frozen=True)
 class Solution:
-    """`coef` has a row for each target. `iterations` is None for a direct solve."""
+    """`coef` has a row for each target. `iterations` is None for a direct solve.
+
+    `attributes` are further ones of the fitted estimator.
+    """
 
     coef: Array
     intercept: Array
@@ -74,6 +87,7 @@ class Solution:
     converged: bool = True
     singular_values: Array | None = None
     rank: int | None = None
+    attributes: dict[str, Any] = field(default_factory=dict)
 
 
 def is_narrow(width: int, memory: int) -> bool:
@@ -126,16 +140,16 @@ def in_groups(
 ) -> Iterator[list[Problem]]:
     """Yield the problems in as few groups as fit in memory. A group shares its passes.
 
-    A narrow design holds `matrices` of features by features, and a problem `vectors` of features by
-    targets, counted in float64.
+    Narrow designs with the same inputs hold `matrices` of features by features, and a problem
+    `vectors` of features by targets, counted in float64.
     """
-    by_design: dict[Design, list[Problem]] = {}
+    by_inputs: dict[Hashable, list[Problem]] = {}
     for problem in problems:
-        by_design.setdefault(problem.design, []).append(problem)
+        by_inputs.setdefault(problem.design.inputs, []).append(problem)
     sizes = []
-    for design, members in by_design.items():
-        width = design.features.width
+    for members in by_inputs.values():
+        width = members[0].design.features.width
         shared = 8 * matrices * (width if is_narrow(width, memory) else NARROW_FEATURES // 2) ** 2
-        size = shared / len(members) + 8 * vectors * width * design.targets.width
-        sizes += [(problem, size) for problem in members]
+        each = 8 * vectors * width
+        sizes += [(p, shared / len(members) + each * p.design.targets.width) for p in members]
     return pack(sizes, joint_models_bytes(memory))

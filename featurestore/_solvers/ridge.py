@@ -57,21 +57,23 @@ def _systems(passes: Passes, problems: Sequence[Problem], label: str) -> Iterato
 
 
 class System:
-    """The normal equations of one design."""
+    """The normal equations of one design. Only the upper triangle of `matrix` is filled."""
 
     def __init__(self, design: Design, moments: Moments, scaling: Scaling) -> None:
         self.design, self.scaling, self.weight = design, scaling, moments.weight
         # The fitted plane passes through this point.
         self.center = moments.mean if design.intercept else scaling.offset
         self.target_center = moments.target_mean * design.intercept
+        self.target_squares = np.maximum(moments.target_scatter, 0)
         matrix, right = moments.scatter.copy("F"), moments.cross
         if not design.intercept:
             gap = moments.mean - scaling.offset
             matrix = add_square(matrix, moments.weight, gap)
             right = right + moments.weight * np.outer(gap, moments.target_mean)
+            self.target_squares += moments.weight * moments.target_mean**2
         matrix /= scaling.scale
         matrix /= scaling.scale[:, None]
-        self._matrix, self._right = matrix, right / scaling.scale[:, None]
+        self.matrix, self.right = matrix, right / scaling.scale[:, None]
         # A spread within the rounding error of the mean is that of a constant.
         noise = 4 * np.finfo(np.float64).eps * moments.mean / scaling.scale
         squares = matrix.diagonal()
@@ -84,24 +86,24 @@ class System:
         """The eigenvalues, the eigenvectors, and the right-hand side in their terms."""
         if self._ratio > _SCALE_RATIO:
             return self._graded_spectrum()
-        values, vectors = linalg.eigh(self._matrix, lower=False, driver="evd", check_finite=False)
-        return np.maximum(values, 0), vectors, vectors.T @ self._right
+        values, vectors = linalg.eigh(self.matrix, lower=False, driver="evd", check_finite=False)
+        return np.maximum(values, 0), vectors, vectors.T @ self.right
 
     def _graded_spectrum(self) -> tuple[Array, Array, Array]:
         """Find the rank with every feature at one scale, then take the SVD of a square root."""
-        squares, width = self._matrix.diagonal(), len(self._matrix)
+        squares, width = self.matrix.diagonal(), len(self.matrix)
         # With the largest features first, the SVD keeps the digits of the small ones.
         order = self._varying[np.argsort(-squares[self._varying])]
         scales = np.sqrt(squares[order])
-        matrix = self._matrix[np.ix_(order, order)]
+        matrix = self.matrix[np.ix_(order, order)]
         matrix = np.where(order[:, None] <= order, matrix, matrix.T) / scales / scales[:, None]
         values, basis = linalg.eigh(matrix, driver="evd", overwrite_a=True, check_finite=False)
         kept = values > _RESOLUTION * values[-1]
         roots, basis = np.sqrt(values[kept]), basis[:, kept]
-        targets = basis.T @ (self._right[order] / scales[:, None]) / roots[:, None]
+        targets = basis.T @ (self.right[order] / scales[:, None]) / roots[:, None]
         driver = "gesvd" if self._ratio > _EXTREME_RATIO else "gesdd"
         left, singular, rotation = linalg.svd(basis * roots * scales[:, None], lapack_driver=driver)
-        values, right = np.zeros(width), np.zeros_like(self._right)
+        values, right = np.zeros(width), np.zeros_like(self.right)
         values[: len(roots)] = singular**2
         right[: len(roots)] = singular[:, None] * (rotation @ targets)
         vectors = np.zeros((width, width))
@@ -115,12 +117,14 @@ class System:
         return 0.0 if is_graded else float(max(tol**2, _RESOLUTION) * self.spectrum[0][-1])
 
     def solve(self, problem: Problem, *, many: bool) -> Solution:
-        penalties = np.broadcast_to(problem.penalty, self._right.shape[1])
+        if problem.solve is not None:
+            return problem.solve(self)
+        penalties = np.broadcast_to(problem.penalty, self.right.shape[1])
         coef = singular_values = rank = None
         if problem.positive:
             coef = self._solve_positive(penalties)
         elif penalties.min() > 0:
-            squares = self._matrix.diagonal() + penalties.min()
+            squares = self.matrix.diagonal() + penalties.min()
             if not (many or np.ptp(penalties)) or squares.max() > _SCALE_RATIO * squares.min():
                 coef = self._solve_by_cholesky(penalties)
         if coef is None:
@@ -129,21 +133,24 @@ class System:
             divisors = values[:, None] + penalties
             coef = vectors @ (right / np.where(divisors > least, divisors, np.inf))
             singular_values, rank = np.sqrt(values[::-1]), int((values > least.max()).sum())
+        return self.solution(coef.T, singular_values=singular_values, rank=rank)
+
+    def solution(self, coef: Array, **details: Any) -> Solution:
+        """Return the model with these coefficients that passes through the centre."""
         center = (self.center - self.scaling.offset) / self.scaling.scale
-        intercept = self.target_center - center @ coef
-        return Solution(coef.T, intercept, self.scaling, singular_values=singular_values, rank=rank)
+        return Solution(coef, self.target_center - coef @ center, self.scaling, **details)
 
     def _solve_by_cholesky(self, penalties: Array) -> Array | None:
-        coef, matrix = np.empty_like(self._right), np.empty_like(self._matrix)
+        coef, matrix = np.empty_like(self.right), np.empty_like(self.matrix)
         for penalty in np.unique(penalties):
-            matrix[:] = self._matrix
+            matrix[:] = self.matrix
             matrix[np.diag_indices_from(matrix)] += penalty
             try:
                 factor = linalg.cho_factor(matrix, overwrite_a=True, check_finite=False)
             except linalg.LinAlgError:  # The penalty is lost in the rounding of a singular matrix.
                 return None
             targets = penalties == penalty
-            coef[:, targets] = linalg.cho_solve(factor, self._right[:, targets], check_finite=False)
+            coef[:, targets] = linalg.cho_solve(factor, self.right[:, targets], check_finite=False)
         return coef
 
     def _solve_positive(self, penalties: Array) -> Array:

@@ -14,15 +14,21 @@ _ALTERNATIVES: dict[str | None, dict[tuple[str, ...], str]] = {
         ("MLP",): "solver='adam' or solver='sgd'",
         ("Calibrated",): "it on a fitted model, as CalibratedClassifierCV(FrozenEstimator(model))",
         _TREES: "XGBClassifier, or fst.xgboost.train",
-        ("SVC",): "SGDClassifier(loss='hinge'), after an RBFSampler for a kernel",
+        ("Discriminant",): "LinearDiscriminantAnalysis or GaussianNB",
+        ("SVC",): "LinearSVC, after an RBFSampler for a kernel",
         ("Neighbors",): "fst.sklearn.probe(model='knn'), or store['x'].nearest",
-        ("OneVs", "Output", "Chain"): "LogisticRegression alone, or a wrapped SGDClassifier",
+        ("OneVs", "Output", "Chain"): (
+            "OneVsRestClassifier or MultiOutputClassifier around a bare LogisticRegression, "
+            "LinearSVC or SGDClassifier, with any scaler before the wrapper"
+        ),
         _ANY: "LogisticRegression, RidgeClassifier, SGDClassifier, MLPClassifier or GaussianNB",
     },
     "regressor": {
         ("MLP",): "solver='adam' or solver='sgd'",
         _TREES: "XGBRegressor, or fst.xgboost.train",
-        ("Lasso", "Lars", "ElasticNet", "Pursuit"): "SGDRegressor(penalty='elasticnet')",
+        ("Lasso", "Lars", "ElasticNet", "Pursuit"): (
+            "Lasso or ElasticNet, in a GridSearchCV to choose alpha"
+        ),
         ("SVR",): "SGDRegressor(loss='epsilon_insensitive'), after an RBFSampler for a kernel",
         ("Kernel", "GaussianProcess"): "Ridge after an RBFSampler",
         ("Huber", "RANSAC", "TheilSen"): "SGDRegressor(loss='huber')",

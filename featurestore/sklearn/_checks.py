@@ -12,7 +12,7 @@ from featurestore._errors import ArgumentError, SchemaError
 from featurestore.sklearn import _estimators as estimators
 from featurestore.sklearn._advice import refusal
 from featurestore.sklearn._boosting import check_boosting
-from featurestore.sklearn._linear.models import check_linear
+from featurestore.sklearn._linear.parameters import check_linear
 from featurestore.sklearn._options import Options
 from featurestore.sklearn._scoring import scorers_of
 

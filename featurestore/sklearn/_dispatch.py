@@ -16,7 +16,7 @@ from featurestore.sklearn._calibration import fit_calibration
 from featurestore.sklearn._context import Context, Job, alive
 from featurestore.sklearn._incremental.epochs import fit_incrementally
 from featurestore.sklearn._kmeans import fit_kmeans
-from featurestore.sklearn._linear.cv import fit_linear_models
+from featurestore.sklearn._linear.fit import fit_linear_models
 from featurestore.sklearn._model_selection.search import fit_searches
 from featurestore.sklearn._options import Options
 from featurestore.sklearn._pca import fit_pcas

@@ -12,6 +12,7 @@ from sklearn.base import BaseEstimator
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.cluster import KMeans
 from sklearn.decomposition import PCA
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.exceptions import NotFittedError
 from sklearn.feature_extraction import FeatureHasher
 from sklearn.feature_extraction.text import HashingVectorizer
@@ -21,6 +22,7 @@ from sklearn.model_selection import GridSearchCV, RandomizedSearchCV
 from sklearn.multiclass import OneVsOneClassifier, OneVsRestClassifier
 from sklearn.multioutput import MultiOutputClassifier, MultiOutputRegressor
 from sklearn.pipeline import Pipeline
+from sklearn.svm import LinearSVC
 from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted
 
@@ -28,6 +30,9 @@ from featurestore._base.optional import is_instance
 from featurestore._errors import ArgumentTypeError
 
 _LINEAR = (
+    LinearDiscriminantAnalysis,
+    LinearSVC,
+    linear_model.ElasticNet,
     linear_model.LinearRegression,
     linear_model.LogisticRegression,
     linear_model.LogisticRegressionCV,
@@ -85,7 +90,13 @@ def selects_by_fitted_model(step: Any) -> bool:
 
 def is_linear(step: Any) -> bool:
     """Whether a step is a linear model that has an exact solver."""
-    return _fits_as(step, _LINEAR)
+    return _fits_as(step, _LINEAR) or is_per_label(step)
+
+
+def is_per_label(step: Any) -> bool:
+    """Whether a step fits a linear classifier for each label or class."""
+    is_wrapper = _fits_as(step, (MultiOutputClassifier, OneVsRestClassifier))
+    return is_wrapper and _fits_as(step.estimator, (linear_model.LogisticRegression, LinearSVC))
 
 
 def is_pca(step: Any) -> bool:

@@ -12,11 +12,14 @@ import pytest
 from linear_oracle import assert_same_fit, counting_passes, make_columns
 from sklearn.base import clone
 from sklearn.decomposition import PCA
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.feature_extraction.text import HashingVectorizer
 from sklearn.feature_selection import SelectKBest
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import (
+    ElasticNet,
+    Lasso,
     LinearRegression,
     LogisticRegression,
     LogisticRegressionCV,
@@ -27,8 +30,11 @@ from sklearn.linear_model import (
 )
 from sklearn.metrics import log_loss
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold
+from sklearn.multiclass import OneVsRestClassifier
+from sklearn.multioutput import MultiOutputClassifier
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import MinMaxScaler, Normalizer, PolynomialFeatures, StandardScaler
+from sklearn.svm import LinearSVC
 
 import featurestore as fst
 from featurestore._solvers import preconditioners, problems
@@ -109,6 +115,16 @@ CASES = [
     (scaled(logistic(LogisticRegressionCV, Cs=3, cv=3, scoring="neg_log_loss")), "y"),
     (logistic(LogisticRegressionCV, Cs=[1e-3, 1], cv=2, class_weight="balanced"), "flag"),
     (logistic(LogisticRegressionCV, Cs=[1e-3, 1], cv=2, refit=False, fit_intercept=False), "y"),
+    (Lasso(0.1), "value"),
+    (Lasso(0.01, positive=True, precompute=True), "values"),
+    (ElasticNet(0.1, fit_intercept=False, selection="random", random_state=0, tol=1e-9), "value"),
+    (scaled(ElasticNet(0.05, l1_ratio=0.2)), "values"),
+    (logistic(LinearSVC), "y"),
+    (logistic(LinearSVC, C=0.01, class_weight="balanced", intercept_scaling=3), "y"),
+    (logistic(LinearSVC, C=0.01, fit_intercept=False, class_weight={False: 3}), "flag"),
+    (scaled(logistic(LinearSVC, C=0.001, dual=True, class_weight={1: 4})), "code"),
+    (MultiOutputClassifier(logistic()), "tags"),
+    (scaled(MultiOutputClassifier(logistic(C=0.1, class_weight="balanced"))), "tags"),
 ]
 if "use_legacy_attributes" in LogisticRegressionCV().get_params():
     NEW = {"Cs": [1e-3, 1], "cv": 3, "l1_ratios": (0,), "scoring": "neg_log_loss"}
@@ -222,6 +238,7 @@ def test_many_similar_classes_of_uneven_weight_take_few_steps(rng, intercept):
         (Ridge(fit_intercept=False, tol=1e-9), "value"),
         (scaled(logistic()), "y"),
         (logistic(fit_intercept=False), "flag"),
+        (logistic(LinearSVC, C=0.01), "y"),
     ],
 )
 def test_rows_too_wide_for_a_scatter_matrix(wide, rng, model, target, rows):
@@ -238,9 +255,14 @@ def test_wide_rows_without_a_penalty_give_the_shortest_solution(wide, rng):
     np.testing.assert_allclose(found.coef_, LinearRegression().fit(x, y).coef_, atol=1e-5)
     with pytest.warns(ConvergenceWarning):
         fit(Ridge(max_iter=1), x, y=y)
-    for model, name in [(RidgeCV(), "cv=None.*cv=5"), (Ridge(positive=True), "positive=True")]:
+    for model, name in [
+        (RidgeCV(), "cv=None.*cv=5"),
+        (Ridge(positive=True), "positive=True"),
+        (Lasso(), "SGDRegressor"),
+        (LinearDiscriminantAnalysis(), "RidgeClassifier"),
+    ]:
         with pytest.raises(fst.FeatureStoreError, match=name):
-            fit(model, x, y=y)
+            fit(model, x, y=y > 0)
 
 
 @pytest.mark.parametrize(
@@ -249,6 +271,7 @@ def test_wide_rows_without_a_penalty_give_the_shortest_solution(wide, rng):
         (scaled(RidgeClassifier(class_weight="balanced")), 1),
         (scaled(RidgeClassifierCV(ALPHAS)), 2),
         (scaled(RidgeClassifierCV(ALPHAS, cv=7)), 3),
+        (scaled(LinearDiscriminantAnalysis()), 1),
     ],
 )
 def test_passes_of_ridge(store, model, passes):
@@ -362,7 +385,19 @@ L1 = {"l1_ratio": 1} if LogisticRegression().l1_ratio == 0 else {"penalty": "l1"
         (LogisticRegression(solver="liblinear"), {}, "solver='liblinear'"),
         (LogisticRegression(dual=True), {}, "dual=True"),
         (LogisticRegression(class_weight={"be": 2}), {}, "keys among 'ant'"),
-        (LogisticRegression(), {"y": "tags"}, "3 targets"),
+        (LogisticRegression(), {"y": "tags"}, "3 targets.*MultiOutputClassifier"),
+        (LinearSVC(), {"y": "tags"}, "3 targets"),
+        (LinearSVC(loss="hinge"), {}, "loss='hinge'.*SGDClassifier"),
+        (LinearSVC(multi_class="crammer_singer"), {}, "multi_class="),
+        (OneVsRestClassifier(LinearSVC(penalty="l1")), {}, "penalty='l1'.*SGDClassifier"),
+        (OneVsRestClassifier(scaled(LinearSVC())), {}, "scaler before the wrapper"),
+        (OneVsRestClassifier(LinearSVC()), {"y": COLUMNS["tags"] * 2}, "Use MultiOutput"),
+        (OneVsRestClassifier(LinearSVC()), {"y": COLUMNS["tags"] * 0}, "only the class 0"),
+        (MultiOutputClassifier(LinearSVC()), {"y": COLUMNS["tags"] * [1, 0, 1]}, "only the class"),
+        (LinearDiscriminantAnalysis("lsqr", "auto"), {}, "shrinkage='auto'.*RidgeClassifier"),
+        (make_pipeline(LinearDiscriminantAnalysis("eigen"), LinearSVC()), {}, "solver='eigen'"),
+        (LinearDiscriminantAnalysis(priors=[0.2, 0.3, 0.5], store_covariance=True), {}, "priors"),
+        (LinearDiscriminantAnalysis(), {"sample_weight": np.arange(600) % 300 == 0}, "more rows"),
         (LogisticRegression(), {"y": "value"}, "no class label"),
         (LogisticRegression(), {"y": np.ones(len(X))}, "only the class 1"),
         (LogisticRegression(), {"y": None}, "needs a target"),

@@ -8,7 +8,6 @@ import numpy as np
 from sklearn.base import is_classifier
 from sklearn.linear_model import (
     LogisticRegression,
-    LogisticRegressionCV,
     Ridge,
     RidgeClassifier,
 )
@@ -20,48 +19,19 @@ from featurestore._errors import ArgumentError
 from featurestore._solvers.problems import Problem
 from featurestore._solvers.ridge import LeftOut, leave_one_out
 from featurestore.sklearn import _private as private
-from featurestore.sklearn._context import Context, Job, pick, raise_first_error
+from featurestore.sklearn._context import Context, Job, pick
 from featurestore.sklearn._linear.designs import Designs
 from featurestore.sklearn._linear.models import (
     MINIATURE_ROWS,
     Fit,
     adopt,
-    fit_linear,
     miniature,
     require_narrow,
     set_solution,
 )
-from featurestore.sklearn._model_selection.evaluation import Evaluation, score_together
+from featurestore.sklearn._model_selection.evaluation import Evaluation
 from featurestore.sklearn._model_selection.folds import folds_of
 from featurestore.sklearn._scoring import best_candidate, takes_weights
-
-
-def fit_linear_models(jobs: Sequence[Job], context: Context) -> None:
-    """Fit any of the linear models. Plain ones share the passes of the others' folds."""
-    designs, plain, left_out, paths = Designs(context), [], [], list[_Path]()
-    for job in jobs:
-        with job.guard():
-            private.validate_parameters(job.last)
-            labels = designs.labels(job)
-            fit = Fit(job, labels, designs.weights(job, labels))
-            if isinstance(job.last, LogisticRegressionCV):
-                paths.append(_LogisticPath(fit, designs))
-            elif not hasattr(job.last, "cv"):
-                plain.append(fit)
-            elif job.last.cv is None:
-                left_out.append(fit)
-            else:
-                paths.append(_RidgePath(fit, designs))
-    _fit_leaving_one_out(left_out, designs)
-    trials = [trial for path in paths for trial in path.trials]
-    fit_linear([*plain, *trials], designs)
-    raise_first_error([trial.job for trial in trials])
-    score_together([path.evaluation for path in paths], context)
-    refits = [refit for path in paths for refit in path.choose()]
-    fit_linear(refits, designs)
-    raise_first_error([refit.job for refit in refits])
-    for path in paths:
-        path.finish()
 
 
 def _alphas(step: Any) -> Array:
@@ -80,7 +50,7 @@ def _ridge(step: Any, alpha: Any = 1.0) -> Any:
     )
 
 
-class _Path:
+class Path:
     """A regularization path in each fold, and then a model of all rows with the best penalty."""
 
     def __init__(
@@ -116,7 +86,7 @@ class _Path:
         raise NotImplementedError
 
 
-class _RidgePath(_Path):
+class RidgePath(Path):
     def __init__(self, fit: Fit, designs: Designs) -> None:
         for name in ("store_cv_results", "alpha_per_target"):
             if getattr(fit.job.last, name, False):
@@ -134,7 +104,7 @@ class _RidgePath(_Path):
         self.step.best_score_ = self.scores.mean(0)[self.best]
 
 
-class _LogisticPath(_Path):
+class LogisticPath(Path):
     def __init__(self, fit: Fit, designs: Designs) -> None:
         step = fit.job.last
         # The penalties stay as the user wrote them, since `refit=False` takes a mean of them.
@@ -206,7 +176,7 @@ def _coefficients(model: Any) -> Array:
     return np.column_stack([model.coef_, model.intercept_][: 1 + model.fit_intercept])
 
 
-def _fit_leaving_one_out(fits: Sequence[Fit], designs: Designs) -> None:
+def fit_leaving_one_out(fits: Sequence[Fit], designs: Designs) -> None:
     context, problems = designs.context, {}
     for fit in fits:
         with fit.job.guard():

@@ -2,20 +2,23 @@
 
 import inspect
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, RidgeClassifier, RidgeClassifierCV
+from sklearn.svm import LinearSVC
 from sklearn.utils.class_weight import compute_class_weight
 
 from featurestore._base.arguments import listing
 from featurestore._base.rows import Array, Indices
 from featurestore._compute.apply import first_rows
 from featurestore._compute.batches import as_dense, require_finite, through
-from featurestore._compute.labels import read_codes
+from featurestore._compute.labels import count_classes, read_codes
 from featurestore._compute.moments import Targets
 from featurestore._compute.passes import Features
 from featurestore._errors import SchemaError
+from featurestore._read.labels import encode_labels
 from featurestore._solvers.problems import Design, Scaler
 from featurestore.sklearn import _estimators as estimators
 from featurestore.sklearn._context import Context, Job, pick
@@ -57,8 +60,9 @@ class Designs:
             self._once(self._features, *job.before),
             labels.targets,
             self._once(self._within, job.rows, weights),
-            bool(job.last.fit_intercept),
+            bool(getattr(job.last, "fit_intercept", True)),
             scaler,
+            isinstance(job.last, LinearSVC),
         )
 
     def _features(self, *before: Any) -> Features:
@@ -83,17 +87,32 @@ class Designs:
         if estimators.kind_of(job.last) == "regressor":
             return self._once(self._numbers)
         if data.width("y") == 1:
-            return self._once(self._classes, self._once(self._present, job.rows))
-        if (
-            isinstance(job.last, LogisticRegression)
-            or not np.isin(np.asarray(self.context.y), (0, 1)).all()
-        ):
+            return self.require_classes(self.column(job.rows, 0))
+        if not (isinstance(job.last, RidgeClassifier | RidgeClassifierCV) and self.has_tags()):
             raise SchemaError(
                 f"{data.where}: {data.name('y')} holds {data.width('y')} targets in a row, which "
                 f"{type(job.last).__name__} cannot learn. Store one label a row, or use "
-                "RidgeClassifier on tags of 0 and 1."
+                "MultiOutputClassifier(LogisticRegression())."
             )
         return self._once(self._tags)
+
+    def has_tags(self) -> bool:
+        return all(set(classes.tolist()) <= {0, 1} for classes, _ in self._once(self._codes))
+
+    def column(self, rows: Indices | None, number: int) -> Labels:
+        """Return the labels of one target, with the classes that these rows have."""
+        return self._once(self._classes, self._once(self._present, rows, number), number)
+
+    def require_classes(self, labels: Labels) -> Labels:
+        assert labels.classes is not None
+        if len(labels.classes) < 2:
+            data = self.context.data
+            raise SchemaError(
+                f"{data.where}: {'a target in ' * (data.width('y') > 1)}{data.name('y')} holds "
+                f"only the class {listing(labels.classes.tolist())} in the rows to fit on. Train "
+                "on more."
+            )
+        return labels
 
     def _numbers(self) -> Labels:
         return Labels(None, Targets(self.context.data.width("y")))
@@ -102,38 +121,54 @@ class Designs:
         width = self.context.data.width("y")
         return Labels(np.arange(width), Targets(width, np.asarray(self.context.y, bool)))
 
-    def _codes(self) -> tuple[Array, Array]:
-        return read_codes(self.context.data, self.context.options.memory)
+    def _codes(self) -> list[tuple[Array, Array]]:
+        """Return each target's classes, and each row's code."""
+        data, memory = self.context.data, self.context.options.memory
+        if data.width("y") == 1:
+            return [read_codes(data, memory)]
+        columns = zip(count_classes(data, memory), np.asarray(self.context.y).T, strict=True)
+        return [
+            (classes, encode_labels(y, classes).astype(np.min_scalar_type(len(classes))))
+            for (classes, _), y in columns
+        ]
 
-    def _present(self, rows: Indices | None) -> bytes:
-        classes, codes = self._once(self._codes)
+    def _present(self, rows: Indices | None, number: int) -> bytes:
+        classes, codes = self._once(self._codes)[number]
         present = np.zeros(len(classes), bool)
         present[pick(codes, rows)] = True
         return present.tobytes()
 
-    def _classes(self, present: bytes) -> Labels:
-        (classes, codes), data = self._once(self._codes), self.context.data
-        kept = np.frombuffer(present, bool)
-        if (count := int(kept.sum())) < 2:
-            raise SchemaError(
-                f"{data.where}: {data.name('y')} holds only the class "
-                f"{listing(classes[kept].tolist())} in the rows to fit on. Train on more."
-            )
-        numbers = np.maximum(np.cumsum(kept) - 1, 0).astype(codes.dtype)
-        return Labels(classes[kept], Targets(count if count > 2 else 1, numbers[codes]))
+    def _classes(self, present: bytes, number: int) -> Labels:
+        (classes, codes), kept = self._once(self._codes)[number], np.frombuffer(present, bool)
+        if (count := int(kept.sum())) < len(kept):
+            codes = np.maximum(np.cumsum(kept) - 1, 0).astype(codes.dtype)[codes]
+        return Labels(classes[kept], Targets(count if count > 2 else 1, codes))
 
     def weights(self, job: Job, labels: Labels) -> Array | None:
         """Return each row's weight times that of its class."""
-        class_weight = getattr(job.last, "class_weight", None)
-        if not class_weight:
+        if not job.is_model:
+            return None
+        if not getattr(job.last, "class_weight", None):
             return self.context.weights
-        if class_weight != "balanced":
-            assert labels.classes is not None
-            each = self._given(class_weight, labels)
-            return self._once(self._by_class, labels, each.tobytes())
-        # Only logistic regression balances the weights of the classes, and not their row counts.
-        weighted = isinstance(job.last, LogisticRegression) and _BALANCES_WEIGHTS
-        return self._once(self._balanced, labels, job.rows, weighted)
+        assert labels.targets.codes is not None
+        if labels.targets.codes.ndim > 1 and job.last.class_weight == "balanced":
+            return self._once(self._balanced_tags, labels, job.rows)
+        return self._once(self._by_class, labels, self._class_weights(job, labels).tobytes())
+
+    def with_class_weights(self, job: Job, labels: Labels) -> Labels:
+        """Return labels that carry the weights of their classes, which the rows' then lack."""
+        if not job.last.class_weight:
+            return labels
+        targets = replace(labels.targets, class_weights=self._class_weights(job, labels))
+        return labels._replace(targets=targets)
+
+    def _class_weights(self, job: Job, labels: Labels) -> Array:
+        if job.last.class_weight != "balanced":
+            return self._given(job.last.class_weight, labels)
+        # Ridge balances the classes' row counts, and not their weights.
+        weighted = isinstance(job.last, LogisticRegression | LinearSVC) and _BALANCES_WEIGHTS
+        counted = self._once(self._within, job.rows, self.context.weights if weighted else None)
+        return _balance(labels.targets.totals(counted))
 
     def _given(self, class_weight: dict[Any, float], labels: Labels) -> Array:
         classes, codes = labels.classes, labels.targets.codes
@@ -155,18 +190,17 @@ class Designs:
             weights *= self.context.weights
         return np.asarray(weights)
 
-    def _balanced(self, labels: Labels, rows: Indices | None, weighted: bool) -> Array:
-        codes, given = labels.targets.codes, self.context.weights
-        assert codes is not None
-        counted = self._once(self._within, rows, given if weighted else None)
-        columns = codes.reshape(len(codes), -1).T
-        columns = columns.view(np.uint8) if columns.dtype == bool else columns
-        sums = [np.bincount(column, counted) for column in columns]
-        weights = np.ones(len(codes)) if given is None else given.copy()
-        for column, totals in zip(columns, sums, strict=True):
-            each = totals.sum() / np.count_nonzero(totals) / np.where(totals, totals, 1)
-            weights *= each[column]
+    def _balanced_tags(self, labels: Labels, rows: Indices | None) -> Array:
+        counts, given = self._once(self.context.counts, rows), self.context.weights
+        weights = np.ones(len(counts)) if given is None else given.copy()
+        for column in np.asarray(labels.targets.codes).view(np.uint8).T:
+            weights *= _balance(np.bincount(column, counts))[column]
         return weights
+
+
+def _balance(totals: Array) -> Array:
+    """Return the weights that give classes with these totals an equal share."""
+    return np.asarray(totals.sum() / np.count_nonzero(totals) / np.where(totals, totals, 1))
 
 
 _BALANCES_WEIGHTS = "sample_weight" in inspect.signature(compute_class_weight).parameters

@@ -1,23 +1,28 @@
 """scikit-learn's linear models, fitted by the exact solvers."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.base import clone
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.linear_model import ElasticNet, LinearRegression, LogisticRegression
+from sklearn.svm import LinearSVC
 
 from featurestore._base.rows import Array
-from featurestore._compute.penalty import alpha_of, is_given
-from featurestore._errors import ArgumentError, warn
+from featurestore._compute.penalty import alpha_of
+from featurestore._errors import ArgumentError, SchemaError, warn
 from featurestore._solvers.logistic import solve_logistic
 from featurestore._solvers.problems import Design, Problem, Scaling, Solution, is_narrow
 from featurestore._solvers.ridge import solve_ridge
 from featurestore.sklearn._context import Job
 from featurestore.sklearn._estimators import forget
 from featurestore.sklearn._linear.designs import Designs, Labels
+from featurestore.sklearn._linear.gram import solve_discriminant, solve_elastic_net
 
 # For each class. With fewer, scikit-learn warns that the labels look like a regression's targets.
 MINIATURE_ROWS = 4
@@ -31,54 +36,26 @@ class Fit(NamedTuple):
     weights: Array | None
 
 
-def check_linear(step: Any) -> None:
-    """Refuse parameters that ask for another objective than the solvers have."""
-    if not isinstance(step, LogisticRegression):
-        return
-    sgd = "Use SGDClassifier(loss='log_loss') with penalty='l1' or 'elasticnet'."
-    penalty = getattr(step, "penalty", "deprecated")
-    refused = {
-        "penalty": (penalty in ("l1", "elasticnet"), sgd),
-        "solver": (
-            step.solver == "liblinear",
-            "That solver penalises the intercept and fits each class apart. Leave solver out.",
-        ),
-        "dual": (is_given(step, "dual") and step.dual, "Leave it out."),
-        "multi_class": (
-            getattr(step, "multi_class", None) in ("ovr", "multinomial"),
-            "Leave it out: more than two classes get the multinomial loss.",
-        ),
-    }
-    for name in ("l1_ratio", "l1_ratios"):
-        if penalty == "deprecated" and is_given(step, name):
-            ratio = getattr(step, name)
-            refused[name] = (np.any(ratio) or np.asarray(ratio).size > 1, sgd)
-    for name, (is_refused, advice) in refused.items():
-        if is_refused:
-            raise ArgumentError(
-                f"{type(step).__name__} cannot be fitted out of core with "
-                f"{name}={getattr(step, name)!r}. {advice}"
-            )
-
-
 def fit_linear(fits: Sequence[Fit], designs: Designs) -> None:
-    """Fit LinearRegression, Ridge, RidgeClassifier and LogisticRegression, sharing passes."""
+    """Fit models that choose no penalty of their own, sharing passes."""
     problems, models = {}, {}
     for job, labels, weights in fits:
         with job.guard():
             design = designs.design(job, labels, weights)
             models[job] = miniature(job.last, labels, design)
-            problems[job] = _problem(job, design, designs.context.options.memory)
-    scalers: dict[Design, Any] = {}
-    for solve, is_logistic in ((solve_ridge, False), (solve_logistic, True)):
-        jobs = [job for job in problems if isinstance(job.last, LogisticRegression) == is_logistic]
+            problems[job] = _problems(job, models[job], design, designs.context.options.memory)
+    scalers: dict[Hashable, Any] = {}
+    iterative = [job for job in problems if isinstance(job.last, LogisticRegression | LinearSVC)]
+    direct = [job for job in problems if not isinstance(job.last, LogisticRegression | LinearSVC)]
+    for solve, jobs in ((solve_ridge, direct), (solve_logistic, iterative)):
         if not jobs:
             continue
         name = type(jobs[0].last).__name__
         label = name if len(jobs) == 1 else f"{len(jobs)} fits of {name}"
-        solutions = solve(designs.context.passes, [problems[job] for job in jobs], label)
+        parts = iter(solve(designs.context.passes, [p for j in jobs for p in problems[j]], label))
+        solutions = [_stack([next(parts) for _ in problems[job]]) for job in jobs]
         for job, solution in zip(jobs, solutions, strict=True):
-            set_solution(job, models[job], solution, problems[job].design, scalers)
+            set_solution(job, models[job], solution, problems[job][0].design, scalers)
         if failed := [solution for solution in solutions if not solution.converged]:
             which = name if len(jobs) == 1 else f"{len(failed)} of {label}"
             warn(
@@ -88,27 +65,64 @@ def fit_linear(fits: Sequence[Fit], designs: Designs) -> None:
             )
 
 
-def _problem(job: Job, design: Design, memory: int) -> Problem:
+def _problems(job: Job, model: Any, design: Design, memory: int) -> list[Problem]:
+    """Return what to solve for a job, whose miniature is `model`: for an SVM, each class apart."""
     step, width = job.last, design.features.width
     if isinstance(step, LogisticRegression):
-        penalty = alpha_of(step)
-        start = step if step.warm_start and hasattr(step, "coef_") else job.start
-        if start is step and step.coef_.shape != (design.targets.width, width):
-            raise ArgumentError(
-                f"warm_start=True needs the classes and features of the last fit, whose coef_ has "
-                f"shape {step.coef_.shape}, but this one's has {(design.targets.width, width)}."
-            )
-        if np.shape(getattr(start, "coef_", [])) != (design.targets.width, width):
-            return Problem(design, penalty, step.tol, step.max_iter)
-        return Problem(design, penalty, step.tol, step.max_iter, (start.coef_, start.intercept_))
+        start = _start(step, job.start, design)
+        return [Problem(design, alpha_of(step), step.tol, step.max_iter, start)]
+    if isinstance(step, LinearSVC):
+        # liblinear penalises the intercept, as the coefficient of a constant feature.
+        penalty = 1 / (2 * step.C)
+        of_intercept = penalty / step.intercept_scaling**2 if step.fit_intercept else 0
+        problem = Problem(design, penalty, step.tol, step.max_iter, intercept_penalty=of_intercept)
+        binary = design.targets.one_vs_rest()
+        return [replace(problem, design=replace(design, targets=each)) for each in binary]
+    if isinstance(step, LinearDiscriminantAnalysis):
+        require_narrow(step, "its covariance", "Use RidgeClassifier", width, memory)
+        if np.count_nonzero(design.weights) <= len(model.classes_):
+            raise SchemaError(f"{type(step).__name__} needs more rows than classes. Train on more.")
+        return [Problem(design, 0.0, solve=partial(solve_discriminant, step, model))]
+    if isinstance(step, ElasticNet):
+        advice = "Use SGDRegressor(penalty='elasticnet')"
+        require_narrow(step, "an L1 penalty", advice, width, memory)
+        start = _start(step, None, design)
+        return [Problem(design, 0.0, solve=partial(solve_elastic_net, step, start))]
     if step.positive:
         require_narrow(step, "positive=True", "Leave it out", width, memory)
     if isinstance(step, LinearRegression):
-        return Problem(design, 0.0, getattr(step, "tol", 1e-6), positive=step.positive)
+        return [Problem(design, 0.0, getattr(step, "tol", 1e-6), positive=step.positive)]
     alpha = np.asarray(step.alpha, np.float64).ravel()
     # A direct solve takes `tol` for the least singular value, which Ridge does not mean by it.
     tol = 0.0 if is_narrow(width, memory) else step.tol
-    return Problem(design, alpha, tol, step.max_iter or 1000, positive=step.positive)
+    return [Problem(design, alpha, tol, step.max_iter or 1000, positive=step.positive)]
+
+
+def _start(step: Any, similar: Any, design: Design) -> tuple[Array, Array] | None:
+    """Return the coefficients and intercepts of a warm start, or else those of a similar model."""
+    start = step if step.warm_start and hasattr(step, "coef_") else similar
+    coef = np.atleast_2d(getattr(start, "coef_", []))
+    if coef.shape == (shape := (design.targets.width, design.features.width)):
+        return coef, start.intercept_
+    if start is step:
+        raise ArgumentError(
+            "warm_start=True needs the classes or targets and the features of the last fit, whose "
+            f"coef_ has shape {coef.shape}, but this one's has {shape}."
+        )
+    return None
+
+
+def _stack(parts: list[Solution]) -> Solution:
+    """Join the solutions for each class."""
+    if len(parts) == 1:
+        return parts[0]
+    return Solution(
+        np.concatenate([part.coef for part in parts]),
+        np.concatenate([part.intercept for part in parts]),
+        parts[0].scaling,
+        max(part.iterations or 0 for part in parts),
+        all(part.converged for part in parts),
+    )
 
 
 def require_narrow(step: Any, option: str, advice: str, width: int, memory: int) -> None:
@@ -120,7 +134,7 @@ def require_narrow(step: Any, option: str, advice: str, width: int, memory: int)
 
 
 def miniature(step: Any, labels: Labels, design: Design, **parameters: Any) -> Any:
-    """Return a copy of the step, fitted by scikit-learn to a few made-up rows of one feature.
+    """Return a copy of the step, fitted by scikit-learn to a few made-up rows.
 
     That checks its parameters, and gives every attribute the type and shape that this version of
     scikit-learn expects. The values are then replaced.
@@ -130,10 +144,14 @@ def miniature(step: Any, labels: Labels, design: Design, **parameters: Any) -> A
         y = np.repeat(np.asarray(labels.classes), MINIATURE_ROWS)
     else:
         y = np.tile([[0], [0], [1], [1]], width).squeeze()
-    x = np.resize([-1, 1], (len(y), 1)).astype(design.features.dtype)
-    quick = {"class_weight": None, "tol": 1e9, "max_iter": 100, "verbose": 0} | parameters
+    is_discriminant = isinstance(step, LinearDiscriminantAnalysis)
+    # A discriminant's features bound the number of its components.
+    features = min(width, design.features.width) if is_discriminant else 1
+    x = np.random.default_rng(0).uniform(0, 9, (len(y), features)).astype(design.features.dtype)
+    quick = {"class_weight": None, "tol": 1e9, "max_iter": 100, "verbose": 0, "precompute": False}
+    quick |= parameters
     given = step.get_params(deep=False)
-    if given.get("positive"):
+    if given.get("positive") or is_discriminant:
         del quick["tol"]
     # The parameters are replaced first, since a generator of folds cannot be cloned.
     model = copy.copy(step).set_params(**{k: v for k, v in quick.items() if k in given})
@@ -148,25 +166,27 @@ def adopt(step: Any, model: Any) -> None:
 
 
 def set_solution(
-    job: Job, model: Any, solution: Solution, design: Design, scalers: dict[Design, Any]
+    job: Job, model: Any, solution: Solution, design: Design, scalers: dict[Hashable, Any]
 ) -> None:
     """Give a job's last step the attributes of its miniature `model`, with the solution's values.
 
-    Its scaler joins the fitted steps. Jobs with one design share one there, from `scalers`.
+    Its scaler joins the fitted steps. Jobs with the same inputs share one there, from `scalers`.
     """
     adopt(step := job.last, model)
     if job.scaler is not None:
         _set_scaling(job.scaler[0], solution.scaling)
-        job.before += (scalers.setdefault(design, job.scaler[0]),)
+        job.before += (scalers.setdefault(design.inputs, job.scaler[0]),)
     # Far from the origin, a product in float32 would lose the digits that the fit has kept.
     dtype = np.float64 if solution.scaling.is_far else step.coef_.dtype
     step.coef_ = np.array(solution.coef.reshape(*step.coef_.shape[:-1], -1), dtype, order="C")
     if design.intercept:
         step.intercept_ = solution.intercept.astype(dtype).reshape(np.shape(step.intercept_))[()]
     step.n_features_in_ = design.features.width
-    if getattr(step, "n_iter_", None) is not None:
+    if (like := getattr(step, "n_iter_", None)) is not None:
         iterations = 1 if solution.iterations is None else solution.iterations
-        step.n_iter_ = np.full_like(step.n_iter_, iterations)
+        step.n_iter_ = np.full_like(like, iterations) if np.ndim(like) else iterations
+    for name, value in solution.attributes.items():
+        setattr(step, name, value.astype(dtype) if isinstance(value, np.ndarray) else value)
     if hasattr(step, "rank_"):
         if (values := solution.singular_values) is None:
             del step.rank_, step.singular_
