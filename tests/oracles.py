@@ -29,6 +29,15 @@ def assert_same(actual, expected):
         np.testing.assert_array_equal(actual, expected)
 
 
+def assert_fair(labels, stretch=1000):
+    """Stretches of an epoch hold nearly as many classes as those of NumPy's permutation."""
+
+    def classes(order):
+        return np.mean([len(set(part)) for part in np.array_split(order, len(order) // stretch)])
+
+    assert classes(labels) > 0.93 * classes(np.random.default_rng(0).permutation(labels))
+
+
 def assert_holds(store, columns):
     """The store has exactly these columns and values."""
     assert set(store.columns) == set(columns)

@@ -1,9 +1,10 @@
 """One epoch over a view, as a sequence of windows that each fit in memory.
 
-A slot is a place in the epoch. Which row fills which slot depends on the view and the `Order`,
-and never on ranks, workers, threads or (unless rows are bucketed) the batch size.
+A slot is a place in the epoch. Which row fills which slot depends on the view, its labels and the
+`Order`, and never on ranks, workers, threads or (unless rows are bucketed) the batch size.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -13,17 +14,21 @@ from featurestore._base.caching import cached_property
 from featurestore._base.rows import Array, Indices, bounds_of
 from featurestore._format.snapshot import Snapshot
 from featurestore._plan.budget import INDEX_BYTES, window_bytes
-from featurestore._plan.deal import Deal
+from featurestore._plan.deal import Deal, StagedDeal, StoredOrder
 from featurestore._plan.hashing import derive, permute
 from featurestore._plan.requests import is_like_labels, requests_for_run
 from featurestore._plan.view import View
 
 # In stored order a larger window gains nothing.
 _SEQUENTIAL_BYTES = 32 << 20
+# To give a window this many runs, a chunk is split into several, and then decoded once for each.
+_LEAST_RUNS = 64
+_MOST_SPLIT = 16
 # On an object store a shuffle deals runs of chunks, each one request. The pairs are a run's stored
-# bytes and the runs that a window must hold to afford that size. A store that is sorted by class
-# trains badly on windows of fewer runs than the last.
+# bytes and the runs that a window must hold to afford that size.
 _REMOTE_RUNS = ((3 << 20, 64), (3 << 19, 8))
+# Where labels need runs of fewer stored bytes, up to twice this is fetched to a disk at a time.
+_SPAN_BYTES = 768 << 10
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,8 @@ class Window:
 
     positions: Indices
     order: Indices | None = None
+    # The stage of the plan that it lies in.
+    stage: int = 0
 
     @property
     def output(self) -> Indices:
@@ -59,7 +66,8 @@ class Window:
             return self
         wanted = np.zeros(len(self.order), bool)
         wanted[self.order[start:stop]] = True
-        return Window(self.positions[wanted], (np.cumsum(wanted) - 1)[self.order[start:stop]])
+        order = (np.cumsum(wanted) - 1)[self.order[start:stop]]
+        return Window(self.positions[wanted], order, self.stage)
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,6 +84,10 @@ class Plan:
     max_length: int | None = None
     # Columns whose rows are left as packed records. The windows stay those of the expanded rows.
     packed: tuple[str, ...] = ()
+    # What `fairness.py` finds that sorted labels need: the rows in a run, in place of `usual_run`,
+    # and on an object store the stages. Each is some windows that draw on the same spans.
+    short_run: int = 0
+    stages: int = 0
 
     @property
     def rows(self) -> int:
@@ -111,7 +123,7 @@ class Plan:
         """Whether any range of slots can be read by itself, at no cost beyond its own rows."""
         if self.ragged_bytes is not None:
             return False
-        return not self.order.shuffle or not self.rows or self._run_rows == 1
+        return not self.order.shuffle or not self.rows or self._least_read == 1
 
     @cached_property
     def bounds(self) -> Indices:
@@ -119,17 +131,23 @@ class Plan:
         if not self.rows:
             return np.zeros(1, np.int64)
         if self.ragged_bytes is not None:
-            sizes = self.ragged_bytes[self._deal.sequence() if self.order.shuffle else slice(None)]
+            sizes = self.ragged_bytes
+            if self.order.shuffle:
+                sizes = sizes[self.stored_order.positions(self.deal.sequence())]
             ends = np.cumsum(sizes + self._fixed_cost)
-            cuts = ends.searchsorted(np.linspace(0, ends[-1], self._count + 1)[:-1], "right")
-            return np.unique(np.append(cuts, self.rows))
+            cuts = ends.searchsorted(np.linspace(0, ends[-1], self.windows + 1)[:-1], "right")
+            return np.union1d(cuts, self.staged.stage_bounds if self.stages else [self.rows])
         if self.order.shuffle:
-            # Equal windows: a tiny last one would be a poor sample, and SGD would end on it.
-            size, extra = divmod(self.rows, self._count)
-            return bounds_of(size + (np.arange(self._count) < extra))
+            return self.equal_bounds
         step, chunk = self._most_rows, self.view.spec(self.widest).chunk_rows
         step -= step % chunk if step > chunk else 0
         return np.append(np.arange(0, self.rows, step), self.rows)
+
+    @cached_property
+    def equal_bounds(self) -> Indices:
+        """Equal windows: a tiny last one would be a poor sample, and SGD would end on it."""
+        size, extra = divmod(self.rows, self.windows)
+        return bounds_of(size + (np.arange(self.windows) < extra))
 
     def window(self, number: int) -> Window:
         start, stop = self.bounds[number : number + 2].tolist()
@@ -142,11 +160,12 @@ class Plan:
             positions, order = np.arange(start, stop), None
         if self.order.bucket:
             order = self._bucketed(positions, order, number)
-        return Window(positions, order)
+        return Window(positions, order, self.staged.stage_of(start) if self.stages else 0)
 
     def dealt(self, number: int) -> Indices:
         """Return the positions in a shuffled window, without the cost of their permutation."""
-        return self._deal.positions(*self.bounds[number : number + 2].tolist())
+        indices = self.deal.indices(*self.bounds[number : number + 2].tolist())
+        return self.stored_order.positions(indices)
 
     def slots(self, start: int, stop: int) -> Window:
         """Return any range of the slots of a direct plan."""
@@ -154,6 +173,49 @@ class Plan:
         if not self.order.shuffle:
             return Window(slots)
         return Window(permute(slots, self.rows, derive("rows", self.order.seed, self.order.epoch)))
+
+    @cached_property
+    def usual_run(self) -> int:
+        """The rows in a run of a shuffle, unless labels are sorted: about a chunk, or a request."""
+        chunk, request = int(self._chunk_rows.max()), self._remote_run_rows
+        run = max(chunk, request - request % chunk)
+        smallest = max(run // _MOST_SPLIT, request, 1)
+        while run // 2 >= smallest and self.rows // self.windows < _LEAST_RUNS * run:
+            run //= 2
+        return run
+
+    @cached_property
+    def span_rows(self) -> int:
+        """The rows that are fetched together for a stage: a power of two, or on a disk 0."""
+        if not (stored := self._remote_row_bytes):
+            return 0
+        least = max(math.ceil(_SPAN_BYTES / stored), int(self._chunk_rows.max()))
+        return 1 << (least - 1).bit_length()
+
+    @cached_property
+    def stored_order(self) -> StoredOrder:
+        return StoredOrder(self.view)
+
+    @cached_property
+    def deal(self) -> Deal | StagedDeal:
+        if self.stages:
+            return self.staged
+        return self._dealt(self.short_run or self.usual_run, self.windows, self._chunk_rows)
+
+    @cached_property
+    def staged(self) -> StagedDeal:
+        # Runs of ragged rows start within a span, which two stages then fetch, so they are longer.
+        run = self.span_rows * (4 if self.view.spec(self.widest).is_ragged else 1)
+        long_runs = self._dealt(run, self.stages, np.full_like(self._chunk_rows, self.span_rows))
+        return StagedDeal(long_runs, self.short_run, self.equal_bounds)
+
+    def _dealt(self, run: int, windows: int, chunk_rows: Indices) -> Deal:
+        """Return a deal that puts no chunk into two runs, if they are long enough for that."""
+        align = None
+        if run >= chunk_rows.max() > 1 and not self.view.spec(self.widest).is_ragged:
+            align = functools.partial(self.stored_order.chunk_starts, chunk_rows)
+        key = derive("deal", self.order.seed, self.order.epoch)
+        return Deal(self.rows, run, windows, key, align)
 
     def _bucketed(self, positions: Indices, order: Indices | None, number: int) -> Indices:
         """Sort the window's whole batches by length. Batches start at multiples of their size."""
@@ -185,24 +247,31 @@ class Plan:
         return max(self.window_bytes // self.row_cost, 1)
 
     @property
-    def _count(self) -> int:
+    def windows(self) -> int:
+        """The windows that the rows need. Ragged rows may be cut into a few more or fewer."""
         return -(-self.rows // self._most_rows)
 
     @cached_property
-    def _run_rows(self) -> int:
+    def _least_read(self) -> int:
         """The fewest consecutive rows that are worth a read."""
-        chunk = max(snapshot.by_name[self.widest].chunk_rows for snapshot in self.view.snapshots)
-        return max(chunk, self._remote_run_rows)
+        return max(int(self._chunk_rows.max()), self._remote_run_rows)
+
+    @cached_property
+    def _chunk_rows(self) -> Indices:
+        return np.array([part.by_name[self.widest].chunk_rows for part in self.view.snapshots])
 
     @cached_property
     def _remote_run_rows(self) -> int:
         """The rows that make a request worth its latency, as far as the window allows."""
-        remote = [s for s in self.view.snapshots if s.rows and s.storage.is_remote]
-        if not remote:
+        if not (stored := self._remote_row_bytes):
             return 0
-        stored = min(map(self._row_bytes_a_request, remote))
-        window = self.rows // self._count
+        window = self.rows // self.windows
         return max(1, *(min(math.ceil(size / stored), window // n) for size, n in _REMOTE_RUNS))
+
+    @cached_property
+    def _remote_row_bytes(self) -> float:
+        remote = [s for s in self.view.snapshots if s.rows and s.storage.is_remote]
+        return min(map(self._row_bytes_a_request, remote), default=0)
 
     def _row_bytes_a_request(self, snapshot: Snapshot) -> float:
         """Each column takes requests of its own, unless it is small enough to stay in memory."""
@@ -212,11 +281,6 @@ class Plan:
         ]
         stored = max(sum(array.stored_bytes for array in arrays), 1)
         return stored / snapshot.rows / sum(map(requests_for_run, arrays))
-
-    @cached_property
-    def _deal(self) -> Deal:
-        key = derive("deal", self.order.seed, self.order.epoch)
-        return Deal(self.view, self.widest, self._remote_run_rows, self._count, key)
 
 
 def balanced_positions(codes: Indices, order: Order) -> Indices:

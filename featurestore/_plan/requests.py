@@ -12,6 +12,9 @@ _REQUEST_BYTES = 4 << 20
 _GAP_BYTES = 512 << 10
 # The caches hold pages of consecutive chunks, so that their entries are neither tiny nor many.
 _PAGE_BYTES = 512 << 10
+# A task reads from this many spans of a stage, and about this much.
+_TASK_SPANS = 8
+_TASK_BYTES = 512 << 10
 _LABEL_BYTES = 8 << 20
 _LABEL_ROW_BYTES = 192
 # What a process keeps of the indices of shards.
@@ -51,3 +54,13 @@ def cut_requests(spec: ArraySpec, chunks: Indices, page: int) -> list[int]:
     part = (pages - first[run]) * parts[run] // span[run]
     starts[1:] |= np.diff(part) != 0
     return [*np.flatnonzero(starts).tolist(), len(chunks)]
+
+
+def cut_spans(spec: ArraySpec, chunks: Indices, span: int) -> list[int]:
+    """Return the bounds that cut ascending chunks into tasks, each within a shard."""
+    shards, slots = np.divmod(chunks, spec.shard_chunks)
+    firsts = np.flatnonzero(np.diff(shards * spec.shard_chunks + slots // span, prepend=-1))
+    by_spans = np.arange(len(firsts)) // _TASK_SPANS
+    by_bytes = firsts * stored_chunk_bytes(spec) // _TASK_BYTES
+    starts = np.diff(shards[firsts] + by_spans + by_bytes, prepend=-1) > 0
+    return [*firsts[starts].tolist(), len(chunks)]

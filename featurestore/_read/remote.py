@@ -7,11 +7,8 @@ immutable, whatever is at the URL later, so no entry ever has to be invalidated.
 import contextlib
 import itertools
 import threading
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
 from featurestore._base.lru import LRUCache
 from featurestore._base.rows import Indices
@@ -22,11 +19,15 @@ from featurestore._format.shard import ShardReader, Trailer
 from featurestore._plan.requests import (
     INDEX_CACHE_BYTES,
     cut_requests,
+    cut_spans,
     is_like_labels,
     page_chunks,
     stored_chunk_bytes,
 )
+from featurestore._read.stages import Stage, current_stage
+from featurestore._storage.cache import PageFolder
 from featurestore._storage.remote import ObjectChangedError, RemoteStorage
+from featurestore._storage.spool import Spool
 
 _MOST_REQUESTS = 32
 # Answers on their way may take this much, or a quarter of the rows that they are for.
@@ -36,24 +37,58 @@ _PAGE_CACHE_BYTES = 16 << 20
 
 @dataclass(frozen=True)
 class RemoteChunks:
-    """The chunks of an array on an object store. A task is one request."""
+    """The chunks of an array on an object store. A task is one request, or a few spans."""
 
     storage: RemoteStorage
     spec: ArraySpec
+    stage: Stage | None = field(default_factory=current_stage.get)
 
     def cut(self, chunks: Indices) -> list[tuple[int, int, int]]:
         spec = self.spec
         # The chunks that are fetched together even if only one is wanted.
         page = page_chunks(spec) if self.storage.cache or is_like_labels(spec) else 1
+        if span := self._span:
+            bounds = cut_spans(spec, chunks, span)
+            return [
+                (first, stop, (stop - first + span) * stored_chunk_bytes(spec))
+                for first, stop in itertools.pairwise(bounds)
+            ]
         return [
             (first, stop, int(chunks[stop - 1] - chunks[first] + page) * stored_chunk_bytes(spec))
             for first, stop in itertools.pairwise(cut_requests(spec, chunks, page))
         ]
 
     def open(self, chunks: Indices, *, afresh: bool) -> contextlib.nullcontext[Loaded]:
-        number, slots = divmod(chunks, self.spec.shard_chunks)
-        stored = _fetch(self.storage, self.spec, int(number[0]), slots.tolist())
+        storage, spec, span = self.storage, self.spec, self._span
+        number, slots = int(chunks[0]) // spec.shard_chunks, (chunks % spec.shard_chunks).tolist()
+        pages = _Pages(storage, spec, number, page_chunks(spec), storage.cache)
+        if not span:
+            stored = pages.fetch(slots)
+        else:
+            if self._spool:
+                pages = replace(pages, size=span, folder=self._spool)
+            spans = itertools.groupby(slots, lambda slot: slot // span)
+            # Copies, since a view would keep the whole of its span alive.
+            stored = [
+                memoryview(bytes(chunk))
+                for _, some in spans
+                for chunk in pages.fetch_span(list(some), span)
+            ]
         return contextlib.nullcontext(Loaded.join([chunk[:-4] for chunk in stored]))
+
+    @property
+    def _spool(self) -> Spool | None:
+        return self.stage and self.stage.spool
+
+    @property
+    def _span(self) -> int:
+        """The chunks that are fetched together for a stage, or 0."""
+        spec = self.spec
+        if not self.stage or is_like_labels(spec) or not (self._spool or self.storage.cache):
+            return 0
+        entries = self.stage.span_entries.get(spec.name, 0)
+        page = 1 if self._spool else page_chunks(spec)
+        return -(-entries // (spec.chunk_rows * page)) * page
 
 
 def request_threads(sizes: Sequence[int], result_bytes: int) -> int:
@@ -94,60 +129,90 @@ class _Shard:
         return reader.read_span(slots)
 
 
-def _fetch(
-    storage: RemoteStorage, spec: ArraySpec, number: int, slots: Sequence[int]
-) -> list[memoryview]:
-    """Return the stored bytes of ascending chunks of a shard, with one request at most for data."""
-    rows = spec.rows_in(number)
-    name = f"{storage.location} {spec.id.hex()} {number} {spec.author_of(number)} {rows}"
-    shard = _shards.setdefault(
-        (storage, name), _Shard(storage, spec, number), Trailer.memory(spec.shard_chunks)
-    )
-    if not storage.cache and not is_like_labels(spec):
-        return shard.fetch(slots)
-    size, end = page_chunks(spec), -(-rows // spec.chunk_rows)
-    pages = {
-        f"{name} {first}+{size}": range(first, min(first + size, end))
-        for first in dict.fromkeys(slot - slot % size for slot in slots)
-    }
-    chunks: dict[int, memoryview] = {}
-    missing = {}
-    for key, page in pages.items():
-        if (data := _cached(storage, spec, key)) is None:
-            missing[key] = page
-        else:
-            chunks.update(zip(page, _split_page(data, len(page)), strict=True))
-    if missing:
-        wanted = [slot for page in missing.values() for slot in page]
-        chunks.update(zip(wanted, shard.fetch(wanted), strict=True))
-        entries = {
-            key: _page_parts([chunks[slot] for slot in page]) for key, page in missing.items()
-        }
-        if storage.cache:
-            storage.cache.put(entries)
-        for key, parts in entries.items() if is_like_labels(spec) else ():
-            _keep(storage, key, memoryview(b"".join(parts)))
-    return [chunks[slot] for slot in slots]
+@dataclass(frozen=True)
+class _Pages:
+    """A shard as pages of `size` chunks, which are kept in `folder` and, if small, in memory."""
 
+    storage: RemoteStorage
+    spec: ArraySpec
+    number: int
+    size: int
+    folder: PageFolder | None
 
-def _cached(storage: RemoteStorage, spec: ArraySpec, key: str) -> memoryview | None:
-    data: memoryview | None = _pages.get((storage, key))
-    if data is None and storage.cache:
-        data = storage.cache.get(key)
-        if data is not None and is_like_labels(spec):
-            _keep(storage, key, data)
-    return data
+    def fetch(self, slots: Sequence[int]) -> list[memoryview]:
+        """Return the stored bytes of ascending chunks, with one request at most for data."""
+        if not self.folder and not is_like_labels(self.spec):
+            return self._shard.fetch(slots)
+        chunks = self._kept(slots)
+        chunks |= self._fetch_pages(slot for slot in slots if slot not in chunks)
+        return [chunks[slot] for slot in slots]
 
+    def fetch_span(self, slots: Sequence[int], span: int) -> list[memoryview]:
+        """Return chunks that lie in one span, and keep all of it for the windows to come."""
+        assert self.folder is not None
+        first = slots[0] - slots[0] % span
+        if len(chunks := self._kept(slots)) < len(slots):
+            if not self.folder.has_room():
+                return self._shard.fetch(slots)
+            with self.folder.fetching(self._key(first)):
+                if len(chunks := self._kept(slots)) < len(slots):
+                    chunks = self._fetch_pages(range(first, min(first + span, self._chunks)))
+        return [chunks[slot] for slot in slots]
 
-def _keep(storage: RemoteStorage, key: str, data: memoryview) -> None:
-    _pages.setdefault((storage, key), data, len(data) + 1024)
+    def _kept(self, slots: Sequence[int]) -> dict[int, memoryview]:
+        """Return those of the chunks that need no request."""
+        chunks: dict[int, memoryview] = {}
+        for first, group in itertools.groupby(slots, lambda slot: slot - slot % self.size):
+            key, page, wanted = self._key(first), self._page(first), list(group)
+            if is_like_labels(self.spec):
+                parts = _pages.get((self.storage, key))
+                if parts is None and self.folder:
+                    parts = self.folder.get(key, len(page), range(len(page)))
+                    self._remember(key, parts)
+                wanted = list(page)
+            else:
+                parts = self.folder and self.folder.get(key, len(page), [s - first for s in wanted])
+            if parts:
+                chunks.update(zip(wanted, parts, strict=True))
+        return chunks
 
+    def _fetch_pages(self, slots: Iterable[int]) -> dict[int, memoryview]:
+        """Fetch and keep the pages that hold these chunks."""
+        pages = list(map(self._page, dict.fromkeys(slot - slot % self.size for slot in slots)))
+        if not (wanted := [slot for page in pages for slot in page]):
+            return {}
+        chunks = dict(zip(wanted, self._shard.fetch(wanted), strict=True))
+        entries = {self._key(page[0]): [chunks[slot] for slot in page] for page in pages}
+        if self.folder:
+            self.folder.put(entries)
+        for key, parts in entries.items() if is_like_labels(self.spec) else ():
+            self._remember(key, parts)
+        return chunks
 
-def _page_parts(chunks: list[memoryview]) -> list[Any]:
-    """Return a page in parts: where each chunk ends, and then the chunks."""
-    return [np.cumsum([len(chunk) for chunk in chunks]).astype("<u8").tobytes(), *chunks]
+    def _remember(self, key: str, parts: list[memoryview] | None) -> None:
+        if parts:
+            # Copies, since a view would keep the whole of its request alive.
+            copies = [memoryview(bytes(part)) for part in parts]
+            _pages.setdefault((self.storage, key), copies, sum(len(p) + 256 for p in parts) + 1024)
 
+    def _page(self, first: int) -> range:
+        return range(first, min(first + self.size, self._chunks))
 
-def _split_page(page: memoryview, count: int) -> list[memoryview]:
-    ends, data = np.frombuffer(page, "<u8", count).tolist(), page[8 * count :]
-    return [data[start:stop] for start, stop in itertools.pairwise([0, *ends])]
+    def _key(self, first: int) -> str:
+        return f"{self._name} {first}+{self.size}"
+
+    @property
+    def _chunks(self) -> int:
+        return -(-self.spec.rows_in(self.number) // self.spec.chunk_rows)
+
+    @property
+    def _name(self) -> str:
+        spec, number = self.spec, self.number
+        author, rows = spec.author_of(number), spec.rows_in(number)
+        return f"{self.storage.location} {spec.id.hex()} {number} {author} {rows}"
+
+    @property
+    def _shard(self) -> _Shard:
+        shard = _Shard(self.storage, self.spec, self.number)
+        size = Trailer.memory(self.spec.shard_chunks)
+        return _shards.setdefault((self.storage, self._name), shard, size)

@@ -1,8 +1,8 @@
 """An LRU cache on disk, with a size limit, that any number of processes share.
 
-A key's bytes are immutable, so no entry ever needs invalidating. Reading takes no lock: an entry
-ends in a checksum over its key and bytes, and one that is torn or damaged counts as absent. Writers
-hold a lock, and count an entry before they write it, so a crash can only overstate the total.
+A key's bytes are immutable, so no entry ever needs invalidating. Reading takes no lock: each part
+of an entry has a checksum over its key and bytes, and one that is torn or damaged counts as absent.
+Writers hold a lock, and count an entry before they write it, so a crash only overstates the total.
 """
 
 import contextlib
@@ -11,10 +11,13 @@ import logging
 import os
 import re
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
+
+import numpy as np
 
 from featurestore._base.arguments import Size, parse_size
 from featurestore._base.checksums import crc32c
@@ -31,6 +34,12 @@ _BLOCK = 4096
 _KEPT_SHARE = 0.85
 # A process that is suspended while it holds the lock must not stop the others from reading.
 _LOCK_SECONDS = 2.0
+_FETCH_SECONDS = 10.0
+# A part takes its end in the entry's table, and its checksum.
+_PART_BYTES = 8 + 4
+
+# The parts of each entry, by key.
+Entries: TypeAlias = Mapping[str, Sequence[Buffer]]
 
 _log = logging.getLogger("featurestore")
 # By process id, since another thread may hold one at the moment of a fork.
@@ -38,8 +47,63 @@ _thread_locks: dict[int, threading.Lock] = {}
 _reported: set[str] = set()
 
 
+class PageFolder(ABC):
+    """A file for each entry: where each of its parts ends, and then the parts and checksums."""
+
+    folder: str
+
+    @abstractmethod
+    def put(self, entries: Entries) -> None: ...
+
+    @abstractmethod
+    def has_room(self) -> bool:
+        """Whether what is put is likely to be kept."""
+
+    def get(self, key: str, count: int, numbers: Sequence[int]) -> list[memoryview] | None:
+        """Return some of an entry's `count` parts, in ascending order, and read little else."""
+        try:
+            with open(path := self._path(key), "rb", buffering=0) as file:
+                bounds = [8 * count, *np.frombuffer(file.read(8 * count), "<u8", count).tolist()]
+                start, stop = bounds[numbers[0]], bounds[numbers[-1] + 1]
+                if not start <= stop <= os.fstat(file.fileno()).st_size:
+                    return None
+                file.seek(start)
+                data = memoryview(file.read(stop - start))
+        except (OSError, ValueError):
+            return None
+        parts = [data[bounds[n] - start : bounds[n + 1] - start] for n in numbers]
+        if any(p[-4:] != _checksum(key, n, p[:-4]) for n, p in zip(numbers, parts, strict=True)):
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(path)
+        return [part[:-4] for part in parts]
+
+    @contextlib.contextmanager
+    def fetching(self, key: str) -> Iterator[None]:
+        """Keep others from fetching the same entries meanwhile, as far as that can be done."""
+        import filelock
+
+        # Keys share 4,096 lock files, since a file that may be locked cannot be deleted safely.
+        path = os.path.join(self.folder, f"lock-{os.path.basename(self._path(key))[:3]}")
+        lock = filelock.FileLock(path, fallback_to_soft=False, preserve_lock_file=True)
+        with contextlib.ExitStack() as held:
+            with contextlib.suppress(OSError, NotImplementedError):
+                held.enter_context(lock.acquire(_FETCH_SECONDS, poll_interval=0.005))
+            yield
+
+    def _write(self, key: str, parts: Sequence[Buffer]) -> None:
+        ends = 8 * len(parts) + np.cumsum([len(part) + 4 for part in parts])
+        with open(self._path(key), "wb") as file:
+            file.write(ends.astype("<u8").tobytes())
+            for number, part in enumerate(parts):
+                file.writelines((part, _checksum(key, number, part)))
+
+    def _path(self, key: str) -> str:
+        return os.path.join(self.folder, hashlib.sha256(ascii(key).encode()).hexdigest()[:40])
+
+
 @dataclass(frozen=True)
-class DiskCache:
+class DiskCache(PageFolder):
     folder: str
     size: int
 
@@ -62,34 +126,20 @@ class DiskCache:
             cache._reserve(0)
         return cache
 
-    def get(self, key: str) -> memoryview | None:
-        path = self._path(key)
-        try:
-            data = memoryview(path.read_bytes())
-        except OSError:
-            return None
-        if data[-4:] != _checksum(key, [data[:-4]]):
-            return None
-        with contextlib.suppress(OSError):
-            os.utime(path)
-        return data[:-4]
-
-    def put(self, entries: Mapping[str, Sequence[Buffer]]) -> None:
-        """Keep entries, each given in parts. A cache that cannot be written only costs time."""
-        sealed = {key: [*parts, _checksum(key, parts)] for key, parts in entries.items()}
+    def put(self, entries: Entries) -> None:
+        """A cache that cannot be written only costs time."""
         try:
             with self._locked():
-                for key, parts in sealed.items():
-                    if self._reserve(_on_disk(sum(map(len, parts)))):
-                        with self._path(key).open("wb") as file:
-                            file.writelines(parts)
+                for key, parts in entries.items():
+                    if self._reserve(_on_disk(sum(len(part) + _PART_BYTES for part in parts))):
+                        self._write(key, parts)
         except (OSError, NotImplementedError) as error:
             if self.folder not in _reported:
                 _reported.add(self.folder)
                 _log.warning("Reading on without adding to the cache %s: %s", self.folder, error)
 
-    def _path(self, key: str) -> Path:
-        return Path(self.folder, hashlib.sha256(ascii(key).encode()).hexdigest()[:40])
+    def has_room(self) -> bool:
+        return self.folder not in _reported
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
@@ -138,8 +188,5 @@ def _on_disk(size: int) -> int:
     return -(-size // _BLOCK) * _BLOCK
 
 
-def _checksum(key: str, parts: Sequence[Buffer]) -> bytes:
-    value = crc32c(ascii(key).encode())
-    for part in parts:
-        value = crc32c(part, value)
-    return value.to_bytes(4, "little")
+def _checksum(key: str, number: int, part: Buffer) -> bytes:
+    return crc32c(part, crc32c(ascii((key, number)).encode())).to_bytes(4, "little")

@@ -95,9 +95,9 @@ def test_the_least_recently_used_goes_first(tmp_path):
     cache.put({name: [name.encode() * 100_000] for name in "abc"})
     for age, name in enumerate("abc"):
         os.utime(cache._path(name), (age, age))
-    assert cache.get("a") == b"a" * 100_000
+    assert cache.get("a", 1, [0]) == [b"a" * 100_000]
     cache.put({"d": [b"d" * 100_000]})
-    assert [name for name in "abcd" if cache.get(name)] == ["a", "c", "d"]
+    assert [name for name in "abcd" if cache.get(name, 1, [0])] == ["a", "c", "d"]
 
 
 def test_a_cache_that_cannot_be_written_does_not_stop_reading(
@@ -129,10 +129,10 @@ def test_bad_options(s3, bucket, tmp_path):
 def churn(cache, seed):
     for number in np.random.default_rng(seed).integers(0, 60, 300).tolist():
         value = bytes([number]) * (20_000 + number)
-        if (found := cache.get(str(number))) is None:
+        if (found := cache.get(str(number), 1, [0])) is None:
             cache.put({str(number): [value]})
         else:
-            assert found == value
+            assert found == [value]
 
 
 def test_processes_share_a_cache_within_its_cap(tmp_path):
