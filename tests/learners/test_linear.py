@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from linear_oracle import assert_same_fit, counting_passes, make_columns
 from sklearn.base import clone
-from sklearn.decomposition import PCA
+from sklearn.decomposition import TruncatedSVD
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.feature_extraction.text import HashingVectorizer
@@ -307,7 +307,7 @@ def test_a_second_fit_forgets_the_first(store):
 
 
 def test_fitted_steps_stay_as_they_are(store):
-    pca, scaler = PCA(5).fit(X[::7]), StandardScaler().fit(X[::5])
+    pca, scaler = TruncatedSVD(5).fit(X[::7]), StandardScaler().fit(X[::5])
     for step, inner in [(pca, pca), (FrozenEstimator(scaler), scaler)]:
         expected = Ridge().fit(inner.transform(X), COLUMNS["value"])
         assert_same_fit(fit(make_pipeline(step, Ridge()), store, y="value")[-1], expected)

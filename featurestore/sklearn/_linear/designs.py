@@ -12,11 +12,8 @@ from sklearn.utils.class_weight import compute_class_weight
 
 from featurestore._base.arguments import listing
 from featurestore._base.rows import Array, Indices
-from featurestore._compute.apply import first_rows
-from featurestore._compute.batches import as_dense, require_finite, through
 from featurestore._compute.labels import count_classes, read_codes
 from featurestore._compute.moments import Targets
-from featurestore._compute.passes import Features
 from featurestore._errors import SchemaError
 from featurestore._read.labels import encode_labels
 from featurestore._solvers.problems import Design, Scaler
@@ -57,23 +54,13 @@ class Designs:
             scaler = self._once(Scaler, counts, bool(step.with_mean), bool(step.with_std))
         return self._once(
             Design,
-            self._once(self._features, *job.before),
+            self.context.features(job.before),
             labels.targets,
             self._once(self._within, job.rows, weights),
             bool(getattr(job.last, "fit_intercept", True)),
             scaler,
             isinstance(job.last, LinearSVC),
         )
-
-    def _features(self, *before: Any) -> Features:
-        data, memory = self.context.data, self.context.options.memory
-        if not before:
-            data.require_numbers("x")
-        rows = first_rows(data, memory)
-        if rows.dtype.kind == "f" and not before and not np.isfinite(rows).all():
-            require_finite(data, "x", memory)
-        out = as_dense(through(before, rows))
-        return Features(before, out.shape[1], out.dtype)
 
     def _within(self, rows: Indices | None, weights: Array | None) -> Array:
         counts = self._once(self.context.counts, rows)
