@@ -35,13 +35,17 @@ _FLIGHT_BYTES = 12 << 20
 _PAGE_CACHE_BYTES = 16 << 20
 
 
-@dataclass(frozen=True)
+@dataclass
 class RemoteChunks:
     """The chunks of an array on an object store. A task is one request, or a few spans."""
 
     storage: RemoteStorage
     spec: ArraySpec
-    stage: Stage | None = field(default_factory=current_stage.get)
+    stage: Stage | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        # Labels stay in memory, and dask reads their blocks in an order of its own.
+        self.stage = None if is_like_labels(self.spec) else current_stage()
 
     def cut(self, chunks: Indices) -> list[tuple[int, int, int]]:
         spec = self.spec
@@ -84,7 +88,7 @@ class RemoteChunks:
     def _span(self) -> int:
         """The chunks that are fetched together for a stage, or 0."""
         spec = self.spec
-        if not self.stage or is_like_labels(spec) or not (self._spool or self.storage.cache):
+        if not self.stage or not (self._spool or self.storage.cache):
             return 0
         entries = self.stage.span_entries.get(spec.name, 0)
         page = 1 if self._spool else page_chunks(spec)

@@ -6,8 +6,9 @@ needed, so they go to a spool then.
 
 import contextlib
 import contextvars
+import functools
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from featurestore._plan.items import ItemSnapshot
@@ -24,8 +25,12 @@ class Stage:
     spool: Spool | None
 
 
-# The stage of the window for which this thread is making tasks.
-current_stage: contextvars.ContextVar[Stage | None] = contextvars.ContextVar("stage", default=None)
+_entered = contextvars.ContextVar[Callable[[], Stage] | None]("stage", default=None)
+
+
+def current_stage() -> Stage | None:
+    """Return the stage of the window for which this thread is making tasks, and hold its spool."""
+    return hold() if (hold := _entered.get()) else None
 
 
 class Stages:
@@ -38,11 +43,11 @@ class Stages:
 
     @contextlib.contextmanager
     def reading(self, plan: Plan, number: int) -> Iterator[None]:
-        token = current_stage.set(self._stage(plan, number) if plan.stages else None)
+        token = _entered.set(functools.partial(self._stage, plan, number) if plan.stages else None)
         try:
             yield
         finally:
-            current_stage.reset(token)
+            _entered.reset(token)
 
     def close(self) -> None:
         """Give up the spools at once, though a traceback may still refer to them."""
