@@ -31,6 +31,7 @@ _KINDS = {
     "_format.records": ("RecordFormat",),
     "_format.schema": ("ArraySpec", "ColumnSpec"),
     "_format.snapshot": ("Origin", "Snapshot"),
+    "_plan.draws": ("Draw",),
     "_plan.items": ("Items", "Items.extents", "ItemSnapshot"),
     "_plan.plan": ("Order",),
     "_plan.ranks": ("Layout",),

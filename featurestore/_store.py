@@ -25,6 +25,7 @@ from featurestore._explore.plots.accessor import Plots
 from featurestore._explore.summary import store_summary
 from featurestore._export import arrow
 from featurestore._export.files import export
+from featurestore._plan.draws import Counts, draws_of
 from featurestore._plan.items import explode
 from featurestore._plan.plan import Order, Plan
 from featurestore._plan.view import View, index_array
@@ -252,6 +253,8 @@ class Store(PickledAsState):
         pad: Any = None,
         max_length: int | None = None,
         bucket: bool = False,
+        draw: Counts | None = None,
+        crop: Counts | None = None,
         sparse: str | Iterable[str] | None = None,
         progress: bool = False,
     ) -> "_Batches":
@@ -280,6 +283,11 @@ class Store(PickledAsState):
             For ragged columns, which otherwise come as lists of arrays. `pad` fills rows out to
             the batch's longest and adds `"<column>_lengths"`; `max_length` cuts rows short;
             `bucket` puts rows of similar length into the same batch.
+        draw, crop
+            A number of items by column, as in `{"x": 512}`. `draw` takes that many of each row at
+            random, in stored order, and `crop` takes a random run. A shorter row comes whole, and
+            columns in a tuple go in step. The choice depends only on the seed, epoch and row. Of a
+            ragged column, only the chunks that hold those items are read.
         sparse
             Columns to give as `scipy.sparse.csr_array`, with rows flattened and float16 widened.
             A packed column is never made dense on the way.
@@ -295,7 +303,12 @@ class Store(PickledAsState):
         budget, bucket_size = parse_size(memory), size * bool(bucket)
         sparse_names = () if sparse is None else tuple(dict.fromkeys(names_of(sparse)))
         check_sparse(view, sparse_names)
-        packed = packed_among(view, sparse_names)
+        packed, draws = packed_among(view, sparse_names), draws_of(view, draw, crop)
+        if both := [name for each in draws for name in each.columns if name in sparse_names]:
+            raise ArgumentError(
+                f"{view.location}: sparse flattens the rows of {both[0]!r}, so draw and crop "
+                "cannot take their items. Leave the column out of one of these options."
+            )
         epochs = Epochs(
             view,
             view.columns,
@@ -306,6 +319,7 @@ class Store(PickledAsState):
             max_length,
             packed,
             row_weights(view, weights, budget),
+            draws,
         )
         moment = resolve_seed(seed), whole_number(epoch, "epoch")
         rows = len(view) - len(view) % size if drop_last else len(view)
@@ -314,7 +328,7 @@ class Store(PickledAsState):
         def generate() -> Generator[dict[str, Any], None, None]:
             if not rows:
                 return
-            plan, reader = epochs.plan(*moment), WindowReader(budget)
+            plan, reader = epochs.plan(*moment), WindowReader(budget, draws)
             epochs.warn_if_unmixed(plan, reader)
             batches = read_batches([SlotRange(plan, 0, rows, size)], reader)
             bar = progress_bar("Reading", count, enabled=progress, unit="batches")

@@ -48,13 +48,18 @@ class Ragged:
         return Ragged(self.values.copy(), self.bounds)
 
     def tolist(self, max_length: int | None = None) -> list[Array]:
-        """Return the rows, cut at `max_length`, as arrays that share no memory."""
-        return [self.values[a:b][:max_length].copy() for a, b in pairwise(self.bounds.tolist())]
+        """Return the rows, cut at `max_length`, as views that do not overlap."""
+        return [self.values[a:b][:max_length] for a, b in pairwise(self.bounds.tolist())]
 
     def padded(self, fill: Any, max_length: int | None = None) -> tuple[Array, Indices]:
-        """Return the rows as one array, cut at `max_length` and filled out to the longest."""
+        """Return the rows as one array, cut at `max_length` and filled out to the longest.
+
+        It is a view if there is nothing to cut or fill.
+        """
         lengths = self.lengths if max_length is None else np.minimum(self.lengths, max_length)
         shape = (len(self), int(lengths.max(initial=0)), *self.values.shape[1:])
+        if (self.lengths == shape[1]).all():
+            return self.values.reshape(shape), lengths
         # NumPy's own types for strings would drop a trailing NUL.
         fill = np.array(fill, object) if self.values.dtype == object else fill
         out = np.full(shape, fill, self.values.dtype)

@@ -9,6 +9,8 @@ whole. Callers may cap a share at the size beyond which they gain no speed.
 # The row numbers, permutations and sort keys that a row needs while its window is read. Like
 # `window_bytes`, it fixes the seeded orders, so it cannot change.
 INDEX_BYTES = 40
+# The same for each item that `draw` takes from a ragged row.
+DRAWN_INDEX_BYTES = 128
 
 
 def window_bytes(memory: int) -> int:
@@ -39,6 +41,11 @@ def shard_index_bytes(memory: int) -> int:
 def long_text_bytes(memory: int) -> int:
     """How far the strings of a window may pass their mean length, before it is read in parts."""
     return memory // 32
+
+
+def undrawn_bytes(memory: int) -> int:
+    """Whole rows of a fixed column, from which `draw` or `crop` is about to take some items."""
+    return memory // 16
 
 
 def scan_batch_bytes(memory: int) -> int:

@@ -4,17 +4,19 @@ from collections import Counter
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from featurestore._base.arguments import whole_number
+from featurestore._base.arguments import format_size, whole_number
 from featurestore._base.caching import cached_property
 from featurestore._base.optional import is_instance
 from featurestore._base.rows import Array, Batch, Indices, Ragged, dense
-from featurestore._errors import ArgumentError, warn
+from featurestore._errors import ArgumentError, SchemaError, warn
 from featurestore._format.schema import ArraySpec
 from featurestore._format.times import TimeError, in_unit
+from featurestore._plan.draws import Draw, drawn_bytes
 from featurestore._plan.mixing import (
     FIRST_SAMPLE_ROWS,
     REMEDY,
@@ -26,8 +28,12 @@ from featurestore._plan.plan import Order, Plan, Window, balanced_positions, wei
 from featurestore._plan.view import View
 from featurestore._read.labels import check_labels, read_labels
 from featurestore._read.pairing import in_view_order
+from featurestore._read.rows import read_lengths
 from featurestore._read.scan import ragged_bytes, scan_values
 from featurestore._read.windows import WindowReader
+
+# Drawing from fixed rows is worth a warning if it leaves this much of each unused.
+_WASTED_ROW_BYTES = 8 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +52,7 @@ class Epochs:
     max_length: int | None = None
     packed: tuple[str, ...] = ()
     weights: Array | None = None
+    draws: tuple[Draw, ...] = ()
 
     def __post_init__(self) -> None:
         if self.balance is not None and self.weights is not None:
@@ -57,6 +64,8 @@ class Epochs:
             check_labels(self.view, self.balance, "balance")
         if self.bucket and not any(self.view.spec(name).is_ragged for name in self.columns):
             raise ArgumentError(f"{self.view.location}: bucket needs a ragged column to sort by.")
+        for draw in self.draws:
+            _check_draw(self.view, draw)
 
     def order(self, seed: int, epoch: int) -> Order:
         shuffle = self.shuffle or self.balance is not None or self.weights is not None
@@ -70,7 +79,16 @@ class Epochs:
         view, sizes = self._selected, self._ragged_bytes
         if (drawn := self._drawn(order)) is not None:
             view, sizes = view.take(drawn), None if sizes is None else sizes[drawn]
-        return Plan(view, order, sizes, max_length=self.max_length, packed=self.packed)
+        fixed = [name for name in self.columns if not view.spec(name).is_ragged]
+        unread = sum(view.row_bytes(name) - self.row_bytes(name) for name in fixed)
+        return Plan(view, order, sizes, -unread, max_length=self.max_length, packed=self.packed)
+
+    def row_bytes(self, name: str) -> int:
+        """Return the memory that a row of a column takes as it is read; about the mean."""
+        spec, size = self.view.spec(name), drawn_bytes(self.view, name, self.draws)
+        if spec.is_ragged and self.max_length is not None:
+            return min(size, self.max_length * spec.values.row_bytes)
+        return size
 
     def warn_if_unmixed(self, plan: Plan, reader: WindowReader | None = None) -> None:
         """Compare the labels of a sample of the first window with those of a sample of all rows."""
@@ -108,12 +126,36 @@ class Epochs:
 
     @cached_property
     def _ragged_bytes(self) -> Indices | None:
-        return ragged_bytes(self._selected)
+        return ragged_bytes(self._selected, self.draws)
 
     @cached_property
     def _codes(self) -> Indices:
         assert self.balance is not None
         return read_labels(self.view, self.balance, self.memory, "balance")[1]
+
+
+def _check_draw(view: View, draw: Draw) -> None:
+    def lengths(name: str) -> Indices:
+        length = view.spec(name).row_shape[0]
+        return read_lengths(view, name) if length is None else np.broadcast_to(length, len(view))
+
+    for first, second in pairwise(draw.columns):
+        ours, theirs = lengths(first), lengths(second)
+        if len(unequal := np.flatnonzero(ours != theirs)):
+            row = unequal[0]
+            raise SchemaError(
+                f"{view.location}: row {row} has {ours[row]} items in {first!r}, but {theirs[row]} "
+                f"in {second!r}, so they cannot go in step; {len(unequal):,} of the {len(view):,} "
+                "rows differ. Filter them out, or give each column a key of its own."
+            )
+    for name in draw.columns:
+        size, drawn = view.row_bytes(name), drawn_bytes(view, name, [draw])
+        if not view.spec(name).is_ragged and size - drawn >= max(_WASTED_ROW_BYTES, drawn):
+            warn(
+                f"{view.location}: column {name!r} is not ragged, so all {format_size(size)} of a "
+                f"row are read for {draw.count:,} of its items. To read only those, copy the store "
+                f"with fst.write(new_path, store, ragged={name!r})."
+            )
 
 
 def row_weights(view: View, given: Any, memory: int) -> Array | None:

@@ -4,18 +4,20 @@ import bisect
 import contextlib
 import functools
 import threading
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from featurestore._base.arguments import format_size
 from featurestore._base.memory import machine_memory
-from featurestore._base.rows import Array, Batch, Indices, Ragged, bounds_of
+from featurestore._base.rows import Array, Batch, Indices, Ragged, bounds_of, dense, expand_ranges
 from featurestore._errors import CorruptStoreError, Damage, TooLargeError
 from featurestore._format.decoder import Selection
 from featurestore._format.schema import ArraySpec
 from featurestore._format.snapshot import Snapshot
+from featurestore._plan.draws import Choice, Ranges
 from featurestore._plan.items import ItemSnapshot
 from featurestore._plan.view import View
 from featurestore._read.changes import stale_error
@@ -51,6 +53,7 @@ def read(
     recycler: Recycler | None = None,
     trailers: Trailers | None = None,
     max_length: int | None = None,
+    choices: Mapping[str, Choice] | None = None,
     text_limit: int | None = None,
     packed: Collection[str] = (),
     order: Indices | None = None,
@@ -60,8 +63,9 @@ def read(
 
     `cached` is for callers that make many small reads: it keeps the chunks of small columns.
     `recycler` and `trailers` are for callers that make many large ones. Only the first
-    `max_length` items of a ragged row are read. TextLimitError is raised as soon as the strings
-    pass `text_limit` characters. The `packed` columns come as records (see `sparse.py`).
+    `max_length` items of a ragged row are read, or else those that its column's choice takes.
+    TextLimitError is raised as soon as the strings pass `text_limit` characters. The `packed`
+    columns come as records (see `sparse.py`).
 
     `order`, a permutation, gives the rows at `positions[order]` with no need to sort those again.
     The columns in `into` are left out of the result: their rows fill the given arrays in turn.
@@ -78,14 +82,27 @@ def read(
     on_text = None if text_limit is None else _text_counter(text_limit)
     with _naming_damage(view):
         for spec in specs:
+            name, choice = spec.name, (choices or {}).get(spec.name)
             if spec.is_ragged:
-                starts, lengths = _extents(spec.name, parts, count, trailers)
-                bounds = bounds_of(lengths if max_length is None else lengths.clip(0, max_length))
-                items = _allocate(view, spec.values, int(bounds[-1]))
-                ragged = batch[spec.name] = Ragged(items, bounds)
-                tasks += _ragged_tasks(spec.name, parts, starts, ragged, trailers, on_text)
+                starts, lengths = _extents(name, parts, count, trailers)
+                if choice:
+                    ranges = choice.draw.ranges(choice.keys, lengths)
+                else:
+                    ranges = Ranges.one_each(np.zeros_like(starts), lengths.clip(0, max_length))
+                bounds = bounds_of(ranges.lengths)[ranges.bounds]
+                items = _allocate(view, spec.values, int(bounds[-1]), recycler)
+                batch[name] = Ragged(items, bounds)
+                tasks += _ragged_tasks(name, parts, starts, ranges, items, trailers, on_text)
                 continue
-            name = spec.name
+            if choice:
+                length, *shape = spec.values.row_shape
+                drawn = replace(spec.values, row_shape=(min(length, choice.draw.count), *shape))
+                out = batch[name] = _allocate(view, drawn, count, recycler)
+                whole = functools.partial(read, recycler=recycler, trailers=trailers)
+                tasks.append(
+                    _drawing_task(view.select([name]), positions, order, choice, out, whole)
+                )
+                continue
             if name in packed:
                 out = batch[name] = np.empty(count, object)
             elif name not in into:
@@ -196,11 +213,13 @@ def _ragged_tasks(
     name: str,
     parts: list[_Part],
     starts: Indices,
-    out: Ragged,
+    ranges: Ranges,
+    out: Array,
     trailers: Trailers | None,
     on_text: OnText | None,
 ) -> Iterator[Task]:
-    lengths = out.lengths
+    """Yield tasks that put the ranges end to end into `out`. `starts` are those of their rows."""
+    targets, per_row = bounds_of(ranges.lengths), np.diff(ranges.bounds)
 
     def in_rows(task: Task, rows: Indices, first: Indices, counts: Indices) -> None:
         try:
@@ -211,11 +230,37 @@ def _ragged_tasks(
             raise
 
     for snapshot, rows, places in parts:
-        array, first, counts = snapshot.by_name[name].values, starts[places], lengths[places]
-        reader = ArrayReader(snapshot.storage, array, trailers)
-        at = out.bounds[:-1][places]
-        for task in range_tasks(reader, first, counts, out.values, at, on_text):
-            yield task._replace(run=functools.partial(in_rows, task, rows, first, counts))
+        repeats = per_row[places]
+        wanted, holders = expand_ranges(ranges.bounds[:-1][places], repeats), rows.repeat(repeats)
+        first, counts = (
+            starts[places].repeat(repeats) + ranges.starts[wanted],
+            ranges.lengths[wanted],
+        )
+        reader = ArrayReader(snapshot.storage, snapshot.by_name[name].values, trailers)
+        for task in range_tasks(reader, first, counts, out, targets[wanted], on_text):
+            yield task._replace(run=functools.partial(in_rows, task, holders, first, counts))
+
+
+def _drawing_task(
+    column: View,
+    positions: Indices,
+    order: Indices | None,
+    choice: Choice,
+    out: Array,
+    read_whole: Callable[[View, Indices], Batch],
+) -> Task:
+    """Return the task that draws from a fixed column, whose chunks hold whole rows."""
+    step = max(choice.room // column.row_bytes(), 1)
+
+    def run() -> None:
+        places = np.arange(len(positions)) if order is None else np.argsort(order)
+        for start in range(0, len(positions), step):
+            (rows,) = read_whole(column, positions[start : start + step]).values()
+            some = places[start : start + step]
+            out[some] = choice.draw.take(choice.keys[some], dense(rows))
+            del rows
+
+    return Task(run)
 
 
 def _allocate(view: View, spec: ArraySpec, count: int, recycler: Recycler | None = None) -> Array:

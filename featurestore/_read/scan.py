@@ -1,6 +1,6 @@
 """One pass over a view in its own order."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from itertools import pairwise
 
@@ -9,6 +9,7 @@ import numpy as np
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array, Batch, Indices, Ragged
 from featurestore._plan.budget import scan_batch_bytes
+from featurestore._plan.draws import Draw
 from featurestore._plan.plan import Order, Plan
 from featurestore._plan.view import View
 from featurestore._read.gather import is_short_text
@@ -18,12 +19,15 @@ from featurestore._read.stream import SlotRange, read_batches
 _BLOCK_BYTES = 8 << 20
 
 
-def ragged_bytes(view: View) -> Indices | None:
-    """Return the bytes of each row's ragged columns, or None if the view has none."""
-    sizes = None
+def ragged_bytes(view: View, draws: Sequence[Draw] = ()) -> Indices | None:
+    """Return the bytes of each row's ragged columns once drawn, or None if the view has none."""
+    sizes, draw_of = None, {name: draw for draw in draws for name in draw.columns}
     for spec in map(view.spec, view.columns):
         if spec.is_ragged:
-            column = read_lengths(view, spec.name) * spec.values.row_bytes
+            lengths = read_lengths(view, spec.name)
+            column = lengths * spec.values.row_bytes
+            if draw := draw_of.get(spec.name):
+                column = np.minimum(lengths, draw.count) * draw.item_bytes(view, spec.name)
             sizes = column if sizes is None else sizes + column
     return sizes
 

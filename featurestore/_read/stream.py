@@ -7,7 +7,9 @@ from contextlib import closing
 from dataclasses import dataclass
 from itertools import pairwise
 
-from featurestore._base.rows import Batch, join_rows, take_rows
+import numpy as np
+
+from featurestore._base.rows import Batch, Indices, join_rows, take_rows
 from featurestore._base.threads import run_ahead
 from featurestore._plan.budget import read_ahead_bytes, window_bytes
 from featurestore._plan.plan import Plan, Window
@@ -17,6 +19,8 @@ from featurestore._read.windows import WindowReader, WindowRows, spare_bytes
 # A direct plan is read in small windows of whole batches: about this large, and this many ahead.
 _DIRECT_BYTES = 8 << 20
 _DIRECT_AHEAD = 4
+# Rows of this size are read as fast one by one as together.
+_LONG_ROW_BYTES = 2 << 20
 
 
 @dataclass(frozen=True)
@@ -106,8 +110,9 @@ def _jobs(
     for slots in ranges:
         plan = slots.plan
         reader = reader or WindowReader(plan.order.memory)
-        room = read_ahead_bytes(plan.order.memory) + (0 if plan.is_direct else spare_bytes(plan))
-        for start, stop, cost, locate in _windows(slots, window_of):
+        is_direct = _is_direct(slots)
+        room = read_ahead_bytes(plan.order.memory) + (0 if is_direct else spare_bytes(plan))
+        for start, stop, cost, locate in _windows(slots, window_of, is_direct):
             window = _UnreadWindow(reader, cutter, slots, locate, start, stop)
             while window.start < stop:
                 yield cost / room, window.read
@@ -142,32 +147,72 @@ class _UnreadWindow:
         return _Batches(plan.view.columns, rows, bounds, not cutter.missing)
 
 
+def _is_direct(slots: SlotRange) -> bool:
+    """Whether to read whole batches, whichever of the plan's windows their rows belong to.
+
+    Long rows gain nothing from being read with their window, and a batch that spans windows would
+    be in memory twice while it is joined.
+    """
+    plan = slots.plan
+    spec = plan.view.spec(plan.widest)
+    is_long = spec.chunk_rows == 1 and plan.view.row_bytes(plan.widest) >= _LONG_ROW_BYTES
+    is_large = slots.batch_size * plan.row_cost >= max(plan.window_bytes, _LONG_ROW_BYTES)
+    return plan.is_direct or is_long or is_large
+
+
+def _read_bytes(plan: Plan, positions: Indices) -> int:
+    """Return the memory that these rows take as they are read."""
+    if plan.ragged_bytes is None:
+        return len(positions) * plan.row_cost
+    view, sizes = plan.view, plan.ragged_bytes[positions]
+    ragged = [spec for spec in map(view.spec, view.columns) if spec.is_ragged]
+    if plan.max_length is not None:
+        sizes = np.minimum(sizes, plan.max_length * sum(spec.values.row_bytes for spec in ragged))
+    fixed = view.row_bytes() - sum(view.row_bytes(spec.name) for spec in ragged)
+    return int(sizes.sum()) + len(positions) * (fixed + plan.extra_bytes)
+
+
 def _windows(
-    slots: SlotRange, window_of: Callable[[Plan, int], Window]
+    slots: SlotRange, window_of: Callable[[Plan, int], Window], is_direct: bool
 ) -> Iterator[tuple[int, int, float, Callable[[int, int], Window]]]:
     """Cut a range into windows: their slots, their bytes, and how to find the rows of slots."""
     plan = slots.plan
     if slots.start >= slots.stop:
         return
-    if plan.is_direct:
+
+    def spans(start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        """Yield each of the plan's windows that holds some of these slots, and those slots."""
+        first, last = plan.bounds.searchsorted([start, stop - 1], "right") - 1
+        for number in range(first, last + 1):
+            low, high = plan.bounds[number : number + 2].tolist()
+            yield number, max(low, start), min(high, stop)
+
+    def part(number: int, start: int, stop: int) -> Window:
+        low = int(plan.bounds[number])
+        return window_of(plan, number).part(start - low, stop - low)
+
+    @functools.lru_cache(1)
+    def joined(start: int, stop: int) -> Window:
+        if plan.is_direct:
+            return plan.slots(start, stop)
+        return Window(np.concatenate([part(*span).output for span in spans(start, stop)]))
+
+    if is_direct:
         least = read_ahead_bytes(plan.order.memory) / _DIRECT_AHEAD
         # An object store answers slowly, so there a window should hold as many requests as it can.
         size = least if plan.is_remote else min(least, _DIRECT_BYTES)
         step = max(int(size) // (plan.row_cost * slots.batch_size), 1) * slots.batch_size
         for start in range(slots.start, slots.stop, step):
             stop = min(start + step, slots.stop)
-            cost = max((stop - start) * plan.row_cost, least)
-            yield start, stop, cost, plan.slots
+            # Ragged rows may be far longer here than on average.
+            fits = _read_bytes(plan, joined(start, stop).positions) <= 2 * least
+            for low, high in pairwise(
+                [*range(start, stop, step if fits else slots.batch_size), stop]
+            ):
+                yield low, high, max(_read_bytes(plan, joined(low, high).positions), least), joined
         return
-
-    def part(number: int, start: int, stop: int) -> Window:
-        low = int(plan.bounds[number])
-        return window_of(plan, number).part(start - low, stop - low)
-
-    first, last = plan.bounds.searchsorted([slots.start, slots.stop - 1], "right") - 1
-    for number in range(first, last + 1):
+    for number, start, stop in spans(slots.start, slots.stop):
         low, high = plan.bounds[number : number + 2].tolist()
-        start, stop = max(low, slots.start), min(high, slots.stop)
         # A window counts as full even when it is small, or a small store would be read many
         # epochs ahead.
         least = 0.25 if len(plan) == 1 else 0

@@ -1,5 +1,6 @@
 """The rows of a plan's windows. `batches`, the torch loader and dask blocks all get them here."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,13 @@ import numpy as np
 from featurestore._base.rows import Array, Batch, Indices, Rows, join_rows, take_rows
 from featurestore._format.decoder import uses_kernel
 from featurestore._format.schema import ArraySpec
-from featurestore._plan.budget import long_text_bytes, resident_bytes, shard_index_bytes
+from featurestore._plan.budget import (
+    long_text_bytes,
+    resident_bytes,
+    shard_index_bytes,
+    undrawn_bytes,
+)
+from featurestore._plan.draws import Choice, Draw, RowKeys, drawn_bytes
 from featurestore._plan.plan import Plan, Window
 from featurestore._plan.rowset import BLOCK
 from featurestore._plan.view import View
@@ -39,13 +46,15 @@ class WindowReader:
     the labels. Such columns stay resident, as far as they fit. Threads may share a reader.
     """
 
-    def __init__(self, memory: int) -> None:
-        self._memory = memory
+    def __init__(self, memory: int, draws: tuple[Draw, ...] = ()) -> None:
+        self._memory, self._draws = memory, draws
+        self._drawn = {name for draw in draws for name in draw.columns}
+        self._row_keys = functools.lru_cache(1)(RowKeys)
         self._recycler, self._trailers = Recycler(), Trailers(shard_index_bytes(memory))
         self._residents: tuple[View | None, Batch] = None, {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._memory,)
+        return type(self), (self._memory, self._draws)
 
     def read(self, plan: Plan, window: Window, lengths: list[int], batch_size: int) -> WindowRows:
         """Return the plan's columns for a window that will be cut into batches of these lengths.
@@ -57,12 +66,12 @@ class WindowReader:
         text = [spec for spec in map(view.spec, view.columns) if spec.values.is_text]
         # Fewer rows would save little, as a chunk is decoded whole for each part of it.
         if text and len(positions) > max(min(spec.chunk_rows for spec in text) // 8, 1):
-            expected = len(positions) * sum(view.row_bytes(spec.name) for spec in text)
+            expected = len(positions) * sum(drawn_bytes(view, s.name, self._draws) for s in text)
             limit = expected + long_text_bytes(self._memory)
         placed = {
             spec.name: self._recycler.batches(lengths, batch_size, spec.row_shape, spec.dtype)
             for spec in _placed_arrays(plan, batch_size)
-            if len(lengths) > 1 or window.order is not None
+            if spec.name not in self._drawn and (len(lengths) > 1 or window.order is not None)
         }
         if not placed:
             return WindowRows(self._read(plan, positions, view.columns, limit), window.order, {})
@@ -83,13 +92,14 @@ class WindowReader:
         into: Mapping[str, list[Array]] | None = None,
     ) -> Batch:
         view = plan.view
-        resident = [name for name in _resident_columns(plan) if name in columns]
+        resident = [name for name in _resident_columns(plan) if name in {*columns} - self._drawn]
         rows = read(
             view.select(name for name in columns if name not in resident),
             positions,
             recycler=self._recycler,
             trailers=self._trailers,
             max_length=plan.max_length,
+            choices=dict(self._choices(plan, Window(positions, order))),
             text_limit=text_limit,
             packed=plan.packed,
             order=order,
@@ -98,6 +108,12 @@ class WindowReader:
         output = positions if order is None or not resident else positions[order]
         rows |= {name: take_rows(self._resident(view, name), output) for name in resident}
         return rows
+
+    def _choices(self, plan: Plan, window: Window) -> Iterator[tuple[str, Choice]]:
+        for number, draw in enumerate(self._draws):
+            row_keys = self._row_keys(plan.view, plan.order.seed, plan.order.epoch)
+            choice = Choice(draw, row_keys.at(window.output, number), undrawn_bytes(self._memory))
+            yield from ((name, choice) for name in draw.columns)
 
     def _resident(self, view: View, name: str) -> Rows:
         owner, columns = self._residents

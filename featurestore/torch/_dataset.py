@@ -63,7 +63,7 @@ class Dataset(PickledAsState, torch.utils.data.Dataset[Any]):
     pad, max_length
         For ragged columns. `max_length` cuts rows short. `pad` fills every row out to
         `max_length`, or else to the longest in `store`, so that the default collate can stack
-        them. It acts after `transform`, and a padded row is followed by its length.
+        them. Both act after `transform`, and a padded row is followed by its length.
     memory
         The budget for reading the labels to encode.
 
@@ -141,7 +141,7 @@ class Dataset(PickledAsState, torch.utils.data.Dataset[Any]):
     def _read(self, indices: Any) -> Batch:
         worker = get_worker_info()
         threads = max(thread_count() // worker.num_workers, 1) if worker else None
-        positions, most = self._view.check_positions(indices), self._converter.padding.max_length
+        positions, most = self._view.check_positions(indices), self._converter.read_length
         with limit_threads(threads) if threads else contextlib.nullcontext():
             return read(self._view, positions, cached=True, max_length=most)
 

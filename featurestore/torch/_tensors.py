@@ -70,7 +70,7 @@ class Field:
 
 @dataclass(frozen=True)
 class Converter:
-    """Makes samples and batches. `transform` sees ragged rows cut, but not yet padded."""
+    """Makes samples and batches. `transform` sees ragged rows before they are cut or padded."""
 
     fields: tuple[Field, ...]
     padding: Padding
@@ -94,13 +94,18 @@ class Converter:
     def runs_user_code(self) -> bool:
         return self.transform is not None or self.collate is not None
 
+    @property
+    def read_length(self) -> int | None:
+        """How much of a ragged row is needed. A transform gets all of it."""
+        return self.padding.max_length if self.transform is None else None
+
     def sample(self, row: Mapping[str, Any]) -> Any:
         """Return one row, as `read_row` gives it, transformed and not padded."""
         values = []
         for field in self.fields:
             value = row[field.name]
             if field.ragged:
-                value = value[: self.padding.max_length]
+                value = value[: self.read_length]
             values.append(
                 field.convert(np.asarray(value, object if isinstance(value, str | bytes) else None))
             )
@@ -108,7 +113,7 @@ class Converter:
 
     def samples(self, rows: Batch) -> list[Any]:
         """Return each row, transformed and not padded."""
-        columns = (field.split(rows[field.name], self.padding.max_length) for field in self.fields)
+        columns = (field.split(rows[field.name], self.read_length) for field in self.fields)
         # Not `map`, which would take a StopIteration from the transform for the batch's end.
         return [self._sample(values) for values in zip(*columns, strict=True)]
 
@@ -116,12 +121,27 @@ class Converter:
         sample: Any = tuple(values)
         if self.as_dict:
             sample = {field.name: value for field, value in zip(self.fields, values, strict=True)}
+        if self.transform is None:
+            return sample
         try:
-            return sample if self.transform is None else self.transform(sample)
+            sample = self.transform(sample)
         except (TypeError, AttributeError) as error:
             # torchvision's transforms get the input alone, so this is a common mistake.
             error.add_note(f"A transform gets the whole sample, as one {type(sample).__name__}.")
             raise
+        return sample if self.padding.max_length is None else self._cut(sample, values)
+
+    def _cut(self, sample: Any, given: Sequence[Any]) -> Any:
+        """Cut the ragged rows that a transform has made of the `given` values."""
+        most, entries = self.padding.max_length, self._entries(sample)
+        axes = {f.name: getattr(v, "ndim", 0) for f, v in zip(self.fields, given, strict=True)}
+        for number, (name, row) in enumerate(entries):
+            # A row that has lost an axis was pooled, and has no items left to cut.
+            has_items = name in self.ragged and getattr(row, "ndim", axes[name]) >= axes[name]
+            if has_items and hasattr(row, "__len__") and most is not None and len(row) > most:
+                cut = row[:most]
+                entries[number] = name, cut.clone() if isinstance(cut, torch.Tensor) else cut
+        return self._packed(entries)
 
     def batch(self, rows: Batch) -> Any:
         if self.runs_user_code:
@@ -162,8 +182,7 @@ class Converter:
             elif self.padding.pad is None:
                 entries.append((name, rows))
             else:
-                longest = max(map(len, rows))
-                length = min(longest, self.padding.max_length or longest)
+                length = max(map(len, rows))
                 entries += _with_lengths(name, *pad_rows(rows, self.padding.pad, length))
         return self._packed(entries)
 

@@ -63,8 +63,8 @@ def from_state(state: Any, data: str, location: str) -> tuple[Cursor, int | None
     if state["data"] != data:
         raise ArgumentError(
             f"{location}: this state is from a loader over other data: another store, split or "
-            "choice of columns, balance or weights, or a store that has grown since. Open the same "
-            "data, or start an epoch afresh with loader.set_epoch."
+            "choice of columns, balance or weights, other draw or crop, or a store that has grown "
+            "since. Open the same data, or start an epoch afresh with loader.set_epoch."
         )
     slots = tuple((start, stop) for start, stop in state["slots"])
     order, layout = Order(**state["order"]), Layout.from_state(state["layout"])

@@ -153,6 +153,7 @@ class Loader(PickledAsState):
                     progress.done += 1
                     if progress.done < count:
                         yield batch
+                        del batch  # Or it would stay in memory while the next is read.
                 # Done before the last batch goes out, as many loops never ask for one more.
                 pipeline.waits_at = self._reader.next_epoch(start), rank
                 if self._reader.workers and not self._reader.persistent_workers:
@@ -238,7 +239,9 @@ class Loader(PickledAsState):
     def _needs_common_seed(self) -> bool:
         """Return whether the ranks have yet to agree on a seed, and raise if they cannot."""
         layout = self._layout()[0]
-        needed = self._seed_is_drawn and layout.equal and layout.ranks > 1
+        # Draws are right with any seeds, but rank 0's state resumes them only with a common one.
+        is_random = layout.equal or (bool(self._reader.epochs.draws) and can_agree())
+        needed = self._seed_is_drawn and is_random and layout.ranks > 1
         if needed and not can_agree():
             raise ArgumentError(
                 f"{self._location}: {layout.ranks} ranks must shuffle alike, and with seed=None "
@@ -251,6 +254,8 @@ class Loader(PickledAsState):
     def _data_digest(self) -> str:
         """Identify the rows and how they are drawn."""
         epochs, rows = self._reader.epochs, self.dataset._view.fingerprint
+        for draw in epochs.draws:
+            rows += f"/{'crop' if draw.is_crop else 'draw'} {draw.count} of {list(draw.columns)}"
         if epochs.weights is not None:
             return f"{rows}/{hashlib.sha256(epochs.weights.data).hexdigest()[:32]}"
         if epochs.balance is not None:

@@ -10,6 +10,7 @@ import torch
 
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, listing, parse_size, whole_number
 from featurestore._errors import ArgumentError, ArgumentTypeError
+from featurestore._plan.draws import Counts, draws_of
 from featurestore._read.epochs import Epochs, row_weights
 from featurestore._store import Store, view_of
 from featurestore.torch._dataset import Dataset
@@ -42,6 +43,8 @@ def loader(
     pad: Any = None,
     max_length: int | None = None,
     bucket: bool = False,
+    draw: Counts | None = None,
+    crop: Counts | None = None,
     collate_fn: Transform | None = None,
     generator: torch.Generator | None = None,
     persistent_workers: bool = True,
@@ -64,7 +67,7 @@ def loader(
         The rows in a batch on each rank.
     columns, as_dict, dtypes, encode
         As in `fst.torch.Dataset`. `loader.classes` has the labels of each encoded column by code.
-    shuffle, seed, drop_last, balance, weights, pad, max_length, bucket
+    shuffle, seed, drop_last, balance, weights, pad, max_length, bucket, draw, crop
         As in `Store.batches`. A padded column is followed in the tuple by its lengths.
     num_workers, multiprocessing_context
         Read in processes, started by `"fork"`, `"spawn"` or `"forkserver"`. They pay off for
@@ -78,6 +81,7 @@ def loader(
     transform, batch_transform
         Functions of a whole sample and of a whole batch. What they draw from the global
         generators of torch, NumPy and Python depends only on the seed, the epoch and the batch.
+        `transform` comes after `draw` and `crop`, and before `max_length` and `pad`.
     collate_fn, persistent_workers, prefetch_factor, timeout, worker_init_fn
         As in `DataLoader`, but workers persist by default, and `memory` limits the prefetching.
     generator
@@ -130,8 +134,9 @@ def loader(
         bool(shuffle),
         balance,
         size * bool(bucket),
-        max_length,
+        converter.read_length,
         weights=row_weights(view, weights, budget),
+        draws=draws_of(dataset._view, draw, crop),
     )
     if prefetch_factor is not None:
         prefetch_factor = whole_number(prefetch_factor, "prefetch_factor", minimum=1)

@@ -58,7 +58,8 @@ class Pipeline:
             lists = _from_threads(reader, cursor, rank)
         if self._pin and not self._transforms_here:
             lists = _pinned(lists, torch.accelerator.current_device_index())
-        self._lists = prefetch(_freed_off_thread(lists, reader.lists_ahead), reader.lists_ahead)
+        ahead = reader.lists_ahead
+        self._lists = prefetch(_freed_off_thread(lists, ahead), ahead) if ahead else lists
 
     def take(self) -> Any:
         if not self._ready:
@@ -144,4 +145,6 @@ def _pinned(lists: Lists, device: int) -> Lists:
     torch.accelerator.set_device_index(device)
     with contextlib.closing(lists):
         for batches in lists:
-            yield list(map(pinned, batches))
+            batches[:] = map(pinned, batches)
+            yield batches
+            del batches

@@ -11,6 +11,7 @@ from featurestore._plan.budget import loader_queue_bytes
 from featurestore._plan.ranks import Layout, Slots, coalesced, cut, size_of
 from featurestore._read.epochs import Epochs
 from featurestore._read.stream import SlotRange, read_batches
+from featurestore._read.windows import WindowReader
 from featurestore.torch._loader.cursor import Cursor
 from featurestore.torch._seeds import seeded
 from featurestore.torch._tensors import Converter, Transform
@@ -69,7 +70,13 @@ class Reader:
 
     @property
     def lists_ahead(self) -> int:
-        """The lists of batches that may wait. The one in use and the one before are alive too."""
+        """The lists of batches that may wait. The one in use and the one before are alive too.
+
+        None may if a batch is too large for the queue. Only its rows are then read ahead.
+        """
+        rows = self.batch_size * sum(map(self.epochs.row_bytes, self.epochs.columns))
+        if rows > max(self._queue_bytes, _MESSAGE_BYTES):
+            return 0
         fitting = self._queue_bytes // (self.batches_per_list * self._batch_bytes)
         return max(min(fitting - 2, self.prefetch_factor * (self.workers or 1)), 1)
 
@@ -108,7 +115,8 @@ class Reader:
                     for number, (start, stop) in enumerate(share, 1):
                         yield SlotRange(plan, start, stop, size, continues=number < len(share))
 
-        with closing(read_batches(ranges())) as batches:
+        reader = WindowReader(first.order.memory, self.epochs.draws)
+        with closing(read_batches(ranges(), reader)) as batches:
             for cursor, share in shares():
                 order = cursor.order
                 for start in range(0, size_of(share), size):
@@ -166,6 +174,6 @@ class Reader:
 
     @property
     def _batch_bytes(self) -> int:
-        view, columns = self.epochs.view, self.epochs.columns
-        widened = sum(view.row_bytes(n) * (1 + (view.spec(n).dtype == "f2")) for n in columns)
+        epochs, view, columns = self.epochs, self.epochs.view, self.epochs.columns
+        widened = sum(epochs.row_bytes(n) * (1 + (view.spec(n).dtype == "f2")) for n in columns)
         return max(self.batch_size * widened, 1)

@@ -189,6 +189,7 @@ def _send(channel: socket.socket, messages: Messages) -> None:
         if not wait([channel], 0):
             for buffer in itertools.chain.from_iterable(messages):
                 channel.sendall(buffer)
+                del buffer  # Or it would stay in memory while the next batch is read.
 
 
 def _messages(set_up: Callable[[], Reader], cursor: Cursor, rank: int, number: int) -> Messages:
@@ -198,10 +199,10 @@ def _messages(set_up: Callable[[], Reader], cursor: Cursor, rank: int, number: i
         with contextlib.closing(reader.read(cursor, rank, number)) as rows:
             for raw in rows:
                 if reader.has_transforms:
-                    for batch in reader.convert(raw):
-                        yield wire.pack([reader.transform(batch)])
+                    yield from (wire.pack([reader.transform(b)]) for b in reader.convert(raw))
                 else:
                     yield wire.pack(raw)
+                del raw
     except (Exception, KeyboardInterrupt, SystemExit) as error:
         copy = portable(error)
         copy.add_note(f"In worker {number}:\n{''.join(traceback.format_tb(error.__traceback__))}")
