@@ -1,6 +1,6 @@
 """Work on threads that end with the call that started them.
 
-Nothing here keeps a pool, so a forked child inherits none that could hang. Callers wait only on
+No pool outlives its loop, so a forked child inherits none that could hang. Callers wait only on
 locks and queues that are written in C: Ctrl-C can leave a `Future` or an `Event` locked for good.
 """
 
@@ -191,6 +191,53 @@ def run_all(work: Callable[[T], object], items: Sequence[T], threads: int) -> No
             raise errors[0]
         finally:
             errors.clear()  # Or the traceback would keep buffers alive in a reference cycle.
+
+
+class Pool:
+    """Threads for the length of one loop, so that its steps need neither start any nor wait.
+
+    The owner has to `close` it in a `finally`, once nothing can submit any more.
+    """
+
+    def __init__(self) -> None:
+        self._threads, self._count = _Threads(), 0
+        self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+
+    def submit(self, calls: list[Callable[[], None]]) -> Callable[[], None]:
+        """Queue calls, which act as in `run_all`. Return a function that waits for them, once."""
+        stops, count, finished = _stops.get(), len(calls), itertools.count(1)
+        errors: list[BaseException] = []
+        result: _Results = queue.SimpleQueue()
+
+        def run_next() -> None:
+            try:
+                if errors or any(stop.is_set for stop in stops):
+                    raise CancelledError
+                # Nothing may refer to a call's buffers once the waiting thread is told.
+                calls.pop()()
+            except BaseException as error:
+                errors.append(error)
+            if next(finished) == count:
+                calls.clear()
+                result.put(errors[0] if errors else [None])
+                errors.clear()
+
+        calls.reverse()
+        for _ in range(count):
+            self._calls.put(run_next)
+        if (missing := min(thread_count(), self._calls.qsize()) - self._count) > 0:
+            self._count += missing
+            self._threads.start(self._serve, missing)
+        return (lambda: _unpack(result.get())) if count else lambda: None
+
+    def close(self) -> None:
+        self._calls.put(None)
+        self._threads.join()
+
+    def _serve(self) -> None:
+        for call in iter(self._calls.get, None):
+            call()
+        self._calls.put(None)
 
 
 def run_in_order(

@@ -33,8 +33,6 @@ _BLOSC_SIZES = struct.Struct("<4xI4xI")
 # Versions, flags and item size; the raw, block and stored sizes; and where the first block starts.
 _BLOSC_BLOCK = struct.Struct("<4s4I")
 _BLOSC_UNCOMPRESSED = 0x2
-_BLOSC_SHUFFLES = {"shuffle": 0x1, "bitshuffle": 0x4}
-_BLOSC_ANY_SHUFFLE = 0x5
 # Less data than this says more about the compressors' headers than about the data.
 _SMALLEST_SAMPLE = 2048
 
@@ -106,6 +104,10 @@ class Codec:
     @cached_property
     def _is_plain_zstd(self) -> bool:
         return self.compressor == "zstd" and self.shuffle == "noshuffle"
+
+    @cached_property
+    def uses_blosc(self) -> bool:
+        return self.compressor != "none" and not self._is_plain_zstd
 
     def to_json(self, itemsize: int) -> list[dict[str, Any]]:
         """Return the Zarr codecs that stand between the serialiser and the checksum."""
@@ -190,16 +192,6 @@ class Codec:
         for body, row in zip(bodies, out, strict=True):
             self.decode(body, row)
 
-    def decode_shuffled(
-        self, memory: memoryview, bodies: list[memoryview], out: Array, itemsize: int
-    ) -> bool:
-        """Do as `decode_together`, but leave each chunk shuffled. Return False where it cannot."""
-        with _decoding():
-            flags, typesize = bodies[0][2:4]
-            if flags & _BLOSC_ANY_SHUFFLE != _BLOSC_SHUFFLES[self.shuffle] or typesize != itemsize:
-                return False
-            return _unzip_blocks(memory, bodies, out, without=_BLOSC_ANY_SHUFFLE)
-
     def _decompress(self, body: memoryview, out: Array) -> None:
         if self.is_raw:
             out.data[:] = body
@@ -250,13 +242,8 @@ def _unzip_frames(memory: memoryview, bodies: list[memoryview], out: Array) -> b
     return stream.readinto(out.reshape(-1)) == out.size and not stream.read(1)
 
 
-def _unzip_blocks(
-    memory: memoryview, bodies: list[memoryview], out: Array, without: int = 0
-) -> bool:
-    """Decompress chunks of one blosc block each in one call, under a header that lists them all.
-
-    The header lacks the flags in `without`.
-    """
+def _unzip_blocks(memory: memoryview, bodies: list[memoryview], out: Array) -> bool:
+    """Decompress chunks of one blosc block each in one call, under a header that lists them all."""
     (count, size), first = out.shape, headroom(1)
     options, lengths = bytes(bodies[0][:4]), list(map(len, bodies))
     headers = [(options, size, size, length, first) for length in lengths]
@@ -264,7 +251,6 @@ def _unzip_blocks(
         return False
     starts = accumulate(lengths[:-1], initial=headroom(count) + first)
     struct.pack_into(f"<4s{3 + count}I", memory, 0, options, out.size, size, len(memory), *starts)
-    memory[2] &= ~without
     blosc.decompress(memory, out)
     return True
 

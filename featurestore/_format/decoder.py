@@ -1,8 +1,7 @@
 """The one decoder of chunks: it reads them, checks them, and puts the wanted rows in their places.
 
-The kernel does that for a whole task in one call, unless a compressor has to come between. Its twin
-in NumPy takes each step for many chunks at once, as every call that releases the GIL may have to
-wait for it afterwards.
+The kernel does that for a whole task in one call. Its twin in NumPy takes each step for many chunks
+at once, as every call that releases the GIL may have to wait for it afterwards.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,14 +15,17 @@ from featurestore._base.checksums import crc32c
 from featurestore._base.rows import Array, Indices, bounds_of, expand_ranges
 from featurestore._format import kernel
 from featurestore._format.codecs import FormatError, headroom
-from featurestore._format.kernel import Encoding, Layout
+from featurestore._format.kernel import Encoding, Layout, Shards
 from featurestore._format.schema import STRING_OVERHEAD, ArraySpec
 from featurestore._storage.base import Blob, Buffer, Read
 
-# Compressed chunks are expanded about this much at a time, which stays in the CPU's cache.
+BFLOAT16_BITS = np.dtype(np.uint16)
+# NumPy expands compressed chunks about this much at a time, which stays in the CPU's cache.
 DECODE_BYTES = 2 << 20
 # Text is decoded this much at a time, so a reader that finds too much of it can stop in time.
 _TEXT_BYTES = 512 << 10
+# The kernel copies raw rows through a buffer, which stays in the CPU's cache at this size.
+_RAW_BYTES = 128 << 10
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,8 @@ class Located(NamedTuple):
     """Chunks that are still in their shards. Each shard comes with its `Trailer.locate`."""
 
     shards: Sequence[tuple[Blob, Indices]]
+    # The bytes of direct reads that the kernel may have in flight. With 0 it uses the page cache.
+    direct: int = 0
 
     def part(self, first: int, stop: int) -> "Located":
         shards = []
@@ -77,7 +81,7 @@ class Located(NamedTuple):
             if len(some := entries[max(first, 0) : max(stop, 0)]):
                 shards.append((blob, some))
             first, stop = first - len(entries), stop - len(entries)
-        return Located(shards)
+        return Located(shards, self.direct)
 
     def largest(self) -> int:
         return max(int(entries[:, 1].max()) for _, entries in self.shards)
@@ -130,23 +134,26 @@ C = TypeVar("C", bound=Chunks)
 
 
 class Output:
-    """The C-ordered arrays that hold a result's rows in turn. Several need `uses_kernel`."""
+    """The C-ordered arrays that hold a result's rows in turn. Several need `uses_kernel`.
+
+    For a column of bfloat16 they may be of `BFLOAT16_BITS`, and then the values are not widened.
+    """
 
     def __init__(self, spec: ArraySpec, *arrays: Array) -> None:
         self.arrays, self.handle = arrays, None
+        self.row_bytes = spec.row_items * arrays[0].itemsize
+        self.is_narrow = spec.dtype == np.float32 and arrays[0].dtype == BFLOAT16_BITS
         if uses_kernel(spec):
             # Dates export no buffer.
             buffers = [rows.view(np.int64) if rows.dtype.kind in "mM" else rows for rows in arrays]
-            self.handle = kernel.native.output(buffers, spec.row_bytes)
+            self.handle = kernel.native.output(buffers, self.row_bytes)
 
 
 def uses_kernel(spec: ArraySpec) -> bool:
-    return kernel.in_use and not spec.is_text
-
-
-def decodes_as_it_reads(spec: ArraySpec) -> bool:
-    """Whether decoding holds only a few chunks at a time, however many it is given."""
-    return uses_kernel(spec) and spec.codec.compressor == "none"
+    """Whether the kernel decodes the array. It holds only a few chunks at a time."""
+    if not kernel.in_use or spec.is_text:
+        return False
+    return spec.codec.compressor == "none" or bool(kernel.decompressors())
 
 
 def new_chunks(spec: ArraySpec, count: int) -> Array:
@@ -158,19 +165,57 @@ def decode_chunks(spec: ArraySpec, out: Output, chunks: Chunks, selection: Selec
 
     Raises FormatError for damage, and OSError if the system cannot read.
     """
-    if decodes_as_it_reads(spec):
-        if isinstance(chunks, Located) and (table := chunks.table()) is not None:
-            _place(_layout(spec), table, None, selection, out)
-        else:
-            memory, bounds = load(chunks)
-            _place(_layout(spec), bounds, memory, selection, out)
+    if out.handle is None:
+        step = max(DECODE_BYTES // spec.chunk_bytes, 1)
+        for loaded, part in in_steps(spec, load(chunks), selection, step):
+            _decode_in_numpy(spec, out, loaded, part)
         return
-    step = max(DECODE_BYTES // spec.chunk_bytes, 1)
-    for loaded, part in in_steps(spec, load(chunks), selection, step):
-        if out.handle is None:
-            _decode_in_numpy(spec, out.arrays[0], loaded, part)
-        else:
-            _decompress_and_place(spec, out, loaded, part)
+    if isinstance(chunks, Located) and (table := chunks.table()) is not None:
+        damage = _decode_in_kernel(spec, out, table, None, selection, chunks.direct)
+    else:
+        memory, bounds = load(chunks)
+        damage = _decode_in_kernel(spec, out, bounds, memory, selection)
+    if damage:
+        raise FormatError(damage)
+
+
+def decode_shards(
+    spec: ArraySpec, out: Output, shards: Shards, selection: Selection, direct: int
+) -> bool:
+    """Have the kernel find the chunks as well. If it fails, `decode_chunks` can tell why."""
+    try:
+        return _decode_in_kernel(spec, out, shards, None, selection, direct) is None
+    except OSError:
+        return False
+
+
+def read_raw(
+    blob: Blob, offsets: Indices, counts: Indices, places: Indices, out: Output, direct: int = 0
+) -> None:
+    """Put `counts[i]` rows, which lie end to end from byte `offsets[i]`, at row `places[i]`.
+
+    The rows have no checksum, and are stored as `out` holds them. `direct` is as in `Located`.
+    """
+    size = out.row_bytes
+    if out.handle is None:
+        memory = out.arrays[0].reshape(-1).view(np.uint8).data
+        try:
+            for offset, start, length in np.c_[offsets, size * places, size * counts].tolist():
+                blob.read_into(offset, length, [memory[start : start + length]])
+        except EOFError:
+            raise FormatError("its shard is cut short") from None
+        return
+    most = _RAW_BYTES // size or 1
+    if (counts > most).any():
+        pieces = -(-counts // most)
+        skipped = most * expand_ranges(np.zeros_like(pieces), pieces)
+        offsets, counts, places = (np.repeat(each, pieces) for each in (offsets, counts, places))
+        offsets, places = offsets + size * skipped, places + skipped
+        counts = np.minimum(counts - skipped, most)
+    table = np.empty((len(counts), 4), np.int64)
+    table.T[0], table.T[1:] = blob.descriptor, (offsets, size * counts, places)
+    if damage := kernel.native.read_raw(table, out.handle, direct):
+        raise FormatError(damage)
 
 
 def in_steps(
@@ -206,7 +251,9 @@ def load(chunks: Chunks) -> Loaded:
     loaded = Loaded.empty(entries[:, 1] - 4)
     if (table := chunks.table()) is None:
         _load_in_numpy(chunks, entries, loaded)
-    elif damage := kernel.native.read_chunks(table, loaded.memory[loaded.bounds[0] :]):
+    elif damage := kernel.native.read_chunks(
+        table, loaded.memory[loaded.bounds[0] :], chunks.direct
+    ):
         raise FormatError(damage)
     return loaded
 
@@ -214,51 +261,36 @@ def load(chunks: Chunks) -> Loaded:
 # ---- With the kernel.
 
 
-def _layout(spec: ArraySpec, encoding: Encoding = Encoding.PLAIN) -> Layout:
-    if spec.codec.records is not None:
-        return spec.codec.records.layout(spec.chunk_rows)
-    return Layout(encoding, 0, spec.dtype.itemsize, spec.row_items, spec.chunk_rows)
+def _layout(spec: ArraySpec, out: Output) -> Layout:
+    codec, records = spec.codec, spec.codec.records
+    if records is not None:
+        # Records of bfloat16 are those of their bits.
+        records = replace(records, data_type="uint16", values="same") if out.is_narrow else records
+        layout = records.layout(spec.chunk_rows)
+    else:
+        values = kernel.VALUES.index("upper halves" if out.is_narrow else "same")
+        size = out.arrays[0].itemsize
+        layout = Layout(Encoding.PLAIN, values, size, spec.row_items, spec.chunk_rows)
+    container = "blosc" if codec.uses_blosc else codec.compressor
+    return Layout(*layout[:-1], kernel.COMPRESSORS.index(container))
 
 
-def _place(
-    layout: Layout, table: Indices, memory: Array | None, selection: Selection, out: Output
-) -> None:
+def _decode_in_kernel(
+    spec: ArraySpec,
+    out: Output,
+    table: Indices | Shards,
+    memory: Array | None,
+    selection: Selection,
+    direct: int = 0,
+) -> str | None:
     first = selection.places.start if isinstance(selection.places, slice) else 0
     rows, places, counts = (
         np.ascontiguousarray(numbers, np.int64) if isinstance(numbers, np.ndarray) else None
         for numbers in (selection.rows, selection.places, selection.counts)
     )
-    if damage := kernel.native.decode(
-        layout, table, memory, rows, places, counts, first, out.handle
-    ):
-        raise FormatError(damage)
-
-
-def _decompress_and_place(spec: ArraySpec, out: Output, loaded: Loaded, wanted: Selection) -> None:
-    codec, records, encoding = spec.codec, spec.codec.records, _shuffle_to_undo(spec)
-    memory, bodies = loaded.memory.data, loaded.bodies()
-    as_stored = records is None and encoding == Encoding.PLAIN and len(out.arrays) == 1
-    if as_stored and isinstance(wanted.places, slice) and _is_whole(spec, loaded, wanted):
-        _decompress(spec, loaded, out.arrays[0][wanted.places])
-        return
-    size = spec.chunk_rows * records.dense_bytes if records else spec.chunk_bytes
-    plain = np.empty((len(bodies), size), np.uint8)
-    if not (encoding and codec.decode_shuffled(memory, bodies, plain, spec.dtype.itemsize)):
-        encoding = Encoding.PLAIN
-        (replace(codec, records=None) if records else codec).decode_together(memory, bodies, plain)
-    _place(_layout(spec, encoding), np.arange(0, plain.size + 1, size), plain, wanted, out)
-
-
-def _shuffle_to_undo(spec: ArraySpec) -> Encoding:
-    """Return the array's shuffle, if the kernel undoes it faster than Blosc would."""
-    codec = spec.codec
-    if codec.records is None and spec.dtype.itemsize in (2, 4) and kernel.native.vectors():
-        if codec.shuffle == "shuffle":
-            return Encoding.BYTE_SHUFFLED
-        # Blosc shuffles bits only where the values come in eights.
-        if codec.shuffle == "bitshuffle" and spec.chunk_rows * spec.row_items % 8 == 0:
-            return Encoding.BIT_SHUFFLED
-    return Encoding.PLAIN
+    return kernel.native.decode(
+        _layout(spec, out), table, memory, rows, places, counts, first, out.handle, direct
+    )
 
 
 # ---- In NumPy.
@@ -301,11 +333,12 @@ def _is_whole(spec: ArraySpec, loaded: Loaded, selection: Selection) -> bool:
     return selection.counts is None and len(rows) == count and bool((rows[1:] > rows[:-1]).all())
 
 
-def _decode_in_numpy(spec: ArraySpec, out: Array, loaded: Loaded, selection: Selection) -> None:
+def _decode_in_numpy(spec: ArraySpec, output: Output, loaded: Loaded, selection: Selection) -> None:
+    (out,) = output.arrays
     rows, places, counts = selection.rows, selection.places, selection.counts
     size, count = spec.chunk_rows, len(loaded.bounds) - 1
     whole = _is_whole(spec, loaded, selection)
-    if whole and isinstance(places, slice):
+    if whole and isinstance(places, slice) and not output.is_narrow:
         _decompress(spec, loaded, out[places])
         return
     if spec.codec.is_raw and not spec.is_text:
@@ -314,6 +347,8 @@ def _decode_in_numpy(spec: ArraySpec, out: Array, loaded: Loaded, selection: Sel
         decoded = loaded.memory[loaded.bounds[0] :].view(spec.dtype).reshape(-1, *spec.row_shape)
     else:
         _decompress(spec, loaded, decoded := new_chunks(spec, count))
+    if output.is_narrow:
+        decoded = decoded.view(BFLOAT16_BITS)[..., 1::2]
     if whole:
         out[places] = decoded
         return

@@ -122,6 +122,11 @@ class ArraySpec:
     def author_of(self, shard: int) -> int:
         return self.authors[bisect.bisect_left(self.authors, (shard + 1,)) - 1][1]
 
+    @cached_property
+    def author_bytes(self) -> bytes:
+        """The `authors` as the kernel takes them."""
+        return np.array(self.authors, np.uint64).tobytes()
+
     def shard_key(self, shard: int) -> str:
         return f"{self.name}/c/{shard}" + "/0" * len(self.row_shape)
 

@@ -21,9 +21,10 @@ from featurestore._format.decoder import (
     Output,
     Selection,
     decode_chunks,
-    decodes_as_it_reads,
+    decode_shards,
     new_chunks,
 )
+from featurestore._format.kernel import Shards
 from featurestore._format.schema import ArraySpec
 from featurestore._format.shard import Trailer, locate_few, missing_is_damage, trailer_bytes
 from featurestore._plan.requests import stored_chunk_bytes
@@ -36,12 +37,12 @@ _KEPT_TRAILER_BYTES = 4 << 20
 _CHUNKS_A_VISIT = 64
 # A task decodes at most this much, which amortizes Python's overhead and keeps a disk busy.
 _TASK_BYTES = 8 << 20
-# It holds at most this much of stored chunks at once.
+# Outside the kernel it holds its stored chunks all at once, and at most this much of them.
 _HELD_BYTES = 2 << 20
 # Less than this is not worth a thread.
 _LEAST_TASK_BYTES = 1 << 20
 # Each thread has at most this many shards open, and all of them this share of the process's limit.
-_MOST_OPEN_SHARDS = 16
+_MOST_OPEN_SHARDS = 64
 _OPEN_FILES_SHARE = 8
 
 # Takes the chunks of one task, and the rows that are wanted of them.
@@ -66,7 +67,7 @@ class ChunkError(Exception):
 
 
 class Trailers:
-    """The trailers of the shards that a caller has met, until they fill `room` bytes.
+    """The trailers of the shards that Python has opened for a caller, until they fill `room` bytes.
 
     A kept trailer may outlive its file. An append leaves the whole chunks as they were, and any
     other chunk fails the listed checksum, upon which the reader looks at the file afresh.
@@ -105,22 +106,16 @@ class LocalChunks:
     storage: Storage
     spec: ArraySpec
     trailers: Trailers
+    direct: int
 
     def cut(self, chunks: Indices) -> list[tuple[int, int, int]]:
-        """Cut chunks into tasks: the start and stop of each, and its `request_bytes`."""
-        spec = self.spec
-        size = max(_TASK_BYTES // spec.chunk_bytes, 1)
-        if not decodes_as_it_reads(spec):
-            size = min(size, max(_HELD_BYTES // stored_chunk_bytes(spec), 1))
-        least = max(min(_LEAST_TASK_BYTES // spec.chunk_bytes, size), 1)
+        """Cut chunks into tasks for `open`: the start and stop of each, and its `request_bytes`."""
+        spec, bounds = self.spec, [0]
+        step = min(_task_chunks(spec, len(chunks)), _HELD_BYTES // stored_chunk_bytes(spec) or 1)
         first, last = (chunks.item(end) // spec.shard_chunks for end in (0, -1))
-        if len(chunks) <= least and first == last:
+        if len(chunks) <= step and first == last:
             return [(0, len(chunks), 0)]
-        threads, bounds = thread_count(), [0]
-        # Equal tasks, and as many for each thread, to balance the load.
-        rounds = -(-len(chunks) // (size * threads))
-        step = max(-(-len(chunks) // (rounds * threads)), least)
-        shards, most = chunks // spec.shard_chunks, _most_open_shards(threads)
+        shards, most = chunks // spec.shard_chunks, _most_open_shards()
         # How many other shards come before each chunk's.
         passed = np.append(0, np.cumsum(shards[1:] != shards[:-1]))
         while (first := bounds[-1]) < len(chunks):
@@ -141,7 +136,7 @@ class LocalChunks:
                         if afresh
                         else self.trailers.locate(storage.location, spec, number, blob, some)
                     )
-                yield Located(list(zip(blobs, entries, strict=True)))
+                yield Located(list(zip(blobs, entries, strict=True)), self.direct)
             finally:
                 for blob in blobs:
                     blob.close()
@@ -157,21 +152,61 @@ def _by_shard(chunks: Indices, size: int) -> Iterator[tuple[int, Indices]]:
         chunks = chunks[count:]
 
 
-def _most_open_shards(threads: int) -> int:
+def _task_chunks(spec: ArraySpec, count: int) -> int:
+    """Return the chunks in a task. Tasks are equal, and as many for each thread."""
+    least = _LEAST_TASK_BYTES // spec.chunk_bytes or 1
+    if count <= least:
+        return least
+    threads = thread_count()
+    rounds = -(-count // ((_TASK_BYTES // spec.chunk_bytes or 1) * threads))
+    return max(-(-count // (rounds * threads)), least)
+
+
+def _most_open_shards() -> int:
     limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else 512
-    return max(min(limit // _OPEN_FILES_SHARE // threads, _MOST_OPEN_SHARDS), 1)
+    return max(min(limit // _OPEN_FILES_SHARE // thread_count(), _MOST_OPEN_SHARDS), 1)
 
 
 class ArrayReader:
-    """Any rows of one array, wherever it is kept."""
+    """Any rows of one array, wherever it is kept. `direct` is as in `Located`."""
 
-    def __init__(self, storage: Storage, spec: ArraySpec, trailers: Trailers | None = None) -> None:
-        self.storage, self.spec = storage, spec
+    def __init__(
+        self, storage: Storage, spec: ArraySpec, trailers: Trailers | None = None, direct: int = 0
+    ) -> None:
+        self.storage, self.spec, self._direct = storage, spec, direct
         self._source: LocalChunks | RemoteChunks = (
             RemoteChunks(cast(RemoteStorage, storage), spec)
             if storage.is_remote
-            else LocalChunks(storage, spec, trailers or Trailers(0))
+            else LocalChunks(storage, spec, trailers or Trailers(0), direct)
         )
+
+    def number_tasks(self, selection: Selection, out: Output) -> list[Task]:
+        """Return independent tasks that between them put the selected rows into `out`."""
+        spec = self.spec
+        if self.storage.is_remote or out.handle is None:
+            return self.tasks(selection, functools.partial(decode_chunks, spec, out))
+        folder, _, suffix = spec.shard_key(0).partition("/c/0")
+        shards = Shards(
+            os.fsencode(f"{self.storage.location}/{folder}/c/"),
+            suffix.encode(),
+            spec.id,
+            spec.author_bytes,
+            spec.length,
+            spec.shard_chunks,
+            _most_open_shards(),
+        )
+        parts = [selection]
+        if len(selection.rows) * spec.chunk_bytes > _LEAST_TASK_BYTES:
+            bounds = selection.by_chunk(spec)[1]
+            starts = bounds[: -1 : _task_chunks(spec, len(bounds) - 1)].tolist()
+            parts = [selection[a:b] for a, b in pairwise([*starts, len(selection.rows)])]
+        return [Task(functools.partial(self._decode, shards, part, out)) for part in parts]
+
+    def _decode(self, shards: Shards, selection: Selection, out: Output) -> None:
+        """Leave a task to the kernel, so that it needs the GIL only at its start and its end."""
+        if not decode_shards(self.spec, out, shards, selection, self._direct):
+            for task in self.tasks(selection, functools.partial(decode_chunks, self.spec, out)):
+                task.run()
 
     def tasks(self, selection: Selection, consume: Consume) -> list[Task]:
         """Return independent tasks that between them hand all of the selection to `consume`."""
@@ -207,11 +242,10 @@ def read_chunk(
 ) -> Array:
     """Return the rows of a chunk, with those that pad the array's last one."""
     rows = new_chunks(spec, 1)
-    decode = functools.partial(decode_chunks, spec, Output(spec, rows))
-    # One array for all four, as each call to NumPy is a fair part of a small chunk's time.
-    numbers = np.array([[chunk], [chunk * spec.chunk_rows], [0], [spec.chunk_rows]])
-    selection = Selection(numbers[1], numbers[2], numbers[3])
-    ArrayReader(storage, spec, trailers).run(numbers[0], selection, decode)
+    # One array for all three, as each call to NumPy is a fair part of a small chunk's time.
+    selection = Selection(*np.array([[chunk * spec.chunk_rows], [0], [spec.chunk_rows]]))
+    for task in ArrayReader(storage, spec, trailers).number_tasks(selection, Output(spec, rows)):
+        task.run()
     return rows
 
 

@@ -76,8 +76,7 @@ def row_tasks(
 
 def number_tasks(reader: ArrayReader, selection: Selection, out: Sequence[Array]) -> list[Task]:
     """Return tasks that put the selected rows into arrays that hold the output in turn."""
-    spec = reader.spec
-    return reader.tasks(selection, functools.partial(decode_chunks, spec, Output(spec, *out)))
+    return reader.number_tasks(selection, Output(reader.spec, *out))
 
 
 def record_tasks(reader: ArrayReader, selection: Selection, out: Array) -> list[Task]:

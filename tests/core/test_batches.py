@@ -12,7 +12,7 @@ from oracles import assert_same, open_files, our_threads
 import featurestore as fst
 from featurestore._plan.hashing import derive, permute
 from featurestore._plan.rowset import Range
-from featurestore._read import gather
+from featurestore._read.chunks import ArrayReader
 
 ROWS = 20_000
 
@@ -63,13 +63,14 @@ def test_rows_meet_other_rows_in_each_epoch(by_class):
 
 @pytest.mark.parametrize("keep", [1.0, 0.8, 0.1])
 def test_an_epoch_decodes_each_chunk_about_once(by_class, rng, monkeypatch, keep):
-    decoded, decode = collections.Counter(), gather.decode_chunks
+    decoded, tasks = collections.Counter(), ArrayReader.number_tasks
 
-    def counting(spec, out, chunks, selection):
+    def counting(reader, selection, out):
+        spec = reader.spec
         decoded.update((spec.name, chunk) for chunk in set(selection.rows // spec.chunk_rows))
-        decode(spec, out, chunks, selection)
+        return tasks(reader, selection, out)
 
-    monkeypatch.setattr(gather, "decode_chunks", counting)
+    monkeypatch.setattr(ArrayReader, "number_tasks", counting)
     store = fst.concat([by_class] * (1 if keep > 0.5 else 8))
     order(store.filter(rng.random(len(store)) < keep), seed=0, memory="3MB")
     copies = len(store) // ROWS

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,9 +12,13 @@ import pytest
 from oracles import assert_same, open_files, shard_files
 
 import featurestore as fst
-from featurestore._format import codecs
-from featurestore._read.chunks import ChunkError, cache
+from featurestore._base.rows import bounds_of
+from featurestore._format import codecs, kernel
+from featurestore._format.decoder import Output, read_raw
+from featurestore._format.schema import ArraySpec
+from featurestore._read.chunks import ChunkError, LocalChunks, cache
 from featurestore._read.rows import TextLimitError, read
+from featurestore._storage.local import LocalBlob
 from featurestore._write import appender
 
 
@@ -54,22 +59,44 @@ def test_rows_are_the_same_from_the_disk_and_when_partly_cached(path, rng, compr
     assert_same(column[:], x)
 
 
-def test_a_read_across_many_shards_keeps_few_files_open(path, rng, small_shards, monkeypatch):
+def test_a_read_across_many_shards_keeps_few_files_open(
+    path, rng, small_shards, each_decoder, monkeypatch
+):
+    resource = pytest.importorskip("resource")
     x = rng.integers(0, 9, (800, 32))
     column = fst.write(path, x, chunk_size=256, compression="small")["x"]
     assert len(shard_files(path, "x")) == 200
-    counts, decode = [], codecs.Codec.decode_together
-
-    def counting(*arguments):
-        counts.append(len(open_files(path)))
-        decode(*arguments)
-
-    monkeypatch.setattr(codecs.Codec, "decode_together", counting)
-    monkeypatch.setenv("FEATURESTORE_THREADS", "1")  # The limit is for each thread.
-    picks = rng.permutation(len(x))
-    assert_same(column[picks], x[picks])
-    assert 1 < max(counts) <= 16
+    drop_from_page_cache(path)
+    if kernel.in_use:
+        monkeypatch.delattr(LocalChunks, "open")  # Python would make up for the kernel's failure.
+    limits, picks = resource.getrlimit(resource.RLIMIT_NOFILE), rng.permutation(len(x))
+    in_use = max(map(int, os.listdir("/dev/fd")))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (in_use * 5 // 4 + 16, limits[1]))
+    try:
+        rows = column[picks]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert_same(rows, x[picks])
     assert not open_files(path)
+
+
+@pytest.mark.parametrize("direct", [0, 1, 1 << 20])
+@pytest.mark.parametrize("width", [3, 1000, 200_000])
+def test_raw_rows_are_read_at_any_offsets(tmp_path, rng, each_decoder, direct, width):
+    x = rng.integers(0, 256, (1_000_000 // max(width, 100), width), "u1")
+    (tmp_path / "rows").write_bytes(bytes(77) + x.tobytes())
+    starts = np.sort(rng.integers(len(x), size=40))
+    counts = np.minimum(rng.choice([1, 1, 2, 300], 40), len(x) - starts)
+    order = rng.permutation(40)
+    places = bounds_of(counts[order])[:-1][np.argsort(order)]
+    rows = np.empty((counts.sum(), width), "u1")
+    out = Output(ArraySpec("x", b"", "uint8", (width,), 1, 1, codecs.RAW), rows)
+    with closing(LocalBlob(tmp_path / "rows")) as blob:
+        read_raw(blob, 77 + starts * width, counts, places, out, direct)
+        assert_same(rows, np.concatenate([x[starts[i] :][: counts[i]] for i in order]))
+        with pytest.raises(codecs.FormatError, match="cut short"):
+            read_raw(blob, *np.array([[78 + x.size - width], [1], [0]]), out, direct)
+        assert blob.read(77, 3) == x[0, :3].tobytes()  # A direct read would have to be aligned.
 
 
 def bytes_read():

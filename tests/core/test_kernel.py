@@ -159,10 +159,27 @@ def test_a_failed_read_is_an_os_error_and_not_damage(path, each_decoder, monkeyp
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "posix_fadvise", lambda *arguments: None, raising=False)
+        # Only files that Python opens can be spoiled, as it does once the kernel has failed.
+        patch.setattr("featurestore._read.chunks.decode_shards", lambda *arguments: False)
         patch.setattr(Trailers, "locate", then_spoil_the_descriptor)
         with pytest.raises(fst.FeatureStoreError, match="could not read 'x'") as caught:
             store["x"][:]
     assert caught.value.errno == errno.EBADF
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux's wheels are known")
+def test_the_kernel_finds_its_decompressors():
+    assert len(kernel.decompressors()) == 4
+
+
+def test_numpy_decodes_compressed_columns_where_the_kernel_cannot(path, rng, monkeypatch):
+    x = rng.integers(0, 9, (500, 64))
+    store = fst.write(path, {"x": x, "raw": x}, compression={"x": "small", "raw": "none"})
+    monkeypatch.setattr(kernel, "decompressors", tuple)
+    with using(""):
+        assert "NumPy for compressed columns" in kernel.describe()
+        batch = next(store.batches(500, shuffle=True))
+    assert (batch["x"] == batch["raw"]).all() and batch["x"].sum() == x.sum()
 
 
 def test_an_unknown_kernel_is_refused():

@@ -15,9 +15,11 @@ import numpy as np
 from featurestore._base.checksums import crc32c
 from featurestore._base.rows import bounds_of
 from featurestore._format import kernel
-from featurestore._format.codecs import FormatError, checksum
-from featurestore._format.kernel import Encoding, Layout
+from featurestore._format.codecs import CODECS, FormatError, checksum
+from featurestore._format.kernel import Encoding, Layout, Shards
 from featurestore._format.records import RecordFormat
+from featurestore._format.schema import ArraySpec
+from featurestore._format.shard import build_trailer
 
 KINDS = [
     *((dtype, "same", True) for dtype in ("uint8", "float16", "float32", "int64", "complex128")),
@@ -59,7 +61,7 @@ def decode_file(native, layout, body, rows, out):
         file.write(body.tobytes() + checksum(body.tobytes()))
         table = np.array([[file.fileno(), 0, len(body) + 4, crc32c(body.tobytes())]])
         copy = np.empty_like(body)
-        assert native.read_chunks(table, copy) is None and copy.tobytes() == body.tobytes()
+        assert native.read_chunks(table, copy, 0) is None and copy.tobytes() == body.tobytes()
         output = native.output([out], out[0].nbytes)
         return native.decode(layout, table, None, rows, None, None, 0, output)
 
@@ -107,18 +109,63 @@ def fuzz_records(native, rng):
     return "decoded" if is_sound else "damaged"
 
 
+def compressor_of(codec):
+    return kernel.COMPRESSORS.index("blosc" if codec.uses_blosc else codec.compressor)
+
+
+def compressible(rng, *shape):
+    return rng.integers(0, 256, shape, "u1") & rng.choice(np.uint8([0, 3, 255]), shape[-1])
+
+
+def fuzz_compressors(native, rng):
+    """Decode a damaged chunk of one block or of several. Blosc itself may crash on such."""
+    codec, item = CODECS[rng.integers(len(CODECS))], int(rng.choice([1, 2, 4, 8, 16]))
+    width = (1 << 20) // item + 9 if rng.random() < 0.01 else int(rng.choice(WIDTHS))
+    x = compressible(rng, 1, width * int(rng.choice([1, 8])), item)
+    sound = np.frombuffer(codec.encode(x.view(f"V{item}"))[0], "u1")
+    body, expected = mutated(rng, sound), x
+    values = kernel.VALUES.index("upper halves" if item == 4 and rng.random() < 0.5 else "same")
+    if values:
+        expected, item = np.ascontiguousarray(x[..., 2:]), 2
+    layout = Layout(Encoding.PLAIN, values, item, x.shape[1], 1, compressor_of(codec))
+    out = np.empty_like(expected)
+    damage = decode_file(native, layout, body, np.arange(1), out)
+    assert not np.array_equal(body, sound) or (damage is None and (out == expected).all())
+    return "damaged" if damage else "decoded"
+
+
+def fuzz_shards(native, rng):
+    """Find rows in a damaged shard. They come out right, or not at all."""
+    x = rng.integers(0, 256, (300, int(rng.choice([1, 64]))), "u1")
+    spec = ArraySpec("x", bytes(16), "uint8", (1,), 1, 512, CODECS[0], len(x), ((0, 7),))
+    chunks = [row.tobytes() + checksum(row.tobytes()) for row in x]
+    sizes, checksums = list(map(len, chunks)), b"".join(chunk[-4:] for chunk in chunks)
+    sound = b"".join(chunks) + build_trailer(spec, 0, sizes, checksums, ((5, 9), (7, len(x))))
+    data = bytearray(sound)
+    for at in rng.integers(len(data), size=rng.choice([0, 1, 30])):
+        data[at : at + 4] = [rng.choice([0, 255, rng.integers(256)])] * rng.choice([4] * 30 + [0])
+    rows = np.sort(rng.integers(len(x), size=rng.choice([1, 9, 400])))
+    out, layout = np.empty_like(x[rows]), Layout(Encoding.PLAIN, 0, 1, x.shape[1], 1)
+    with tempfile.NamedTemporaryFile(suffix="0", buffering=0) as file:
+        file.write(data)
+        shards = Shards(file.name[:-1].encode(), b"", spec.id, spec.author_bytes, len(x), 512, 1)
+        output, direct = native.output([out], x.shape[1]), int(rng.random() < 0.1)
+        damage = native.decode(layout, shards, None, rows, None, None, 0, output, direct)
+    assert data != sound if damage else (out == x[rows]).all()
+    return "damaged" if damage else "decoded"
+
+
 def fuzz_arguments(native, rng):
-    """Place runs of plain or shuffled rows into several arrays, mostly with one number wrong."""
-    encoding, item = Encoding(rng.integers(3)), int(rng.choice([1, 2, 4, 8]))
+    """Place runs of rows into several arrays, mostly with one number wrong."""
+    codec, item = CODECS[rng.integers(len(CODECS))], int(rng.choice([1, 2, 4, 8]))
     width, size = int(rng.choice(WIDTHS)), 8
-    x = rng.integers(0, 256, (2, size * width, item), "u1")
-    planes = np.ascontiguousarray(x.transpose(0, 2, 1))
-    bits = np.unpackbits(planes[:, :, None], axis=2, bitorder="little")
-    memory = [x, planes, np.packbits(bits, axis=3, bitorder="little")][encoding].ravel().copy()
+    x = compressible(rng, 2, size * width, item)
+    bodies = [bytes(body) for body, _ in codec.encode_chunks(x.view(f"u{item}"), 2)]
+    memory = np.frombuffer(b"".join(bodies), "u1").copy()
     rows = np.array([1, 5, 8, 14])
     counts = np.array([rng.integers(1, size - row % size + 1) for row in rows])
-    places, bounds = bounds_of(counts)[:-1].copy(), np.arange(3) * x[0].size
-    layout = np.array([encoding, 0, item, width, size])
+    places, bounds = bounds_of(counts)[:-1].copy(), bounds_of(list(map(len, bodies)))
+    layout = np.array([Encoding.PLAIN, 0, item, width, size, compressor_of(codec)])
     cuts = np.sort(rng.integers(0, counts.sum() + 1, 3))
     arrays = [np.empty((n, width * item), "u1") for n in np.diff([0, *cuts, counts.sum()])]
     wanted = np.concatenate([np.arange(row, row + n) for row, n in zip(rows, counts, strict=True)])
@@ -143,11 +190,15 @@ def main(library, rounds, seed):
     native = importlib.util.module_from_spec(
         importlib.util.spec_from_file_location("_kernel", library)
     )
+    native.link(*kernel.decompressors())
     kernel.choose("numpy")
     rng, outcomes = np.random.default_rng(int(seed)), collections.Counter()
     for number in range(int(rounds)):
         native.allow_vectors(number % 3 > 0)
-        outcomes.update([fuzz_records(native, rng), fuzz_arguments(native, rng)])
+        for fuzz in (fuzz_records, fuzz_compressors, fuzz_arguments):
+            outcomes[fuzz(native, rng)] += 1
+        if number % 4 == 0:
+            outcomes[fuzz_shards(native, rng)] += 1
     print(outcomes["decoded"], outcomes["damaged"], outcomes["misused"])
 
 

@@ -188,6 +188,8 @@ def test_a_bad_sector_is_damage_to_verify_and_an_os_error_to_readers(path, monke
         return real(blob, length)
 
     monkeypatch.setattr(LocalBlob, "tail", tail)
+    # The kernel would fail on that sector too, and leave the shard to Python.
+    monkeypatch.setattr("featurestore._read.chunks.decode_shards", lambda *arguments: False)
     assert np.flatnonzero(~undamaged_rows(fst.open(path))).tolist() == list(range(8, 16))
     with pytest.raises(fst.FeatureStoreError) as caught:
         fst.open(path)["x"][:]

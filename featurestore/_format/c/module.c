@@ -5,12 +5,13 @@
  */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
-#include <errno.h>
 
 #include "kernel.h"
 
 /* limits.MAX_CHUNK_BYTES. It keeps every product of sizes far from overflowing. */
 #define MOST_BYTES ((size_t)1 << 30)
+/* Copying this much in vain takes less time than another system call. */
+#define RAW_GAP_BYTES 4096
 #define OUTPUT "featurestore output"
 
 bool use_avx2;
@@ -36,19 +37,38 @@ static void release(Py_buffer *buffers, size_t count) {
 /* ---- Arguments. */
 
 static int to_layout(PyObject *given, void *result) {
-    int encoding, values;
+    int encoding, values, compressor;
     Py_ssize_t numbers[3];
-    if (!PyArg_Parse(given, "(iinnn)", &encoding, &values, numbers, numbers + 1, numbers + 2))
+    if (!PyArg_Parse(given, "(iinnni)", &encoding, &values, numbers, numbers + 1, numbers + 2,
+                     &compressor))
         return 0;
     size_t item = (size_t)numbers[0], width = (size_t)numbers[1], rows = (size_t)numbers[2];
-    bool known = (unsigned)encoding <= PACKED_RECORDS && (unsigned)values <= INT8;
+    bool known = (unsigned)encoding <= PACKED_RECORDS && (unsigned)values <= UPPER_HALVES &&
+                 (unsigned)compressor <= BLOSC;
     bool sized = item && item <= 16 && !(item & (item - 1)) && width && rows &&
                  width <= MOST_BYTES / item && rows <= MOST_BYTES / item / width;
-    bool fitting = (values == SAME || (encoding >= DENSE_RECORDS && item == 4)) &&
-                   (encoding != BIT_SHUFFLED || width * rows % 8 == 0);
+    bool fitting = values == UPPER_HALVES ? encoding == PLAIN && item == 2
+                                          : values == SAME || (encoding != PLAIN && item == 4);
     if (!known || !sized || !fitting) return misuse("no array has this layout") != NULL;
-    *(struct layout *)result = (struct layout){encoding, values, item, width, rows};
+    *(struct layout *)result = (struct layout){encoding, values, item, width, rows, compressor};
     return 1;
+}
+
+/* The result points into the tuple's bytes. */
+static bool to_shards(PyObject *given, struct shards *shards) {
+    Py_ssize_t id_bytes, author_bytes;
+    if (!PyArg_ParseTuple(given, "yyy#y#nnn", &shards->prefix, &shards->suffix, &shards->id,
+                          &id_bytes, &shards->authors, &author_bytes, &shards->length,
+                          &shards->shard_chunks, &shards->spare_files))
+        return false;
+    shards->author_count = (size_t)author_bytes / 16;
+    bool sized = shards->length <= (size_t)1 << 62 && shards->shard_chunks - 1 < MOST_BYTES;
+    return (id_bytes == 16 && shards->author_count && sized) || misuse("no array has these shards");
+}
+
+static int to_direct(PyObject *given, void *result) {
+    size_t size = *(size_t *)result = PyLong_AsSize_t(given);
+    return size <= MOST_BYTES || misuse("that is too much to have in flight");
 }
 
 /* The buffers of a list's items, which stay valid until they are freed. */
@@ -117,38 +137,65 @@ static PyObject *py_output(PyObject *module, PyObject *args) {
 
 /* ---- Reading. */
 
+static struct located located_in(const Py_buffer *table, size_t gap, size_t direct) {
+    return (struct located){length(table) / sizeof(struct chunk), table->buf, gap, direct};
+}
+
 static PyObject *py_read_chunks(PyObject *module, PyObject *args) {
     Py_buffer buffers[2], *table = buffers, *out = buffers + 1;
+    size_t direct;
     struct failure result;
-    if (!PyArg_ParseTuple(args, "y*w*", table, out)) return NULL;
-    struct located chunks = {length(table) / LOCATED_BYTES, table->buf};
+    if (!PyArg_ParseTuple(args, "y*w*O&", table, out, to_direct, &direct)) return NULL;
+    struct located chunks = located_in(table, 0, direct);
     Py_BEGIN_ALLOW_THREADS
-    result = read_chunks(chunks, out->buf, length(out));
+    result = read_chunks(&chunks, out->buf, length(out));
     Py_END_ALLOW_THREADS
     release(buffers, 2);
     return report(result);
 }
 
+static PyObject *py_read_raw(PyObject *module, PyObject *args) {
+    Py_buffer table;
+    PyObject *capsule;
+    size_t direct;
+    struct failure result;
+    if (!PyArg_ParseTuple(args, "y*OO&", &table, &capsule, to_direct, &direct)) return NULL;
+    struct held_output *held = PyCapsule_GetPointer(capsule, OUTPUT);
+    if (!held) return release(&table, 1), NULL;
+    struct located chunks = located_in(&table, RAW_GAP_BYTES, direct);
+    Py_BEGIN_ALLOW_THREADS
+    result = read_raw_rows(&chunks, &held->output);
+    Py_END_ALLOW_THREADS
+    release(&table, 1);
+    return report(result);
+}
+
 static PyObject *py_decode(PyObject *module, PyObject *args) {
-    Py_buffer buffers[5], *table = buffers, *memory = buffers + 1;
+    Py_buffer buffers[5] = {0}, *table = buffers, *memory = buffers + 1;
     Py_buffer *rows = buffers + 2, *places = buffers + 3, *counts = buffers + 4;
     struct layout layout;
+    struct shards shards;
     Py_ssize_t first_place;
-    PyObject *capsule;
-    if (!PyArg_ParseTuple(args, "O&y*z*y*z*z*nO", to_layout, &layout, table, memory, rows, places,
-                          counts, &first_place, &capsule))
+    size_t direct = 0;
+    PyObject *source, *capsule;
+    if (!PyArg_ParseTuple(args, "O&Oz*y*z*z*nO|O&", to_layout, &layout, &source, memory, rows,
+                          places, counts, &first_place, &capsule, to_direct, &direct))
         return NULL;
     struct held_output *held = PyCapsule_GetPointer(capsule, OUTPUT);
-    if (!held) return release(buffers, 5), NULL;
+    bool by_path = PyTuple_Check(source);
+    if (!held || (by_path ? !to_shards(source, &shards) : PyObject_GetBuffer(source, table, 0) < 0))
+        return release(buffers, 5), NULL;
     struct selection selection = {length(rows) / 8, (size_t)first_place, rows->buf, places->buf,
                                   counts->buf};
-    struct located chunks = {length(table) / LOCATED_BYTES, table->buf};
+    struct located chunks = located_in(table, 0, direct);
     struct failure result = {0};
     Py_BEGIN_ALLOW_THREADS
     if ((places->buf && places->len != rows->len) || (counts->buf && counts->len != rows->len))
         result.misuse = "rows, places and counts differ in length";
+    else if (by_path)
+        result = read_shard_rows(&shards, direct, &layout, selection, &held->output);
     else if (!memory->buf)
-        result = read_rows(chunks, &layout, selection, &held->output);
+        result = read_rows(&chunks, &layout, selection, &held->output);
     else if (length(table) < 8)
         result.misuse = "the chunks have no bounds";
     else
@@ -164,6 +211,7 @@ static struct failure nonzeros(const struct layout *layout, const Py_buffer buff
     const Py_buffer *columns = buffers + 3, *ends = buffers + 4;
     size_t stored = dense_record_bytes(layout) - (layout->values == INT8 ? 4 : 0);
     size_t room = length(records) / (stored / layout->width), total = 0, start = 0;
+    if (layout->encoding == PLAIN) return MISUSE("these are not records");
     if (length(data) / layout->item_bytes < room || length(columns) / 4 < room ||
         ends->len != bounds->len)
         return (struct failure){.misuse = "the matrix has too little room"};
@@ -266,15 +314,24 @@ static PyObject *py_allow_vectors(PyObject *module, PyObject *allowed) {
     Py_RETURN_NONE;
 }
 
+static PyObject *py_link(PyObject *module, PyObject *args) {
+    unsigned long long at[4];
+    if (!PyArg_ParseTuple(args, "KKKK", at, at + 1, at + 2, at + 3)) return NULL;
+    library = (struct library){(void *)at[0], (void *)at[1], (void *)at[2], (void *)at[3]};
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef functions[] = {
     {"output", py_output, METH_VARARGS, NULL},
     {"read_chunks", py_read_chunks, METH_VARARGS, NULL},
+    {"read_raw", py_read_raw, METH_VARARGS, NULL},
     {"decode", py_decode, METH_VARARGS, NULL},
     {"nonzeros", py_nonzeros, METH_VARARGS, NULL},
     {"pack", py_pack, METH_VARARGS, NULL},
     {"checksums", py_checksums, METH_O, NULL},
     {"vectors", py_vectors, METH_NOARGS, NULL},
     {"allow_vectors", py_allow_vectors, METH_O, NULL},
+    {"link", py_link, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 
@@ -283,6 +340,7 @@ static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kerne
 
 PyMODINIT_FUNC PyInit__kernel(void) {
     crc32c_init();
+    files_init();
     records_init();
     allow_vectors(true);
     return PyModuleDef_Init(&definition);

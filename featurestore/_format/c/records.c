@@ -32,10 +32,6 @@ struct progress {
 INLINE size_t mask_bytes(size_t width) { return (width + 7) / 8; }
 INLINE size_t position_bytes(size_t width) { return width <= 1 << 16 ? 2 : 4; }
 
-INLINE size_t stored_bytes(const struct layout *layout) {
-    return layout->values == INT8 ? 1 : layout->values == BFLOAT16 ? 2 : layout->item_bytes;
-}
-
 size_t dense_record_bytes(const struct layout *layout) {
     return (layout->values == INT8 ? 4 : 0) + layout->width * stored_bytes(layout);
 }

@@ -64,9 +64,16 @@ AVX2 static size_t planes_to_items_avx2(uint8_t *out, const uint8_t *planes, siz
                                         size_t items, size_t item_bytes, bool stream) {
     if (item_bytes == 2) return interleave(out, planes, plane_bytes, items, 2, stream);
     if (item_bytes == 4) return interleave(out, planes, plane_bytes, items, 4, stream);
+    if (item_bytes == 8) return interleave(out, planes, plane_bytes, items, 8, stream);
     return 0;
 }
 #endif
+
+/* One of the three steps that transpose the 8 x 8 bits of a word. */
+INLINE uint64_t swap_in_word(uint64_t word, int distance, uint64_t low_bits) {
+    uint64_t differ = (word ^ word >> distance) & low_bits;
+    return word ^ differ ^ differ << distance;
+}
 
 /* `items` is a multiple of eight. */
 void bits_to_planes(uint8_t *out, const uint8_t *bits, size_t items, size_t item_bytes) {
@@ -76,13 +83,24 @@ void bits_to_planes(uint8_t *out, const uint8_t *bits, size_t items, size_t item
 #ifdef AVX2
         if (use_avx2) item = 8 * bits_to_plane_avx2(out, bits, size);
 #endif
-        for (; item < items; item++) {
-            unsigned byte = 0;
+        for (; item < items; item += 8) {
+            uint64_t word = 0;
             for (unsigned bit = 0; bit < 8; bit++)
-                byte |= (bits[bit * size + item / 8] >> item % 8 & 1u) << bit;
-            out[item] = (uint8_t)byte;
+                word |= (uint64_t)bits[bit * size + item / 8] << 8 * bit;
+            word = swap_in_word(word, 7, 0x00AA00AA00AA00AA);
+            word = swap_in_word(word, 14, 0x0000CCCC0000CCCC);
+            word = swap_in_word(word, 28, 0x00000000F0F0F0F0);
+            memcpy(out + item, &word, 8);
         }
     }
+}
+
+/* With a constant `item_bytes`, a compiler makes vector code of this. */
+INLINE void interleave_rest(uint8_t *restrict out, const uint8_t *restrict planes,
+                            size_t plane_bytes, size_t item, size_t items, size_t item_bytes) {
+    for (; item < items; item++)
+        for (size_t i = 0; i < item_bytes; i++)
+            out[item * item_bytes + i] = planes[i * plane_bytes + item];
 }
 
 void planes_to_items(uint8_t *out, const uint8_t *planes, size_t plane_bytes, size_t items,
@@ -91,7 +109,12 @@ void planes_to_items(uint8_t *out, const uint8_t *planes, size_t plane_bytes, si
 #ifdef AVX2
     if (use_avx2) item = planes_to_items_avx2(out, planes, plane_bytes, items, item_bytes, stream);
 #endif
-    for (; item < items; item++)
-        for (size_t i = 0; i < item_bytes; i++)
-            out[item * item_bytes + i] = planes[i * plane_bytes + item];
+    if (item_bytes == 1)
+        memcpy(out, planes, items);
+    else if (item_bytes == 2)
+        interleave_rest(out, planes, plane_bytes, item, items, 2);
+    else if (item_bytes == 4)
+        interleave_rest(out, planes, plane_bytes, item, items, 4);
+    else
+        interleave_rest(out, planes, plane_bytes, item, items, item_bytes);
 }
