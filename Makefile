@@ -9,7 +9,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 pytest = OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= \
 	$(1)/bin/pytest -n 2 --dist worksteal
 
-.PHONY: setup demo test test-oldest test-newest lint notebook notebooks-full bench
+.PHONY: setup demo test test-gpu test-oldest test-newest lint notebook notebooks-full bench
 
 # Installing builds the C kernel in place, so a change to these files installs again.
 PACKAGE := pyproject.toml setup.py $(wildcard featurestore/_format/c/*)
@@ -33,6 +33,10 @@ demo: $(VENV)/.demo-ready
 
 test: setup
 	$(call pytest,$(VENV))
+
+# `setup` installs a torch for the CPU on some machines, so this runs in the active environment.
+test-gpu:
+	TEST_DEVICE=cuda $(PYTHON) -m pytest tests/pytorch/test_devices.py
 
 # Every lower bound in pyproject.toml, as a pin. Packages that it does not name are the newest to fit.
 test-oldest: PINS = grep -oE '[a-z0-9-]+(\[[a-z]+\])?>=[0-9.]+' pyproject.toml | grep -v setuptools \

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Collection, Generator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from torch import nn
@@ -15,7 +15,6 @@ from featurestore._format.snapshot import Snapshot
 from featurestore._sources.base import Batches
 from featurestore._write import resume
 from featurestore._write.options import WriteOptions
-from featurestore.torch._extract.background import Computed
 from featurestore.torch._extract.collate import Group
 from featurestore.torch._extract.fingerprint import (
     Weights,
@@ -82,24 +81,19 @@ class Job:
                 batch = self.runner(groups)
                 if not self.provenance:
                     self.provenance = self.describe_columns()
-                    self.joined(self.provenance)
+                    self.check_appendable(self.provenance)
                 if (cause := self.runner.why_slow) and not has_warned:
                     has_warned = True
                     warn(f"{cause} So such samples run one at a time, which is right but slower.")
                 yield batch
                 del batch
 
-    def appending(self, source: Computed) -> Computed:
-        return replace(source, made_by=lambda: self.joined(source.made_by()))
-
-    def joined(self, new: Provenance) -> dict[str, Any]:
-        """Return the provenance of `base` with new rows added, or refuse those of another model."""
-        base, records = self.base, dict[str, Any](new)
-        if base is not None and base.rows:
+    def check_appendable(self, new: Provenance) -> None:
+        """Refuse to add another model's rows to `base`, before the rest are computed."""
+        if (base := self.base) is not None and base.rows:
             where = f"{base.location} and this extraction"
             for name in filter(base.by_name.__contains__, new):
-                records[name] = joined_provenance(base.provenance(name), new[name], name, where)
-        return records
+                joined_provenance(base.provenance(name), new[name], name, where)
 
     def describe_columns(self) -> Provenance:
         """Return the provenance of each feature column. A batch must have run."""

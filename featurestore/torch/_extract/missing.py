@@ -44,7 +44,7 @@ def write_missing(job: Job, path: PathLike, on: str) -> Snapshot:
     keys = Keys(on, job.samples, base, options.memory)
     if job.samples.rows is None:
         source = Computed(None, None, lambda _: _of_iterable(job, keys), lambda: job.provenance)
-        return ingest_in_background(path, job.appending(source), options)
+        return ingest_in_background(path, source, options)
 
     identity = f"the samples whose {on!r} is new"
     # An unfinished run's rows, which the writer skips. It refuses any other unfinished job here.
@@ -71,7 +71,7 @@ def write_missing(job: Job, path: PathLike, on: str) -> Snapshot:
         return open_snapshot(path)
 
     def continuing(rows: Computed) -> Computed:
-        return job.appending(replace(rows, rows=range(-done, len(missing)), identity=identity))
+        return replace(rows, rows=range(-done, len(missing)), identity=identity)
 
     parts = Parts(job, os.path.join(parts_folder(path), name), source)
     if job.ranks.size == 1 and not parts.starts():
@@ -102,9 +102,9 @@ def _refuse_other_model(job: Job, batches: Iterable[list[Group]]) -> None:
     """Check the model though no sample may be new. One is run only if the model seems another."""
     columns = job.forward.layers or (job.base.by_name if job.base else ())
     try:
-        job.joined({name: job.describe(name) for name in columns})
+        job.check_appendable({name: job.describe(name) for name in columns})
     except SchemaError:
         runner = job.runner
         with leaving_no_trace(job.forward.model):
             runner(next(iter(batches)))
-        job.joined(job.describe_columns())
+        job.check_appendable(job.describe_columns())

@@ -57,8 +57,8 @@ def write_rows(job: Job, path: PathLike) -> Snapshot:
     try:
         if parts and (job.ranks.size > 1 or parts.starts()):
             merge = functools.partial(ingest, path, options=options, label="Merging")
-            return parts.write(path, lambda rows: merge(job.appending(rows)))
-        return ingest_in_background(path, job.appending(source), options)
+            return parts.write(path, merge)
+        return ingest_in_background(path, source, options)
     except StoreExistsError as error:
         raise StoreExistsError(
             f"{error} extract continues its own earlier run only with the same weights (seed any "
