@@ -35,6 +35,7 @@ from featurestore._read.keys import key_array, locate
 from featurestore._read.pairing import in_view_order
 from featurestore._read.refresh import refresh, require_unmoved
 from featurestore._read.rows import read_lengths
+from featurestore._read.sorted_labels import made_fair
 from featurestore._read.sparse import check_sparse, column_to_csr, packed_among
 from featurestore._read.splits import Splitter
 from featurestore._read.stream import SlotRange, read_batches
@@ -267,11 +268,11 @@ class Store(PickledAsState):
         ----------
         shuffle
             Read windows that each sample the whole view, and permute each one. Data that was
-            written class by class comes out mixed.
+            written class by class comes out mixed, however many classes it has.
         seed, epoch
             Together they fix the order, whatever the batch size. With no seed every call differs.
         memory
-            The budget for everything read ahead. More memory shuffles better. A single batch or
+            The budget for everything read ahead. More memory shuffles faster. A single batch or
             chunk that is larger than the budget is still read.
         balance
             A column of labels. The epoch keeps its length, but draws each label equally often,
@@ -329,7 +330,6 @@ class Store(PickledAsState):
             if not rows:
                 return
             plan, reader = epochs.plan(*moment), WindowReader(budget, draws)
-            epochs.warn_if_unmixed(plan, reader)
             batches = read_batches([SlotRange(plan, 0, rows, size)], reader)
             bar = progress_bar("Reading", count, enabled=progress, unit="batches")
             with closing(batches), bar as advance:
@@ -359,7 +359,7 @@ class Store(PickledAsState):
         order = Order(parse_size(memory))
         if shuffle:
             order = Order(order.memory, True, resolve_seed(seed), whole_number(epoch, "epoch"))
-        arrays = dict(zip(view.columns, to_dask(Plan(view, order)), strict=True))
+        arrays = dict(zip(view.columns, to_dask(made_fair(Plan(view, order))), strict=True))
         ordered = tuple(arrays[name] for name in columns or self.columns)
         return ordered[0] if len(columns) == 1 else ordered
 

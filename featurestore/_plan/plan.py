@@ -154,18 +154,13 @@ class Plan:
         if self.is_direct:
             return self.slots(start, stop)
         if self.order.shuffle:
-            positions = self.dealt(number)
+            positions = self.stored_order.positions(self.deal.indices(start, stop))
             order = self.order.generator("window", number).permutation(stop - start)
         else:
             positions, order = np.arange(start, stop), None
         if self.order.bucket:
             order = self._bucketed(positions, order, number)
         return Window(positions, order, self.staged.stage_of(start) if self.stages else 0)
-
-    def dealt(self, number: int) -> Indices:
-        """Return the positions in a shuffled window, without the cost of their permutation."""
-        indices = self.deal.indices(*self.bounds[number : number + 2].tolist())
-        return self.stored_order.positions(indices)
 
     def slots(self, start: int, stop: int) -> Window:
         """Return any range of the slots of a direct plan."""

@@ -4,6 +4,7 @@ import functools
 import itertools
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +21,8 @@ from featurestore._read.windows import WindowReader
 PLAN_KEY = "featurestore-plan-"
 SHUFFLED_KEY = "featurestore-shuffled-"
 _READER_KEY = "featurestore-reader-"
+# dask computes blocks only roughly in order, so a reader keeps this many stages on the disk.
+_STAGES = 4
 
 
 def to_dask(plan: Plan) -> tuple[Any, ...]:
@@ -46,22 +49,22 @@ def epoch_blocks(plan: Plan, epochs: int) -> Iterator[Callable[[], list[Array]]]
     """
     positions = map_windows(plan, None, dense, (), np.dtype(np.int64))
     blocks = Blocks([positions, *to_dask(plan)], has_inputs=True)
-    token, reader = _token(plan), _BlockReader(plan.order.memory)
-    for epoch in range(epochs):
-        inputs = {
-            PLAN_KEY + token: replace(plan, order=replace(plan.order, epoch=epoch)),
-            _READER_KEY + token: reader,
-        }
-        yield from (functools.partial(blocks.block, n, inputs) for n in range(len(blocks)))
+    token = _token(plan)
+    with closing(_BlockReader(plan.order.memory)) as reader:
+        for epoch in range(epochs):
+            inputs = {
+                PLAN_KEY + token: replace(plan, order=replace(plan.order, epoch=epoch)),
+                _READER_KEY + token: reader,
+            }
+            yield from (functools.partial(blocks.block, n, inputs) for n in range(len(blocks)))
 
 
 def _token(plan: Plan) -> str:
     from dask.base import tokenize
 
     locations = [snapshot.location for snapshot in plan.view.snapshots]
-    return tokenize(
-        plan.view.fingerprint, locations, repr(plan.order), plan.extra_bytes, plan.packed
-    )
+    order = repr(plan.order), plan.extra_bytes, plan.short_run, plan.stages
+    return tokenize(plan.view.fingerprint, locations, order, plan.packed)
 
 
 def map_windows(
@@ -91,7 +94,7 @@ def map_windows(
     return da.map_blocks(
         _block,
         delayed(plan, name=PLAN_KEY + token, traverse=False),
-        delayed(_BlockReader)(plan.order.memory, dask_key_name=_READER_KEY + token),
+        delayed(_BlockReader)(plan.order.memory, (), _STAGES, dask_key_name=_READER_KEY + token),
         column=column,
         function=function,
         name=prefix + tokenize(token, column, function),

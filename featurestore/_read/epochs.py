@@ -1,9 +1,7 @@
 """What `batches` and the torch loader share: plans for epoch after epoch, and padding."""
 
-from collections import Counter
-from collections.abc import Iterable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
@@ -12,25 +10,18 @@ import numpy as np
 from featurestore._base.arguments import format_size, whole_number
 from featurestore._base.caching import cached_property
 from featurestore._base.optional import is_instance
-from featurestore._base.rows import Array, Batch, Indices, Ragged, dense
+from featurestore._base.rows import Array, Batch, Indices, Ragged
 from featurestore._errors import ArgumentError, SchemaError, warn
 from featurestore._format.schema import ArraySpec
 from featurestore._format.times import TimeError, in_unit
 from featurestore._plan.draws import Draw, drawn_bytes
-from featurestore._plan.mixing import (
-    FIRST_SAMPLE_ROWS,
-    REMEDY,
-    SAMPLE_ROWS,
-    is_clearly_mixed,
-    is_unmixed,
-)
-from featurestore._plan.plan import Order, Plan, Window, balanced_positions, weighted_positions
+from featurestore._plan.plan import Order, Plan, balanced_positions, weighted_positions
 from featurestore._plan.view import View
 from featurestore._read.labels import check_labels, read_labels
 from featurestore._read.pairing import in_view_order
 from featurestore._read.rows import read_lengths
 from featurestore._read.scan import ragged_bytes, scan_values
-from featurestore._read.windows import WindowReader
+from featurestore._read.sorted_labels import made_fair
 
 # Drawing from fixed rows is worth a warning if it leaves this much of each unused.
 _WASTED_ROW_BYTES = 8 << 20
@@ -53,6 +44,8 @@ class Epochs:
     packed: tuple[str, ...] = ()
     weights: Array | None = None
     draws: tuple[Draw, ...] = ()
+    # The `short_run` and `stages` of each `memory`. As a field, it is sent on to workers.
+    _runs: dict[int, tuple[int, int]] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         if self.balance is not None and self.weights is not None:
@@ -76,6 +69,18 @@ class Epochs:
 
     def plan_for(self, order: Order) -> Plan:
         """Take an order as it is. That of a resumed epoch may have another budget or bucket."""
+        short_run, stages = self.fair_runs(order)
+        return replace(self.usual_plan(order), short_run=short_run, stages=stages)
+
+    def fair_runs(self, order: Order) -> tuple[int, int]:
+        """Return what sorted labels need. It is found once, and holds for every seed and epoch."""
+        if order.shuffle and order.memory not in self._runs:
+            plan = made_fair(self.usual_plan(replace(order, seed=0, epoch=0)))
+            self._runs[order.memory] = plan.short_run, plan.stages
+        return self._runs[order.memory] if order.shuffle else (0, 0)
+
+    def usual_plan(self, order: Order) -> Plan:
+        """Return the plan that takes no notice of sorted labels."""
         view, sizes = self._selected, self._ragged_bytes
         if (drawn := self._drawn(order)) is not None:
             view, sizes = view.take(drawn), None if sizes is None else sizes[drawn]
@@ -89,31 +94,6 @@ class Epochs:
         if spec.is_ragged and self.max_length is not None:
             return min(size, self.max_length * spec.values.row_bytes)
         return size
-
-    def warn_if_unmixed(self, plan: Plan, reader: WindowReader | None = None) -> None:
-        """Compare the labels of a sample of the first window with those of a sample of all rows."""
-        labels = _label_column(plan.view)
-        if not plan.order.shuffle or plan.is_direct or len(plan) < 2 or labels is None:
-            return
-        reader, rng = reader or WindowReader(plan.order.memory), np.random.default_rng(0)
-
-        def counts(positions: Indices) -> Iterable[int]:
-            values = dense(reader.read_column(plan, Window(np.sort(positions)), labels))
-            return Counter(values.ravel().tolist()).values()
-
-        first = plan.dealt(0)
-        window, whole = (
-            rng.choice(rows, min(rows, SAMPLE_ROWS), replace=False)
-            for rows in (len(first), plan.rows)
-        )
-        samples = first[window], whole
-        if is_clearly_mixed(*(counts(sample[:FIRST_SAMPLE_ROWS]) for sample in samples)):
-            return
-        if is_unmixed(*map(counts, samples)):
-            warn(
-                f"{self.view.location}: the rows are sorted by {labels!r}, into more classes than "
-                f"this shuffle can mix, so a model will learn poorly from these batches. {REMEDY}"
-            )
 
     def _drawn(self, order: Order) -> Indices | None:
         if self.weights is not None:
@@ -184,19 +164,6 @@ def row_weights(view: View, given: Any, memory: int) -> Array | None:
         raise ArgumentError(f"{view.location}: {what} are all 0, so there is no row to draw.")
     scaled: Array = np.divide(weights, weights.max(initial=0), dtype=np.float64)
     return scaled
-
-
-def _label_column(view: View) -> str | None:
-    """Return `y`, or else the only column but `id` that could hold class labels."""
-    names = [
-        spec.name
-        for spec in map(view.spec, view.columns)
-        if not spec.is_ragged and spec.values.row_items == 1 and spec.dtype.kind in "biuO"
-    ]
-    if "y" in view.columns:
-        return "y" if "y" in names else None
-    names = [name for name in names if name != "id"]
-    return names[0] if len(names) == 1 < len(view.columns) else None
 
 
 def lengths_name(column: str) -> str:

@@ -37,7 +37,7 @@ class Stages:
     """Holds the spools of the `most` stages last read. Threads may share it."""
 
     def __init__(self, most: int) -> None:
-        self._most, self._lock = most, threading.Lock()
+        self.most, self._lock = most, threading.Lock()
         self._held: dict[str, Stage] = {}
         self._reserve: int | None = None
 
@@ -60,7 +60,7 @@ class Stages:
         name = plan.view.location + (f" {plan.order} {number}" if plan.stages > 1 else "")
         with self._lock:
             stage = self._held.pop(name, None)
-            while len(self._held) >= self._most:
+            while len(self._held) >= self.most:
                 del self._held[next(iter(self._held))]
             self._held[name] = stage or Stage(_span_entries(plan), self._spool(plan, name))
             return self._held[name]

@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -75,7 +75,7 @@ class _Cutter:
 def read_batches(
     ranges: Iterable[SlotRange], reader: WindowReader | None = None, *, ahead: bool = True
 ) -> Generator[Batch, None, None]:
-    """Yield the batches of each range in turn. Close the generator to stop its threads.
+    """Yield the batches of each range in turn. Closing ends its threads, and closes `reader`.
 
     `ranges` is consumed on the background thread and may be endless. Reading ahead goes on from
     one range into the next, so there is no pause between them. Without `ahead`, the caller's
@@ -83,7 +83,10 @@ def read_batches(
     """
     held: list[Batch] = []
     jobs = _jobs(ranges, reader)
-    with closing(run_ahead(jobs, 1) if ahead else (job() for _, job in jobs)) as windows:
+    with (
+        closing(reader) if reader else nullcontext(),
+        closing(run_ahead(jobs, 1) if ahead else (job() for _, job in jobs)) as windows,
+    ):
         for window in windows:
             last = len(window.bounds) - 2
             for number in range(last + 1):
@@ -195,7 +198,8 @@ def _windows(
     def joined(start: int, stop: int) -> Window:
         if plan.is_direct:
             return plan.slots(start, stop)
-        return Window(np.concatenate([part(*span).output for span in spans(start, stop)]))
+        parts = [part(*span) for span in spans(start, stop)]
+        return Window(np.concatenate([each.output for each in parts]), stage=parts[0].stage)
 
     if is_direct:
         least = read_ahead_bytes(plan.order.memory) / _DIRECT_AHEAD

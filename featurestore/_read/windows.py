@@ -22,6 +22,7 @@ from featurestore._plan.view import View
 from featurestore._read.chunks import Trailers
 from featurestore._read.recycling import Recycler
 from featurestore._read.rows import read
+from featurestore._read.stages import Stages
 
 # The reading threads scatter rows straight into their batches, if both are at least this large.
 # Smaller ones are gathered faster than they are scattered.
@@ -46,15 +47,20 @@ class WindowReader:
     the labels. Such columns stay resident, as far as they fit. Threads may share a reader.
     """
 
-    def __init__(self, memory: int, draws: tuple[Draw, ...] = ()) -> None:
-        self._memory, self._draws = memory, draws
+    def __init__(self, memory: int, draws: tuple[Draw, ...] = (), stages: int = 1) -> None:
+        """A caller that reads windows out of order should keep several `stages`."""
+        self._memory, self._draws, self._stages = memory, draws, Stages(stages)
         self._drawn = {name for draw in draws for name in draw.columns}
         self._row_keys = functools.lru_cache(1)(RowKeys)
         self._recycler, self._trailers = Recycler(), Trailers(shard_index_bytes(memory))
         self._residents: tuple[View | None, Batch] = None, {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._memory, self._draws)
+        return type(self), (self._memory, self._draws, self._stages.most)
+
+    def close(self) -> None:
+        """Delete what was spooled from an object store. Dropping the reader does that too."""
+        self._stages.close()
 
     def read(self, plan: Plan, window: Window, lengths: list[int], batch_size: int) -> WindowRows:
         """Return the plan's columns for a window that will be cut into batches of these lengths.
@@ -73,14 +79,15 @@ class WindowReader:
             for spec in _placed_arrays(plan, batch_size)
             if spec.name not in self._drawn and (len(lengths) > 1 or window.order is not None)
         }
-        if not placed:
-            return WindowRows(self._read(plan, positions, view.columns, limit), window.order, {})
-        columns = self._read(plan, positions, view.columns, limit, window.order, placed)
-        return WindowRows(columns, None, placed)
+        order = window.order if placed else None
+        with self._stages.reading(plan, window.stage):
+            columns = self._read(plan, positions, view.columns, limit, order, placed)
+        return WindowRows(columns, None if placed else window.order, placed)
 
     def read_column(self, plan: Plan, window: Window, name: str) -> Rows:
         """Return one column of a window, in output order."""
-        return self._read(plan, window.positions, [name], order=window.order)[name]
+        with self._stages.reading(plan, window.stage):
+            return self._read(plan, window.positions, [name], order=window.order)[name]
 
     def _read(
         self,

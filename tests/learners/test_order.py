@@ -1,7 +1,6 @@
-"""Labels stay with their rows, and a shuffle that cannot mix the classes says so."""
+"""Labels stay with their rows."""
 
-import warnings
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -25,13 +24,6 @@ def store(tmp_path_factory):
     return fst.write(tmp_path_factory.mktemp("order") / "store.zarr", data, chunk_size="1KB")
 
 
-@contextmanager
-def no_warning():
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        yield
-
-
 def weights(data, **options):
     model = SGDClassifier(random_state=0)
     return fst.sklearn.fit(model, data, seed=0, epochs=2, memory=MEMORY, **options).coef_
@@ -49,11 +41,10 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 def test_an_array_gives_the_order_that_its_column_does(store, form, y):
     train = store.split([0.8, 0.2])[0]
-    with no_warning():
-        expected = weights(train, y=y, sample_weight="w")
-        assert_same(weights(train, y=form(train[y]), sample_weight="w"), expected)
-        assert_same(weights(train, y=y, sample_weight=form(train["w"])), expected)
-        assert_same(weights(train["x"], y=form(train[y]), sample_weight=train["w"]), expected)
+    expected = weights(train, y=y, sample_weight="w")
+    assert_same(weights(train, y=form(train[y]), sample_weight="w"), expected)
+    assert_same(weights(train, y=y, sample_weight=form(train["w"])), expected)
+    assert_same(weights(train["x"], y=form(train[y]), sample_weight=train["w"]), expected)
 
 
 def test_a_column_of_other_rows_keeps_its_own_values(store):
@@ -163,52 +154,3 @@ def test_computed_labels_are_compared_to_their_end(path):
         fst.write(path, {"x": x, "y": y}, mode="w")
     copy = fst.write(path.with_name("copy"), {"x": x, "y": computed})
     np.testing.assert_array_equal(copy["y"][:], y[copy["x"][:, 0]])
-
-
-@pytest.fixture(scope="module")
-def many_classes(tmp_path_factory):
-    y = np.arange(30_000) // 30
-    data = {"x": np.repeat(y[:, None], 16, 1).astype("f4"), "y": y, "id": np.arange(30_000)}
-    return fst.write(tmp_path_factory.mktemp("order") / "store.zarr", data, chunk_size="4KB")
-
-
-def first_batch(store, **options):
-    return next(store.batches(8, **{"shuffle": True, "seed": 0, "memory": "512KB"} | options))
-
-
-@pytest.mark.parametrize("memory", ["64KB", "512KB", "2MB"])
-def test_more_classes_than_a_window_can_mix_get_a_warning(many_classes, memory):
-    with pytest.warns(UserWarning, match=r"fst\.write\(new_path, store, shuffle=True\)") as caught:
-        first_batch(many_classes, memory=memory)
-    assert [warning.filename for warning in caught] == [__file__]
-
-
-def test_labels_of_another_name_are_found(many_classes, path):
-    columns = {"x": many_classes["x"], "label": many_classes["y"], "id": many_classes["id"]}
-    with pytest.warns(UserWarning, match="sorted by 'label'"):
-        first_batch(fst.write(path, columns))
-
-
-def test_learners_and_the_loader_warn_too(many_classes):
-    few = many_classes.take(slice(9000))
-    with pytest.warns(UserWarning, match="shuffled copy"):
-        fst.sklearn.fit(SGDClassifier(), few, epochs=1, memory="512KB")
-    for workers in (0, 1):
-        options = {"shuffle": True, "memory": "512KB", "num_workers": workers}
-        with (
-            pytest.warns(UserWarning, match="shuffled copy"),
-            fst.torch.loader(many_classes, 8, **options) as loader,
-        ):
-            next(iter(loader))
-
-
-def test_a_shuffle_that_mixes_gets_no_warning(store, many_classes, rng, tmp_path):
-    skewed = {"x": np.ones((30_000, 16), "f4"), "y": rng.zipf(1.5, 30_000)}
-    unsorted = fst.write(tmp_path / "zipf.zarr", skewed, chunk_size="4KB")
-    with no_warning():
-        first_batch(store, memory=MEMORY)
-        first_batch(many_classes, memory="1GB")
-        first_batch(many_classes, shuffle=False)
-        first_batch(many_classes.select("x", "id"))
-        for seed in range(30):
-            first_batch(unsorted, seed=seed, memory="32KB")

@@ -95,5 +95,5 @@ class Classes:
         if is_unmixed(window.values(), self.counts.values()):
             warn(
                 f"{data.where}: the rows are sorted into more classes than this shuffle can mix, "
-                f"so the model will learn poorly. {data.shuffle_advice}"
+                "so the model will learn poorly."
             )

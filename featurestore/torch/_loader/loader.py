@@ -11,7 +11,7 @@ from typing import Any
 from featurestore._base.arguments import listing, resolve_seed, whole_number
 from featurestore._base.caching import cached_property
 from featurestore._base.interrupts import run_in_destructor
-from featurestore._errors import ArgumentError
+from featurestore._errors import ArgumentError, warn
 from featurestore._plan.plan import Order
 from featurestore._plan.ranks import Layout, size_of
 from featurestore._state import PickledAsState
@@ -49,7 +49,6 @@ class Loader(PickledAsState):
         seed = generated if seed is None else seed
         # Whether another run of the program gets the same seed.
         self._seed_repeats = seed is not None
-        self._mixing_is_checked = False
         self._last_digest: tuple[Order, int] | None = None
         self._move_to(reader.start_of(resolve_seed(seed), 0, self._layout()[0]))
         if rank_and_size() is None:  # Under a launcher, a process group may yet be made.
@@ -95,14 +94,28 @@ class Loader(PickledAsState):
                 f"shuffle={cursor.order.shuffle}. Make this one the same way."
             )
         if digest != self._digest(cursor):
+            cursor = self._restarted(cursor, digest)
+        self._move_to(cursor)
+        self._seed_repeats = True
+
+    def _restarted(self, cursor: Cursor, digest: int | None) -> Cursor:
+        """Return where to go on from a state whose order took no notice of sorted labels."""
+        order = cursor.order
+        if digest != order_digest(self._reader.epochs.usual_plan(order)):
             raise ArgumentError(
                 f"{self._location}: this state's epoch was shuffled in another order than it would "
                 "be here, so rows would be repeated and missed. That happens when a store moves to "
                 "or from an object store, or with another release of featurestore or NumPy. Start "
-                f"that epoch again with loader.set_epoch({cursor.order.epoch})."
+                f"that epoch again with loader.set_epoch({order.epoch})."
             )
-        self._move_to(cursor)
-        self._seed_repeats = True
+        if cursor.done >= cursor.layout.batches(cursor.slots, 0):
+            return cursor
+        warn(
+            f"{self._location}: this state's epoch was shuffled in an order that mixes the store's "
+            f"sorted labels poorly, as in featurestore 0.2. Epoch {order.epoch} starts again, in "
+            "an order that mixes them."
+        )
+        return self._reader.start_of(order.seed, order.epoch, cursor.layout)
 
     def close(self) -> None:
         """End all threads and workers, and free what was read ahead. A new pass restarts them."""
@@ -191,9 +204,7 @@ class Loader(PickledAsState):
         if skip is not None:
             whole = reader.start_of(cursor.order.seed, cursor.order.epoch, layout)
             cursor = replace(whole, order=cursor.order, done=skip)
-        if cursor.order.shuffle and not self._mixing_is_checked:
-            reader.epochs.warn_if_unmixed(reader.epochs.plan_for(cursor.order))
-            self._mixing_is_checked = True
+        reader.epochs.fair_runs(cursor.order)  # Here, or each worker would sample the labels.
         self._move_to(cursor.under(layout))
         self._progress.begun = True
         return self._progress, rank

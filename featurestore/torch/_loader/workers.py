@@ -30,6 +30,7 @@ import torch
 from featurestore._base.interrupts import defer_interrupts
 from featurestore._base.threads import check_stopped, limit_threads, thread_count
 from featurestore._errors import WorkerError
+from featurestore._storage import spool
 from featurestore.torch._loader import wire
 from featurestore.torch._loader.cursor import Cursor
 from featurestore.torch._loader.reader import Reader
@@ -128,6 +129,8 @@ class Workers:
             process.join(max(deadline - time.monotonic(), 0))
             process.kill()
             process.join()
+        if any(process.exitcode for process in self._processes):
+            spool.remove_unused()
         # Their destructors run now, and not later where they could swallow Ctrl-C.
         self._controls, self._processes = [], []
 
