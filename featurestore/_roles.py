@@ -1,17 +1,19 @@
 """What the `x`, `y` and `sample_weight` of a learner's call stand for: columns or arrays."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import dask.array as da
 import numpy as np
 
+from featurestore._base.arguments import listing
 from featurestore._base.optional import is_instance
 from featurestore._column import Column
 from featurestore._compute.batches import require_weights
-from featurestore._compute.data import ArrayData, ColumnData, Data, as_blocks, plain_dtype
+from featurestore._compute.data import ArrayData, ColumnData, Data, Layout, as_blocks, plain_dtype
+from featurestore._compute.stacks import Part, StackedData, stack_features, stack_targets
 from featurestore._errors import ArgumentError, ArgumentTypeError, SchemaError
 from featurestore._format.schema import BYTES
 from featurestore._plan.budget import array_block_bytes, resident_bytes
@@ -29,15 +31,17 @@ def has_column(data: Any, name: Any) -> bool:
     return name is not None
 
 
-def resolve(data: Any, memory: int, *, x: Any, **others: Any) -> Data:
+def resolve(data: Any, memory: int, *, x: Any, layout: Layout | None = None, **others: Any) -> Data:
     """Return what a call's arguments stand for. Roles that are None are left out.
 
     `data` is a Store, in which each role is a column's name or an array, or it is the features.
+    `x` and `y` may be lists of those. `layout` is that of a fitted model's `x`. With None, these
+    are the training rows, and give the categories.
     """
     roles = {"x": x if isinstance(data, Store) else data}
     roles |= {role: value for role, value in others.items() if value is not None}
     if isinstance(data, Store):
-        rows = _from_view(view_of(data, "data"), roles, memory)
+        rows = _from_store(view_of(data, "data"), roles, layout, memory)
     elif isinstance(data, Column) and not any(isinstance(value, str) for value in roles.values()):
         rows = _from_view(data._view, roles, memory)
     else:
@@ -53,37 +57,99 @@ def resolve(data: Any, memory: int, *, x: Any, **others: Any) -> Data:
     return rows
 
 
-def resolve_held_out(given: Any, what: str, memory: int, **roles: Any) -> Data:
+def resolve_held_out(given: Any, what: str, train: Data, memory: int, **roles: Any) -> Data:
     """Return validation data: a Store with the same columns, or arrays in the order of `roles`."""
     if isinstance(given, tuple | list) and 0 < len(given) <= len(roles):
         arrays = dict(zip(roles, given, strict=False))
-        if isinstance(given[0], Store) and isinstance(roles["x"], str):
+        if isinstance(given[0], Store) and _are_names(roles["x"]):
             arrays["x"] = roles["x"]
-        return resolve(given[0], memory, **arrays)
-    if isinstance(given, Store) and all(isinstance(roles[r], str | None) for r in ("x", "y")):
+        return resolve(given[0], memory, layout=train.layout, **arrays)
+    if isinstance(given, Store) and all(_are_names(roles[role]) for role in ("x", "y")):
         kept = {
             role: name
             for role, name in roles.items()
             if role != "sample_weight" or (isinstance(name, str) and name in given)
         }
-        return resolve(given, memory, **kept)
+        return resolve(given, memory, layout=train.layout, **kept)
     raise ArgumentTypeError(
         f"{what} must be a Store where x and y name columns, or else a pair of arrays (x, y)."
     )
 
 
+def _are_names(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(isinstance(each, str) for each in value) and len(set(value)) == len(value)
+    return isinstance(value, str | None)
+
+
+def _lists_columns(view: View, value: Any) -> bool:
+    """Whether an argument is a list of columns, and not a list with a value for each row.
+
+    Names are distinct, are the view's, and are not as many as its rows. Any two of those will do.
+    """
+    if not isinstance(value, list | tuple):
+        return False
+    names = [each for each in value if isinstance(each, str)]
+    if len(names) == len(value):
+        signs = [_are_names(names), set(names) <= set(view.columns), len(names) != len(view)]
+        return sum(signs) >= 2
+    if names:
+        return any(getattr(each, "shape", ()) for each in value)
+    return any(isinstance(each, Column | da.Array) for each in value)
+
+
+def _from_store(view: View, roles: Mapping[str, Any], layout: Layout | None, memory: int) -> Data:
+    """Give each column of a list a role of its own, such as "x[0]", and then stack those."""
+    roles, lists = dict(roles), {}
+    for role in [role for role in "xy" if _lists_columns(view, roles.get(role))]:
+        items = roles.pop(role)
+        if not items:
+            raise ArgumentError(f"{role} must name at least one column.")
+        is_plain = isinstance(items[0], str) and view.spec(items[0]).dtype.kind in "biuf"
+        if len(items) == 1 and (is_plain or role == "y"):
+            roles[role] = items[0]
+        else:
+            lists[role] = {f"{role}[{place}]": item for place, item in enumerate(items)}
+            roles |= lists[role]
+    source = _from_view(view, roles, memory)
+    parts = {role: _parts(view, source, items) for role, items in lists.items()}
+    if layout:
+        _require_columns(source, parts.get("x"), layout)
+    stacks = {"y": stack_targets(source, parts["y"])} if "y" in parts else {}
+    if "x" in parts:
+        stacks["x"] = stack_features(source, parts["x"], layout, memory)
+    return StackedData(source, stacks) if stacks else source
+
+
+def _parts(view: View, source: Data, items: Mapping[str, Any]) -> list[Part]:
+    """An array has no name, and is called by its place, as is a second column of one name."""
+    parts: dict[str, Part] = {}
+    for role, item in items.items():
+        name, features = role, []
+        if isinstance(item, str | Column):
+            spec = view.spec(item) if isinstance(item, str) else item._spec
+            name, features = role if spec.name in parts else spec.name, spec.values.feature_names()
+        parts[name] = Part(role, name, source.empty(role), features)
+    return list(parts.values())
+
+
+def _require_columns(source: Data, parts: Sequence[Part] | None, layout: Layout) -> None:
+    """Refuse another list than the model's. One column of its width goes by its features' names."""
+    if parts is None:
+        width = sum(n if isinstance(n, int) else sum(map(len, n)) for n in layout.values())
+        if source.width() == width and source.empty("x").dtype.kind in "biuf":
+            return
+    elif [part.name for part in parts] == list(layout):
+        return
+    given = source.name("x") if parts is None else f"[{listing(part.name for part in parts)}]"
+    raise SchemaError(
+        f"{source.where}: x is {given}, but the model was fitted on x=[{listing(layout)}]. Pass "
+        "those columns, in that order."
+    )
+
+
 def _from_view(view: View, roles: Mapping[str, Any], memory: int) -> Data:
     roles = {role: in_view_order(view, value, role, memory) for role, value in roles.items()}
-    x = roles["x"]
-    if (
-        isinstance(x, list | tuple)
-        and x
-        and all(isinstance(n, str) and n in view.columns for n in x)
-    ):
-        raise ArgumentTypeError(
-            f"{view.location}: x names one column. To learn from several, join them into one "
-            "array, as in x=dask.array.hstack(store.to_dask('a', 'b'))."
-        )
     names = {role: view.spec(name).name for role, name in roles.items() if isinstance(name, str)}
     for role, value in roles.items():
         # A Column that is one of the view's own, though perhaps not selected, is read with it.
@@ -91,11 +157,11 @@ def _from_view(view: View, roles: Mapping[str, Any], memory: int) -> Data:
             wider = replace(view, columns=tuple(dict.fromkeys([*view.columns, value.name])))
             if wider.select([value.name]).fingerprint == value._view.fingerprint:
                 view, names[role] = wider, value.name
-    for name in names.values():
-        if view.spec(name).values.data_type == BYTES and name == names.get("y"):
+    for role, name in names.items():
+        if view.spec(name).values.data_type == BYTES and role.startswith(("y", "x[")):
             raise SchemaError(
-                f"{view.location}: column {name!r} holds bytes, but a target is numbers or text. "
-                "Pass y as an array of those."
+                f"{view.location}: column {name!r} holds bytes, but {role} is numbers or text. "
+                "Pass an array of those in its place."
             )
         if view.spec(name).is_ragged:
             raise ArgumentError(
@@ -104,7 +170,8 @@ def _from_view(view: View, roles: Mapping[str, Any], memory: int) -> Data:
             )
     others = {role: _array(role, v, memory) for role, v in roles.items() if role not in names}
     columns = ColumnData(view, names).arrays(memory) if names and others else {}
-    if "x" not in names or not all(_fits(array, memory) for array in others.values()):
+    stored = [role for role in names if role.startswith("x")]
+    if not stored or not all(_fits(array, memory) for array in others.values()):
         rows = _from_arrays({**roles, **columns}, memory)
         # Arrays of another length are not the view's rows.
         origin = view if len(rows) == len(view) else None
@@ -112,7 +179,7 @@ def _from_view(view: View, roles: Mapping[str, Any], memory: int) -> Data:
     require_same_order(columns | others)
     # Only an array in memory can follow the store's own shuffle, which visits rows everywhere.
     in_memory = {role: np.asarray(array) for role, array in others.items()}
-    check_lengths({"x": view} | in_memory)
+    check_lengths({stored[0]: view} | in_memory)
     plain = {
         role: rows.astype(plain_dtype(rows.dtype), copy=False) for role, rows in in_memory.items()
     }

@@ -97,7 +97,7 @@ class Stream:
             held = len(self.peek()[POSITION])
             step = min(held, count - done)
             if step == count < held:
-                out = {role: rows[:step] for role, rows in self._rest.items()}
+                out = {role: np.asarray(rows[:step]) for role, rows in self._rest.items()}
             else:
                 # A copy, so that the caller's last batch does not keep a third block alive.
                 out = out or {
@@ -205,7 +205,8 @@ def refuse_values(data: Data, role: str, start: int, values: Array, bad: Array) 
     if bad.any():
         place = np.unravel_index(bad.argmax(), bad.shape)
         row = data.first_row + start + place[0]
+        name = data.name(role, int(place[1]) if bad.ndim == 2 else None)
         raise SchemaError(
-            f"{data.where}: {data.name(role)} holds {values[place]} in row {row:,}, "
+            f"{data.where}: {name} holds {values[place]} in row {row:,}, "
             "which this model cannot take. Leave such rows out with filter, or replace the values."
         )

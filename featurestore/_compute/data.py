@@ -24,6 +24,10 @@ from featurestore._read.sparse import column_to_csr, packed_among, to_csr, value
 # Rows by role: "x", "y", "sample_weight" and so on. The caller may change them in place.
 Block: TypeAlias = dict[str, Array]
 LazyBlock: TypeAlias = Callable[[], Block]
+# The sorted categories of each text in a column's row.
+Categories: TypeAlias = list[list[str]]
+# The columns of a list `x`, in order, each with its categories or its number of features.
+Layout: TypeAlias = dict[str, Categories | int]
 
 # Every block also has this role: each row's position in its data, counted from `first_row`.
 POSITION = "position"
@@ -50,6 +54,11 @@ class Data(ABC):
     def feature_names(self) -> list[str]:
         """The names of the features in `x`, if it has any."""
 
+    @property
+    def layout(self) -> Layout:
+        """The columns of `x`, if it is a list."""
+        return {}
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -73,14 +82,17 @@ class Data(ABC):
 
     @abstractmethod
     def blocks(self, order: Order, epochs: int = 1) -> Iterator[LazyBlock]:
-        """Yield a function for each block, epoch after epoch. Call them in turn."""
+        """Yield a function for each block, epoch after epoch. Call them in turn.
+
+        A role of several columns can be sliced, and becomes an array through `np.asarray`.
+        """
 
     def partition(self, start: int, stop: int) -> "Data":
         rows: Any = self if stop - start == len(self) else self.take(slice(start, stop))
         return cast(Data, replace(rows, first_row=self.first_row + start))
 
     def whole(self) -> "Data":
-        """Return every row of the underlying stores."""
+        """Return the targets of every row of the underlying stores."""
         return self
 
     def packed(self) -> "Data":
@@ -108,8 +120,8 @@ class Data(ABC):
         """What to do if a shuffle does not mix the classes."""
         return REMEDY
 
-    def name(self, role: str) -> str:
-        """What to call one array in a message."""
+    def name(self, role: str, feature: int | None = None) -> str:
+        """What to call one array in a message, or the column that gave it a feature."""
         return role
 
     def width(self, role: str = "x") -> int:
@@ -122,8 +134,10 @@ class Data(ABC):
     def require_numbers(self, role: str) -> None:
         if (dtype := self.empty(role).dtype).kind not in "biuf":
             kind = "strings" if dtype.kind in "OUST" else dtype
+            advice = " In a list, as in x=[name], text gives categories and dates seconds."
             raise SchemaError(
                 f"{self.where}: {self.name(role)} holds {kind}, but {role} must be real numbers."
+                + advice * (role == "x" and dtype.kind in "OUTmM")
             )
 
     def require_features(self, expected: int | None) -> None:
@@ -138,7 +152,7 @@ class Data(ABC):
         names = self.feature_names
         if len(names) == len(expected) and (pair := feature_difference(names, expected)):
             advice = (
-                "They are in another order. Write them in the same one, as with frame[names]"
+                "They are in another order. Put them in the same one, as with frame[names]"
                 if sorted(names) == sorted(expected)
                 else "Name the right column with x="
             )
@@ -182,7 +196,7 @@ class ColumnData(Data):
     def __contains__(self, role: str) -> bool:
         return role in self.columns or role in self.in_memory
 
-    def name(self, role: str) -> str:
+    def name(self, role: str, feature: int | None = None) -> str:
         return f"column {self.columns[role]!r}" if role in self.columns else role
 
     def empty(self, role: str) -> Array:

@@ -13,7 +13,7 @@ from featurestore._base.arguments import (
 from featurestore._base.interrupts import interruptible
 from featurestore._compute.batches import gather
 from featurestore._compute.labels import require_same_kind
-from featurestore._compute.names import record_names, require_names
+from featurestore._compute.names import layout_of, record_names, require_names
 from featurestore._errors import ArgumentError
 from featurestore._plan.plan import Order
 from featurestore._roles import has_column, resolve, resolve_held_out
@@ -66,7 +66,9 @@ def fit(
         A Store, or the features as a dask or NumPy array.
     x, y, sample_weight
         Names of columns, or arrays with as many rows. Rows of `x` are flattened, and float16 is
-        widened. `y=None` means no target. The weights go to the last step.
+        widened. `y=None` means no target. The weights go to the last step. A list as `x` or `y`
+        puts its columns side by side. In `x`, text then gives a 0/1 feature for each of its sorted
+        values in the training rows, and dates give seconds since 1970.
     groups
         A column or an array, for the splitter of a search or of a `CV` estimator.
     epochs
@@ -164,14 +166,19 @@ def _train(estimator: Any, context: Context) -> None:
         )
     if estimators.stays_fitted(steps[0]) or not estimators.starts_afresh(steps[-1]):
         context.data.require_features(getattr(steps[0], "n_features_in_", None))
-    is_warm = any(getattr(step, "warm_start", False) for step in steps)
-    afresh = not (context.options.goes_on or is_warm or estimators.stays_fitted(steps[0]))
+    afresh = _is_afresh(steps, context.options)
     require_names(estimator, context.data, afresh=afresh)
     job = Job(estimator)
     fit_all([job], context)
     raise_first_error([job])
     if afresh or context.data.feature_names:
         record_names(estimator, context.data)
+
+
+def _is_afresh(steps: list[Any], options: Options) -> bool:
+    """Whether a fit keeps nothing that ties the estimator to its earlier features."""
+    is_warm = any(getattr(step, "warm_start", False) for step in steps)
+    return not (options.goes_on or is_warm or estimators.stays_fitted(steps[0]))
 
 
 def prepare(
@@ -187,10 +194,11 @@ def prepare(
         raise ArgumentError(f"{type(steps[-1]).__name__} needs a target, but y is None.")
     if not supervised and isinstance(y, str) and y == "y" and not has_column(data, y):
         y = None
-    train = resolve(data, memory, x=x, y=y, sample_weight=weights)
+    layout = layout_of(estimator, afresh=_is_afresh(steps, options))
+    train = resolve(data, memory, x=x, y=y, sample_weight=weights, layout=layout)
     train.require_rows("fit on")
     if val is not None:
-        held_out = resolve_held_out(val, "val", memory, x=x, y=y)
+        held_out = resolve_held_out(val, "val", train, memory, x=x, y=y)
         held_out.require_rows("score")
         held_out.require_features_of(train)
         if supervised:
@@ -198,5 +206,6 @@ def prepare(
         options = replace(options, held_out=held_out)
     checks.check_models([estimator], train, options)
     if groups is not None:
-        groups = gather(resolve(data, memory, x=x, groups=groups), "groups", memory)
+        grouped = resolve(data, memory, x=x, groups=groups, layout=train.layout)
+        groups = gather(grouped, "groups", memory)
     return Context(train, options, groups)

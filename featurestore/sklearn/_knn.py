@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 
 from featurestore._base.rows import Array, Indices
 from featurestore._compute.batches import require_finite, scan
@@ -56,16 +57,40 @@ def find_neighbors(
     return Neighbors(positions[:cut], distances[:cut]), Neighbors(positions[cut:], distances[cut:])
 
 
-def vote(neighbors: Neighbors, targets: Array, k: int, *, classify: bool) -> Array:
-    """Weigh the targets of the `k` nearest by inverse distance. Classes are codes from 0 up."""
-    weights = 1 / np.maximum(neighbors.distances[:, :k], 1e-7)
-    labels = targets[neighbors.positions[:, :k]]
-    if not classify:
-        return np.asarray(np.einsum("qk,qk...->q...", weights / weights.sum(1)[:, None], labels))
-    rows = np.arange(len(labels)).repeat(labels.shape[1])
-    votes = sparse.csr_array((weights.ravel(), (rows, labels.ravel())))
-    # Older releases of SciPy give a column, which would be compared with every label.
-    return np.ravel(votes.argmax(axis=1))
+class _Voter(BaseEstimator):  # type: ignore[misc]
+    """A model of Neighbors, for scorers. The `k` nearest weigh one over their distance."""
+
+    def __init__(self, targets: Array, k: int) -> None:
+        self.targets, self.k = targets, k
+
+    def _votes(self, neighbors: Neighbors) -> tuple[Array, Array]:
+        weights = 1 / np.maximum(neighbors.distances[:, : self.k], 1e-7, dtype=np.float64)
+        return weights / weights.sum(1)[:, None], self.targets[neighbors.positions[:, : self.k]]
+
+
+class NeighborsRegressor(RegressorMixin, _Voter):  # type: ignore[misc]
+    def predict(self, neighbors: Neighbors) -> Array:
+        return np.asarray(np.einsum("qk,qk...->q...", *self._votes(neighbors)))
+
+
+class NeighborsClassifier(ClassifierMixin, _Voter):  # type: ignore[misc]
+    """Its targets are places among the `classes`."""
+
+    def __init__(self, targets: Array, k: int, classes: Array) -> None:
+        super().__init__(targets, k)
+        self.classes = self.classes_ = classes
+
+    def _shares(self, neighbors: Neighbors) -> Any:
+        weights, codes = self._votes(neighbors)
+        places = np.arange(len(codes)).repeat(codes.shape[1]), codes.ravel()
+        return sparse.csr_array((weights.ravel(), places), (len(codes), len(self.classes)))
+
+    def predict(self, neighbors: Neighbors) -> Array:
+        # Older releases of SciPy give a column.
+        return np.asarray(self.classes[np.ravel(self._shares(neighbors).argmax(axis=1))])
+
+    def predict_proba(self, neighbors: Neighbors) -> Array:
+        return np.asarray(self._shares(neighbors).toarray()).clip(max=1)
 
 
 def _moments(width: int, wanted: Indices, batches: Iterator[Block]) -> list[Any]:

@@ -15,7 +15,7 @@ from featurestore._base.rows import Array
 from featurestore._compute.apply import apply, apply_lazily
 from featurestore._compute.batches import require_finite
 from featurestore._compute.data import Data
-from featurestore._compute.names import require_names
+from featurestore._compute.names import layout_of, require_names
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._roles import has_column, resolve
 from featurestore.sklearn import _estimators as estimators
@@ -52,7 +52,7 @@ def predict(
         gives a list, one array for each target, they are stacked on axis 1.
     """
     budget = parse_size(memory)
-    rows = resolve(data, budget, x=x)
+    rows = resolve(data, budget, x=x, layout=layout_of(model) or {})
     function = bound(_as_estimator(model), method, rows)
     with _naming_bad_rows(rows, budget):
         return apply(function, rows, budget, label="Predicting" if progress else None)
@@ -77,7 +77,7 @@ def transform(
     >>> store = fst.add_columns("acts.zarr", {"pca": fst.sklearn.transform(pca, store)})
     """
     budget = parse_size(memory)
-    rows = resolve(data, budget, x=x)
+    rows = resolve(data, budget, x=x, layout=layout_of(model) or {})
     return apply_lazily(bound(_as_estimator(copy.deepcopy(model)), method, rows), rows, budget)
 
 
@@ -112,7 +112,8 @@ def score(
         raise ArgumentError(f"Scoring a {type(model).__name__} needs a target, but y is None.")
     if not supervised and scoring is None and not has_column(data, y):
         y = None
-    rows = resolve(data, budget, x=x, y=y, sample_weight=sample_weight)
+    layout = layout_of(model) or {}
+    rows = resolve(data, budget, x=x, y=y, sample_weight=sample_weight, layout=layout)
     rows.require_rows("score")
     if not any(hasattr(model, name) for name in (*RESPONSES, "score", "transform")):
         raise ArgumentTypeError(

@@ -6,6 +6,7 @@ from typing import Any
 import xgboost as xgb
 from xgboost.training import CVPack, _PackedBooster
 
+from featurestore._compute.data import Layout
 from featurestore._errors import ArgumentError
 
 
@@ -26,6 +27,7 @@ class ClosableMatrix(xgb.ExtMemQuantileDMatrix):
     classes: list[Any] | None = None
     # Not `feature_names`, with which a booster would refuse NumPy arrays.
     names: Sequence[str] = ()
+    layout: Layout
 
     def close(self) -> None:
         self.__del__()

@@ -56,7 +56,7 @@ def matrix(
     max_bin
         256 by default, or that of `ref`. Give the booster the same value.
     ref
-        The training matrix, whose bins and label codes a matrix for evaluation must share.
+        The training matrix, whose bins, categories and label codes any other must share.
 
     Examples
     --------
@@ -66,10 +66,12 @@ def matrix(
     ...     booster = xgboost.train({}, dtrain, evals=[(dval, "val")], verbose_eval=False)
     """
     settings = Settings.of(memory, progress, sketch_rows, cache_dir)
-    rows = resolve(data, settings.memory, x=x, y=y, sample_weight=sample_weight, qid=qid)
-    check_data(rows)
     if ref is not None and not isinstance(ref, xgb.QuantileDMatrix | xgb.ExtMemQuantileDMatrix):
         raise ArgumentTypeError(f"ref must be the training matrix, not a {type(ref).__name__}.")
+    roles = {"x": x, "y": y, "sample_weight": sample_weight, "qid": qid}
+    layout = None if ref is None else getattr(ref, "layout", {})
+    rows = resolve(data, settings.memory, layout=layout, **roles)
+    check_data(rows)
     inherited = getattr(ref, "max_bin", None) or 256
     max_bin = inherited if max_bin is None else whole_number(max_bin, "max_bin", minimum=2)
     if ref is not None:
@@ -119,7 +121,7 @@ def build(data: Data, settings: Settings, ref: xgb.DMatrix | None) -> Iterator[x
                     nthread=settings.threads,
                     enable_categorical=True,
                 )
-        built.classes, built.names = settings.classes, data.feature_names
+        built.classes, built.names, built.layout = settings.classes, data.feature_names, data.layout
         if groups is not None:
             # Set for the whole matrix, as a query that straddled two batches would become two.
             built.set_group(groups)

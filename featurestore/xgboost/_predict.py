@@ -13,7 +13,7 @@ from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size
 from featurestore._base.interrupts import interruptible
 from featurestore._base.rows import Array
 from featurestore._compute.apply import Function, apply
-from featurestore._compute.names import require_names
+from featurestore._compute.names import layout_of, require_names
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._roles import resolve
 from featurestore.xgboost import _labels
@@ -58,7 +58,7 @@ def predict(
             "an XGBClassifier or XGBRegressor, use fst.sklearn.predict."
         )
     budget = parse_size(memory)
-    rows = resolve(data, budget, x=x)
+    rows = resolve(data, budget, x=x, layout=layout_of(booster))
     rows.require_numbers("x")
     rows.require_features(booster.num_features())
     require_names(booster, rows)

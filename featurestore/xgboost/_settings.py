@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size, whole_number
-from featurestore._read.rows import machine_memory
+from featurestore._base.memory import machine_memory
 from featurestore._storage.local import PathLike
 
 SKETCH_ROWS = 16_384

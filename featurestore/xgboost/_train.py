@@ -14,7 +14,7 @@ from featurestore._base.threads import thread_count
 from featurestore._compute.batches import require_weights
 from featurestore._compute.data import Data
 from featurestore._compute.labels import require_same_kind
-from featurestore._compute.names import record_names, require_names
+from featurestore._compute.names import layout_of, require_names
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._roles import resolve, resolve_held_out
 from featurestore._storage.local import PathLike
@@ -67,7 +67,8 @@ def train(
         A Store, or the features as a dask or NumPy array.
     x, y, sample_weight, qid
         Names of columns, or arrays with as many rows. Rows of `x` are flattened, and NaN is a
-        missing value. `qid` gives each row's query, for ranking.
+        missing value. `x` and `y` may be lists of columns, as in `fst.sklearn.fit`. `qid` gives
+        each row's query, for ranking.
     evals
         Pairs of data and a name. The data is a Store with the same columns, or `(x, y)` or
         `(x, y, sample_weight)`. It shares the training bins.
@@ -97,11 +98,11 @@ def train(
     """
     settings, params = Settings.of(memory, progress, sketch_rows, cache_dir), checked(params)
     roles = {"x": x, "y": y, "sample_weight": sample_weight, "qid": qid}
-    rows = training_rows(data, settings.memory, **roles)
+    model, categories = _load(xgb_model), None
+    rows = training_rows(data, settings.memory, layout=layout_of(model), **roles)
     held_out = _held_out(evals, data, rows, roles, settings.memory)
     if early_stopping_rounds and not held_out:
         raise ArgumentError("early_stopping_rounds needs rows to score: evals=[(val, 'val')].")
-    model, categories = _load(xgb_model), None
     if model is not None:
         rows.require_features(model.num_features())
         require_names(model, rows)
@@ -125,8 +126,6 @@ def train(
         custom_metric=custom_metric,
         maximize=maximize,
     )
-    if rows.feature_names:
-        record_names(booster, rows)
     if categories is not None:
         set_categories(booster, categories)
     if evals_result is not None:
@@ -193,7 +192,7 @@ def _held_out(evals: Any, data: Any, rows: Data, roles: dict[str, Any], memory: 
             raise ArgumentTypeError("evals must be a list of (data, name), as in [(val, 'val')].")
         part = None
         if entry[0] is not data:
-            part = resolve_held_out(entry[0], "The data in evals", memory, **roles)
+            part = resolve_held_out(entry[0], "The data in evals", rows, memory, **roles)
             check_data(part)
             part.require_features_of(rows)
             require_same_kind(rows, part)

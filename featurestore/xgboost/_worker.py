@@ -13,6 +13,7 @@ from featurestore._base.interrupts import check_interrupt, defer_interrupts, int
 from featurestore._base.progress import progress_bar
 from featurestore._compute.batches import Advance
 from featurestore._compute.data import Data
+from featurestore._compute.names import record_names
 from featurestore.xgboost._bins import Grid
 from featurestore.xgboost._budget import Footprint
 from featurestore.xgboost._cache import cache_parent
@@ -83,7 +84,7 @@ class Training:
             advance = stack.enter_context(
                 progress_bar("Boosting", self.rounds, enabled=shown, unit="rounds")
             )
-            callback = _Callback(self.settings.classes, report or advance)
+            callback = _Callback(self.settings.classes, self.folds[0].data, report or advance)
             try:
                 return interruptible(self.boost)(params, matrices, self.rounds, callback)
             except KeyboardInterrupt as error:
@@ -100,14 +101,16 @@ class Training:
 
 
 class _Callback(xgb.callback.TrainingCallback):
-    """Counts rounds, and gives the model its labels at once, so that checkpoints have them."""
+    """Counts rounds, and gives the model its labels and names at once, for its checkpoints."""
 
-    def __init__(self, classes: list[Any] | None, advance: Advance) -> None:
-        self._classes, self._advance = classes, advance
+    def __init__(self, classes: list[Any] | None, data: Data, advance: Advance) -> None:
+        self._classes, self._data, self._advance = classes, data, advance
 
     def before_training(self, model: Any) -> Any:
         if self._classes is not None:
             model.set_attr(**{ATTRIBUTE: json.dumps(self._classes)})
+        if self._data.feature_names:
+            record_names(model, self._data)
         return model
 
     def after_iteration(self, model: Any, epoch: int, evals_log: Any) -> bool:

@@ -171,6 +171,18 @@ def test_cv_and_estimators_train_on_the_active_client(cluster, store):
     assert (alone["test-rank-mean"][0], together["test-rank-mean"][0]) == (0, 0.5)
 
 
+def test_a_list_of_columns_has_the_same_categories_on_every_worker(client, store):
+    x, y = np.c_[store["x"][:], np.eye(3)[store["code"][:]]], store["code"][:] ** 2.0
+    model = fst.sklearn.fit(Ridge(), store, x=["x", "y"], y=y)
+    expected = Ridge().fit(x, y).predict(x)
+    np.testing.assert_allclose(fst.sklearn.predict(model, store, x=["x", "y"]), expected, atol=1e-4)
+    params = {"eta": 1, "lambda": 0}
+    booster = fst.xgboost.train(params, store, x=["x", "y"], y=y, num_boost_round=1, client=client)
+    np.testing.assert_allclose(fst.xgboost.predict(booster, store, x=["x", "y"]), y, atol=1e-4)
+    with pytest.raises(fst.SchemaError, match=r"x\[1\] holds nan in row 2,999"):
+        fst.sklearn.fit(Ridge(), store, x=["y", np.r_[y[1:], np.nan]], y=y)
+
+
 def test_a_probe_of_neighbours_on_the_workers_equals_one_here(cluster, store):
     parts = store.split([0.8, 0.2])
     here = fst.sklearn.probe(*parts, model="knn")

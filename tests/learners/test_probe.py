@@ -5,13 +5,17 @@ import pickle
 import numpy as np
 import pytest
 from linear_oracle import counting_passes
-from sklearn.base import clone
+from sklearn.base import clone, is_regressor
 from sklearn.datasets import load_digits
+from sklearn.linear_model import LogisticRegression, RidgeClassifier
+from sklearn.metrics import f1_score, get_scorer, make_scorer
+from sklearn.model_selection import cross_val_score
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import featurestore as fst
+from featurestore._compute.penalty import penalty_parameter
 from featurestore.sklearn import _probe, probe
 
 RNG = np.random.default_rng(0)
@@ -24,6 +28,7 @@ COLUMNS = {
     "top": (X[:, :24] * np.logspace(-2, 2, 24) + 1000).reshape(-1, 3, 8),
     "clip": [np.tile(row, (1 + n % 3, 1)) for n, row in enumerate(X)],
     "y": np.array([f"digit {y}" for y in Y]),
+    "is_zero": Y == 0,
     "ink": X[:, :30].sum(1) / 7 + RNG.standard_normal(len(Y)),
 }
 
@@ -127,6 +132,77 @@ def test_passes(store, model, memory, passes):
     assert count() == pytest.approx(passes, abs=0.01)
 
 
+@pytest.fixture(scope="module")
+def patients(tmp_path_factory):
+    """Rows of a patient are near copies, so that a model can learn patients by heart."""
+    rng, patient = np.random.default_rng(0), np.arange(600) // 6
+    y, x = rng.integers(0, 2, 100), rng.standard_normal((100, 60))
+    x += 0.2 * y[:, None]
+    columns = {
+        "x": x[patient] + rng.normal(0, 0.01, (600, 60)),
+        "y": np.array(["well", "ill"])[y[patient]],
+        "age": np.round(50 + 10 * x[patient, 0]).astype(int),
+        "patient": [f"p{number}" for number in patient],
+    }
+    store = fst.write(tmp_path_factory.mktemp("patients") / "s.zarr", columns)
+    return store.split([0.7, 0.3], groups="patient")
+
+
+@pytest.mark.parametrize(
+    ("model", "scoring"),
+    [
+        ("logistic", "neg_log_loss"),
+        ("ridge", make_scorer(f1_score, pos_label="ill")),
+        ("knn", "roc_auc"),
+    ],
+)
+def test_groups_and_scoring_choose_as_a_search_in_memory(patients, model, scoring, monkeypatch):
+    (train, test), tasks, run = patients, [], _probe._MODELS[model]
+    monkeypatch.setitem(_probe._MODELS, model, lambda *given: tasks.append(given) or run(*given))
+    table = probe(train, test, model=model, groups="patient", scoring=scoring)
+    (score, setting, estimator), folds = table.loc["x"], tasks[0][0].folds
+    groups, scorer, (x, y) = train["patient"][:], get_scorer(scoring), rows(train, "x")
+    assert sorted(np.concatenate([held_out for _, held_out in folds])) == list(range(len(y)))
+    assert all(set(groups[fitted]).isdisjoint(groups[held_out]) for fitted, held_out in folds)
+
+    def candidate(value):
+        if model == "logistic":
+            return make_pipeline(StandardScaler(), LogisticRegression(**penalty_parameter(value)))
+        return knn(value) if model == "knn" else RidgeClassifier(value)
+
+    values = {"logistic": _probe._C_GRIDS[0][0], "ridge": _probe._ALPHAS, "knn": _probe._KS}[model]
+    seen = StandardScaler().fit_transform(x) if model == "ridge" else x
+    means = {
+        v: cross_val_score(candidate(v), seen, y, cv=folds, scoring=scorer).mean() for v in values
+    }
+    assert means[setting] == pytest.approx(max(means.values()), abs=1e-3)
+    expected = knn(setting).fit(x, y) if model == "knn" else estimator
+    assert score == pytest.approx(scorer(expected, *rows(test, "x")), abs=1e-3)
+    if model == "logistic":
+        assert probe(train, test, scoring=scoring).setting["x"] > 10 * setting
+
+
+@pytest.mark.parametrize("model", ["ridge", "knn"])
+def test_a_regression_metric_regresses_whole_numbers(patients, model):
+    train, test = patients
+    options = {"y": "age", "model": model, "scoring": "neg_mean_absolute_error"}
+    score, setting, estimator = probe(train, test, **options).loc["x"]
+    expected = knn(setting, KNeighborsRegressor) if model == "knn" else clone(estimator)
+    errors = expected.fit(*rows(train, "x", "age")).predict(test["x"][:]) - test["age"][:]
+    assert is_regressor(expected)
+    assert score == pytest.approx(-np.abs(errors).mean(), abs=1e-3)
+
+
+def test_the_items_of_a_row_are_a_group(parts):
+    train, test = (part.take(slice(None, None, 10)).explode("clip") for part in parts)
+    options = {"x": "clip", "model": "ridge"}
+    default, by_row, by_item = (
+        probe(train, test, groups=groups, **options) for groups in (None, train["row"][:], False)
+    )
+    scores = [table.estimator["clip"][-1].best_score_ for table in (default, by_row, by_item)]
+    assert scores[0] == scores[1] != scores[2]
+
+
 def test_refusals(parts, path):
     train, test = parts
     for options, message in [
@@ -136,6 +212,12 @@ def test_refusals(parts, path):
         ({"x": "y"}, "strings"),
         ({"y": "ink"}, "model='ridge'"),
         ({"y": Y}, "name of a column"),
+        ({"groups": np.zeros(len(train))}, "one group"),
+        ({"groups": train["y"][:] == "digit 0", "y": "is_zero"}, "No fold leaves two classes"),
+        ({"scoring": ["accuracy", "f1_macro"]}, "one metric"),
+        ({"scoring": "acuracy"}, "not a scorer"),
+        ({"x": "noise", "scoring": "roc_auc"}, "cannot score .* multi"),
+        ({"x": "noise", "scoring": "neg_log_loss", "model": "ridge"}, "predict_proba"),
     ]:
         with pytest.raises(fst.FeatureStoreError, match=message):
             probe(train, test, **options)
