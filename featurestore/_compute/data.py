@@ -10,6 +10,7 @@ from typing import Any, TypeAlias, cast
 import numpy as np
 
 from featurestore._base.rows import Array, Indices, bounds_of
+from featurestore._compute.redealing import is_unfair, redealt
 from featurestore._errors import ArgumentError, SchemaError
 from featurestore._format.meanings import feature_difference
 from featurestore._format.schema import STRING_OVERHEAD
@@ -19,6 +20,7 @@ from featurestore._plan.plan import Order, Plan
 from featurestore._plan.rowset import BLOCK
 from featurestore._plan.view import View
 from featurestore._read.blocks import Blocks, epoch_blocks, is_persisted, to_dask
+from featurestore._read.sorted_labels import made_fair
 from featurestore._read.sparse import column_to_csr, packed_among, to_csr, values_stored
 
 # Rows by role: "x", "y", "sample_weight" and so on. The caller may change them in place.
@@ -81,10 +83,11 @@ class Data(ABC):
     def take(self, rows: slice | Indices) -> "Data": ...
 
     @abstractmethod
-    def blocks(self, order: Order, epochs: int = 1) -> Iterator[LazyBlock]:
+    def blocks(self, order: Order, epochs: int = 1, *, fair: bool = True) -> Iterator[LazyBlock]:
         """Yield a function for each block, epoch after epoch. Call them in turn.
 
-        A role of several columns can be sliced, and becomes an array through `np.asarray`.
+        A role of several columns can be sliced, and becomes an array through `np.asarray`. Without
+        `fair`, a shuffle takes no trouble over sorted labels.
         """
 
     def partition(self, start: int, stop: int) -> "Data":
@@ -226,8 +229,10 @@ class ColumnData(Data):
         rows = next(iter(arrays.values())).chunks[0]
         return arrays | {role: as_blocks(values, rows) for role, values in self.in_memory.items()}
 
-    def blocks(self, order: Order, epochs: int = 1) -> Iterator[LazyBlock]:
+    def blocks(self, order: Order, epochs: int = 1, *, fair: bool = True) -> Iterator[LazyBlock]:
         plan = self._plan(order)
+        if fair:
+            plan = made_fair(plan, _target({**self.columns, **self.in_memory}))
 
         def block(compute: Callable[[], list[Array]]) -> Block:
             positions, *columns = compute()
@@ -253,6 +258,11 @@ class ColumnData(Data):
 
     def _by_role(self, plan: Plan, columns: Sequence[Any]) -> dict[str, Any]:
         return {role: columns[plan.view.columns.index(name)] for role, name in self.columns.items()}
+
+
+def _target(roles: Mapping[str, Any]) -> Any:
+    """Return `y`, or the first column of a list as `y`, or None."""
+    return roles.get("y", roles.get("y[0]"))
 
 
 def _row_bytes(values: Array) -> int:
@@ -329,21 +339,30 @@ class ArrayData(Data):
     def arrays(self, memory: int) -> dict[str, Any]:
         return dict(self.aligned)
 
-    def blocks(self, order: Order, epochs: int = 1) -> Iterator[LazyBlock]:
+    def blocks(self, order: Order, epochs: int = 1, *, fair: bool = True) -> Iterator[LazyBlock]:
         blocks = Blocks(list(self.aligned.values()))
         numbers = np.flatnonzero(blocks.lengths)
         size = sum(array.nbytes for array in self.aligned.values())
         windows = min(math.ceil(size / window_bytes(order.memory)), len(numbers))
+        y, first = _target(self.aligned), self.first_row
+        is_sorted = None if fair and y is not None and windows > 1 else False
         for epoch in range(epochs):
             if not order.shuffle:
                 yield from (functools.partial(self._window, blocks, [n], None) for n in numbers)
                 continue
             # Blocks are dealt as a store's chunks are: one of each stratum goes to each window.
-            generator = replace(order, epoch=epoch).generator("blocks")
+            moment = replace(order, epoch=epoch)
+            generator = moment.generator("blocks")
             strata = np.split(numbers, range(windows, len(numbers), windows))
             dealt = np.concatenate([generator.permutation(stratum) for stratum in strata])
-            for window in range(windows):
-                yield functools.partial(self._window, blocks, dealt[window::windows], generator)
+            hands = [dealt[window::windows] for window in range(windows)]
+            lazy = [functools.partial(self._window, blocks, hand, generator) for hand in hands]
+            if is_sorted is None:
+                is_sorted = is_unfair(y, hands, order.memory)
+            if is_sorted:
+                yield from redealt(lazy, lambda b: b[POSITION] - first, len(self), size, moment)
+            else:
+                yield from lazy
 
     def _window(self, blocks: Blocks, numbers: Any, generator: np.random.Generator | None) -> Block:
         """Copy blocks into one window, since they may be views of the user's own arrays."""

@@ -209,14 +209,15 @@ class StackedData(Data):
             arrays[role] = da.map_blocks(stack.join, *columns, chunks=chunks, meta=meta)
         return arrays
 
-    def blocks(self, order: Order, epochs: int = 1) -> Iterator[LazyBlock]:
+    def blocks(self, order: Order, epochs: int = 1, *, fair: bool = True) -> Iterator[LazyBlock]:
         def stacked(read: LazyBlock) -> Block:
             block: dict[str, Any] = read()
             for role, stack in self.stacks.items():
                 block[role] = _LazyRows(stack, [block.pop(part.role) for part in stack.parts])
             return block
 
-        return (functools.partial(stacked, read) for read in self.source.blocks(order, epochs))
+        for read in self.source.blocks(order, epochs, fair=fair):
+            yield functools.partial(stacked, read)
 
 
 def stack_targets(source: Data, parts: Sequence[Part]) -> Stack:
