@@ -40,6 +40,8 @@ def permute(values: Indices, size: int, keys: np.uint64 | Array) -> Indices:
     This is a Feistel network on pairs of digits, applied again to any result past `size`. It
     needs no table, so any range of a permutation of any size costs only its own length.
     """
+    if size == 1:  # The network would find its one value only after many tries.
+        return np.zeros(len(values), np.int64)
     base = np.uint64(max(math.isqrt(max(size, 1) - 1) + 1, 4))
     out = values.astype(np.uint64)
     keys = np.broadcast_to(keys, out.shape)
