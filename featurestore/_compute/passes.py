@@ -24,6 +24,7 @@ from featurestore._plan import budget
 from featurestore._plan.plan import Order
 from featurestore._plan.view import View
 from featurestore._read.blocks import active_client
+from featurestore._read.page_cache import direct_reads
 from featurestore._read.rows import read
 from featurestore._read.scan import make_plan
 
@@ -125,10 +126,11 @@ def map_matrices(
     threads, window = budget.matrix_shares(memory, thread_count())
     plan = make_plan(view.select([name]), Order(budget.memory_for_window(window)))
     threads = min(threads, max(len(plan), 1))
+    direct = direct_reads(plan, memory, threads)
 
     def use(start: int, stop: int, advance: Advance) -> T:
         with limit_threads(1):
-            rows = read(plan.view, np.arange(start, stop))[name]
+            rows = read(plan.view, np.arange(start, stop), direct=direct)[name]
         result = work(as_matrix(rows), start)
         advance(stop - start)
         return result
@@ -166,6 +168,7 @@ def reduce_rows(
 
     threads, share = budget.reduction_shares(memory, size, thread_count())
     plan = make_plan(view, Order(budget.memory_for_window(min(share, window))))
+    direct = direct_reads(plan, memory, threads)
 
     def accumulate(start: int, stop: int, advance: Advance) -> A:
         total = empty()
@@ -173,7 +176,7 @@ def reduce_rows(
             check_stopped()
             positions = plan.window(number).output
             with limit_threads(1):
-                total.add(read(plan.view, positions), positions, plan.window_bytes)
+                total.add(read(plan.view, positions, direct=direct), positions, plan.window_bytes)
             advance(len(positions))
         return total
 

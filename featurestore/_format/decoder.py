@@ -136,7 +136,7 @@ C = TypeVar("C", bound=Chunks)
 class Output:
     """The C-ordered arrays that hold a result's rows in turn. Several need `uses_kernel`.
 
-    For a column of bfloat16 they may be of `BFLOAT16_BITS`, and then the values are not widened.
+    If an array `can_narrow`, they may be of `BFLOAT16_BITS`, and get its values as bfloat16.
     """
 
     def __init__(self, spec: ArraySpec, *arrays: Array) -> None:
@@ -154,6 +154,21 @@ def uses_kernel(spec: ArraySpec) -> bool:
     if not kernel.in_use or spec.is_text:
         return False
     return spec.codec.compressor == "none" or bool(kernel.decompressors())
+
+
+def can_narrow(spec: ArraySpec) -> bool:
+    records = spec.codec.records
+    return spec.dtype == np.float32 and (records is None or records.values == "bfloat16")
+
+
+def bfloat16_bits(values: Array) -> Array:
+    """Round float32 to bfloat16, with ties to even. A NaN stays one, whichever half makes it so."""
+    bits = values.view(np.uint32)
+    rounded = bits + (bits >> 16 & 1) + 0x7FFF
+    nan = np.isnan(values)
+    rounded[nan] = bits[nan] | (bits[nan] & 0xFFFF > 0) * np.uint32(0x400000)
+    narrow: Array = (rounded >> 16).astype(BFLOAT16_BITS)
+    return narrow
 
 
 def new_chunks(spec: ArraySpec, count: int) -> Array:
@@ -268,7 +283,7 @@ def _layout(spec: ArraySpec, out: Output) -> Layout:
         records = replace(records, data_type="uint16", values="same") if out.is_narrow else records
         layout = records.layout(spec.chunk_rows)
     else:
-        values = kernel.VALUES.index("upper halves" if out.is_narrow else "same")
+        values = kernel.VALUES.index("narrowed" if out.is_narrow else "same")
         size = out.arrays[0].itemsize
         layout = Layout(Encoding.PLAIN, values, size, spec.row_items, spec.chunk_rows)
     container = "blosc" if codec.uses_blosc else codec.compressor
@@ -348,7 +363,7 @@ def _decode_in_numpy(spec: ArraySpec, output: Output, loaded: Loaded, selection:
     else:
         _decompress(spec, loaded, decoded := new_chunks(spec, count))
     if output.is_narrow:
-        decoded = decoded.view(BFLOAT16_BITS)[..., 1::2]
+        decoded = bfloat16_bits(decoded)
     if whole:
         out[places] = decoded
         return

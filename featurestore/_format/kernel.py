@@ -24,7 +24,7 @@ class Encoding(enum.IntEnum):
     PLAIN, DENSE_RECORDS, PACKED_RECORDS = range(3)
 
 
-VALUES = ("same", "bfloat16", "int8", "upper halves")
+VALUES = ("same", "bfloat16", "int8", "narrowed")
 COMPRESSORS = ("none", "zstd", "blosc")
 
 

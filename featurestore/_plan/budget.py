@@ -38,6 +38,11 @@ def shard_index_bytes(memory: int) -> int:
     return memory // 32
 
 
+def direct_read_bytes(memory: int) -> int:
+    """Reads past the page cache that are in flight, on all threads together."""
+    return memory // 32
+
+
 def long_text_bytes(memory: int) -> int:
     """How far the strings of a window may pass their mean length, before it is read in parts."""
     return memory // 32

@@ -148,6 +148,10 @@ class StoredOrder:
 
     view: View
 
+    @property
+    def rows(self) -> rowset.RowSet:
+        return self._sorted[0]
+
     def positions(self, indices: Indices) -> Indices:
         positions = self._sorted[1]
         return indices if positions is None else positions.at(indices)

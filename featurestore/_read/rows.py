@@ -13,8 +13,9 @@ import numpy as np
 from featurestore._base.arguments import format_size
 from featurestore._base.memory import machine_memory
 from featurestore._base.rows import Array, Batch, Indices, Ragged, bounds_of, dense, expand_ranges
+from featurestore._base.threads import thread_count
 from featurestore._errors import CorruptStoreError, Damage, TooLargeError
-from featurestore._format.decoder import Selection
+from featurestore._format.decoder import BFLOAT16_BITS, Selection
 from featurestore._format.schema import ArraySpec
 from featurestore._format.snapshot import Snapshot
 from featurestore._plan.draws import Choice, Ranges
@@ -31,6 +32,7 @@ from featurestore._read.gather import (
     run_tasks,
 )
 from featurestore._read.recycling import Recycler
+from featurestore._storage.base import Storage
 
 
 class TextLimitError(Exception):
@@ -58,6 +60,9 @@ def read(
     packed: Collection[str] = (),
     order: Indices | None = None,
     into: Mapping[str, Sequence[Array]] | None = None,
+    narrow: Collection[str] = (),
+    direct: Mapping[str, int] | None = None,
+    later: list[Callable[[], None]] | None = None,
 ) -> Batch:
     """Return the view's columns at `positions`, which must be in range. None means all rows.
 
@@ -65,10 +70,12 @@ def read(
     `recycler` and `trailers` are for callers that make many large ones. Only the first
     `max_length` items of a ragged row are read, or else those that its column's choice takes.
     TextLimitError is raised as soon as the strings pass `text_limit` characters. The `packed`
-    columns come as records (see `sparse.py`).
+    columns come as records (see `sparse.py`), and the `narrow` ones as `Output` says. `direct` is
+    from `direct_reads`.
 
     `order`, a permutation, gives the rows at `positions[order]` with no need to sort those again.
     The columns in `into` are left out of the result: their rows fill the given arrays in turn.
+    Calls that are added to `later` must run, on any threads, before the values are used.
     """
     count = len(view) if positions is None else len(positions)
     specs = [view.spec(name) for name in view.columns]
@@ -78,11 +85,22 @@ def read(
     parts, into = _parts(view, positions, order), into or {}
     trailers = trailers or cache.trailers
     batch: Batch = {}
-    tasks: list[Task] = []
+    urgent: list[Task] = []
+    deferrable: list[Task] = []
+    is_local = not any(part.snapshot.storage.is_remote for part in parts)
     on_text = None if text_limit is None else _text_counter(text_limit)
     with _naming_damage(view):
         for spec in specs:
             name, choice = spec.name, (choices or {}).get(spec.name)
+            values = (
+                replace(spec.values, data_type=BFLOAT16_BITS.name)
+                if name in narrow
+                else spec.values
+            )
+            in_flight = (direct or {}).get(name, 0)
+            open_array = functools.partial(ArrayReader, trailers=trailers, direct=in_flight)
+            # Text may pass its limit, and requests and draws have threads of their own.
+            tasks = deferrable if is_local and not (values.is_text or choice) else urgent
             if spec.is_ragged:
                 starts, lengths = _extents(name, parts, count, trailers)
                 if choice:
@@ -90,15 +108,17 @@ def read(
                 else:
                     ranges = Ranges.one_each(np.zeros_like(starts), lengths.clip(0, max_length))
                 bounds = bounds_of(ranges.lengths)[ranges.bounds]
-                items = _allocate(view, spec.values, int(bounds[-1]), recycler)
+                items = _allocate(view, values, int(bounds[-1]), recycler)
                 batch[name] = Ragged(items, bounds)
-                tasks += _ragged_tasks(name, parts, starts, ranges, items, trailers, on_text)
+                tasks += _ragged_tasks(name, parts, starts, ranges, items, open_array, on_text)
                 continue
             if choice:
-                length, *shape = spec.values.row_shape
-                drawn = replace(spec.values, row_shape=(min(length, choice.draw.count), *shape))
+                length, *shape = values.row_shape
+                drawn = replace(values, row_shape=(min(length, choice.draw.count), *shape))
                 out = batch[name] = _allocate(view, drawn, count, recycler)
-                whole = functools.partial(read, recycler=recycler, trailers=trailers)
+                whole = functools.partial(
+                    read, recycler=recycler, trailers=trailers, narrow=narrow, direct=direct
+                )
                 tasks.append(
                     _drawing_task(view.select([name]), positions, order, choice, out, whole)
                 )
@@ -106,14 +126,13 @@ def read(
             if name in packed:
                 out = batch[name] = np.empty(count, object)
             elif name not in into:
-                out = batch[name] = _allocate(view, spec.values, count, recycler)
+                out = batch[name] = _allocate(view, values, count, recycler)
             for snapshot, rows, places in parts:
                 array, entries = snapshot.locate(name, rows)
                 if array is None:
                     out[places] = entries
                     continue
-                reader = ArrayReader(snapshot.storage, array, trailers)
-                selection = Selection(entries, places)
+                reader, selection = open_array(snapshot.storage, array), Selection(entries, places)
                 if name in packed:
                     tasks += record_tasks(reader, selection, out)
                 elif name in into:
@@ -122,7 +141,11 @@ def read(
                     keep = cached and array.length * array.row_bytes <= CACHE_BYTES // 2
                     tasks += row_tasks(reader, selection, out, cached=keep, on_text=on_text)
         size = sum(rows.nbytes for rows in batch.values()) + count * sum(map(view.row_bytes, into))
-        run_tasks(tasks, size, few=len(specs))
+        if later is not None and len(deferrable) > len(specs) and thread_count() > 1:
+            later += (_naming_damage(view)(task.run) for task in deferrable)
+        else:
+            urgent += deferrable
+        run_tasks(urgent, size, few=len(specs))
     return batch
 
 
@@ -215,7 +238,7 @@ def _ragged_tasks(
     starts: Indices,
     ranges: Ranges,
     out: Array,
-    trailers: Trailers | None,
+    open_array: Callable[[Storage, ArraySpec], ArrayReader],
     on_text: OnText | None,
 ) -> Iterator[Task]:
     """Yield tasks that put the ranges end to end into `out`. `starts` are those of their rows."""
@@ -236,7 +259,7 @@ def _ragged_tasks(
             starts[places].repeat(repeats) + ranges.starts[wanted],
             ranges.lengths[wanted],
         )
-        reader = ArrayReader(snapshot.storage, snapshot.by_name[name].values, trailers)
+        reader = open_array(snapshot.storage, snapshot.by_name[name].values)
         for task in range_tasks(reader, first, counts, out, targets[wanted], on_text):
             yield task._replace(run=functools.partial(in_rows, task, holders, first, counts))
 

@@ -10,13 +10,14 @@ from itertools import pairwise
 import numpy as np
 
 from featurestore._base.rows import Batch, Indices, join_rows, take_rows
-from featurestore._base.threads import run_ahead
+from featurestore._base.threads import Pool, run_ahead, thread_count
 from featurestore._plan.budget import read_ahead_bytes, window_bytes
 from featurestore._plan.plan import Plan, Window
 from featurestore._read.rows import TextLimitError
 from featurestore._read.windows import WindowReader, WindowRows, spare_bytes
 
-# A direct plan is read in small windows of whole batches: about this large, and this many ahead.
+# A direct plan is read in small windows of whole batches: about this large for each two threads,
+# and this many ahead.
 _DIRECT_BYTES = 8 << 20
 _DIRECT_AHEAD = 4
 # Rows of this size are read as fast one by one as together.
@@ -45,10 +46,11 @@ class _Batches:
     rows: WindowRows
     bounds: list[int]
     ends_batch: bool
+    wait: Callable[[], None]
 
     def cut(self, number: int) -> Batch:
         """Return the next batch, in memory of its own."""
-        columns, order, placed = self.rows
+        columns, order, placed, _ = self.rows
         start, stop = self.bounds[number : number + 2]
         if order is not None:
             columns = {name: take_rows(rows, order[start:stop]) for name, rows in columns.items()}
@@ -78,16 +80,18 @@ def read_batches(
     """Yield the batches of each range in turn. Closing ends its threads, and closes `reader`.
 
     `ranges` is consumed on the background thread and may be endless. Reading ahead goes on from
-    one range into the next, so there is no pause between them. Without `ahead`, the caller's
-    thread reads each window when it is needed.
+    one range into the next, so there is no pause between them. A window is planned while the
+    pool still decodes the one before. Without `ahead`, each is read only when it is needed.
     """
     held: list[Batch] = []
-    jobs = _jobs(ranges, reader)
+    jobs = _jobs(ranges, reader, pool := Pool())
     with (
         closing(reader) if reader else nullcontext(),
+        closing(pool),
         closing(run_ahead(jobs, 1) if ahead else (job() for _, job in jobs)) as windows,
     ):
         for window in windows:
+            window.wait()
             last = len(window.bounds) - 2
             for number in range(last + 1):
                 held.append(window.cut(number))
@@ -105,7 +109,7 @@ def _drain(parts: list[Batch]) -> Batch:
 
 
 def _jobs(
-    ranges: Iterable[SlotRange], reader: WindowReader | None
+    ranges: Iterable[SlotRange], reader: WindowReader | None, pool: Pool
 ) -> Iterator[tuple[float, Callable[[], _Batches]]]:
     """Yield each window's fraction of the room for reading ahead, and the function to read it."""
     # Several ranges in a row may lie in one window.
@@ -116,7 +120,7 @@ def _jobs(
         is_direct = _is_direct(slots)
         room = read_ahead_bytes(plan.order.memory) + (0 if is_direct else spare_bytes(plan))
         for start, stop, cost, locate in _windows(slots, window_of, is_direct):
-            window = _UnreadWindow(reader, cutter, slots, locate, start, stop)
+            window = _UnreadWindow(reader, pool, cutter, slots, locate, start, stop)
             while window.start < stop:
                 yield cost / room, window.read
 
@@ -126,6 +130,7 @@ class _UnreadWindow:
     """Slots `start` to `stop`. One call reads them all, unless their strings are too long."""
 
     reader: WindowReader
+    pool: Pool
     cutter: _Cutter
     slots: SlotRange
     locate: Callable[[int, int], Window]
@@ -147,7 +152,8 @@ class _UnreadWindow:
         cutter.advance(count, size)
         if self.start == self.slots.stop and not self.slots.continues:
             cutter.missing = 0
-        return _Batches(plan.view.columns, rows, bounds, not cutter.missing)
+        wait = self.pool.submit(rows.pending)
+        return _Batches(plan.view.columns, rows, bounds, not cutter.missing, wait)
 
 
 def _is_direct(slots: SlotRange) -> bool:
@@ -204,7 +210,7 @@ def _windows(
     if is_direct:
         least = read_ahead_bytes(plan.order.memory) / _DIRECT_AHEAD
         # An object store answers slowly, so there a window should hold as many requests as it can.
-        size = least if plan.is_remote else min(least, _DIRECT_BYTES)
+        size = least if plan.is_remote else min(least, _DIRECT_BYTES * -(-thread_count() // 2))
         step = max(int(size) // (plan.row_cost * slots.batch_size), 1) * slots.batch_size
         for start in range(slots.start, slots.stop, step):
             stop = min(start + step, slots.stop)

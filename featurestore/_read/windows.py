@@ -1,13 +1,14 @@
 """The rows of a plan's windows. `batches`, the torch loader and dask blocks all get them here."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from featurestore._base.rows import Array, Batch, Indices, Rows, join_rows, take_rows
-from featurestore._format.decoder import uses_kernel
+from featurestore._base.threads import thread_count
+from featurestore._format.decoder import BFLOAT16_BITS, uses_kernel
 from featurestore._format.schema import ArraySpec
 from featurestore._plan.budget import (
     long_text_bytes,
@@ -20,6 +21,7 @@ from featurestore._plan.plan import Plan, Window
 from featurestore._plan.rowset import BLOCK
 from featurestore._plan.view import View
 from featurestore._read.chunks import Trailers
+from featurestore._read.page_cache import direct_reads
 from featurestore._read.recycling import Recycler
 from featurestore._read.rows import read
 from featurestore._read.stages import Stages
@@ -38,6 +40,8 @@ class WindowRows(NamedTuple):
     order: Indices | None
     # The other columns, as an array for each batch.
     placed: dict[str, list[Array]]
+    # The calls that have yet to fill in their values.
+    pending: list[Callable[[], None]]
 
 
 class WindowReader:
@@ -47,8 +51,18 @@ class WindowReader:
     the labels. Such columns stay resident, as far as they fit. Threads may share a reader.
     """
 
-    def __init__(self, memory: int, draws: tuple[Draw, ...] = (), stages: int = 1) -> None:
-        """A caller that reads windows out of order should keep several `stages`."""
+    def __init__(
+        self,
+        memory: int,
+        draws: tuple[Draw, ...] = (),
+        stages: int = 1,
+        narrow: tuple[str, ...] = (),
+    ) -> None:
+        """A caller that reads windows out of order should keep several `stages`.
+
+        The `narrow` columns come as `BFLOAT16_BITS`, unless they are resident.
+        """
+        self._narrow, self._direct_reads = narrow, functools.lru_cache(1)(direct_reads)
         self._memory, self._draws, self._stages = memory, draws, Stages(stages)
         self._drawn = {name for draw in draws for name in draw.columns}
         self._row_keys = functools.lru_cache(1)(RowKeys)
@@ -56,7 +70,7 @@ class WindowReader:
         self._residents: tuple[View | None, Batch] = None, {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._memory, self._draws, self._stages.most)
+        return type(self), (self._memory, self._draws, self._stages.most, self._narrow)
 
     def close(self) -> None:
         """Delete what was spooled from an object store. Dropping the reader does that too."""
@@ -75,14 +89,20 @@ class WindowReader:
             expected = len(positions) * sum(drawn_bytes(view, s.name, self._draws) for s in text)
             limit = expected + long_text_bytes(self._memory)
         placed = {
-            spec.name: self._recycler.batches(lengths, batch_size, spec.row_shape, spec.dtype)
+            spec.name: self._recycler.batches(
+                lengths,
+                batch_size,
+                spec.row_shape,
+                BFLOAT16_BITS if spec.name in self._narrow else spec.dtype,
+            )
             for spec in _placed_arrays(plan, batch_size)
             if spec.name not in self._drawn and (len(lengths) > 1 or window.order is not None)
         }
         order = window.order if placed else None
+        pending: list[Callable[[], None]] = []
         with self._stages.reading(plan, window.stage):
-            columns = self._read(plan, positions, view.columns, limit, order, placed)
-        return WindowRows(columns, None if placed else window.order, placed)
+            columns = self._read(plan, positions, view.columns, limit, order, placed, pending)
+        return WindowRows(columns, None if placed else window.order, placed, pending)
 
     def read_column(self, plan: Plan, window: Window, name: str) -> Rows:
         """Return one column of a window, in output order."""
@@ -97,6 +117,7 @@ class WindowReader:
         text_limit: int | None = None,
         order: Indices | None = None,
         into: Mapping[str, list[Array]] | None = None,
+        later: list[Callable[[], None]] | None = None,
     ) -> Batch:
         view = plan.view
         resident = [name for name in _resident_columns(plan) if name in {*columns} - self._drawn]
@@ -111,6 +132,9 @@ class WindowReader:
             packed=plan.packed,
             order=order,
             into=into,
+            narrow=self._narrow,
+            direct=self._direct_reads(plan, self._memory, thread_count()),
+            later=later,
         )
         output = positions if order is None or not resident else positions[order]
         rows |= {name: take_rows(self._resident(view, name), output) for name in resident}

@@ -12,6 +12,7 @@ from torch.utils.data import default_collate
 from featurestore._base.arguments import listing, names_of
 from featurestore._base.rows import Array, Batch, Ragged, Rows
 from featurestore._errors import ArgumentError, ArgumentTypeError
+from featurestore._format.decoder import BFLOAT16_BITS, bfloat16_bits, can_narrow
 from featurestore._format.schema import ColumnSpec
 from featurestore._plan.view import View
 from featurestore._read.epochs import Padding, lengths_name
@@ -31,10 +32,14 @@ class Field:
     dtype: torch.dtype | None
     ragged: bool
     encoder: Encoder | None
+    # Whether a loader may read it as `BFLOAT16_BITS`, and so never widen it.
+    is_narrow: bool = False
 
     def convert(self, values: Array) -> Any:
         if self.dtype is None:
             return values.tolist()
+        if self.is_narrow and values.dtype == BFLOAT16_BITS:
+            return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
         if self.encoder is not None:
             values = self.encoder.encode(values)
         elif values.dtype.kind in "mM":
@@ -155,7 +160,9 @@ class Converter:
             elif pad is None:
                 entries.append((name, field.split(values, max_length)))
             else:
-                padded, lengths = values.padded(pad, max_length)
+                is_bits = field.is_narrow and values.values.dtype == BFLOAT16_BITS
+                fill = bfloat16_bits(np.array([pad], np.float32))[0] if is_bits else pad
+                padded, lengths = values.padded(fill, max_length)
                 entries += _with_lengths(name, field.convert(padded), torch.from_numpy(lengths))
         return self._packed(entries)
 
@@ -263,7 +270,9 @@ def fields_of(
                     f"encode={name!r}."
                 )
             dtype = _torch_dtype(dtypes[name])
-        fields.append(Field(name, view.location, dtype, spec.is_ragged, encoder))
+        arrays = (snapshot.by_name[name].values for snapshot in view.snapshots)
+        is_narrow = dtype == torch.bfloat16 and encoder is None and all(map(can_narrow, arrays))
+        fields.append(Field(name, view.location, dtype, spec.is_ragged, encoder, is_narrow))
     return tuple(fields)
 
 

@@ -16,6 +16,7 @@ from featurestore._base.checksums import crc32c
 from featurestore._base.rows import bounds_of
 from featurestore._format import kernel
 from featurestore._format.codecs import CODECS, FormatError, checksum
+from featurestore._format.decoder import bfloat16_bits
 from featurestore._format.kernel import Encoding, Layout, Shards
 from featurestore._format.records import RecordFormat
 from featurestore._format.schema import ArraySpec
@@ -124,9 +125,9 @@ def fuzz_compressors(native, rng):
     x = compressible(rng, 1, width * int(rng.choice([1, 8])), item)
     sound = np.frombuffer(codec.encode(x.view(f"V{item}"))[0], "u1")
     body, expected = mutated(rng, sound), x
-    values = kernel.VALUES.index("upper halves" if item == 4 and rng.random() < 0.5 else "same")
+    values = kernel.VALUES.index("narrowed" if item == 4 and rng.random() < 0.5 else "same")
     if values:
-        expected, item = np.ascontiguousarray(x[..., 2:]), 2
+        expected, item = bfloat16_bits(x.view("f4")).view("u1"), 2
     layout = Layout(Encoding.PLAIN, values, item, x.shape[1], 1, compressor_of(codec))
     out = np.empty_like(expected)
     damage = decode_file(native, layout, body, np.arange(1), out)

@@ -80,9 +80,12 @@ static damage check_size(const struct layout *layout, const uint8_t *body, size_
     return "a chunk's rows do not add up to its size";
 }
 
-static void copy_upper_halves(uint8_t *restrict out, const uint8_t *restrict values, size_t count) {
+/* Round float32 to bfloat16, with ties to even. A NaN stays one, whichever half makes it so. */
+static void narrow(uint8_t *restrict out, const uint8_t *restrict values, size_t count) {
     for (size_t i = 0; i < count; i++) {
-        uint16_t half = (uint16_t)(load32(values + 4 * i) >> 16);
+        uint32_t bits = load32(values + 4 * i), rounded = bits + 0x7FFF + (bits >> 16 & 1);
+        uint32_t nan = bits | (bits & 0xFFFF ? 0x400000 : 0);
+        uint16_t half = (uint16_t)(((bits & 0x7FFFFFFF) > 0x7F800000 ? nan : rounded) >> 16);
         memcpy(out + 2 * i, &half, 2);
     }
 }
@@ -100,7 +103,7 @@ INLINE damage write_rows(const struct placer *placer, struct plain chunk, size_t
             planes_to_items(out, body + (unused * rows + first) * width, rows * width,
                             count * width, item, stream);
         else if (unused)
-            copy_upper_halves(out, body + 4 * first * width, count * width);
+            narrow(out, body + 4 * first * width, count * width);
         else
             copy(out, body + first * row_bytes, count * row_bytes, stream);
         return NULL;

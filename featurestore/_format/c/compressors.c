@@ -20,22 +20,22 @@ static bool unzstd(struct decompressor *state, uint8_t *out, size_t room, const 
     return state->zstd && library.zstd(state->zstd, out, room, bytes, size) == room;
 }
 
-/* Decompress the block at `at`, but for its first `skipped` streams. */
-static bool read_block(struct decompressor *state, const uint8_t *body, size_t size, size_t at,
-                       size_t block, size_t streams, size_t skipped, uint8_t *out) {
-    size_t room = block / streams, format = body[2] >> 5;
-    for (size_t i = 0, stored; i < streams; i++, at += stored, out += room) {
-        if (at > size - 4 || (stored = load32(body + at)) > size - at - 4) return false;
-        const uint8_t *bytes = body + (at += 4);
-        if (i < skipped) continue;
-        if (stored == room) {
-            memcpy(out, bytes, room);
-        } else if (format == BLOSC_LZ4) {
-            if (library.lz4(bytes, out, (int)stored, (int)room) != (int)room) return false;
-        } else if (format != BLOSC_ZSTD || !unzstd(state, out, room, bytes, stored)) {
-            return false;
-        }
-    }
+static bool is_zero(const uint8_t *bytes, size_t size) {
+    return !size || (!bytes[0] && !memcmp(bytes, bytes + 1, size - 1));
+}
+
+static bool read_stream(struct decompressor *state, size_t format, uint8_t *out, size_t room,
+                        const uint8_t *bytes, size_t size) {
+    if (size == room) return memcpy(out, bytes, room);
+    /* Rounded floats and small integers have streams of zeros, which LZ4 is slow to expand. */
+    if (size == state->zeros_size && room == state->zero_count &&
+        !memcmp(bytes, state->zeros, size))
+        return memset(out, 0, room);
+    if (format == BLOSC_LZ4 ? library.lz4(bytes, out, (int)size, (int)room) != (int)room
+                            : format != BLOSC_ZSTD || !unzstd(state, out, room, bytes, size))
+        return false;
+    if (size <= sizeof state->zeros && is_zero(out, room))
+        memcpy(state->zeros, bytes, state->zeros_size = size), state->zero_count = room;
     return true;
 }
 
@@ -49,9 +49,6 @@ static damage unblosc(struct decompressor *state, const struct layout *layout, c
     if (!item || !full || full > total || full % item || total % item ||
         (total + full - 1) / full > (size - 16) / 4)
         return undecodable;
-    /* The rows of a single block stay in planes, from which each goes straight to its place. */
-    bool stays = full == total && layout->encoding == PLAIN && item == stored_bytes(layout);
-    size_t unused = stays ? item - layout->item_bytes : 0;
     uint8_t *whole = state->scratch, *shuffled = whole + total, *planes = shuffled + full;
     for (size_t done = 0, block; done < total; done += block) {
         block = total - done < full ? total - done : full;
@@ -61,14 +58,24 @@ static damage unblosc(struct decompressor *state, const struct layout *layout, c
         bool by_bit = !by_byte && flags & BIT_SHUFFLE && items % 8 == 0;
         bool split = !(flags & ONE_STREAM) && item <= 16 && items >= 128 && block == full;
         uint8_t *out = by_bit ? shuffled : by_byte ? planes : whole + done;
-        size_t skipped = split && (by_bit || by_byte) ? unused : 0;
-        if (!read_block(state, body, size, at, block, split ? item : 1, skipped, out))
-            return undecodable;
+        for (size_t room = split ? items : block, i = 0, stored; i < block; i += room) {
+            if (at > size - 4 || (stored = load32(body + at)) > size - at - 4 ||
+                !read_stream(state, flags >> 5, out + i, room, body + at + 4, stored))
+                return undecodable;
+            at += 4 + stored;
+        }
+        if (!by_bit && !by_byte) continue;
+        /* A single block stays in planes, from which each row goes straight to its place. Values
+         * that are wanted as bfloat16 are then its upper two, unless they need rounding. */
+        size_t lower = layout->values == NARROWED ? 2 : 0;
+        plain->in_planes = full == total && layout->encoding == PLAIN &&
+                           item == stored_bytes(layout) && is_zero(out, lower * items);
+        if (!plain->in_planes) lower = 0;
         if (by_bit)
-            bits_to_planes(planes + unused * items, out + unused * items, items, item - unused);
-        if ((by_bit || by_byte) && stays)
-            plain->bytes = planes, plain->in_planes = true;
-        else if (by_bit || by_byte)
+            bits_to_planes(planes + lower * items, out + lower * items, items, item - lower);
+        if (plain->in_planes)
+            plain->bytes = planes;
+        else
             planes_to_items(whole + done, planes, items, items, item, false);
     }
     return NULL;

@@ -44,8 +44,8 @@ INLINE bool failed(struct failure f) { return f.damage || f.misuse || f.error_nu
 
 /* How a chunk holds its rows, once any compressor is undone. */
 enum encoding { PLAIN, DENSE_RECORDS, PACKED_RECORDS };
-/* How it holds a value. Plain chunks hold bfloat16 as the UPPER_HALVES of float32. */
-enum values { SAME, BFLOAT16, INT8, UPPER_HALVES };
+/* How it holds a value. A NARROWED one is a float32 that is wanted as bfloat16. */
+enum values { SAME, BFLOAT16, INT8, NARROWED };
 enum compressor { NONE, ZSTD, BLOSC };
 
 struct layout {
@@ -124,6 +124,9 @@ extern struct library {
 struct decompressor {
     void *zstd;
     uint8_t *scratch;
+    /* A stream that came out as `zero_count` zeros. */
+    uint8_t zeros[512];
+    size_t zeros_size, zero_count;
 };
 
 /* A chunk without its compressor. It may still be in the planes of a byte shuffle. */

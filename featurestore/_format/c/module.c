@@ -43,12 +43,12 @@ static int to_layout(PyObject *given, void *result) {
                      &compressor))
         return 0;
     size_t item = (size_t)numbers[0], width = (size_t)numbers[1], rows = (size_t)numbers[2];
-    bool known = (unsigned)encoding <= PACKED_RECORDS && (unsigned)values <= UPPER_HALVES &&
+    bool known = (unsigned)encoding <= PACKED_RECORDS && (unsigned)values <= NARROWED &&
                  (unsigned)compressor <= BLOSC;
     bool sized = item && item <= 16 && !(item & (item - 1)) && width && rows &&
                  width <= MOST_BYTES / item && rows <= MOST_BYTES / item / width;
-    bool fitting = values == UPPER_HALVES ? encoding == PLAIN && item == 2
-                                          : values == SAME || (encoding != PLAIN && item == 4);
+    bool fitting = values == NARROWED ? encoding == PLAIN && item == 2
+                                      : values == SAME || (encoding != PLAIN && item == 4);
     if (!known || !sized || !fitting) return misuse("no array has this layout") != NULL;
     *(struct layout *)result = (struct layout){encoding, values, item, width, rows, compressor};
     return 1;

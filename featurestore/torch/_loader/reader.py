@@ -115,7 +115,8 @@ class Reader:
                     for number, (start, stop) in enumerate(share, 1):
                         yield SlotRange(plan, start, stop, size, continues=number < len(share))
 
-        reader = WindowReader(first.order.memory, self.epochs.draws)
+        narrow = tuple(field.name for field in self.converter.fields if field.is_narrow)
+        reader = WindowReader(first.order.memory, self.epochs.draws, narrow=narrow)
         with closing(read_batches(ranges(), reader)) as batches:
             for cursor, share in shares():
                 order = cursor.order
