@@ -88,7 +88,10 @@ def run(epochs, make_loader, *arguments):
 def compare(folder, count, length, real, options):
     data = slides(folder, count, length, real)
     fst.write(folder / "s.zarr", data, ragged="x", progress=False, **options)
-    ours, read_whole = in_fresh_process(run, 20, drawn, folder), in_fresh_process(run, 3, whole, folder)
+    ours, read_whole = (
+        in_fresh_process(run, 20, drawn, folder),
+        in_fresh_process(run, 3, whole, folder),
+    )
     theirs = min(in_fresh_process(run, 20, from_h5py, folder, workers) for workers in (0, 2))
     rule = 256 + BATCH * length * WIDTH * 4 // MB
     for way, (seconds, cpu, added), target in (

@@ -99,8 +99,8 @@ def read(
             )
             in_flight = (direct or {}).get(name, 0)
             open_array = functools.partial(ArrayReader, trailers=trailers, direct=in_flight)
-            # Text may pass its limit, and requests and draws have threads of their own.
-            tasks = deferrable if is_local and not (values.is_text or choice) else urgent
+            # Text may pass its limit, and requests have threads of their own.
+            tasks = deferrable if is_local and not values.is_text else urgent
             if spec.is_ragged:
                 starts, lengths = _extents(name, parts, count, trailers)
                 if choice:
@@ -119,7 +119,7 @@ def read(
                 whole = functools.partial(
                     read, recycler=recycler, trailers=trailers, narrow=narrow, direct=direct
                 )
-                tasks.append(
+                urgent.append(
                     _drawing_task(view.select([name]), positions, order, choice, out, whole)
                 )
                 continue

@@ -208,7 +208,8 @@ def _windows(
         return Window(np.concatenate([each.output for each in parts]), stage=parts[0].stage)
 
     if is_direct:
-        least = read_ahead_bytes(plan.order.memory) / _DIRECT_AHEAD
+        room = read_ahead_bytes(plan.order.memory)
+        least = room / _DIRECT_AHEAD
         # An object store answers slowly, so there a window should hold as many requests as it can.
         size = least if plan.is_remote else min(least, _DIRECT_BYTES * -(-thread_count() // 2))
         step = max(int(size) // (plan.row_cost * slots.batch_size), 1) * slots.batch_size
@@ -216,10 +217,11 @@ def _windows(
             stop = min(start + step, slots.stop)
             # Ragged rows may be far longer here than on average.
             fits = _read_bytes(plan, joined(start, stop).positions) <= 2 * least
-            for low, high in pairwise(
-                [*range(start, stop, step if fits else slots.batch_size), stop]
-            ):
-                yield low, high, max(_read_bytes(plan, joined(low, high).positions), least), joined
+            cuts = range(start, stop, step if fits else slots.batch_size)
+            for low, high in pairwise([*cuts, stop]):
+                cost = max(_read_bytes(plan, joined(low, high).positions), least)
+                # One batch comes on top of `memory`, so any that fits may be read beside another.
+                yield low, high, cost if cost > room else min(cost, room / 2), joined
         return
     for number, start, stop in spans(slots.start, slots.stop):
         low, high = plan.bounds[number : number + 2].tolist()

@@ -1,6 +1,6 @@
 """Stored rows as the tuples or dicts of tensors that `Dataset` and `loader` hand out."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, TypeAlias
@@ -62,15 +62,15 @@ class Field:
             reason = f"which has no value as {self.dtype}"
             raise missing_error(self.location, self.name, values[~finite][0].item(), reason)
 
-    def split(self, rows: Rows, max_length: int | None) -> list[Any]:
-        """Return each row by itself. No tensor is a view, which would be pickled with its base."""
+    def split(self, rows: Rows, max_length: int | None) -> Iterator[Any]:
+        """Convert each row when it is needed. No tensor is a view, which would be pickled with its base."""
         if isinstance(rows, Ragged):
             spans = pairwise(rows.bounds.tolist())
-            return [self.convert(rows.values[a:b][:max_length]) for a, b in spans]
+            return (self.convert(rows.values[a:b][:max_length]) for a, b in spans)
         if rows.ndim > 1:
-            return list(map(self.convert, rows))
+            return map(self.convert, rows)
         converted = self.convert(rows)
-        return list(converted if self.dtype is None else torch.ops.aten.unbind_copy(converted))
+        return iter(converted if self.dtype is None else torch.ops.aten.unbind_copy(converted))
 
 
 @dataclass(frozen=True)
@@ -158,7 +158,7 @@ class Converter:
             if not isinstance(values, Ragged):
                 entries.append((name, field.convert(values)))
             elif pad is None:
-                entries.append((name, field.split(values, max_length)))
+                entries.append((name, list(field.split(values, max_length))))
             else:
                 is_bits = field.is_narrow and values.values.dtype == BFLOAT16_BITS
                 fill = bfloat16_bits(np.array([pad], np.float32))[0] if is_bits else pad

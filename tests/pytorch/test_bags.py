@@ -128,3 +128,12 @@ def test_a_worker_holds_one_large_batch(large):
         large, 8, memory="8MB", num_workers=1, multiprocessing_context="fork", **options
     ) as loader:
         assert 16 * MB < max(loader) < (8 + 16) * MB
+
+
+def test_ranks_with_no_seed_draw_alike_without_shuffling(slides, on_ranks):
+    def work(rank):
+        loader = fst.torch.loader(slides, 4, draw={"x": 5})
+        return bags(loader), loader.state_dict()["order"]["seed"]
+
+    (head, seed), (tail, _) = on_ranks(2, work)
+    assert head + tail == bags(slides.batches(7, draw={"x": 5}, seed=seed))
