@@ -63,7 +63,7 @@ class Field:
             raise missing_error(self.location, self.name, values[~finite][0].item(), reason)
 
     def split(self, rows: Rows, max_length: int | None) -> Iterator[Any]:
-        """Convert each row when it is needed. No tensor is a view, which would be pickled with its base."""
+        """Convert each row in turn. No tensor is a view, which would be pickled with its base."""
         if isinstance(rows, Ragged):
             spans = pairwise(rows.bounds.tolist())
             return (self.convert(rows.values[a:b][:max_length]) for a, b in spans)
