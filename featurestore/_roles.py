@@ -13,7 +13,7 @@ from featurestore._base.optional import is_instance
 from featurestore._column import Column
 from featurestore._compute.batches import require_weights
 from featurestore._compute.data import ArrayData, ColumnData, Data, Layout, as_blocks, plain_dtype
-from featurestore._compute.stacks import Part, StackedData, stack_features, stack_targets
+from featurestore._compute.stacks import Field, StackedData, stack_features, stack_targets
 from featurestore._errors import ArgumentError, ArgumentTypeError, SchemaError
 from featurestore._format.schema import BYTES
 from featurestore._plan.budget import array_block_bytes, resident_bytes
@@ -77,7 +77,7 @@ def resolve_held_out(given: Any, what: str, train: Data, memory: int, **roles: A
 
 
 def _are_names(value: Any) -> bool:
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple) or is_instance(value, "pandas", "Index"):
         return all(isinstance(each, str) for each in value) and len(set(value)) == len(value)
     return isinstance(value, str | None)
 
@@ -100,7 +100,8 @@ def _lists_columns(view: View, value: Any) -> bool:
 
 def _from_store(view: View, roles: Mapping[str, Any], layout: Layout | None, memory: int) -> Data:
     """Give each column of a list a role of its own, such as "x[0]", and then stack those."""
-    roles, lists = dict(roles), {}
+    roles = {r: list(v) if is_instance(v, "pandas", "Index") else v for r, v in roles.items()}
+    lists: dict[str, dict[str, Any]] = {}
     for role in [role for role in "xy" if _lists_columns(view, roles.get(role))]:
         items = roles.pop(role)
         if not items:
@@ -112,36 +113,36 @@ def _from_store(view: View, roles: Mapping[str, Any], layout: Layout | None, mem
             lists[role] = {f"{role}[{place}]": item for place, item in enumerate(items)}
             roles |= lists[role]
     source = _from_view(view, roles, memory)
-    parts = {role: _parts(view, source, items) for role, items in lists.items()}
+    fields = {role: _fields(view, source, items) for role, items in lists.items()}
     if layout:
-        _require_columns(source, parts.get("x"), layout)
-    stacks = {"y": stack_targets(source, parts["y"])} if "y" in parts else {}
-    if "x" in parts:
-        stacks["x"] = stack_features(source, parts["x"], layout, memory)
+        _require_columns(source, fields.get("x"), layout)
+    stacks = {"y": stack_targets(source, fields["y"])} if "y" in fields else {}
+    if "x" in fields:
+        stacks["x"] = stack_features(source, fields["x"], layout, memory)
     return StackedData(source, stacks) if stacks else source
 
 
-def _parts(view: View, source: Data, items: Mapping[str, Any]) -> list[Part]:
+def _fields(view: View, source: Data, items: Mapping[str, Any]) -> list[Field]:
     """An array has no name, and is called by its place, as is a second column of one name."""
-    parts: dict[str, Part] = {}
+    fields: dict[str, Field] = {}
     for role, item in items.items():
         name, features = role, []
         if isinstance(item, str | Column):
             spec = view.spec(item) if isinstance(item, str) else item._spec
-            name, features = role if spec.name in parts else spec.name, spec.values.feature_names()
-        parts[name] = Part(role, name, source.empty(role), features)
-    return list(parts.values())
+            name, features = role if spec.name in fields else spec.name, spec.values.feature_names()
+        fields[name] = Field(role, name, source.empty(role), features)
+    return list(fields.values())
 
 
-def _require_columns(source: Data, parts: Sequence[Part] | None, layout: Layout) -> None:
+def _require_columns(source: Data, fields: Sequence[Field] | None, layout: Layout) -> None:
     """Refuse another list than the model's. One column of its width goes by its features' names."""
-    if parts is None:
+    if fields is None:
         width = sum(n if isinstance(n, int) else sum(map(len, n)) for n in layout.values())
         if source.width() == width and source.empty("x").dtype.kind in "biuf":
             return
-    elif [part.name for part in parts] == list(layout):
+    elif [field.name for field in fields] == list(layout):
         return
-    given = source.name("x") if parts is None else f"[{listing(part.name for part in parts)}]"
+    given = source.name("x") if fields is None else f"[{listing(field.name for field in fields)}]"
     raise SchemaError(
         f"{source.where}: x is {given}, but the model was fitted on x=[{listing(layout)}]. Pass "
         "those columns, in that order."

@@ -27,7 +27,7 @@ _ID_SHARE, _ID_ROWS = 0.9, 20
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class Field:
     """One column of a list. `role` is its role in the source, and `empty` has none of its rows."""
 
     role: str
@@ -81,17 +81,17 @@ class Part:
 class Stack:
     """The columns of one role."""
 
-    parts: Sequence[Part]
+    fields: Sequence[Field]
     dtype: np.dtype[Any]
 
     @functools.cached_property
     def bounds(self) -> Indices:
-        return bounds_of([part.width for part in self.parts])
+        return bounds_of([field.width for field in self.fields])
 
     def join(self, *columns: Array) -> Array:
         out = np.empty((len(columns[0]), self.bounds[-1]), self.dtype)
-        for part, start, rows in zip(self.parts, self.bounds, columns, strict=False):
-            part.fill(out[:, start : start + part.width], rows)
+        for field, start, rows in zip(self.fields, self.bounds, columns, strict=False):
+            field.fill(out[:, start : start + field.width], rows)
         return out
 
 
@@ -142,15 +142,15 @@ class StackedData(Data):
             return self.source.feature_names
         # Two tables with the same names could otherwise be swapped unnoticed.
         for qualified in (False, True):
-            names = [n for part in stack.parts for n in part.feature_names(qualified=qualified)]
+            names = [n for field in stack.fields for n in field.feature_names(qualified=qualified)]
             if len(set(names)) == len(names):
                 break
         return names
 
     @property
     def layout(self) -> Layout:
-        parts = self.stacks["x"].parts if "x" in self.stacks else ()
-        return {part.name: part.categories or part.items for part in parts}
+        fields = self.stacks["x"].fields if "x" in self.stacks else ()
+        return {field.name: field.categories or field.items for field in fields}
 
     def __len__(self) -> int:
         return len(self.source)
@@ -162,9 +162,9 @@ class StackedData(Data):
         if (stack := self.stacks.get(role)) is None:
             return self.source.name(role)
         if feature is None:
-            return f"{role}=[{listing(part.name for part in stack.parts)}]"
+            return f"{role}=[{listing(field.name for field in stack.fields)}]"
         place = int(stack.bounds.searchsorted(feature, "right")) - 1
-        return self.source.name(stack.parts[place].role)
+        return self.source.name(stack.fields[place].role)
 
     def empty(self, role: str) -> Array:
         if (stack := self.stacks.get(role)) is None:
@@ -173,7 +173,7 @@ class StackedData(Data):
 
     def only(self, *roles: str) -> Data:
         stacks = {role: stack for role, stack in self.stacks.items() if role in roles}
-        source = self.source.only(*roles, *(p.role for s in stacks.values() for p in s.parts))
+        source = self.source.only(*roles, *(p.role for s in stacks.values() for p in s.fields))
         return replace(self, source=source, stacks=stacks) if stacks else source
 
     def _over(self, source: Data) -> Data:
@@ -200,10 +200,12 @@ class StackedData(Data):
     def arrays(self, memory: int) -> dict[str, Any]:
         stacks = self.stacks.values()
         joined = sum(int(stack.bounds[-1]) * stack.dtype.itemsize for stack in stacks)
-        stored = sum(part.items * part.empty.itemsize for stack in stacks for part in stack.parts)
+        stored = sum(
+            field.items * field.empty.itemsize for stack in stacks for field in stack.fields
+        )
         arrays = self.source.arrays(input_memory(memory, joined / stored))
         for role, stack in self.stacks.items():
-            columns = [arrays.pop(p.role).reshape(len(self), p.items) for p in stack.parts]
+            columns = [arrays.pop(p.role).reshape(len(self), p.items) for p in stack.fields]
             meta = self.empty(role)
             chunks = (columns[0].chunks[0], meta.shape[1:])
             arrays[role] = da.map_blocks(stack.join, *columns, chunks=chunks, meta=meta)
@@ -213,51 +215,53 @@ class StackedData(Data):
         def stacked(read: LazyBlock) -> Block:
             block: dict[str, Any] = read()
             for role, stack in self.stacks.items():
-                block[role] = _LazyRows(stack, [block.pop(part.role) for part in stack.parts])
+                block[role] = _LazyRows(stack, [block.pop(field.role) for field in stack.fields])
             return block
 
         for read in self.source.blocks(order, epochs, fair=fair):
             yield functools.partial(stacked, read)
 
 
-def stack_targets(source: Data, parts: Sequence[Part]) -> Stack:
-    if all(part.is_text for part in parts):
-        return Stack(parts, np.dtype(object))
-    for part in parts:
-        if part.empty.dtype.kind not in "biuf":
+def stack_targets(source: Data, fields: Sequence[Field]) -> Stack:
+    if all(field.is_text for field in fields):
+        return Stack(fields, np.dtype(object))
+    for field in fields:
+        if field.empty.dtype.kind not in "biuf":
             raise SchemaError(
-                f"{source.where}: {source.name(part.role)} holds no numbers, but the columns of y "
+                f"{source.where}: {source.name(field.role)} holds no numbers, but the columns of y "
                 "must be all numbers or all text. Fit a model for each kind."
             )
-    return Stack(parts, np.result_type(*(part.empty for part in parts)))
+    return Stack(fields, np.result_type(*(field.empty for field in fields)))
 
 
-def stack_features(source: Data, parts: Sequence[Part], known: Layout | None, memory: int) -> Stack:
-    """The categories are those that a model has `known`, or with None those of these rows."""
-    for part in parts:
-        dtype = part.empty.dtype
+def stack_features(
+    source: Data, fields: Sequence[Field], known: Layout | None, memory: int
+) -> Stack:
+    """Use the categories of a model's `known` layout, or with None those of these rows."""
+    for field in fields:
+        dtype = field.empty.dtype
         # A duration in months or years has no length in seconds.
         if dtype.kind not in "biufOUTM" and not np.can_cast(dtype, "m8[s]", "same_kind"):
             raise SchemaError(
-                f"{source.where}: {source.name(part.role)} holds {dtype}, but features "
+                f"{source.where}: {source.name(field.role)} holds {dtype}, but features "
                 "are real numbers, text, dates or durations of a fixed length. Convert it."
             )
     if known is None:
-        known = _find_categories(source, parts, memory, _ID_SHARE)
-    for part in parts:
-        expected = len(texts) if isinstance(texts := known.get(part.name), list) else 0
-        if expected != part.items * part.is_text:
+        known = _find_categories(source, fields, memory, _ID_SHARE)
+    for field in fields:
+        expected = len(texts) if isinstance(texts := known.get(field.name), list) else 0
+        if expected != (count := field.items if field.is_text else 0):
             raise SchemaError(
-                f"{source.where}: {source.name(part.role)} has {part.items * part.is_text} text(s) "
-                f"in a row, but the model knows categories for {expected}. Pass the columns that "
-                "it was fitted on. It has categories only if fst.sklearn or fst.xgboost.train "
-                "fitted it with that text in a list x=."
+                f"{source.where}: {source.name(field.role)} has {count} text(s) in a row, but the "
+                f"model knows categories for {expected}. Pass the columns that it was fitted on. "
+                "It has categories only if fst.sklearn or fst.xgboost.train fitted it with that "
+                "text in a list x=."
             )
-    numbers = [part.empty.dtype for part in parts if not part.is_text]
+    numbers = [field.empty.dtype for field in fields if not field.is_text]
     is_single = any(dtype.char in "ef" for dtype in numbers) and all(
         np.can_cast(dtype, np.float32) for dtype in numbers
     )
-    return Stack(_encoded(parts, known), np.dtype(np.float32 if is_single else np.float64))
+    return Stack(_encoded(fields, known), np.dtype(np.float32 if is_single else np.float64))
 
 
 def as_training_rows(data: Data, rows: Indices, memory: int) -> tuple[Data, Indices | None]:
@@ -267,34 +271,34 @@ def as_training_rows(data: Data, rows: Indices, memory: int) -> tuple[Data, Indi
     """
     if not isinstance(data, StackedData) or (stack := data.stacks.get("x")) is None:
         return data, None
-    present = _find_categories(data.source.take(np.sort(rows)), stack.parts, memory, math.inf)
-    narrow = replace(stack, parts=_encoded(stack.parts, present))
+    present = _find_categories(data.source.take(np.sort(rows)), stack.fields, memory, math.inf)
+    narrow = replace(stack, fields=_encoded(stack.fields, present))
     kept = np.ones(data.width(), bool)
-    for wide, part, start in zip(stack.parts, narrow.parts, stack.bounds, strict=False):
-        for places, own in zip(wide._places, part._places, strict=True):
+    for wide, field, start in zip(stack.fields, narrow.fields, stack.bounds, strict=False):
+        for places, own in zip(wide._places, field._places, strict=True):
             kept[[start + place for value, place in places.items() if value not in own]] = False
     stacks = {**data.stacks, "x": narrow}
     return replace(data, stacks=stacks), None if kept.all() else np.flatnonzero(kept)
 
 
-def _encoded(parts: Sequence[Part], layout: Layout) -> list[Part]:
+def _encoded(fields: Sequence[Field], layout: Layout) -> list[Field]:
     return [
-        replace(part, categories=own) if isinstance(own := layout.get(part.name), list) else part
-        for part in parts
+        replace(field, categories=own) if isinstance(own := layout.get(field.name), list) else field
+        for field in fields
     ]
 
 
-def _find_categories(source: Data, parts: Sequence[Part], memory: int, id_share: float) -> Layout:
+def _find_categories(source: Data, fields: Sequence[Field], memory: int, id_share: float) -> Layout:
     """Read the columns of text, and stop as soon as one has too many values."""
-    seen = {part: [set[str]() for _ in range(part.items)] for part in parts if part.is_text}
+    seen = {field: [set[str]() for _ in range(field.items)] for field in fields if field.is_text}
     if not seen:
         return {}
     source.require_rows("find categories in")
     most = min(_MOST_CATEGORIES, max(id_share * len(source), _ID_ROWS))
-    with scan(source.only(*(part.role for part in seen)), memory, size=1024) as batches:
-        for batch, (part, sets) in ((b, each) for b in batches for each in seen.items()):
-            where = f"{source.where}: {source.name(part.role)}"
-            for values, texts in zip(sets, batch[part.role].reshape(-1, len(sets)).T, strict=True):
+    with scan(source.only(*(field.role for field in seen)), memory, size=1024) as batches:
+        for batch, (field, sets) in ((b, each) for b in batches for each in seen.items()):
+            where = f"{source.where}: {source.name(field.role)}"
+            for values, texts in zip(sets, batch[field.role].reshape(-1, len(sets)).T, strict=True):
                 if not all(isinstance(text, str) for text in texts):
                     raise SchemaError(f"{where} holds objects that are not text. Make a gap ''.")
                 values.update(map(str, texts))
@@ -305,4 +309,4 @@ def _find_categories(source: Data, parts: Sequence[Part], memory: int, id_share:
                         "merge its rare values. For free text, pass its name alone as x=, to a "
                         "Pipeline that starts with a HashingVectorizer."
                     )
-    return {part.name: list(map(sorted, sets)) for part, sets in seen.items()}
+    return {field.name: list(map(sorted, sets)) for field, sets in seen.items()}

@@ -158,7 +158,7 @@ def test_several_targets(store):
 
 def test_fitted_models_keep_their_categories(store, parts):
     (train, test), x = parts, matrix()
-    model = partial_fit(BernoulliNB(), train, x=X, val=test)
+    model = partial_fit(BernoulliNB(), train, x=pd.Index(X), val=test)
     assert model.validation_scores_ == [pytest.approx(model.score(x[TEST], Y[TEST]))]
     partial_fit(model, test, x=X, sparse=True)
     np.testing.assert_array_equal(model.feature_count_, BernoulliNB().fit(x, Y).feature_count_)
