@@ -37,7 +37,7 @@ def is_unfair(y: Any, dealt: Sequence[Indices], memory: int) -> bool:
     candidate = Candidate(rows_at, np.empty((0, *y.shape[1:]), y.dtype), memory, is_target=True)
     if (yardstick := candidate.yardstick(neighbors(len(y)), len(y))) is None:
         return False
-    sampled = dealt[: windows_to_sample(len(y), len(dealt))]
+    sampled = dealt[: windows_to_sample(len(y), len(dealt), max(blocks.lengths))]
     windows = (expand_ranges(bounds[numbers], np.diff(bounds)[numbers]) for numbers in sampled)
     return yardstick.deficit(windows) > TOLERANCE
 

@@ -23,13 +23,13 @@ from featurestore._plan.plan import Plan
 Labels: TypeAlias = Callable[[Indices], Array]
 
 # In nats. A deficit of 0.1 costs one epoch of SGD about 0.005 of accuracy.
-TOLERANCE = 0.05
+TOLERANCE = 0.07
 _KEY = derive("mixing")
 # The first look is at this many groups of neighbouring rows. Each group may cost a read.
 _GROUPS, _GROUP_ROWS = 64, 32
-# A deficit is the mean of enough windows to hold the fewer rows. Larger windows are sampled.
-_SAMPLE_ROWS = 1 << 14, 1 << 17
-_SAMPLE_WINDOWS = 3, 32
+# A deficit is the mean of enough windows to hold this many rows and runs. Large ones are sampled.
+_LEAST_SAMPLE_ROWS, _LEAST_SAMPLE_RUNS, _MOST_SAMPLE_WINDOWS = 1 << 13, 128, 32
+_MOST_SAMPLE_ROWS = 1 << 17
 _LEAST_STAGE_RUNS = 256
 # A regression target's classes are this many quantiles.
 _QUANTILES = 16
@@ -72,7 +72,7 @@ class Yardstick:
         self._random_entropy: dict[tuple[int, ...], float] = {}
 
     def deficit(self, windows: Iterable[Indices]) -> float:
-        samples = [window[random_rows(len(window), _SAMPLE_ROWS[1])] for window in windows]
+        samples = [window[random_rows(len(window), _MOST_SAMPLE_ROWS)] for window in windows]
         if (sizes := tuple(map(len, samples))) not in self._random_entropy:
             fair = [random_rows(self._rows, size, number) for number, size in enumerate(sizes, 1)]
             self._random_entropy[sizes] = self._entropy(fair)
@@ -87,14 +87,15 @@ class Yardstick:
         return total / len(samples)
 
 
-def windows_to_sample(rows: int, windows: int) -> int:
-    return min(int(np.clip(_SAMPLE_ROWS[0] * windows // rows, *_SAMPLE_WINDOWS)), windows)
+def windows_to_sample(rows: int, windows: int, run_rows: int) -> int:
+    least = max(_LEAST_SAMPLE_ROWS, _LEAST_SAMPLE_RUNS * run_rows)
+    return min(math.ceil(least * windows / rows), windows, _MOST_SAMPLE_WINDOWS)
 
 
 def shortened(plan: Plan, labels: Sequence[Yardstick]) -> tuple[int, int]:
     """Return the `short_run` and `stages` of the longest runs that are fair to all the labels."""
     trial, run = replace(plan, order=replace(plan.order, seed=0, epoch=0)), plan.usual_run
-    bounds = plan.equal_bounds[: windows_to_sample(plan.rows, plan.windows) + 1]
+    bounds = plan.equal_bounds[: windows_to_sample(plan.rows, plan.windows, run) + 1]
     for label in labels:
         while run > 1:
             dealt = itertools.starmap(trial.deal.indices, itertools.pairwise(bounds.tolist()))

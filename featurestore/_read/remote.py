@@ -72,12 +72,7 @@ class RemoteChunks:
             if self._spool:
                 pages = replace(pages, size=span, folder=self._spool)
             spans = itertools.groupby(slots, lambda slot: slot // span)
-            # Copies, since a view would keep the whole of its span alive.
-            stored = [
-                memoryview(bytes(chunk))
-                for _, some in spans
-                for chunk in pages.fetch_span(list(some), span)
-            ]
+            stored = [chunk for _, some in spans for chunk in pages.fetch_span(list(some), span)]
         return contextlib.nullcontext(Loaded.join([chunk[:-4] for chunk in stored]))
 
     @property
@@ -155,13 +150,14 @@ class _Pages:
         """Return chunks that lie in one span, and keep all of it for the windows to come."""
         assert self.folder is not None
         first = slots[0] - slots[0] % span
-        if len(chunks := self._kept(slots)) < len(slots):
-            if not self.folder.has_room():
-                return self._shard.fetch(slots)
-            with self.folder.fetching(self._key(first)):
-                if len(chunks := self._kept(slots)) < len(slots):
-                    chunks = self._fetch_pages(range(first, min(first + span, self._chunks)))
-        return [chunks[slot] for slot in slots]
+        if len(chunks := self._kept(slots)) == len(slots):
+            return [chunks[slot] for slot in slots]
+        if not self.folder.has_room():
+            return _copies(self._shard.fetch(slots))
+        with self.folder.fetching(self._key(first)):
+            if len(chunks := self._kept(slots)) < len(slots):
+                chunks = self._fetch_pages(range(first, min(first + span, self._chunks)))
+        return _copies(chunks[slot] for slot in slots)
 
     def _kept(self, slots: Sequence[int]) -> dict[int, memoryview]:
         """Return those of the chunks that need no request."""
@@ -195,9 +191,8 @@ class _Pages:
 
     def _remember(self, key: str, parts: list[memoryview] | None) -> None:
         if parts:
-            # Copies, since a view would keep the whole of its request alive.
-            copies = [memoryview(bytes(part)) for part in parts]
-            _pages.setdefault((self.storage, key), copies, sum(len(p) + 256 for p in parts) + 1024)
+            size = sum(len(part) + 256 for part in parts) + 1024
+            _pages.setdefault((self.storage, key), _copies(parts), size)
 
     def _page(self, first: int) -> range:
         return range(first, min(first + self.size, self._chunks))
@@ -220,3 +215,8 @@ class _Pages:
         shard = _Shard(self.storage, self.spec, self.number)
         size = Trailer.memory(self.spec.shard_chunks)
         return _shards.setdefault((self.storage, self._name), shard, size)
+
+
+def _copies(chunks: Iterable[memoryview]) -> list[memoryview]:
+    """A view would keep the whole of its request alive."""
+    return [memoryview(bytes(chunk)) for chunk in chunks]

@@ -60,23 +60,26 @@ class PageFolder(ABC):
         """Whether what is put is likely to be kept."""
 
     def get(self, key: str, count: int, numbers: Sequence[int]) -> list[memoryview] | None:
-        """Return some of an entry's `count` parts, in ascending order, and read little else."""
+        """Return some of an entry's `count` parts, and read no others."""
+        parts = []
         try:
             with open(path := self._path(key), "rb", buffering=0) as file:
                 bounds = [8 * count, *np.frombuffer(file.read(8 * count), "<u8", count).tolist()]
-                start, stop = bounds[numbers[0]], bounds[numbers[-1] + 1]
-                if not start <= stop <= os.fstat(file.fileno()).st_size:
-                    return None
-                file.seek(start)
-                data = memoryview(file.read(stop - start))
+                size = os.fstat(file.fileno()).st_size
+                for number in numbers:
+                    start, stop = bounds[number : number + 2]
+                    if not start < stop <= size:
+                        return None
+                    file.seek(start)
+                    part = memoryview(file.read(stop - start))
+                    if part[-4:] != _checksum(key, number, part[:-4]):
+                        return None
+                    parts.append(part[:-4])
         except (OSError, ValueError):
-            return None
-        parts = [data[bounds[n] - start : bounds[n + 1] - start] for n in numbers]
-        if any(p[-4:] != _checksum(key, n, p[:-4]) for n, p in zip(numbers, parts, strict=True)):
             return None
         with contextlib.suppress(OSError):
             os.utime(path)
-        return [part[:-4] for part in parts]
+        return parts
 
     @contextlib.contextmanager
     def fetching(self, key: str) -> Iterator[None]:
