@@ -66,7 +66,7 @@ _FOR_TABLES = {"files", "columns", "gather", "text", "optional", "quoting", "hea
     help="float16, bfloat16, int8, or the number of mantissa bits to keep.",
 )
 @click.option("--compression", type=click.Choice(COMPRESSIONS), default="auto")
-@click.option("--chunk-size", default="64KB", show_default=True, metavar="SIZE")
+@click.option("--chunk-size", show_default="64KB", metavar="SIZE")
 @memory_option
 @click.option("--shuffle", is_flag=True, help="Write the rows in a shuffled order.")
 @click.option("--seed", type=int, help="The seed of that order.")

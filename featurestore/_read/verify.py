@@ -138,7 +138,8 @@ def _merged(faults: list[_Fault]) -> list[_Fault]:
 
 def _shard_faults(storage: Storage, spec: ArraySpec, number: int) -> list[_Fault]:
     first, rows, size = number * spec.shard_rows, spec.rows_in(number), spec.chunk_rows
-    step = max(DECODE_BYTES // spec.chunk_bytes, 1)
+    # A chunk of strings may be far larger than the mean.
+    step = 1 if spec.is_text else max(DECODE_BYTES // spec.chunk_bytes, 1)
     faults: list[_Fault] = []
 
     def check(reader: ShardReader, slots: range) -> None:

@@ -124,7 +124,10 @@ class _Sort:
         buckets = min(max(self._window_bytes // (2 * _CHUNK_BYTES), 4), _MOST_BUCKETS)
         edges = [low + (high - low) * number // buckets for number in range(buckets + 1)]
         inner = np.array(edges[:-1], np.uint64)
-        options = replace(self.options, compression=_compression(window), chunk_size=_CHUNK_BYTES)
+        # The more columns share a window, the fewer of a bucket's bytes each of them has.
+        chunk_size = min(max(8 * _CHUNK_BYTES // len(window), 512), _CHUNK_BYTES)
+        options = replace(self.options, compression=_compression(window), chunk_size=chunk_size)
+        options = replace(options, is_default_chunk_size=False)
         with Transaction.temporary(self.beside, options) as temporary:
             # For each window, the row of the temporary store at which each bucket starts.
             starts = []

@@ -26,7 +26,7 @@ class Outbox:
         return None
 
     def temporary_file(self, key: str, mark: str) -> str:
-        name = hashlib.sha256(key.encode()).hexdigest()[:32]
+        name = hashlib.sha256(f"{mark}/{key}".encode()).hexdigest()[:32]
         return os.path.join(self.location, f"{self._attempt}-{name}")
 
     def publish(self, file: str, key: str) -> None:

@@ -162,9 +162,9 @@ class RemoteStorage:
         urls = self.url(original), self.url(key)
         return call(self.options, f"write {key}", lambda c: c.duplicate(*urls))
 
-    def withdraw_claim(self) -> None:
-        """Delete the claim, if these credentials allow it."""
-        url = self.url(CLAIM_KEY)
+    def withdraw_claim(self, key: str = CLAIM_KEY) -> None:
+        """Delete a claim, if these credentials allow it."""
+        url = self.url(key)
         with contextlib.suppress(OSError):
             call(self.options, "delete its claim", lambda c: c.fs.rm_file(url))
 

@@ -28,6 +28,10 @@ class Layout(NamedTuple):
     shard_chunks: int
     codec: Codec | None
 
+    @property
+    def chunking(self) -> tuple[int, int]:
+        return self.chunk_rows, self.shard_chunks
+
 
 @dataclass(frozen=True)
 class Claim:

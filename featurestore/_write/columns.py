@@ -1,6 +1,7 @@
 """Appending batches to a set of columns, all or nothing. Immutable, like the appenders in it."""
 
 import functools
+import itertools
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from featurestore._base.arguments import format_size, listing
-from featurestore._base.rows import Array, Ragged, Rows
+from featurestore._base.rows import Array, Indices, Ragged, Rows
 from featurestore._errors import CorruptStoreError, SchemaError, warn
 from featurestore._format import limits
 from featurestore._format.codecs import FormatError
@@ -27,6 +28,7 @@ from featurestore._format.snapshot import Snapshot
 from featurestore._format.versions import first_codec
 from featurestore._plan.budget import appender_memory, source_batch_bytes
 from featurestore._storage.base import Storage
+from featurestore._write import chunking
 from featurestore._write.appender import Appender
 from featurestore._write.claim import Claim
 from featurestore._write.features import aligned, feature_names, with_feature_names
@@ -42,10 +44,10 @@ from featurestore._write.values import (
     data_type_of,
 )
 
-# Decoding strings makes a Python object of each, so one-row reads want few of them in a chunk.
-_MOST_STRINGS = 1024
 # A sparse batch is made dense this much at a time, which stays in the CPU's cache.
 _DENSE_BYTES = 8 << 20
+# Ragged rows of this many items, each this large, are bags: `draw` reads a few items of each.
+_BAG_ITEMS, _BAG_ITEM_BYTES, _BAG_CHUNK_BYTES = 4096, 1 << 10, 4 << 10
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,9 @@ class _Column:
     def map(self, step: Callable[[Appender], Appender]) -> "_Column":
         return replace(self, values=step(self.values), offsets=self.offsets and step(self.offsets))
 
-    def extended(self, rows: Rows, given: Any = None) -> "_Column":
+    def extended(
+        self, rows: Rows, given: Any, make_room: Callable[[Appender, Indices], Appender]
+    ) -> "_Column":
         """`given` is what the rows were made from, which may name their features."""
         spec, values, offsets = self.values.spec, self.values, self.offsets
         names = [] if rows is given else feature_names(given, ragged=offsets is not None)
@@ -83,8 +87,12 @@ class _Column:
         items = rows.values if isinstance(rows, Ragged) else rows
         if len(items):
             _check_fit(spec, items, ragged=offsets is not None)
-            to_stored = functools.partial(convert, dtype=spec.dtype, precision=self.precision)
-            values = values.extended(items, to_stored, text_bytes(spec, items))
+            if spec.is_text:
+                sizes = chunking.string_sizes(spec, items)
+                values = make_room(values, sizes).with_strings(items, sizes)
+            else:
+                to_stored = functools.partial(convert, dtype=spec.dtype, precision=self.precision)
+                values = values.extended(items, to_stored)
         if isinstance(rows, Ragged) and offsets is not None:
             offsets = offsets.extended(rows.bounds[1:] + self.values.length, np.ascontiguousarray)
         return _Column(values, offsets, self.precision)
@@ -104,6 +112,8 @@ class Columns:
     taken: tuple[str, ...] = ()
     # For messages, which say what a refused batch was not.
     verb: str = "appended"
+    # Says where an array can be written anew, if anywhere. Without it, layouts are fixed.
+    rechunk_to: Callable[[Appender], Storage | None] | None = None
 
     def resumed(self, snapshot: Snapshot, full_bytes: Mapping[str, int]) -> Self:
         """Continue a store's columns. `full_bytes` gives the size of each array's full shards."""
@@ -188,12 +198,52 @@ class Columns:
                 for rows in whole.dense_batches(size) if isinstance(whole, SparseRows) else [whole]:
                     if name not in columns or (len(rows) and columns[name].is_undecided):
                         columns[name] = self._defined(name, rows, len(given))
-                    columns[name] = columns[name].extended(rows, batch[name])
+                    columns[name] = columns[name].extended(rows, batch[name], self._make_room)
         except UnfitError as error:
             raise SchemaError(
                 f"{self.location}: column {name!r} {error}. Nothing was {self.verb}. {error.advice}"
             ) from None
         return replace(self, columns=columns)
+
+    def _make_room(self, values: Appender, sizes: Indices) -> Appender:
+        """Return an appender of the same strings, whose chunks suit more of these sizes."""
+        length, total = values.length + len(sizes), values.text_bytes + int(sizes.sum())
+        grown = replace(values.spec, length=length, text_bytes=total)
+        last = np.append(values.sizes, sizes)
+        is_heavy = chunking.has_heavy_chunk(grown, last, self.options.chunk_size)
+        if self.rechunk_to and (is_heavy or chunking.mean_has_drifted(grown)):
+            if (storage := self.rechunk_to(values)) is not None:
+                values = self._rechunked(values, sizes, storage)
+                last = np.append(values.sizes, sizes)
+            elif is_heavy:
+                warn(
+                    f"{self.location}: the values of column {grown.name!r} have outgrown its "
+                    "chunks, which cannot be changed on an object store or a mount point, so "
+                    "writing and reading them takes more than memory=. Write the store to a "
+                    "folder on a disk, and put it here with fst.copy."
+                )
+        if chunking.overflows(values.spec, last):
+            raise UnfitError(
+                f"holds up to {format_size(limits.MAX_CHUNK_BYTES)} in a chunk, and these values "
+                f"of up to {format_size(sizes.max())} would make a larger one",
+                "Cut them into smaller ones, or pass a smaller chunk_size.",
+            )
+        return values
+
+    def _rechunked(self, values: Appender, sizes: Indices, storage: Storage) -> Appender:
+        spec = values.spec
+        if storage != values.storage:
+            # Readers may know the old layout, and only an id makes them refuse the new shards.
+            spec = replace(spec, id=secrets.token_bytes(16))
+        earlier = (chunking.string_sizes(spec, rows) for rows in values.strings())
+        try:
+            spec = chunking.fitted(spec, itertools.chain(earlier, [sizes]), self.options.chunk_size)
+        except FormatError as error:
+            raise CorruptStoreError(
+                f"{self.location}: these values need column {spec.name!r} to be written anew, but "
+                f"it is damaged: {error}. Nothing was {self.verb}. store.verify() names the rows."
+            ) from None
+        return values.rechunked(spec, storage)
 
     def _is_ragged(self, name: str, value: Any) -> bool:
         if name not in self.columns:
@@ -249,14 +299,17 @@ class Columns:
         if old and not _is_placeholder(old.spec, items):
             return old
         precision = old.precision if old else self.options.precision.get(name)
-        values = self._new_array(name, items, precision)
+        is_long = isinstance(rows, Ragged) and len(items) >= _BAG_ITEMS * max(len(rows), 1)
+        values = self._new_array(name, items, precision, is_long=is_long)
         offsets = None
         if isinstance(rows, Ragged):
             offsets = self._new_array(offsets_name(name), rows.bounds, None)
         column = self._start(ColumnSpec(values, offsets, precision), count)
         return replace(column, offsets=old.offsets) if old else column
 
-    def _new_array(self, name: str, items: Array, precision: Precision) -> ArraySpec:
+    def _new_array(
+        self, name: str, items: Array, precision: Precision, *, is_long: bool = False
+    ) -> ArraySpec:
         data_type, row_shape = data_type_of(items), items.shape[1:]
         if precision is not None:
             if items.dtype.kind != "f":
@@ -288,11 +341,13 @@ class Columns:
             # A record's end and scale may take eight times as much as a tiny row.
             chunk_size = min(chunk_size, limits.MAX_CHUNK_BYTES // 8)
         if spec.is_text:
-            first = items[:_MOST_STRINGS]
-            row_bytes += sum(map(len, first.flat)) // max(len(first), 1)
-            chunk_size = min(chunk_size, _MOST_STRINGS * row_bytes)
-        chunk_rows, shard_chunks = choose_layout(row_bytes, chunk_size)
-        spec = replace(spec, chunk_rows=chunk_rows, shard_chunks=shard_chunks)
+            sizes = chunking.string_sizes(spec, items[: chunking.MOST_STRINGS])
+            spec = chunking.fitted(spec, [sizes], chunk_size)
+        else:
+            if is_long and row_bytes >= _BAG_ITEM_BYTES and self.options.is_default_chunk_size:
+                chunk_size = _BAG_CHUNK_BYTES
+            chunk_rows, shard_chunks = choose_layout(row_bytes, chunk_size)
+            spec = replace(spec, chunk_rows=chunk_rows, shard_chunks=shard_chunks)
         return self.claim.applied_to(spec)
 
     def _start(self, column: ColumnSpec, count: int) -> _Column:
@@ -325,24 +380,3 @@ def _check_fit(spec: ArraySpec, items: Array, *, ragged: bool) -> None:
             "Reshape the batch, or write it to another column.",
         )
     check_kind(spec.data_type, items)
-
-
-def text_bytes(spec: ArraySpec, items: Array) -> int:
-    """Return the size of a batch's strings, and refuse now what could not be encoded later."""
-    if not spec.is_text:
-        return 0
-    strings = map(str.encode, items.flat) if spec.data_type == TEXT else items.flat
-    try:
-        sizes = np.fromiter(map(len, strings), np.int64, items.size)
-    except UnicodeEncodeError as error:
-        raise UnfitError(
-            f"got text that is not valid Unicode: {error.object!a:.60}",
-            "Replace its lone surrogates, which usually come from a file name in another encoding.",
-        ) from None
-    most = (limits.MAX_CHUNK_BYTES - 4) // (spec.chunk_rows * spec.row_items) - 4
-    if sizes.max() > most:
-        raise UnfitError(
-            f"holds strings of up to {format_size(most)}, but one has {format_size(sizes.max())}",
-            "Write the store with a smaller chunk_size, which puts fewer strings in a chunk.",
-        )
-    return int(sizes.sum())

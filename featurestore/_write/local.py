@@ -9,14 +9,15 @@ from dataclasses import dataclass, replace
 from featurestore._base.arguments import listing
 from featurestore._errors import ArgumentError, StorageError, StoreExistsError, StoreNotFoundError
 from featurestore._format.metadata import ROOT_KEY, load_snapshot
-from featurestore._format.schema import ColumnSpec
+from featurestore._format.schema import ArraySpec, ColumnSpec
 from featurestore._format.snapshot import Snapshot
 from featurestore._read.tags import ORDER_KEY, TAGS
 from featurestore._storage import files
-from featurestore._storage.base import explain_failures
+from featurestore._storage.base import Storage, explain_failures
 from featurestore._storage.local import TEMPORARY_PREFIX, LocalStorage
 from featurestore._storage.lock import WriteLock
 from featurestore._storage.swap import Swap
+from featurestore._write.appender import Appender
 from featurestore._write.claim import Claim
 from featurestore._write.commit import commit, put
 from featurestore._write.links import index_links, link, shard_links
@@ -91,6 +92,8 @@ class LocalTarget(Target):
         return self._create(options)
 
     def _settle(self) -> None:
+        # A replacement is swapped too, when one of its columns is rechunked.
+        Swap(self.swap.new).settle()
         self.swap.settle()
         files.remove(self.swap.temporary)
 
@@ -163,6 +166,17 @@ class LocalTarget(Target):
         self.swap.check_swappable()
         self.storage, self._shared = LocalStorage(self.swap.successor), shared
 
+    def rechunk_to(self, appender: Appender) -> Storage | None:
+        """Shards that a root has shown must stay, so their new ones go to a successor."""
+        if appender.storage != self.storage or not (appender.spec.length or appender.spec.emptied):
+            return appender.storage
+        swap = Swap(self.storage.location)
+        try:
+            swap.check_swappable()
+        except StorageError:
+            return None
+        return LocalStorage(swap.successor)
+
     @contextlib.contextmanager
     def inbox(self) -> Iterator["_SharedFolder"]:
         folder = self.storage.path(f"{TEMPORARY_PREFIX}{self.claim.author:016x}")
@@ -178,14 +192,28 @@ class LocalTarget(Target):
 
     def commit(self, snapshot: Snapshot, changed: Sequence[ColumnSpec]) -> None:
         if self._shared is not None:
-            arrays = {array.name for array in self.snapshot.arrays}
-            others = set(os.listdir(self.location)) - arrays - {ROOT_KEY}
-            others |= {key for key in self._strays if key.split("/")[0] in arrays}
-            links = [(self._home.path(key), self.storage.path(key)) for key in sorted(others)]
-            links += index_links([self._shared, self.snapshot], snapshot)
-            link([*links, *shard_links(self._shared, snapshot)], self.location)
+            _link_rest(self.snapshot, self._strays, self._shared, snapshot)
             changed = snapshot.columns
         commit(snapshot, changed)
+
+    def swap_in(self, snapshot: Snapshot, rechunked: Collection[str]) -> None:
+        swap = Swap(self.storage.location)
+        successor = LocalStorage(swap.successor)
+        # An interrupted attempt may have linked shards that have been replaced since.
+        for name in set(os.listdir(successor.location)).difference(rechunked):
+            files.remove(successor.path(name))
+        strays = survey(self.storage, load_snapshot(self.storage)).strays
+        strays = [key for key in strays if not os.path.lexists(successor.path(key))]
+        _link_rest(snapshot, strays, snapshot, new := replace(snapshot, storage=successor))
+        commit(new, new.columns)
+        swap.put_in(successor.location)
+
+    def finish_swap(self, rechunked: ArraySpec) -> bool:
+        swap = Swap(self.storage.location)
+        if swap.interrupted() or rechunked.id in {a.id for a in load_snapshot(self.storage).arrays}:
+            swap.settle()
+            return True
+        return False
 
     def finish(self, snapshot: Snapshot) -> Snapshot:
         if self.storage != self._home:
@@ -298,6 +326,16 @@ class _SharedFolder:
     def accept(self, key: str, file: str) -> str:
         files.sync_file(file)
         return file
+
+
+def _link_rest(old: Snapshot, strays: list[str], shared: Snapshot, successor: Snapshot) -> None:
+    """Give a successor the shards of `shared` that it lacks, and all else in the old folder."""
+    arrays = {array.name for array in old.arrays}
+    others = set(os.listdir(old.location)) - arrays - {ROOT_KEY}
+    others |= {key for key in strays if key.split("/")[0] in arrays}
+    links = [(f"{old.location}/{key}", f"{successor.location}/{key}") for key in sorted(others)]
+    links += index_links([shared, old], successor)
+    link([*links, *shard_links(shared, successor)], old.location)
 
 
 def _exists_error(existing: Snapshot, fingerprint: str | None) -> StoreExistsError:

@@ -41,7 +41,7 @@ class ColumnOptions(RowOptions, total=False):
 
     compression: CompressionOption
     precision: PrecisionOption
-    chunk_size: Size
+    chunk_size: Size | None
     ragged: str | Iterable[str] | None
 
 
@@ -59,6 +59,8 @@ class WriteOptions:
     compression: CompressionOption
     precision: Mapping[str, Precision]
     chunk_size: int
+    # Whether the user left `chunk_size` to us.
+    is_default_chunk_size: bool
     ragged: frozenset[str]
     attrs: dict[str, Any]
     memory: int
@@ -83,7 +85,7 @@ class WriteOptions:
         mode: Mode = "x",
         compression: CompressionOption = "auto",
         precision: PrecisionOption = None,
-        chunk_size: Size = "64KB",
+        chunk_size: Size | None = None,
         ragged: str | Iterable[str] | None = None,
         attrs: Mapping[str, Any] | None = None,
         memory: Size = DEFAULT_MEMORY,
@@ -105,7 +107,7 @@ class WriteOptions:
             raise ArgumentTypeError(
                 f"precision is given by column, as in precision={{'x': {precision!r}}}."
             )
-        chunk_bytes = parse_size(chunk_size, "chunk_size")
+        chunk_bytes = parse_size("64KB" if chunk_size is None else chunk_size, "chunk_size")
         if chunk_bytes > limits.MAX_CHUNK_BYTES:
             raise ArgumentError(
                 f"chunk_size is at most {format_size(limits.MAX_CHUNK_BYTES)}, not {chunk_size!r}."
@@ -115,6 +117,7 @@ class WriteOptions:
             dict(compression) if isinstance(compression, Mapping) else compression,
             {name: check_precision(value) for name, value in (precision or {}).items()},
             chunk_bytes,
+            chunk_size is None,
             frozenset(names_of(() if ragged is None else ragged)),
             check_attrs({} if attrs is None else attrs),
             parse_size(memory),

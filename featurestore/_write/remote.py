@@ -23,6 +23,7 @@ from featurestore._format.schema import ColumnSpec
 from featurestore._format.snapshot import Snapshot
 from featurestore._read.tags import NAMES_KEY, ORDER_KEY, TAGS
 from featurestore._storage import files
+from featurestore._storage.base import Storage
 from featurestore._storage.outbox import Outbox
 from featurestore._storage.remote import CLAIM_KEY, RemoteStorage
 from featurestore._write.appender import Appender
@@ -74,11 +75,17 @@ class RemoteTarget(Target):
     def __init__(self, storage: RemoteStorage, fingerprint: str | None) -> None:
         self.location, self.snapshot, self._storage = storage.location, Snapshot(storage), storage
         earlier = self._earlier_claim(fingerprint)
-        self.claim = earlier or Claim.new(fingerprint)
         self._uploader = _Uploader(storage, resuming=earlier is not None)
         self._present = storage.sizes(deep=True) if earlier else {}
+        self.claim = earlier or Claim.new(fingerprint)
+        self._begun = {key.partition("/")[0] for key in self._present}
+        self._amendments = [key for key in self._present if key.endswith(f"/{CLAIM_KEY}")]
+        for claim in map(self._read_claim, self._amendments):
+            self.claim = replace(self.claim, arrays={**self.claim.arrays, **claim.arrays})
         # The arrays that this run has met, which are claimed before the first of them is put.
         self._met, self._claimed = replace(self.claim, arrays={}), False
+        # The layouts that a rerun would find claimed.
+        self._layouts = dict(self.claim.arrays)
         self._uploads: collections.deque[Future[None]] = collections.deque()
         self._pool = ThreadPoolExecutor(_UPLOADS, thread_name_prefix="featurestore")
         self._folder = tempfile.TemporaryDirectory(prefix="featurestore-")
@@ -96,13 +103,21 @@ class RemoteTarget(Target):
                     f"{self.location} {held}, and a new store needs an empty prefix. {_ADVICE}"
                 )
             return None
-        try:
-            claim = Claim.parse(read_document(self._storage, CLAIM_KEY))
-        except (FormatError, FileNotFoundError):
-            raise _other_write(self._storage, "its claim cannot be read") from None
+        claim = self._read_claim(CLAIM_KEY)
         if claim.fingerprint != fingerprint:
             raise _other_write(self._storage, "it has other inputs or options")
         return claim
+
+    def _read_claim(self, key: str) -> Claim:
+        try:
+            return Claim.parse(read_document(self._storage, key))
+        except (FormatError, FileNotFoundError):
+            raise _other_write(self._storage, "its claim cannot be read") from None
+
+    def rechunk_to(self, appender: Appender) -> Storage | None:
+        """No key is put twice, so an array's first one fixes its layout."""
+        is_fixed = appender.shard.number or appender.spec.name in self._begun
+        return None if is_fixed else self.storage
 
     def collect(self, appenders: Iterable[Appender]) -> None:
         self._met = self._met.covering(appenders)
@@ -116,6 +131,7 @@ class RemoteTarget(Target):
 
     def deliver(self, key: str, file: str) -> None:
         self._put_claim()
+        self._amend_claim(key.partition("/")[0])
         if key in self._present:
             # At once, so that other rows are refused before they add to the earlier run's shards.
             self._uploader.accept(key, file)
@@ -131,15 +147,27 @@ class RemoteTarget(Target):
             if ids[0] != ids[1]:
                 raise _other_write(self._storage, "it has other columns")
         else:
-            file = self.storage.temporary_file(CLAIM_KEY, "")
-            files.write_at(file, 0, [self._met.encode()], final=True)
-            if not self._storage.put_once(CLAIM_KEY, file):
-                raise _other_write(self._storage, "it began at the same time as this one")
+            self._put_once(CLAIM_KEY, self._met)
+            self._layouts = dict(self._met.arrays)
             # A whole write may have come and gone, with its claim, since the prefix was empty.
             if self._storage.sizes(deep=False).keys() - {CLAIM_KEY}:
                 self._storage.withdraw_claim()
                 raise StoreExistsError(f"{self.location} was written to meanwhile. {_ADVICE}")
         self._claimed = True
+
+    def _amend_claim(self, name: str) -> None:
+        """An array that was rechunked after the claim says so, in a claim in its own folder."""
+        layout = self._met.arrays.get(name)
+        if layout is not None and layout.chunking != self._layouts[name].chunking:
+            self._amendments.append(key := f"{name}/{CLAIM_KEY}")
+            self._put_once(key, replace(self._met, arrays={name: layout}))
+            self._layouts[name] = layout
+
+    def _put_once(self, key: str, claim: Claim) -> None:
+        file = self.storage.temporary_file(key, "")
+        files.write_at(file, 0, [claim.encode()], final=True)
+        if not self._storage.put_once(key, file):
+            raise _other_write(self._storage, "it began at the same time as this one")
 
     def _wait(self, most: int) -> None:
         while len(self._uploads) > most or (self._uploads and self._uploads[0].done()):
@@ -152,7 +180,8 @@ class RemoteTarget(Target):
         commit(replace(snapshot, storage=self.storage), changed)
         self._put_metadata()
         # Left behind, it could lend this store's ids to other rows once the store is deleted.
-        self._storage.withdraw_claim()
+        for key in CLAIM_KEY, *self._amendments:
+            self._storage.withdraw_claim(key)
 
     def _put_metadata(self, prefix: str = "") -> None:
         """Put what is in the outbox, and a root only once all else has arrived."""
@@ -171,7 +200,7 @@ class RemoteTarget(Target):
             if sum(sizes.pop(key, 0) for key in keys) != spec.stored_bytes:
                 raise self._lost(f"shards of {spec.name!r}")
             sizes.pop(f"{spec.name}/{ROOT_KEY}", None)
-        if extra := sorted(sizes.keys() - {CLAIM_KEY, ROOT_KEY}):
+        if extra := sorted(sizes.keys() - {CLAIM_KEY, ROOT_KEY, *self._amendments}):
             raise _other_write(self._storage, f"it also has {listing(extra)}")
 
     def _lost(self, what: str) -> StorageError:

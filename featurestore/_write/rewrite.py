@@ -4,9 +4,11 @@ A shard that is written anew lists this writer as its only author. So a Store fr
 change refuses it, and never returns new rows among its old ones.
 """
 
+import functools
 import itertools
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+import secrets
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import NamedTuple
@@ -22,7 +24,7 @@ from featurestore._plan.identity import without
 from featurestore._plan.view import View, concat
 from featurestore._read.rows import read, read_lengths
 from featurestore._read.scan import scan, scan_values
-from featurestore._write.columns import text_bytes
+from featurestore._write import chunking
 from featurestore._write.resume import refuse_unfinished_job
 from featurestore._write.transaction import Change
 
@@ -35,7 +37,7 @@ class _Splice(NamedTuple):
 
     start: int
     stop: int
-    entries: Generator[Array, None, None]
+    entries: Callable[[], Generator[Array, None, None]]
 
 
 def update(change: Change, values: View, rows: Indices, key: str | None) -> Snapshot:
@@ -120,10 +122,15 @@ class _Rewriter:
     ) -> None:
         self._change, self._column, self._replacement = change, column, replacement
         self._advance, self._memory = advance, source_memory(change.options.memory)
+        # Strings are also read to be measured, which is no progress.
+        self._is_writing = False
 
     def fixed(self, ranges: Sequence[tuple[int, int]]) -> ColumnSpec:
         column = self._column
-        splices = (_Splice(a, min(b, column.rows), self._values(a, b)) for a, b in ranges)
+        splices = [
+            _Splice(a, min(b, column.rows), functools.partial(self._values, a, b))
+            for a, b in ranges
+        ]
         return replace(column, values=self._spliced(column.values, splices))
 
     def ragged(self, start: int, stop: int) -> ColumnSpec:
@@ -141,11 +148,12 @@ class _Rewriter:
                 yield end + np.cumsum(lengths)
                 end += int(lengths.sum())
 
-        items = _Splice(first, self._items_before(min(stop, rows)), self._values(start, stop))
+        values = functools.partial(self._values, start, stop)
+        items = _Splice(first, self._items_before(min(stop, rows)), values)
         return replace(
             column,
             values=self._spliced(column.values, [items]),
-            offsets=self._spliced(column.offsets, [_Splice(start, min(stop, rows), offsets())]),
+            offsets=self._spliced(column.offsets, [_Splice(start, min(stop, rows), offsets)]),
         )
 
     def _views(self, start: int, stop: int) -> Iterator[View]:
@@ -159,7 +167,7 @@ class _Rewriter:
                 for batch in batches:
                     rows = batch[self._column.name]
                     yield rows.values if isinstance(rows, Ragged) else rows
-                    self._advance(len(rows))
+                    self._advance(len(rows) * self._is_writing)
                     del batch, rows
 
     def _lengths(self, start: int, stop: int) -> Iterator[Indices]:
@@ -180,26 +188,65 @@ class _Rewriter:
         if start < stop:
             yield from scan_values(self._stored(array, start, stop), array.name, self._memory)
 
-    def _spliced(self, array: ArraySpec, splices: Iterable[_Splice]) -> ArraySpec:
+    def _merged(
+        self, array: ArraySpec, splices: Sequence[_Splice], low: int, high: int
+    ) -> Generator[Array, None, None]:
+        """Yield what entries `low` to `high` become, with the splices that lie among them."""
+        for start, stop, entries in splices:
+            yield from self._entries(array, low, start)
+            yield from entries()
+            low = stop
+        yield from self._entries(array, low, high)
+
+    def _spliced(self, array: ArraySpec, splices: Sequence[_Splice]) -> ArraySpec:
+        """Apply the splices. Strings that no longer suit their chunks become a new array."""
+        if not array.is_text:
+            return self._written(array, splices)
+        if (text_bytes := self._bytes_if_fitting(array, splices)) is not None:
+            return replace(self._written(array, splices), text_bytes=text_bytes)
+        entries = functools.partial(self._merged, array, splices, 0, array.length)
+        sizes = (chunking.string_sizes(array, block) for block in entries())
+        fresh = replace(array, id=secrets.token_bytes(16))
+        fresh = chunking.fitted(fresh, sizes, self._change.options.chunk_size)
+        return self._written(fresh, [_Splice(0, 0, entries)])
+
+    def _bytes_if_fitting(self, array: ArraySpec, splices: Sequence[_Splice]) -> int | None:
+        """Return the bytes of all strings after the splices, or None if they need other chunks."""
+        size, length, total = array.chunk_rows, array.length, array.text_bytes
+        for splice in splices:
+            low, high = _widened(splice, size, array.length)
+            sizes = chunking.NO_SIZES
+            with closing(self._merged(array, [splice], low, high)) as blocks:
+                for new in (chunking.string_sizes(array, block) for block in blocks):
+                    sizes = np.append(chunking.unfilled(sizes, size), new)
+                    if chunking.has_heavy_chunk(array, sizes, self._change.options.chunk_size):
+                        return None
+                    length, total = length + len(new), total + int(new.sum())
+            with closing(self._entries(array, low, high)) as blocks:
+                total -= sum(int(chunking.string_sizes(array, block).sum()) for block in blocks)
+            length -= high - low
+        has_drifted = chunking.mean_has_drifted(replace(array, length=length, text_bytes=total))
+        return None if has_drifted else total
+
+    def _written(self, array: ArraySpec, splices: Sequence[_Splice]) -> ArraySpec:
         """Write the shards that the splices touch. No two of them may touch the same."""
         change, size = self._change, array.shard_rows
         authors = [array.author_of(number) for number in range(array.shard_count)]
-        length, text = array.length, array.text_bytes
-        for start, stop, entries in splices:
-            low, high = start - start % size, min(stop + -stop % size, array.length)
-            change.columns = change.new_columns().at_shard([ColumnSpec(array)], low // size)
-            for part in self._entries(array, low, start), entries, self._entries(array, stop, high):
-                with closing(part):
-                    change.write({array.name: block} for block in part)
+        length, text = array.length, 0
+        self._is_writing = True
+        for splice in splices:
+            low, high = _widened(splice, size, array.length)
+            fixed = replace(change.new_columns(), rechunk_to=None)
+            change.columns = fixed.at_shard([ColumnSpec(array)], low // size)
+            with closing(self._merged(array, [splice], low, high)) as blocks:
+                change.write({array.name: block} for block in blocks)
             change.flush()
             written, change.columns = change.columns.specs[0].values, change.new_columns()
             if high == array.length:
                 length, authors = written.length, authors[: low // size]
             count = written.shard_count - low // size
             authors[low // size : written.shard_count] = [change.target.claim.author] * count
-            if array.is_text:
-                with closing(self._entries(array, low, high)) as old:
-                    text += written.text_bytes - sum(text_bytes(array, block) for block in old)
+            text += written.text_bytes
         runs = [next(run) for _, run in itertools.groupby(enumerate(authors), lambda pair: pair[1])]
         new = replace(array, length=length, authors=tuple(runs), text_bytes=text)
         new = replace(new, emptied=not length and (array.emptied or array.length > 0))
@@ -211,3 +258,8 @@ class _Rewriter:
                 return os.path.getsize(path)
         # A root is refused if it claims more shards than its bytes could index.
         return array.index_bytes
+
+
+def _widened(splice: _Splice, size: int, length: int) -> tuple[int, int]:
+    """Return the bounds of the chunks or shards, of `size` entries, that a splice touches."""
+    return splice.start - splice.start % size, min(splice.stop + -splice.stop % size, length)

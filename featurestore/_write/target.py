@@ -3,11 +3,11 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-from featurestore._format.schema import ColumnSpec
+from featurestore._format.schema import ArraySpec, ColumnSpec
 from featurestore._format.snapshot import Snapshot
 from featurestore._storage import files
 from featurestore._storage.base import Storage, explain_failures, is_url
@@ -42,6 +42,10 @@ class Target:
     # Whether a commit that is not the last keeps its rows for a later run.
     keeps_progress = False
 
+    def rechunk_to(self, appender: Appender) -> Storage | None:
+        """Return where an array can be written anew in another layout, or None if it cannot."""
+        return appender.storage
+
     def collect(self, appenders: Iterable[Appender]) -> None:
         """Take over the shards that these appenders have published since the last call."""
 
@@ -55,6 +59,14 @@ class Target:
 
     def commit(self, snapshot: Snapshot, changed: Sequence[ColumnSpec]) -> None:
         """Write the metadata of the `changed` columns, and then the root."""
+
+    def swap_in(self, snapshot: Snapshot, rechunked: Collection[str]) -> None:
+        """Commit a snapshot with arrays that `rechunk_to` has sent to another storage."""
+        raise NotImplementedError
+
+    def finish_swap(self, rechunked: ArraySpec) -> bool:
+        """Return whether `swap_in`, which may have been interrupted, has committed this array."""
+        raise NotImplementedError
 
     def finish(self, snapshot: Snapshot) -> Snapshot:
         """Put a store that has had its last commit in its place, and return it as found there."""

@@ -16,13 +16,14 @@ from featurestore._errors import (
     StorageError,
 )
 from featurestore._format.codecs import FormatError
+from featurestore._format.schema import ArraySpec
 from featurestore._format.snapshot import Snapshot
 from featurestore._format.versions import VERSION
 from featurestore._read.opening import open_snapshot
-from featurestore._storage.base import is_url, storage_error
+from featurestore._storage.base import Storage, is_url, storage_error
 from featurestore._storage.local import LocalStorage, PathLike
 from featurestore._storage.remote import RemoteStorage
-from featurestore._write.appender import Appender, Published
+from featurestore._write.appender import Appender, Published, ShardKey
 from featurestore._write.columns import Columns
 from featurestore._write.local import LocalTarget
 from featurestore._write.options import WriteOptions
@@ -59,7 +60,7 @@ class Transaction:
         self._last_commit = time.monotonic()
         # It runs only during `write`, and a commit waits for it.
         self._publishing: Background[Published] = Background()
-        self._publishing_shards: set[tuple[str, int]] = set()
+        self._publishing_shards: set[ShardKey] = set()
 
     @classmethod
     def begin(
@@ -119,7 +120,13 @@ class Transaction:
     def new_columns(self, taken: Iterable[str] = ()) -> Columns:
         """Return columns for the next batch to define, beside arrays of the `taken` names."""
         target = self.target
-        return Columns(target.storage, self.options, target.location, target.claim, {}, (*taken,))
+        columns = Columns(target.storage, self.options, target.location, target.claim, {})
+        return replace(columns, taken=(*taken,), rechunk_to=self._rechunk_to)
+
+    def _rechunk_to(self, appender: Appender) -> Storage | None:
+        # The array is about to be read back, with any shard that is on its way.
+        self._publishing.join()
+        return self.target.rechunk_to(appender)
 
     def write(self, batches: Iterable[Mapping[str, Any]]) -> None:
         """Append each batch. A full shard is published while the next one is being filled."""
@@ -144,8 +151,8 @@ class Transaction:
             if self._full_shards() - self._publishing_shards:
                 self._publish_full(overlap)
 
-    def _full_shards(self) -> set[tuple[str, int]]:
-        return {(a.spec.name, shard.number) for a in self.columns.appenders for shard in a.full}
+    def _full_shards(self) -> set[ShardKey]:
+        return {key for a in self.columns.appenders if a.full for key in a.unpublished}
 
     def _publish_full(self, overlap: bool) -> None:
         """Publish the full shards, after any earlier ones. That mostly waits for the disk."""
@@ -199,9 +206,22 @@ class Transaction:
             # If the commit is interrupted, the root on disk may be either.
             self._in_doubt, new = True, replace(new, version=VERSION)
             with self.guard("commit"):
-                self.target.commit(new, [c for c in new.columns if c != old.by_name.get(c.name)])
+                if rechunked := self._rechunked():
+                    self.target.swap_in(new, {array.name for array in rechunked})
+                    self._follow_swap()
+                else:
+                    changed = [c for c in new.columns if c != old.by_name.get(c.name)]
+                    self.target.commit(new, changed)
         self.committed, self._last_commit = new, time.monotonic()
         self._in_doubt = False
+
+    def _rechunked(self) -> list[ArraySpec]:
+        """Return the arrays that wait in a successor, for the next commit to swap in."""
+        return [a.spec for a in self.columns.appenders if a.storage != self.target.storage]
+
+    def _follow_swap(self) -> None:
+        if (rechunked := self._rechunked()) and self.target.finish_swap(rechunked[0]):
+            self.columns = self.columns.map(lambda a: replace(a, storage=self.target.storage))
 
     def close(self) -> Snapshot:
         """Commit for the last time, put the store in its place, and return it.
@@ -246,6 +266,8 @@ class Transaction:
                 f"{location}: this writer stopped after an I/O error. {advice}"
             ) from self._failure
         try:
+            if self._in_doubt:
+                self._follow_swap()
             yield
         except FormatError as error:
             self._failure = CorruptStoreError(
