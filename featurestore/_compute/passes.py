@@ -6,7 +6,7 @@
 import functools
 import operator
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar
@@ -20,6 +20,7 @@ from featurestore._base.rows import Array, Indices, Ragged, Rows
 from featurestore._base.threads import check_stopped, limit_threads, ordered_map, thread_count
 from featurestore._compute.batches import Advance, as_dense, batch_rows, collect, scan, through
 from featurestore._compute.data import POSITION, Block, Data
+from featurestore._compute.kept import KeptBatches
 from featurestore._plan import budget
 from featurestore._plan.plan import Order
 from featurestore._plan.view import View
@@ -32,6 +33,8 @@ T = TypeVar("T")
 
 # Each batch reads and writes a whole matrix of sums, which fewer rows would not repay.
 MATRIX_ROWS = 256
+# A solver's step uses each batch several times, so this many values should stay in the CPU's cache.
+_STEP_VALUES = 1 << 19
 
 
 def run_pass(
@@ -275,6 +278,16 @@ class Passes:
     def __init__(self, data: Data, memory: int, *, progress: bool) -> None:
         self.data, self.memory, self._progress = data, memory, progress
         self._kept: dict[tuple[int, bool], list[Batch]] = {}
+        self._repeated: KeptBatches | None = None
+
+    @contextmanager
+    def repeated(self) -> Iterator[None]:
+        """Keep rows between the passes in this block. They take `memory`, so read nothing else."""
+        self._repeated = KeptBatches(self.data, self.memory)
+        try:
+            yield
+        finally:
+            self._repeated = None
 
     def sum(
         self, work: Work[list[T]], label: str, *, width: int, columns: int = 1, y: bool = False
@@ -287,13 +300,15 @@ class Passes:
         data, memory = self.data.only("x", "y") if y else self.data.only("x"), self.memory
         size = batch_rows(max(width, columns, data.width()), memory)
         size = max(size, min(columns, MATRIX_ROWS))
+        if (kept := self._repeated) is not None:
+            size = min(size, max(_STEP_VALUES // width, MATRIX_ROWS))
+        shown = label if self._progress else None
 
         def numbered(block: Block) -> Batch:
             start = int(block[POSITION][0]) - data.first_row
             return Batch(slice(start, start + len(block["x"])), block["x"], block.get("y"))
 
         def run(work: Work[list[Any]]) -> list[Any]:
-            shown = label if self._progress else None
             results = map_partitions(
                 data, lambda _, blocks: work(map(numbered, blocks)), memory, shown, size=size
             )
@@ -303,8 +318,11 @@ class Passes:
             return run(work)
         if not self._fits(data):
             # BLAS threads spin between the short products of a pass, and would starve the reader.
-            with blas_threads(thread_count() // 2):
-                return run(work)
+            with blas_threads(None if kept and kept.is_complete else thread_count() // 2):
+                if kept is None or y:
+                    return run(work)
+                with closing(kept.batches(size, shown)) as batches:
+                    return work(Batch(slice(at, at + len(x)), x, None) for at, x in batches)
         if (size, y) not in self._kept:
             self._kept.clear()
             self._kept[size, y] = run(list)

@@ -167,6 +167,14 @@ def kept_rows_bytes(memory: int) -> int:
     return window_bytes(memory)
 
 
+def kept_batch_shares(memory: int) -> tuple[int, int]:
+    """Return the bytes of larger data that are kept, and the `memory` for reading the rest.
+
+    With the two windows of that reading, they take the room of two ordinary ones.
+    """
+    return memory // 2, max(memory // 4, 1)
+
+
 # ---- The exact solvers. These are costs of the model, so they come on top of `memory`.
 
 

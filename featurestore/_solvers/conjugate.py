@@ -24,14 +24,16 @@ def solve_iteratively(passes: Passes, problems: Sequence[Problem], label: str) -
             covariance = SampledCovariance(sample, design, moments, scaling.scale)
             frames[design] = Frame(design, scaling, moments, covariance)
         solvers = [(frames[p.design], _solve(p, frames[p.design])) for p in group]
-        solved.update(zip(group, descend(passes, solvers, _squares, dtype, label), strict=True))
+        with passes.repeated():
+            solved.update(zip(group, descend(passes, solvers, _squares, dtype, label), strict=True))
     return [solved[problem] for problem in problems]
 
 
-def _squares(outputs: Array, design: Design, positions: slice) -> tuple[Array, Array]:
+def _squares(outputs: Array, design: Design, positions: slice) -> tuple[Array, Array, Array]:
     """With no targets, the gradient at a point is the scatter matrix times that point."""
     outputs *= design.weights[positions].astype(outputs.dtype)
-    return np.zeros(len(outputs)), np.zeros(len(outputs))  # The solver needs only the gradient.
+    unused = np.zeros(len(outputs))  # The solver needs only the gradient.
+    return unused, unused, unused
 
 
 def _solve(problem: Problem, frame: Frame) -> Solver:

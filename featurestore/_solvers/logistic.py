@@ -2,7 +2,8 @@
 
 The first preconditioner is a Kronecker product: the Hessian of the loss by the logits, times the
 features' covariance. As the model learns, only rows near a decision boundary keep any curvature.
-So where memory allows, each class gets its own block of the Hessian, from an importance sample.
+So the covariance is scaled to each class's diagonal of the Hessian, which some steps sum. Where it
+pays, each class gets its whole block of the Hessian instead, from an importance sample.
 Many classes share one block, the pooled within-class scatter, centred on each class's mean.
 """
 
@@ -25,6 +26,7 @@ from featurestore._solvers.preconditioners import (
     BlockDiagonal,
     Frame,
     FullCovariance,
+    Rescaled,
     SampledCovariance,
     read_samples,
 )
@@ -42,7 +44,11 @@ _HISTORY = (8, 40)
 # Up to this many classes, the Hessian by the logits is a full matrix, and not just its diagonal,
 # and each class may have its own block.
 _FEW_CLASSES = 128
-# The steps before which those blocks are estimated anew. Each time takes a pass.
+# The steps that sum the Hessian's diagonal too, which takes as much arithmetic again.
+_RESCALE = (3, 6, 12, 20, 30, 45, 70, 100)
+# A block of this many entries for each row costs several steps, and small ones next to nothing.
+_ENTRIES_PER_ROW, _SMALL_BLOCK = 32, 512**2
+# The steps before which the blocks are estimated anew. Each time takes a pass.
 _REFRESH = (5, 12, 30, 60)
 # The size of a block's importance sample, for each feature.
 _ROWS_PER_FEATURE = 3
@@ -59,15 +65,16 @@ _MANY_CLASS_SHARE = 0.3
 def solve_logistic(passes: Passes, problems: Sequence[Problem], label: str) -> list[Solution]:
     """Minimise the weighted sum of losses plus half the penalty, for each problem."""
     solved: dict[Problem, Solution] = {}
-    for group in in_groups(problems, passes.memory, matrices=1, vectors=10 + _HISTORY[0]):
-        dtype = working_dtype(group)
-        frames = _frames(passes, group, dtype, label)
-        fits = [_Fit(problem, frames[problem.design], dtype) for problem in group]
-        history = equal_share(history_bytes(passes.memory), len(group))
-        solvers = [(fit.frame, fit.solve(history)) for fit in fits]
-        refresh = functools.partial(_refresh, passes, fits, label)
-        solutions = descend(passes, solvers, _loss, dtype, label, refresh)
-        solved.update(zip(group, solutions, strict=True))
+    with passes.repeated():
+        for group in in_groups(problems, passes.memory, matrices=1, vectors=12 + _HISTORY[0]):
+            dtype = working_dtype(group)
+            frames = _frames(passes, group, dtype, label)
+            fits = [_Fit(problem, frames[problem.design], dtype) for problem in group]
+            history = equal_share(history_bytes(passes.memory), len(group))
+            solvers = [(fit.frame, fit.solve(history)) for fit in fits]
+            before_step = functools.partial(_before_step, passes, fits, label)
+            solutions = descend(passes, solvers, _loss, dtype, label, before_step)
+            solved.update(zip(group, solutions, strict=True))
     return [solved[problem] for problem in problems]
 
 
@@ -121,15 +128,16 @@ def _binary(margins: Array, hinge: bool) -> tuple[Array, Array, Array]:
     return -special.log_expit(margins), wrong, wrong * (1 - wrong)
 
 
-def _loss(outputs: Array, design: Design, positions: slice) -> tuple[Array, Array]:
-    """Return the loss, and its Hessian by the logits, both summed over rows."""
+def _loss(outputs: Array, design: Design, positions: slice) -> tuple[Array, Array, Array]:
+    """The `Loss` of a classifier. Among many classes, the Hessian is only its diagonal."""
     codes, weights = design.targets.labelled(design.weights, positions)
     weights = weights.astype(outputs.dtype)
     if design.targets.width == 1:
         signs = (2.0 * codes - 1).astype(outputs.dtype)
         losses, slopes, curvatures = _binary(outputs[:, 0] * signs, design.hinge)
         np.multiply(slopes, -signs * weights, out=outputs[:, 0])
-        curvature = curvatures[:, None] @ weights
+        curvatures *= weights
+        hessian = curvatures.sum(1, keepdims=True)
     else:
         right = (slice(None), codes, np.arange(len(codes)))
         outputs -= outputs.max(1, keepdims=True)
@@ -140,12 +148,11 @@ def _loss(outputs: Array, design: Design, positions: slice) -> tuple[Array, Arra
         losses += np.log(totals[:, 0])
         softmax /= totals
         np.multiply(softmax, weights, out=outputs)
-        if design.targets.width > _FEW_CLASSES:
-            curvature = np.einsum("pkr,pkr->pk", outputs, 1 - softmax)
-        else:
-            curvature = -(outputs @ softmax.mT)
+        curvatures = outputs * (1 - softmax)
+        is_many = design.targets.width > _FEW_CLASSES
+        hessian = curvatures.sum(2) if is_many else -(outputs @ softmax.mT)
         outputs[right] -= weights
-    return losses.astype(np.float64) @ weights, curvature.astype(np.float64)
+    return losses.astype(np.float64) @ weights, hessian.astype(np.float64), curvatures
 
 
 class _Fit:
@@ -159,6 +166,8 @@ class _Fit:
         # The intercept is this column's product with a point.
         self._to_intercept = np.append(-frame.scaled(frame.center), 1)[:, None]
         self.curvature = np.empty(0)
+        self.damping = np.zeros(problem.design.features.width)
+        self.rescaled: Rescaled | None = None
         self.by_class: BlockDiagonal | None = None
 
     def _start(self, shares: Array) -> Array:
@@ -182,11 +191,13 @@ class _Fit:
             memory=int(np.clip(steps, *_HISTORY)),
             dtype=self.dtype,
         )
-        self.point = self.by_class = None
+        self.point = self.rescaled = self.by_class = None
         return Solution(*self.frame.model(point), self.frame.scaling, iterations, converged)
 
     def evaluate(self, point: Array, sums: Any) -> tuple[float, Array]:
-        (gradient, loss, _), coef, penalty = sums, point[:-1], self.problem.penalty
+        (gradient, loss, _, *spreads), coef, penalty = sums, point[:-1], self.problem.penalty
+        if spreads:
+            self.damping = _SPIKE * spreads[0].spikes
         gradient = np.array(gradient, order="C")
         gradient[:-1] += penalty * coef
         if strength := self.problem.intercept_penalty:
@@ -213,6 +224,12 @@ class _Fit:
         self.curvature = self._positive(curvature.diagonal() if curvature.ndim == 2 else curvature)
         if (by_class := self.by_class) is not None:
             return lambda gradient: _centred(by_class(gradient))
+        if len(sums) > 3 and self.follows_classes:
+            diagonal = sums[3].scatter + _FLOOR * np.outer(self.frame.variance, self.curvature)
+            diagonal += self.damping[:, None] + (penalty := self.problem.penalty)
+            self.rescaled = Rescaled(self.frame, sums[3].gaps, diagonal, self.curvature, penalty)
+        if (rescaled := self.rescaled) is not None:
+            return lambda gradient: _centred(rescaled(gradient, self.curvature))
         apply = functools.partial(self.frame.precondition, penalty=self.problem.penalty)
         if curvature.ndim == 1:
             factors = self.curvature
@@ -225,6 +242,11 @@ class _Fit:
         values, basis = np.linalg.eigh(curvature + self.curvature.mean() / len(curvature))
         factors = self._positive(values)
         return lambda gradient: _centred(apply(gradient @ basis, factors) @ basis.T)
+
+    @property
+    def follows_classes(self) -> bool:
+        """Whether the preconditioner is fitted to each class as the model learns."""
+        return self.moments.scatter.ndim == 2 and self.problem.design.targets.width <= _FEW_CLASSES
 
     def _positive(self, curvature: Array) -> Array:
         return np.asarray(np.maximum(curvature, 1e-6 * curvature.max() + 1e-12 * self.weight))
@@ -240,24 +262,29 @@ class _Model:
 
     def __init__(self, fit: _Fit) -> None:
         assert fit.point is not None
-        frame, variance = fit.frame, fit.moments.variance
+        frame = fit.frame
         self.design, self.mean = frame.design, fit.moments.mean.astype(fit.dtype)
-        self.deviation = np.sqrt(np.where(variance > 0, variance, 1)).astype(fit.dtype)
         self.coef = (fit.point[:-1] / frame.scaling.scale[:, None]).astype(fit.dtype)
         self.at_mean = fit.point[-1] + (fit.moments.mean - frame.center) @ self.coef
         self.rates = max(_ROWS_PER_FEATURE * len(self.coef), 2000) / fit.curvature
 
 
-def _refresh(passes: Passes, fits: Sequence[_Fit], label: str, step: int) -> None:
-    """Make a pass to estimate the unsolved fits' Hessian blocks, if it is time and they fit."""
-    fits = [fit for fit in fits if fit.point is not None]
-    sizes = [fit.moments.scatter.nbytes * len(fit.curvature) for fit in fits]
-    if (
-        step not in _REFRESH
-        or sum(sizes) > class_scatter_bytes(passes.memory)
-        or any(fit.moments.scatter.ndim == 1 or len(fit.curvature) > _FEW_CLASSES for fit in fits)
-    ):
-        return
+def _before_step(passes: Passes, fits: Sequence[_Fit], label: str, step: int) -> bool:
+    """Estimate the unsolved fits' blocks if they are due. Return whether a diagonal is."""
+    fits = [fit for fit in fits if fit.point is not None and fit.follows_classes]
+    if fits and step in _REFRESH:
+        entries = max(fit.moments.scatter.size for fit in fits)
+        size = sum(fit.moments.scatter.nbytes * len(fit.curvature) for fit in fits)
+        # A binary problem's one block is its whole Hessian, which saves the most steps.
+        is_binary = all(len(fit.curvature) == 1 for fit in fits)
+        pays = is_binary or entries <= max(_ENTRIES_PER_ROW * len(passes.data), _SMALL_BLOCK)
+        if pays and size <= class_scatter_bytes(passes.memory):
+            _refresh(passes, fits, label)
+    return step in _RESCALE and any(fit.by_class is None for fit in fits)
+
+
+def _refresh(passes: Passes, fits: Sequence[_Fit], label: str) -> None:
+    """Make a pass to estimate the fits' blocks of the Hessian."""
     for fit in fits:
         fit.by_class = None  # The old blocks are freed before the new ones are summed.
     models = [_Model(fit) for fit in fits]
@@ -265,32 +292,25 @@ def _refresh(passes: Passes, fits: Sequence[_Fit], label: str, step: int) -> Non
     work = functools.partial(_class_moments, models)
     sums = passes.sum(work, f"{label}, curvature", width=width, columns=width)
     for fit in fits:
-        # Kurtosis times variance: about the weighted square of a feature in the rows that have it.
-        spikes = sums.pop(0) / fit.weight * fit.moments.variance / fit.frame.scaling.scale**2
         moments = [sums.pop(0) + fit.moments.with_weight(_FLOOR * c) for c in fit.curvature]
         # If rounding has spoilt a matrix, the first preconditioner goes on serving.
         with suppress(np.linalg.LinAlgError):
-            fit.by_class = BlockDiagonal(fit.frame, moments, fit.problem.penalty + _SPIKE * spikes)
+            fit.by_class = BlockDiagonal(fit.frame, moments, fit.problem.penalty + fit.damping)
 
 
 def _class_moments(models: list[_Model], batches: Iterator[Batch]) -> list[Any]:
-    """Return for each model the sums of standardised fourth powers, then each class's moments."""
+    """Return the moments of each class of each model."""
     totals = [[Sums(len(m.coef), 0, m.coef.dtype.type) for _ in m.rates] for m in models]
-    fourths = [np.zeros(len(model.coef)) for model in models]
     for batch in batches:
         # A low-discrepancy sequence by position, so that draws do not depend on the partitions.
         draws = np.arange(batch.positions.start, batch.positions.stop) * 0.6180339887498949 % 1
-        for model, sums, fourth in zip(models, totals, fourths, strict=True):
+        for model, sums in zip(models, totals, strict=True):
             codes, weights = model.design.targets.labelled(model.design.weights, batch.positions)
             weights = weights.astype(model.coef.dtype)
             if not (used := weights > 0).any():
                 continue
-            rows = model.design.features(batch.x[used])
-            centred = rows - model.mean
-            outputs = centred @ model.coef + model.at_mean
-            centred /= model.deviation
-            np.square(centred, out=centred)
-            np.add(fourth, weights[used] ** 2 @ np.square(centred, out=centred), out=fourth)
+            rows = model.design.features(batch.x if used.all() else batch.x[used])
+            outputs = (rows - model.mean) @ model.coef + model.at_mean
             if len(sums) > 1:
                 curvature = (predicted := special.softmax(outputs, 1)) * (1 - predicted)
             else:
@@ -300,8 +320,4 @@ def _class_moments(models: list[_Model], batches: Iterator[Batch]) -> list[Any]:
             for number, drawn in enumerate(draws[used] + 1e-9 < chances.T):
                 if drawn.any():
                     sums[number].add(rows[drawn], curvature[drawn, number] / chances[drawn, number])
-    return [
-        each
-        for fourth, sums in zip(fourths, totals, strict=True)
-        for each in (fourth, *map(Sums.finish, sums))
-    ]
+    return [each.finish() for sums in totals for each in sums]

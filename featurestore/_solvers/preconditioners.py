@@ -6,7 +6,7 @@ Each step of an iterative solver is a pass, so these decide what a fit costs.
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import linalg
@@ -150,6 +150,10 @@ class Frame:
     def center(self) -> Array:
         return self.moments.mean if self.design.intercept else self.scaling.offset
 
+    @property
+    def variance(self) -> Array:
+        return np.asarray(self.moments.variance / self.scaling.scale**2)
+
     def point(self, coef: Array, intercept: Array) -> Array:
         at_center = intercept + coef @ self.scaled(self.center)
         return np.vstack([coef.T, at_center * self.design.intercept], dtype=np.float64)
@@ -169,6 +173,36 @@ class Frame:
 
     def scaled(self, features: Array) -> Array:
         return np.asarray((features - self.scaling.offset) / self.scaling.scale)
+
+
+class Spread(NamedTuple):
+    """A frame's features over rows that are weighted by curvature, in a column for each class.
+
+    `gaps` are their means less the centre, and `scatter` their sums of squares about those means.
+    `spikes` is kurtosis times variance: about a feature's weighted square where it is not zero.
+    """
+
+    gaps: Array
+    scatter: Array
+    spikes: Array
+
+
+class Rescaled:
+    """The covariance of all rows, scaled to each class's own `diagonal` of the Hessian."""
+
+    def __init__(
+        self, frame: Frame, gaps: Array, diagonal: Array, totals: Array, penalty: float
+    ) -> None:
+        self._frame, self._gaps, self._penalty = frame, gaps, penalty
+        shared = np.outer(frame.variance, totals) + penalty
+        self._scales = np.sqrt(np.divide(shared, diagonal, np.ones_like(shared), where=shared > 0))
+
+    def __call__(self, gradient: Array, totals: Array) -> Array:
+        def solve(right: Array) -> Array:
+            solved = self._frame.covariance.solve(right * self._scales, totals, self._penalty)
+            return np.asarray(solved * self._scales)
+
+        return _newton_step(gradient, solve, self._gaps, totals, self._frame.design.intercept)
 
 
 class BlockDiagonal:
