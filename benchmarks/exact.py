@@ -1,9 +1,10 @@
 """The exact linear models on real features, against scikit-learn on the same rows in memory.
 
-    python benchmarks/exact.py FOLDER [ridge penalties logistic search classes wide]
+    python benchmarks/exact.py FOLDER [ridge penalties logistic speed kinds search classes wide]
 
-It needs the "layers" of features.py. Each store is at least ten times `memory`. FOLDER keeps the
-stores, 3 GB in all, and scikit-learn's fits, so a second run repeats only ours.
+It needs the "layers" of features.py. Each store is ten times `memory`, except in `speed`, which has
+the default options. FOLDER keeps the stores, 3 GB in all, and scikit-learn's fits, so a
+second run repeats only ours.
 """
 
 import pickle
@@ -20,16 +21,28 @@ from features import DATA
 from harness import MB, in_fresh_process, machine, measure
 from sklearn.base import clone
 from sklearn.cluster import MiniBatchKMeans
-from sklearn.linear_model import LogisticRegression, RidgeClassifier, RidgeClassifierCV
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.linear_model import (
+    ElasticNet,
+    Lasso,
+    LogisticRegression,
+    RidgeClassifier,
+    RidgeClassifierCV,
+)
 from sklearn.linear_model._linear_loss import LinearModelLoss
 from sklearn.metrics import log_loss
 from sklearn.model_selection import GridSearchCV
+from sklearn.multiclass import OneVsRestClassifier
+from sklearn.multioutput import MultiOutputClassifier
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.svm import LinearSVC
 
 import featurestore as fst
 import featurestore.sklearn
+from featurestore._base.arguments import DEFAULT_MEMORY, parse_size
 from featurestore._compute.data import ColumnData
+from featurestore._compute.passes import Passes
 
 
 def features(name, part, rows=None):
@@ -59,6 +72,7 @@ def cached(folder, name, compute):
 class Result(NamedTuple):
     model: Any
     passes: int
+    reads: float
     memory: int
     seconds: float
     peak_mb: float
@@ -66,7 +80,8 @@ class Result(NamedTuple):
 
     def cost(self):
         return (
-            f"{self.passes} passes, {self.seconds:.0f} s, memory={self.memory / MB:.0f}MB, "
+            f"{self.passes} passes, which read the store {self.reads:.1f} times, "
+            f"{self.seconds:.1f} s, memory={self.memory / MB:.0f}MB, "
             f"{self.added_mb:.0f} MB added, {self.peak_mb:.0f} MB at the peak"
         )
 
@@ -74,14 +89,23 @@ class Result(NamedTuple):
 def _fit(model, path, memory):
     store, rows, blocks = fst.open(path), [], ColumnData.blocks
 
-    def counted(data, order, epochs=1):
+    def counted(data, order, epochs=1, **options):
         rows.append(epochs * len(data) * ("x" in data))
-        return blocks(data, order, epochs)
+        return blocks(data, order, epochs, **options)
 
-    with mock.patch.object(ColumnData, "blocks", counted), measure() as used:
+    def numbered(*arguments, **options):
+        labels.append(arguments[2])
+        return add_up(*arguments, **options)
+
+    labels, add_up = [], Passes.sum
+    with (
+        mock.patch.object(ColumnData, "blocks", counted),
+        mock.patch.object(Passes, "sum", numbered),
+        measure() as used,
+    ):
         fst.sklearn.fit(model, store, memory=memory, progress=False)
-    passes = round(sum(rows) / len(store))
-    return Result(model, passes, memory, used.seconds, used.peak_mb, used.added_mb)
+    reads = sum(rows) / len(store)
+    return Result(model, len(labels), reads, memory, used.seconds, used.peak_mb, used.added_mb)
 
 
 def ours(model, store):
@@ -171,6 +195,59 @@ def logistic(folder):
     )
 
 
+def in_class_order(name, rows):
+    x, y = features(name, "train", rows)
+    order = np.argsort(y, kind="stable")
+    return x[order], y[order]
+
+
+def _own_fit(model):
+    x, y = in_class_order("layer4", 40_000)
+    with warnings.catch_warnings(action="ignore"), measure() as used:
+        model.fit(x, y)
+    return model, used.seconds
+
+
+def speed(folder):
+    x, y = in_class_order("layer4", 40_000)
+    store = stored(folder, "layer4-sorted", x, y)[0], parse_size(DEFAULT_MEMORY)
+    for model in (Pipeline([("model", LogisticRegression())]), scaled(LogisticRegression())):
+        result, (own, seconds) = ours(model, store), in_fresh_process(_own_fit, model)
+        yield (
+            f"LogisticRegression(){' after a scaler' * (len(model) > 1)}, 40,000 x 2,048",
+            f"{result.seconds / seconds:.2f} times scikit-learn's {seconds:.1f} s in RAM, "
+            f"objective {objective(result.model, x, y):.4f} against {objective(own, x, y):.4f}",
+            result.cost(),
+        )
+
+
+def kinds(folder):
+    """Agreement on the test rows. A regression agrees within 1% of its target's deviation."""
+    (x, y), test = in_class_order("layer2", 20_000), features("layer2", "test")[0]
+    # Tops, shoes, and the two classes that are most often confused.
+    tags = np.column_stack([np.isin(y, each) for each in ([0, 2, 4, 6], [5, 7, 9], [0], [6])])
+    targets = {"classes": y, "tags": tags, "shirts": (y == 6).astype(np.float32)}
+    # With its default solver, scikit-learn stops short of the optimum.
+    converged = LogisticRegression(solver="newton-cholesky")
+    for model, target in [
+        (LinearDiscriminantAnalysis(), "classes"),
+        (LinearSVC(), "classes"),
+        (scaled(Lasso(0.001)), "shirts"),
+        (scaled(ElasticNet(0.001)), "shirts"),
+        (OneVsRestClassifier(converged), "classes"),
+        (scaled(MultiOutputClassifier(converged)), "tags"),
+    ]:
+        name, y = (
+            type(model[-1] if isinstance(model, Pipeline) else model).__name__,
+            targets[target],
+        )
+        own = cached(folder, name, lambda model=model, y=y: clone(model).fit(x, y))
+        result = ours(model, stored(folder, f"layer2-{target}", x, y))
+        gaps = np.abs(result.model.predict(test).astype(float) - own.predict(test))
+        agree = (gaps <= 0.01 * y.std()).reshape(len(test), -1).all(1).mean()
+        yield f"{name}, 20,000 x 512, {target}", f"{agree:.2%} of rows agree", result.cost()
+
+
 def search(folder):
     x, y = features("layer3", "train", 20_000)
     store, cs = stored(folder, "layer3-third", x, y), np.logspace(-4, -0.5, 8)
@@ -223,7 +300,10 @@ def wide(folder):
 
 
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (ridge, penalties, logistic, search, classes, wide)}
+    jobs = {
+        job.__name__: job
+        for job in (ridge, penalties, logistic, speed, kinds, search, classes, wide)
+    }
     warnings.simplefilter("ignore")
     where = Path(sys.argv[1])
     where.mkdir(exist_ok=True)
