@@ -9,6 +9,7 @@ import numpy as np
 from featurestore._base.rows import Array, Batch, Indices, Rows, join_rows, take_rows
 from featurestore._base.threads import thread_count
 from featurestore._format.decoder import BFLOAT16_BITS, uses_kernel
+from featurestore._format.kernel import decompressors
 from featurestore._format.schema import ArraySpec
 from featurestore._plan.budget import (
     long_text_bytes,
@@ -169,7 +170,9 @@ def _placed_arrays(plan: Plan, batch_size: int) -> Iterator[ArraySpec]:
     for column in map(plan.view.spec, plan.view.columns):
         spec = column.values
         is_large = spec.row_bytes >= max(_PLACED_ROW_BYTES, _PLACED_BATCH_BYTES / batch_size)
-        if is_large and uses_kernel(spec) and not column.is_ragged and spec.name not in others:
+        # A later snapshot may be compressed where the first is not.
+        can_place = uses_kernel(spec) and bool(decompressors()) and not column.is_ragged
+        if is_large and can_place and spec.name not in others:
             yield spec
 
 

@@ -56,6 +56,9 @@ INLINE uint32_t skip_block(uint64_t state) {
 AVX2 static uint32_t add_words_sse42(uint64_t state, const uint8_t *data, size_t size) {
     for (; size >= 3 * BLOCK; data += 3 * BLOCK, size -= 3 * BLOCK) {
         uint64_t first = 0, second = 0, third = 0;
+        /* What a disk has brought is in no cache, and the CPU cannot foresee three streams. */
+        for (size_t at = 6 * BLOCK; at < 9 * BLOCK && at < size; at += 64)
+            __builtin_prefetch(data + at);
         for (size_t at = 0; at < BLOCK; at += 8) {
             first = _mm_crc32_u64(first, load64(data + at));
             second = _mm_crc32_u64(second, load64(data + BLOCK + at));

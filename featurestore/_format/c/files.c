@@ -49,25 +49,31 @@ INLINE uint8_t *pages_of(const struct queue *queue, const struct run *run) {
 #include <stdatomic.h>
 #include <sys/syscall.h>
 
-/* Destroying a context takes tens of milliseconds, so idle ones are kept. A child inherits none. */
-#define MOST_CONTEXTS 256
-static _Atomic aio_context_t idle[MOST_CONTEXTS];
+/* Destroying a context takes tens of milliseconds, and a new buffer has to be cleared, so the
+ * queues of direct reads are kept. A child inherits no context. */
+#define MOST_IDLE 256
+static struct queue *_Atomic idle[MOST_IDLE];
 
-static void forget_contexts(void) {
-    for (int i = 0; i < MOST_CONTEXTS; i++) idle[i] = 0;
+static void forget_queues(void) {
+    for (int i = 0; i < MOST_IDLE; i++) idle[i] = NULL;
 }
 
-void files_init(void) { pthread_atfork(NULL, NULL, forget_contexts); }
+void files_init(void) { pthread_atfork(NULL, NULL, forget_queues); }
 
-static aio_context_t take_context(void) {
-    aio_context_t context = 0;
-    for (int i = 0; i < MOST_CONTEXTS && !context; i++) context = atomic_exchange(&idle[i], 0);
-    return context || syscall(SYS_io_setup, MOST_RUNS, &context) == 0 ? context : 0;
+/* Return an empty queue for direct reads, or NULL if the system has none to give. */
+static struct queue *take_queue(void) {
+    struct queue *queue = NULL;
+    for (int i = 0; i < MOST_IDLE && !queue; i++) queue = atomic_exchange(&idle[i], NULL);
+    if (!queue && !(queue = calloc(1, sizeof *queue))) return NULL;
+    if (!queue->context && syscall(SYS_io_setup, MOST_RUNS, &queue->context))
+        return free(queue->buffer), free(queue), NULL;
+    queue->head = queue->tail = 0, queue->direct = true;
+    return queue;
 }
 
-static void keep_context(aio_context_t context) {
-    for (int i = 0; i < MOST_CONTEXTS && context; i++) context = atomic_exchange(&idle[i], context);
-    if (context) syscall(SYS_io_destroy, context);
+static void keep_queue(struct queue *queue) {
+    for (int i = 0; i < MOST_IDLE && queue; i++) queue = atomic_exchange(&idle[i], queue);
+    if (queue) syscall(SYS_io_destroy, queue->context), free(queue->buffer), free(queue);
 }
 
 static bool set_direct(int descriptor, bool direct) {
@@ -115,8 +121,8 @@ static void await(struct queue *queue, const struct run *wanted) {
 }
 #else
 void files_init(void) {}
-static unsigned long take_context(void) { return 0; }
-static void keep_context(unsigned long context) {}
+static struct queue *take_queue(void) { return NULL; }
+static void keep_queue(struct queue *queue) {}
 static bool set_direct(int descriptor, bool direct) { return false; }
 static void request(struct queue *queue, size_t first) {}
 static void await(struct queue *queue, const struct run *wanted) {}
@@ -171,13 +177,13 @@ static struct failure fill(struct queue *queue, struct located *chunks, size_t d
         if (first == chunks->count) break;
         struct run run = run_at(chunks, first);
         size_t span = span_of(&run);
-        if (span > queue->room || !queue->room) {
+        size_t least = queue->direct ? whole_pages(chunks->direct) : PAGE;
+        if (span > queue->room || least > queue->room) {
             /* Only direct reads have the buffer in use while they wait in the queue. */
             if (queue->direct && !is_empty) break;
-            size_t least = queue->direct ? whole_pages(chunks->direct) : PAGE;
             free(queue->buffer);
             queue->buffer = aligned_alloc(PAGE, queue->room = span > least ? span : least);
-            if (!queue->buffer) return SYSTEM(ENOMEM);
+            if (!queue->buffer) return queue->room = 0, SYSTEM(ENOMEM);
         }
         if (queue->direct && !is_empty) {
             size_t left = queue->room - queue->end % queue->room;
@@ -200,6 +206,41 @@ static void release(struct located *chunks, size_t i) {
         set_direct((int)descriptor, false);
 }
 
+static struct failure visit_runs(struct queue *queue, struct located *chunks, visitor *visit,
+                                 void *state) {
+    struct failure result = FINE;
+    bool cached = !queue->direct;
+    size_t next = 0, requested = 0, low = 0;
+    while (!failed(result)) {
+        /* Requests cost less in batches, so the queue may first shrink by a quarter. */
+        if (queue->tail - queue->head <= low) {
+            if (failed(result = fill(queue, chunks, cached ? 1 : MOST_RUNS))) break;
+            if (!cached) request(queue, requested);
+            requested = queue->tail, low = (queue->tail - queue->head) * 3 / 4;
+        }
+        if (queue->head == queue->tail) break;
+        struct run *run = run_number(queue, queue->head);
+        uint8_t *bytes = pages_of(queue, run) + (queue->direct ? run->offset % PAGE : 0);
+        if (cached && !read_if_cached(run, bytes)) {
+            cached = false, requested = queue->head, low = MOST_RUNS;
+            continue;
+        }
+        await(queue, run);
+        if (!cached && !run->has_arrived) {
+            if (queue->direct) set_direct(run->descriptor, false);
+            result = read_exactly(run->descriptor, bytes, run->size, run->offset);
+        }
+        for (; next < run->stop && !failed(result); release(chunks, next++)) {
+            struct chunk chunk = chunk_at(chunks, next);
+            result = visit(state, chunk, bytes + (chunk.offset - run->offset));
+        }
+        queue->head++;
+    }
+    for (; queue->head < queue->tail; queue->head++) await(queue, run_number(queue, queue->head));
+    while (next < chunks->count) release(chunks, next++);
+    return result;
+}
+
 struct failure each_chunk(struct located *chunks, visitor *visit, void *state) {
     for (size_t i = 0; i < chunks->count; i++) {
         struct chunk chunk = chunk_at(chunks, i);
@@ -207,38 +248,11 @@ struct failure each_chunk(struct located *chunks, visitor *visit, void *state) {
             chunk.size > MOST_STORED_BYTES)
             return MISUSE("a chunk's place in its file is impossible");
     }
-    struct queue queue = {.context = chunks->direct ? take_context() : 0};
-    struct failure result = FINE;
-    bool cached = !(queue.direct = queue.context);
-    size_t next = 0, requested = 0, low = 0;
-    while (!failed(result)) {
-        /* Requests cost less in batches, so the queue may first shrink by a quarter. */
-        if (queue.tail - queue.head <= low) {
-            if (failed(result = fill(&queue, chunks, cached ? 1 : MOST_RUNS))) break;
-            if (!cached) request(&queue, requested);
-            requested = queue.tail, low = (queue.tail - queue.head) * 3 / 4;
-        }
-        if (queue.head == queue.tail) break;
-        struct run *run = run_number(&queue, queue.head);
-        uint8_t *bytes = pages_of(&queue, run) + (queue.direct ? run->offset % PAGE : 0);
-        if (cached && !read_if_cached(run, bytes)) {
-            cached = false, requested = queue.head, low = MOST_RUNS;
-            continue;
-        }
-        await(&queue, run);
-        if (!cached && !run->has_arrived) {
-            if (queue.direct) set_direct(run->descriptor, false);
-            result = read_exactly(run->descriptor, bytes, run->size, run->offset);
-        }
-        for (; next < run->stop && !failed(result); release(chunks, next++)) {
-            struct chunk chunk = chunk_at(chunks, next);
-            result = visit(state, chunk, bytes + (chunk.offset - run->offset));
-        }
-        queue.head++;
-    }
-    for (; queue.head < queue.tail; queue.head++) await(&queue, run_number(&queue, queue.head));
-    while (next < chunks->count) release(chunks, next++);
-    keep_context(queue.context);
-    free(queue.buffer);
+    struct queue *queue = chunks->direct ? take_queue() : NULL, buffered = {0};
+    if (!queue) queue = &buffered;
+    struct failure result = visit_runs(queue, chunks, visit, state);
+    if (queue->room != whole_pages(chunks->direct) || !queue->direct)
+        free(queue->buffer), queue->buffer = NULL, queue->room = 0;
+    if (queue->direct) keep_queue(queue);
     return result;
 }

@@ -62,6 +62,8 @@ static struct failure locate_in(int file, size_t number, struct located *chunks)
     uint8_t *ending = shards->ending, *stamp = ending + stamp_at, *index = stamp + STAMP_BYTES;
     /* One read is quicker than many, and is worth eight times the entries, or an eighth more. */
     bool whole = size <= 1024 + (stop - chunks->count) * (8 * 20 + shards->chunk_bytes / 8);
+    /* A read of all of a shard notices any damage to it. */
+    whole |= (stop - chunks->count) * shards->chunk_rows >= rows;
     if (whole ? !can_read(file, ending, size, start) || !ends_in_checksum(ending, stamp_at) ||
                     !ends_in_checksum(index, 16 * slots + 4)
               : !can_read(file, stamp, STAMP_BYTES, start + stamp_at))
