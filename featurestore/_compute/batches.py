@@ -71,8 +71,16 @@ class Stream:
     def __init__(self, blocks: Iterable[LazyBlock]) -> None:
         self._threads = thread_count()
         self._waiting = self._starved = True
-        self._blocks = prefetch(map(self._compute, blocks))
+        self._blocks = prefetch(self._compute_all(blocks))
         self._rest: Block = {}
+
+    def _compute_all(self, blocks: Iterable[LazyBlock]) -> Generator[Block, None, None]:
+        try:
+            yield from map(self._compute, blocks)
+        finally:
+            # Its temporary files would otherwise last as long as an error's traceback.
+            if isinstance(blocks, Generator):
+                blocks.close()
 
     def _compute(self, lazy: LazyBlock) -> Block:
         # The cores belong to the learner's BLAS or OpenMP threads, unless it is waiting for rows.

@@ -15,7 +15,6 @@ from featurestore._errors import ArgumentError, SchemaError
 from featurestore._format.meanings import feature_difference
 from featurestore._format.schema import STRING_OVERHEAD
 from featurestore._plan.budget import window_bytes
-from featurestore._plan.mixing import REMEDY
 from featurestore._plan.plan import Order, Plan
 from featurestore._plan.rowset import BLOCK
 from featurestore._plan.view import View
@@ -117,11 +116,6 @@ class Data(ABC):
     @property
     def has_text_targets(self) -> bool:
         return self.empty("y").dtype.kind in "OUT"
-
-    @property
-    def shuffle_advice(self) -> str:
-        """What to do if a shuffle does not mix the classes."""
-        return REMEDY
 
     def name(self, role: str, feature: int | None = None) -> str:
         """What to call one array in a message, or the column that gave it a feature."""
@@ -295,13 +289,6 @@ class ArrayData(Data):
     @property
     def feature_names(self) -> list[str]:
         return list(self.names)
-
-    @property
-    def shuffle_advice(self) -> str:
-        return (
-            "Make dask arrays with store.to_dask(..., shuffle=True), or pass the Store with the "
-            f"preprocessing in a Pipeline. With hundreds of classes, do more. {REMEDY}"
-        )
 
     @property
     def is_persisted(self) -> bool:

@@ -133,10 +133,6 @@ class StackedData(Data):
         return self.source.is_persisted
 
     @property
-    def shuffle_advice(self) -> str:
-        return self.source.shuffle_advice
-
-    @property
     def feature_names(self) -> list[str]:
         if (stack := self.stacks.get("x")) is None:
             return self.source.feature_names

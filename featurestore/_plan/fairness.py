@@ -23,7 +23,7 @@ from featurestore._plan.plan import Plan
 Labels: TypeAlias = Callable[[Indices], Array]
 
 # In nats. A deficit of 0.1 costs one epoch of SGD about 0.005 of accuracy.
-TOLERANCE = 0.07
+TOLERANCE = 0.05
 _KEY = derive("mixing")
 # The first look is at this many groups of neighbouring rows. Each group may cost a read.
 _GROUPS, _GROUP_ROWS = 64, 32
