@@ -148,36 +148,36 @@ class Zipped(Source):
     """Sources of different columns, side by side. Those in `names` come first, in that order."""
 
     def __init__(self, sources: Sequence[Source], names: Sequence[str] = ()) -> None:
-        self._sources, self._names = sources, names
+        self.sources, self._names = sources, names
 
     def count(self) -> int | None:
-        return next((n for source in self._sources if (n := source.count()) is not None), None)
+        return next((n for source in self.sources if (n := source.count()) is not None), None)
 
     def fingerprint(self) -> str | None:
-        if not any(source.fingerprint() for source in self._sources):
+        if not any(source.fingerprint() for source in self.sources):
             return None
-        digests = [source.digest() for source in self._sources]
+        digests = [source.digest() for source in self.sources]
         if not all(digests):
             return None
         return import_fingerprint("columns", sources=digests, names=list(self._names))
 
     def entry_names(self) -> Iterator[Any] | None:
-        return next(filter(None, (source.entry_names() for source in self._sources)), None)
+        return next(filter(None, (source.entry_names() for source in self.sources)), None)
 
     def shuffled_columns(self) -> list[str]:
-        return [name for source in self._sources for name in source.shuffled_columns()]
+        return [name for source in self.sources for name in source.shuffled_columns()]
 
     def provenance(self) -> Mapping[str, Mapping[str, Any]]:
-        return dict(item for source in self._sources for item in source.provenance().items())
+        return dict(item for source in self.sources for item in source.provenance().items())
 
     def history(self, token: int) -> History | None:
-        return next(filter(None, (source.history(token) for source in self._sources)), None)
+        return next(filter(None, (source.history(token) for source in self.sources)), None)
 
     def input_bytes(self) -> int | None:
-        return sum(source.input_bytes() or 0 for source in self._sources) or None
+        return sum(source.input_bytes() or 0 for source in self.sources) or None
 
     def attrs(self) -> Mapping[str, Any]:
-        offered = [item for source in self._sources for item in source.attrs().items()]
+        offered = [item for source in self.sources for item in source.attrs().items()]
         merged = dict(offered)
         if disputed := {name: value for name, value in offered if merged[name] != value}:
             warn(
@@ -186,16 +186,20 @@ class Zipped(Source):
             )
         return {name: value for name, value in merged.items() if name not in disputed}
 
+    def check(self, options: WriteOptions) -> None:
+        """Refuse sources whose rows are known not to belong together."""
+
     def batches(self, start: int, options: WriteOptions) -> Batches:
-        share = replace(options, memory=equal_share(options.memory, len(self._sources)))
+        self.check(options)
+        share = replace(options, memory=equal_share(options.memory, len(self.sources)))
         with contextlib.ExitStack() as stack:
             streams = [
                 stack.enter_context(contextlib.closing(source.batches(start, share)))
-                for source in self._sources
+                for source in self.sources
             ]
             held = [next(stream, None) for stream in streams]
             self._check_counts(held)
-            names = self._ordered(held)
+            names = self.ordered(held)
             done = start
             while any(batch is not None for batch in held):
                 batches = self._check_all_present(held, names, done)
@@ -210,20 +214,21 @@ class Zipped(Source):
                     for batch, stream in zip(batches, streams, strict=True)
                 ]
 
-    def _ordered(self, first: Sequence[SourceBatch | None]) -> list[str]:
-        found = [name for batch in first for name in batch or ()]
-        if twice := [name for name, count in Counter(found).items() if count > 1]:
+    def ordered(self, first: Sequence[SourceBatch | None]) -> list[str]:
+        """Return the columns in their order, given a batch of each source."""
+        given = [name for batch in first for name in batch or ()]
+        if twice := [name for name, count in Counter(given).items() if count > 1]:
             raise SchemaError(
                 f"Two sources give the column {listing(twice)}. Rename one, or choose what to take "
                 "from files with key=."
             )
-        return list(dict.fromkeys([*self._names, *found]))
+        return list(dict.fromkeys([*self._names, *given]))
 
     def _check_counts(self, first: Sequence[SourceBatch | None]) -> None:
         """Refuse unequal lengths before anything is written, where they are known."""
         counts = {
             name: count
-            for source, batch in zip(self._sources, first, strict=True)
+            for source, batch in zip(self.sources, first, strict=True)
             if (count := source.count()) is not None
             for name in batch or ()
         }

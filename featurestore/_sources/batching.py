@@ -248,6 +248,11 @@ def assembled(
         yield from _coalesce(first.fitted(parts), read_bytes(options))
 
 
+def check_fit(parts: Iterable[tuple[str, Batch]], options: WriteOptions) -> None:
+    """Refuse parts that `assembled` would."""
+    list(_FirstRows(options).fitted(parts))
+
+
 class _FirstRows:
     """The writer checks too that rows fit the first, but cannot say which part is at fault."""
 
@@ -256,7 +261,7 @@ class _FirstRows:
         self._forms: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] | None = None
         self._origin = self._first = ""
 
-    def fitted(self, parts: Parts) -> Iterator[Batch]:
+    def fitted(self, parts: Iterable[tuple[str, Batch]]) -> Iterator[Batch]:
         """Yield the batches that have rows or, if none has, an empty one."""
         empty = None
         for origin, batch in parts:

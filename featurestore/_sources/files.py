@@ -3,7 +3,7 @@
 import itertools
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -36,7 +36,8 @@ class Files(Source):
 
     def __init__(self, listing: Listing, reader: FileReader, *, globbed: bool = False) -> None:
         self.listing, self.reader, self.globbed = listing, reader, globbed
-        self._counts: dict[int, int] = {}
+        # The rows in each file, by its number.
+        self.known_counts: dict[int, int] = {}
         self._labels: dict[str, Sequence[str]] = {}
 
     def as_column(self, name: str) -> Source:
@@ -89,10 +90,18 @@ class Files(Source):
                 advance(1)
         return list(map(self._rows_in, range(count)))
 
-    def batches(self, start: int, options: WriteOptions) -> Batches:
+    def prepare(self, options: WriteOptions) -> None:
+        """Settle what a row is, and refuse files whose values do not mean the same."""
         self._settle_stack(options)
         self._metadata.check(options)
         self._metadata.warn()
+
+    def batches_of(self, names: Collection[str], options: WriteOptions) -> Batches:
+        """Yield some columns of prepared files. The others are not read."""
+        return batching.assembled(self._read_from(0, options, names), options)
+
+    def batches(self, start: int, options: WriteOptions) -> Batches:
+        self.prepare(options)
         head = self._read(range(len(self.listing.paths)), 0, 1, options) if start else None
         parts = self._read_from(start, options)
         with closing(batching.assembled(parts, options, head)) as batches:
@@ -101,7 +110,7 @@ class Files(Source):
     def _settle_stack(self, options: WriteOptions) -> None:
         if self.reader.holds_clips(self.listing, options.ragged):
             # Each file then has several records, so `_one_row_each` stays false.
-            self.reader, self._counts = replace(self.reader, stack=True), {}
+            self.reader, self.known_counts = replace(self.reader, stack=True), {}
 
     @cached_property
     def _one_row_each(self) -> bool:
@@ -115,35 +124,33 @@ class Files(Source):
 
     def _counts_cheaply(self, index: int) -> bool:
         with blaming(self.listing.name(index)):
-            return (
-                index in self._counts or formats.format_of(self.listing.paths[index]).counts_cheaply
-            )
+            path = self.listing.paths[index]
+            return index in self.known_counts or formats.format_of(path).counts_cheaply
 
     def _rows_in(self, index: int) -> int:
         if self._one_row_each:
             return 1
-        if index not in self._counts:
+        if index not in self.known_counts:
             with blaming(self.listing.name(index)):
-                self._counts[index] = self.reader.count(File.of(self.listing, index))
-        return self._counts[index]
+                self.known_counts[index] = self.reader.count(File.of(self.listing, index))
+        return self.known_counts[index]
 
-    def _read_from(self, start: int, options: WriteOptions) -> batching.Parts:
+    def _read_from(self, start: int, options: WriteOptions, names: Collection[str] = ()) -> batching.Parts:
         """Small files are read ahead on threads. Large ones are streamed, one at a time."""
         count = len(self.listing.paths)
         first, skip = (start, 0) if self._one_row_each else (0, start)
         while skip and first < count - 1 and skip >= (rows := self._rows_in(first)):
             first, skip = first + 1, skip - rows
-        # Most of the wait is for the disk or the network, so more threads than cores pay.
-        threads = min(4 * thread_count(), 16)
+        threads = reading_threads()
         share, ahead = file_prefetch(options.memory, max(self.listing.sizes) + 1024, threads)
         size = batching.read_bytes(options)
 
         def begin(group: range) -> tuple[list[tuple[str, Batch]], batching.Parts]:
             own_skip = skip if group[0] == first else 0
             if self.listing.sizes[group[0]] > share:
-                return [], self._read(group, own_skip, size, options)
+                return [], self._read(group, own_skip, size, options, names)
             # A small file may inflate to any size, so what is past the share is left for later.
-            rest, taken, total = self._read(group, own_skip, share, options), [], 0
+            rest, taken, total = self._read(group, own_skip, share, options, names), [], 0
             while total <= share and (part := next(rest, None)) is not None:
                 taken.append(part)
                 total += batching.nbytes(part[1])
@@ -153,7 +160,7 @@ class Files(Source):
         are_tiny = count > _FEW_FILES and max(self.listing.sizes) < _TINY_BYTES
         with closing(ordered_map(begin, groups, min(threads, ahead), ahead=ahead)) as tasks:
             for taken, rest in itertools.chain(
-                _until_it_waits(begin, groups) if are_tiny else (), tasks
+                until_it_waits(begin, groups) if are_tiny else (), tasks
             ):
                 with closing(rest):
                     yield from taken
@@ -170,39 +177,68 @@ class Files(Source):
         if first < len(sizes):
             yield range(first, len(sizes))
 
-    def _read(self, group: range, skip: int, size: int, options: WriteOptions) -> batching.Parts:
+    @property
+    def stacks(self) -> bool:
+        """Whether each record is one row, and not a batch."""
+        return bool(self.reader.stack or self.reader.entries)
+
+    def records(
+        self, index: int, options: WriteOptions
+    ) -> Generator[tuple[dict[str, Any], int], None, None]:
+        """Yield the columns and the number of rows of each record in a file, if it fits others."""
+        with closing(self.reader.records(File.of(self.listing, index))) as records:
+            for columns, rows in records:
+                batching.check_labels(self._labels, columns, options.ragged, stack=self.stacks)
+                if index >= MOST_SURVEYED or self.reader.entries:
+                    self._metadata.compare(columns, self.listing.paths[index], stack=self.stacks)
+                    self._metadata.check(options)
+                yield columns, rows
+                del columns
+
+    def require_last(self, records: Iterator[Any]) -> None:
+        """Refuse a further record in a file that has to be one row."""
+        if self._one_row_each and next(records, None) is not None:
+            raise FileProblemError(
+                "holds several records, where one row was expected. Import it by itself, with "
+                "fst.files"
+            )
+
+    def _read(
+        self, group: range, skip: int, size: int, options: WriteOptions, names: Collection[str] = ()
+    ) -> batching.Parts:
+        """With `names`, yield only those columns, and no label."""
         batcher = batching.Batcher(options.ragged, self.reader.keep_types)
-        stack = bool(self.reader.stack or self.reader.entries)
         for index in group:
-            records = self.reader.records(File.of(self.listing, index))
+            records = self.records(index, options)
             with blaming(name := self.listing.name(index)), closing(records):
                 for columns, rows in records:
-                    batching.check_labels(self._labels, columns, options.ragged, stack=stack)
-                    if index >= MOST_SURVEYED or self.reader.entries:
-                        self._metadata.compare(columns, self.listing.paths[index], stack=stack)
-                        self._metadata.check(options)
+                    chosen = {n: leaf for n, leaf in columns.items() if n in names or not names}
                     if skip and skip >= rows:
                         skip -= rows
-                    elif stack:
-                        held = [batcher.one_row(columns)]
+                    elif self.stacks:
+                        held = [batcher.one_row(chosen)]
                         # Before the row is handed over, as a resumed run would skip its file.
-                        if self._one_row_each and next(records, None) is not None:
-                            raise FileProblemError(
-                                "holds several records, where one row was expected. Import it by "
-                                "itself, with fst.files"
-                            )
+                        self.require_last(records)
                         is_entry = self.reader.entries and "id" in columns
                         entry = f"Entry {columns['id']!s:.80} of " if is_entry else ""
-                        yield entry + name, self._labelled(held.pop(), index)
-                    else:
-                        for batch in batcher.batches(columns, skip, size):
-                            yield name, self._labelled(batch, index)
+                        yield entry + name, held.pop() if names else self._labelled(held.pop(), index)
+                    elif chosen:
+                        for batch in batcher.batches(chosen, skip, size):
+                            yield name, batch if names else self._labelled(batch, index)
                         skip = 0
-                    del columns
+                    del columns, chosen
 
     def _labelled(self, batch: Batch, index: int) -> Batch:
         if self.reader.label is None:
             return batch
+        self.check_label(batch)
+        return batch | {"y": np.full(batch_length(batch), self.label(index), object)}
+
+    def label(self, index: int) -> str:
+        folder, name = os.path.split(os.path.normpath(self.listing.paths[index]))
+        return os.path.splitext(name)[0] if self.reader.label == "stem" else os.path.basename(folder)
+
+    def check_label(self, batch: Mapping[str, Any]) -> None:
         first, *others = batch.values()
         is_vector = isinstance(first, np.ndarray) and first.ndim == 1 and first.dtype.kind == "f"
         if is_vector and not (others or self.reader.stack):
@@ -215,12 +251,14 @@ class Files(Source):
                 "has a column 'y' of its own, where label= would put the name. Choose the "
                 "features with key="
             )
-        folder, name = os.path.split(os.path.normpath(self.listing.paths[index]))
-        labels = {"stem": os.path.splitext(name)[0], "parent": os.path.basename(folder)}
-        return batch | {"y": np.full(batch_length(batch), labels[self.reader.label], object)}
 
 
-def _until_it_waits(work: Callable[[range], T], groups: Iterator[range]) -> Iterator[T]:
+def reading_threads() -> int:
+    """Most of the wait is for the disk or the network, so more threads than cores pay."""
+    return min(4 * thread_count(), 16)
+
+
+def until_it_waits(work: Callable[[range], T], groups: Iterator[range]) -> Iterator[T]:
     """Work on this thread until that has waited longer than it has computed.
 
     Parsing holds the GIL, so with no disk to wait for, more threads would only fight over it.

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import compress
 from typing import Any, TypeAlias
 
-from featurestore._sources.base import Batches, Zipped
+from featurestore._sources.base import Zipped
 from featurestore._sources.file_errors import MismatchError
 from featurestore._sources.files import Files
 from featurestore._write.options import WriteOptions
@@ -20,14 +20,13 @@ Names: TypeAlias = Callable[[], Iterator[Any] | None]
 
 
 class Paired(Zipped):
-    def batches(self, start: int, options: WriteOptions) -> Batches:
-        sets = [s for s in self._sources if isinstance(s, Files) and len(s.listing.paths) > 1]
+    def check(self, options: WriteOptions) -> None:
+        sets = [s for s in self.sources if isinstance(s, Files) and len(s.listing.paths) > 1]
         for other in sets[1:]:
             _check_pair(sets[0], other, options)
-        named = [source.entry_names for source in self._sources if source.entry_names()]
+        named = [source.entry_names for source in self.sources if source.entry_names()]
         for names in named[1:]:
             check_same_order(named[0], names)
-        yield from super().batches(start, options)
 
 
 def check_same_order(ours: Names, theirs: Names) -> None:

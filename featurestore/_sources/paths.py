@@ -9,7 +9,7 @@ from stat import S_ISDIR, S_ISREG
 from typing import Any
 
 from featurestore._errors import ArgumentTypeError, SourceError
-from featurestore._sources.file_errors import MissingFileError, blaming
+from featurestore._sources.file_errors import FileProblemError, MissingFileError, blaming
 from featurestore._sources.formats import is_zarr
 from featurestore._storage.globbing import glob, split_glob
 from featurestore._storage.globbing import natural_order as natural_order
@@ -100,6 +100,8 @@ class Listing:
 
     paths: Sequence[str]
     sizes: Sequence[int]
+    # Times of modification, in nanoseconds. See `stamp_of` for folders.
+    times: Sequence[int]
     # Changes with any file's place, size or time of modification.
     digest: str
     # What to call the i-th file in a message.
@@ -108,34 +110,52 @@ class Listing:
     @classmethod
     def of(cls, paths: Sequence[str], name: Callable[[int], str] | None = None) -> "Listing":
         name = name or paths.__getitem__
-        total, sizes = hashlib.sha256(), []
+        total, sizes, times = hashlib.sha256(), [], []
         folders: dict[str, str] = {}
         for index, path in enumerate(paths):
             folder, base = os.path.split(path.rstrip(os.sep))
             if folder not in folders:
                 folders[folder] = os.path.realpath(folder)
-            with blaming(name(index)):
-                stamps = list(_stamps(path, name(index)))
-            sizes.append(sum(size for _, size, _ in stamps))
+            # A context manager for each file would take as long as the system call.
+            try:
+                stamps = list(_stamps(path))
+            except Exception:
+                with blaming(name(index)):
+                    raise
+            size, time = _together(stamps)
+            sizes.append(size)
+            times.append(time)
             total.update(ascii((folders[folder], base, stamps)).encode())
-        return cls(paths, sizes, total.hexdigest(), name)
+        return cls(paths, sizes, times, total.hexdigest(), name)
 
 
-def _stamps(path: str, name: str) -> Iterator[tuple[str, int, int]]:
+def stamp_of(path: str) -> tuple[int, int]:
+    """Return a file's size and time. For Zarr data, they are its files' total and the latest."""
+    return _together(list(_stamps(path)))
+
+
+def _together(stamps: Sequence[tuple[str, int, int]]) -> tuple[int, int]:
+    if len(stamps) == 1:
+        return stamps[0][1:]
+    _, sizes, times = zip(*stamps, strict=True)
+    return sum(sizes), max(times)
+
+
+def _stamps(path: str) -> Iterator[tuple[str, int, int]]:
     status = os.stat(path)
     if S_ISREG(status.st_mode):
         yield "", status.st_size, status.st_mtime_ns
     elif not S_ISDIR(status.st_mode):
-        raise SourceError(f"{name} is not a regular file. Save its contents to one first.")
+        raise FileProblemError("is not a regular file. Save its contents to one first")
     elif not is_zarr(path):
         if any(os.path.exists(os.path.join(path, own)) for own in _HUGGING_FACE):
-            raise SourceError(
-                f"{name} is a Hugging Face dataset. Pass datasets.load_from_disk(path), or one of "
-                "its splits, to fst.write."
+            raise FileProblemError(
+                "is a Hugging Face dataset. Pass datasets.load_from_disk(path), or one of its "
+                "splits, to fst.write"
             )
-        raise SourceError(
-            f"{name} is a folder, and not Zarr data. Name its files with a pattern, such as "
-            f"{os.path.join(path, '*.pt')!r}; or, for a folder per class, use fst.folders."
+        raise FileProblemError(
+            "is a folder, and not Zarr data. Name its files with a pattern, such as "
+            f"{os.path.join(path, '*.pt')!r}; or, for a folder per class, use fst.folders"
         )
     else:
         for inner in sorted(files_under(path, hidden=True)):

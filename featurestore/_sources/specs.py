@@ -28,7 +28,7 @@ _Name: TypeAlias = str | int
 
 
 class SourceSpec:
-    """Data to import. The files are looked at afresh each time that it is written."""
+    """Data to import or to open in place. The files are looked at afresh each time."""
 
     def __init__(self, description: str, source: Callable[[], Source]) -> None:
         self._description, self._source = description, source

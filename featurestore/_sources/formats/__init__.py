@@ -24,6 +24,7 @@ from featurestore._sources.formats import (
     zarr,
 )
 from featurestore._sources.formats.archive import Archive
+from featurestore._sources.formats.lazy import SmallFile
 
 Records = Generator[Any, None, None]
 
@@ -58,7 +59,7 @@ def _zip_records(file: BinaryIO, trust: bool) -> Records:
             yield npy.npz_record(archive, trust)
 
 
-_ZIP = Format(_zip_records)
+ZIP = Format(_zip_records)
 _NPY = Format(npy.records, has_one_record=False)
 _LEGACY_PT = Format(pt.legacy_records, has_one_record=False)
 _PICKLES = Format(pickles.records, has_one_record=False, counts_cheaply=False)
@@ -68,7 +69,7 @@ _ZARR = Format(zarr.records, takes_path=True, has_metadata=True)
 _TABLE = Format(tabular.records, takes_path=True, counts_cheaply=False)
 _MATLAB = Format(matlab.records, counts_cheaply=False)
 _BY_MAGIC = {
-    (b"PK\x03\x04", b"PK\x05\x06"): _ZIP,
+    (b"PK\x03\x04", b"PK\x05\x06"): ZIP,
     (b"\x93NUMPY",): _NPY,
     (b"PAR1",): _TABLE,
     (b"\x89HDF",): _HDF5,
@@ -102,7 +103,7 @@ def records(path: str, size: int, trust: bool, keep_types: bool) -> Records:
     with raw:
         # Each system call hands the GIL to another thread, and `readall` would make four.
         data = raw.read(size + 1) if size <= _SMALL_BYTES else b""
-        file: BinaryIO = io.BytesIO(data) if len(data) == size else io.BufferedReader(raw)
+        file: BinaryIO = SmallFile(data) if len(data) == size else io.BufferedReader(raw)
         file.seek(0)
         kind = _detect(path, file.read(128))
         file.seek(0)

@@ -103,6 +103,9 @@ class _Compressed(Span):
         for first in range(0, len(out), _STEP_BYTES):
             fill(stream, out[first : first + _STEP_BYTES])
 
+    def file_offset(self) -> None:
+        return None
+
     def verify(self) -> None:
         if not self._is_unpacked:
             if self._stream is None or self._stream.tell() < self.size:

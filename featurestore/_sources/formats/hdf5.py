@@ -89,6 +89,21 @@ class _Group(Entries):
         )
 
 
+def lies_in(dataset: Any, path: str) -> bool:
+    """Whether all of a dataset's values are in this file."""
+    return not (dataset.is_virtual or dataset.external) and dataset.file.filename == path
+
+
+def raw_offset(dataset: Any) -> int | None:
+    """Return where a dataset's values start, if they lie end to end just as NumPy has them."""
+    from h5py import h5d, h5t
+
+    is_contiguous = dataset.id.get_create_plist().get_layout() == h5d.CONTIGUOUS
+    is_native = dataset.id.get_type() == h5t.py_create(dataset.dtype, logical=True)
+    is_raw = is_contiguous and is_native and dataset.id.get_storage_size()
+    return int(dataset.id.get_offset()) if is_raw else None
+
+
 def _names(group: Any) -> list[str]:
     """h5py's own iterator starts from the first link for each next one."""
     from h5py import h5

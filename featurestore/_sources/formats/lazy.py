@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import io
 import math
 import operator
 import sys
@@ -55,14 +56,14 @@ class Field(Lazy):
     """One field of a structured array."""
 
     def __init__(self, whole: Lazy, name: str) -> None:
-        self._whole, self._name, self.dtype = whole, name, whole.dtype[name]
+        self.whole, self.name, self.dtype = whole, name, whole.dtype[name]
         self.shape, self.itemsize, self.attributes = whole.shape, whole.itemsize, whole.attributes
 
     def read(self, start: int, stop: int) -> Any:
-        return self._whole.read(start, stop)[self._name]
+        return self.whole.read(start, stop)[self.name]
 
     def load(self) -> Any:
-        return self._whole.load()[self._name]
+        return self.whole.load()[self.name]
 
 
 class Held(Lazy):
@@ -105,6 +106,10 @@ class Entries(Mapping[str, Any]):
         return self._open(name)
 
 
+class SmallFile(io.BytesIO):
+    """All of a file's bytes, read with one call."""
+
+
 class Span:
     """A range of a file's bytes."""
 
@@ -120,6 +125,10 @@ class Span:
             raise damaged("it ends too early")
         self.read_into(offset, memoryview(out := bytearray(size)))
         return out
+
+    def file_offset(self) -> int | None:
+        """Return where the bytes start on disk, unless they are compressed or inside a pickle."""
+        return self.offset if isinstance(self.file, SmallFile | io.BufferedReader) else None
 
     def verify(self) -> None:
         """Check the bytes against their checksum, if they have one."""
@@ -152,6 +161,18 @@ def named_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(scalar)
 
 
+def is_narrow(dtype: np.dtype[Any]) -> bool:
+    """Whether this is bfloat16 or a float8, which NumPy itself lacks."""
+    return dtype.type.__module__ == "ml_dtypes"
+
+
+def decoded(raw: Array) -> Array:
+    """Return the values that a file's stand for. `raw` is used up."""
+    if raw.dtype.kind == "b":
+        np.not_equal(raw.view(np.uint8), 0, out=raw)
+    return raw.astype(np.float32) if is_narrow(raw.dtype) else raw
+
+
 class Strided(Lazy):
     """Raw values in a span, as a header describes them. `offset` and `strides` are in bytes.
 
@@ -169,8 +190,7 @@ class Strided(Lazy):
     ) -> None:
         self.span, self.offset, self.dtype = span, offset, dtype
         self.shape, self.strides = checked_shape(shape), checked_shape(strides)
-        self._is_narrow = dtype.type.__module__ == "ml_dtypes"
-        self.itemsize = dtype.itemsize + 4 * self._is_narrow
+        self.itemsize = dtype.itemsize + 4 * is_narrow(dtype)
         if dtype.hasobject or offset < 0 or len(shape) != len(strides):
             raise damaged("an array has an impossible layout")
         if math.prod(shape) and offset + self._extent(shape) > span.size:
@@ -184,6 +204,11 @@ class Strided(Lazy):
     def load(self) -> Array:
         return self._values(self.shape, self.offset, last=True)
 
+    def file_offset(self) -> int | None:
+        """Return where the values start on disk, if `decoded` is all that they need."""
+        start = self.span.file_offset()
+        return None if start is None else start + self.offset
+
     def _values(self, shape: tuple[int, ...], offset: int, last: bool) -> Array:
         out = np.empty(shape, self.dtype)
         if out.nbytes:
@@ -193,9 +218,7 @@ class Strided(Lazy):
         return self._decoded(out)
 
     def _decoded(self, raw: Array) -> Array:
-        if raw.dtype.kind == "b":
-            np.not_equal(raw.view(np.uint8), 0, out=raw)
-        return raw.astype(np.float32) if self._is_narrow else raw
+        return decoded(raw)
 
     def _extent(self, shape: Sequence[int]) -> int:
         return sum(map(operator.mul, shape, self.strides)) - sum(self.strides) + self.dtype.itemsize
@@ -221,7 +244,7 @@ class Chunked(Lazy):
     """An array of h5py, zarr or xarray. Reads go on to a chunk's end, so it is decoded once."""
 
     def __init__(self, array: Any, attributes: Attributes = dict) -> None:
-        self._array, self.attributes = array, attributes
+        self.array, self.attributes = array, attributes
         self.shape, self.dtype = tuple(array.shape), array.dtype
         self.itemsize = self.dtype.itemsize + STRING_BYTES * (self.dtype.kind in "OTSMm")
         self.uneven = self.dtype.kind in "OT"
@@ -234,20 +257,20 @@ class Chunked(Lazy):
         size = math.prod(self.shape[1:]) * self.itemsize
         if not self.uneven or not self.shape or not math.prod(self.shape):
             return size
-        first = np.asarray(self._array[: min(self.shape[0], 16)])
+        first = np.asarray(self.array[: min(self.shape[0], 16)])
         return size + sum(map(sys.getsizeof, first.flat)) // len(first)
 
     def load(self) -> Any:
-        return np.asarray(self._array[slice(None) if self.shape else ()])
+        return np.asarray(self.array[slice(None) if self.shape else ()])
 
     def read(self, start: int, stop: int) -> Any:
         held, count = self._ahead if start == self._next else (), stop - start
         if len(held) < max(count, 1):
-            chunk = self._array.chunks or (1, *self.shape[1:])
+            chunk = self.array.chunks or (1, *self.shape[1:])
             # One chunk is decoded whole in any case. A band of narrow chunks can be far larger.
             fits = max(2 * count, 2 * math.prod(chunk) // max(math.prod(self.shape[1:]), 1))
             end = min(stop + (-stop % chunk[0] if chunk[0] <= fits else 0), self.shape[0])
-            fresh = np.asarray(self._array[start + len(held) : end])
+            fresh = np.asarray(self.array[start + len(held) : end])
             held = np.concatenate([held, fresh]) if len(held) else fresh
         self._ahead, self._next = held[count:] if len(held) > count else (), stop
         return held[:count]

@@ -79,6 +79,9 @@ class _Tensor(Sealed, Strided):
         offset, *strides = (n * dtype.itemsize for n in checked_shape((offset, *strides)))
         super().__init__(storage.span, offset, dtype, shape, strides)
 
+    def file_offset(self) -> int | None:
+        return None if self._is_big_endian or any(self._flags.values()) else super().file_offset()
+
     def _decoded(self, raw: Array) -> Array:
         values = super()._decoded(raw.byteswap(inplace=True) if self._is_big_endian else raw)
         # torch negates and conjugates lazily, by setting a flag.

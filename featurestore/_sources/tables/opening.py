@@ -25,7 +25,7 @@ def source(data: Any, root: Any, options: TableOptions, reader: FileReader) -> S
         table, folder = in_memory(data, options), os.getcwd()
     else:
         listing, opener = Listing.of(paths := expand(data)), FileOpener([data], paths)
-        table, folder = Table(paths, opener, options, listing.digest), folder_of(data)
+        table, folder = Table(paths, opener, options, listing), folder_of(data)
     if not options.files:
         return table
     folder = folder if root is None else absolute(root)
@@ -88,7 +88,7 @@ class TableFiles(Table, Files):
         keys, only = reader.selection.keys, reader.selection.only
         options = TableOptions(columns=keys, only=only, keep_types=reader.keep_types, strict=False)
         Files.__init__(self, listing, reader, globbed=globbed)
-        Table.__init__(self, listing.paths, opener, options, listing.digest)
+        Table.__init__(self, listing.paths, opener, options, listing)
         self._opener = opener
 
     def as_column(self, name: str) -> Source:

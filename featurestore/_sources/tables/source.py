@@ -25,7 +25,7 @@ from featurestore._write.values import UnfitError
 class Table(Source):
     """`parts` are the files' paths, or one name for a table in memory, and `open_part` reads one.
 
-    `contents` returns a digest of the parts. A stream has none, as it cannot be read twice.
+    `contents` is their listing, or returns a digest. A stream has none, as it cannot be read twice.
     """
 
     def __init__(
@@ -33,9 +33,13 @@ class Table(Source):
         parts: Sequence[str],
         open_part: Callable[[str, TableOptions], Reader],
         options: TableOptions,
-        contents: Callable[[Any], str] | str | None,
+        contents: Callable[[Any], str] | Listing | None,
     ) -> None:
         self._parts, self._open, self._options, self._contents = parts, open_part, options, contents
+
+    @property
+    def files(self) -> Listing | None:
+        return self._contents if isinstance(self._contents, Listing) else None
 
     @cached_property
     def first(self) -> Reader:
@@ -82,7 +86,8 @@ class Table(Source):
         return Table(self._parts, self._open, replace(self._options, only=name), self._contents)
 
     def fingerprint(self) -> str | None:
-        contents = self._contents(self.first) if callable(self._contents) else self._contents
+        digest = self.files.digest if self.files else None
+        contents = self._contents(self.first) if callable(self._contents) else digest
         # The order of a dict is that of the columns, and a DataFrame's labels can be any object.
         options = {
             name: ascii(list(value.items()) if isinstance(value, Mapping) else value)
@@ -111,9 +116,7 @@ class Table(Source):
         head = self._read_parts(0, options) if start else None
         batches = batching.assembled(self._read_parts(start, options), options, head)
         # Files are read ahead. A stream may be bound to the caller's thread.
-        with contextlib.closing(
-            prefetch(batches) if isinstance(self._contents, str) else batches
-        ) as ready:
+        with contextlib.closing(prefetch(batches) if self.files else batches) as ready:
             for batch in ready:
                 yield with_names(batch, features)
 

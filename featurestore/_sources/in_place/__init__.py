@@ -1,0 +1,1 @@
+"""Files as a Store, with nothing copied: the importers find the arrays, and the reader reads them."""

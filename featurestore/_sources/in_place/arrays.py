@@ -1,0 +1,244 @@
+"""Any rows of an array that lies in files, or that is held in memory."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from featurestore._base.caching import cached_property
+from featurestore._base.rows import Array, Indices, bounds_of, expand_ranges
+from featurestore._base.threads import thread_count
+from featurestore._errors import CorruptStoreError, SourceError, StaleStoreError
+from featurestore._format.decoder import Loaded, Output, Selection, decode_chunks
+from featurestore._format.schema import ArraySpec
+from featurestore._read.chunks import Task
+from featurestore._sources.file_errors import FileProblemError, blaming
+from featurestore._sources.formats.lazy import decoded
+from featurestore._sources.in_place.forms import Address, ChangedError, Form, opened
+from featurestore._sources.paths import Listing, stamp_of
+from featurestore._storage.base import explain_failures
+from featurestore._storage.local import LocalBlob
+
+# A task reads between these many bytes, and opening a file counts as `_FILE_BYTES` of them.
+_LEAST_TASK_BYTES, _TASK_BYTES, _FILE_BYTES = 1 << 20, 8 << 20, 16 << 10
+
+
+@dataclass(frozen=True, eq=False)
+class Stamps:
+    """Files as they were when a Store was opened: a size and a time of modification for each."""
+
+    paths: tuple[str, ...]
+    table: Indices
+
+    @classmethod
+    def of(cls, files: Listing) -> Self:
+        return cls(tuple(files.paths), np.array([files.sizes, files.times], np.int64).T)
+
+    def require_unchanged(self, number: int) -> None:
+        path = self.paths[number]
+        with explain_failures(path, "read it"), contextlib.suppress(*_GONE):
+            if stamp_of(path) == tuple(self.table[number].tolist()):
+                return
+        raise _stale(path) from None
+
+    @contextlib.contextmanager
+    def reading(self, number: int) -> Iterator[str]:
+        """Yield a file's path. A failure to read it is blamed on a change, if there was one."""
+        try:
+            with blaming(path := self.paths[number]):
+                try:
+                    yield path
+                except ChangedError:
+                    raise _stale(path) from None
+        except SourceError as error:
+            self.require_unchanged(number)
+            raise error if isinstance(error, OSError) else CorruptStoreError(str(error)) from None
+
+
+_GONE = FileNotFoundError, NotADirectoryError, FileProblemError
+
+
+def _stale(path: str) -> StaleStoreError:
+    return StaleStoreError(
+        f"{path} has changed or gone since this Store was opened in place. Call fst.open again. "
+        "For rows that outlast their files, import them first with fst.write(path, store)."
+    )
+
+
+class _Ranges(NamedTuple):
+    """Ranges of an array's entries, and the place in the output where each begins."""
+
+    starts: Indices
+    counts: Indices
+    places: Indices
+
+    @classmethod
+    def of(cls, selection: Selection) -> Self:
+        rows, places, counts = selection.rows, selection.places, selection.counts
+        if isinstance(places, slice):
+            places = np.arange(places.start, places.start + len(rows))
+        return cls(rows, np.ones_like(rows) if counts is None else counts, places)
+
+    def at(self, index: slice | Indices) -> "_Ranges":
+        return _Ranges(self.starts[index], self.counts[index], self.places[index])
+
+    def singly(self) -> "_Ranges":
+        starts, places = (expand_ranges(firsts, self.counts) for firsts in self[::2])
+        return _Ranges(starts, np.ones_like(starts), places)
+
+
+@dataclass(frozen=True, eq=False)
+class HeldArray:
+    """With `bounds`, each value is repeated from its bound up to the next."""
+
+    values: Array
+    bounds: Indices | None = None
+
+    def tasks(self, spec: ArraySpec, selection: Selection, out: Sequence[Array]) -> list[Task]:
+        def run() -> None:
+            rows, _, places = _Ranges.of(selection).singly()
+            rows = rows if self.bounds is None else self.bounds[1:].searchsorted(rows, "right")
+            _put(spec, Output(spec, *out), places, self.values[rows])
+
+        return [Task(run)]
+
+
+@dataclass(frozen=True, eq=False)
+class FileArray:
+    """Pieces end to end. Each is one array in a file, and has at least one entry."""
+
+    files: Stamps
+    forms: tuple[Form, ...]
+    # For each piece: the numbers of its file and of its form, and its offset.
+    pieces: Indices
+    bounds: Indices
+
+    def tasks(self, spec: ArraySpec, selection: Selection, out: Sequence[Array]) -> list[Task]:
+        pieces, ranges = self._by_piece(selection)
+        output, cuts = Output(spec, *out), [0]
+        is_new = np.diff(self.pieces[pieces, 0], prepend=-1) != 0
+        ends = bounds_of(ranges.counts * spec.row_bytes + is_new * _FILE_BYTES)
+        if (total := int(ends[-1])) > _LEAST_TASK_BYTES:
+            # Equal tasks, and as many for each thread. No two decode the same chunk.
+            count = -(-total // (_TASK_BYTES * thread_count())) * thread_count()
+            chunks = ranges.starts // self._chunk_rows[pieces]
+            firsts = np.flatnonzero(np.diff(pieces, prepend=-1) | np.diff(chunks, prepend=-1))
+            numbers = ends[firsts] // max(total // count + 1, _LEAST_TASK_BYTES)
+            cuts = firsts[np.diff(numbers, prepend=-1) > 0].tolist()
+        return [
+            Task(functools.partial(self._read, spec, output, pieces[a:b], ranges.at(slice(a, b))))
+            for a, b in pairwise([*cuts, len(pieces)])
+        ]
+
+    @cached_property
+    def _chunk_rows(self) -> Indices:
+        return np.array([form.chunk_rows for form in self.forms])[self.pieces[:, 1]]
+
+    def _by_piece(self, selection: Selection) -> tuple[Indices, _Ranges]:
+        """Cut the selection where pieces end. Return them, and ascending ranges within them."""
+        ranges, bounds = _Ranges.of(selection), self.bounds
+        pieces = bounds[1:].searchsorted(ranges.starts, "right")
+        if selection.counts is not None:
+            stops = ranges.starts + ranges.counts
+            spans = bounds[1:].searchsorted(stops) - pieces + 1
+            pieces, whole = expand_ranges(pieces, spans), np.arange(len(spans)).repeat(spans)
+            starts = np.maximum(ranges.starts[whole], bounds[pieces])
+            counts = np.minimum(stops[whole], bounds[pieces + 1]) - starts
+            ranges = _Ranges(starts, counts, ranges.places[whole] + starts - ranges.starts[whole])
+        if (ranges.starts[1:] < ranges.starts[:-1]).any():
+            order = np.argsort(ranges.starts, kind="stable")
+            pieces, ranges = pieces[order], ranges.at(order)
+        return pieces, ranges._replace(starts=ranges.starts - bounds[pieces])
+
+    def _read(self, spec: ArraySpec, out: Output, pieces: Indices, ranges: _Ranges) -> None:
+        files, forms, offsets = self.pieces[pieces].T
+        # Direct pieces of one file and form are read together, as a file may hold millions.
+        firsts = np.flatnonzero(np.diff(files, prepend=-1) | np.diff(forms, prepend=-1))
+        for a, b in pairwise([*firsts.tolist(), len(pieces)]):
+            number, form, some = files.item(a), self.forms[forms.item(a)], ranges.at(slice(a, b))
+            with self.files.reading(number) as path:
+                if form.is_direct:
+                    self._read_direct(spec, out, number, form, offsets[a:b], some)
+                    continue
+                # A library would parse whatever has taken the file's place.
+                if form.library != "zarr":
+                    self.files.require_unchanged(number)
+                cuts = np.flatnonzero(np.diff(pieces[a:b], prepend=-1)).tolist()
+                for c, d in pairwise([*cuts, b - a]):
+                    length = int(np.diff(self.bounds[pieces[a + c] :][:2])[0])
+                    address = Address(form, (length, *spec.row_shape), offsets.item(a + c))
+                    _read_by_chunk(spec, out, path, address, some.at(slice(c, d)))
+                if form.library != "zarr":
+                    self.files.require_unchanged(number)
+
+    def _read_direct(
+        self, spec: ArraySpec, out: Output, file: int, form: Form, bases: Indices, ranges: _Ranges
+    ) -> None:
+        size = spec.row_items * form.dtype.itemsize
+        if form.strides[0] != size and len(ranges.counts) < ranges.counts.sum():
+            bases, ranges = bases.repeat(ranges.counts), ranges.singly()
+        offsets = bases + ranges.starts * form.strides[0]
+        if len(offsets) > 1 and (offsets[1:] < offsets[:-1]).any():
+            order = np.argsort(offsets, kind="stable")
+            offsets, ranges = offsets[order], ranges.at(order)
+        with contextlib.closing(LocalBlob(self.files.paths[file])) as blob:
+            # A bool is any byte in a file, and 0 or 1 in NumPy.
+            if form.dtype == spec.dtype and form.dtype.kind != "b":
+                read_raw(blob, offsets, ranges.counts, ranges.places, out)
+            else:
+                bounds = bounds_of(ranges.counts)
+                raw = np.empty((bounds[-1], size), np.uint8)
+                as_bytes = replace(spec, data_type="uint8", row_shape=(size,))
+                read_raw(blob, offsets, ranges.counts, bounds[:-1], Output(as_bytes, raw))
+                values = decoded(raw.view(form.dtype)).reshape(-1, *spec.row_shape)
+                _put(spec, out, ranges.singly().places, values)
+            # After the read, so that a change during it counts too.
+            status = os.fstat(blob.descriptor)
+        if [status.st_size, status.st_mtime_ns] != self.files.table[file].tolist():
+            raise ChangedError
+
+
+def _read_by_chunk(
+    spec: ArraySpec, out: Output, path: str, address: Address, ranges: _Ranges
+) -> None:
+    """Read each run of rows with one call. A run passes over unwanted rows only within a chunk."""
+    rows, _, places = ranges.singly()
+    order = np.argsort(rows, kind="stable")
+    rows, places = rows[order], places[order]
+    apart = (np.diff(rows) > 1) & (np.diff(rows // address.form.chunk_rows) > 0)
+    values = np.empty((len(rows), *spec.row_shape), spec.dtype)
+    with opened(path, address) as read:
+        for a, b in pairwise([0, *(np.flatnonzero(apart) + 1).tolist(), len(rows)]):
+            first = rows.item(a)
+            values[a:b] = read(first, rows.item(b - 1) + 1)[rows[a:b] - first]
+    _put(spec, out, places, values)
+
+
+def _put(spec: ArraySpec, out: Output, places: Indices, values: Array) -> None:
+    if len(out.arrays) == 1:
+        out.arrays[0][places] = values
+        return
+    # Only the kernel scatters into several arrays, and it takes the rows as one raw chunk.
+    memory = np.ascontiguousarray(values, spec.dtype).reshape(-1).view(np.uint8)
+    chunk, rows = Loaded(memory, np.array([0, len(memory)])), np.arange(len(values))
+    decode_chunks(replace(spec, chunk_rows=len(values)), out, chunk, Selection(rows, places))
+
+
+def read_raw(
+    blob: LocalBlob, offsets: Indices, counts: Indices, places: Indices, out: Output
+) -> None:
+    """Put `counts[i]` rows, which start at byte `offsets[i]`, at row `places[i]` of `out`."""
+    size = out.arrays[0][:1].nbytes
+    bounds = bounds_of([len(array) for array in out.arrays])
+    memories = [array.reshape(-1).view(np.uint8).data for array in out.arrays]
+    for offset, count, place in zip(offsets.tolist(), counts.tolist(), places.tolist(), strict=True):
+        while count:
+            number = int(bounds.searchsorted(place, "right")) - 1
+            start, some = place - int(bounds[number]), min(count, int(bounds[number + 1]) - place)
+            blob.read_into(offset, some * size, [memories[number][start * size :][: some * size]])
+            offset, count, place = offset + some * size, count - some, place + some

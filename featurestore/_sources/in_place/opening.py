@@ -1,0 +1,211 @@
+"""A source as a view, with the columns and values that importing it would store."""
+
+import hashlib
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+
+from featurestore._base.arguments import format_size, listing
+from featurestore._base.rows import Batch, Ragged, bounds_of, join_rows
+from featurestore._errors import SchemaError, SourceError
+from featurestore._format.history import History
+from featurestore._format.schema import refuse_unsafe_names
+from featurestore._format.snapshot import Snapshot
+from featurestore._plan.view import View
+from featurestore._sources import batching, formats
+from featurestore._sources.arrays import Stored, naming
+from featurestore._sources.base import Batches, Source, Zipped, check_equal_counts
+from featurestore._sources.file_errors import MismatchError, blaming
+from featurestore._sources.files import Files
+from featurestore._sources.in_place.arrays import FileArray, Stamps
+from featurestore._sources.in_place.columns import Column, file_column, held_column
+from featurestore._sources.in_place.storage import FileStorage
+from featurestore._sources.in_place.survey import Record, survey
+from featurestore._sources.paths import Listing
+from featurestore._sources.tables.source import Table
+from featurestore._write.features import feature_names, with_feature_names
+from featurestore._write.options import WriteOptions
+from featurestore._write.values import as_array, as_ragged
+
+MOST_HELD_BYTES = 512 << 20
+# The system's clock for files ticks at least this often.
+_TICK_SECONDS = 0.02
+
+
+def open_in_place(source: Source, options: WriteOptions, argument: str) -> View:
+    """`argument` is how the user spelled the source, for the `fst.write` call in a refusal."""
+    if isinstance(source, Stored):
+        return source.view
+    opener = _Opener(options, argument)
+    if not any(map(_has_arrays, _leaves(source))):
+        raise opener.refusal("has no file of arrays")
+    columns = opener.columns(source)
+    arrays = [array for column in columns.values() for array in column.arrays]
+    if (first := next((a for a in arrays if isinstance(a, FileArray)), None)) is None:
+        raise opener.refusal("has no array whose rows can be read at random")
+    location = first.files.paths[0]
+    location += ", …" * (sum(len(files.paths) for files in opener.files) > 1)
+    check_equal_counts({name: column.spec.rows for name, column in columns.items()})
+    if unknown := sorted(options.ragged - columns.keys()):
+        raise SchemaError(
+            f"{location}: ragged names {listing(unknown)}, but the columns are "
+            f"{listing(columns)}. Correct the name."
+        )
+    specs = [spec for column in columns.values() for spec in column.spec.arrays]
+    refuse_unsafe_names([spec.name for spec in specs], location)
+    ids = tuple(spec.id for spec in specs)
+    snapshot = Snapshot(
+        FileStorage(location, ids, tuple(arrays), tuple(opener.files)),
+        tuple(column.spec for column in columns.values()),
+        complete=True,
+        attrs=dict(source.attrs()),
+    )
+    # One generation, as an import makes, so that both split alike.
+    token = int.from_bytes(hashlib.sha256(b"".join(ids)).digest()[:8], "little")
+    history = source.history(token) or History().extended(snapshot.rows, token, ends=True)
+    return View.of(replace(snapshot, history=history).with_provenance(source.provenance()))
+
+
+def _leaves(source: Source) -> Iterator[Source]:
+    for part in source.sources if isinstance(source, Zipped) else ():
+        yield from _leaves(part)
+    yield source
+
+
+def _has_arrays(source: Source) -> bool:
+    """Whether a source is files in a format with headers. Others are not read just to be refused."""
+    if not isinstance(source, Files) or isinstance(source, Table):
+        return False
+    with blaming(source.listing.name(0)):
+        return formats.format_of(source.listing.paths[0]).counts_cheaply
+
+
+class _Opener:
+    def __init__(self, options: WriteOptions, argument: str) -> None:
+        self._options, self._argument = options, argument
+        self.files: list[Stamps] = []
+        self._held_bytes = 0
+
+    def refusal(self, problem: str) -> SourceError:
+        return SourceError(
+            f"{self._argument} cannot be opened in place, as it {problem}. That takes dense "
+            "numbers of one dtype in .npy, .pt, safetensors, uncompressed .npz, HDF5 or Zarr. "
+            f'Import it with fst.write("new.zarr", {self._argument}).'
+        )
+
+    def columns(self, source: Source) -> dict[str, Column]:
+        if isinstance(source, Zipped):
+            parts = list(map(self.columns, source.sources))
+            source.check(self._options)
+            columns = {name: column for part in parts for name, column in part.items()}
+            return {name: columns[name] for name in source.ordered(parts)}
+        if isinstance(source, Files):
+            self._stamp(source.listing)
+        elif isinstance(source, Table) and source.files:
+            self._stamp(source.files)
+        if isinstance(source, Files) and _has_arrays(source):
+            return self._of_files(source, self.files[-1])
+        if isinstance(source, Files) and source.reader.selection.only == "x":
+            self._require_features_in_place(["x"], source.listing.name(0))
+        return self._held(source.batches(0, self._options), "a source of it")
+
+    def _stamp(self, files: Listing) -> None:
+        self.files.append(Stamps.of(files))
+        # A change within the same tick as the one before it would leave a file's time as it is.
+        if 0 <= (age := time.time() - max(files.times) / 1e9) < _TICK_SECONDS:
+            time.sleep(_TICK_SECONDS - age)
+
+    def _require_features_in_place(self, held: Sequence[str], origin: str) -> None:
+        if "x" in held:
+            raise self.refusal(f"takes column 'x' from {origin}, where rows cannot be read at random")
+
+    def _of_files(self, files: Files, stamps: Stamps) -> dict[str, Column]:
+        options = self._options
+        try:
+            files.prepare(options)
+        except MismatchError as error:
+            if "attrs=" in str(error):
+                error.args = (f"{error} Only fst.write takes attrs=.",)
+            raise
+        records = self._records(files)
+        counts = np.zeros(len(stamps.paths), np.int64)
+        np.add.at(counts, [index for index, _ in records], [record.rows for _, record in records])
+        files.known_counts.update(enumerate(counts.tolist()))
+        names = list(records[0][1].columns)
+        columns = {
+            name: column
+            for name in names
+            if (column := file_column(name, files, stamps, records, options))
+        }
+        if held := [name for name in names if name not in columns]:
+            self._require_features_in_place(held, "files of several dtypes or layouts")
+            columns |= self._held(files.batches_of(held, options), files.listing.name(0))
+        columns = {name: columns[name] for name in names}
+        if files.reader.label:
+            empty = {n: np.empty((0, *c.spec.values.row_shape), c.spec.dtype) for n, c in columns.items()}
+            with blaming(files.listing.name(0)):
+                files.check_label(empty)
+            labels = np.array(list(map(files.label, range(len(counts)))), object)
+            columns["y"] = held_column("y", labels, options, bounds_of(counts))
+        return columns
+
+    def _records(self, files: Files) -> list[tuple[int, Record]]:
+        """Return the records that have rows or, if none has, the first."""
+        records: list[tuple[int, Record]] = []
+        with closing(survey(files, self._options)) as surveyed:
+            for index, record in surveyed:
+                if records and not record.rows:
+                    continue
+                if records and not records[0][1].rows:
+                    records.clear()
+                if not records or record is not records[-1][1]:
+                    self._check(files, records[0] if records else (index, record), (index, record))
+                records.append((index, record))
+        if not records:
+            raise SourceError(f"{files.listing.name(0)} holds no rows. Check that it is the right file.")
+        return records
+
+    def _check(self, files: Files, *pair: tuple[int, Record]) -> None:
+        """Refuse the second record as soon as it is met, if it does not go with the first."""
+        (_, first), (index, record) = pair
+        if record.columns.keys() != first.columns.keys():
+            parts = ((files.listing.name(n), dict.fromkeys(r.columns, np.zeros(1))) for n, r in pair)
+            batching.check_fit(parts, self._options)
+        held = [name for name, addresses in record.columns.items() if addresses is None]
+        self._require_features_in_place(held, files.listing.name(index))
+        if len(held) == len(record.columns) and files.reader.selection.only is None:
+            raise self.refusal(f"has no array in {files.listing.name(index)} to read at random")
+
+    def _held(self, batches: Batches, origin: str) -> dict[str, Column]:
+        """Read columns into memory, as the writer would convert them."""
+        options, features = self._options, dict[str, list[str]]()
+
+        def converted() -> batching.Parts:
+            for batch in batches:
+                self._require_features_in_place(list(batch), origin)
+                rows: Batch = {}
+                for name, value in batch.items():
+                    is_ragged = name in options.ragged or isinstance(value, Ragged)
+                    with naming(name):
+                        rows[name] = as_ragged(value) if is_ragged else as_array(value)
+                        features.setdefault(name, feature_names(value, ragged=is_ragged))
+                self._held_bytes += batching.nbytes(rows)
+                if self._held_bytes > MOST_HELD_BYTES:
+                    raise self.refusal(
+                        f"has over {format_size(MOST_HELD_BYTES)} to hold in memory, in columns "
+                        f"such as {listing(rows)}"
+                    )
+                yield origin, rows
+
+        with closing(batches):
+            parts = list(batching.assembled(converted(), options))
+        columns = {}
+        for name, names in features.items():
+            with naming(name):
+                spec, arrays = held_column(name, join_rows([part[name] for part in parts]), options)
+            values = with_feature_names(spec.values, names) if names else spec.values
+            columns[name] = Column(replace(spec, values=values), arrays)
+        return columns
