@@ -1,14 +1,15 @@
 """The functions that open, write and copy stores."""
 
 import functools
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Unpack
 
-from featurestore._base.arguments import Size, whole_number
+from featurestore._base.arguments import Size, names_of, whole_number
 from featurestore._base.optional import is_instance
 from featurestore._column import Column
-from featurestore._errors import ArgumentTypeError
+from featurestore._errors import ArgumentError, ArgumentTypeError, PlainFilesError
 from featurestore._export.files import warn_if_named_like_a_file
 from featurestore._format.snapshot import Snapshot
 from featurestore._plan import view as views
@@ -20,8 +21,10 @@ from featurestore._read.opening import open_snapshot
 from featurestore._read.tags import open_tag
 from featurestore._sources import cluster, ingest
 from featurestore._sources.base import Source
+from featurestore._sources.in_place.opening import open_in_place
 from featurestore._sources.resolve import resolve, with_coordinates
 from featurestore._sources.shuffle import Shuffled
+from featurestore._sources.specs import SourceSpec
 from featurestore._storage.base import is_url, refuse_url
 from featurestore._storage.cache import DiskCache
 from featurestore._storage.local import PathLike
@@ -32,14 +35,15 @@ from featurestore._writer import Writer
 
 
 def open(
-    path: PathLike | Iterable[PathLike],
+    path: PathLike | Iterable[PathLike] | Mapping[str, Any] | SourceSpec,
     *,
+    ragged: str | Iterable[str] | None = None,
     tag: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
     cache_dir: PathLike | None = None,
     cache_size: Size | None = None,
 ) -> Store:
-    """Open a store for reading. Only its metadata is read, and no write permission is needed.
+    """Open a store, or files where they lie. Only metadata is read, and nothing is written.
 
     The result is a snapshot of the rows committed so far. Open the store again to see later ones.
 
@@ -51,6 +55,13 @@ def open(
         A glob opens its matches as one Store, in natural order, unless a path of that very name
         exists. So does a list, in its own order. Unfinished parts and conflicting attrs get a
         warning.
+
+        Or files, named as for `fst.write`: `.npy`, `.pt`, safetensors, uncompressed `.npz`, HDF5 or
+        Zarr. They give the columns, values and splits that it would store, with no checksums, and
+        cannot be changed. Up to 512 MB of other columns, such as a table's, are held in memory. A
+        file that changes later is a `StaleStoreError`.
+    ragged
+        For files, as in `fst.writer`. Rows that are matrices of unequal height need no mention.
     tag
         Open the store as it was when `fst.tag` gave it this name.
     storage_options
@@ -65,6 +76,9 @@ def open(
     Examples
     --------
     >>> store = fst.open("acts.zarr")
+    >>> np.save("features.npy", np.ones((100, 64)))
+    >>> fst.open("features.npy")["x"].shape
+    (100, 64)
     """
     cache = functools.cache(lambda: DiskCache.at(cache_dir, cache_size))
 
@@ -72,7 +86,30 @@ def open(
         access = storage_options, cache() if is_url(one) else None
         return open_snapshot(one, *access) if tag is None else open_tag(one, tag, *access)
 
-    return Store(open_view(path, opener, storage_options))
+    if not isinstance(path, Mapping | SourceSpec):
+        path = list(path) if isinstance(path, Iterator) else path
+        try:
+            view = open_view(path, opener, storage_options)
+        except PlainFilesError:
+            if tag is not None:
+                raise
+        else:
+            return Store(_with_ragged(view, ragged))
+        path = path if isinstance(path, str | os.PathLike) else list(path)
+    elif tag is not None:
+        raise ArgumentError("Files have no tags. Leave out tag=, or pass a store's path.")
+    options = WriteOptions.check({"ragged": ragged, "progress": False})
+    return Store(_with_ragged(open_in_place(path, as_source(path), options), options.ragged))
+
+
+def _with_ragged(view: View, ragged: str | Iterable[str] | None) -> View:
+    for name in () if ragged is None else names_of(ragged):
+        if not view.spec(name, "ragged").is_ragged:
+            raise ArgumentError(
+                f"{view.location}: column {name!r} is stored with rows of one shape. Leave it out "
+                "of ragged."
+            )
+    return view
 
 
 def writer(path: PathLike, **options: Unpack[WriterOptions]) -> Writer:

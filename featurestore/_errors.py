@@ -91,6 +91,10 @@ class StoreNotFoundError(FeatureStoreError, FileNotFoundError, ValueError):
     """There is no feature store at a path."""
 
 
+class PlainFilesError(StoreNotFoundError):
+    """A local path names files or Zarr data that are no feature store. `fst.open` may read them."""
+
+
 class UnknownTagError(StoreNotFoundError, KeyError):
     """A store has no tag of that name."""
 

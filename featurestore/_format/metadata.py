@@ -14,7 +14,7 @@ import numpy as np
 
 from featurestore._base.arguments import format_size
 from featurestore._base.checksums import crc32c
-from featurestore._errors import ArgumentError, CorruptStoreError, SchemaError, StoreNotFoundError
+from featurestore._errors import PlainFilesError, ArgumentError, CorruptStoreError, SchemaError, StoreNotFoundError
 from featurestore._format import limits
 from featurestore._format.arrays import (
     OURS,
@@ -191,7 +191,7 @@ def load_snapshot(storage: Storage) -> Snapshot:
                     "path, or create a store with fst.write."
                 ) from None
         if isinstance(root, dict) and "zarr_format" in root and not _was_ours(root):
-            raise StoreNotFoundError(
+            raise (StoreNotFoundError if storage.is_remote else PlainFilesError)(
                 f"{location} is Zarr data, but not a feature store. {IMPORT_ADVICE}"
             )
         return _parse_root(storage, root)

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from featurestore._base.arguments import listing
 from featurestore._base.threads import ordered_map
-from featurestore._errors import ArgumentError, StoreNotFoundError, warn
+from featurestore._errors import ArgumentError, PlainFilesError, StoreNotFoundError, warn
 from featurestore._format.snapshot import Snapshot
 from featurestore._plan.view import View, concat
 from featurestore._read.opening import UnstartedError
@@ -68,6 +68,8 @@ def _matches(path: Any, opener: Opener, options: Mapping[str, Any] | None) -> li
     # With `**`, the folders of a store's own columns match too.
     tops = set(map(PurePath, folders))
     outer = [match for match in folders if tops.isdisjoint(PurePath(match).parents)]
+    if not outer and not is_url(text) and glob(text):
+        raise PlainFilesError(f"{text} matches only files, and a feature store is a folder.")
     if not outer:
         raise StoreNotFoundError(
             f"{text} does not exist, and no store matches it as a pattern. Check the path."

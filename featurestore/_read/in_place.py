@@ -4,8 +4,7 @@ import abc
 from collections.abc import Sequence
 from typing import NoReturn
 
-from featurestore._base.rows import Array
-from featurestore._format.decoder import Selection
+from featurestore._format.decoder import Output, Selection
 from featurestore._format.schema import ArraySpec
 from featurestore._read.chunks import Task
 
@@ -16,8 +15,8 @@ class InPlace(abc.ABC):
     is_remote = False
 
     @abc.abstractmethod
-    def tasks(self, spec: ArraySpec, selection: Selection, out: Sequence[Array]) -> list[Task]:
-        """Return tasks that put the selected rows into arrays that hold the output in turn."""
+    def tasks(self, spec: ArraySpec, selection: Selection, out: Output, direct: int) -> list[Task]:
+        """Return tasks that put the selected rows into `out`. `direct` is as in `Located`."""
 
     @abc.abstractmethod
     def require_unchanged(self) -> None:

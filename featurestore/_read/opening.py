@@ -5,11 +5,12 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from featurestore._errors import StoreNotFoundError
-from featurestore._format.metadata import load_snapshot
+from featurestore._errors import ArgumentTypeError, PlainFilesError, StoreNotFoundError
+from featurestore._format.metadata import IMPORT_ADVICE, ROOT_KEY, load_snapshot
 from featurestore._format.snapshot import Snapshot
 from featurestore._storage.base import Storage, is_url
 from featurestore._storage.cache import DiskCache
+from featurestore._storage.globbing import is_glob
 from featurestore._storage.local import LocalStorage, PathLike
 from featurestore._storage.remote import CLAIM_KEY, RemoteStorage
 from featurestore._storage.swap import Swap, SwappingStorage
@@ -33,6 +34,11 @@ def open_snapshot(
     cache: DiskCache | None = None,
 ) -> Snapshot:
     """Return the committed state of the store at a path or URL."""
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentTypeError(
+            f"This takes the store's path, as text or a Path, not a {type(path).__name__}. Files "
+            "that are opened in place have none: import them with fst.write(new_path, store)."
+        )
     if is_url(path):
         return _open_remote(RemoteStorage.at(path, storage_options, cache))
     storage = LocalStorage.at(path)
@@ -45,14 +51,20 @@ def open_snapshot(
             "path, or create a store with fst.write.",
         )
     if not os.path.exists(storage.location):
-        raise StoreNotFoundError(
-            f"{storage.location} does not exist. Check the path, or create a store there with "
-            "fst.write or fst.writer."
-        )
+        advice = "Check the path, or create a store there with fst.write or fst.writer."
+        if is_glob(os.fspath(path)):
+            advice = f"This call takes one store, and no pattern. {IMPORT_ADVICE}"
+        raise StoreNotFoundError(f"{storage.location} does not exist. {advice}")
     if not os.path.isdir(storage.location):
-        raise StoreNotFoundError(
+        raise PlainFilesError(
             f"{storage.location} is a file, and a feature store is a folder. To import the file, "
             "call fst.write(new_path, this_path)."
+        )
+    if any(os.path.exists(storage.path(key)) for key in (".zgroup", ".zarray")):
+        with contextlib.suppress(StoreNotFoundError):
+            return load_snapshot(storage)
+        raise PlainFilesError(
+            f"{storage.location} is Zarr data, but not a feature store. {IMPORT_ADVICE}"
         )
     return load_snapshot(storage)
 
@@ -61,7 +73,9 @@ def _is_unstarted(location: str) -> bool:
     """Whether a folder holds only temporary files, or a writer is about to put it in place."""
     try:
         with os.scandir(location) as entries:
-            return all(entry.name.startswith((".fst-", ".DS_Store")) for entry in entries)
+            is_bare = all(entry.name.startswith((".fst-", ".DS_Store")) for entry in entries)
+        # The folder may have been swapped out and emptied while it was listed.
+        return is_bare and not os.path.exists(os.path.join(location, ROOT_KEY))
     except OSError:
         return not os.path.lexists(location) and os.path.isdir(Swap(location).successor)
 

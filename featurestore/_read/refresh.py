@@ -14,6 +14,7 @@ from featurestore._plan.identity import followed
 from featurestore._plan.items import Items, ItemSnapshot, explode, rows_behind
 from featurestore._plan.view import View, concat
 from featurestore._read.changes import ADVICE, current
+from featurestore._read.in_place import InPlace
 
 
 def refresh(view: View) -> View:
@@ -33,12 +34,20 @@ def refresh(view: View) -> View:
     return replace(fresh, splits=view.splits)
 
 
+def _now(snapshot: Snapshot) -> Snapshot:
+    """Files have no row ids, so their rows cannot be followed through a change."""
+    if not isinstance(snapshot.storage, InPlace):
+        return current(snapshot.storage)
+    snapshot.storage.require_unchanged()
+    return snapshot
+
+
 def _has_all_columns(view: View) -> bool:
     return view.columns == tuple(view.snapshots[0].by_name)
 
 
 def _refreshed_rows(view: View) -> View:
-    now = (replace(current(s.storage), is_later_part=s.is_later_part) for s in view.snapshots)
+    now = (replace(_now(s), is_later_part=s.is_later_part) for s in view.snapshots)
     stores = list(map(View.of, now))
     if not _has_all_columns(view):
         stores = [store.select(view.columns) for store in stores]
@@ -131,7 +140,7 @@ def require_unmoved(view: View) -> None:
     def now(snapshot: Snapshot) -> Snapshot:
         # Stores on an object store never change, and one that is gone has no rows to mistake.
         with suppress(FileNotFoundError):
-            return snapshot if snapshot.storage.is_remote else current(snapshot.storage)
+            return snapshot if snapshot.storage.is_remote else _now(snapshot)
         return snapshot
 
     snapshots = list(map(now, view.snapshots))

@@ -34,7 +34,7 @@ class SourceSpec:
         self._description, self._source = description, source
 
     def __repr__(self) -> str:
-        return f"<{self._description}: pass it to fst.write>"
+        return f"<{self._description}: pass it to fst.write or fst.open>"
 
 
 def is_table(path: PathLike) -> bool:
@@ -62,7 +62,7 @@ def files(
     keep_types: bool = False,
     trust: bool = False,
 ) -> SourceSpec:
-    """Describe files whose rows `fst.write` or `fst.add_columns` is to read, end to end.
+    """Describe files whose rows `fst.write`, `fst.add_columns` or `fst.open` is to read, in turn.
 
     The formats are `.pt`, `.npy`, `.npz`, HDF5, netCDF, MATLAB, safetensors, Zarr, Parquet, text
     with a vector on each line, and appended pickles. Arrays are streamed within the write's
@@ -169,7 +169,7 @@ def table(
     keep_types: bool = False,
     trust: bool = False,
 ) -> SourceSpec:
-    """Describe a table for `fst.write`, in which columns may name a file for each row.
+    """Describe a table for `fst.write`. If its columns name a file for each row, `fst.open` too.
 
     The table is streamed, and the files are read on several threads, within the write's `memory`.
     Their paths are held in memory. A missing file or an empty cell is an error that names its line.
@@ -279,7 +279,7 @@ def table(
 def folders(
     root: PathLike, *, pattern: str | None = None, key: Key = None, trust: bool = False
 ) -> SourceSpec:
-    """Describe, for `fst.write`, a folder for each class with a file for each row.
+    """Describe, for `fst.write` or `fst.open`, a folder for each class with a file for each row.
 
     The columns are `x`, `y` (the class's folder) and `id` (the file's path from `root`).
     Files may lie at any depth under their class. Hidden files, and files in `root` itself, are left

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple, Self
@@ -14,12 +14,12 @@ from featurestore._base.caching import cached_property
 from featurestore._base.rows import Array, Indices, bounds_of, expand_ranges
 from featurestore._base.threads import thread_count
 from featurestore._errors import CorruptStoreError, SourceError, StaleStoreError
-from featurestore._format.decoder import Loaded, Output, Selection, decode_chunks
+from featurestore._format.decoder import Loaded, Output, Selection, decode_chunks, read_raw
 from featurestore._format.schema import ArraySpec
 from featurestore._read.chunks import Task
 from featurestore._sources.file_errors import FileProblemError, blaming
 from featurestore._sources.formats.lazy import decoded
-from featurestore._sources.in_place.forms import Address, ChangedError, Form, opened
+from featurestore._sources.in_place.forms import ChangedError, Form, opened
 from featurestore._sources.paths import Listing, stamp_of
 from featurestore._storage.base import explain_failures
 from featurestore._storage.local import LocalBlob
@@ -99,11 +99,11 @@ class HeldArray:
     values: Array
     bounds: Indices | None = None
 
-    def tasks(self, spec: ArraySpec, selection: Selection, out: Sequence[Array]) -> list[Task]:
+    def tasks(self, spec: ArraySpec, selection: Selection, out: Output, direct: int) -> list[Task]:
         def run() -> None:
             rows, _, places = _Ranges.of(selection).singly()
             rows = rows if self.bounds is None else self.bounds[1:].searchsorted(rows, "right")
-            _put(spec, Output(spec, *out), places, self.values[rows])
+            _put(spec, out, places, self.values[rows])
 
         return [Task(run)]
 
@@ -118,9 +118,9 @@ class FileArray:
     pieces: Indices
     bounds: Indices
 
-    def tasks(self, spec: ArraySpec, selection: Selection, out: Sequence[Array]) -> list[Task]:
+    def tasks(self, spec: ArraySpec, selection: Selection, out: Output, direct: int) -> list[Task]:
         pieces, ranges = self._by_piece(selection)
-        output, cuts = Output(spec, *out), [0]
+        read, cuts = functools.partial(self._read, spec, out, direct), [0]
         is_new = np.diff(self.pieces[pieces, 0], prepend=-1) != 0
         ends = bounds_of(ranges.counts * spec.row_bytes + is_new * _FILE_BYTES)
         if (total := int(ends[-1])) > _LEAST_TASK_BYTES:
@@ -131,7 +131,7 @@ class FileArray:
             numbers = ends[firsts] // max(total // count + 1, _LEAST_TASK_BYTES)
             cuts = firsts[np.diff(numbers, prepend=-1) > 0].tolist()
         return [
-            Task(functools.partial(self._read, spec, output, pieces[a:b], ranges.at(slice(a, b))))
+            Task(functools.partial(read, pieces[a:b], ranges.at(slice(a, b))))
             for a, b in pairwise([*cuts, len(pieces)])
         ]
 
@@ -155,68 +155,65 @@ class FileArray:
             pieces, ranges = pieces[order], ranges.at(order)
         return pieces, ranges._replace(starts=ranges.starts - bounds[pieces])
 
-    def _read(self, spec: ArraySpec, out: Output, pieces: Indices, ranges: _Ranges) -> None:
+    def _read(
+        self, spec: ArraySpec, out: Output, direct: int, pieces: Indices, ranges: _Ranges
+    ) -> None:
         files, forms, offsets = self.pieces[pieces].T
-        # Direct pieces of one file and form are read together, as a file may hold millions.
+        # Pieces of one file and form are read together, as a file may hold millions.
         firsts = np.flatnonzero(np.diff(files, prepend=-1) | np.diff(forms, prepend=-1))
         for a, b in pairwise([*firsts.tolist(), len(pieces)]):
-            number, form, some = files.item(a), self.forms[forms.item(a)], ranges.at(slice(a, b))
-            with self.files.reading(number) as path:
-                if form.is_direct:
-                    self._read_direct(spec, out, number, form, offsets[a:b], some)
+            file, form, some = files.item(a), self.forms[forms.item(a)], ranges.at(slice(a, b))
+            with self.files.reading(file) as path:
+                if not form.is_dense:
+                    self._read_by_chunk(spec, out, file, form, pieces[a:b], some)
                     continue
-                # A library would parse whatever has taken the file's place.
-                if form.library != "zarr":
-                    self.files.require_unchanged(number)
-                cuts = np.flatnonzero(np.diff(pieces[a:b], prepend=-1)).tolist()
-                for c, d in pairwise([*cuts, b - a]):
-                    length = int(np.diff(self.bounds[pieces[a + c] :][:2])[0])
-                    address = Address(form, (length, *spec.row_shape), offsets.item(a + c))
-                    _read_by_chunk(spec, out, path, address, some.at(slice(c, d)))
-                if form.library != "zarr":
-                    self.files.require_unchanged(number)
+                with contextlib.closing(LocalBlob(path)) as blob:
+                    _read_dense(spec, out, direct, blob, form, offsets[a:b], some)
+                    # After the read, so that a change during it counts too.
+                    status = os.fstat(blob.descriptor)
+                if [status.st_size, status.st_mtime_ns] != self.files.table[file].tolist():
+                    raise ChangedError
 
-    def _read_direct(
-        self, spec: ArraySpec, out: Output, file: int, form: Form, bases: Indices, ranges: _Ranges
+    def _read_by_chunk(
+        self, spec: ArraySpec, out: Output, file: int, form: Form, pieces: Indices, ranges: _Ranges
     ) -> None:
-        size = spec.row_items * form.dtype.itemsize
-        if form.strides[0] != size and len(ranges.counts) < ranges.counts.sum():
-            bases, ranges = bases.repeat(ranges.counts), ranges.singly()
-        offsets = bases + ranges.starts * form.strides[0]
-        if len(offsets) > 1 and (offsets[1:] < offsets[:-1]).any():
-            order = np.argsort(offsets, kind="stable")
-            offsets, ranges = offsets[order], ranges.at(order)
-        with contextlib.closing(LocalBlob(self.files.paths[file])) as blob:
-            # A bool is any byte in a file, and 0 or 1 in NumPy.
-            if form.dtype == spec.dtype and form.dtype.kind != "b":
-                read_raw(blob, offsets, ranges.counts, ranges.places, out)
-            else:
-                bounds = bounds_of(ranges.counts)
-                raw = np.empty((bounds[-1], size), np.uint8)
-                as_bytes = replace(spec, data_type="uint8", row_shape=(size,))
-                read_raw(blob, offsets, ranges.counts, bounds[:-1], Output(as_bytes, raw))
-                values = decoded(raw.view(form.dtype)).reshape(-1, *spec.row_shape)
-                _put(spec, out, ranges.singly().places, values)
-            # After the read, so that a change during it counts too.
-            status = os.fstat(blob.descriptor)
-        if [status.st_size, status.st_mtime_ns] != self.files.table[file].tolist():
-            raise ChangedError
+        """Read each run of rows with one call. A run has unwanted rows only within a chunk."""
+        pieces, (rows, _, places) = pieces.repeat(ranges.counts), ranges.singly()
+        order = np.lexsort((rows, pieces))
+        pieces, rows, places = pieces[order], rows[order], places[order]
+        apart = (np.diff(rows) > 1) & (np.diff(rows // form.chunk_rows) > 0) | (np.diff(pieces) > 0)
+        values = np.empty((len(rows), *spec.row_shape), spec.dtype)
+        with opened(self.files.paths[file], form, self.files.table[file].tolist()) as read:
+            for a, b in pairwise([0, *(np.flatnonzero(apart) + 1).tolist(), len(rows)]):
+                first, stop, offset = rows.item(a), rows.item(b - 1) + 1, self.pieces[pieces[a], 2]
+                values[a:b] = read(int(offset), first, stop, spec.row_shape)[rows[a:b] - first]
+        _put(spec, out, places, values)
 
 
-def _read_by_chunk(
-    spec: ArraySpec, out: Output, path: str, address: Address, ranges: _Ranges
+def _read_dense(
+    spec: ArraySpec,
+    out: Output,
+    direct: int,
+    blob: LocalBlob,
+    form: Form,
+    bases: Indices,
+    ranges: _Ranges,
 ) -> None:
-    """Read each run of rows with one call. A run passes over unwanted rows only within a chunk."""
-    rows, _, places = ranges.singly()
-    order = np.argsort(rows, kind="stable")
-    rows, places = rows[order], places[order]
-    apart = (np.diff(rows) > 1) & (np.diff(rows // address.form.chunk_rows) > 0)
-    values = np.empty((len(rows), *spec.row_shape), spec.dtype)
-    with opened(path, address) as read:
-        for a, b in pairwise([0, *(np.flatnonzero(apart) + 1).tolist(), len(rows)]):
-            first = rows.item(a)
-            values[a:b] = read(first, rows.item(b - 1) + 1)[rows[a:b] - first]
-    _put(spec, out, places, values)
+    """`bases` has the offset of each range's piece."""
+    size = spec.row_items * form.dtype.itemsize
+    if form.strides[0] != size and len(ranges.counts) < ranges.counts.sum():
+        bases, ranges = bases.repeat(ranges.counts), ranges.singly()
+    offsets = bases + ranges.starts * form.strides[0]
+    # A bool is any byte in a file, and 0 or 1 in NumPy.
+    if form.dtype == spec.dtype and form.dtype.kind != "b":
+        read_raw(blob, offsets, ranges.counts, ranges.places, out, direct)
+        return
+    bounds = bounds_of(ranges.counts)
+    raw = np.empty((bounds[-1], size), np.uint8)
+    as_bytes = Output(replace(spec, data_type="uint8", row_shape=(size,)), raw)
+    read_raw(blob, offsets, ranges.counts, bounds[:-1], as_bytes, direct)
+    values = decoded(raw.view(form.dtype)).reshape(-1, *spec.row_shape)
+    _put(spec, out, ranges.singly().places, values)
 
 
 def _put(spec: ArraySpec, out: Output, places: Indices, values: Array) -> None:
@@ -227,18 +224,3 @@ def _put(spec: ArraySpec, out: Output, places: Indices, values: Array) -> None:
     memory = np.ascontiguousarray(values, spec.dtype).reshape(-1).view(np.uint8)
     chunk, rows = Loaded(memory, np.array([0, len(memory)])), np.arange(len(values))
     decode_chunks(replace(spec, chunk_rows=len(values)), out, chunk, Selection(rows, places))
-
-
-def read_raw(
-    blob: LocalBlob, offsets: Indices, counts: Indices, places: Indices, out: Output
-) -> None:
-    """Put `counts[i]` rows, which start at byte `offsets[i]`, at row `places[i]` of `out`."""
-    size = out.arrays[0][:1].nbytes
-    bounds = bounds_of([len(array) for array in out.arrays])
-    memories = [array.reshape(-1).view(np.uint8).data for array in out.arrays]
-    for offset, count, place in zip(offsets.tolist(), counts.tolist(), places.tolist(), strict=True):
-        while count:
-            number = int(bounds.searchsorted(place, "right")) - 1
-            start, some = place - int(bounds[number]), min(count, int(bounds[number + 1]) - place)
-            blob.read_into(offset, some * size, [memories[number][start * size :][: some * size]])
-            offset, count, place = offset + some * size, count - some, place + some

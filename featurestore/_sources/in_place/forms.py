@@ -3,9 +3,9 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -21,6 +21,10 @@ from featurestore._sources.formats.lazy import (
     row_major,
     whole_file,
 )
+from featurestore._sources.paths import stamp_of
+
+# Takes a piece's offset, a start and a stop, and the shape of a row.
+ReadRows: TypeAlias = Callable[[int, int, int, tuple[int, ...]], Array]
 
 # An array in Fortran order takes a read for each feature, so a run of rows is at least this long.
 _PAGE_BYTES = 4096
@@ -40,10 +44,10 @@ class Form:
     name: str = ""
     # The rows that cost no more to read together than one of them does.
     chunk_rows: int = 1
-    # For Zarr, whose chunks are files of their own. See `_zarr_stamps`.
+    # Zarr's chunks are files of their own. The stamp of its metadata, then `_zarr_stamps`.
     stamps: bytes = b""
     # Whether each row's values lie end to end, so that the kernel can read them.
-    is_direct: bool = False
+    is_dense: bool = False
     # Whether all of a library's array is one row.
     is_one_row: bool = False
 
@@ -64,9 +68,9 @@ class Address(NamedTuple):
         cls, dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...], offset: int
     ) -> "Address":
         axes = list(zip(shape, strides, row_major(shape, dtype.itemsize), strict=True))
-        is_direct = all(stride == dense for size, stride, dense in axes[1:] if size > 1)
-        chunk_rows = 1 if is_direct else max(_PAGE_BYTES // (strides[0] or 1), 1)
-        return cls(Form(dtype, strides, chunk_rows=chunk_rows, is_direct=is_direct), shape, offset)
+        is_dense = all(stride == dense for size, stride, dense in axes[1:] if size > 1)
+        chunk_rows = 1 if is_dense else max(_PAGE_BYTES // (strides[0] or 1), 1)
+        return cls(Form(dtype, strides, chunk_rows=chunk_rows, is_dense=is_dense), shape, offset)
 
     def as_one_row(self) -> "Address":
         form, shape = self.form, (1, *self.shape)
@@ -93,7 +97,8 @@ def address_of(leaf: Any, path: str) -> Address | None:
         return None
     array, shape = whole.array, whole.shape
     if is_instance(array, "zarr", "Array"):
-        stamps = _zarr_stamps(array, 0, shape[0] if shape else 1).tobytes()
+        metadata = _zarr_metadata_stamp(os.path.join(path, array.path))
+        stamps = np.array([metadata, *_zarr_stamps(array, 0, (*shape, 1)[0])], "<i8").tobytes()
         return Address(Form(dtype, (), "zarr", array.path, (*array.chunks, 1)[0], stamps), shape)
     # A change to another file, from which the dataset takes its values, would go unnoticed.
     if not is_instance(array, "h5py", "Dataset") or not hdf5.lies_in(array, path):
@@ -104,25 +109,38 @@ def address_of(leaf: Any, path: str) -> Address | None:
 
 
 @contextlib.contextmanager
-def opened(path: str, address: Address) -> Iterator[Callable[[int, int], Array]]:
-    """Yield a function that reads a range of an array's rows, for those that are not direct.
+def opened(path: str, form: Form, stamp: list[int]) -> Iterator[ReadRows]:
+    """Yield the reader of an array that is not dense, and raise ChangedError if the file changes.
 
     Nothing stays open afterwards, so no handle crosses a fork and no lock keeps a writer out.
     """
-    form = address.form
-    if form.library is None:
-        with open(path, "rb") as file:
-            span = whole_file(file)
-            yield Strided(span, address.offset, form.dtype, address.shape, form.strides).read
-    elif form.library == "h5py":
-        with hdf5.opened(path) as file:
-            dataset = file[form.name]
-            yield lambda start, stop: _rows(dataset, form, start, stop)
-    else:
+
+    def compare() -> None:
+        if list(stamp_of(path)) != stamp:
+            raise ChangedError
+
+    if form.library == "zarr":
         import zarr
 
-        array = zarr.open_array(os.path.join(path, form.name), mode="r")
-        yield lambda start, stop: _zarr_rows(array, form, start, stop)
+        folder = os.path.join(path, form.name)
+        # zarr would run the codecs of whatever has taken the array's place.
+        if _zarr_metadata_stamp(folder) != int.from_bytes(form.stamps[:8], "little", signed=True):
+            raise ChangedError
+        array = zarr.open_array(folder, mode="r")
+        yield lambda _, start, stop, shape: _zarr_rows(array, form, start, stop)
+        return
+    compare()
+    if form.library == "h5py":
+        with hdf5.opened(path) as file:
+            dataset = file[form.name]
+            yield lambda _, start, stop, shape: _rows(dataset, form, start, stop)
+    else:
+        with open(path, "rb") as raw:
+            span = whole_file(raw)
+            yield lambda offset, start, stop, shape: Strided(
+                span, offset, form.dtype, (stop, *shape), form.strides
+            ).read(start, stop)
+    compare()
 
 
 def _rows(array: Any, form: Form, start: int, stop: int) -> Array:
@@ -135,8 +153,8 @@ def _zarr_rows(array: Any, form: Form, start: int, stop: int) -> Array:
     try:
         return _rows(array, form, start, stop)
     finally:
-        known = np.frombuffer(form.stamps, np.int64)[first // _zarr_grid(array)[0] :]
-        if not np.array_equal(stamps := _zarr_stamps(array, first, last), known[: len(stamps)]):
+        known = np.frombuffer(form.stamps, "<i8")[1 + first // _zarr_grid(array)[0] :]
+        if (stamps := _zarr_stamps(array, first, last)) != known[: len(stamps)].tolist():
             raise ChangedError
 
 
@@ -144,24 +162,28 @@ def _zarr_grid(array: Any) -> tuple[int, ...]:
     return array.shards or array.chunks or (1,)
 
 
-def _zarr_stamps(array: Any, start: int, stop: int) -> Array:
-    """Return a hash for each band of files in a range of rows: of their sizes and times.
-
-    zarr reads a missing file as the fill value, so that has a stamp too. All include the metadata.
-    """
+def _zarr_stamps(array: Any, start: int, stop: int) -> list[int]:
+    """Return a stamp for each band of files in a range of rows."""
     folder, (rows, *others) = os.path.join(array.store.root, array.path), _zarr_grid(array)
-
-    def stamp(key: str) -> tuple[int, ...]:
-        with contextlib.suppress(FileNotFoundError):
-            status = os.stat(os.path.join(folder, key))
-            return status.st_size, status.st_mtime_ns
-        return ()
-
-    metadata = stamp("zarr.json"), stamp(".zarray")
     inner = [range(-(-size // step)) for size, step in zip(array.shape[1:], others, strict=True)]
-    stamps = []
-    for band in range(start // rows, -(-stop // rows)):
-        chunks = itertools.product(*[[band], *inner][: array.ndim])
-        keys = map(array.metadata.encode_chunk_key, chunks)
-        stamps.append(hash((metadata, *map(stamp, keys))))
-    return np.array(stamps, np.int64)
+    bands = (
+        itertools.product(*[[band], *inner][: array.ndim])
+        for band in range(start // rows, -(-stop // rows))
+    )
+    return [_stamp(folder, map(array.metadata.encode_chunk_key, chunks)) for chunks in bands]
+
+
+def _zarr_metadata_stamp(folder: str) -> int:
+    return _stamp(folder, ("zarr.json", ".zarray"))
+
+
+def _stamp(folder: str, keys: Iterable[str]) -> int:
+    """Hash some files' sizes and times, and which are missing: zarr reads those as zeros."""
+    total = 0
+    for key in keys:
+        try:
+            status = os.stat(os.path.join(folder, key))
+            total = hash((total, status.st_size, status.st_mtime_ns))
+        except FileNotFoundError:
+            total = hash((total,))
+    return total

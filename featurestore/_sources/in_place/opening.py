@@ -1,16 +1,18 @@
 """A source as a view, with the columns and values that importing it would store."""
 
 import hashlib
+import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from featurestore._base.arguments import format_size, listing
 from featurestore._base.rows import Batch, Ragged, bounds_of, join_rows
-from featurestore._errors import SchemaError, SourceError
+from featurestore._errors import SourceError
 from featurestore._format.history import History
 from featurestore._format.schema import refuse_unsafe_names
 from featurestore._format.snapshot import Snapshot
@@ -24,7 +26,7 @@ from featurestore._sources.in_place.arrays import FileArray, Stamps
 from featurestore._sources.in_place.columns import Column, file_column, held_column
 from featurestore._sources.in_place.storage import FileStorage
 from featurestore._sources.in_place.survey import Record, survey
-from featurestore._sources.paths import Listing
+from featurestore._sources.paths import Listing, is_path
 from featurestore._sources.tables.source import Table
 from featurestore._write.features import feature_names, with_feature_names
 from featurestore._write.options import WriteOptions
@@ -35,25 +37,23 @@ MOST_HELD_BYTES = 512 << 20
 _TICK_SECONDS = 0.02
 
 
-def open_in_place(source: Source, options: WriteOptions, argument: str) -> View:
-    """`argument` is how the user spelled the source, for the `fst.write` call in a refusal."""
+def open_in_place(data: Any, source: Source, options: WriteOptions) -> View:
+    """`data` is what the user gave for the source."""
     if isinstance(source, Stored):
         return source.view
-    opener = _Opener(options, argument)
-    if not any(map(_has_arrays, _leaves(source))):
-        raise opener.refusal("has no file of arrays")
+    opener = _Opener(data, options)
+    if not any(map(_has_arrays, leaves := list(_leaves(source)))):
+        files = next((leaf.listing for leaf in leaves if isinstance(leaf, Files)), None)
+        raise opener.refusal(
+            f"{files.name(0)} has to be read from its start" if files else "it names no array's file"
+        )
     columns = opener.columns(source)
     arrays = [array for column in columns.values() for array in column.arrays]
     if (first := next((a for a in arrays if isinstance(a, FileArray)), None)) is None:
-        raise opener.refusal("has no array whose rows can be read at random")
+        raise opener.refusal("none of its columns can be read at random")
     location = first.files.paths[0]
     location += ", …" * (sum(len(files.paths) for files in opener.files) > 1)
     check_equal_counts({name: column.spec.rows for name, column in columns.items()})
-    if unknown := sorted(options.ragged - columns.keys()):
-        raise SchemaError(
-            f"{location}: ragged names {listing(unknown)}, but the columns are "
-            f"{listing(columns)}. Correct the name."
-        )
     specs = [spec for column in columns.values() for spec in column.spec.arrays]
     refuse_unsafe_names([spec.name for spec in specs], location)
     ids = tuple(spec.id for spec in specs)
@@ -67,6 +67,15 @@ def open_in_place(source: Source, options: WriteOptions, argument: str) -> View:
     token = int.from_bytes(hashlib.sha256(b"".join(ids)).digest()[:8], "little")
     history = source.history(token) or History().extended(snapshot.rows, token, ends=True)
     return View.of(replace(snapshot, history=history).with_provenance(source.provenance()))
+
+
+def _spelled(data: Any) -> str | None:
+    """Return an argument as code, if it is only a few paths."""
+    if isinstance(data, Mapping) and all(map(is_path, data.values())):
+        return repr({name: os.fspath(path) for name, path in data.items()})
+    if isinstance(data, list | tuple) and len(data) <= 4:
+        return repr(list(map(os.fspath, data)))
+    return repr(os.fspath(data)) if is_path(data) else None
 
 
 def _leaves(source: Source) -> Iterator[Source]:
@@ -84,16 +93,18 @@ def _has_arrays(source: Source) -> bool:
 
 
 class _Opener:
-    def __init__(self, options: WriteOptions, argument: str) -> None:
-        self._options, self._argument = options, argument
+    def __init__(self, data: Any, options: WriteOptions) -> None:
+        self._data, self._options = data, options
         self.files: list[Stamps] = []
         self._held_bytes = 0
 
     def refusal(self, problem: str) -> SourceError:
+        spelled, ragged = _spelled(self._data), sorted(self._options.ragged)
+        call = f"fst.write('new.zarr', {spelled or 'data'}{f', {ragged=}' * bool(ragged)})"
         return SourceError(
-            f"{self._argument} cannot be opened in place, as it {problem}. That takes dense "
-            "numbers of one dtype in .npy, .pt, safetensors, uncompressed .npz, HDF5 or Zarr. "
-            f'Import it with fst.write("new.zarr", {self._argument}).'
+            f"{spelled or 'This data'} cannot be opened in place, as {problem}. Rows can be read "
+            "at random from dense numbers in .npy, .pt, safetensors, uncompressed .npz, HDF5 and "
+            f"Zarr. Import it with {call}."
         )
 
     def columns(self, source: Source) -> dict[str, Column]:
@@ -110,7 +121,7 @@ class _Opener:
             return self._of_files(source, self.files[-1])
         if isinstance(source, Files) and source.reader.selection.only == "x":
             self._require_features_in_place(["x"], source.listing.name(0))
-        return self._held(source.batches(0, self._options), "a source of it")
+        return self._held(source.batches(0, self._options), "a table or of memory")
 
     def _stamp(self, files: Listing) -> None:
         self.files.append(Stamps.of(files))
@@ -120,7 +131,7 @@ class _Opener:
 
     def _require_features_in_place(self, held: Sequence[str], origin: str) -> None:
         if "x" in held:
-            raise self.refusal(f"takes column 'x' from {origin}, where rows cannot be read at random")
+            raise self.refusal(f"column 'x' of {origin} cannot be read at random")
 
     def _of_files(self, files: Files, stamps: Stamps) -> dict[str, Column]:
         options = self._options
@@ -141,7 +152,8 @@ class _Opener:
             if (column := file_column(name, files, stamps, records, options))
         }
         if held := [name for name in names if name not in columns]:
-            self._require_features_in_place(held, "files of several dtypes or layouts")
+            if "x" in held:
+                raise self.refusal("column 'x' would have to be converted to one dtype and layout")
             columns |= self._held(files.batches_of(held, options), files.listing.name(0))
         columns = {name: columns[name] for name in names}
         if files.reader.label:
@@ -177,7 +189,7 @@ class _Opener:
         held = [name for name, addresses in record.columns.items() if addresses is None]
         self._require_features_in_place(held, files.listing.name(index))
         if len(held) == len(record.columns) and files.reader.selection.only is None:
-            raise self.refusal(f"has no array in {files.listing.name(index)} to read at random")
+            raise self.refusal(f"no array of {files.listing.name(index)} can be read at random")
 
     def _held(self, batches: Batches, origin: str) -> dict[str, Column]:
         """Read columns into memory, as the writer would convert them."""
@@ -195,8 +207,8 @@ class _Opener:
                 self._held_bytes += batching.nbytes(rows)
                 if self._held_bytes > MOST_HELD_BYTES:
                     raise self.refusal(
-                        f"has over {format_size(MOST_HELD_BYTES)} to hold in memory, in columns "
-                        f"such as {listing(rows)}"
+                        f"{listing(rows)} of {origin} cannot be read at random, and at most "
+                        f"{format_size(MOST_HELD_BYTES)} are held in memory"
                     )
                 yield origin, rows
 

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from featurestore._base.rows import Array
-from featurestore._format.decoder import Selection
+from featurestore._format.decoder import Output, Selection
 from featurestore._format.schema import ArraySpec
 from featurestore._read.chunks import Task
 from featurestore._read.in_place import InPlace
@@ -22,8 +21,8 @@ class FileStorage(InPlace):
     # Those of tables and of other held columns too.
     files: tuple[Stamps, ...] = field(compare=False)
 
-    def tasks(self, spec: ArraySpec, selection: Selection, out: Sequence[Array]) -> list[Task]:
-        return self.arrays[self.ids.index(spec.id)].tasks(spec, selection, out)
+    def tasks(self, spec: ArraySpec, selection: Selection, out: Output, direct: int) -> list[Task]:
+        return self.arrays[self.ids.index(spec.id)].tasks(spec, selection, out, direct)
 
     def require_unchanged(self) -> None:
         for files in self.files:
