@@ -11,6 +11,7 @@ from featurestore._base.arguments import DEFAULT_MEMORY
 from featurestore._errors import CorruptStoreError, FeatureStoreError
 from featurestore._explore.markup import escaped
 from featurestore._format.precision import precision_to_json
+from featurestore._read.in_place import InPlace
 from featurestore._store import Store, view_of
 
 DAMAGED, FAILED = 1, 2
@@ -88,6 +89,8 @@ def verify(path: str, as_json: bool, tag: str | None) -> None:
     def check() -> dict[str, Any]:
         store = _api.open(path, tag=tag)
         store.verify()
+        if isinstance(view_of(store, "store").snapshots[0].storage, InPlace):
+            click.echo("These are plain files, so only their own checksums were checked.", err=True)
         return {"rows": len(store), "complete": store.complete, "damage": []}
 
     if as_json:

@@ -12,6 +12,7 @@ from featurestore._explore.markup import counted, printable, render
 from featurestore._format.schema import index_keys
 from featurestore._format.snapshot import Snapshot
 from featurestore._plan.view import View
+from featurestore._read.in_place import InPlace
 from featurestore._read.tags import held_bytes
 
 _HEADER = ("column", "shape", "dtype", "raw", "stored", "ratio", "codec", "precision")
@@ -33,21 +34,25 @@ class Summary:
     notes: tuple[str, ...]
     attrs: tuple[tuple[str, str], ...]
 
+    @property
+    def header(self) -> tuple[str, ...]:
+        return _HEADER[: len(self.columns[0])] if self.columns else _HEADER
+
     def text(self) -> str:
         lines = [self.warning] if self.warning else []
-        table = [_HEADER, *self.columns] if self.columns else []
+        table = [self.header, *self.columns] if self.columns else []
         widths = [max(map(len, cells)) for cells in zip(*table, strict=True)]
         for row in table:
             cells = (
                 cell.rjust(width) if heading in _NUMERIC else cell.ljust(width)
-                for heading, cell, width in zip(_HEADER, row, widths, strict=True)
+                for heading, cell, width in zip(_HEADER, row, widths, strict=False)
             )
             lines.append("  ".join(cells).rstrip())
         lines += [*self.notes, *(f"{key}: {value}" for key, value in self.attrs)]
         return "\n  ".join([f"<{self.kind} {self.name}: {', '.join(self.facts)}>", *lines])
 
     def html(self) -> str:
-        return render("summary.html", header=_HEADER, numeric=_NUMERIC, **asdict(self))
+        return render("summary.html", header=self.header, numeric=_NUMERIC, **asdict(self))
 
 
 def store_summary(view: View) -> Summary:
@@ -88,6 +93,8 @@ def _summary(view: View) -> Summary:
         notes.append(f"… and {counted(len(view.columns) - _MOST_COLUMNS, 'more column')}.")
     if about:
         notes.append(f"A view of {counted(total, 'stored row')}. Sizes are its share of theirs.")
+    if is_in_place := _is_in_place(view):
+        notes.append("Read-only, with no checksums. fst.write(path, store) makes a compressed store.")
     attrs = view.snapshots[0].attrs
     shown = [(printable(key), _value(value)) for key, value in islice(attrs.items(), _MOST_ATTRS)]
     if len(attrs) > _MOST_ATTRS:
@@ -99,7 +106,7 @@ def _summary(view: View) -> Summary:
             counted(len(view), "row"),
             counted(len(view.columns), "column"),
             f"{about}{format_size(raw)} raw",
-            f"{about}{format_size(stored)} stored",
+            "in place" if is_in_place else f"{about}{format_size(stored)} stored",
             "complete" if complete else "incomplete",
         ),
         warning=""
@@ -109,6 +116,10 @@ def _summary(view: View) -> Summary:
         notes=tuple(notes),
         attrs=tuple(shown),
     )
+
+
+def _is_in_place(view: View) -> bool:
+    return all(isinstance(snapshot.storage, InPlace) for snapshot in view.snapshots)
 
 
 def column_summary(view: View) -> Summary:
@@ -169,11 +180,11 @@ def _cells(view: View, name: str) -> tuple[str, ...]:
     specs = [snapshot.by_name[name] for snapshot in view.snapshots]
     raw, stored = _sizes(view, name)
     shape = str((len(view), *specs[0].row_shape)).replace("None", "ragged")
+    cells = printable(name), shape, specs[0].values.data_type, format_size(raw)
+    if _is_in_place(view):
+        return cells
     return (
-        printable(name),
-        shape,
-        specs[0].values.data_type,
-        format_size(raw),
+        *cells,
         format_size(stored),
         # The stored size of a tiny column is mostly its shard's index.
         f"{raw / stored:.1f}x" if 0 < stored < 1.05 * raw else "",

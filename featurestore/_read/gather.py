@@ -20,6 +20,7 @@ from featurestore._format.decoder import (
 )
 from featurestore._format.schema import ArraySpec
 from featurestore._read.chunks import ArrayReader, Task, cache
+from featurestore._read.in_place import InPlace
 from featurestore._read.remote import request_threads
 
 # Is told how many characters each step of decoding has added to the output.
@@ -63,6 +64,8 @@ def row_tasks(
             if on_text:
                 on_text(sum(map(len, out[part.output_rows()].ravel().tolist())))
 
+    if isinstance(storage, InPlace):
+        return number_tasks(reader, selection, [out])
     # On an object store the cache would make a request for each chunk.
     if cached and not storage.is_remote:
         return [Task(from_cache)]
@@ -76,7 +79,10 @@ def row_tasks(
 
 def number_tasks(reader: ArrayReader, selection: Selection, out: Sequence[Array]) -> list[Task]:
     """Return tasks that put the selected rows into arrays that hold the output in turn."""
-    return reader.number_tasks(selection, Output(reader.spec, *out))
+    output = Output(reader.spec, *out)
+    if isinstance(reader.storage, InPlace):
+        return reader.storage.tasks(reader.spec, selection, output, reader._direct)
+    return reader.number_tasks(selection, output)
 
 
 def record_tasks(reader: ArrayReader, selection: Selection, out: Array) -> list[Task]:

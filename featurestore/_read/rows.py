@@ -31,6 +31,7 @@ from featurestore._read.gather import (
     row_tasks,
     run_tasks,
 )
+from featurestore._read.in_place import InPlace
 from featurestore._read.recycling import Recycler
 from featurestore._storage.base import Storage
 
@@ -156,10 +157,11 @@ def read_row(view: View, position: int) -> dict[str, Any]:
         part = bisect.bisect_right(view.bounds, row) - 1
         row, snapshot = row - int(view.bounds[part]), view.snapshots[part]
     values = {}
+    has_chunks = not isinstance(snapshot, ItemSnapshot) and not isinstance(snapshot.storage, InPlace)
     try:
         for name in view.columns:
             column = snapshot.by_name[name]
-            if column.offsets is None and not isinstance(snapshot, ItemSnapshot):
+            if column.offsets is None and has_chunks:
                 chunk, within = divmod(row, column.values.chunk_rows)
                 value = cache.chunk(snapshot.storage, column.values, chunk)[within]
                 values[name] = value.copy() if column.values.row_shape else value

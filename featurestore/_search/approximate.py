@@ -21,6 +21,7 @@ from featurestore._plan import rowset
 from featurestore._plan.budget import candidate_pairs, rescored_rows_bytes
 from featurestore._plan.items import ItemSnapshot
 from featurestore._plan.view import View
+from featurestore._read.in_place import InPlace
 from featurestore._read.rows import read
 from featurestore._search import exact
 from featurestore._search.exact import Candidates, Neighbors
@@ -259,4 +260,6 @@ class IndexedView:
 def build_call(view: View, name: str, metric: str) -> str:
     """Return the call that builds the index which a view would use."""
     items = ", explode=True" * isinstance(view.snapshots[0], ItemSnapshot)
-    return f"fst.build_index(path, {name!r}, metric={metric!r}{items})"
+    call = f"fst.build_index(path, {name!r}, metric={metric!r}{items})"
+    are_files = isinstance(view.snapshots[0].storage, InPlace)
+    return f"fst.write(path, store) and then {call}" if are_files else call
