@@ -94,7 +94,9 @@ def _summary(view: View) -> Summary:
     if about:
         notes.append(f"A view of {counted(total, 'stored row')}. Sizes are its share of theirs.")
     if is_in_place := _is_in_place(view):
-        notes.append("Read-only, with no checksums. fst.write(path, store) makes a compressed store.")
+        notes.append(
+            "Read-only, with no checksums. fst.write(path, store) makes a compressed store."
+        )
     attrs = view.snapshots[0].attrs
     shown = [(printable(key), _value(value)) for key, value in islice(attrs.items(), _MOST_ATTRS)]
     if len(attrs) > _MOST_ATTRS:

@@ -14,7 +14,13 @@ import numpy as np
 
 from featurestore._base.arguments import format_size
 from featurestore._base.checksums import crc32c
-from featurestore._errors import PlainFilesError, ArgumentError, CorruptStoreError, SchemaError, StoreNotFoundError
+from featurestore._errors import (
+    ArgumentError,
+    CorruptStoreError,
+    PlainFilesError,
+    SchemaError,
+    StoreNotFoundError,
+)
 from featurestore._format import limits
 from featurestore._format.arrays import (
     OURS,

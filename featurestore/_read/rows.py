@@ -157,7 +157,9 @@ def read_row(view: View, position: int) -> dict[str, Any]:
         part = bisect.bisect_right(view.bounds, row) - 1
         row, snapshot = row - int(view.bounds[part]), view.snapshots[part]
     values = {}
-    has_chunks = not isinstance(snapshot, ItemSnapshot) and not isinstance(snapshot.storage, InPlace)
+    has_chunks = not isinstance(snapshot, ItemSnapshot) and not isinstance(
+        snapshot.storage, InPlace
+    )
     try:
         for name in view.columns:
             column = snapshot.by_name[name]

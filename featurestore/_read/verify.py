@@ -1,6 +1,7 @@
 """Reading every chunk of a view, to name all that is damaged."""
 
 import errno
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from itertools import pairwise
@@ -23,6 +24,8 @@ from featurestore._plan.items import rows_behind
 from featurestore._plan.view import View
 from featurestore._read.changes import stale_error
 from featurestore._read.chunks import ChunkError, read_chunk
+from featurestore._read.in_place import InPlace
+from featurestore._read.scan import scan
 from featurestore._storage.base import Storage, explain_failures
 
 # Entries `start` to `stop` of an array, and what is wrong with them.
@@ -33,7 +36,13 @@ _MISSING = "its shard is missing"
 def verify(view: View, memory: int, *, progress: bool) -> None:
     """Raise CorruptStoreError if any of the view's rows cannot be read."""
     view = rows_behind(view)
-    snapshots = dict.fromkeys(view.snapshots)
+    snapshots = [s for s in dict.fromkeys(view.snapshots) if not isinstance(s.storage, InPlace)]
+    for snapshot in dict.fromkeys(view.snapshots):
+        if isinstance(files := snapshot.storage, InPlace):
+            whole = View.of(snapshot).select(n for n in view.columns if n in snapshot.by_name)
+            files.verify([whole.spec(name).values for name in whole.columns])
+            # Libraries check their chunks as they read them.
+            deque(scan(whole, memory, label="Verifying" if progress else None), maxlen=0)
     columns = [
         (s, s.by_name[name]) for s in snapshots for name in view.columns if name in s.by_name
     ]

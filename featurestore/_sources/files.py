@@ -135,7 +135,9 @@ class Files(Source):
                 self.known_counts[index] = self.reader.count(File.of(self.listing, index))
         return self.known_counts[index]
 
-    def _read_from(self, start: int, options: WriteOptions, names: Collection[str] = ()) -> batching.Parts:
+    def _read_from(
+        self, start: int, options: WriteOptions, names: Collection[str] = ()
+    ) -> batching.Parts:
         """Small files are read ahead on threads. Large ones are streamed, one at a time."""
         count = len(self.listing.paths)
         first, skip = (start, 0) if self._one_row_each else (0, start)
@@ -221,7 +223,10 @@ class Files(Source):
                         self.require_last(records)
                         is_entry = self.reader.entries and "id" in columns
                         entry = f"Entry {columns['id']!s:.80} of " if is_entry else ""
-                        yield entry + name, held.pop() if names else self._labelled(held.pop(), index)
+                        yield (
+                            entry + name,
+                            held.pop() if names else self._labelled(held.pop(), index),
+                        )
                     elif chosen:
                         for batch in batcher.batches(chosen, skip, size):
                             yield name, batch if names else self._labelled(batch, index)
@@ -236,7 +241,9 @@ class Files(Source):
 
     def label(self, index: int) -> str:
         folder, name = os.path.split(os.path.normpath(self.listing.paths[index]))
-        return os.path.splitext(name)[0] if self.reader.label == "stem" else os.path.basename(folder)
+        return (
+            os.path.splitext(name)[0] if self.reader.label == "stem" else os.path.basename(folder)
+        )
 
     def check_label(self, batch: Mapping[str, Any]) -> None:
         first, *others = batch.values()

@@ -40,8 +40,8 @@ def test_plain_zarr_that_mentions_us_is_not_a_damaged_store(tmp_path, attrs, zar
         "featurestore", data=np.arange(3), attributes=attrs, chunks=(1,), shards=shards
     )
     for node in (plain, plain / "featurestore"):
-        with pytest.raises(FileNotFoundError):
-            fst.open(node)
+        store = fst.open(node)
+        assert_holds(store, {store.columns[0]: np.arange(3)})
     with pytest.raises(FileExistsError):
         fst.write(plain, np.arange(3), mode="w")
     assert_holds(fst.write(tmp_path / "copy.zarr", plain), {"featurestore": np.arange(3)})
@@ -53,7 +53,7 @@ def test_a_group_of_stores_is_not_one_but_a_store_that_lost_its_marks_is_damaged
     zarr.create_group(tmp_path / "all")
     fst.write(path := tmp_path / "all" / "first", np.arange(3))
     zarr.consolidate_metadata(tmp_path / "all")
-    with pytest.raises(FileNotFoundError, match="not a feature store"):
+    with pytest.raises(fst.SourceError, match=r"cannot be opened in place.*fst\.write"):
         fst.open(tmp_path / "all")
     root = json.loads((path / "zarr.json").read_text())
     (path / "zarr.json").write_text(json.dumps(root | {"attributes": {}}))

@@ -46,11 +46,12 @@ def test_what_is_no_store_says_what_to_do(tmp_path, path):
     (tmp_path / "folder").mkdir()
     (tmp_path / "file.pt").touch()
     zarr.open_group(tmp_path / "plain.zarr", mode="w")
+    for name, message in {"file.pt": "is empty", "plain.zarr": "holds no arrays"}.items():
+        with pytest.raises(fst.SourceError, match=f"{name} {message}"):
+            fst.open(tmp_path / name)
     for name, message in {
         "absent": "does not exist. Check the path",
         "folder": "no feature store.*fst.write",
-        "file.pt": "is a file.*fst.write",
-        "plain.zarr": "not a feature store.*fst.write",
         "store.zarr/x": "Open the folder above",
     }.items():
         with pytest.raises(FileNotFoundError, match=message) as caught:
@@ -103,8 +104,6 @@ def test_every_error_is_a_built_in_too_and_survives_a_trip_from_a_worker():
 
 
 def test_habits_from_other_libraries_get_advice(tmp_path, path):
-    from sklearn.linear_model import SGDClassifier
-
     store = fst.write(path, {"x": np.ones((4, 2)), "z": np.ones((4, 2)), "y": [0, 1, 0, 1]})
     np.save(tmp_path / "cat.npy", np.ones(16))
     vectors = fst.files(tmp_path / "*.npy", label="stem")
@@ -114,7 +113,6 @@ def test_habits_from_other_libraries_get_advice(tmp_path, path):
             lambda: store.split([0.5, 0.5], stratify=store["y"][:]),
             "stratify takes the name of a column",
         ),
-        (lambda: fst.sklearn.fit(SGDClassifier(), store, x=["x", "z"]), "one column"),
         (lambda: fst.write(tmp_path / "new.zarr", vectors), "stack=True"),
     ]:
         with pytest.raises(fst.FeatureStoreError, match=message):

@@ -22,8 +22,7 @@ Y = np.arange(300) % 3
 
 
 @pytest.fixture(autouse=True)
-def in_a_folder_with_small_tasks(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def small_tasks(monkeypatch):
     monkeypatch.setattr(arrays, "_LEAST_TASK_BYTES", 4096)
 
 
@@ -87,7 +86,9 @@ FORMATS = {
     "a.safetensors": lambda path, x: save_file({"x": torch.from_numpy(x)}, path, {"by": "me"}),
     "a.h5": save_h5,
     "user_block.h5": lambda path, x: save_h5(path, x, {"userblock_size": 512}),
-    "gzip.h5": lambda path, x: save_h5(path, x, chunks=(16, 20), compression="gzip"),
+    "gzip.h5": lambda path, x: save_h5(
+        path, x, chunks=(16, 20), maxshape=(None, 40), compression="gzip"
+    ),
     "two.zarr": lambda path, x: save_zarr(path, x, 2, chunks=(64, 20)),
     "three.zarr": lambda path, x: save_zarr(path, x, chunks=(32, 40), shards=(64, 40)),
     "array.zarr": lambda path, x: zarr.create_array(path, data=x, chunks=(64, 40), overwrite=True),

@@ -134,8 +134,11 @@ def _missing_shard(array: Any) -> int | None:
 
 
 def _has_pickles(array: Any) -> bool:
+    # In version 3, describing all of the metadata makes zarr warn of some data types.
+    if array.metadata.zarr_format == 3:
+        return "pickle" in str([codec.to_dict() for codec in array.metadata.codecs])
     metadata = array.metadata.to_dict()
-    return "pickle" in str([metadata.get(key) for key in ("codecs", "filters", "compressor")])
+    return "pickle" in str([metadata.get(key) for key in ("filters", "compressor")])
 
 
 class _Column(Lazy):

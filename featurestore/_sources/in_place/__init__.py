@@ -1,1 +1,1 @@
-"""Files as a Store, with nothing copied: the importers find the arrays, and the reader reads them."""
+"""Files as a Store, with nothing copied. The importers find the arrays for the one reader."""

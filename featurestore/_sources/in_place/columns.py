@@ -54,7 +54,9 @@ def file_column(
 ) -> Column | None:
     """Return a column of some files, or None if only reading it all would give its values."""
     # Files with equal headers share one record, so most of the work is done once for them all.
-    distinct = {id(record): (index, record) for index, record in reversed(records)}
+    distinct: dict[int, tuple[int, Record]] = {}
+    for pair in records:
+        distinct.setdefault(id(pair[1]), pair)
     if any(record.columns[name] is None for _, record in distinct.values()):
         return None
     is_ragged = name in options.ragged or _lengths_vary(name, [r for _, r in distinct.values()])
@@ -64,7 +66,7 @@ def file_column(
     pieces: dict[int, list[tuple[int, int, int]]] = {}
     lengths: dict[int, list[int]] = {}
     first = None
-    for index, record in sorted(distinct.values(), key=lambda pair: pair[0]):
+    for index, record in distinct.values():
         pieces[id(record)], lengths[id(record)] = [], []
         for address in record.columns[name] or ():
             if (entries := _entries(address, name in record.single, is_ragged)) is None:
@@ -82,14 +84,11 @@ def file_column(
         return None
     dtype, row_shape = next(iter(kinds), first)
     if len({shape for _, shape in kinds}) > 1:
-        origins = {shape: index for (_, shape), index in reversed(kinds.items())}
-        batching.check_fit(
-            (
-                (files.listing.name(index), {name: _stand_in(shape, is_ragged)})
-                for shape, index in sorted(origins.items(), key=lambda pair: pair[1])
-            ),
-            options,
+        samples = (
+            (files.listing.name(index), {name: _stand_in(shape, is_ragged)})
+            for (_, shape), index in kinds.items()
         )
+        batching.check_fit(samples, options)
     if not all(_holds_every_value(dtype, other) for other, _ in kinds):
         return None
     rows_of_table = [(index, *piece) for index, record in records for piece in pieces[id(record)]]

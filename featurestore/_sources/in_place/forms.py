@@ -11,6 +11,7 @@ import numpy as np
 
 from featurestore._base.optional import is_instance
 from featurestore._base.rows import Array
+from featurestore._format.arrays import is_marked
 from featurestore._format.schema import NUMBER_TYPES
 from featurestore._sources.formats import hdf5
 from featurestore._sources.formats.lazy import (
@@ -96,7 +97,8 @@ def address_of(leaf: Any, path: str) -> Address | None:
     if leaf is not whole or inner:
         return None
     array, shape = whole.array, whole.shape
-    if is_instance(array, "zarr", "Array"):
+    # An array of ours is met here only if its store's root is lost, with the count of its rows.
+    if is_instance(array, "zarr", "Array") and not is_marked(array.attrs):
         metadata = _zarr_metadata_stamp(os.path.join(path, array.path))
         stamps = np.array([metadata, *_zarr_stamps(array, 0, (*shape, 1)[0])], "<i8").tobytes()
         return Address(Form(dtype, (), "zarr", array.path, (*array.chunks, 1)[0], stamps), shape)
@@ -105,7 +107,9 @@ def address_of(leaf: Any, path: str) -> Address | None:
         return None
     if (offset := hdf5.raw_offset(array)) is not None:
         return Address.raw(np.dtype(dtype.str), shape, row_major(shape, dtype.itemsize), offset)
-    return Address(Form(np.dtype(dtype.str), (), "h5py", array.name, (array.chunks or [1])[0]), shape)
+    return Address(
+        Form(np.dtype(dtype.str), (), "h5py", array.name, (array.chunks or [1])[0]), shape
+    )
 
 
 @contextlib.contextmanager

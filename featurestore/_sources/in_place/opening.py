@@ -45,7 +45,9 @@ def open_in_place(data: Any, source: Source, options: WriteOptions) -> View:
     if not any(map(_has_arrays, leaves := list(_leaves(source)))):
         files = next((leaf.listing for leaf in leaves if isinstance(leaf, Files)), None)
         raise opener.refusal(
-            f"{files.name(0)} has to be read from its start" if files else "it names no array's file"
+            f"{files.name(0)} has to be read from its start"
+            if files
+            else "it names no array's file"
         )
     columns = opener.columns(source)
     arrays = [array for column in columns.values() for array in column.arrays]
@@ -85,7 +87,7 @@ def _leaves(source: Source) -> Iterator[Source]:
 
 
 def _has_arrays(source: Source) -> bool:
-    """Whether a source is files in a format with headers. Others are not read just to be refused."""
+    """Whether a source is files with headers. Others are not read just to be refused."""
     if not isinstance(source, Files) or isinstance(source, Table):
         return False
     with blaming(source.listing.name(0)):
@@ -157,7 +159,9 @@ class _Opener:
             columns |= self._held(files.batches_of(held, options), files.listing.name(0))
         columns = {name: columns[name] for name in names}
         if files.reader.label:
-            empty = {n: np.empty((0, *c.spec.values.row_shape), c.spec.dtype) for n, c in columns.items()}
+            empty = {
+                n: np.empty((0, *c.spec.values.row_shape), c.spec.dtype) for n, c in columns.items()
+            }
             with blaming(files.listing.name(0)):
                 files.check_label(empty)
             labels = np.array(list(map(files.label, range(len(counts)))), object)
@@ -177,14 +181,18 @@ class _Opener:
                     self._check(files, records[0] if records else (index, record), (index, record))
                 records.append((index, record))
         if not records:
-            raise SourceError(f"{files.listing.name(0)} holds no rows. Check that it is the right file.")
+            raise SourceError(
+                f"{files.listing.name(0)} holds no rows. Check that it is the right file."
+            )
         return records
 
     def _check(self, files: Files, *pair: tuple[int, Record]) -> None:
         """Refuse the second record as soon as it is met, if it does not go with the first."""
         (_, first), (index, record) = pair
         if record.columns.keys() != first.columns.keys():
-            parts = ((files.listing.name(n), dict.fromkeys(r.columns, np.zeros(1))) for n, r in pair)
+            parts = (
+                (files.listing.name(n), dict.fromkeys(r.columns, np.zeros(1))) for n, r in pair
+            )
             batching.check_fit(parts, self._options)
         held = [name for name, addresses in record.columns.items() if addresses is None]
         self._require_features_in_place(held, files.listing.name(index))

@@ -6,7 +6,6 @@ from collections.abc import Generator
 from contextlib import closing
 from typing import Any, NamedTuple
 
-
 from featurestore._base.threads import ordered_map
 from featurestore._sources.file_errors import blaming
 from featurestore._sources.files import Files, reading_threads, until_it_waits
