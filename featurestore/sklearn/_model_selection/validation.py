@@ -13,8 +13,9 @@ from featurestore._compute.labels import count_classes
 from featurestore._compute.names import record_names, require_names
 from featurestore._errors import ArgumentError, warn
 from featurestore._plan.plan import Order
+from featurestore.sklearn._categories import fold_encoding
 from featurestore.sklearn._checks import require_frozen
-from featurestore.sklearn._context import Context, Fold, Job, alive, raise_first_error
+from featurestore.sklearn._context import Context, Fold, Job, raise_first_error
 from featurestore.sklearn._dispatch import fit_all
 from featurestore.sklearn._fit import prepare
 from featurestore.sklearn._model_selection.evaluation import Evaluation, score_together
@@ -171,10 +172,12 @@ def cross_val_predict(
 def _fit_folds(estimator: Any, context: Context, folds: list[Fold]) -> list[Job]:
     require_frozen(estimator)
     require_names(estimator, context.data, afresh=True)
-    jobs = [Job(unfitted(estimator), fold.train) for fold in folds]
+    encodings = [fold_encoding(estimator, fold.train, context) for fold in folds]
+    jobs = [Job(unfitted(estimator), f.train, e[1]) for f, e in zip(folds, encodings, strict=True)]
     fit_all(jobs, context)
-    for job in alive(jobs):
-        record_names(job.estimator, context.data)
+    for job, (data, _) in zip(jobs, encodings, strict=True):
+        if job.error is None:
+            record_names(job.estimator, data)
     return jobs
 
 
