@@ -66,9 +66,9 @@ def counting_passes(store):
     """Yield a function that says how often the features have been read, to the nearest pass."""
     rows, blocks = [], ColumnData.blocks
 
-    def counted(self, order, epochs=1):
+    def counted(self, order, epochs=1, **options):
         rows.append(epochs * len(self) * ("x" in self))
-        return blocks(self, order, epochs)
+        return blocks(self, order, epochs, **options)
 
     with mock.patch.object(ColumnData, "blocks", counted):
         yield lambda: round(sum(rows) / len(store))

@@ -118,6 +118,15 @@ def test_classifiers_in_batches_converge(store, model):
     assert model.score(X, Y) > 0.99
 
 
+def test_sgd_in_few_batches_is_not_stopped_by_their_noise():
+    x, y = load_digits(return_X_y=True)
+    x, y = x[:600] + 8, y[:600] % 2
+    models = [SGDClassifier(random_state=seed) for seed in range(6)]
+    expected = np.mean([model.fit(x, y).n_iter_ for model in models])
+    epochs = [fit(m, x, y=y, batch_size=300, seed=m.random_state).n_iter_ for m in models]
+    assert 0.75 < np.mean(epochs) / expected < 2
+
+
 def test_one_class_in_batches_stops_as_its_own_fit_does():
     model = SGDOneClassSVM(tol=0.01, shuffle=False)
     expected = clone(model).fit(X).n_iter_

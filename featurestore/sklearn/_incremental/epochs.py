@@ -62,12 +62,13 @@ def _fit_at_once(trainers: list[Trainer], context: Context) -> None:
         trainer.fit_at_once({role: pick(rows, trainer.job.rows) for role, rows in held.items()})
 
 
-def _blocks(data: Data, options: Options, epochs: int) -> Iterator[LazyBlock]:
+def _blocks(data: Data, options: Options, epochs: int, *, fair: bool) -> Iterator[LazyBlock]:
     """Yield the blocks of all epochs. Rows that fit in memory are read only for the first."""
     if epochs == 1 or not _can_keep(data, options):
-        yield from (data.packed() if options.sparse else data).blocks(options.order, epochs)
+        source = data.packed() if options.sparse else data
+        yield from source.blocks(options.order, epochs, fair=fair)
         return
-    parts = [read() for read in data.blocks(options.order)]
+    parts = [read() for read in data.blocks(options.order, fair=fair)]
     kept = {role: np.concatenate([part.pop(role) for part in parts]) for role in list(parts[0])}
 
     def block(rows: Array) -> Block:
@@ -93,11 +94,12 @@ def _run_epochs(trainers: list[Trainer], context: Context) -> None:
         size = batch_rows(data.width(), options.memory)
         feeds = [_Feed(group, context.counts(group[0].job.rows)) for group in groups.values()]
     total = None if first.is_open_ended else epochs * len(data)
+    # Scalers and naive Bayes learn the same in any order.
+    fair = any(trainer.is_iterative for trainer in trainers)
     with (
-        closing(Stream(_blocks(data, options, epochs))) as stream,
+        closing(Stream(_blocks(data, options, epochs, fair=fair))) as stream,
         progress_bar(label, total, enabled=options.progress) as advance,
     ):
-        first.check_order(stream.peek())
         while active := [trainer for trainer in trainers if trainer.is_active]:
             for batch in batches(stream, cut(len(data), size, least), advance):
                 for feed in feeds:

@@ -23,6 +23,9 @@ from featurestore.sklearn._private import is_sgd
 # Below this, scikit-learn stops rather than lower an adaptive rate.
 _LEAST_RATE = 1e-6
 
+# SGD's own test misses a fall of about this share of the objective an epoch, in its own noise.
+_LEAST_FALL = 0.01
+
 
 class Schedules:
     """Keeps a step, and the learners that it wraps, to the schedule of their own `fit`.
@@ -97,6 +100,8 @@ class _Descent(_Schedule):
     """The SGD family. Each batch's objective is measured before it is learned from.
 
     In its own `fit`, each class stops alone. Here they share calls, so all wait for the last.
+    That `fit` also measures the objective after every row. A few batches give a noisier figure,
+    which would seem to stall too soon, so the trend over many epochs must have flattened too.
     """
 
     def __init__(self, template: Any, rows: int, may_stop: bool) -> None:
@@ -107,6 +112,7 @@ class _Descent(_Schedule):
         self._total: Any = 0.0
         self._best: Any = math.inf
         self._stalls: Any = 0
+        self._curve: list[float] = []
         self._seen = 0
 
     def begin_batch(self, learner: Any, x: Any, y: Any, weights: Array | None) -> None:
@@ -124,12 +130,20 @@ class _Descent(_Schedule):
         stalled |= objectives > self._best - learner.tol
         self._stalls = np.where(stalled, self._stalls + 1, 0)
         self._best = np.minimum(self._best, objectives)
-        if self._stalls.min() < learner.n_iter_no_change:
+        self._curve.append(objectives.mean())
+        if self._stalls.min() < learner.n_iter_no_change or self._is_falling(learner.tol):
             return
         if self._adapts and learner.eta0 > _LEAST_RATE:
-            learner.eta0, self._stalls = learner.eta0 / 5, 0
+            learner.eta0, self._stalls, self._curve = learner.eta0 / 5, 0, []
         else:
             self.has_converged = self._may_stop
+
+    def _is_falling(self, tol: float) -> bool:
+        """Compare the last quarter of the epochs with the one before it."""
+        if not (span := len(self._curve) // 4):
+            return False
+        earlier, later = np.reshape(self._curve[-2 * span :], (2, span)).mean(1)
+        return bool((earlier - later) / span > max(tol, _LEAST_FALL * abs(later)))
 
     def finish(self, learner: Any) -> None:
         learner.eta0 = self._rate

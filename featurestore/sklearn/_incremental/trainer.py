@@ -27,7 +27,11 @@ from featurestore.sklearn._context import Job
 from featurestore.sklearn._incremental.classes import Classes
 from featurestore.sklearn._incremental.schedules import Schedules
 from featurestore.sklearn._options import Options
+from featurestore.sklearn._private import is_sgd
 from featurestore.sklearn._scoring import score_model
+
+# A call of SGD's `partial_fit` has a fixed cost, about that of learning from this many values.
+_SGD_VALUES = 1 << 19
 
 
 class Trainer:
@@ -40,7 +44,7 @@ class Trainer:
     def __init__(self, job: Job, data: Data, options: Options) -> None:
         self.job, self.step, self._memory = job, job.last, options.memory
         step, last, learner = job.last, job.is_model, estimators.learner_of(job.last)
-        iterative = estimators.is_iterative(step)
+        self.is_iterative = iterative = estimators.is_iterative(step)
         self.is_open_ended = options.epochs is None and iterative
         self.epochs_left = options.epochs or max(estimators.own_epochs(step) or 1, 1)
         if not (last or iterative):
@@ -57,7 +61,6 @@ class Trainer:
         if last and options.held_out is not None:
             self._validation = _Validation(job, options.held_out, options)
         self._classes = Classes.find(learner, data, options)
-        self._needs_mixing = options.order.shuffle and iterative
         self._settings = self._classes.settings(learner)
         if getattr(learner, "early_stopping", False):
             self._settings["early_stopping"] = False
@@ -72,11 +75,6 @@ class Trainer:
     @property
     def is_active(self) -> bool:
         return self.epochs_left > 0 and self.job.error is None
-
-    def check_order(self, first: Block) -> None:
-        """Warn if the first block shows that the shuffle does not mix the classes."""
-        if self._needs_mixing:
-            self._classes.warn_if_unmixed(first, self.data)
 
     def learn(self, batch: Block) -> None:
         if self.is_active:
@@ -199,6 +197,8 @@ class Trainer:
         if asked is not None:
             return max(asked, least), least
         size = estimators.own_batch_size(step) or batch_rows(self.widest, self._memory)
+        if is_sgd([*estimators.wrapped_in(step)][-1]):
+            size = max(size, _SGD_VALUES // self.widest)
         size = max(size, least if least == width else 2 * least - 1)
         # Equal batches: a tiny last one would be a noisy last update.
         return max(math.ceil(rows / math.ceil(rows / size)), least), least
