@@ -1,6 +1,6 @@
 """scikit-learn and xgboost on wide features: time and peak memory.
 
-    python benchmarks/learners.py [pca] [xgboost] [rows] [wide] [--quick]
+    python benchmarks/learners.py [pca] [xgboost] [rows] [wide] [defaults] [kmeans] [--quick]
 
 Every figure comes from one run in a fresh process, with the files in the page cache. Peak memory is
 the whole process's resident memory, imports included. The data is synthetic: class means and a
@@ -15,17 +15,34 @@ xgboost  1 GB of 384 features, 10 rounds, default parameters. The baseline is a 
 rows     The same training on an eighth and on half of those rows.
 wide     20,000 rows of 30,000 features: one epoch of SGD, and 2 rounds of xgboost at max_bin=32 and
          depth 4 with memory="1GB".
+
+The last two use ResNet-50's features of Fashion-MNIST (see features.py), in class order, and
+compare with the estimator's own `fit` on the same rows in RAM.
+
+defaults SGDClassifier() and MLPClassifier() on 4,000 rows of the last stage, 31 MB, with
+         memory="8MB". Accuracy is on the 10,000 test rows, as a mean over seeds with its standard
+         error. Two fits run at a time, each on one thread.
+kmeans   KMeans with one random_state on both sides, on 60,000 rows of the second stage, 117 MB,
+         with memory="32MB". Predictions are compared on the test rows.
 """
 
 import argparse
+import functools
+import multiprocessing
 import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import xgboost as xgb
+from features import DATA
 from harness import MB, in_fresh_process, machine, measure, print_table
+from sklearn.cluster import KMeans
 from sklearn.decomposition import PCA, IncrementalPCA
 from sklearn.linear_model import SGDClassifier
+from sklearn.neural_network import MLPClassifier
+from threadpoolctl import threadpool_limits
 
 import featurestore as fst
 import featurestore.sklearn
@@ -202,7 +219,82 @@ def wide(folder, quick):
     ]
 
 
-SECTIONS = {section.__name__: section for section in (pca, xgboost, rows, wide)}
+def real_stores(folder, layer, rows):
+    """Write the first training rows in class order, and the test rows."""
+    paths = []
+    for part, count in (("train", rows), ("test", None)):
+        with np.load(DATA / f"layers-{part}.npz") as file:
+            order = file["y"][:count].argsort(kind="stable")
+            columns = {"x": file[layer][order], "y": file["y"][order]}
+        paths.append(folder / f"{layer}-{part}.zarr")
+        fst.write(paths[-1], columns, mode="w", progress=False)
+    return paths
+
+
+def run_defaults(kind, path, test, streamed, seed):
+    store, model = fst.open(path), kind(random_state=seed)
+    rows = None if streamed else (store["x"][:], store["y"][:])
+    with threadpool_limits(1):
+        start = time.process_time()
+        if streamed:
+            fst.sklearn.fit(model, store, memory="8MB", seed=seed, progress=False)
+        else:
+            model.fit(*rows)
+        seconds = time.process_time() - start
+        return (
+            100 * fst.sklearn.score(model, fst.open(test), progress=False),
+            model.n_iter_,
+            seconds,
+        )
+
+
+def defaults(folder, quick):
+    paths, table = real_stores(folder, "layer4", 400 if quick else 4000), []
+    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+        for kind, count in ((SGDClassifier, 24), (MLPClassifier, 8)):
+            seeds, run = range(2 if quick else count), functools.partial(run_defaults, kind, *paths)
+            ours, theirs = (
+                np.array(list(pool.map(functools.partial(run, streamed), seeds)))
+                for streamed in (True, False)
+            )
+            gaps = ours[:, 0] - theirs[:, 0]
+            gap = f"{gaps.mean():+.2f} ± {gaps.std(ddof=1) / len(gaps) ** 0.5:.2f} points"
+            summary = "accuracy {:.2f}%, {:.0f} epochs, {:.1f} s of CPU"
+            table += [
+                [f"`{kind.__name__}()`, {len(seeds)} seeds", summary.format(*ours.mean(0)), ""],
+                ["Its own `fit`", summary.format(*theirs.mean(0)), ""],
+                ["Difference in accuracy", gap, "within 0.5"],
+            ]
+    return table
+
+
+def run_kmeans(model, path, test, streamed):
+    store = fst.open(path)
+    with measure() as used:
+        if streamed:
+            fst.sklearn.fit(model, store, memory="32MB", progress=False)
+        else:
+            model.fit(store["x"][:])
+    return used, model.n_iter_, fst.sklearn.predict(model, fst.open(test), progress=False)
+
+
+def kmeans(folder, quick):
+    paths, table = real_stores(folder, "layer2", 6000 if quick else None), []
+    for count, seed in [(8, 0)] if quick else [(8, 0), (8, 1), (8, 2), (100, 0)]:
+        model = KMeans(count, random_state=seed)
+        (ours, steps, labels), (theirs, their_steps, expected) = (
+            in_fresh_process(run_kmeans, model, *paths, streamed) for streamed in (True, False)
+        )
+        result = (
+            f"{np.mean(labels == expected):.2%} agree; {steps} iterations, so {steps + count + 2} "
+            f"passes, {ours.seconds:.1f} s, {ours.added_mb:.0f} MB added. Its own `fit`: "
+            f"{their_steps} iterations, {theirs.seconds:.1f} s, {theirs.added_mb:.0f} MB"
+        )
+        table.append([f"`KMeans({count}, random_state={seed})`", result, "≥ 99.5%"])
+    return table
+
+
+SECTIONS = {section.__name__: section for section in (pca, xgboost, rows, wide, defaults, kmeans)}
 
 
 def main():

@@ -50,18 +50,18 @@ def fit(
 ) -> Estimator:
     """Fit an estimator or a Pipeline on data that need not fit in memory, and return it.
 
-    `LinearRegression`, `Ridge`, `RidgeClassifier`, `LogisticRegression` and their `CV` forms are
-    fitted exactly, as their own `fit` would. So are `GridSearchCV` and `RandomizedSearchCV`, whose
-    candidates and folds share passes. An estimator with `partial_fit` is trained through that, for
-    as long as its own `fit` would. Each step starts afresh unless it has `warm_start=True`, and a
-    fit that fails or is stopped leaves the estimator as it was. The result is plain scikit-learn,
-    and unpickles without this package.
+    Linear models such as `Ridge`, `Lasso` and `LogisticRegression` are fitted exactly, and so are
+    `PCA` and `KMeans`. The candidates and folds of `GridSearchCV` and `RandomizedSearchCV` share
+    passes. An estimator with `partial_fit` is trained through that, for as long as its own `fit`
+    would. Each step starts afresh unless it has `warm_start=True`, and a fit that fails or is
+    stopped leaves the estimator as it was. The result is plain scikit-learn, and unpickles
+    without this package.
 
     Parameters
     ----------
     estimator
-        The steps of a Pipeline are fitted in turn. Stateless steps are allowed, and so are fitted
-        transformers without `partial_fit`, which stay as they are.
+        The steps of a Pipeline are fitted in turn. A step in a `FrozenEstimator` stays as it is,
+        and so does a fitted transformer that cannot be fitted out of core.
     data
         A Store, or the features as a dask or NumPy array.
     x, y, sample_weight

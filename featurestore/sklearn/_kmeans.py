@@ -34,11 +34,12 @@ def fit_kmeans(job: Job, context: Context) -> None:
     places = None if job.rows is None else job.rows.argsort(kind="stable").argsort()
     passes = Passes(data, options.memory, progress=options.progress)
     weights = np.ones(len(data), np.uint8) if weights is None else weights
-    points, best = Points(passes, features, weights, places, count), None
-    for starts in _starts(step, points, options.memory):
-        for run in lloyd(points, starts, step.tol, step.max_iter):
-            if best is None or (run.inertia < best.inertia and _differs(run, best)):
-                best = run
+    with passes.repeated():
+        points, best = Points(passes, features, weights, places, count), None
+        for starts in _starts(step, points, options.memory):
+            for run in lloyd(points, starts, step.tol, step.max_iter):
+                if best is None or (run.inertia < best.inertia and _differs(run, best)):
+                    best = run
     assert best is not None
     if (distinct := len(np.unique(best.labels))) < count:
         warn(

@@ -1,8 +1,10 @@
 """KMeans from passes, against its own `fit`."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
-from linear_oracle import assert_same_fit, counting_passes
+from linear_oracle import assert_same_fit
 from sklearn import model_selection as selection
 from sklearn.base import clone
 from sklearn.cluster import KMeans
@@ -10,6 +12,7 @@ from sklearn.datasets import load_digits
 from sklearn.exceptions import ConvergenceWarning
 
 import featurestore as fst
+from featurestore._compute.passes import Passes
 from featurestore.sklearn import cross_validate, fit
 
 X, Y = load_digits(return_X_y=True)
@@ -45,9 +48,9 @@ def test_clusters_are_those_of_its_own_fit(options, weights):
 def test_runs_share_their_passes_over_a_store(path):
     x = np.tile(X, 3).astype(np.float32) + 1000
     store, model = fst.write(path, {"x": x}), KMeans(4, n_init=3, max_iter=5, random_state=0)
-    with counting_passes(store) as count:
+    with mock.patch.object(Passes, "sum", autospec=True, side_effect=Passes.sum) as passes:
         fit(model, store, memory="1MB")
-    assert count() == 1 + 4 + 5 + 1
+    assert passes.call_count == 1 + 4 + 5 + 1
     assert_same_clusters(model, clone(model).fit(x))
 
 
