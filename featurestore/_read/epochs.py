@@ -17,6 +17,7 @@ from featurestore._format.times import TimeError, in_unit
 from featurestore._plan.draws import Draw, drawn_bytes
 from featurestore._plan.plan import Order, Plan, balanced_positions, weighted_positions
 from featurestore._plan.view import View
+from featurestore._read.in_place import InPlace
 from featurestore._read.labels import check_labels, read_labels
 from featurestore._read.pairing import in_view_order
 from featurestore._read.rows import read_lengths
@@ -131,10 +132,12 @@ def _check_draw(view: View, draw: Draw) -> None:
     for name in draw.columns:
         size, drawn = view.row_bytes(name), drawn_bytes(view, name, [draw])
         if not view.spec(name).is_ragged and size - drawn >= max(_WASTED_ROW_BYTES, drawn):
+            advice = f"copy the store with fst.write(new_path, store, ragged={name!r})"
+            if isinstance(view.snapshots[0].storage, InPlace):
+                advice = f"pass ragged={name!r} to fst.open"
             warn(
                 f"{view.location}: column {name!r} is not ragged, so all {format_size(size)} of a "
-                f"row are read for {draw.count:,} of its items. To read only those, copy the store "
-                f"with fst.write(new_path, store, ragged={name!r})."
+                f"row are read for {draw.count:,} of its items. To read only those, {advice}."
             )
 
 

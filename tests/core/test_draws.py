@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 
+import h5py
 import numpy as np
 import pytest
 from oracles import assert_same, peak_of
@@ -205,11 +206,43 @@ def test_plans_count_the_drawn_size(path, ragged):
     assert_same(order, [batch["i"] for batch in small.batches(48, **options)])
 
 
+@pytest.mark.parametrize("options", [{}, {"bucket": True}, {"max_length": 3}, {"draw": {"x": 9}}])
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_long_rows_are_read_by_batch_in_the_order_of_windows(store, monkeypatch, shuffle, options):
+    def epoch():
+        batches = store.select("x", "i").batches(
+            7, shuffle=shuffle, seed=0, memory="9KB", pad=0, **options
+        )
+        return [(batch["i"].tolist(), batch["x"].tolist()) for batch in batches]
+
+    expected = epoch()
+    monkeypatch.setattr("featurestore._read.stream._LONG_ROW_BYTES", 1)
+    assert epoch() == expected
+
+
 def test_large_fixed_rows_get_advice_that_works(path):
     store = fst.write(path, {"x": items(0, 3000, 1024)[None], "i": [0]})
     with pytest.warns(UserWarning, match=r"fst.write\(new_path, store, ragged='x'\)"):
         expected = bags(store, draw={"x": 8}, seed=0)
     assert bags(fst.write(f"{path}2", store, ragged="x"), draw={"x": 8}, seed=0) == expected
+    np.savez(file := f"{path}.npz", x=store["x"][:], i=[0])
+    with pytest.warns(UserWarning, match="pass ragged='x' to fst.open"):
+        assert bags(fst.open(file), draw={"x": 8}, seed=0) == expected
+    assert bags(fst.open(file, ragged="x"), draw={"x": 8}, seed=0) == expected
+
+
+@pytest.mark.parametrize("chunks", [None, (3, 2)])
+def test_files_in_place_give_the_bags_of_a_store(tmp_path, each_decoder, chunks):
+    rows = [items(*pair) for pair in enumerate([30, 4, 17])]
+    for number, row in enumerate(rows):
+        with h5py.File(tmp_path / f"{number}.h5", "w") as file:
+            file.create_dataset("x", data=row, chunks=chunks)
+    files = fst.open(fst.files(f"{tmp_path}/*.h5", stack=True))
+    store = fst.write(tmp_path / "store.zarr", {"x": rows}, ragged="x")
+    for option in OPTIONS:
+        options = {option: {"x": 9}, "seed": 0, "pad": 0, "weights": [1, 0, 2]}
+        ours, theirs = (next(view.batches(3, **options))["x"] for view in (files, store))
+        assert_same(ours, theirs)
 
 
 @pytest.mark.parametrize(
