@@ -12,6 +12,9 @@ memory.
 
 History: a store of 10,000 generations, and one of 10 million rows from which a random million were
 deleted, should each open in under a second. The time of an 80/20 split is given beside that.
+
+Columns: the CPU time of jobs on 100 and on 1,000 float32 columns, with `memory="32MB"`. Ten times
+the columns should take about ten times as long.
 """
 
 import argparse
@@ -94,6 +97,34 @@ def history():
             print("{}: opening takes {:.3f} s, and a split {:.2f} s.".format(name, *seconds))
 
 
+def on_columns(path, count, rows):
+    rng, small = np.random.default_rng(0), {"memory": "32MB", "progress": False}
+    data = {f"c{n}": rng.random(rows, np.float32) for n in range(count)}
+    jobs = {
+        "Writing": lambda: fst.write(path, data, **small),
+        "A copy by `write`": lambda: fst.write(f"{path}-c", fst.open(path), **small),
+        "A shuffled copy": lambda: fst.write(f"{path}-s", fst.open(path), shuffle=True, **small),
+        "A Parquet export": lambda: fst.open(path).export(f"{path}.parquet", **small),
+        "A pass in order": lambda: sum(1 for _ in fst.open(path).batches(256, memory="32MB")),
+        "Deleting the first row": lambda: fst.delete(path, [0], **small),
+    }
+    results = {}
+    for name, job in jobs.items():
+        start = time.process_time()
+        with measure() as result:
+            job()
+        results[name] = time.process_time() - start, result.added_mb
+    return results
+
+
+def columns(rows):
+    with tempfile.TemporaryDirectory() as folder:
+        few, many = (in_fresh_process(on_columns, f"{folder}/{n}", n, rows) for n in (100, 1000))
+    cell = "{:.2f} s, {:.0f} MB".format
+    table = [[n, cell(*few[n]), cell(*many[n]), f"{many[n][0] / few[n][0]:.0f}"] for n in few]
+    print_table([f"{rows:,} rows", "100 columns", "1,000 columns", "Ratio"], table)
+
+
 def wide(gigabytes):
     steps = {"Writing": write, "A shuffled epoch": epoch, "A scaler, then SGD": fit}
     sizes, table = (gigabytes / 10, gigabytes), []
@@ -129,10 +160,13 @@ def narrow(rows):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gigabytes", type=float, default=40, help="0 leaves these out")
-    parser.add_argument("--rows", type=int, default=10**8)
+    parser.add_argument("--rows", type=int, default=10**8, help="0 leaves out history too")
+    parser.add_argument("--column-rows", type=int, default=20_000)
     options = parser.parse_args()
-    narrow(options.rows)
-    history()
+    columns(options.column_rows)
+    if options.rows:
+        narrow(options.rows)
+        history()
     if options.gigabytes:
         wide(options.gigabytes)
     print(f"Measured on {machine()}.")

@@ -28,7 +28,7 @@ from featurestore._export.files import export
 from featurestore._plan.draws import Counts, draws_of
 from featurestore._plan.items import explode
 from featurestore._plan.plan import Order, Plan
-from featurestore._plan.view import View, index_array
+from featurestore._plan.view import View
 from featurestore._read.blocks import to_dask
 from featurestore._read.epochs import Epochs, Padding, row_weights
 from featurestore._read.keys import key_array, locate
@@ -150,7 +150,9 @@ class Store(PickledAsState):
 
     def filter(self, mask: Any) -> "Store":
         """Return a view of the rows where `mask`, which has one bool a row, is true."""
-        return Store(self._view.filter(index_array(in_view_order(self._view, mask, "The mask"))))
+        return Store(
+            self._view.filter(self._view.index_array(in_view_order(self._view, mask, "The mask")))
+        )
 
     def lookup(self, keys: Any, *, column: str = "id", memory: Size = DEFAULT_MEMORY) -> "Store":
         """Return a view of the rows that hold these keys, in the order asked.

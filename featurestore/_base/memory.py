@@ -7,6 +7,14 @@ import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+import numpy as np
+
+from featurestore._base.rows import Array
+from featurestore._errors import TooLargeError
+
+# A number of a range as a Python object, with the arrays that are made from it.
+_RANGE_ITEM_BYTES = 64
+
 
 @functools.cache
 def machine_memory() -> float:
@@ -15,6 +23,18 @@ def machine_memory() -> float:
         return math.inf
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return min(physical, cgroup_limit(Path("/proc/self")))
+
+
+def range_array(numbers: range) -> Array:
+    """Return a range as an array. One that cannot fit is refused at once."""
+    # `len` overflows past 64 bits.
+    if (numbers.stop - numbers.start) // numbers.step * _RANGE_ITEM_BYTES > machine_memory():
+        raise TooLargeError(
+            f"{numbers!r:.80} has too many numbers for this machine's memory. Check its end; for "
+            "a run of rows, pass a slice."
+        )
+    # NumPy would make floats of an empty one.
+    return np.asarray(numbers, None if numbers else np.int64)
 
 
 def cgroup_limit(process: Path) -> float:

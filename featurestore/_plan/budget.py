@@ -58,6 +58,15 @@ def scan_batch_bytes(memory: int) -> int:
     return memory // 8
 
 
+def least_block_bytes(columns: int) -> int:
+    """The least to read, sort or write at a time, even beyond `memory`.
+
+    Each block has a fixed cost for each column. If blocks did not grow with many columns, the time
+    would grow with the square of their number.
+    """
+    return (16 << 10) * max(columns - 32, 0)
+
+
 def loader_queue_bytes(memory: int) -> int:
     """Finished batches of tensors that wait for the training loop."""
     return memory // 8
@@ -82,6 +91,11 @@ def source_memory(memory: int) -> int:
 
 def appender_memory(memory: int, arrays: int) -> int:
     return memory // (2 * arrays)
+
+
+def encode_memory(memory: int, arrays: int) -> int:
+    """Arrays encode in turn, so only the rows that they hold back need a share each."""
+    return appender_memory(memory, min(arrays, 8))
 
 
 def sort_memory(memory: int) -> int:

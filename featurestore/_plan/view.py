@@ -16,6 +16,7 @@ import numpy as np
 
 from featurestore._base.arguments import listing
 from featurestore._base.caching import cached_property
+from featurestore._base.memory import range_array
 from featurestore._base.optional import is_instance
 from featurestore._base.rows import Array, Indices, bounds_of
 from featurestore._errors import (
@@ -85,7 +86,7 @@ class View:
                 f"{self.location}: {asker} takes the name of a column ({listing(self.columns)}), "
                 f"not a {type(name).__name__}. fst.add_columns makes a column of other values."
             )
-        if name not in self.columns:
+        if name not in self._names:
             close = difflib.get_close_matches(name.lower(), self.columns, n=1)
             advice = f"Did you mean {close[0]!r}?" if close else "Use one of those."
             first = getattr(self.snapshots[0], "stored", self.snapshots[0])
@@ -110,6 +111,10 @@ class View:
         if name not in self._row_bytes:
             self._row_bytes[name] = max(s.by_name[name].row_bytes for s in self.snapshots)
         return self._row_bytes[name]
+
+    @cached_property
+    def _names(self) -> frozenset[str]:
+        return frozenset(self.columns)
 
     @cached_property
     def _row_bytes(self) -> dict[str, int]:
@@ -163,9 +168,16 @@ class View:
             raise RowIndexError(f"{self.location}: cannot take rows {key}: {error}.") from None
         return key
 
+    def index_array(self, key: Any) -> Array:
+        """Like `index_array`, but a range past the rows is refused before it is spelled out."""
+        if isinstance(key, range) and key:
+            self.check_position(key[0])
+            self.check_position(key[-1])
+        return index_array(key)
+
     def check_positions(self, key: Any) -> Indices:
         """Return a new array of the positions, counted from the start."""
-        positions, count = index_array(key), len(self)
+        positions, count = self.index_array(key), len(self)
         if positions.ndim != 1 or (positions.dtype.kind not in "iu" and positions.size):
             advice = " For a mask, use filter." if positions.dtype == bool else ""
             raise RowIndexError(
@@ -193,6 +205,8 @@ class View:
 
 def index_array(key: Any) -> Array:
     """Return an index or a mask as an array, whichever library it came from."""
+    if isinstance(key, range):
+        return range_array(key)
     try:
         array = np.asarray(key.cpu() if is_instance(key, "torch", "Tensor") else key)
     except ValueError as error:

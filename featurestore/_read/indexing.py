@@ -20,6 +20,7 @@ def index(view: View, key: Any) -> Any:
     (name,) = view.columns
     if isinstance(key, int | np.integer) and not isinstance(key, bool):
         return read_row(view, view.check_position(int(key)))[name]
+    key = view.index_array(key) if isinstance(key, range) else key
     items = [_normal(item) for item in (key if isinstance(key, tuple) else (key,))]
     spec = view.spec(name)
     if spec.is_ragged:

@@ -2,13 +2,14 @@
 
 from collections.abc import Generator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array, Batch, Indices, Ragged
-from featurestore._plan.budget import scan_batch_bytes
+from featurestore._plan.budget import least_block_bytes, memory_for_window, scan_batch_bytes
 from featurestore._plan.draws import Draw
 from featurestore._plan.plan import Order, Plan
 from featurestore._plan.view import View
@@ -38,15 +39,17 @@ def make_plan(view: View, order: Order) -> Plan:
 
 def read_blocks(plan: Plan, start: int = 0) -> Generator[Batch, None, None]:
     """Yield a plan's rows from slot `start` on, in blocks of whatever size is efficient."""
-    size = max(min(_BLOCK_BYTES, scan_batch_bytes(plan.order.memory)) // plan.row_cost, 1)
+    view, memory = plan.view, plan.order.memory
+    least = least_block_bytes(len(view.columns))
+    size = max(max(min(_BLOCK_BYTES, scan_batch_bytes(memory)), least) // plan.row_cost, 1)
     if plan.ragged_bytes is None:
-        view = plan.view
         is_remote = any(snapshot.storage.is_remote for snapshot in view.snapshots)
         ahead = is_remote or not all(is_short_text(view.spec(name).values) for name in view.columns)
-        return read_batches([SlotRange(plan, start, plan.rows, size)], ahead=ahead)
+        return read_batches([SlotRange(plan, start, plan.rows, size, is_loose=True)], ahead=ahead)
     # Ragged rows are budgeted by window, so no block may reach past the end of one.
+    plan = replace(plan, order=replace(plan.order, memory=max(memory, memory_for_window(least))))
     bounds = np.maximum(plan.bounds, start).tolist()
-    return read_batches(SlotRange(plan, a, b, size) for a, b in pairwise(bounds))
+    return read_batches(SlotRange(plan, a, b, size, is_loose=True) for a, b in pairwise(bounds))
 
 
 def scan(view: View, memory: int, *, label: str | None = None) -> Generator[Batch, None, None]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from featurestore._base.rows import Batch, Indices, join_rows, take_rows
 from featurestore._base.threads import Pool, run_ahead, thread_count
-from featurestore._plan.budget import read_ahead_bytes, window_bytes
+from featurestore._plan.budget import least_block_bytes, read_ahead_bytes, window_bytes
 from featurestore._plan.plan import Plan, Window
 from featurestore._read.rows import TextLimitError
 from featurestore._read.windows import WindowReader, WindowRows, spare_bytes
@@ -28,7 +28,8 @@ _LONG_ROW_BYTES = 2 << 20
 class SlotRange:
     """Slots `start` to `stop` of a plan, in batches. Only the last batch may be short.
 
-    If it `continues`, that batch is filled up from the next range.
+    If it `continues`, that batch is filled up from the next range. If it `is_loose`, a batch that
+    long strings cut short is not filled up, so it stays about as large as was planned.
     """
 
     plan: Plan
@@ -36,6 +37,7 @@ class SlotRange:
     stop: int
     batch_size: int
     continues: bool = False
+    is_loose: bool = False
 
 
 @dataclass(frozen=True)
@@ -150,7 +152,7 @@ class _UnreadWindow:
                 self.most_rows = count // 2
         self.start, self.most_rows = self.start + count, 2 * count
         cutter.advance(count, size)
-        if self.start == self.slots.stop and not self.slots.continues:
+        if self.slots.is_loose or (self.start == self.slots.stop and not self.slots.continues):
             cutter.missing = 0
         wait = self.pool.submit(rows.pending)
         return _Batches(plan.view.columns, rows, bounds, not cutter.missing, wait)
@@ -212,11 +214,12 @@ def _windows(
         least = room / _DIRECT_AHEAD
         # An object store answers slowly, so there a window should hold as many requests as it can.
         size = least if plan.is_remote else min(least, _DIRECT_BYTES * -(-thread_count() // 2))
+        size = max(size, least_block_bytes(len(plan.view.columns)))
         step = max(int(size) // (plan.row_cost * slots.batch_size), 1) * slots.batch_size
         for start in range(slots.start, slots.stop, step):
             stop = min(start + step, slots.stop)
             # Ragged rows may be far longer here than on average.
-            fits = _read_bytes(plan, joined(start, stop).positions) <= 2 * least
+            fits = _read_bytes(plan, joined(start, stop).positions) <= 2 * max(least, size)
             cuts = range(start, stop, step if fits else slots.batch_size)
             for low, high in pairwise([*cuts, stop]):
                 cost = max(_read_bytes(plan, joined(low, high).positions), least)

@@ -24,7 +24,7 @@ from featurestore._base.rows import (
     join_rows,
     take_rows,
 )
-from featurestore._plan.budget import INDEX_BYTES, sort_memory
+from featurestore._plan.budget import INDEX_BYTES, least_block_bytes, sort_memory
 from featurestore._plan.view import View
 from featurestore._sources.arrays import Viewed, naming
 from featurestore._sources.base import (
@@ -79,7 +79,12 @@ class Shuffled(Source):
         with closing(read_source(self.source, options, "Reading")) as batches:
             features: dict[str, list[str]] = {}
             keyed = _keyed(batches, np.random.PCG64(seed), options, features)
-            with closing(_Sort(self.beside, options).sorted(keyed, 0, 2**64)) as windows:
+            first = list(itertools.islice(keyed, 1))
+            least = max(least_block_bytes(sum(map(len, first))), _LEAST_WINDOW_BYTES)
+            sort = _Sort(self.beside, options, max(options.memory, least))
+            # Popped, so that the first batch is freed like the others.
+            keyed = itertools.chain((first.pop() for _ in range(len(first))), keyed)
+            with closing(sort.sorted(keyed, 0, 2**64)) as windows:
                 for window in windows:
                     del window[_KEY]
                     yield with_names(window, features)
@@ -109,10 +114,7 @@ def _keyed(
 class _Sort:
     beside: PathLike
     options: WriteOptions
-
-    @property
-    def _window_bytes(self) -> int:
-        return max(self.options.memory, _LEAST_WINDOW_BYTES)
+    window_bytes: int
 
     def sorted(self, batches: Iterable[Batch], low: int, high: int) -> Generator[Batch, None, None]:
         """Yield rows in the order of their keys, which are in `range(low, high)`."""
@@ -121,7 +123,7 @@ class _Sort:
         if last:
             yield from [window] if window else []
             return
-        buckets = min(max(self._window_bytes // (2 * _CHUNK_BYTES), 4), _MOST_BUCKETS)
+        buckets = min(max(self.window_bytes // (2 * _CHUNK_BYTES), 4), _MOST_BUCKETS)
         edges = [low + (high - low) * number // buckets for number in range(buckets + 1)]
         inner = np.array(edges[:-1], np.uint64)
         # The more columns share a window, the fewer of a bucket's bytes each of them has.
@@ -146,7 +148,7 @@ class _Sort:
     def _windows(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, bool]]:
         """Yield sorted windows, each with whether it is the last."""
         held: list[Batch] = []
-        room = self._window_bytes
+        room = self.window_bytes
         for batch in batches:
             count, start = batch_length(batch), 0
             if not count and held:
@@ -156,7 +158,7 @@ class _Sort:
                 # Rows of another kind are not joined, so that the store's own rules judge them.
                 if held and (room < row_bytes or _kind(batch) != _kind(held[0])):
                     yield _sorted(held), False
-                    room = self._window_bytes
+                    room = self.window_bytes
                 stop = min(start + max(room // row_bytes, 1), count)
                 # Copied, as a source may reuse its buffers.
                 held.append({name: rows[start:stop].copy() for name, rows in batch.items()})
@@ -167,7 +169,7 @@ class _Sort:
 
     def _groups(self, view: View, counts: Array) -> Iterator[tuple[int, int]]:
         """Yield ranges of buckets that fill most of a window. Each is narrower than the whole."""
-        most = min(0.9 * self._window_bytes // (view.row_bytes() + INDEX_BYTES), len(view) // 2)
+        most = min(0.9 * self.window_bytes // (view.row_bytes() + INDEX_BYTES), len(view) // 2)
         filled = np.flatnonzero(counts).tolist() or [0]
         first, held = filled[0], 0
         for number in filled:
@@ -180,12 +182,12 @@ class _Sort:
     def _read(self, view: View, starts: Array, stops: Array) -> Generator[Any, None, None]:
         """Yield the rows in these ranges, with row numbers for about a window at a time."""
         lengths = stops - starts
-        rounds = np.cumsum(lengths) * INDEX_BYTES // self._window_bytes
+        rounds = np.cumsum(lengths) * INDEX_BYTES // self.window_bytes
         cuts = [0, *np.flatnonzero(np.diff(rounds)) + 1, len(lengths)]
         for a, b in itertools.pairwise(cuts):
             rows = view.take(expand_ranges(starts[a:b], lengths[a:b]))
             if len(rows) or not len(view):
-                yield from Viewed(rows).batches(0, replace(self.options, memory=self._window_bytes))
+                yield from Viewed(rows).batches(0, replace(self.options, memory=self.window_bytes))
 
 
 def _compression(window: Batch) -> str:

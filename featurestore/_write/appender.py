@@ -74,7 +74,9 @@ class Appender:
     # The array as last published. Its codec is provisional while `compression` is set.
     spec: ArraySpec
     author: int
+    # The budgets for encoding, and for the rows that wait until they are worth it.
     memory: int
+    pending_bytes: int
     compression: str | None
     length: int = 0
     text_bytes: int = 0
@@ -168,9 +170,8 @@ class Appender:
 
     def rechunked(self, spec: ArraySpec, storage: Storage) -> Self:
         """Return an appender of the same strings in the layout of `spec`, all unpublished."""
-        state = type(self)(
-            storage, spec, self.author, self.memory, self.compression, rechunks=self.rechunks + 1
-        )
+        budgets, count = (self.memory, self.pending_bytes), self.rechunks + 1
+        state = type(self)(storage, spec, self.author, *budgets, self.compression, rechunks=count)
         for rows in self.strings():
             state = state.with_strings(rows, string_sizes(spec, rows))
         return state
@@ -244,7 +245,7 @@ class Appender:
     @property
     def _capacity(self) -> int:
         """The rows that are collected before they are encoded."""
-        chunks = min(pending_bytes(self.memory), _BUFFER_BYTES) // self.spec.chunk_bytes
+        chunks = min(self.pending_bytes, _BUFFER_BYTES) // self.spec.chunk_bytes
         # Strings may turn out far longer than the first ones were.
         return self.spec.chunk_rows * (1 if self.spec.is_text else max(chunks, 1))
 

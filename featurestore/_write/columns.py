@@ -26,7 +26,12 @@ from featurestore._format.schema import (
 )
 from featurestore._format.snapshot import Snapshot
 from featurestore._format.versions import first_codec
-from featurestore._plan.budget import appender_memory, source_batch_bytes
+from featurestore._plan.budget import (
+    appender_memory,
+    encode_memory,
+    pending_bytes,
+    source_batch_bytes,
+)
 from featurestore._storage.base import Storage
 from featurestore._write import chunking
 from featurestore._write.appender import Appender
@@ -352,10 +357,11 @@ class Columns:
 
     def _start(self, column: ColumnSpec, count: int) -> _Column:
         def start(spec: ArraySpec) -> Appender:
-            memory = appender_memory(self.options.memory, count)
+            memory = encode_memory(self.options.memory, count)
+            pending = pending_bytes(appender_memory(self.options.memory, count))
             fixed = spec.emptied or self.claim.fixes_codec(spec)
             compression = None if fixed else self.options.compression_of(column.name)
-            return Appender(self.storage, spec, self.claim.author, memory, compression)
+            return Appender(self.storage, spec, self.claim.author, memory, pending, compression)
 
         return _Column(
             start(column.values),

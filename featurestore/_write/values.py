@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from featurestore._base.memory import range_array
 from featurestore._base.optional import is_instance
 from featurestore._base.rows import Array, Ragged
 from featurestore._format.precision import NotFiniteError, Precision, finite_float32, round_to
@@ -217,6 +218,8 @@ def _to_numpy(value: Any) -> Array:
         raise UnfitError("cannot hold masked values", "Fill them first, with .filled(np.nan).")
     if isinstance(value, list | tuple):
         return _from_items(value)
+    if isinstance(value, range) and value:
+        value = range_array(value)
     array = _exactly(value, np.asarray(value, object if isinstance(value, str | bytes) else None))
     if array.dtype.name.startswith(("bfloat", "float8")):
         return array.astype(np.float32)

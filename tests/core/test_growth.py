@@ -14,6 +14,7 @@ import featurestore as fst
 from featurestore._format import limits
 from featurestore._format.codecs import RAW
 from featurestore._format.schema import BYTES, ArraySpec
+from featurestore._read.scan import scan, scan_values
 from featurestore._sources.base import Source
 from featurestore._write import appender, chunking
 
@@ -219,3 +220,58 @@ def test_long_bags_get_small_raw_chunks_by_default(tmp_path, rng):
     fst.write(tmp_path / "b", bags, ragged="x", chunk_size="64KB")
     fst.write(tmp_path / "c", {"x": [bags["x"][0][:100]]}, ragged="x")
     assert chunk_rows(tmp_path / "b", "x") == chunk_rows(tmp_path / "c", "x") == 64
+
+
+def test_a_split_by_long_keys_holds_few_of_them(path):
+    # The mean length says that all of the long ones fit in one block.
+    store = fst.write(path, {"s": SHORT * 4 + LONG * 5}, compression="fast")
+    assert peak_of(lambda: store.split([0.5, 0.5], key="s")) < 200 * len(LONG[0]) * 0.8
+    blocks = list(scan_values(store._view, "s", 16 * MB))
+    assert max(sum(map(len, block)) for block in blocks) < 5 * MB
+    assert np.concatenate(blocks).tolist() == SHORT * 4 + LONG * 5
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+def test_blocks_keep_their_rows_with_many_columns(wide_store, ragged):
+    """Each block costs some time for each column, so their number must not grow too."""
+    store = wide_store.select(wide_store.columns[: None if ragged else -1])
+    blocks = list(scan(store._view, MB // 4))
+    assert len(blocks) <= 3
+    assert np.concatenate([block["c7"] for block in blocks]).tolist() == list(range(7, 2007))
+
+
+@pytest.fixture(scope="module")
+def wide_store(tmp_path_factory):
+    data = {f"c{n}": np.arange(n, n + 2000, dtype=np.int32) for n in range(64)}
+    path = tmp_path_factory.mktemp("wide") / "store.zarr"
+    return fst.write(path, data | {"r": [[1]] * 2000}, ragged="r", compression="none")
+
+
+def test_a_shuffle_of_many_columns_has_the_same_order(wide_store, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shuffled")
+    options = {"shuffle": True, "seed": 1, "compression": "none"}
+    wide = fst.write(folder / "wide", wide_store, memory="256KB", **options)
+    narrow = fst.write(folder / "narrow", wide_store.select("c0"), **options)
+    np.testing.assert_array_equal(wide["c63"][:], narrow["c0"][:] + 63)
+
+
+@pytest.mark.parametrize("huge", [range(10**12), range(10**30), range(10**12, 0, -1)])
+def test_a_huge_range_is_refused_at_once(path, huge):
+    store = fst.write(path, {"x": np.zeros((5, 2)), "id": np.arange(5)})
+    for take in store.take, store.filter, store["x"].__getitem__:
+        with pytest.raises(IndexError, match="out of range for 5 rows"):
+            take(huge)
+    for call in (
+        lambda: store["x"][huge, 0],
+        lambda: store.lookup(huge),
+        lambda: store["id"].isin(huge),
+        lambda: fst.delete(path, huge),
+        lambda: fst.delete(path, huge, on="id"),
+        lambda: fst.update(path, {"id": [1]}, rows=huge),
+        lambda: fst.add_columns(path, {"n": huge}),
+        lambda: fst.write(path.with_name("other"), {"n": huge}),
+    ):
+        with pytest.raises(fst.FeatureStoreError, match=r"too many numbers|out of range"):
+            call()
+    assert store.take(range(3, -1, -2))["id"][:].tolist() == [3, 1]
+    assert len(store.take(range(9, 9))) == 0
