@@ -14,11 +14,18 @@ from featurestore._base.caching import cached_property
 from featurestore._base.rows import Array, Indices, bounds_of, expand_ranges
 from featurestore._base.threads import thread_count
 from featurestore._errors import CorruptStoreError, SourceError, StaleStoreError
-from featurestore._format.decoder import Loaded, Output, Selection, decode_chunks, read_raw
+from featurestore._format.decoder import (
+    Loaded,
+    Output,
+    Selection,
+    bfloat16_bits,
+    decode_chunks,
+    read_raw,
+)
 from featurestore._format.schema import ArraySpec
 from featurestore._read.chunks import Task
 from featurestore._sources.file_errors import FileProblemError, blaming
-from featurestore._sources.formats.lazy import decoded
+from featurestore._sources.formats.lazy import decoded, named_dtype
 from featurestore._sources.in_place.forms import ChangedError, Form, opened
 from featurestore._sources.paths import Listing, stamp_of
 from featurestore._storage.base import explain_failures
@@ -205,7 +212,8 @@ def _read_dense(
         bases, ranges = bases.repeat(ranges.counts), ranges.singly()
     offsets = bases + ranges.starts * form.strides[0]
     # A bool is any byte in a file, and 0 or 1 in NumPy.
-    if form.dtype == spec.dtype and form.dtype.kind != "b":
+    is_as_stored = form.dtype == spec.dtype and form.dtype.kind != "b"
+    if form.dtype == named_dtype("bfloat16") if out.is_narrow else is_as_stored:
         read_raw(blob, offsets, ranges.counts, ranges.places, out, direct)
         return
     bounds = bounds_of(ranges.counts)
@@ -218,7 +226,8 @@ def _read_dense(
 
 def _put(spec: ArraySpec, out: Output, places: Indices, values: Array) -> None:
     if len(out.arrays) == 1:
-        out.arrays[0][places] = values
+        narrowed = bfloat16_bits(np.asarray(values, spec.dtype)) if out.is_narrow else values
+        out.arrays[0][places] = narrowed
         return
     # Only the kernel scatters into several arrays, and it takes the rows as one raw chunk.
     memory = np.ascontiguousarray(values, spec.dtype).reshape(-1).view(np.uint8)

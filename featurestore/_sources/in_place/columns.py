@@ -98,7 +98,12 @@ def file_column(
     spec = _laid_out(_spec(name, identity, dtype.name, row_shape, int(array.bounds[-1])), options)
     # A shuffle reads runs of a chunk's rows, which gains nothing past the end of a piece.
     chunk_rows = max([spec.chunk_rows, *(form.chunk_rows for form in forms)])
-    spec = replace(spec, chunk_rows=min(chunk_rows, int(table[:, 3].max(initial=1))))
+    itemsizes = np.array([form.dtype.itemsize for form in forms], np.int64)[table[:, 1]]
+    spec = replace(
+        spec,
+        chunk_rows=min(chunk_rows, int(table[:, 3].max(initial=1))),
+        stored_bytes=int(itemsizes @ table[:, 3]) * spec.row_items,
+    )
     column = Column(ColumnSpec(spec), (array,))
     if not is_ragged:
         return column
