@@ -114,8 +114,12 @@ INLINE damage write_rows(const struct placer *placer, struct plain chunk, size_t
         if (table) start = row ? load32(body + 4 * (row - 1)) : 0, stop = load32(body + 4 * row);
         if (start > stop || stop > chunk.size - table)
             return "a chunk's rows do not add up to its size";
-        damage problem = expand_record(layout, body + table + start, stop - start, out, stream);
-        if (problem) return problem;
+        const uint8_t *record = body + table + start;
+        damage problem = NULL;
+        if (layout->values == SAME && stop - start == row_bytes)
+            copy(out, record, row_bytes, stream);
+        else if ((problem = expand_record(layout, record, stop - start, out, stream)))
+            return problem;
     }
     return NULL;
 }

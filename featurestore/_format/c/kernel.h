@@ -61,6 +61,10 @@ INLINE size_t stored_bytes(const struct layout *layout) {
     return (size_t[]){layout->item_bytes, 2, 1, 4}[layout->values];
 }
 
+INLINE size_t dense_record_bytes(const struct layout *layout) {
+    return (layout->values == INT8 ? 4 : 0) + layout->width * stored_bytes(layout);
+}
+
 INLINE uint32_t load32(const uint8_t *at) {
     uint32_t value;
     memcpy(&value, at, sizeof value);
@@ -100,7 +104,6 @@ void planes_to_items(uint8_t *out, const uint8_t *planes, size_t plane_bytes, si
 /* records.c: the packed and int8 encodings of docs/format.md. */
 #define PACK_SLACK 32
 void records_init(void);
-size_t dense_record_bytes(const struct layout *);
 size_t pack_scratch_bytes(const struct layout *);
 /* `out` has room for a dense record and PACK_SLACK more. Returns the record's size. */
 size_t pack_record(const struct layout *, const uint8_t *row, uint8_t *out, uint8_t *scratch);

@@ -32,10 +32,6 @@ struct progress {
 INLINE size_t mask_bytes(size_t width) { return (width + 7) / 8; }
 INLINE size_t position_bytes(size_t width) { return width <= 1 << 16 ? 2 : 4; }
 
-size_t dense_record_bytes(const struct layout *layout) {
-    return (layout->values == INT8 ? 4 : 0) + layout->width * stored_bytes(layout);
-}
-
 size_t pack_scratch_bytes(const struct layout *layout) {
     return mask_bytes(layout->width) + (layout->values == SAME ? 0 : 2 * layout->width);
 }
@@ -139,6 +135,8 @@ AVX2 INLINE void store8(uint8_t *at, __m256i values, size_t size, bool stream) {
     __m128i halves = _mm_packus_epi32(low, high), bytes = _mm_packus_epi16(halves, halves);
     if (size == 4)
         store256(at, values, stream);
+    else if (size == 2 && stream)
+        _mm_stream_si128((__m128i *)at, halves);
     else
         memcpy(at, size == 2 ? &halves : &bytes, 8 * size);
 }
