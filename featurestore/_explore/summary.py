@@ -1,4 +1,4 @@
-"""What a store, a column or a writer holds, as text or HTML, without reading a row."""
+"""What a store, a column or a writer holds, as text or HTML, from its metadata."""
 
 import json
 import os
@@ -9,8 +9,10 @@ from typing import Any
 
 from featurestore._base.arguments import format_size
 from featurestore._explore.markup import counted, printable, render
+from featurestore._explore.packing import packing_advice
 from featurestore._format.schema import index_keys
 from featurestore._format.snapshot import Snapshot
+from featurestore._plan.items import ItemSnapshot
 from featurestore._plan.view import View
 from featurestore._read.in_place import InPlace
 from featurestore._read.tags import held_bytes
@@ -58,6 +60,11 @@ class Summary:
 def store_summary(view: View) -> Summary:
     summary = _summary(view)
     first, *others = view.snapshots
+    if not others and not isinstance(first, ItemSnapshot):
+        advice = filter(
+            None, (packing_advice(first, name) for name in view.columns[:_MOST_COLUMNS])
+        )
+        summary = replace(summary, notes=(*summary.notes, *advice))
     if indexes := [] if others else _indexes(view):
         summary = replace(summary, notes=(*summary.notes, f"Indexes: {', '.join(indexes)}."))
     each, together = ({}, 0) if others else held_bytes(first.storage)

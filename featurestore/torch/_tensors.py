@@ -39,7 +39,7 @@ class Field:
         if self.dtype is None:
             return values.tolist()
         if self.is_narrow and values.dtype == BFLOAT16_BITS:
-            return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
+            return torch.from_numpy(values).view(torch.bfloat16)
         if self.encoder is not None:
             values = self.encoder.encode(values)
         elif values.dtype.kind in "mM":

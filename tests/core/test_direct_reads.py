@@ -89,7 +89,7 @@ def test_what_fits_stays_cached(path, x, monkeypatch):
 
 
 @pytest.mark.parametrize("compression", ["none", "fast", "small", "packed"])
-@pytest.mark.parametrize("chunk_size", [2000, "2MB"])
+@pytest.mark.parametrize("chunk_size", [8000, "2MB"])
 def test_direct_reads_give_the_same_rows(path, x, compression, chunk_size):
     data = {"x": x, "y": np.arange(ROWS)}
     store = fst.write(path, data, compression=compression, chunk_size=chunk_size)

@@ -10,6 +10,7 @@ import pytest
 from oracles import assert_same
 
 import featurestore as fst
+from featurestore._format import kernel
 
 NASTY = "<script>alert(1)</script> $a$ & {{ 7 * 7 }}"
 
@@ -40,6 +41,24 @@ def data(rng):
 @pytest.fixture
 def store(path, data):
     return fst.write(path, data, ragged=["clip"], precision={"clip": fst.KeepBits(52)})
+
+
+@pytest.mark.skipif(not kernel.in_use, reason="packed columns are slow without the kernel")
+@pytest.mark.damages_store
+def test_a_summary_says_which_columns_would_gain_from_packing(path, tmp_path, rng, monkeypatch):
+    dense = rng.normal(size=(1024, 256)).astype("f4")
+    mask = np.tile(np.arange(256) % 2, (1024, 1))
+    data = {"relu": np.maximum(dense - 1, 0), "dense": dense, "rounded": dense, "mask": mask}
+    store = fst.write(path, data, precision={"rounded": "bfloat16"})
+    assert "packed" not in repr(store)
+    monkeypatch.setattr("featurestore._explore.packing._LEAST_BYTES", 1 << 20)
+    (note,) = (line for line in repr(store).splitlines() if "packed" in line)
+    assert note.startswith("  relu is about 84% zeros") and "84% zeros" in store._repr_html_()
+    packed = fst.write(tmp_path / "packed", store, compression={"relu": "packed"})
+    size = packed._view.spec("relu").stored_bytes / 1024
+    assert float(note.split()[-2]) == pytest.approx(size, rel=0.15) and "zeros" not in repr(packed)
+    shutil.rmtree(path / "relu")
+    assert "zeros" not in repr(store)
 
 
 @pytest.mark.damages_store

@@ -115,8 +115,7 @@ class Reader:
                     for number, (start, stop) in enumerate(share, 1):
                         yield SlotRange(plan, start, stop, size, continues=number < len(share))
 
-        narrow = tuple(field.name for field in self.converter.fields if field.is_narrow)
-        reader = WindowReader(first.order.memory, self.epochs.draws, narrow=narrow)
+        reader = WindowReader(first.order.memory, self.epochs.draws, narrow=self._narrow)
         with closing(read_batches(ranges(), reader)) as batches:
             for cursor, share in shares():
                 order = cursor.order
@@ -174,7 +173,15 @@ class Reader:
         return loader_queue_bytes(self.epochs.memory)
 
     @property
+    def _narrow(self) -> tuple[str, ...]:
+        return tuple(field.name for field in self.converter.fields if field.is_narrow)
+
+    @property
     def _batch_bytes(self) -> int:
-        epochs, view, columns = self.epochs, self.epochs.view, self.epochs.columns
-        widened = sum(epochs.row_bytes(n) * (1 + (view.spec(n).dtype == "f2")) for n in columns)
-        return max(self.batch_size * widened, 1)
+        """The size of a batch of tensors, in which float16 is widened."""
+        epochs, narrow = self.epochs, self._narrow
+        sizes = (
+            epochs.row_bytes(n) * (1 + (epochs.view.spec(n).dtype == "f2")) // (1 + (n in narrow))
+            for n in epochs.columns
+        )
+        return max(self.batch_size * sum(sizes), 1)
