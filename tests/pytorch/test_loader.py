@@ -459,7 +459,7 @@ class TestErrorsAndEndings:
         store = write(path, chunk_size=128)
         shard = shard_files(path, "x")[0]
         damaged = bytearray(shard.read_bytes())
-        damaged[len(damaged) // 3] ^= 1
+        damaged[10] ^= 1
         shard.write_bytes(damaged)
         loader = fst.torch.loader(store, 16, num_workers=workers, shuffle=shuffle)
         with loader, pytest.raises(fst.CorruptStoreError, match="column 'x'") as caught:
