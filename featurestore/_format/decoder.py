@@ -186,20 +186,20 @@ def decode_chunks(spec: ArraySpec, out: Output, chunks: Chunks, selection: Selec
             _decode_in_numpy(spec, out, loaded, part)
         return
     if isinstance(chunks, Located) and (table := chunks.table()) is not None:
-        damage = _decode_in_kernel(spec, out, table, None, selection, chunks.direct)
+        damage = _decode_in_kernel(layout_of(spec, out), out, table, None, selection, chunks.direct)
     else:
         memory, bounds = load(chunks)
-        damage = _decode_in_kernel(spec, out, bounds, memory, selection)
+        damage = _decode_in_kernel(layout_of(spec, out), out, bounds, memory, selection)
     if damage:
         raise FormatError(damage)
 
 
 def decode_shards(
-    spec: ArraySpec, out: Output, shards: Shards, selection: Selection, direct: int
+    layout: Layout, out: Output, shards: Shards, selection: Selection, direct: int
 ) -> bool:
     """Have the kernel find the chunks as well. If it fails, `decode_chunks` can tell why."""
     try:
-        return _decode_in_kernel(spec, out, shards, None, selection, direct) is None
+        return _decode_in_kernel(layout, out, shards, None, selection, direct) is None
     except OSError:
         return False
 
@@ -276,7 +276,7 @@ def load(chunks: Chunks) -> Loaded:
 # ---- With the kernel.
 
 
-def _layout(spec: ArraySpec, out: Output) -> Layout:
+def layout_of(spec: ArraySpec, out: Output) -> Layout:
     codec, records = spec.codec, spec.codec.records
     if records is not None:
         # Records of bfloat16 are those of their bits.
@@ -291,7 +291,7 @@ def _layout(spec: ArraySpec, out: Output) -> Layout:
 
 
 def _decode_in_kernel(
-    spec: ArraySpec,
+    layout: Layout,
     out: Output,
     table: Indices | Shards,
     memory: Array | None,
@@ -304,7 +304,7 @@ def _decode_in_kernel(
         for numbers in (selection.rows, selection.places, selection.counts)
     )
     return kernel.native.decode(
-        _layout(spec, out), table, memory, rows, places, counts, first, out.handle, direct
+        layout, table, memory, rows, places, counts, first, out.handle, direct
     )
 
 

@@ -22,9 +22,10 @@ from featurestore._format.decoder import (
     Selection,
     decode_chunks,
     decode_shards,
+    layout_of,
     new_chunks,
 )
-from featurestore._format.kernel import Shards
+from featurestore._format.kernel import Layout, Shards
 from featurestore._format.schema import ArraySpec
 from featurestore._format.shard import Trailer, locate_few, missing_is_damage, trailer_bytes
 from featurestore._plan.requests import stored_chunk_bytes
@@ -173,7 +174,7 @@ class ArrayReader:
     def __init__(
         self, storage: Storage, spec: ArraySpec, trailers: Trailers | None = None, direct: int = 0
     ) -> None:
-        self.storage, self.spec, self._direct = storage, spec, direct
+        self.storage, self.spec, self.direct = storage, spec, direct
         self._source: LocalChunks | RemoteChunks = (
             RemoteChunks(cast(RemoteStorage, storage), spec)
             if storage.is_remote
@@ -200,11 +201,12 @@ class ArrayReader:
             bounds = selection.by_chunk(spec)[1]
             starts = bounds[: -1 : _task_chunks(spec, len(bounds) - 1)].tolist()
             parts = [selection[a:b] for a, b in pairwise([*starts, len(selection.rows)])]
-        return [Task(functools.partial(self._decode, shards, part, out)) for part in parts]
+        decode = functools.partial(self._decode, layout_of(spec, out), shards, out)
+        return [Task(functools.partial(decode, part)) for part in parts]
 
-    def _decode(self, shards: Shards, selection: Selection, out: Output) -> None:
+    def _decode(self, layout: Layout, shards: Shards, out: Output, selection: Selection) -> None:
         """Leave a task to the kernel, so that it needs the GIL only at its start and its end."""
-        if not decode_shards(self.spec, out, shards, selection, self._direct):
+        if not decode_shards(layout, out, shards, selection, self.direct):
             for task in self.tasks(selection, functools.partial(decode_chunks, self.spec, out)):
                 task.run()
 

@@ -81,7 +81,7 @@ def number_tasks(reader: ArrayReader, selection: Selection, out: Sequence[Array]
     """Return tasks that put the selected rows into arrays that hold the output in turn."""
     output = Output(reader.spec, *out)
     if isinstance(reader.storage, InPlace):
-        return reader.storage.tasks(reader.spec, selection, output, reader._direct)
+        return reader.storage.tasks(reader.spec, selection, output, reader.direct)
     return reader.number_tasks(selection, output)
 
 

@@ -143,7 +143,7 @@ def read(
                     tasks += row_tasks(reader, selection, out, cached=keep, on_text=on_text)
         size = sum(rows.nbytes for rows in batch.values()) + count * sum(map(view.row_bytes, into))
         if later is not None and len(deferrable) > len(specs) and thread_count() > 1:
-            later += (_naming_damage(view)(task.run) for task in deferrable)
+            later += (functools.partial(_run_later, view, task) for task in deferrable)
         else:
             urgent += deferrable
         run_tasks(urgent, size, few=len(specs))
@@ -302,6 +302,14 @@ def check_fits(view: View, size: int) -> None:
             f"{view.location}: these rows take {format_size(size)}, and this process may use "
             f"{format_size(machine_memory())} of memory. Read fewer, or use batches or to_dask."
         )
+
+
+def _run_later(view: View, task: Task) -> None:
+    try:
+        task.run()
+    except ChunkError:
+        with _naming_damage(view):
+            raise
 
 
 @contextlib.contextmanager
