@@ -1,6 +1,5 @@
 """What a classifier must be told of its classes before the first batch."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -11,10 +10,9 @@ from sklearn.multioutput import MultiOutputClassifier
 from sklearn.preprocessing import LabelBinarizer
 
 from featurestore._base.arguments import listing
-from featurestore._compute.data import Block, Data
+from featurestore._compute.data import Data
 from featurestore._compute.labels import classes_in, count_classes
-from featurestore._errors import ArgumentError, SchemaError, warn
-from featurestore._plan.mixing import SAMPLE_ROWS, is_unmixed
+from featurestore._errors import ArgumentError, SchemaError
 from featurestore.sklearn import _estimators as estimators
 from featurestore.sklearn._options import Options
 
@@ -86,14 +84,3 @@ class Classes:
         mean = sum(self.counts.values()) / len(self.counts)
         weights = dict.fromkeys(self.options["classes"].tolist(), 1.0)
         return {"class_weight": weights | {label: mean / n for label, n in self.counts.items()}}
-
-    def warn_if_unmixed(self, block: Block, data: Data) -> None:
-        """Warn if a shuffled block dwells on a few of the classes."""
-        if not self.counts or "y" not in block:
-            return
-        window = Counter(block["y"][:SAMPLE_ROWS].ravel().tolist())
-        if is_unmixed(window.values(), self.counts.values()):
-            warn(
-                f"{data.where}: the rows are sorted into more classes than this shuffle can mix, "
-                "so the model will learn poorly."
-            )
