@@ -21,6 +21,9 @@ Loss: TypeAlias = Callable[[Array, Design, slice], tuple[Array, Array, Array]]
 # asked for it, a `Spread` comes last.
 Solver: TypeAlias = Generator[Array, tuple[Any, ...], Solution]
 
+# Features whose means are within this many deviations of zero need no centring.
+_NEAR = 4
+
 
 def working_dtype(problems: Sequence[Problem]) -> type:
     """Products in float32 are twice as fast, and do unless the data or a tolerance is finer."""
@@ -122,7 +125,11 @@ def _product(stacks: dict[Frame, Array], dtype: Any) -> _Product:
     first = next(iter(stacks))
     # Rows are centred before they are multiplied, to avoid cancellation with a large mean.
     shift = first.moments.mean.astype(dtype)
-    deviation = np.sqrt(first.moments.variance).astype(dtype)
+    if (first.moments.mean**2 <= _NEAR**2 * first.moments.variance).all():
+        shift[:] = 0
+    # In these units, no design's features overflow in their fourth powers.
+    squares = (f.moments.variance + (f.moments.mean - shift) ** 2 for f in stacks)
+    deviation = np.sqrt(functools.reduce(np.maximum, squares)).astype(dtype)
     deviation[deviation == 0] = 1
     coefs, intercepts, designs, start = [], [], [], 0
     for frame, stack in stacks.items():
@@ -138,7 +145,7 @@ def _product(stacks: dict[Frame, Array], dtype: Any) -> _Product:
 def _sum(
     products: list[_Product], loss: Loss, spreads: bool, batches: Iterator[Batch]
 ) -> list[Any]:
-    totals: dict[int, Array] = defaultdict(np.float64)
+    totals: dict[int, Any] = defaultdict(np.float64)
     for batch in batches:
         terms = (term for each in products for term in _terms(each, loss, spreads, batch))
         for number, term in enumerate(terms):
@@ -148,10 +155,12 @@ def _sum(
 
 def _terms(product: _Product, loss: Loss, spreads: bool, batch: Batch) -> Iterator[Array]:
     """Yield the gradients by coef and intercept, four sums for `spreads`, and two a design."""
-    rows = np.subtract(product.features(batch.x), product.shift, dtype=product.coef.dtype)
+    rows, dtype = product.features(batch.x), product.coef.dtype
     weights = np.array([design.weights[batch.positions] for design, _ in product.designs])
-    # A row that no design trains on may hold anything, and zero times NaN is not zero.
-    rows[~weights.any(0)] = 0
+    if (unused := ~weights.any(0)).any() or spreads or product.shift.any() or rows.dtype != dtype:
+        rows = np.subtract(rows, product.shift, dtype=dtype)
+        # A row that no design trains on may hold anything, and zero times NaN is not zero.
+        rows[unused] = 0
     outputs = product.coef @ rows.T
     outputs += product.intercept[:, None]
     losses = [
@@ -164,6 +173,6 @@ def _terms(product: _Product, loss: Loss, spreads: bool, batch: Batch) -> Iterat
         rows /= product.deviation
         yield from (curvatures.sum(1, keepdims=True), curvatures @ rows)
         yield curvatures @ np.square(rows, out=rows)
-        yield weights.astype(rows.dtype) ** 2 @ np.square(rows, out=rows)
+        yield weights.astype(dtype) ** 2 @ np.square(rows, out=rows)
     for value, hessian, _ in losses:
         yield from (value, hessian)

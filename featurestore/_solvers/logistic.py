@@ -45,7 +45,7 @@ _HISTORY = (8, 40)
 # and each class may have its own block.
 _FEW_CLASSES = 128
 # The steps that sum the Hessian's diagonal too, which takes as much arithmetic again.
-_RESCALE = (3, 6, 12, 20, 30, 45, 70, 100)
+_RESCALE = (3, 7, 15, 30, 60, 120)
 # A block of this many entries for each row costs several steps, and small ones next to nothing.
 _ENTRIES_PER_ROW, _SMALL_BLOCK = 32, 512**2
 # The steps before which the blocks are estimated anew. Each time takes a pass.
@@ -60,6 +60,8 @@ _SPIKE = 0.025
 # Among many classes, each is confused with a few similar ones, and a step that moves those together
 # meets little curvature. So the Hessian's diagonal is scaled by this.
 _MANY_CLASS_SHARE = 0.3
+# The hinge's curvature jumps as rows cross the margin, so progress stalls further from the optimum.
+_HINGE_TOLERANCE = 0.2
 
 
 def solve_logistic(passes: Passes, problems: Sequence[Problem], label: str) -> list[Solution]:
@@ -93,17 +95,17 @@ def _frames(
     firsts = [members[0] for members in alike.values()]
     summaries = list(summarise(passes, firsts, label, matrix=matrix, targets=many))
     samples = read_samples(passes, wide, dtype, label)
-    frames = {}
+    frames: dict[Design, Frame] = {}
     for members, (design, moments, scaling) in zip(alike.values(), summaries, strict=True):
         covariance: FullCovariance | SampledCovariance
-        scale, gaps = scaling.scale, None
+        scale, gaps, penalty = scaling.scale, None, min(p.penalty for p in members)
         if not matrix(design):
             covariance = SampledCovariance(samples[design.features], design, moments, scale)
         elif design.targets.width > _FEW_CLASSES:
             gaps, within = _within_classes(design, moments)
-            covariance = FullCovariance(within, scale, dtype)
+            covariance = FullCovariance(within, scale, dtype, penalty)
         else:
-            covariance = FullCovariance(moments, scale, dtype)
+            covariance = FullCovariance(moments, scale, dtype, penalty)
         frames |= {p.design: Frame(p.design, scaling, moments, covariance, gaps) for p in members}
     return frames
 
@@ -186,7 +188,7 @@ class _Fit:
         point, iterations, converged = yield from minimise(
             self,
             self.point,
-            tol=problem.tol,
+            tol=problem.tol * (_HINGE_TOLERANCE if problem.design.hinge else 1),
             max_iter=problem.max_iter,
             memory=int(np.clip(steps, *_HISTORY)),
             dtype=self.dtype,

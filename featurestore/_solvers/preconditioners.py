@@ -29,12 +29,19 @@ _OUTSIZE = 300
 class FullCovariance:
     """The covariance of a design's scaled features, from the scatter matrix of all rows."""
 
-    def __init__(self, moments: Moments, scale: Array, dtype: Any) -> None:
+    def __init__(self, moments: Moments, scale: Array, dtype: Any, penalty: float) -> None:
         matrix = moments.scatter / (moments.weight * scale)
         matrix /= scale[:, None]
         matrix[np.diag_indices_from(matrix)] *= 1 + _DAMPING
+        # float32 takes half the time, and does if the damping or the penalty hides its rounding.
+        diagonal = matrix.diagonal()
+        least = (
+            _DAMPING * diagonal.min(where=diagonal > 0, initial=np.inf) + penalty / moments.weight
+        )
+        if np.finfo(dtype).eps * np.linalg.norm(matrix) < least:
+            matrix = matrix.astype(dtype, copy=False)
         values, vectors = linalg.eigh(matrix, lower=False, overwrite_a=True, driver="evd")
-        self._values = np.maximum(values, 1e-14 * values[-1] or 1)
+        self._values = np.maximum(values, 1e-14 * values[-1] or 1, dtype=np.float64)
         self._vectors = vectors.astype(dtype, copy=False)
 
     def solve(self, right: Array, factors: Array, penalty: Array | float) -> Array:

@@ -14,6 +14,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
 
 import featurestore as fst
+from featurestore._solvers import logistic
 from featurestore.sklearn import fit
 
 COLUMNS = make_columns()
@@ -148,3 +149,31 @@ def test_an_svm_far_from_the_origin_has_liblinears_penalty_on_its_intercept():
     x, y = (X + 300).astype(np.float32), COLUMNS["flag"]
     expected = LinearSVC(tol=1e-12, max_iter=10_000).fit(x, y).decision_function(x)
     np.testing.assert_allclose(fit(LinearSVC(), x, y=y).decision_function(x), expected, atol=0.01)
+
+
+@pytest.mark.parametrize(
+    "model", [LinearDiscriminantAnalysis(), LinearSVC(**TIGHT), Lasso(0.01)], ids=str
+)
+def test_boolean_features(model):
+    x, y = X > 2, COLUMNS["flag"]
+    assert_same_fit(fit(clone(model), x, y=y).coef_, model.fit(x, y).coef_)
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+def test_diagonals_stand_in_for_blocks_and_save_steps(monkeypatch, rng, intercept):
+    y = np.repeat(np.arange(6), 200)
+    x = np.maximum(rng.standard_normal((1200, 80)) + rng.standard_normal((6, 80))[y] / 3 - 1, 0)
+    model = LogisticRegression(C=10, tol=1e-7, max_iter=500, fit_intercept=intercept)
+    monkeypatch.setattr(logistic, "class_scatter_bytes", lambda memory: 0)
+    fitted = fit(clone(model), x, y=y)
+    expected = clone(model).set_params(solver="newton-cg", tol=1e-10).fit(x, y)
+    np.testing.assert_allclose(fitted.predict_proba(x), expected.predict_proba(x), atol=1e-3)
+    monkeypatch.setattr(logistic, "_RESCALE", ())
+    assert fitted.n_iter_ < fit(model, x, y=y).n_iter_
+
+
+def test_probabilities_of_each_label_in_cross_validation(store):
+    model = MultiOutputClassifier(LogisticRegression(**TIGHT))
+    options = {"cv": FOLDS, "method": "predict_proba"}
+    expected = np.stack(cross_val_predict(model, X, COLUMNS["tags"], **options), axis=1)
+    assert_same_fit(fst.sklearn.cross_val_predict(model, store, y="tags", **options), expected)

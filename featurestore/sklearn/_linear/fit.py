@@ -48,5 +48,7 @@ def fit_linear_models(jobs: Sequence[Job], context: Context) -> None:
     refits = [refit for path in paths for refit in path.choose()]
     fit_linear(refits, designs)
     raise_first_error([refit.job for refit in refits])
-    for each in (*paths, *wrappers):
-        each.finish()
+    for path in paths:
+        path.finish()
+    for wrapper in wrappers:
+        wrapper.finish()

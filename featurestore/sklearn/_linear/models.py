@@ -144,15 +144,16 @@ def miniature(step: Any, labels: Labels, design: Design, **parameters: Any) -> A
         y = np.repeat(np.asarray(labels.classes), MINIATURE_ROWS)
     else:
         y = np.tile([[0], [0], [1], [1]], width).squeeze()
-    is_discriminant = isinstance(step, LinearDiscriminantAnalysis)
-    # A discriminant's features bound the number of its components.
-    features = min(width, design.features.width) if is_discriminant else 1
-    x = np.random.default_rng(0).uniform(0, 9, (len(y), features)).astype(design.features.dtype)
     quick = {"class_weight": None, "tol": 1e9, "max_iter": 100, "verbose": 0, "precompute": False}
-    quick |= parameters
-    given = step.get_params(deep=False)
-    if given.get("positive") or is_discriminant:
+    features, dtype, given = 1, design.features.dtype, step.get_params(deep=False)
+    if isinstance(step, LinearDiscriminantAnalysis):
+        # The features bound the number of its components, and must vary by more than `tol`.
+        features, dtype = min(width, design.features.width), design.features.float_type
+        quick["tol"] = 1e-4
+    elif given.get("positive"):
         del quick["tol"]
+    quick |= parameters
+    x = np.random.default_rng(0).uniform(0, 9, (len(y), features)).astype(dtype)
     # The parameters are replaced first, since a generator of folds cannot be cloned.
     model = copy.copy(step).set_params(**{k: v for k, v in quick.items() if k in given})
     return clone(model).fit(x, y)
