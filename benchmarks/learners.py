@@ -19,7 +19,7 @@ wide     20,000 rows of 30,000 features: one epoch of SGD, and 2 rounds of xgboo
 The last two use ResNet-50's features of Fashion-MNIST (see features.py), in class order, and
 compare with the estimator's own `fit` on the same rows in RAM.
 
-defaults SGDClassifier() and MLPClassifier() on 4,000 rows of the last stage, 31 MB, with
+defaults SGDClassifier() and MLPClassifier() on 3,000 rows of the last stage, 23 MB, with
          memory="8MB". Accuracy is on the 10,000 test rows, as a mean over seeds with its standard
          error. Two fits run at a time, each on one thread.
 kmeans   KMeans with one random_state on both sides, on 60,000 rows of the second stage, 117 MB,
@@ -249,10 +249,10 @@ def run_defaults(kind, path, test, streamed, seed):
 
 
 def defaults(folder, quick):
-    paths, table = real_stores(folder, "layer4", 400 if quick else 4000), []
+    paths, table = real_stores(folder, "layer4", 400 if quick else 3000), []
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
-        for kind, count in ((SGDClassifier, 24), (MLPClassifier, 8)):
-            seeds, run = range(2 if quick else count), functools.partial(run_defaults, kind, *paths)
+        for kind in (SGDClassifier, MLPClassifier):
+            seeds, run = range(2 if quick else 8), functools.partial(run_defaults, kind, *paths)
             ours, theirs = (
                 np.array(list(pool.map(functools.partial(run, streamed), seeds)))
                 for streamed in (True, False)

@@ -145,6 +145,15 @@ def test_an_mlp_in_batches_stops_where_its_own_fit_does():
     assert model.n_iter_ == 2
 
 
+@pytest.mark.parametrize("width", [300, 2000])
+def test_an_mlp_keeps_its_minibatches_at_any_memory(rng, width):
+    x, y = rng.random((500, width)), np.arange(500) % 2
+    model = MLPClassifier(4, max_iter=2, shuffle=False, random_state=0)
+    expected = clone(model).fit(x, y)
+    fit(model, x, y=y, memory="1MB", shuffle=False)
+    np.testing.assert_allclose(model.coefs_[0], expected.coefs_[0], atol=1e-9)
+
+
 @pytest.mark.parametrize("kind", [MiniBatchNMF, MiniBatchDictionaryLearning])
 def test_factors_in_batches_are_as_good(kind):
     def error(model):

@@ -13,6 +13,7 @@ from sklearn.cluster import MiniBatchKMeans
 from sklearn.decomposition import LatentDirichletAllocation
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.multioutput import MultiOutputClassifier
+from sklearn.neural_network import MLPClassifier, MLPRegressor
 
 from featurestore._base.interrupts import check_interrupt
 from featurestore._base.progress import note
@@ -27,11 +28,14 @@ from featurestore.sklearn._context import Job
 from featurestore.sklearn._incremental.classes import Classes
 from featurestore.sklearn._incremental.schedules import Schedules
 from featurestore.sklearn._options import Options
-from featurestore.sklearn._private import is_sgd
+from featurestore.sklearn._private import is_sgd, validate_parameters
 from featurestore.sklearn._scoring import score_model
 
 # A call of SGD's `partial_fit` has a fixed cost, about that of learning from this many values.
 _SGD_VALUES = 1 << 19
+
+# What an MLP means by batch_size="auto".
+_MLP_ROWS = 200
 
 
 class Trainer:
@@ -197,7 +201,13 @@ class Trainer:
         if asked is not None:
             return max(asked, least), least
         size = estimators.own_batch_size(step) or batch_rows(self.widest, self._memory)
-        if is_sgd([*estimators.wrapped_in(step)][-1]):
+        *_, inner = estimators.wrapped_in(step)
+        if isinstance(inner, MLPClassifier | MLPRegressor):
+            validate_parameters(inner)
+            # It cuts each batch into minibatches, and a short one would be a noisier update.
+            minibatch = _MLP_ROWS if inner.batch_size == "auto" else int(inner.batch_size)
+            return max(size // minibatch, 1) * minibatch, least
+        if is_sgd(inner):
             size = max(size, _SGD_VALUES // self.widest)
         size = max(size, least if least == width else 2 * least - 1)
         # Equal batches: a tiny last one would be a noisy last update.
