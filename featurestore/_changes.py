@@ -129,7 +129,7 @@ def _chosen_rows(stored: View, rows: Any, memory: int) -> Array:
         return stored_numbers(rows._view, stored.snapshots[0])
     if isinstance(rows, slice):
         return np.arange(*stored.check_slice(rows).indices(len(stored)))
-    chosen, name = np.atleast_1d(index_array(rows)), getattr(rows, "name", None)
+    chosen, name = np.atleast_1d(stored.index_array(rows)), getattr(rows, "name", None)
     if chosen.dtype != bool:
         is_key = is_named_as_key(name) and name in stored.columns
         if is_key or (chosen.size and chosen.dtype.kind in "OUTM"):

@@ -16,7 +16,7 @@ from featurestore._base.optional import is_instance
 from featurestore._base.rows import Batch, Ragged, Rows, join_rows
 from featurestore._format.limits import MAX_CHUNK_BYTES
 from featurestore._format.schema import NUMBER_TYPES
-from featurestore._plan.budget import file_read_bytes
+from featurestore._plan.budget import file_read_bytes, least_block_bytes
 from featurestore._sources.base import batch_length
 from featurestore._sources.file_errors import FileProblemError, UnevenError, blaming
 from featurestore._sources.formats.lazy import MOST_UNEVEN_ROWS, Lazy
@@ -53,6 +53,8 @@ def nbytes(batch: Batch) -> int:
 def cut(columns: Mapping[str, Any], start: int, size: int) -> Iterator[dict[str, Any]]:
     """Yield columns' rows from `start` on, about `size` bytes at a time, or one empty batch."""
     count = batch_length(columns)
+    # A size of 0 asks for single rows.
+    size = size and max(size, least_block_bytes(len(columns)))
     each = sum(map(_row_bytes, columns.values()))
     ends = np.cumsum(np.r_[0, each]) if isinstance(each, np.ndarray) else None
     is_uneven = any(isinstance(leaf, Lazy) and leaf.uneven for leaf in columns.values())
@@ -344,7 +346,7 @@ def _coalesce(batches: Iterable[Batch], size: int) -> Generator[Batch, None, Non
         return {name: join_rows([batch[name] for batch in taken]) for name in taken[0]}
 
     for batch in batches:
-        added = nbytes(batch)
+        added, size = nbytes(batch), max(size, least_block_bytes(len(batch)))
         if held and (total + added > size or _forms(batch) != _forms(held[0])):
             yield flush()
         total = total + added if held else added

@@ -14,6 +14,7 @@ from featurestore._base.caching import cached_property
 from featurestore._base.rows import Array, Indices, bounds_of, expand_ranges
 from featurestore._base.threads import thread_count
 from featurestore._errors import CorruptStoreError, SourceError, StaleStoreError
+from featurestore._format.codecs import Codec
 from featurestore._format.decoder import (
     Loaded,
     Output,
@@ -22,10 +23,11 @@ from featurestore._format.decoder import (
     decode_chunks,
     read_raw,
 )
+from featurestore._format.records import RecordFormat
 from featurestore._format.schema import ArraySpec
 from featurestore._read.chunks import Task
 from featurestore._sources.file_errors import FileProblemError, blaming
-from featurestore._sources.formats.lazy import decoded, named_dtype
+from featurestore._sources.formats.lazy import decoded
 from featurestore._sources.in_place.forms import ChangedError, Form, opened
 from featurestore._sources.paths import Listing, stamp_of
 from featurestore._storage.base import explain_failures
@@ -108,7 +110,8 @@ class HeldArray:
 
     def tasks(self, spec: ArraySpec, selection: Selection, out: Output, direct: int) -> list[Task]:
         def run() -> None:
-            rows, _, places = _Ranges.of(selection).singly()
+            ranges = _Ranges.of(selection)
+            rows, _, places = ranges if selection.counts is None else ranges.singly()
             rows = rows if self.bounds is None else self.bounds[1:].searchsorted(rows, "right")
             _put(spec, out, places, self.values[rows])
 
@@ -128,15 +131,14 @@ class FileArray:
     def tasks(self, spec: ArraySpec, selection: Selection, out: Output, direct: int) -> list[Task]:
         pieces, ranges = self._by_piece(selection)
         read, cuts = functools.partial(self._read, spec, out, direct), [0]
-        is_new = np.diff(self.pieces[pieces, 0], prepend=-1) != 0
-        ends = bounds_of(ranges.counts * spec.row_bytes + is_new * _FILE_BYTES)
-        if (total := int(ends[-1])) > _LEAST_TASK_BYTES:
+        sizes = ranges.counts * spec.row_bytes
+        sizes[_firsts(self.pieces[pieces, 0])] += _FILE_BYTES
+        if (total := int(sizes.sum())) > _LEAST_TASK_BYTES:
             # Equal tasks, and as many for each thread. No two decode the same chunk.
             count = -(-total // (_TASK_BYTES * thread_count())) * thread_count()
-            chunks = ranges.starts // self._chunk_rows[pieces]
-            firsts = np.flatnonzero(np.diff(pieces, prepend=-1) | np.diff(chunks, prepend=-1))
-            numbers = ends[firsts] // max(total // count + 1, _LEAST_TASK_BYTES)
-            cuts = firsts[np.diff(numbers, prepend=-1) > 0].tolist()
+            firsts = _firsts(pieces, ranges.starts // self._chunk_rows[pieces])
+            numbers = bounds_of(sizes)[firsts] // max(total // count + 1, _LEAST_TASK_BYTES)
+            cuts = firsts[_firsts(numbers)].tolist()
         return [
             Task(functools.partial(read, pieces[a:b], ranges.at(slice(a, b))))
             for a, b in pairwise([*cuts, len(pieces)])
@@ -167,8 +169,7 @@ class FileArray:
     ) -> None:
         files, forms, offsets = self.pieces[pieces].T
         # Pieces of one file and form are read together, as a file may hold millions.
-        firsts = np.flatnonzero(np.diff(files, prepend=-1) | np.diff(forms, prepend=-1))
-        for a, b in pairwise([*firsts.tolist(), len(pieces)]):
+        for a, b in pairwise([*_firsts(files, forms).tolist(), len(pieces)]):
             file, form, some = files.item(a), self.forms[forms.item(a)], ranges.at(slice(a, b))
             with self.files.reading(file) as path:
                 if not form.is_dense:
@@ -197,6 +198,15 @@ class FileArray:
         _put(spec, out, places, values)
 
 
+def _firsts(*keys: Indices) -> Indices:
+    """Return where each run of equal keys starts."""
+    is_new = np.zeros(len(keys[0]), bool)
+    is_new[:1] = True
+    for key in keys:
+        is_new[1:] |= key[1:] != key[:-1]
+    return is_new.nonzero()[0]
+
+
 def _read_dense(
     spec: ArraySpec,
     out: Output,
@@ -213,23 +223,31 @@ def _read_dense(
     offsets = bases + ranges.starts * form.strides[0]
     # A bool is any byte in a file, and 0 or 1 in NumPy.
     is_as_stored = form.dtype == spec.dtype and form.dtype.kind != "b"
-    if form.dtype == named_dtype("bfloat16") if out.is_narrow else is_as_stored:
+    if form.dtype.name == "bfloat16" if out.is_narrow else is_as_stored:
         read_raw(blob, offsets, ranges.counts, ranges.places, out, direct)
         return
     bounds = bounds_of(ranges.counts)
     raw = np.empty((bounds[-1], size), np.uint8)
     as_bytes = Output(replace(spec, data_type="uint8", row_shape=(size,)), raw)
     read_raw(blob, offsets, ranges.counts, bounds[:-1], as_bytes, direct)
-    values = decoded(raw.view(form.dtype)).reshape(-1, *spec.row_shape)
-    _put(spec, out, ranges.singly().places, values)
+    places = ranges.singly().places
+    if out.handle is not None and form.dtype.name == "bfloat16" and spec.dtype == np.float32:
+        records = RecordFormat(spec.data_type, spec.row_items, "bfloat16", packed=False)
+        _scatter(replace(spec, codec=Codec("none", records=records)), out, places, raw)
+    else:
+        _put(spec, out, places, decoded(raw.view(form.dtype)).reshape(-1, *spec.row_shape))
 
 
 def _put(spec: ArraySpec, out: Output, places: Indices, values: Array) -> None:
     if len(out.arrays) == 1:
         narrowed = bfloat16_bits(np.asarray(values, spec.dtype)) if out.is_narrow else values
         out.arrays[0][places] = narrowed
-        return
-    # Only the kernel scatters into several arrays, and it takes the rows as one raw chunk.
-    memory = np.ascontiguousarray(values, spec.dtype).reshape(-1).view(np.uint8)
-    chunk, rows = Loaded(memory, np.array([0, len(memory)])), np.arange(len(values))
-    decode_chunks(replace(spec, chunk_rows=len(values)), out, chunk, Selection(rows, places))
+    else:
+        _scatter(spec, out, places, np.ascontiguousarray(values, spec.dtype))
+
+
+def _scatter(spec: ArraySpec, out: Output, places: Indices, rows: Array) -> None:
+    """Give the kernel rows as one chunk. It can fill several arrays, and widen bfloat16."""
+    chunk = Loaded(rows.reshape(-1).view(np.uint8), np.array([0, rows.nbytes]))
+    selection = Selection(np.arange(len(rows)), places)
+    decode_chunks(replace(spec, chunk_rows=len(rows)), out, chunk, selection)
