@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -121,7 +121,7 @@ def draws_of(view: View, draw: Counts | None, crop: Counts | None) -> tuple[Draw
                 f"{option}={{('x', 'coords'): 512}}, not {given!r:.60}."
             )
         for key, count in (given or {}).items():
-            names = key if isinstance(key, tuple) and key else (key,)
+            names: tuple[Any, ...] = key if isinstance(key, tuple) and key else (key,)
             for name in names:
                 if name not in view.columns:
                     raise ArgumentError(

@@ -70,7 +70,8 @@ class Field:
         if rows.ndim > 1:
             return map(self.convert, rows)
         converted = self.convert(rows)
-        return iter(converted if self.dtype is None else torch.ops.aten.unbind_copy(converted))
+        each: list[Any] = converted if self.dtype is None else torch.ops.aten.unbind_copy(converted)
+        return iter(each)
 
 
 @dataclass(frozen=True)
