@@ -13,7 +13,6 @@ from torch.utils.data import get_worker_info
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, listing, parse_size
 from featurestore._base.rows import Batch
 from featurestore._base.threads import limit_threads, thread_count
-from featurestore._plan.view import index_array
 from featurestore._read.epochs import Padding
 from featurestore._read.rows import read, read_lengths, read_row
 from featurestore._state import PickledAsState
@@ -121,7 +120,7 @@ class Dataset(PickledAsState, torch.utils.data.Dataset[Any]):
         if type(index) is not int:
             if isinstance(index, slice):
                 index = np.arange(*self._view.check_slice(index).indices(len(self)))
-            index = index_array(index)
+            index = self._view.index_array(index)
             if index.ndim or index.dtype.kind not in "iu":
                 return self._batch(index)
         position = self._view.check_position(operator.index(index))
