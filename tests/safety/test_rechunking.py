@@ -70,6 +70,10 @@ class Updating(Job):
     def run(self, path, progress):
         fst.update(path, self.after, rows=slice(4), **MEMORY)
 
+    def own_steps(self, targets):
+        """The steps are those of any update, so a sample will do."""
+        return range(0, len(targets), 4)
+
 
 def chunk_rows(path):
     return fst.open(path)._view.spec("s").values.chunk_rows
