@@ -61,7 +61,7 @@ def is_clustered(groups: Array) -> bool:
     codes = np.unique(groups, return_inverse=True)[1].reshape(groups.shape)
     size, within = groups.shape[1], codes + np.arange(len(groups))[:, None] * groups.size
     expected = _equal_pairs(codes) * (size - 1) / max(groups.size - 1, 1)
-    return _equal_pairs(within) > expected + 4 * math.sqrt(expected)
+    return bool(_equal_pairs(within) > expected + 4 * math.sqrt(expected))
 
 
 class Yardstick:

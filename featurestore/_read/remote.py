@@ -77,7 +77,7 @@ class RemoteChunks:
 
     @property
     def _spool(self) -> Spool | None:
-        return self.stage and self.stage.spool
+        return self.stage.spool if self.stage else None
 
     @property
     def _span(self) -> int:

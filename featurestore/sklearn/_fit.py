@@ -79,8 +79,8 @@ def fit(
         Rows for each call of `partial_fit`; by default as many as suit `memory`. It is raised to
         the least that the estimator takes, such as `n_components`.
     shuffle, seed
-        As in `Store.batches`. A dask array can only be mixed a few blocks at a time, so make it
-        with `to_dask(shuffle=True)` if the store is sorted by class.
+        As in `Store.batches`. If `y` is sorted, the rows of a dask or NumPy array are shuffled
+        by way of a temporary file.
     classes
         All the labels, if some are in neither `data` nor `val`.
     val, scoring
