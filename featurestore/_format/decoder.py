@@ -227,8 +227,8 @@ def read_raw(
         offsets, counts, places = (np.repeat(each, pieces) for each in (offsets, counts, places))
         offsets, places = offsets + size * skipped, places + skipped
         counts = np.minimum(counts - skipped, most)
-    table = np.empty((len(counts), 4), np.int64)
-    table.T[0], table.T[1:] = blob.descriptor, (offsets, size * counts, places)
+    table = np.full((len(counts), 4), blob.descriptor, np.int64)
+    table.T[1:] = offsets, size * counts, places
     if damage := kernel.native.read_raw(table, out.handle, direct):
         raise FormatError(damage)
 

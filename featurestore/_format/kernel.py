@@ -75,7 +75,7 @@ def choose(name: str) -> None:
 def _addresses(module: str, system_library: str, *functions: str) -> list[int]:
     """Return where C functions are in a dependency's extension, or else in the system's library."""
     spec = importlib.util.find_spec(module)
-    for path in filter(None, (spec and spec.origin, system_library)):
+    for path in filter(None, (spec.origin if spec else None, system_library)):
         with contextlib.suppress(OSError, AttributeError):
             library = ctypes.CDLL(path)
             return [ctypes.c_void_p.from_buffer(library[name]).value or 0 for name in functions]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from featurestore._base.rows import Array, Batch, Indices, Rows, join_rows, take_rows
+from featurestore._base.rows import Array, Batch, Indices, Ragged, Rows, dense, join_rows, take_rows
 from featurestore._base.threads import thread_count
 from featurestore._format.decoder import BFLOAT16_BITS, uses_kernel
 from featurestore._format.kernel import decompressors
@@ -68,7 +68,7 @@ class WindowReader:
         self._drawn = {name for draw in draws for name in draw.columns}
         self._row_keys = functools.lru_cache(1)(RowKeys)
         self._recycler, self._trailers = Recycler(), Trailers(shard_index_bytes(memory))
-        self._residents: tuple[View | None, Batch] = None, {}
+        self._residents: tuple[View | None, dict[str, Rows | None]] = None, {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._memory, self._draws, self._stages.most, self._narrow)
@@ -121,7 +121,12 @@ class WindowReader:
         later: list[Callable[[], None]] | None = None,
     ) -> Batch:
         view = plan.view
-        resident = [name for name in _resident_columns(plan) if name in {*columns} - self._drawn]
+        kept = {
+            name: self._resident(view, name, size)
+            for name, size in _resident_columns(plan).items()
+            if name in columns and name not in self._drawn
+        }
+        resident = {name: values for name, values in kept.items() if values is not None}
         rows = read(
             view.select(name for name in columns if name not in resident),
             positions,
@@ -138,7 +143,9 @@ class WindowReader:
             later=later,
         )
         output = positions if order is None or not resident else positions[order]
-        rows |= {name: take_rows(self._resident(view, name), output) for name in resident}
+        for name, values in resident.items():
+            taken, dtype = take_rows(values, output), view.spec(name).dtype
+            rows[name] = taken if isinstance(taken, Ragged) else taken.astype(dtype, copy=False)
         return rows
 
     def _choices(self, plan: Plan, window: Window) -> Iterator[tuple[str, Choice]]:
@@ -147,21 +154,34 @@ class WindowReader:
             choice = Choice(draw, row_keys.at(window.output, number), undrawn_bytes(self._memory))
             yield from ((name, choice) for name in draw.columns)
 
-    def _resident(self, view: View, name: str) -> Rows:
+    def _resident(self, view: View, name: str, row_bytes: int) -> Rows | None:
+        """Return all of a column, unless its rows cannot be kept in this many bytes each."""
         owner, columns = self._residents
         if owner is not view:
             self._residents = view, (columns := {})
         if name not in columns:
             # In blocks, as row numbers for all rows would outweigh the labels themselves.
             column, count = view.select([name]), len(view)
-            blocks = (np.arange(i, min(i + BLOCK, count)) for i in range(0, count, BLOCK))
-            columns[name] = join_rows([read(column, positions)[name] for positions in blocks])
+            ranges = (np.arange(i, min(i + BLOCK, count)) for i in range(0, count, BLOCK))
+            blocks = (read(column, positions)[name] for positions in ranges)
+            fits = row_bytes == view.row_bytes(name)
+            columns[name] = join_rows([*blocks]) if fits else _as_small(blocks, count, row_bytes)
         return columns[name]
+
+
+def _as_small(blocks: Iterator[Rows], count: int, size: int) -> Array | None:
+    """Join integers as unsigned ones of this size, or return None if any would change."""
+    small, done = np.empty(count, f"u{size}"), 0
+    for block in map(dense, blocks):
+        if block.min() < 0 or block.max() > np.iinfo(small.dtype).max:
+            return None
+        small[done : (done := done + len(block))] = block
+    return small
 
 
 def spare_bytes(plan: Plan) -> float:
     """Return the bytes of their share that the resident columns do not need."""
-    used = len(plan.view) * sum(map(plan.view.row_bytes, _resident_columns(plan)))
+    used = len(plan.view) * sum(_resident_columns(plan).values())
     return resident_bytes(plan.order.memory) - used
 
 
@@ -176,11 +196,16 @@ def _placed_arrays(plan: Plan, batch_size: int) -> Iterator[ArraySpec]:
             yield spec
 
 
-def _resident_columns(plan: Plan) -> Iterator[str]:
+def _resident_columns(plan: Plan) -> dict[str, int]:
+    """Return the bytes that a row of each may take. Labels seldom need all of their own."""
+    sizes: dict[str, int] = {}
     if not plan.order.shuffle or len(plan) == 1:
-        return
-    view, room = plan.view, resident_bytes(plan.order.memory)
-    for name in sorted(view.columns, key=view.row_bytes):
-        room -= len(view) * view.row_bytes(name)
-        if room >= 0 and view.spec(name).chunk_rows > view.spec(plan.widest).chunk_rows:
-            yield name
+        return sizes
+    view, room = plan.view, int(resident_bytes(plan.order.memory) / max(plan.rows, 1))
+    for name in sorted(view.columns, key=lambda name: (view.row_bytes(name), name != "y")):
+        spec, size = view.spec(name), view.row_bytes(name)
+        if size > room > 0 and spec.dtype.kind in "iu" and not spec.row_shape:
+            size = 1 << room.bit_length() - 1
+        if size <= room and spec.chunk_rows > view.spec(plan.widest).chunk_rows:
+            sizes[name], room = size, room - size
+    return sizes

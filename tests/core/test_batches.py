@@ -79,6 +79,40 @@ def test_an_epoch_decodes_each_chunk_about_once(by_class, rng, monkeypatch, keep
     assert max(n for (name, _), n in decoded.items() if name == "y") <= 4 * copies
 
 
+@pytest.mark.parametrize(("last", "stays"), [(65_535, True), (65_536, False), (-1, False)])
+def test_labels_stay_in_memory_in_fewer_bytes_if_they_can(path, rng, monkeypatch, last, stays):
+    """There is room for three bytes a row."""
+    y = np.append(rng.integers(300, size=ROWS - 1), last)
+    store = fst.write(path, {"x": np.arange(ROWS * 4.0).reshape(-1, 4), "y": y})
+    reads, tasks = collections.Counter(), ArrayReader.number_tasks
+
+    def counting(reader, selection, out):
+        reads[reader.spec.name] += 1
+        return tasks(reader, selection, out)
+
+    monkeypatch.setattr(ArrayReader, "number_tasks", counting)
+    for batch in store.batches(500, shuffle=True, seed=0, memory=24 * ROWS):
+        assert_same(batch["y"], y[batch["x"][:, 0].astype(int) // 4])
+    assert (reads["y"] < reads["x"]) == stays
+
+
+def test_a_loop_starts_its_threads_once_and_ends_them(path, monkeypatch):
+    x = np.arange(6 << 20, dtype="i4").reshape(-1, 1024)
+    store, seen, orders = fst.write(path, x, compression="fast"), set(), []
+    for threads in ("1", "4"):
+        monkeypatch.setenv("FEATURESTORE_THREADS", threads)
+        orders.append([])
+        seen.clear()
+        for batch in store.batches(100, shuffle=True, seed=0, memory="12MB"):
+            orders[-1] += (rows := batch["x"][:, 0] // 1024).tolist()
+            assert_same(batch["x"], x[rows])
+            seen.update(our_threads())
+    assert orders[0] == orders[1] and 2 < len(seen) <= 1 + 4
+    for _ in store.batches(100, shuffle=True, memory="12MB"):
+        break
+    assert not our_threads() and not open_files(path)
+
+
 def test_one_row_chunks_are_shuffled_fully(path):
     store = fst.write(path, {"id": np.arange(600), "x": np.ones((600, 9))}, chunk_size=64)
     small = order(store, 7, seed=0, memory="2KB")
