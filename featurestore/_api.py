@@ -61,7 +61,7 @@ def open(
         cannot be changed. Up to 512 MB of other columns, such as a table's, are held in memory. A
         file that changes later is a `StaleStoreError`.
     ragged
-        For files, as in `fst.writer`. Rows that are matrices of unequal height need no mention.
+        For files, as in `fst.writer`. A matrix for each file or entry needs no mention.
     tag
         Open the store as it was when `fst.tag` gave it this name.
     storage_options

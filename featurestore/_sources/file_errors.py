@@ -16,7 +16,7 @@ from featurestore._write.values import UnfitError
 
 # A damaged offset makes a seek fail with one of these.
 _BAD_OFFSET = (errno.EINVAL, errno.EOVERFLOW, errno.EFBIG)
-_OUT_OF_DESCRIPTORS = "Close other files or raise the limit (ulimit -n), and run the import again."
+_OUT_OF_DESCRIPTORS = "Close other files or raise the limit (ulimit -n), and try again."
 _REMEDIES = {
     errno.EMFILE: _OUT_OF_DESCRIPTORS,
     errno.ENFILE: _OUT_OF_DESCRIPTORS,
@@ -111,7 +111,7 @@ def _machine_fault(name: str, error: BaseException) -> FeatureStoreError | None:
         return None if error.__cause__ is None else _machine_fault(name, error.__cause__)
     else:
         code = error.errno or 0
-    remedy = _REMEDIES.get(code, "Run the import again once that is mended.")
+    remedy = _REMEDIES.get(code, "Try again once that is mended.")
     fault = StorageError(f"The system could not read {name}: {os.strerror(code)}. {remedy}")
     fault.errno = code
     return fault

@@ -238,6 +238,16 @@ def test_ragged_rows(name):
         assert ours == theirs
 
 
+def test_what_could_be_a_mistake_or_batches_is_ragged_only_if_asked():
+    torch.save([torch.from_numpy(X[:2]), torch.from_numpy(X[2:5])], "list.pt")
+    np.save("1.npy", X[0]), np.save("2.npy", X[0, :7])
+    for data, lengths in (("list.pt", [2, 3]), (fst.files("*.npy", stack=True), [40, 7])):
+        with pytest.raises(fst.SchemaError, match=r"ragged=\['x'\]"):
+            fst.open(data)
+        assert opened_as_imported(data, ragged="x")["x"].lengths.tolist() == lengths
+    assert opened_as_imported(fst.files("list.pt", concat=True))["x"].shape == (5, 40)
+
+
 def test_an_entry_for_each_row():
     entries = {f"P{n}": X[n : n + n % 4] for n in range(30, 0, -1)}
     np.savez("proteins.npz", **entries)

@@ -1,7 +1,7 @@
 """The columns of a Store in place: pieces of files end to end, or values in memory."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -59,7 +59,8 @@ def file_column(
         distinct.setdefault(id(pair[1]), pair)
     if any(record.columns[name] is None for _, record in distinct.values()):
         return None
-    is_ragged = name in options.ragged or _lengths_vary(name, [r for _, r in distinct.values()])
+    # Matrices in a list could as well be batches, so they are ragged only if the user says so.
+    is_ragged = name in options.ragged or (files.stacks and _heights_vary(name, distinct.values()))
     forms: dict[Form, int] = {}
     # The first file with each dtype and shape; and each record's pieces, and its rows' lengths.
     kinds: dict[tuple[np.dtype[Any], tuple[int, ...]], int] = {}
@@ -111,12 +112,11 @@ def file_column(
     return _with_offsets(column, bounds, options)
 
 
-def _lengths_vary(name: str, records: Sequence[Record]) -> bool:
+def _heights_vary(name: str, records: Iterable[tuple[int, Record]]) -> bool:
     """Whether rows are matrices of unequal height. Unequal vectors may be a mix of two models."""
-    shapes = {address.shape for record in records for address in record.columns[name] or ()}
-    are_rows = all(name in record.single for record in records)
+    shapes = {address.shape for _, record in records for address in record.columns[name] or ()}
     tails = {shape[1:] for shape in shapes}
-    return are_rows and len(shapes) > 1 and len(tails) == 1 and () not in tails
+    return len(shapes) > 1 and len(tails) == 1 and () not in tails
 
 
 def _entries(address: Address, is_one_row: bool, is_ragged: bool) -> Address | None:

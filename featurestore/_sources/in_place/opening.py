@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from featurestore._base.arguments import format_size, listing
-from featurestore._base.rows import Batch, Ragged, bounds_of, join_rows
+from featurestore._base.rows import Batch, Ragged, Rows, bounds_of, join_rows
 from featurestore._errors import SourceError
 from featurestore._format.history import History
 from featurestore._format.schema import refuse_unsafe_names
@@ -53,8 +53,8 @@ def open_in_place(data: Any, source: Source, options: WriteOptions) -> View:
     arrays = [array for column in columns.values() for array in column.arrays]
     if (first := next((a for a in arrays if isinstance(a, FileArray)), None)) is None:
         raise opener.refusal("none of its columns can be read at random")
-    location = first.files.paths[0]
-    location += ", …" * (sum(len(files.paths) for files in opener.files) > 1)
+    others = len({path for files in opener.files for path in files.paths}) - 1
+    location = first.files.paths[0] + f" (and {others:,} more)" * bool(others)
     check_equal_counts({name: column.spec.rows for name, column in columns.items()})
     specs = [spec for column in columns.values() for spec in column.spec.arrays]
     refuse_unsafe_names([spec.name for spec in specs], location)
@@ -123,7 +123,7 @@ class _Opener:
             return self._of_files(source, self.files[-1])
         if isinstance(source, Files) and source.reader.selection.only == "x":
             self._require_features_in_place(["x"], source.listing.name(0))
-        return self._held(source.batches(0, self._options), "a table or of memory")
+        return self._held(source.batches(0, self._options), "the data")
 
     def _stamp(self, files: Listing) -> None:
         self.files.append(Stamps.of(files))
@@ -190,9 +190,8 @@ class _Opener:
         """Refuse the second record as soon as it is met, if it does not go with the first."""
         (_, first), (index, record) = pair
         if record.columns.keys() != first.columns.keys():
-            parts = (
-                (files.listing.name(n), dict.fromkeys(r.columns, np.zeros(1))) for n, r in pair
-            )
+            row: Rows = np.zeros(1)
+            parts = ((files.listing.name(n), dict.fromkeys(r.columns, row)) for n, r in pair)
             batching.check_fit(parts, self._options)
         held = [name for name, addresses in record.columns.items() if addresses is None]
         self._require_features_in_place(held, files.listing.name(index))
