@@ -13,6 +13,7 @@ from sklearn.model_selection import StratifiedKFold
 
 from featurestore._base.arguments import Size, whole_number
 from featurestore._base.interrupts import interruptible
+from featurestore._base.memory import range_array
 from featurestore._base.rows import Indices
 from featurestore._compute.batches import gather
 from featurestore._compute.data import Data
@@ -137,7 +138,7 @@ def _split(data: Data, folds: Any) -> list[tuple[Data, Data]]:
 
 
 def _take(data: Data, given: Any) -> Data:
-    positions = np.asarray(given)
+    positions = range_array(given) if isinstance(given, range) else np.asarray(given)
     whole = positions.ndim == 1 and positions.size and positions.dtype.kind in "iu"
     if not (whole and 0 <= positions.min() <= positions.max() < len(data)):
         raise ArgumentError(

@@ -12,9 +12,10 @@ import xgboost
 from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.decomposition import PCA
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.frozen import FrozenEstimator
-from sklearn.linear_model import LogisticRegression, Ridge, RidgeClassifier, SGDRegressor
-from sklearn.model_selection import GridSearchCV
+from sklearn.linear_model import Lasso, LogisticRegression, Ridge, RidgeClassifier, SGDRegressor
+from sklearn.model_selection import GridSearchCV, GroupKFold, KFold
 from sklearn.multioutput import MultiOutputClassifier
 from sklearn.naive_bayes import BernoulliNB
 from sklearn.pipeline import make_pipeline
@@ -22,6 +23,8 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardSc
 
 import featurestore as fst
 from featurestore.sklearn import (
+    cross_val_predict,
+    cross_validate,
     fit,
     partial_fit,
     predict,
@@ -84,6 +87,8 @@ def features(store, x):
         (Ridge(), "score"),
         (make_pipeline(StandardScaler(), LogisticRegression(tol=1e-8)), "y"),
         (BernoulliNB(), "y"),
+        (Lasso(0.05, tol=1e-10), "score"),
+        (make_pipeline(PCA(4), LinearDiscriminantAnalysis()), "y"),
         (GridSearchCV(RidgeClassifier(), {"alpha": [1, 1e4]}, cv=2), "y"),
         (xgboost.XGBRegressor(n_estimators=3), "score"),
     ],
@@ -175,6 +180,22 @@ def test_fitted_models_keep_their_categories(store, parts):
         )
 
 
+def test_each_fold_has_its_own_categories(store):
+    folds = list(KFold(3).split(Y))
+    for model in (BernoulliNB(), make_pipeline(StandardScaler(), LogisticRegression(tol=1e-8))):
+        found = cross_validate(model, store, x=X, cv=folds, return_estimator=True)
+        chances = cross_val_predict(model, store, x=X, cv=folds, method="predict_proba")
+        for (train, test), fitted, value in zip(
+            folds, found["estimator"], found["test_score"], strict=True
+        ):
+            x = matrix(X, train)
+            expected = clone(model).fit(x[train], Y[train])
+            np.testing.assert_allclose(chances[test], expected.predict_proba(x[test]), atol=1e-5)
+            assert value == expected.score(x[test], Y[test]) == score(fitted, store.take(test), x=X)
+    by_site = cross_validate(Ridge(), store, x=X, y="score", cv=GroupKFold(2), groups="site")
+    assert np.isfinite(by_site["test_score"]).all()
+
+
 def test_boosters(store, parts, tmp_path):
     (train, test), x = parts, matrix()
     roles = {"x": X, "y": "score"}
@@ -221,7 +242,7 @@ def test_one_hot_rows_stay_within_memory(path):
     store = fst.write(path, {"site": codes.astype(str), "y": codes % 2})
     tracemalloc.start()
     try:
-        fit(SGDRegressor(), store, x=["site"], epochs=2, memory="8MB")
+        fit(SGDRegressor(), store, x=["site"], epochs=2, batch_size=256, memory="8MB")
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
