@@ -251,8 +251,8 @@ def run_defaults(kind, path, test, streamed, seed):
 def defaults(folder, quick):
     paths, table = real_stores(folder, "layer4", 400 if quick else 3000), []
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
-        for kind in (SGDClassifier, MLPClassifier):
-            seeds, run = range(2 if quick else 8), functools.partial(run_defaults, kind, *paths)
+        for kind, count in ((SGDClassifier, 8), (MLPClassifier, 5)):
+            seeds, run = range(2 if quick else count), functools.partial(run_defaults, kind, *paths)
             ours, theirs = (
                 np.array(list(pool.map(functools.partial(run, streamed), seeds)))
                 for streamed in (True, False)
