@@ -50,7 +50,7 @@ def cgroup_limit(process: Path) -> float:
 
 def _limit_files(process: Path) -> Iterator[Path]:
     """Yield the files of the process's groups and of those above: SLURM limits a task's job."""
-    groups = {}
+    groups: dict[str, PurePosixPath] = {}
     for line in os.fsdecode((process / "cgroup").read_bytes()).splitlines():
         _, controllers, name = line.split(":", 2)
         groups |= dict.fromkeys(controllers.split(","), PurePosixPath(name))

@@ -18,6 +18,7 @@ from featurestore._compute.batches import as_dense, gather, refuse_values, throu
 from featurestore._compute.data import Data
 from featurestore._compute.passes import Features, Passes
 from featurestore._errors import ArgumentError, ArgumentTypeError
+from featurestore._plan.view import index_array
 from featurestore.sklearn import _estimators as estimators
 from featurestore.sklearn._options import Options
 
@@ -77,11 +78,15 @@ class Context:
         """Return the folds that scikit-learn would make of these rows."""
         positions = np.arange(len(self.data)) if rows is None else rows
         y, groups = pick(self.y, rows), pick(self.groups, rows)
+
+        def chosen(part: Any) -> Any:
+            return positions[index_array(part) if isinstance(part, range) else part]
+
         try:
             splits = check_cv(cv, y, classifier=is_classifier(estimator)).split(
                 positions[:, None], y, groups
             )
-            folds = [Fold(positions[train], positions[test]) for train, test in splits]
+            folds = [Fold(chosen(train), chosen(test)) for train, test in splits]
         except (ValueError, IndexError) as error:
             advice = " Pass groups=." if "'groups'" in str(error) else ""
             raise ArgumentError(
