@@ -161,6 +161,11 @@ def minibatch_bytes(memory: int) -> int:
     return memory // 16
 
 
+def sgd_batch_bytes(memory: int) -> int:
+    """A minibatch as it is, since SGD makes no copy of it."""
+    return memory // 4
+
+
 def validation_memory(memory: int) -> int:
     """Two thirds are held by the training rows that were read ahead."""
     return max(memory // 3, 1)

@@ -97,15 +97,12 @@ def test_seeds_and_stored_order(digits):
     assert order(shuffle=False) == list(range(len(X)))
 
 
-def test_dask_arrays_that_are_sorted_by_class_get_a_warning(digits, recwarn):
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_dask_arrays_that_are_sorted_by_class_are_learned(digits, shuffle):
     options = {"memory": "256KB", "seed": 0}
-    x, y = digits.to_dask("x", "y", shuffle=True, **options)
-    options["epochs"] = 1
-    assert fit(SGDClassifier(random_state=0), x * 2, y=y, **options).score(X * 2, Y) > 0.7
-    assert not [warning for warning in recwarn if "sorted" in str(warning.message)]
-    x, y = digits.to_dask("x", "y", memory="256KB")
-    with pytest.warns(UserWarning, match="shuffle=True"):
-        fit(SGDClassifier(), x * 2, y=y, batch_size=100, **options)
+    x, y = digits.to_dask("x", "y", shuffle=shuffle, **options)
+    model = fit(SGDClassifier(random_state=0), x * 2, y=y, epochs=1, batch_size=100, **options)
+    assert model.score(X * 2, Y) > 0.7
 
 
 def test_a_boolean_index_of_dask_arrays(digits):

@@ -22,7 +22,7 @@ from featurestore._compute.apply import first_rows, widest_stage
 from featurestore._compute.batches import batch_rows, require_finite, require_weights, scan, through
 from featurestore._compute.data import Block, Data
 from featurestore._errors import ArgumentError, ArgumentTypeError, FeatureStoreError, warn
-from featurestore._plan.budget import validation_memory
+from featurestore._plan.budget import sgd_batch_bytes, validation_memory
 from featurestore.sklearn import _estimators as estimators
 from featurestore.sklearn._context import Job
 from featurestore.sklearn._incremental.classes import Classes
@@ -208,7 +208,9 @@ class Trainer:
             minibatch = _MLP_ROWS if inner.batch_size == "auto" else int(inner.batch_size)
             return max(size // minibatch, 1) * minibatch, least
         if is_sgd(inner):
-            size = max(size, _SGD_VALUES // self.widest)
+            itemsize = 4 if self.data.empty("x").dtype.char in "ef" else 8
+            values = min(_SGD_VALUES, sgd_batch_bytes(self._memory) // itemsize)
+            size = max(size, values // self.widest)
         size = max(size, least if least == width else 2 * least - 1)
         # Equal batches: a tiny last one would be a noisy last update.
         return max(math.ceil(rows / math.ceil(rows / size)), least), least
