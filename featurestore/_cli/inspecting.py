@@ -68,7 +68,7 @@ def _facts(store: Store) -> dict[str, Any]:
 @_json_option
 @tag_option
 def info(path: str, as_json: bool, tag: str | None) -> None:
-    """Show a store's rows, columns and sizes. Only its metadata is read."""
+    """Show the rows, columns and sizes of a store, or of files. Only its metadata is read."""
     if as_json:
         _print_json(path, lambda: _facts(_api.open(path, tag=tag)))
     else:

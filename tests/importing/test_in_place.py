@@ -123,6 +123,12 @@ def test_torchs_dtypes(dtype):
     assert np.array_equal(opened_as_imported("x.pt")["x"][:], x.float())
 
 
+def test_hdf5_that_the_user_has_open_too():
+    save_h5("a.h5", X, chunks=(16, 40))
+    with h5py.File("a.h5") as file:
+        assert np.array_equal(fst.open("a.h5")["x"][:], file["x"])
+
+
 def test_a_tensor_from_a_gpu_needs_none(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:3")
@@ -293,8 +299,11 @@ def test_features_are_never_held_and_other_columns_only_so_far(monkeypatch):
         with pytest.raises(fst.SourceError, match=r"column 'x'.*fst.write\("):
             fst.open({"x": x, "y": "y.npy"})
     monkeypatch.setattr(opening, "MOST_HELD_BYTES", 1024)
-    with pytest.raises(fst.SourceError, match=r"at most 1(.0)? KB are held.*fst.write\("):
-        fst.open({"features": "x.npz", "y": "y.npy"})
+    # No pickle at all, so that loading it would give another error.
+    Path("x.pkl").write_bytes(b"\x80" * 2000)
+    for features in ("x.npz", "x.pkl"):
+        with pytest.raises(fst.SourceError, match=r"at most 1(.0)? KB are held.*fst.write\("):
+            fst.open({"features": features, "y": "y.npy"})
 
 
 def test_no_code_runs():

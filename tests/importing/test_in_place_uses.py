@@ -37,12 +37,12 @@ def every_format():
     return fst.open(keyed | {"y": np.arange(len(X))})
 
 
-@pytest.mark.parametrize("context", ["fork", "spawn"])
-def test_workers_read_every_format(context):
+@pytest.mark.parametrize(("context", "workers"), [("fork", 2), ("spawn", 1)])
+def test_workers_read_every_format(context, workers):
     store = every_format()
     # The parent has used each library before it forks.
     store.head()
-    options = {"shuffle": True, "num_workers": 2, "multiprocessing_context": context}
+    options = {"shuffle": True, "num_workers": workers, "multiprocessing_context": context}
     batches = list(fst.torch.loader(store, 32, columns=store.columns, **options))
     *columns, rows = map(torch.cat, zip(*batches, strict=True))
     assert sorted(rows.tolist()) == list(range(len(X)))

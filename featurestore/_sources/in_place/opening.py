@@ -121,8 +121,11 @@ class _Opener:
             self._stamp(source.files)
         if isinstance(source, Files) and _has_arrays(source):
             return self._of_files(source, self.files[-1])
-        if isinstance(source, Files) and source.reader.selection.only == "x":
-            self._require_features_in_place(["x"], source.listing.name(0))
+        if isinstance(source, Files) and not isinstance(source, Table):
+            # A pickle is loaded whole, so its size is judged before that.
+            name, origin = source.reader.selection.only or "x", source.listing.name(0)
+            self._require_features_in_place([name], origin)
+            self._require_room(max(source.listing.sizes), [name], origin)
         return self._held(source.batches(0, self._options), "the data")
 
     def _stamp(self, files: Listing) -> None:
@@ -134,6 +137,13 @@ class _Opener:
     def _require_features_in_place(self, held: Sequence[str], origin: str) -> None:
         if "x" in held:
             raise self.refusal(f"column 'x' of {origin} cannot be read at random")
+
+    def _require_room(self, size: int, held: Sequence[str], origin: str) -> None:
+        if self._held_bytes + size > MOST_HELD_BYTES:
+            raise self.refusal(
+                f"{listing(held)} of {origin} cannot be read at random, and at most "
+                f"{format_size(MOST_HELD_BYTES)} are held in memory"
+            )
 
     def _of_files(self, files: Files, stamps: Stamps) -> dict[str, Column]:
         options = self._options
@@ -211,12 +221,8 @@ class _Opener:
                     with naming(name):
                         rows[name] = as_ragged(value) if is_ragged else as_array(value)
                         features.setdefault(name, feature_names(value, ragged=is_ragged))
-                self._held_bytes += batching.nbytes(rows)
-                if self._held_bytes > MOST_HELD_BYTES:
-                    raise self.refusal(
-                        f"{listing(rows)} of {origin} cannot be read at random, and at most "
-                        f"{format_size(MOST_HELD_BYTES)} are held in memory"
-                    )
+                self._require_room(size := batching.nbytes(rows), list(rows), origin)
+                self._held_bytes += size
                 yield origin, rows
 
         with closing(batches):
