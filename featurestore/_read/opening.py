@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from featurestore._errors import ArgumentTypeError, PlainFilesError, StoreNotFoundError
+from featurestore._errors import PlainFilesError, StoreNotFoundError
 from featurestore._format.metadata import IMPORT_ADVICE, ROOT_KEY, load_snapshot
 from featurestore._format.snapshot import Snapshot
 from featurestore._storage.base import Storage, is_url
@@ -34,11 +34,6 @@ def open_snapshot(
     cache: DiskCache | None = None,
 ) -> Snapshot:
     """Return the committed state of the store at a path or URL."""
-    if not isinstance(path, str | os.PathLike):
-        raise ArgumentTypeError(
-            f"This takes the store's path, as text or a Path, not a {type(path).__name__}. Files "
-            "that are opened in place have none: import them with fst.write(new_path, store)."
-        )
     if is_url(path):
         return _open_remote(RemoteStorage.at(path, storage_options, cache))
     storage = LocalStorage.at(path)

@@ -83,7 +83,10 @@ class LocalStorage:
         """Resolve a path once, so that changing directory or a link does not move the store."""
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             given = "empty text" if isinstance(path, str) else f"a {type(path).__name__}"
-            raise ArgumentTypeError(f"This takes the store's path, as text or a Path, not {given}.")
+            raise ArgumentTypeError(
+                f"This takes the store's path, as text or a Path, not {given}. To make a store of "
+                "files, or of a Store that reads them in place, call fst.write(new_path, data)."
+            )
         refuse_url(path, "this call")
         text = os.fsdecode(path).removeprefix("file://")
         return cls(os.path.realpath(os.path.expanduser(text)))
