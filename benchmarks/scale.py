@@ -14,7 +14,7 @@ History: a store of 10,000 generations, and one of 10 million rows from which a 
 deleted, should each open in under a second. The time of an 80/20 split is given beside that.
 
 Columns: the CPU time of jobs on 100 and on 1,000 float32 columns, with `memory="32MB"`. Ten times
-the columns should take about ten times as long.
+the columns should take about ten times as long. It syncs many files, so set TMPDIR=/dev/shm.
 """
 
 import argparse
@@ -111,17 +111,15 @@ def on_columns(path, count, rows):
     results = {}
     for name, job in jobs.items():
         start = time.process_time()
-        with measure() as result:
-            job()
-        results[name] = time.process_time() - start, result.added_mb
+        job()
+        results[name] = time.process_time() - start
     return results
 
 
 def columns(rows):
     with tempfile.TemporaryDirectory() as folder:
         few, many = (in_fresh_process(on_columns, f"{folder}/{n}", n, rows) for n in (100, 1000))
-    cell = "{:.2f} s, {:.0f} MB".format
-    table = [[n, cell(*few[n]), cell(*many[n]), f"{many[n][0] / few[n][0]:.0f}"] for n in few]
+    table = [[n, f"{few[n]:.2f} s", f"{many[n]:.2f} s", f"{many[n] / few[n]:.0f}"] for n in few]
     print_table([f"{rows:,} rows", "100 columns", "1,000 columns", "Ratio"], table)
 
 
@@ -161,7 +159,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gigabytes", type=float, default=40, help="0 leaves these out")
     parser.add_argument("--rows", type=int, default=10**8, help="0 leaves out history too")
-    parser.add_argument("--column-rows", type=int, default=20_000)
+    parser.add_argument("--column-rows", type=int, default=12_000)
     options = parser.parse_args()
     columns(options.column_rows)
     if options.rows:

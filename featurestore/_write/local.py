@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from featurestore._base.arguments import listing
 from featurestore._errors import ArgumentError, StorageError, StoreExistsError, StoreNotFoundError
-from featurestore._format.metadata import ROOT_KEY, load_snapshot
+from featurestore._format.metadata import IMPORT_ADVICE, ROOT_KEY, load_snapshot
 from featurestore._format.schema import ArraySpec, ColumnSpec
 from featurestore._format.snapshot import Snapshot
 from featurestore._read.tags import ORDER_KEY, TAGS
@@ -109,7 +109,7 @@ class LocalTarget(Target):
         except StoreNotFoundError:
             raise StoreExistsError(
                 f"{self.location} exists and is not a feature store, so it is left alone, even "
-                'with mode="w". Choose another path, or delete it yourself.'
+                f'with mode="w". Choose another path, or delete it yourself. {IMPORT_ADVICE}'
             ) from None
         except OSError as error:
             if mode != "x":
