@@ -186,12 +186,16 @@ def kept_rows_bytes(memory: int) -> int:
     return window_bytes(memory)
 
 
+_LEAST_TO_KEEP = 16 << 20
+
+
 def kept_batch_shares(memory: int) -> tuple[int, int]:
     """Return the bytes of larger data that are kept, and the `memory` for reading the rest.
 
-    With the two windows of that reading, they take the room of two ordinary ones.
+    With the two windows of that reading, they take the room of two ordinary ones. A small budget
+    keeps nothing, since windows of under a few chunks cost more than the kept rows save.
     """
-    return memory // 2, max(memory // 4, 1)
+    return (memory // 2, memory // 4) if memory >= _LEAST_TO_KEEP else (0, memory)
 
 
 # ---- The exact solvers. These are costs of the model, so they come on top of `memory`.

@@ -14,12 +14,15 @@ from featurestore._roles import resolve
 
 @pytest.mark.usefixtures("each_decoder")
 @pytest.mark.parametrize(
-    ("dtype", "density"), [("float32", 0.1), ("float32", 1), ("float64", 0.5), ("bool", 0.01)]
+    ("dtype", "density"), [("float32", 0.1), ("float32", 1), ("float64", 0.5), ("int16", 0.01)]
 )
-def test_repeated_passes_give_the_rows_and_keep_what_fits(tmp_path, rng, dtype, density):
+def test_repeated_passes_give_the_rows_and_keep_what_fits(
+    monkeypatch, tmp_path, rng, dtype, density
+):
+    monkeypatch.setattr("featurestore._plan.budget._LEAST_TO_KEEP", 0)
     shape = (2000, 4096 // np.dtype(dtype).itemsize)
-    x = np.where(rng.random(shape) < density, rng.standard_normal(shape), 0).astype(dtype)
-    store, memory = fst.write(tmp_path / "s.zarr", {"x": x}, chunk_size="64KB"), x.nbytes // 2
+    x = np.where(rng.random(shape) < density, 1 + rng.random(shape), 0).astype(dtype)
+    store, memory = fst.write(tmp_path / "s.zarr", {"x": x}, chunk_size="128KB"), x.nbytes // 2
     passes = Passes(resolve(store, memory, x="x"), memory, progress=False)
 
     def compare(batches):
