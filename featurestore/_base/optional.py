@@ -19,6 +19,15 @@ def require(module: str, purpose: str, *, package: str | None = None) -> Any:
             f"{purpose} needs {top}, which is not installed. Add it with: "
             f"pip install {package or top}"
         ) from error
+    # A compiled library that does not load raises one of these. xgboost's is a ValueError.
+    except (ImportError, OSError, ValueError) as error:
+        if sys.platform == "darwin" and "libomp" in str(error):
+            cause = "OpenMP is missing. Add it with: brew install libomp"
+        else:
+            cause = f"{str(error).strip():.300}".partition("\n")[0]
+        raise MissingDependencyError(
+            f"{purpose} needs {top}, which is installed but does not load: {cause}"
+        ) from error
 
 
 def is_instance(value: object, module: str, name: str) -> bool:

@@ -1,5 +1,6 @@
 """`featurestore demo`: the main job from end to end, on data that needs no download."""
 
+import contextlib
 import gzip
 import tempfile
 import time
@@ -29,6 +30,9 @@ _RESNET_IMAGES = 5000
 def run(
     fashion_mnist: Path | None, keep: str | None, resnet50: bool, say: Callable[[str], None]
 ) -> None:
+    # On macOS, torch is reported to crash if xgboost's OpenMP is loaded before its own.
+    with contextlib.suppress(MissingDependencyError):
+        require("torch", "The demo")
     model = _load_resnet50() if resnet50 else None
     images, labels = _digits() if fashion_mnist is None else read_fashion_mnist(fashion_mnist)
     name = "handwritten digits" if fashion_mnist is None else "Fashion-MNIST images"
@@ -46,8 +50,8 @@ def run(
             start = time.perf_counter()
             try:
                 kind, accuracy = fit(train, test)
-            except MissingDependencyError:
-                say(f"  {learner:8} is not installed. Add it with: pip install {learner}")
+            except MissingDependencyError as error:
+                say(f"  {learner:8} is skipped. {error}")
                 continue
             seconds = time.perf_counter() - start
             say(f"  {learner:8} {kind:25} accuracy {accuracy:.3f}  ({seconds:.1f} s)")

@@ -6,6 +6,7 @@ import errno
 import os
 import shutil
 import sys
+import time
 from collections.abc import Iterable, Sequence
 
 from featurestore._storage.base import Buffer
@@ -15,6 +16,9 @@ BINARY = getattr(os, "O_BINARY", 0)
 MOST_BUFFERS = 512
 _LINUX = sys.platform == "linux"
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM)
+# Windows' codes for a file that another program has open, as a virus scanner does for a moment.
+_IN_USE = (5, 32)
+_PAUSES = (0.01, 0.05, 0.2, 0.5, 1)
 
 
 def write_at(path: str, offset: int, buffers: Sequence[Buffer], *, final: bool = False) -> None:
@@ -62,6 +66,16 @@ def sync_folder(path: str) -> None:
 
 def _sync(descriptor: int) -> None:
     try:
+        if sys.platform == "darwin":
+            import fcntl
+
+            # There fsync leaves the data in the drive's cache. Network mounts have only fsync.
+            try:
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+                return
+            except OSError as error:
+                if error.errno not in (*_UNSUPPORTED, errno.ENOTTY):
+                    raise
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
@@ -70,7 +84,8 @@ def _sync(descriptor: int) -> None:
 def make_folders(path: str) -> None:
     """Create a folder and its missing parents, durably."""
     if not os.path.isdir(path):
-        parent = os.path.dirname(path)
+        if (parent := os.path.dirname(path)) == path:
+            raise FileNotFoundError(errno.ENOENT, "No such drive or share", path)
         make_folders(parent)
         try:
             os.mkdir(path)
@@ -82,7 +97,14 @@ def make_folders(path: str) -> None:
 
 def rename(source: str, target: str) -> None:
     """Rename a file or folder, durably."""
-    os.replace(source, target)
+    for pause in (*_PAUSES, None):
+        try:
+            os.replace(source, target)
+            break
+        except OSError as error:
+            if pause is None or getattr(error, "winerror", None) not in _IN_USE:
+                raise
+            time.sleep(pause)
     sync_folder(os.path.dirname(target))
 
 

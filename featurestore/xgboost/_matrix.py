@@ -13,7 +13,6 @@ from featurestore._base.arguments import DEFAULT_MEMORY, Size, whole_number
 from featurestore._base.interrupts import check_interrupt, defer_interrupts
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array
-from featurestore._base.threads import thread_count
 from featurestore._compute.batches import gather, refuse_values, scan
 from featurestore._compute.data import POSITION, Block, Data
 from featurestore._compute.labels import classes_in
@@ -26,7 +25,7 @@ from featurestore.xgboost._bins import find_grid
 from featurestore.xgboost._budget import Footprint, page_rows
 from featurestore.xgboost._cache import cache_folder, cache_parent
 from featurestore.xgboost._internals import ClosableMatrix
-from featurestore.xgboost._settings import SKETCH_ROWS, Settings
+from featurestore.xgboost._settings import SKETCH_ROWS, Settings, default_threads
 
 
 @contextmanager
@@ -82,7 +81,7 @@ def matrix(
     classes = getattr(ref, "classes", None)
     if classes is None and "y" in rows and rows.has_text_targets:
         classes = classes_in([rows.whole()], settings.memory, progress=progress)
-    settings = replace(settings, classes=classes, max_bin=max_bin, threads=thread_count())
+    settings = replace(settings, classes=classes, max_bin=max_bin, threads=default_threads())
     grid = find_grid(rows, settings) if ref is None else None
     footprint = Footprint.of(rows, settings, grid)
     if ref is None:

@@ -1,14 +1,22 @@
 """What all the matrices of one training share."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size, whole_number
 from featurestore._base.memory import machine_memory
+from featurestore._base.threads import thread_count
 from featurestore._storage.local import PathLike
 
 SKETCH_ROWS = 16_384
+
+
+def default_threads() -> int:
+    """OpenMP's variable has a number for each level of nesting, and xgboost uses the first."""
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(int(asked), thread_count()) if asked.isdecimal() and int(asked) else thread_count()
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ import xgboost as xgb
 
 from featurestore._base.arguments import Size, whole_number
 from featurestore._base.interrupts import interruptible
-from featurestore._base.threads import thread_count
 from featurestore._compute.batches import require_weights
 from featurestore._compute.data import Data
 from featurestore._compute.labels import require_same_kind
@@ -25,7 +24,7 @@ from featurestore.xgboost._cluster import check_client, run_on_cluster
 from featurestore.xgboost._matrix import check_data
 from featurestore.xgboost._params import check_device, checked, inherited
 from featurestore.xgboost._saved import pop_categories, set_categories
-from featurestore.xgboost._settings import SKETCH_ROWS, Settings
+from featurestore.xgboost._settings import SKETCH_ROWS, Settings, default_threads
 from featurestore.xgboost._worker import Evals, Fold, Matrices, Training
 
 
@@ -152,7 +151,7 @@ def run(training: Training, client: Any, model: xgb.Booster | None = None) -> An
         require_weights(fold.data, training.settings.memory)
     asked = int(params.get("nthread", params.get("n_jobs", 0)))
     max_bin = whole_number(params.setdefault("max_bin", 256), "max_bin", minimum=2)
-    threads, boosters = asked if asked > 0 else thread_count(), len(training.folds)
+    threads, boosters = asked if asked > 0 else default_threads(), len(training.folds)
     settings = replace(training.settings, max_bin=max_bin, threads=threads, boosters=boosters)
 
     def foresee(data: Data, bins: int) -> None:
