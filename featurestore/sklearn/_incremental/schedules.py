@@ -139,11 +139,13 @@ class _Descent(_Schedule):
             self.has_converged = self._may_stop
 
     def _is_falling(self, tol: float) -> bool:
-        """Compare the last quarter of the epochs with the one before it."""
+        """Whether the last quarter of the epochs may be lower than the one before it."""
         if not (span := len(self._curve) // 4):
             return False
         earlier, later = np.reshape(self._curve[-2 * span :], (2, span)).mean(1)
-        return bool((earlier - later) / span > max(tol, _LEAST_FALL * abs(later)))
+        standard_error = np.diff(self._curve[-2 * span :]).std() / math.sqrt(span)
+        fall = earlier - later + standard_error / 2
+        return bool(fall / span > max(tol, _LEAST_FALL * abs(later)))
 
     def finish(self, learner: Any) -> None:
         learner.eta0 = self._rate
