@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 import featurestore as fst
+from featurestore.torch._extract.job import Job
 
 torch.manual_seed(0)
 # All axes have one size, so a shape says nothing.
@@ -135,6 +136,33 @@ class TestChecksThatFail:
 
         with pytest.raises(AssertionError):
             fst.torch.extract(nn.Embedding(8, 3), TEXTS, path, collate_fn=unmasked, pool="mean")
+
+
+class TestRounding:
+    """TF32 moves a deep network's output by up to 0.012, and may be used for large batches only."""
+
+    NOISE = 1 + 0.012 * torch.randn(CUBES.shape[1:]).sign()
+
+    def test_batches_may_round_differently_but_not_mix(self, tmp_path):
+        rounding = Apply(lambda x: (x * self.NOISE if len(x) > 1 else x).half())
+        store = fst.torch.extract(rounding, CUBES, tmp_path / "a")
+        close(store["x"][:], rounding(CUBES))
+        mixing = Apply(lambda x: (x + 0.012 * x.roll(1, 0)).half())
+        with pytest.warns(UserWarning, match="other samples of a batch"):
+            store = fst.torch.extract(mixing, CUBES, tmp_path / "b")
+        close(store["x"][:], torch.cat([mixing(cube[None]) for cube in CUBES]))
+
+    def test_an_extraction_from_a_gpu_is_the_same_on_a_cpu(self, path, monkeypatch):
+        model, describe = Apply(lambda x: x * scale), Job.describe
+        with monkeypatch.context() as patch:
+            patch.setattr(Job, "describe", lambda *given: describe(*given) | {"device": "cuda"})
+            scale = self.NOISE
+            fst.torch.extract(model, CUBES, path)
+        scale = 1
+        close(fst.torch.extract(model, CUBES, path)["x"][:], CUBES * self.NOISE)
+        scale = 1.1
+        with pytest.raises(FileExistsError, match="differs"):
+            fst.torch.extract(model, CUBES, path)
 
 
 class TestInputs:

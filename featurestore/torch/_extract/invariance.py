@@ -18,7 +18,7 @@ from featurestore.torch._extract.forward import Pass, Passes
 from featurestore.torch._extract.inputs import Inputs, PaddingKind
 from featurestore.torch._extract.model import is_refusal, leaving_no_trace, trial
 from featurestore.torch._extract.outputs import FeatureColumn, Output
-from featurestore.torch._extract.tolerance import agree
+from featurestore.torch._extract.tolerance import across_kernels, agree
 
 # Each column's rows: one Output that holds them all, or one for each row.
 Outputs: TypeAlias = dict[str, list[Output]]
@@ -196,6 +196,12 @@ class InvariantRunner:
         singles = [alone[name].tensor[0] for alone in expected.values()]
         if (agrees := agree(batched, singles, self.passes.tolerance)) or inputs.kind.pads:
             return agrees
+        # A batch of one may get other kernels. A row's copies get the same as its batch did.
+        if not inputs.singles and agree(batched, singles, across_kernels(self.passes.tolerance)):
+            with leaving_no_trace(self._forward.model):
+                copies = [self._among_copies(inputs, at, inputs.rows)[name] for at in expected]
+            if agree(batched, [each.tensor[0] for each in copies], self.passes.tolerance):
+                return True
         # A model that calls `squeeze()` mistakes the axes of a batch of one.
         reshaped = singles[0].shape != rows[0].tensor.shape[1:]
         if self.columns[name].squeezes and reshaped and inputs.has_tensors:

@@ -20,13 +20,13 @@ from featurestore._plan.view import View
 from featurestore._read.rows import read_row
 from featurestore.torch._extract.job import Job, provenance_in
 from featurestore.torch._extract.model import leaving_no_trace
-from featurestore.torch._extract.tolerance import agree, to_array
+from featurestore.torch._extract.tolerance import ACCELERATOR, across_kernels, agree, to_array
 
 Values: TypeAlias = dict[str, list[Any]]
 
 _ROWS = 4
-# Another machine's kernels round differently, and an accelerator's most of all.
-_TOLERANCE, _ACROSS_DEVICES = 1e-3, 5e-3
+# Another machine's kernels round differently.
+_TOLERANCE = 1e-3
 # An augmentation may leave most samples as they are, so it takes many seeds to rule one out.
 _SEEDS = 24
 
@@ -87,8 +87,9 @@ class _Check:
             before, after = (side[name].get("autocast", "off") for side in (old, new))
             if before != after:
                 return f"autocast was {before} for {name!r}, and is {after}"
-        across = any("device" in record for record in (*old.values(), *new.values()))
-        tolerance = max(self._runner.passes.tolerance, _ACROSS_DEVICES if across else _TOLERANCE)
+        tolerance = max(self._runner.passes.tolerance, _TOLERANCE)
+        if any("device" in record for record in (*old.values(), *new.values())):
+            tolerance = across_kernels(max(tolerance, ACCELERATOR))
         wrong = [name for name in names if not self._matches(name, self.fresh, tolerance)]
         if not wrong:
             return "it was made without autocast" if not old and self._lacked_autocast() else None

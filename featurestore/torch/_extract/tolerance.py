@@ -11,7 +11,7 @@ from featurestore._format.precision import KeepBits, Precision
 
 # How far kernels that sum in another order move a deep network's output, relative to its size.
 # Accelerators multiply in TF32, which has the mantissa of float16.
-_CPU, _ACCELERATOR = 1e-4, 2e-3
+_CPU, ACCELERATOR = 1e-4, 2e-3
 _NARROW = {torch.float16: 5e-3, torch.bfloat16: 4e-2}
 # One value's error may be this many times the mean error.
 _OUTLIER = 10
@@ -22,8 +22,16 @@ _MANTISSA_BITS = {"float16": 10, "bfloat16": 7}
 
 def tolerance_of(dtypes: Iterable[torch.dtype], device: torch.device) -> float:
     """Return the tolerance for a model that computes with these dtypes."""
-    least = _CPU if device.type == "cpu" else _ACCELERATOR
+    least = _CPU if device.type == "cpu" else ACCELERATOR
     return max([least, *(_NARROW.get(dtype, 0) for dtype in dtypes)])
+
+
+def across_kernels(tolerance: float) -> float:
+    """Return the tolerance between kernels that round differently, such as TF32 and float32.
+
+    TF32 alone moves the last stage of ResNet-50 by about 0.01 of its mean size.
+    """
+    return min(15 * tolerance, 0.2)
 
 
 def to_array(value: Any) -> Array:
