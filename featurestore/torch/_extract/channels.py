@@ -41,7 +41,7 @@ class ChannelTracer(TorchFunctionMode):
             return -1 - int(name[-2])
         if name in ("batch_norm", "group_norm", "instance_norm") and result.ndim > 3:
             return 1 - result.ndim
-        over = args[1] if len(args) > 1 else kwargs.get("normalized_shape")
+        over = args[1] if len(args) > 1 else kwargs.get("normalized_shape", ())
         if name in _LAST and (name == "embedding" or len(over) == 1):
             return -1
         sources = [x for _, x in leaves(args) if isinstance(x, Tensor) and x in self.axes]

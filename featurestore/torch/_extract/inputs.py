@@ -119,7 +119,7 @@ def _take_rows(item: Any, chosen: list[int], rows: int) -> Any:
     """Return some rows as a batch. What has no rows is the same for all, and stays."""
     if isinstance(item, Tensor | np.ndarray):
         axis = batch_axis(item, rows)
-        return item if axis is None else item[(*[slice(None)] * axis, chosen)]
+        return item if axis is None else item[:, chosen] if axis else item[chosen]
     if isinstance(item, Mapping):
         return {key: _take_rows(value, chosen, rows) for key, value in item.items()}
     if (isinstance(item, list) or is_flat(item)) and len(item) == rows:
