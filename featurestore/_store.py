@@ -332,7 +332,7 @@ class Store(PickledAsState):
             if not rows:
                 return
             plan, reader = epochs.plan(*moment), WindowReader(budget, draws)
-            batches = read_batches([SlotRange(plan, 0, rows, size)], reader)
+            batches = read_batches([SlotRange(plan, 0, rows, size, pad=pad)], reader)
             bar = progress_bar("Reading", count, enabled=progress, unit="batches")
             with closing(batches), bar as advance:
                 for batch in map(padding.apply, batches):

@@ -72,6 +72,11 @@ Rows: TypeAlias = Array | Ragged
 Batch: TypeAlias = dict[str, Rows]
 
 
+def lengths_name(column: str) -> str:
+    """Return the name under which a batch has the lengths of a padded column."""
+    return f"{column}_lengths"
+
+
 def bounds_of(lengths: npt.ArrayLike) -> Indices:
     """Return 0 followed by the running total of `lengths`."""
     return np.concatenate([np.zeros(1, np.int64), np.cumsum(lengths, dtype=np.int64)])

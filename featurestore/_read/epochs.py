@@ -10,7 +10,7 @@ import numpy as np
 from featurestore._base.arguments import format_size, whole_number
 from featurestore._base.caching import cached_property
 from featurestore._base.optional import is_instance
-from featurestore._base.rows import Array, Batch, Indices, Ragged
+from featurestore._base.rows import Array, Batch, Indices, Ragged, lengths_name
 from featurestore._errors import ArgumentError, SchemaError, warn
 from featurestore._format.schema import ArraySpec
 from featurestore._format.times import TimeError, in_unit
@@ -167,10 +167,6 @@ def row_weights(view: View, given: Any, memory: int) -> Array | None:
         raise ArgumentError(f"{view.location}: {what} are all 0, so there is no row to draw.")
     scaled: Array = np.divide(weights, weights.max(initial=0), dtype=np.float64)
     return scaled
-
-
-def lengths_name(column: str) -> str:
-    return f"{column}_lengths"
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,19 @@ import numpy as np
 
 from featurestore._base.arguments import format_size
 from featurestore._base.memory import machine_memory
-from featurestore._base.rows import Array, Batch, Indices, Ragged, bounds_of, dense, expand_ranges
+from featurestore._base.rows import (
+    Array,
+    Batch,
+    Indices,
+    Ragged,
+    bounds_of,
+    dense,
+    expand_ranges,
+    lengths_name,
+)
 from featurestore._base.threads import thread_count
 from featurestore._errors import CorruptStoreError, Damage, TooLargeError
-from featurestore._format.decoder import BFLOAT16_BITS, Selection
+from featurestore._format.decoder import BFLOAT16_BITS, Selection, bfloat16_bits
 from featurestore._format.schema import ArraySpec
 from featurestore._format.snapshot import Snapshot
 from featurestore._plan.draws import Choice, Ranges
@@ -56,6 +65,7 @@ def read(
     recycler: Recycler | None = None,
     trailers: Trailers | None = None,
     max_length: int | None = None,
+    pad: Any = None,
     choices: Mapping[str, Choice] | None = None,
     text_limit: int | None = None,
     packed: Collection[str] = (),
@@ -73,6 +83,9 @@ def read(
     TextLimitError is raised as soon as the strings pass `text_limit` characters. The `packed`
     columns come as records (see `sparse.py`), and the `narrow` ones as `Output` says. `direct` is
     from `direct_reads`.
+
+    With `pad`, a ragged column may come as `Ragged.padded` would give it, and then its lengths
+    follow it. That saves holding the rows twice.
 
     `order`, a permutation, gives the rows at `positions[order]` with no need to sort those again.
     The columns in `into` are left out of the result: their rows fill the given arrays in turn.
@@ -109,9 +122,21 @@ def read(
                 else:
                     ranges = Ranges.one_each(np.zeros_like(starts), lengths.clip(0, max_length))
                 bounds = bounds_of(ranges.lengths)[ranges.bounds]
-                items = _allocate(view, values, int(bounds[-1]), recycler)
-                batch[name] = Ragged(items, bounds)
-                tasks += _ragged_tasks(name, parts, starts, ranges, items, open_array, on_text)
+                lengths, firsts = np.diff(bounds), bounds[:-1]
+                longest = int(lengths.max(initial=0))
+                if pad is None or values.is_text or longest > (max_length or longest):
+                    items = _allocate(view, values, int(bounds[-1]), recycler)
+                    batch[name] = Ragged(items, bounds)
+                else:
+                    items = _allocate(view, values, count * longest, recycler)
+                    out = batch[name] = items.reshape(count, longest, *values.row_shape)
+                    batch[lengths_name(name)], firsts = lengths, np.arange(count) * longest
+                    fill = bfloat16_bits(np.array([pad], np.float32))[0] if name in narrow else pad
+                    for row, length in zip(out, lengths.tolist(), strict=True):
+                        np.copyto(row[length:], fill, "unsafe")
+                tasks += _ragged_tasks(
+                    name, parts, starts, ranges, items, firsts, open_array, on_text
+                )
                 continue
             if choice:
                 length, *shape = values.row_shape
@@ -242,11 +267,13 @@ def _ragged_tasks(
     starts: Indices,
     ranges: Ranges,
     out: Array,
+    firsts: Indices,
     open_array: Callable[[Storage, ArraySpec], ArrayReader],
     on_text: OnText | None,
 ) -> Iterator[Task]:
-    """Yield tasks that put the ranges end to end into `out`. `starts` are those of their rows."""
+    """Yield tasks that put each row's ranges end to end. It starts at `firsts` in `out`."""
     targets, per_row = bounds_of(ranges.lengths), np.diff(ranges.bounds)
+    targets = targets[:-1] + (firsts - targets[ranges.bounds[:-1]]).repeat(per_row)
 
     def in_rows(task: Task, rows: Indices, first: Indices, counts: Indices) -> None:
         try:

@@ -6,10 +6,11 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
-from featurestore._base.rows import Batch, Indices, join_rows, take_rows
+from featurestore._base.rows import Batch, Indices, Ragged, join_rows, lengths_name, take_rows
 from featurestore._base.threads import Pool, run_ahead, thread_count
 from featurestore._plan.budget import least_block_bytes, read_ahead_bytes, window_bytes
 from featurestore._plan.plan import Plan, Window
@@ -30,6 +31,7 @@ class SlotRange:
 
     If it `continues`, that batch is filled up from the next range. If it `is_loose`, a batch that
     long strings cut short is not filled up, so it stays about as large as was planned.
+    With `pad`, a batch that is read by itself may come padded: see `rows.read`.
     """
 
     plan: Plan
@@ -38,13 +40,14 @@ class SlotRange:
     batch_size: int
     continues: bool = False
     is_loose: bool = False
+    pad: Any = None
 
 
 @dataclass(frozen=True)
 class _Batches:
     """A window's rows, cut at `bounds`. Its first and last batches may lie partly in others."""
 
-    names: tuple[str, ...]
+    names: list[str]
     rows: WindowRows
     bounds: list[int]
     ends_batch: bool
@@ -145,17 +148,27 @@ class _UnreadWindow:
         while True:
             count = min(self.stop - self.start, self.most_rows)
             window, bounds = self.locate(self.start, self.start + count), cutter.bounds(count, size)
+            lengths = [b - a for a, b in pairwise(bounds)]
+            ends = self.start + count == self.slots.stop and not self.slots.continues
+            is_one_batch = not cutter.missing and (count == size or (ends and count < size))
+            pad = self.slots.pad if is_one_batch else None
             try:
-                rows = self.reader.read(plan, window, [b - a for a, b in pairwise(bounds)], size)
+                rows = self.reader.read(plan, window, lengths, size, pad)
                 break
             except TextLimitError:
                 self.most_rows = count // 2
         self.start, self.most_rows = self.start + count, 2 * count
         cutter.advance(count, size)
-        if self.slots.is_loose or (self.start == self.slots.stop and not self.slots.continues):
+        if self.slots.is_loose or ends:
             cutter.missing = 0
         wait = self.pool.submit(rows.pending)
-        return _Batches(plan.view.columns, rows, bounds, not cutter.missing, wait)
+        names: list[str] = []
+        for name in plan.view.columns:
+            is_padded = plan.view.spec(name).is_ragged and not isinstance(
+                rows.columns[name], Ragged
+            )
+            names += [name, lengths_name(name)] if is_padded else [name]
+        return _Batches(names, rows, bounds, not cutter.missing, wait)
 
 
 def _is_direct(slots: SlotRange) -> bool:
@@ -171,14 +184,17 @@ def _is_direct(slots: SlotRange) -> bool:
     return plan.is_direct or is_long or is_large
 
 
-def _read_bytes(plan: Plan, positions: Indices) -> int:
+def _read_bytes(slots: SlotRange, positions: Indices) -> int:
     """Return the memory that these rows take as they are read."""
+    plan = slots.plan
     if plan.ragged_bytes is None:
         return len(positions) * plan.row_cost
     view, sizes = plan.view, plan.ragged_bytes[positions]
     ragged = [spec for spec in map(view.spec, view.columns) if spec.is_ragged]
     if plan.max_length is not None:
         sizes = np.minimum(sizes, plan.max_length * sum(spec.values.row_bytes for spec in ragged))
+    if slots.pad is not None and len(positions) <= slots.batch_size:
+        sizes = np.broadcast_to(sizes.max(), sizes.shape)
     fixed = view.row_bytes() - sum(view.row_bytes(spec.name) for spec in ragged)
     return int(sizes.sum()) + len(positions) * (fixed + plan.extra_bytes)
 
@@ -219,10 +235,10 @@ def _windows(
         for start in range(slots.start, slots.stop, step):
             stop = min(start + step, slots.stop)
             # Ragged rows may be far longer here than on average.
-            fits = _read_bytes(plan, joined(start, stop).positions) <= 2 * max(least, size)
+            fits = _read_bytes(slots, joined(start, stop).positions) <= 2 * max(least, size)
             cuts = range(start, stop, step if fits else slots.batch_size)
             for low, high in pairwise([*cuts, stop]):
-                cost = max(_read_bytes(plan, joined(low, high).positions), least)
+                cost = max(_read_bytes(slots, joined(low, high).positions), least)
                 # One batch comes on top of `memory`, so any that fits may be read beside another.
                 yield low, high, cost if cost > room else min(cost, room / 2), joined
         return

@@ -77,11 +77,13 @@ class WindowReader:
         """Delete what was spooled from an object store. Dropping the reader does that too."""
         self._stages.close()
 
-    def read(self, plan: Plan, window: Window, lengths: list[int], batch_size: int) -> WindowRows:
+    def read(
+        self, plan: Plan, window: Window, lengths: list[int], batch_size: int, pad: Any = None
+    ) -> WindowRows:
         """Return the plan's columns for a window that will be cut into batches of these lengths.
 
         Plans know only the mean length of strings. If these are far longer, TextLimitError asks
-        for fewer rows.
+        for fewer rows. `pad` is as in `read`, for a window that is one whole batch.
         """
         view, positions, limit = plan.view, window.positions, None
         text = [spec for spec in map(view.spec, view.columns) if spec.values.is_text]
@@ -102,7 +104,7 @@ class WindowReader:
         order = window.order if placed else None
         pending: list[Callable[[], None]] = []
         with self._stages.reading(plan, window.stage):
-            columns = self._read(plan, positions, view.columns, limit, order, placed, pending)
+            columns = self._read(plan, positions, view.columns, limit, order, placed, pending, pad)
         return WindowRows(columns, None if placed else window.order, placed, pending)
 
     def read_column(self, plan: Plan, window: Window, name: str) -> Rows:
@@ -119,6 +121,7 @@ class WindowReader:
         order: Indices | None = None,
         into: Mapping[str, list[Array]] | None = None,
         later: list[Callable[[], None]] | None = None,
+        pad: Any = None,
     ) -> Batch:
         view = plan.view
         kept = {
@@ -133,6 +136,7 @@ class WindowReader:
             recycler=self._recycler,
             trailers=self._trailers,
             max_length=plan.max_length,
+            pad=pad,
             choices=dict(self._choices(plan, Window(positions, order))),
             text_limit=text_limit,
             packed=plan.packed,

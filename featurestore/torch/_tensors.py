@@ -10,12 +10,12 @@ import torch
 from torch.utils.data import default_collate
 
 from featurestore._base.arguments import listing, names_of
-from featurestore._base.rows import Array, Batch, Ragged, Rows
+from featurestore._base.rows import Array, Batch, Ragged, Rows, dense, lengths_name
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._format.decoder import BFLOAT16_BITS, bfloat16_bits, can_narrow
 from featurestore._format.schema import ColumnSpec
 from featurestore._plan.view import View
-from featurestore._read.epochs import Padding, lengths_name
+from featurestore._read.epochs import Padding
 from featurestore.torch._classes import Encoder, missing_error
 
 Names: TypeAlias = str | Iterable[str]
@@ -156,8 +156,11 @@ class Converter:
         pad, max_length = self.padding.pad, self.padding.max_length
         for field in self.fields:
             name, values = field.name, rows[field.name]
-            if not isinstance(values, Ragged):
-                entries.append((name, field.convert(values)))
+            if not field.ragged:
+                entries.append((name, field.convert(dense(values))))
+            elif not isinstance(values, Ragged):  # It was padded as it was read.
+                lengths = dense(rows[lengths_name(name)])
+                entries += _with_lengths(name, field.convert(values), torch.from_numpy(lengths))
             elif pad is None:
                 entries.append((name, list(field.split(values, max_length))))
             else:

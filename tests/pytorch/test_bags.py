@@ -89,7 +89,9 @@ def large(tmp_path_factory):
     """Rows of 2 MB."""
     rows = [np.full((512, 1024), number, "f4") for number in range(24)]
     data = {"x": rows, "fixed": np.stack(rows), "y": np.arange(24)}
-    return fst.write(tmp_path_factory.mktemp("large") / "slides.zarr", data, ragged="x")
+    data["uneven"] = [row[number % 3 :] for number, row in enumerate(rows)]
+    path = tmp_path_factory.mktemp("large") / "slides.zarr"
+    return fst.write(path, data, ragged=["x", "uneven"])
 
 
 @pytest.mark.parametrize(
@@ -117,6 +119,40 @@ def test_large_batches_take_memory_and_one_batch(large, options):
 
     assert peak_of(epochs) < (8 + 16) * MB
     assert sorted(seen) == sorted([*range(24)] * 2)
+
+
+@pytest.mark.parametrize("pad", [None, -1.0])
+def test_a_loop_adds_only_the_batch_that_it_holds(large, pad):
+    options = {"shuffle": True, "seed": 0, "memory": "8MB", "pad": pad}
+
+    def loop(batches):
+        for _ in batches:
+            pass
+
+    view = large.select("uneven", "y")
+    with fst.torch.loader(view, 8, **options) as loader:
+        for batches in (loader, view.batches(8, **options)):
+            assert peak_of(lambda batches=batches: loop(batches)) < (8 + 2 * 16) * MB
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"max_length": 9}, {"draw": {"x": 9}}, {"crop": {"x": 9}, "max_length": 4}]
+)
+def test_batches_that_are_read_alone_are_padded_like_any(slides, options):
+    def padded(rows):
+        longest = max(map(len, rows))
+        return [[*row.tolist(), *[[-1, -1]] * (longest - len(row))] for row in rows]
+
+    options = {"shuffle": True, "seed": 0, "memory": "1KB", **options}
+    plain = [batch["x"] for batch in slides.batches(3, **options)]
+    expected = [(padded(rows), list(map(len, rows))) for rows in plain]
+    loaders = [
+        fst.torch.loader(slides, 3, pad=-1, **options, **more)
+        for more in ({}, {"dtypes": {"x": "bfloat16"}}, {"num_workers": 1})
+    ]
+    for batches in (map(dict.values, slides.batches(3, pad=-1, **options)), *loaders):
+        assert [(x.tolist(), lengths.tolist()) for x, lengths, _ in batches] == expected
+    loaders[-1].close()
 
 
 def test_a_worker_holds_one_large_batch(large):

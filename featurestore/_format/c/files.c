@@ -182,8 +182,11 @@ static struct failure fill(struct queue *queue, struct located *chunks, size_t d
             /* Only direct reads have the buffer in use while they wait in the queue. */
             if (queue->direct && !is_empty) break;
             free(queue->buffer);
-            queue->buffer = aligned_alloc(PAGE, queue->room = span > least ? span : least);
-            if (!queue->buffer) return queue->room = 0, SYSTEM(ENOMEM);
+            /* macOS has aligned_alloc only from 10.15, and Python may be built for earlier ones. */
+            void *buffer;
+            if (posix_memalign(&buffer, PAGE, queue->room = span > least ? span : least))
+                return queue->buffer = NULL, queue->room = 0, SYSTEM(ENOMEM);
+            queue->buffer = buffer;
         }
         if (queue->direct && !is_empty) {
             size_t left = queue->room - queue->end % queue->room;

@@ -99,6 +99,9 @@ class Reader:
     def read(self, first: Cursor, rank: int, worker: int) -> Generator[RawBatches, None, None]:
         """Yield a worker's rows from a cursor on, through all later epochs."""
         size = self._batches_per_message * self.batch_size
+        # Each batch is padded to its own longest row, and users' code gets rows as they are.
+        can_pad = size == self.batch_size and not self.converter.runs_user_code
+        pad = self.converter.padding.pad if can_pad else None
 
         def shares() -> Iterator[tuple[Cursor, Slots]]:
             cursor = first
@@ -113,7 +116,9 @@ class Reader:
                 plan = self.epochs.plan_for(order)
                 for _, share in group:
                     for number, (start, stop) in enumerate(share, 1):
-                        yield SlotRange(plan, start, stop, size, continues=number < len(share))
+                        yield SlotRange(
+                            plan, start, stop, size, continues=number < len(share), pad=pad
+                        )
 
         reader = WindowReader(first.order.memory, self.epochs.draws, narrow=self._narrow)
         with closing(read_batches(ranges(), reader)) as batches:
