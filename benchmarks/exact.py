@@ -227,7 +227,7 @@ def kinds(folder):
     # Tops, shoes, and the two classes that are most often confused.
     tags = np.column_stack([np.isin(y, each) for each in ([0, 2, 4, 6], [5, 7, 9], [0], [6])])
     targets = {"classes": y, "tags": tags, "shirts": (y == 6).astype(np.float32)}
-    # With its default solver, scikit-learn stops short of the optimum.
+    # scikit-learn reaches the optimum only by Newton's method, and only in float64.
     converged = LogisticRegression(solver="newton-cholesky")
     for model, target in [
         (LinearDiscriminantAnalysis(), "classes"),
@@ -241,7 +241,8 @@ def kinds(folder):
             type(model[-1] if isinstance(model, Pipeline) else model).__name__,
             targets[target],
         )
-        own = cached(folder, name, lambda model=model, y=y: clone(model).fit(x, y))
+        rows = x.astype(float) if name.endswith("Classifier") else x
+        own = cached(folder, name, lambda model=model, x=rows, y=y: clone(model).fit(x, y))
         result = ours(model, stored(folder, f"layer2-{target}", x, y))
         gaps = np.abs(result.model.predict(test).astype(float) - own.predict(test))
         agree = (gaps <= 0.01 * y.std()).reshape(len(test), -1).all(1).mean()
