@@ -46,7 +46,7 @@ class Epochs:
     weights: Array | None = None
     draws: tuple[Draw, ...] = ()
     # The `short_run` and `stages` of each `memory`. As a field, it is sent on to workers.
-    _runs: dict[int, tuple[int, int]] = field(default_factory=dict, init=False)
+    runs: dict[int, tuple[int, int]] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         if self.balance is not None and self.weights is not None:
@@ -73,12 +73,12 @@ class Epochs:
         short_run, stages = self.fair_runs(order)
         return replace(self.usual_plan(order), short_run=short_run, stages=stages)
 
-    def fair_runs(self, order: Order) -> tuple[int, int]:
+    def fair_runs(self, order: Order, ranks: int = 1) -> tuple[int, int]:
         """Return what sorted labels need. It is found once, and holds for every seed and epoch."""
-        if order.shuffle and order.memory not in self._runs:
-            plan = made_fair(self.usual_plan(replace(order, seed=0, epoch=0)))
-            self._runs[order.memory] = plan.short_run, plan.stages
-        return self._runs[order.memory] if order.shuffle else (0, 0)
+        if order.shuffle and order.memory not in self.runs:
+            plan = made_fair(self.usual_plan(replace(order, seed=0, epoch=0)), ranks=ranks)
+            self.runs[order.memory] = plan.short_run, plan.stages
+        return self.runs[order.memory] if order.shuffle else (0, 0)
 
     def usual_plan(self, order: Order) -> Plan:
         """Return the plan that takes no notice of sorted labels."""

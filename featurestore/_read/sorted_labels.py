@@ -6,14 +6,14 @@ come in the same order with their labels as without.
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
 from featurestore._base.rows import Array, Indices, dense
-from featurestore._errors import CorruptStoreError
+from featurestore._errors import CorruptStoreError, StaleStoreError
 from featurestore._format.schema import TEXT, ColumnSpec
 from featurestore._plan.budget import scan_batch_bytes
 from featurestore._plan.fairness import (
@@ -97,7 +97,7 @@ class Candidate:
         return math.prod(self.empty.shape[1:])
 
 
-def made_fair(plan: Plan, target: str | Array | None = None) -> Plan:
+def made_fair(plan: Plan, target: str | Array | None = None, *, ranks: int = 1) -> Plan:
     """Return the plan, with shorter runs if labels need them. `target` is a learner's `y`."""
     # A copy is asked, or what it caches would be sent with a dask graph.
     trial, memory = replace(plan), plan.order.memory
@@ -111,13 +111,23 @@ def made_fair(plan: Plan, target: str | Array | None = None) -> Plan:
         labels.append(given.yardstick(groups, plan.rows))
     name = target if isinstance(target, str) else None
     for column in _label_columns(plan.view, name):
-        # Damage is for the read of that column to report, and leaves the others readable.
-        with contextlib.suppress(CorruptStoreError):
+        with _unless_unreadable(ranks):
             labels.append(_column_yardstick(plan, column, groups, is_target=column == name))
-    with contextlib.suppress(CorruptStoreError):
+    with _unless_unreadable(ranks):
         short_run, stages = shortened(trial, list(filter(None, labels)))
         plan = replace(plan, short_run=short_run, stages=stages)
     return plan
+
+
+@contextlib.contextmanager
+def _unless_unreadable(ranks: int) -> Iterator[None]:
+    """Leave a damaged or replaced column for its own read to report, as the others are readable."""
+    try:
+        yield
+    except CorruptStoreError as error:
+        # Another rank may have sampled it before it was replaced, and would shuffle otherwise.
+        if ranks > 1 and isinstance(error, StaleStoreError):
+            raise
 
 
 def _column_yardstick(

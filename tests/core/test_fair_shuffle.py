@@ -5,6 +5,7 @@ import json
 import shutil
 import tempfile
 import zlib
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from sklearn.base import BaseEstimator
 import featurestore as fst
 from featurestore._compute import redealing
 from featurestore._read import epochs, sorted_labels
+from featurestore.torch._loader import cursor
 
 ROWS = 24_000
 IDS = np.arange(ROWS)
@@ -158,8 +160,8 @@ class Recorder(BaseEstimator):
         self.seen_ = [*getattr(self, "seen_", []), np.c_[x[:, 0], y].astype(int)]
 
 
-def assert_fit_is_fair(x, y):
-    model = fst.sklearn.fit(Recorder(), x, y=y, epochs=2, seed=0, memory=MEMORY)
+def assert_fit_is_fair(x, y, memory=MEMORY):
+    model = fst.sklearn.fit(Recorder(), x, y=y, epochs=2, seed=0, memory=memory)
     first, second = np.split(np.concatenate(model.seen_), 2)
     assert (first == second).mean() < 0.01
     for rows, labels in (first.T, second.T):
@@ -185,20 +187,61 @@ def test_arrays_with_no_room_on_the_disk(monkeypatch, disk):
     def dump(*arguments):
         raise OSError(errno.ENOSPC, "No space left on device")
 
+    room = Mock(return_value=1000 if disk == "small" else 1 << 40)
+    monkeypatch.setattr(redealing, "free_bytes", room)
     if disk == "small":
-        monkeypatch.setattr(redealing, "free_bytes", lambda: 1000)
         monkeypatch.delattr(tempfile, "TemporaryFile")
     else:
         monkeypatch.setattr(redealing, "_append", dump)
-    assert_fit_is_fair(X, Y)
+    assert_fit_is_fair(X, Y, "3MB")
+    assert room.called
+
+
+def rows(batches):
+    return np.concatenate([x[:, 0].numpy() for x, *_ in batches]).astype(int)
+
+
+def features(store, **options):
+    return fst.torch.loader(store, 4000, columns=["x"], **SHUFFLED | options)
+
+
+@pytest.mark.parametrize("change", ["added", "updated", "dropped"])
+def test_a_state_outlasts_labels_that_are_not_read(path, change):
+    with features(write(path, **{} if change == "added" else {"y": Y})) as unbroken:
+        next(batches := iter(unbroken))
+        state = json.loads(json.dumps(unbroken.state_dict()))
+        rest, following = rows(batches), rows(unbroken)
+    if change == "dropped":
+        fst.drop_columns(path, "y")
+    else:
+        fst.add_columns(path, {"y": IDS // 96}, overwrite=True)
+    with features(fst.open(path), num_workers=int(change == "updated")) as resumed:
+        next(iter(resumed))
+        resumed.load_state_dict(state)
+        assert_same(rows(resumed), rest)
+        assert_same(rows(resumed), following)
+
+
+def test_labels_that_are_replaced_cannot_make_ranks_or_workers_disagree(path):
+    store = write(path, y=Y)
+    expected = visited(store.select("x"), epoch=1, memory="1MB")
+    with features(store) as first, features(store, memory="1MB") as resumed:
+        next(iter(first))
+        resumed.load_state_dict(first.state_dict())
+        next(batches := iter(resumed))
+        fst.add_columns(path, {"y": Y[::-1]}, overwrite=True)
+        rows(batches)
+        assert_same(rows(resumed), expected)
+    with pytest.raises(fst.StaleStoreError, match="refresh"):
+        rows(features(store, rank=1, world_size=2))
+    halves = [rows(features(store.refresh(), rank=rank, world_size=2)) for rank in range(2)]
+    assert_same(np.sort(np.concatenate(halves)), IDS)
+    assert_same(np.sort(rows(features(store))), IDS)
 
 
 def test_ranks_and_workers_share_the_order_and_resume_it(store):
     def loader(rank, **options):
         return fst.torch.loader(store, 500, rank=rank, world_size=2, **SHUFFLED | options)
-
-    def rows(batches):
-        return np.concatenate([x[:, 0].numpy() for x, _ in batches]).astype(int)
 
     with loader(0) as first, loader(1, num_workers=2) as second:
         assert_same(rows(first), visited(store)[: ROWS // 2])
@@ -211,14 +254,16 @@ def test_ranks_and_workers_share_the_order_and_resume_it(store):
         assert_same(rows(resumed), rest)
 
 
-def test_a_state_of_an_unfair_order_starts_its_epoch_again(store, monkeypatch):
+def test_an_unfair_state_of_release_0_2_starts_its_epoch_again(store, monkeypatch):
     with monkeypatch.context() as patch, fst.torch.loader(store, 500, **SHUFFLED) as old:
-        patch.setattr(epochs, "made_fair", lambda plan: plan)
+        patch.setattr(epochs, "made_fair", lambda plan, ranks: plan)
         old.set_epoch(3)
         next(iter(old))
         state = old.state_dict()
+    del state["runs"], state["checksum"]
+    state["checksum"] = cursor._checksum(state)
     with fst.torch.loader(store, 500, **SHUFFLED | {"seed": 9}) as loader:
         with pytest.warns(UserWarning, match="Epoch 3 starts again"):
             loader.load_state_dict(state)
-        order = np.concatenate([x[:, 0].numpy() for x, _ in loader]).astype(int)
+        order = rows(loader)
     assert_same(order, visited(store, epoch=3))

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import contextvars
 import gc
 import os
 import signal
@@ -23,6 +24,9 @@ ROWS = 16_384
 Y = np.arange(ROWS) // 64
 X = np.random.default_rng(0).random((ROWS, 128), "float32")
 DATA = {"x": X, "y": Y, "id": np.arange(ROWS)}
+# With these classes, chunks and `requested`, an epoch has several stages.
+STAGED = DATA | {"y": Y // 4}
+SMALL_SPANS = {"chunk_size": "16KB", "compression": "none"}
 SHUFFLED = {"shuffle": True, "seed": 0, "memory": "6MB"}
 
 
@@ -35,13 +39,14 @@ def temporary(tmp_path, monkeypatch):
 
 
 def epoch(store, watch=lambda: None, **options):
-    order = []
+    order, labels = [], []
     for batch in store.batches(1024, **SHUFFLED | options):
         assert_same(batch["x"], X[batch["id"]])
         order += batch["id"].tolist()
+        labels += batch["y"].tolist()
         watch()
     assert sorted(order) == store.indices.tolist()
-    assert_fair(Y[order])
+    assert_fair(np.array(labels))
     return order
 
 
@@ -101,22 +106,30 @@ def requested(monkeypatch):
         sizes[shard._place[1].name] += sum(map(len, chunks))
         return chunks
 
+    def joined(name):
+        # An event loop keeps a copy of the context for as long as a connection is open.
+        contexts[name] = contextvars.copy_context()
+        return join(name)
+
+    contexts, join = {}, spool._join
+    monkeypatch.setattr(spool, "_join", joined)
     monkeypatch.setattr(remote._Shard, "fetch", counted)
-    monkeypatch.setattr(plan, "_SPAN_BYTES", 3000)
-    monkeypatch.setattr(fairness, "_LEAST_STAGE_RUNS", 64)
-    return sizes
+    monkeypatch.setattr(plan, "_SPAN_BYTES", 12_000)
+    monkeypatch.setattr(fairness, "_LEAST_STAGE_RUNS", 32)
+    yield sizes
+    assert len(contexts) > 1
 
 
 @pytest.mark.parametrize("split", [False, True])
 def test_a_large_store_is_on_the_disk_a_stage_at_a_time(memory, temporary, requested, split):
-    store, sizes = memory.write(DATA, chunk_size="4KB", compression="none"), []
+    store, sizes = memory.write(STAGED, **SMALL_SPANS), []
     store = store.split([0.8, 0.2])[0] if split else store
 
     def watch():
         with contextlib.suppress(FileNotFoundError):
             sizes.append(spooled(temporary))
 
-    epoch(store, watch, memory="3MB")
+    epoch(store, watch, memory="6MB" if split else "3MB")
     assert 0 < max(sizes) < 0.6 * X.nbytes
     assert requested["x"] < 1.05 * X.nbytes
 
@@ -145,16 +158,35 @@ def test_workers_share_one_copy_for_all_epochs(s3, bucket, temporary):
         assert fetched(s3) < 1.02 * X.nbytes
 
 
-def test_dask_and_fit_fetch_each_byte_once(memory, requested):
+def test_a_state_in_stages_resumes_only_on_an_object_store(memory, tmp_path_factory):
+    def loader(store):
+        return fst.torch.loader(store, 8192, columns=["x", "id"], **SHUFFLED)
+
+    path = tmp_path_factory.mktemp("fair") / "store.zarr"
+    local = fst.write(path, DATA, compression="none")
+    memory.fs.put(str(path), memory.url, recursive=True)
+    stores, states = (memory.open(), local), []
+    for store in stores:
+        with loader(store) as first, loader(store) as resumed:
+            head = next(iter(first))[1]
+            states.append(first.state_dict())
+            resumed.load_state_dict(states[-1])
+            assert_same(np.sort(np.r_[head, next(iter(resumed))[1]]), DATA["id"])
+    for store, state in zip(stores, states[::-1], strict=True):
+        with pytest.raises(ValueError, match="shuffled in another order"):
+            loader(store).load_state_dict(state)
+
+
+def test_dask_and_fit_fetch_each_byte_once(memory, temporary, requested):
     from sklearn.linear_model import SGDRegressor
 
-    store = memory.write(DATA, chunk_size="4KB", compression="none")
+    store = memory.write(STAGED, **SMALL_SPANS)
     x, y = store.to_dask("x", "y", **SHUFFLED)
     assert_fair(y.compute())
     for read in (x.compute, lambda: fst.sklearn.fit(SGDRegressor(), store, epochs=1, **SHUFFLED)):
         requested.clear()
         read()
-        assert requested["x"] < 1.1 * X.nbytes
+        assert requested["x"] < 1.1 * X.nbytes and not os.listdir(temporary)
 
 
 @pytest.mark.parametrize("reader", ["batches", "fit"])

@@ -35,11 +35,14 @@ def order_digest(plan: Plan) -> int:
     return zlib.crc32(first, zlib.crc32(plan.bounds.astype("<i8").tobytes()))
 
 
-def to_state(cursor: Cursor, data: str, shuffle: int | None) -> dict[str, Any]:
+def to_state(
+    cursor: Cursor, data: str, shuffle: int | None, runs: tuple[int, int] | None
+) -> dict[str, Any]:
     state = {
         "version": _VERSION,
         "data": data,
         "shuffle": shuffle,
+        "runs": runs and list(runs),
         "order": asdict(cursor.order),
         "layout": cursor.layout.to_state(),
         "slots": [list(span) for span in cursor.slots],

@@ -79,7 +79,9 @@ class Loader(PickledAsState):
         Between two batches all ranks have the same place, so rank 0's state serves them all.
         """
         cursor = self._progress.cursor
-        return to_state(cursor, self._data_digest, self._digest(cursor))
+        digest = self._digest(cursor)
+        runs = None if digest is None else self._reader.epochs.fair_runs(cursor.order)
+        return to_state(cursor, self._data_digest, digest, runs)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next pass give the rest of a saved epoch, with the saved seed from then on.
@@ -93,22 +95,32 @@ class Loader(PickledAsState):
                 f"{self._location}: this state is from a loader with "
                 f"shuffle={cursor.order.shuffle}. Make this one the same way."
             )
-        if digest != self._digest(cursor):
-            cursor = self._restarted(cursor, digest)
+        if digest is not None:
+            cursor = self._resumed(cursor, digest, state.get("runs"))
         self._move_to(cursor)
         self._seed_repeats = True
 
-    def _restarted(self, cursor: Cursor, digest: int | None) -> Cursor:
-        """Return where to go on from a state whose order took no notice of sorted labels."""
-        order = cursor.order
-        if digest != order_digest(self._reader.epochs.usual_plan(order)):
+    def _resumed(self, cursor: Cursor, digest: int, runs: list[int] | None) -> Cursor:
+        """Take on the order of an epoch that is under way, and return where to go on.
+
+        Its `runs` are kept, since columns that are not read may call for others by now. A state
+        from release 0.2 has none, as its order took no notice of sorted labels.
+        """
+        order, epochs = cursor.order, self._reader.epochs
+        short_run, stages = runs or (0, 0)
+        plan = replace(epochs.usual_plan(order), short_run=short_run, stages=stages)
+        if bool(stages) != (0 < short_run < plan.span_rows) or digest != order_digest(plan):
             raise ArgumentError(
                 f"{self._location}: this state's epoch was shuffled in another order than it would "
                 "be here, so rows would be repeated and missed. That happens when a store moves to "
                 "or from an object store, or with another release of featurestore or NumPy. Start "
                 f"that epoch again with loader.set_epoch({order.epoch})."
             )
-        if cursor.done >= cursor.layout.batches(cursor.slots, 0):
+        if runs and order.shuffle and epochs.runs.get(order.memory) != (short_run, stages):
+            self.close()  # Workers keep the runs that they started with.
+            epochs.runs[order.memory], self._last_digest = (short_run, stages), None
+        is_over = cursor.done >= cursor.layout.batches(cursor.slots, 0)
+        if runs or is_over or not any(epochs.fair_runs(order, self._layout()[0].ranks)):
             return cursor
         warn(
             f"{self._location}: this state's epoch was shuffled in an order that mixes the store's "
@@ -204,7 +216,10 @@ class Loader(PickledAsState):
         if skip is not None:
             whole = reader.start_of(cursor.order.seed, cursor.order.epoch, layout)
             cursor = replace(whole, order=cursor.order, done=skip)
-        reader.epochs.fair_runs(cursor.order)  # Here, or each worker would sample the labels.
+        # Here, or each worker would sample the labels at a time of its own, and they may change.
+        # After a resumed epoch, the next may have another `memory`.
+        for order in (cursor.order, reader.next_epoch(cursor).order):
+            reader.epochs.fair_runs(order, layout.ranks)
         self._move_to(cursor.under(layout))
         self._progress.begun = True
         return self._progress, rank
