@@ -113,10 +113,10 @@ def made_fair(plan: Plan, target: str | Array | None = None, *, ranks: int = 1) 
     for column in _label_columns(plan.view, name):
         with _unless_unreadable(ranks):
             labels.append(_column_yardstick(plan, column, groups, is_target=column == name))
+    short_run = stages = 0
     with _unless_unreadable(ranks):
         short_run, stages = shortened(trial, list(filter(None, labels)))
-        plan = replace(plan, short_run=short_run, stages=stages)
-    return plan
+    return replace(plan, short_run=short_run, stages=stages)
 
 
 @contextlib.contextmanager

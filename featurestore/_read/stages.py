@@ -5,7 +5,6 @@ needed, so they go to a spool then.
 """
 
 import contextlib
-import contextvars
 import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -25,12 +24,18 @@ class Stage:
     spool: Spool | None
 
 
-_entered = contextvars.ContextVar[Callable[[], Stage] | None]("stage", default=None)
+class _Entered(threading.local):
+    """Not a context variable, of which an open connection would keep a copy, and so the spool."""
+
+    hold: Callable[[], Stage] | None = None
+
+
+_entered = _Entered()
 
 
 def current_stage() -> Stage | None:
     """Return the stage of the window for which this thread is making tasks, and hold its spool."""
-    return hold() if (hold := _entered.get()) else None
+    return _entered.hold() if _entered.hold else None
 
 
 class Stages:
@@ -43,11 +48,11 @@ class Stages:
 
     @contextlib.contextmanager
     def reading(self, plan: Plan, number: int) -> Iterator[None]:
-        token = _entered.set(functools.partial(self._stage, plan, number) if plan.stages else None)
+        _entered.hold = functools.partial(self._stage, plan, number) if plan.stages else None
         try:
             yield
         finally:
-            _entered.reset(token)
+            _entered.hold = None
 
     def close(self) -> None:
         """Give up the spools at once, though a traceback may still refer to them."""

@@ -14,8 +14,7 @@ from sklearn.base import BaseEstimator
 
 import featurestore as fst
 from featurestore._compute import redealing
-from featurestore._read import epochs, sorted_labels
-from featurestore.torch._loader import cursor
+from featurestore._read import sorted_labels
 
 ROWS = 24_000
 IDS = np.arange(ROWS)
@@ -205,9 +204,9 @@ def features(store, **options):
     return fst.torch.loader(store, 4000, columns=["x"], **SHUFFLED | options)
 
 
-@pytest.mark.parametrize("change", ["added", "updated", "dropped"])
+@pytest.mark.parametrize("change", ["updated", "dropped"])
 def test_a_state_outlasts_labels_that_are_not_read(path, change):
-    with features(write(path, **{} if change == "added" else {"y": Y})) as unbroken:
+    with features(write(path, y=Y)) as unbroken:
         next(batches := iter(unbroken))
         state = json.loads(json.dumps(unbroken.state_dict()))
         rest, following = rows(batches), rows(unbroken)
@@ -254,16 +253,16 @@ def test_ranks_and_workers_share_the_order_and_resume_it(store):
         assert_same(rows(resumed), rest)
 
 
-def test_an_unfair_state_of_release_0_2_starts_its_epoch_again(store, monkeypatch):
-    with monkeypatch.context() as patch, fst.torch.loader(store, 500, **SHUFFLED) as old:
-        patch.setattr(epochs, "made_fair", lambda plan, ranks: plan)
+def test_a_state_of_an_unfair_order_starts_its_epoch_again(path):
+    """Without labels, the order and the state are those of release 0.2."""
+    with features(write(path)) as old:
         old.set_epoch(3)
         next(iter(old))
         state = old.state_dict()
-    del state["runs"], state["checksum"]
-    state["checksum"] = cursor._checksum(state)
-    with fst.torch.loader(store, 500, **SHUFFLED | {"seed": 9}) as loader:
+    fst.add_columns(path, {"y": Y})
+    with features(fst.open(path), seed=9) as loader:
         with pytest.warns(UserWarning, match="Epoch 3 starts again"):
             loader.load_state_dict(state)
         order = rows(loader)
-    assert_same(order, visited(store, epoch=3))
+    assert_same(order, visited(fst.open(path).select("x"), epoch=3))
+    assert_fair(Y[order])

@@ -135,15 +135,16 @@ def test_a_large_store_is_on_the_disk_a_stage_at_a_time(memory, temporary, reque
 
 
 def test_ragged_rows_in_stages(memory, requested):
-    clips = [X[row, : 128 - row % 64, None] for row in range(ROWS)]
-    data = {"clip": clips, "id": DATA["id"], "y": Y // 4}
-    store = memory.write(data, ragged="clip", chunk_size="2KB", compression="none")
+    # Narrow items would stay in memory, as labels do.
+    clips = [X[row].reshape(2, 64)[: 1 + row % 2] for row in range(ROWS)]
+    data = {"clip": clips, "id": DATA["id"], "y": Y // 16}
+    store = memory.write(data, ragged="clip", chunk_size="4KB", compression="none")
     order = []
-    for batch in store.batches(1024, **SHUFFLED | {"memory": "1MB"}):
+    for batch in store.batches(1024, **SHUFFLED | {"memory": "512KB"}):
         assert_same(batch["clip"][0], clips[batch["id"][0]])
         order += batch["id"].tolist()
     assert sorted(order) == list(range(ROWS))
-    assert_fair(Y[order] // 4)
+    assert_fair(Y[order] // 16)
     assert requested["clip"] < 1.4 * sum(clip.nbytes for clip in clips)
 
 

@@ -42,12 +42,13 @@ def to_state(
         "version": _VERSION,
         "data": data,
         "shuffle": shuffle,
-        "runs": runs and list(runs),
         "order": asdict(cursor.order),
         "layout": cursor.layout.to_state(),
         "slots": [list(span) for span in cursor.slots],
         "batches": cursor.done,
     }
+    if runs and any(runs):
+        state["runs"] = list(runs)
     return state | {"checksum": _checksum(state)}
 
 

@@ -104,7 +104,7 @@ class Loader(PickledAsState):
         """Take on the order of an epoch that is under way, and return where to go on.
 
         Its `runs` are kept, since columns that are not read may call for others by now. A state
-        from release 0.2 has none, as its order took no notice of sorted labels.
+        has none if its order took no notice of sorted labels.
         """
         order, epochs = cursor.order, self._reader.epochs
         short_run, stages = runs or (0, 0)
@@ -116,7 +116,7 @@ class Loader(PickledAsState):
                 "or from an object store, or with another release of featurestore or NumPy. Start "
                 f"that epoch again with loader.set_epoch({order.epoch})."
             )
-        if runs and order.shuffle and epochs.runs.get(order.memory) != (short_run, stages):
+        if runs and epochs.runs.get(order.memory) != (short_run, stages):
             self.close()  # Workers keep the runs that they started with.
             epochs.runs[order.memory], self._last_digest = (short_run, stages), None
         is_over = cursor.done >= cursor.layout.batches(cursor.slots, 0)
@@ -124,8 +124,8 @@ class Loader(PickledAsState):
             return cursor
         warn(
             f"{self._location}: this state's epoch was shuffled in an order that mixes the store's "
-            f"sorted labels poorly, as in featurestore 0.2. Epoch {order.epoch} starts again, in "
-            "an order that mixes them."
+            "sorted labels poorly: by featurestore 0.2, or before they were added. Epoch "
+            f"{order.epoch} starts again, in an order that mixes them."
         )
         return self._reader.start_of(order.seed, order.epoch, cursor.layout)
 
