@@ -12,6 +12,10 @@ from featurestore._compute.stacks import as_training_rows
 from featurestore.sklearn._context import Context
 
 
+class Encoding(FunctionTransformer):  # type: ignore[misc]
+    """The step that drops the categories which a fold's training rows lack."""
+
+
 def fold_encoding(estimator: Any, rows: Indices, context: Context) -> tuple[Data, tuple[Any, ...]]:
     """Return the data as a fit on these rows alone would encode it, and the steps that do so.
 
@@ -22,4 +26,4 @@ def fold_encoding(estimator: Any, rows: Indices, context: Context) -> tuple[Data
     data, kept = as_training_rows(context.data, rows, context.options.memory)
     if kept is None:
         return data, ()
-    return data, (FunctionTransformer(operator.itemgetter((slice(None), kept))),)
+    return data, (Encoding(operator.itemgetter((slice(None), kept))),)

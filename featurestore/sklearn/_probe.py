@@ -79,6 +79,7 @@ def probe(
     groups
         A column of `train`, or an array. While a setting is chosen, no group is among both the
         fitted and the held-out rows. The items of an exploded view go by row, unless it is False.
+        If `test` has the column too, it may share no group with `train`.
     scoring
         A scorer or its name, such as `"roc_auc"`, which chooses the setting and scores `test`.
         With a regression metric, `"ridge"` and `"knn"` regress whole numbers too.
@@ -117,9 +118,13 @@ def probe(
         raise ArgumentError("scoring chooses the setting, so it must be one metric.")
     regresses = getattr(metric_of(scorer), "__module__", None) == r2_score.__module__
     targets = _targets(ours.data, theirs.data, budget, regress=regresses and model != "logistic")
-    if groups is None and ROW in views[0].columns and is_repeated(views[0], ROW):
+    has_items = ROW in views[0].columns and is_repeated(views[0], ROW)
+    if groups is None and has_items:
         groups = ROW
     codes = None if groups is None or groups is False else _group_codes(ours, groups, budget)
+    # Each exploded view numbers its rows from zero.
+    if isinstance(groups, str) and groups in test and not (groups == ROW and has_items):
+        _require_apart(ours, theirs, groups, budget)
     task = _Task(y, *targets, codes, scoring, budget, progress)
     if model == "logistic" and task.classes is None:
         raise SchemaError(
@@ -171,9 +176,22 @@ class _Rows(NamedTuple):
         return cls(store, x, data)
 
 
+def _read_groups(rows: _Rows, groups: Any, memory: int) -> Array:
+    return gather(resolve(rows.store, memory, x=rows.x, groups=groups), "groups", memory)
+
+
+def _require_apart(train: _Rows, test: _Rows, name: str, memory: int) -> None:
+    ours, theirs = (pd.Index(_read_groups(rows, name, memory)).unique() for rows in (train, test))
+    if shared := theirs[theirs.isin(ours)].tolist():
+        raise SchemaError(
+            f"{test.data.where}: test shares {len(shared):,} of its {len(theirs):,} groups in "
+            f"{name!r} with train, such as {shared[0]!r:.60}, which would inflate the score. Split "
+            f"with groups={name!r}. If that is intended, pass groups=train[{name!r}][:]."
+        )
+
+
 def _group_codes(rows: _Rows, groups: Any, memory: int) -> Indices:
-    values = gather(resolve(rows.store, memory, x=rows.x, groups=groups), "groups", memory)
-    codes: Indices = pd.factorize(values, use_na_sentinel=False)[0]
+    codes: Indices = pd.factorize(_read_groups(rows, groups, memory), use_na_sentinel=False)[0]
     if not codes.any():
         raise SchemaError(
             f"{rows.data.where}: all training rows are in one group, so none can be held out. "

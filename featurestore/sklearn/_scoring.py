@@ -6,6 +6,7 @@ model, then one pass finds all those outputs, and the scorers are run again.
 
 import inspect
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,7 @@ from featurestore._plan.budget import joint_models_bytes
 from featurestore._plan.plan import Order
 from featurestore.sklearn import _estimators as estimators
 from featurestore.sklearn import _private as private
+from featurestore.sklearn._categories import Encoding
 from featurestore.sklearn._context import Context, Job, pick
 from featurestore.sklearn._options import Options
 from featurestore.sklearn._responses import RESPONSES, Request, respond
@@ -174,7 +176,10 @@ class _StandIn:
     def __init__(self, test: Test, rows: Indices | None, x: Any, context: Context) -> None:
         """`rows` are the test's, ascending, and `x` is a lazy array of their features."""
         self._test, self._rows, self._x, self._shared = test, rows, x, context
-        self._model = test.job.model
+        if (job := test.job).before and isinstance(job.before[0], Encoding):
+            # Scorers get the user's own estimator, and the features that it was fitted on.
+            self._x, job = job.before[0].func(x), replace(job, before=job.before[1:])
+        self._model = job.model
         self._scorers = scorers_of(test.scoring, self._model, context.data)
         self.outputs: dict[str, Array | Exception] = {}
         self.scores: dict[str | None, Any] = {}

@@ -15,11 +15,12 @@ from sklearn.decomposition import PCA
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import Lasso, LogisticRegression, Ridge, RidgeClassifier, SGDRegressor
+from sklearn.metrics import r2_score
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold
 from sklearn.multioutput import MultiOutputClassifier
 from sklearn.naive_bayes import BernoulliNB
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
+from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.preprocessing import FunctionTransformer, Normalizer, OneHotEncoder, StandardScaler
 
 import featurestore as fst
 from featurestore.sklearn import (
@@ -194,6 +195,21 @@ def test_each_fold_has_its_own_categories(store):
             assert value == expected.score(x[test], Y[test]) == score(fitted, store.take(test), x=X)
     by_site = cross_validate(Ridge(), store, x=X, y="score", cv=GroupKFold(2), groups="site")
     assert np.isfinite(by_site["test_score"]).all()
+
+
+def test_each_fold_of_a_search_has_its_own_categories(store):
+    """A category that only held-out rows have would change their norms."""
+    model = Pipeline([("unit", Normalizer()), ("ridge", Ridge(1e-3))])
+    names, x = ["emb", "site"], matrix(["emb", "site"])
+    expected = clone(model).fit(x[TRAIN], SCORE[TRAIN]).score(x[TEST], SCORE[TEST])
+
+    def scoring(fitted, rows, y):
+        assert rows.shape[1] == fitted["ridge"].n_features_in_ == x.shape[1]
+        return r2_score(y, fitted.predict(rows))
+
+    search = GridSearchCV(model, {}, cv=[(TRAIN, TEST)], scoring=scoring, error_score="raise")
+    assert fit(search, store, x=names, y="score").best_score_ == pytest.approx(expected, abs=1e-4)
+    assert search.n_features_in_ == x.shape[1] + 1
 
 
 def test_boosters(store, parts, tmp_path):

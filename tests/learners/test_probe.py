@@ -182,6 +182,14 @@ def test_groups_and_scoring_choose_as_a_search_in_memory(patients, model, scorin
         assert probe(train, test, scoring=scoring).setting["x"] > 10 * setting
 
 
+def test_a_group_on_both_sides_is_refused(patients):
+    train, test = patients[0].split([0.8, 0.2], groups=False)
+    with pytest.raises(fst.SchemaError, match=r"test shares \d+ of its \d+ groups.*'p\d+'"):
+        probe(train, test, model="ridge", groups="patient")
+    assert probe(train, test, model="ridge", groups=train["patient"][:]).score["x"] > 0.5
+    assert probe(train, patients[1].select("x", "y"), model="ridge", groups="patient").size
+
+
 @pytest.mark.parametrize("model", ["ridge", "knn"])
 def test_a_regression_metric_regresses_whole_numbers(patients, model):
     train, test = patients

@@ -7,10 +7,12 @@ from sklearn.base import clone
 from sklearn.model_selection import ParameterGrid, ParameterSampler
 from sklearn.pipeline import Pipeline
 
+from featurestore._compute.names import layout_of
 from featurestore._errors import ArgumentError
 from featurestore.sklearn import _private as private
+from featurestore.sklearn._categories import Encoding, fold_encoding
 from featurestore.sklearn._checks import check_models, require_frozen
-from featurestore.sklearn._context import Context, Job
+from featurestore.sklearn._context import Context, Fold, Job
 from featurestore.sklearn._estimators import forget, is_search
 from featurestore.sklearn._model_selection.evaluation import Evaluation, score_together
 from featurestore.sklearn._model_selection.folds import folds_of
@@ -56,6 +58,16 @@ def _weighs_scores(search: Any) -> bool:
     return private.SEARCHES_WEIGH_SCORES and not isinstance(search, Pipeline)
 
 
+def _inputs(
+    job: Job, models: list[Any], folds: list[Fold], context: Context
+) -> list[tuple[Any, ...]]:
+    """Return the steps before each fold. Categories that a fitted step takes must all stay."""
+    follows_steps = not all(isinstance(step, Encoding) for step in job.before)
+    if follows_steps or any(layout_of(model, afresh=True) is not None for model in models):
+        return [job.before] * len(folds)
+    return [fold_encoding(job.last, fold.train, context)[1] for fold in folds]
+
+
 class _Search:
     def __init__(self, job: Job, context: Context) -> None:
         self.job, search = job, job.last
@@ -69,7 +81,12 @@ class _Search:
         self._scorer, self._metric = private.search_scorer(search)
         folds = folds_of(search.cv, job.rows, search, context)
         weights = context.weights if _weighs_scores(search) else None
-        jobs = [Job(clone(m, safe=False), f.train, job.before) for m in self._models for f in folds]
+        inputs = _inputs(job, self._models, folds, context)
+        jobs = [
+            Job(clone(model, safe=False), fold.train, before)
+            for model in self._models
+            for fold, before in zip(folds, inputs, strict=True)
+        ]
         self.evaluation = Evaluation(
             jobs, folds, search.scoring, weights, search.return_train_score, search.error_score
         )
