@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from stat import S_ISDIR, S_ISREG
-from typing import Any
+from typing import Any, TypeAlias
 
 from featurestore._errors import ArgumentTypeError, SourceError
 from featurestore._sources.file_errors import FileProblemError, MissingFileError, blaming
@@ -17,6 +17,9 @@ from featurestore._storage.globbing import natural_order as natural_order
 _PARQUET_SUFFIXES = (".parquet", ".pq", ".parq")
 # The folder that `save_to_disk` makes has one of these.
 _HUGGING_FACE = ("dataset_info.json", "dataset_dict.json")
+
+# A file's size, time of modification, inode and time of status change. Times are in nanoseconds.
+Stamp: TypeAlias = Sequence[int]
 
 
 def is_path(value: Any) -> bool:
@@ -100,8 +103,7 @@ class Listing:
 
     paths: Sequence[str]
     sizes: Sequence[int]
-    # Times of modification, in nanoseconds. See `stamp_of` for folders.
-    times: Sequence[int]
+    stamps: Sequence[Stamp]
     # Changes with any file's place, size or time of modification.
     digest: str
     # What to call the i-th file in a message.
@@ -110,7 +112,7 @@ class Listing:
     @classmethod
     def of(cls, paths: Sequence[str], name: Callable[[int], str] | None = None) -> "Listing":
         name = name or paths.__getitem__
-        total, sizes, times = hashlib.sha256(), [], []
+        total, stamps = hashlib.sha256(), []
         folders: dict[str, str] = {}
         for index, path in enumerate(paths):
             folder, base = os.path.split(path.rstrip(os.sep))
@@ -118,36 +120,41 @@ class Listing:
                 folders[folder] = os.path.realpath(folder)
             # A context manager for each file would take as long as the system call.
             try:
-                stamps = list(_stamps(path))
+                stamp, contents = _stamped(path)
             except Exception:
                 with blaming(name(index)):
                     raise
-            size, time = _together(stamps)
-            sizes.append(size)
-            times.append(time)
-            total.update(ascii((folders[folder], base, stamps)).encode())
-        return cls(paths, sizes, times, total.hexdigest(), name)
+            stamps.append(stamp)
+            total.update(ascii((folders[folder], base, contents)).encode())
+        return cls(paths, [stamp[0] for stamp in stamps], stamps, total.hexdigest(), name)
 
 
-def stamp_of(path: str) -> tuple[int, int]:
-    """Return a file's size and time. For Zarr data, they are its files' total and the latest."""
-    return _together(list(_stamps(path)))
+def stamp_of(path: str) -> Stamp:
+    """Zarr data has its files' total size and their latest time of modification."""
+    return _stamped(path)[0]
 
 
-def _together(stamps: Sequence[tuple[str, int, int]]) -> tuple[int, int]:
-    if len(stamps) == 1:
-        return stamps[0][1:]
-    _, sizes, times = zip(*stamps, strict=True)
-    return sum(sizes), max(times)
+def stamp_from(status: os.stat_result) -> Stamp:
+    return status.st_size, status.st_mtime_ns, status.st_ino % 2**63, status.st_ctime_ns
 
 
-def _stamps(path: str) -> Iterator[tuple[str, int, int]]:
+def is_same_file(old: Stamp, new: Stamp) -> bool:
+    """Files that were saved or unpacked together can share a size and a time of modification.
+
+    A new inode alone proves nothing, as FUSE renumbers files. Nor does the status time alone,
+    which chmod and backups move.
+    """
+    return old[0] == new[0] and old[1] == new[1] and (old[2] == new[2] or old[3] == new[3])
+
+
+def _stamped(path: str) -> tuple[Stamp, list[tuple[str, int, int]]]:
+    """Return a path's stamp, and the name, size and time of modification of each file in it."""
     status = os.stat(path)
     if S_ISREG(status.st_mode):
-        yield "", status.st_size, status.st_mtime_ns
-    elif not S_ISDIR(status.st_mode):
+        return stamp_from(status), [("", status.st_size, status.st_mtime_ns)]
+    if not S_ISDIR(status.st_mode):
         raise FileProblemError("is not a regular file. Save its contents to one first")
-    elif not is_zarr(path):
+    if not is_zarr(path):
         if any(os.path.exists(os.path.join(path, own)) for own in _HUGGING_FACE):
             raise FileProblemError(
                 "is a Hugging Face dataset. Pass datasets.load_from_disk(path), or one of its "
@@ -157,10 +164,12 @@ def _stamps(path: str) -> Iterator[tuple[str, int, int]]:
             "is a folder, and not Zarr data. Name its files with a pattern, such as "
             f"{os.path.join(path, '*.pt')!r}; or, for a folder per class, use fst.folders"
         )
-    else:
-        for inner in sorted(files_under(path, hidden=True)):
-            status = os.stat(os.path.join(path, inner))
-            yield inner, status.st_size, status.st_mtime_ns
+    contents = []
+    for inner in sorted(files_under(path, hidden=True)):
+        status = os.stat(os.path.join(path, inner))
+        contents.append((inner, status.st_size, status.st_mtime_ns))
+    _, sizes, times = zip(*contents, strict=True)
+    return (sum(sizes), max(times), 0, 0), contents
 
 
 def files_under(folder: str, *, hidden: bool, above: Iterable[str] = ()) -> Iterator[str]:

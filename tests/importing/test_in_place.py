@@ -339,6 +339,29 @@ def test_a_changed_file_is_stale(name, change):
     assert np.array_equal(store["x"][:102], X[:102])
 
 
+@pytest.mark.parametrize("name", ["a.npy", "fortran.npy"])
+def test_another_file_of_the_same_size_and_time_is_stale(name):
+    for path, x in ((name, X), ("other.npy", -X)):
+        FORMATS[name](path, x)
+        os.utime(path, (0, 0))
+    store = fst.open(name)
+    os.chmod(name, 0o600), os.link(name, "backup.npy")
+    assert np.array_equal(store.refresh()["x"][:], X)
+    os.replace("other.npy", name)
+    for call in (lambda: store["x"][0], store.refresh):
+        with pytest.raises(fst.StaleStoreError):
+            call()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_views_that_overlap_or_go_backwards(dtype):
+    x = torch.from_numpy(X[:20]).to(dtype)
+    views = x[:1].expand(9, 40), x[:, :1].expand(20, 9), x.flatten().unfold(0, 12, 5), x.T
+    for rows in (*views, list(x)[::-1] * 2, list(x.T)):
+        torch.save(rows, "x.pt")
+        assert np.array_equal(fst.open("x.pt")["x"][:], torch.stack(list(rows)).float())
+
+
 @pytest.mark.parametrize("change", ["written", "deleted"])
 def test_a_changed_chunk_of_zarr_is_stale(change):
     save_zarr("a.zarr", X, chunks=(100, 20))

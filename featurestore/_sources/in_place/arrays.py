@@ -29,7 +29,7 @@ from featurestore._read.chunks import Task
 from featurestore._sources.file_errors import FileProblemError, blaming
 from featurestore._sources.formats.lazy import decoded
 from featurestore._sources.in_place.forms import ChangedError, Form, opened
-from featurestore._sources.paths import Listing, stamp_of
+from featurestore._sources.paths import Listing, is_same_file, stamp_from, stamp_of
 from featurestore._storage.base import explain_failures
 from featurestore._storage.local import LocalBlob
 
@@ -39,19 +39,19 @@ _LEAST_TASK_BYTES, _TASK_BYTES, _FILE_BYTES = 1 << 20, 8 << 20, 16 << 10
 
 @dataclass(frozen=True, eq=False)
 class Stamps:
-    """Files as they were when a Store was opened: a size and a time of modification for each."""
+    """Files as they were when a Store was opened. Each row of `table` is a `Stamp`."""
 
     paths: tuple[str, ...]
     table: Indices
 
     @classmethod
     def of(cls, files: Listing) -> Self:
-        return cls(tuple(files.paths), np.array([files.sizes, files.times], np.int64).T)
+        return cls(tuple(files.paths), np.array(files.stamps, np.int64))
 
     def require_unchanged(self, number: int) -> None:
         path = self.paths[number]
         with explain_failures(path, "read it"), contextlib.suppress(*_GONE):
-            if stamp_of(path) == tuple(self.table[number].tolist()):
+            if is_same_file(self.table[number].tolist(), stamp_of(path)):
                 return
         raise _stale(path) from None
 
@@ -178,8 +178,8 @@ class FileArray:
                 with contextlib.closing(LocalBlob(path)) as blob:
                     _read_dense(spec, out, direct, blob, form, offsets[a:b], some)
                     # After the read, so that a change during it counts too.
-                    status = os.fstat(blob.descriptor)
-                if [status.st_size, status.st_mtime_ns] != self.files.table[file].tolist():
+                    stamp = stamp_from(os.fstat(blob.descriptor))
+                if not is_same_file(self.files.table[file].tolist(), stamp):
                     raise ChangedError
 
     def _read_by_chunk(

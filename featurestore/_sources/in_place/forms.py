@@ -22,7 +22,7 @@ from featurestore._sources.formats.lazy import (
     row_major,
     whole_file,
 )
-from featurestore._sources.paths import stamp_of
+from featurestore._sources.paths import Stamp, is_same_file, stamp_of
 
 # Takes a piece's offset, a start and a stop, and the shape of a row.
 ReadRows: TypeAlias = Callable[[int, int, int, tuple[int, ...]], Array]
@@ -113,14 +113,14 @@ def address_of(leaf: Any, path: str) -> Address | None:
 
 
 @contextlib.contextmanager
-def opened(path: str, form: Form, stamp: list[int]) -> Iterator[ReadRows]:
+def opened(path: str, form: Form, stamp: Stamp) -> Iterator[ReadRows]:
     """Yield the reader of an array that is not dense, and raise ChangedError if the file changes.
 
     Nothing stays open afterwards, so no handle crosses a fork and no lock keeps a writer out.
     """
 
     def compare() -> None:
-        if list(stamp_of(path)) != stamp:
+        if not is_same_file(stamp, stamp_of(path)):
             raise ChangedError
 
     if form.library == "zarr":

@@ -129,9 +129,9 @@ class _Opener:
         return self._held(source.batches(0, self._options), "the data")
 
     def _stamp(self, files: Listing) -> None:
-        self.files.append(Stamps.of(files))
+        self.files.append(stamps := Stamps.of(files))
         # A change within the same tick as the one before it would leave a file's time as it is.
-        if 0 <= (age := time.time() - max(files.times) / 1e9) < _TICK_SECONDS:
+        if 0 <= (age := time.time() - stamps.table[:, 1::2].max() / 1e9) < _TICK_SECONDS:
             time.sleep(_TICK_SECONDS - age)
 
     def _require_features_in_place(self, held: Sequence[str], origin: str) -> None:

@@ -10,7 +10,7 @@ from featurestore._base.threads import ordered_map
 from featurestore._sources.file_errors import blaming
 from featurestore._sources.files import Files, reading_threads, until_it_waits
 from featurestore._sources.in_place.forms import Address, address_of
-from featurestore._storage.local import LocalBlob
+from featurestore._storage.files import BINARY
 from featurestore._write.options import WriteOptions
 
 # A header of up to this size is compared with earlier ones, which is far quicker than parsing it.
@@ -77,12 +77,17 @@ def _head(path: str) -> tuple[int, bytes]:
     Whatever fails here fails again when the file is parsed, and is explained there.
     """
     try:
-        with closing(LocalBlob(path)) as blob:
-            head = os.read(blob.descriptor, _HEAD_BYTES)
+        descriptor = os.open(path, os.O_RDONLY | BINARY)
+        try:
+            head = os.read(descriptor, _HEAD_BYTES)
+        finally:
+            os.close(descriptor)
     except OSError:
         return 0, b""
+    if not head.startswith(b"PK"):
+        return 0, head
     first_member = head[30 : 30 + int.from_bytes(head[26:28], "little")]
-    if not head.startswith(b"PK") or not first_member.endswith(b"/data.pkl"):
+    if not first_member.endswith(b"/data.pkl"):
         return 0, head
     folder = first_member.removesuffix(b"data.pkl")
     return len(folder), head.replace(folder, bytes(len(folder)))

@@ -182,7 +182,7 @@ def _blaming_for_our_errors(part: str) -> Generator[None, None, None]:
 
 
 def _locate(folder: str, name: str) -> str:
-    path = os.path.join(folder, os.path.expanduser(name))
+    path = os.path.join(folder, os.path.expanduser(name) if name.startswith("~") else name)
     # A table that was made on Windows has backslashes.
     if "\\" in name and not os.path.lexists(path):
         return os.path.join(folder, name.replace("\\", "/"))
