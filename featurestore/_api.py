@@ -76,8 +76,8 @@ def open(
     Examples
     --------
     >>> store = fst.open("acts.zarr")
-    >>> np.save("features.npy", np.ones((100, 64)))
-    >>> fst.open("features.npy")["x"].shape
+    >>> np.save("toy.npy", np.ones((100, 64)))
+    >>> fst.open("toy.npy")["x"].shape
     (100, 64)
     """
     cache = functools.cache(lambda: DiskCache.at(cache_dir, cache_size))

@@ -105,12 +105,14 @@ def files(
 
     Examples
     --------
-    >>> np.save("cat.npy", np.zeros((2, 8)))
-    >>> np.save("dog.npy", np.ones((1, 8)))
-    >>> fst.write("pets.zarr", fst.files("*.npy", label="stem"))["y"][:].tolist()
+    >>> import os
+    >>> os.mkdir("toys")
+    >>> np.save("toys/cat.npy", np.zeros((2, 8)))
+    >>> np.save("toys/dog.npy", np.ones((1, 8)))
+    >>> fst.write("pets.zarr", fst.files("toys/*.npy", label="stem"))["y"][:].tolist()
     ['cat', 'cat', 'dog']
-    >>> np.savez("proteins.npz", P69905=np.zeros(8), P68871=np.ones(8))
-    >>> fst.write("proteins.zarr", fst.files("proteins.npz", entries="rows"))["id"][:].tolist()
+    >>> np.savez("toy.npz", P69905=np.zeros(8), P68871=np.ones(8))
+    >>> fst.write("proteins.zarr", fst.files("toy.npz", entries="rows"))["id"][:].tolist()
     ['P69905', 'P68871']
     """
     patterns: list[Any] = [paths] if is_path(paths) or not isinstance(paths, Iterable) else [*paths]
@@ -217,9 +219,9 @@ def table(
 
     Examples
     --------
-    >>> with open("wide.csv", "w") as file:
+    >>> with open("toy.csv", "w") as file:
     ...     print("label,f0,f1", "cat,0.5,1", "dog,2,3", sep="\\n", file=file)
-    >>> wide = fst.table("wide.csv", gather={"x": "f*"}, columns={"y": "label"})
+    >>> wide = fst.table("toy.csv", gather={"x": "f*"}, columns={"y": "label"})
     >>> fst.write("wide.zarr", wide)["x"][:].tolist()
     [[0.5, 1.0], [2.0, 3.0]]
     """
