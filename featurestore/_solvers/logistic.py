@@ -61,7 +61,7 @@ _SPIKE = 0.025
 # meets little curvature. So the Hessian's diagonal is scaled by this.
 _MANY_CLASS_SHARE = 0.3
 # The hinge's curvature jumps as rows cross the margin, so progress stalls further from the optimum.
-_HINGE_TOLERANCE = 0.2
+_HINGE_TOLERANCE = 0.1
 
 
 def solve_logistic(passes: Passes, problems: Sequence[Problem], label: str) -> list[Solution]:
