@@ -33,9 +33,9 @@ def run(folder, model, layer, memory):
     train, test = (fst.open(f"{folder}/{part}.zarr") for part in ("train", "test"))
     probe, blocks, rows = fst.sklearn.probe, ColumnData.blocks, []
 
-    def counted(data, order, epochs=1):
+    def counted(data, order, epochs=1, **options):
         rows.append(epochs * len(data) * ("x" in data and data.where.endswith("train.zarr")))
-        return blocks(data, order, epochs)
+        return blocks(data, order, epochs, **options)
 
     with mock.patch.object(ColumnData, "blocks", counted), measure() as cost:
         found = probe(train, test, x=layer, model=model, memory=memory, progress=False).loc[layer]

@@ -131,7 +131,8 @@ def writer(path: PathLike, **options: Unpack[WriterOptions]) -> Writer:
         `fst.KeepBits(n)`. Other columns are lossless. A finite value that would overflow is an
         error. Other tools read packed and int8 columns only where featurestore is installed.
     chunk_size : default "64KB"
-        The raw bytes in a chunk, which is the least that a read decodes.
+        The raw bytes in a chunk, which is the least that a read decodes. Long ragged rows of wide
+        items get 4 KB by default, for `draw`.
     ragged
         Columns whose rows differ in their first axis. A batch of them is a list of arrays.
     attrs

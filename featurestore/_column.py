@@ -139,7 +139,7 @@ class Column(PickledAsState):
         self._refuse_ragged("be compared")
         if isinstance(values, Iterable) and not isinstance(values, str | bytes):
             is_array = hasattr(values, "__array__") or isinstance(values, range)
-        values = values if is_array else list(values)
+            values = values if is_array else list(values)
         return isin(self._view, self.name, key_array(values), parse_size(memory))
 
     def _refuse_ragged(self, action: str) -> None:

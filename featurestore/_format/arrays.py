@@ -170,6 +170,7 @@ def _parse_array(
         within(record["stored_bytes"], 0, 2**63),
         within(record["text_bytes"], 0, 2**63),
     )
+    within(len(spec.id), 16, 16, "the length of an array's id")
     if length and (not authors or authors[0][0] != 0):
         raise ValueError("every shard has an author")
     # Each shard ends in an index, so the rows that a store claims are bounded by its size.

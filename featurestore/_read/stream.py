@@ -175,13 +175,14 @@ def _is_direct(slots: SlotRange) -> bool:
     """Whether to read whole batches, whichever of the plan's windows their rows belong to.
 
     Long rows gain nothing from being read with their window, and a batch that spans windows would
-    be in memory twice while it is joined.
+    be in memory twice while it is joined. But on an object store the gaps between a batch's short
+    rows are fetched too.
     """
     plan = slots.plan
     spec = plan.view.spec(plan.widest)
     is_long = spec.chunk_rows == 1 and plan.view.row_bytes(plan.widest) >= _LONG_ROW_BYTES
     is_large = slots.batch_size * plan.row_cost >= max(plan.window_bytes, _LONG_ROW_BYTES)
-    return plan.is_direct or is_long or is_large
+    return plan.is_direct or is_long or (is_large and not plan.is_remote)
 
 
 def _read_bytes(slots: SlotRange, positions: Indices) -> int:
