@@ -2,8 +2,10 @@
 
 Dense features (see `features.py`) are tiled and written with a label and the default options, which
 leave them uncompressed. "The disk" reads all of the shards in order, directly, 4 MB at a time on
-four threads, before and after our epoch. That epoch has the default `memory` and 256-row batches,
-and runs in a fresh process from an empty page cache. The aim is 0.7 of the disk, in under 600 MB.
+four threads, before and after our epoch. It also reads ranges of a chunk's size at random, on 64
+threads, which is the most that this shuffle could get. Our epoch has the default `memory` and
+256-row batches, and runs in a fresh process from an empty page cache. The aim is 0.7 of the disk in
+order, in under 600 MB.
 
 TensorStore and annbatch read the same shards, as `peers.py` drives them. The memmap has a raw file,
 which is written when the store has been deleted. Each starts with the page cache full of its data
@@ -16,6 +18,7 @@ import argparse
 import concurrent.futures
 import mmap
 import os
+import random
 import re
 import shutil
 import tempfile
@@ -46,8 +49,8 @@ def tiles(rows):
         yield x, rng.permutation(y)
 
 
-def write_store(path, rows):
-    with fst.writer(path, progress=False) as writer:
+def write_store(path, rows, chunk_size):
+    with fst.writer(path, chunk_size=chunk_size, progress=False) as writer:
         for x, y in tiles(rows):
             writer.append(x=x, y=y)
 
@@ -60,13 +63,38 @@ def write_raw(folder, rows):
         os.fsync(file.fileno())
 
 
+def new_buffer():
+    """A disk may be several times as slow to fill one of small pages."""
+    buffer = mmap.mmap(-1, 4 * MB, mmap.MAP_PRIVATE)
+    buffer.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(buffer)
+
+
+def read_at_random(files, size, seconds=5):
+    """Return the GB/s of direct reads of this size."""
+    files = random.sample(files[:-1], min(len(files) - 1, 512))
+    pages, end = (files[0].stat().st_size - size) // 4096, time.perf_counter() + seconds
+    descriptors = [os.open(file, os.O_RDONLY | os.O_DIRECT) for file in files]
+
+    def read(_):
+        buffer, total = new_buffer()[:size], 0
+        while time.perf_counter() < end:
+            total += os.preadv(random.choice(descriptors), [buffer], random.randrange(pages) * 4096)
+        return total
+
+    with concurrent.futures.ThreadPoolExecutor(64) as pool:
+        total = sum(pool.map(read, range(64)))
+    for descriptor in descriptors:
+        os.close(descriptor)
+    return total / GB / seconds
+
+
 def read_in_order(files, flags):
     """Return the GB/s of reading the files, one for each thread at a time."""
 
     def read(file):
         with open(os.open(file, os.O_RDONLY | flags), "rb", 0) as opened:
-            buffer = mmap.mmap(-1, 4 * MB, mmap.MAP_PRIVATE)
-            buffer.madvise(mmap.MADV_HUGEPAGE)
+            buffer = new_buffer()
             while opened.readinto(buffer) == len(buffer):
                 pass
 
@@ -110,16 +138,17 @@ def peer_epoch(name, path, rows, chunk_rows, way, seconds):
     return size / GB / elapsed, result.peak_mb
 
 
-def compare(folder, gigabytes, names, seconds):
+def compare(folder, gigabytes, names, seconds, chunk_size):
     store, raw = folder / "store", folder / "raw"
     rows = int(gigabytes * GB / features.load("dense")[0][0].nbytes / TILE_ROWS) * TILE_ROWS
     if not store.exists():
-        write_store(store, rows)
+        write_store(store, rows, chunk_size)
     shards = sorted(store.glob("x/c/*/0"), key=lambda file: int(file.parent.name))
-    chunk_rows = fst.open(store)._view.spec("x").chunk_rows
+    spec = fst.open(store)._view.spec("x").values
     evict(store)
     disk = [read_in_order(shards, os.O_DIRECT)]
-    results = {"featurestore": in_fresh_process(our_epoch, store, gigabytes * GB / 2)}
+    results = {"The disk, at random": (read_at_random(shards, spec.chunk_bytes), 0)}
+    results["featurestore"] = in_fresh_process(our_epoch, store, gigabytes * GB / 2)
     disk.append(read_in_order(shards, os.O_DIRECT))
     if set(names) - {"memmap"}:
         read_in_order(shards[: len(shards) // 2], 0)
@@ -127,7 +156,7 @@ def compare(folder, gigabytes, names, seconds):
         if name == "memmap":
             shutil.rmtree(store)
             write_raw(raw, rows)
-        arguments = name, raw if name == "memmap" else store / "x", rows, chunk_rows
+        arguments = name, raw if name == "memmap" else store / "x", rows, spec.chunk_rows
         ways = PEERS[name].ways[:2]  # The third is for chunks of one row.
         results[name] = max(in_fresh_process(peer_epoch, *arguments, way, seconds) for way in ways)
     shutil.rmtree(raw, ignore_errors=True)
@@ -142,8 +171,9 @@ if __name__ == "__main__":
     parser.add_argument("--gigabytes", type=float, default=2 * machine_memory() / GB)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--seconds", type=float, default=15)
+    parser.add_argument("--chunk-size", default="64KB")
     parser.add_argument("--folder", help="keeps the store for another run, unless memmap is a peer")
     options = parser.parse_args()
     with nullcontext(options.folder) if options.folder else tempfile.TemporaryDirectory() as name:
-        compare(Path(name), options.gigabytes, options.peers, options.seconds)
+        compare(Path(name), options.gigabytes, options.peers, options.seconds, options.chunk_size)
     print(f"Measured on {machine()}.")

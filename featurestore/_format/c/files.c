@@ -7,6 +7,7 @@
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -17,6 +18,7 @@
 #define MOST_RUNS 64
 /* The offset, size and buffer of a direct read are multiples of this. */
 #define PAGE ((size_t)4096)
+#define HUGE_PAGE ((size_t)2 << 20)
 
 /* The chunks from the last run to `stop`, which lie within `size` bytes of one file. */
 struct run {
@@ -165,6 +167,17 @@ static struct run run_at(const struct located *chunks, size_t first) {
     return run;
 }
 
+/* A disk pays for each physical piece of a direct read's buffer, so that should have huge pages. */
+static uint8_t *new_buffer(size_t size, bool direct) {
+    size_t page = direct && size >= HUGE_PAGE / 4 ? HUGE_PAGE : PAGE;
+    void *buffer;
+    if (posix_memalign(&buffer, page, size = (size + page - 1) / page * page)) return NULL;
+#ifdef MADV_HUGEPAGE
+    if (page == HUGE_PAGE) madvise(buffer, size, MADV_HUGEPAGE);
+#endif
+    return buffer;
+}
+
 /* Add runs to the queue until it has `depth` of them, or the buffer or the open files run out. */
 static struct failure fill(struct queue *queue, struct located *chunks, size_t depth) {
     while (queue->tail - queue->head < depth) {
@@ -182,11 +195,8 @@ static struct failure fill(struct queue *queue, struct located *chunks, size_t d
             /* Only direct reads have the buffer in use while they wait in the queue. */
             if (queue->direct && !is_empty) break;
             free(queue->buffer);
-            /* macOS has aligned_alloc only from 10.15, and Python may be built for earlier ones. */
-            void *buffer;
-            if (posix_memalign(&buffer, PAGE, queue->room = span > least ? span : least))
-                return queue->buffer = NULL, queue->room = 0, SYSTEM(ENOMEM);
-            queue->buffer = buffer;
+            queue->buffer = new_buffer(queue->room = span > least ? span : least, queue->direct);
+            if (!queue->buffer) return queue->room = 0, SYSTEM(ENOMEM);
         }
         if (queue->direct && !is_empty) {
             size_t left = queue->room - queue->end % queue->room;
