@@ -5,6 +5,7 @@ Messages are built here from what a client reports, less anything that could be 
 
 import contextlib
 import hashlib
+import itertools
 import os
 import random
 import re
@@ -22,6 +23,7 @@ from featurestore._errors import (
     StoragePermissionError,
 )
 from featurestore._storage.credentials import StorageOptions
+from featurestore._storage.globbing import is_glob
 
 T = TypeVar("T")
 
@@ -83,6 +85,8 @@ class Client:
         # fsspec does not tell which version a read saw. One that holds before and after it does.
         if (after := self._describe(url))[1] != version:
             return Part(b"", *after)
+        if len(data) == size > stop - start:
+            raise OSError("the server ignores range requests, which reading a store needs")
         return Part(_exactly(data, stop - start), size, version)
 
     def _describe(self, url: str) -> tuple[int, str]:
@@ -90,6 +94,8 @@ class Client:
         info = {name.lower(): value for name, value in self.fs.info(url).items()}
         if info["type"] == "directory":
             raise FileNotFoundError(url)
+        if info["size"] is None:
+            raise OSError("the server gives no size, as it may if it compresses what it sends")
         return int(info["size"]), f"{info['size']} {[info.get(name) for name in _VERSION_FIELDS]}"
 
     def put_new(self, url: str, file: str) -> None:
@@ -111,9 +117,15 @@ class Client:
     def folders(self, pattern: str) -> list[str]:
         """Return the URLs of the prefixes that a glob matches."""
         self.fs.invalidate_cache()
-        start = pattern.removesuffix(self.fs._strip_protocol(pattern).lstrip("/"))
-        matches = self.fs.glob(pattern, detail=True).items()
-        return [start + name.strip("/") for name, info in matches if info["type"] == "directory"]
+        # Names lack parts of a URL, such as Azure's account, so only what matched is taken of them.
+        parts = pattern.split("/")
+        fixed = list(itertools.takewhile(lambda part: not is_glob(part), parts))
+        skip = self.fs._strip_protocol(pattern).strip("/").count("/") + 1 - len(parts) + len(fixed)
+        return [
+            "/".join([*fixed, *name.strip("/").split("/")[skip:]])
+            for name, info in self.fs.glob(pattern, detail=True).items()
+            if info["type"] == "directory"
+        ]
 
     def sizes(self, url: str, *, deep: bool) -> dict[str, int]:
         """Return the size of each key under a prefix; or else of each name at its top."""
@@ -298,6 +310,8 @@ def _connect(protocol: str, options: Mapping[str, Any], location: str) -> Client
     if protocol not in _S3_PROTOCOLS:
         if protocol in ("http", "https"):
             require("aiohttp", f"Using {location}")
+            # A range of a compressed answer is not a range of the file.
+            options["headers"] = {"Accept-Encoding": "identity", **options.get("headers", {})}
         try:
             kind = fsspec.get_filesystem_class(protocol)
         except ImportError as error:
@@ -325,16 +339,17 @@ def _status(error: BaseException) -> int | None:
     for cause in _causes(error):
         with contextlib.suppress(AttributeError, LookupError, TypeError):
             return int(vars(cause)["response"]["ResponseMetadata"]["HTTPStatusCode"])
-        for name in ("status", "status_code"):
-            if isinstance(status := getattr(cause, name, None), int):
+        for name in ("status", "status_code", "code"):
+            if isinstance(status := getattr(cause, name, None), int) and 100 <= status < 600:
                 return status
     return None
 
 
 def _is_denied(error: Exception) -> bool:
-    # fsspec's HTTP file system raises FileNotFoundError for any status.
+    # fsspec's HTTP file system raises FileNotFoundError for any status, and gcsfs a bare OSError.
     return (
         isinstance(error, PermissionError)
+        or (type(error) is OSError and str(error).startswith("Forbidden: "))
         or _status(error) in (401, 403)
         or is_instance(error, "botocore.exceptions", "NoCredentialsError")
     )

@@ -1,7 +1,11 @@
 """Globs and lists of URLs."""
 
+import re
+
+import fsspec
 import numpy as np
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
 import featurestore as fst
 
@@ -24,3 +28,19 @@ def test_a_glob_of_urls(kind, request):
         assert not fst.open(f"{place.url}/*.zarr", **options).complete
     fst.write(f"{place.url}/p[12].zarr", {"id": np.array([7])}, **options)
     assert fst.open(f"{place.url}/p[12].zarr", **options)["id"][:].tolist() == [7]
+
+
+def test_a_glob_in_the_long_form_of_azure(memory):
+    class LikeAzure(MemoryFileSystem):
+        """As in adlfs, a name starts with the container and leaves out the account."""
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(re.sub(r"abfss://([^@]*)@[^/]*", r"/\1", path))
+
+    fsspec.register_implementation("abfss", LikeAzure, clobber=True)
+    for number in (1, 2):
+        fst.write(f"{memory.url}/p{number}.zarr", {"id": np.array([number])})
+    container, _, rest = f"{memory.url}/p*.zarr".removeprefix("memory://").partition("/")
+    store = fst.open(f"abfss://{container}@account.invalid/{rest}")
+    assert store["id"][:].tolist() == [1, 2]

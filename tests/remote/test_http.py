@@ -1,5 +1,6 @@
 """A store behind a plain web server."""
 
+import gzip
 import pickle
 import threading
 
@@ -28,11 +29,16 @@ def site(tmp_path, monkeypatch):
             request.environ.pop("HTTP_RANGE", None)
         # Read whole, or a client that hangs up would leave the file open.
         with send_from_directory(tmp_path, request.path[1:], request.environ) as response:
-            return Response(b"".join(response.response), response.status, response.headers)
+            body = b"".join(response.response)
+        if server.gzips(request):
+            whole = (tmp_path / request.path[1:]).read_bytes()
+            return Response(gzip.compress(whole), headers={"Content-Encoding": "gzip"})
+        return Response(body, response.status, response.headers)
 
     monkeypatch.setattr(clients, "PAUSES", (0.001,) * 6)
     server = make_server("127.0.0.1", 0, serve, threaded=True)
     server.requests, server.failing, server.ranges, server.authorization = 0, (), True, None
+    server.gzips = lambda request: False
     server.url = f"http://127.0.0.1:{server.port}/store.zarr"
     thread = threading.Thread(target=server.serve_forever, args=(0.05,))
     thread.start()
@@ -64,8 +70,33 @@ def test_a_header_gives_access_and_stays_out_of_a_pickle(site, path, data):
 def test_a_server_that_ignores_ranges_gives_an_error_and_no_data(site, path, data):
     fst.write(path, data)
     site.ranges = False
-    with pytest.raises(OSError, match="bytes in place of"):
+    with pytest.raises(OSError, match="ignores range requests") as caught:
         fst.open(site.url)["x"][:]
+    assert "attempts" not in str(caught.value)
+
+
+def test_a_server_that_compresses(site, path, data):
+    fst.write(path, data)
+    site.gzips = lambda request: "gzip" in request.accept_encodings
+    assert_holds(fst.open(site.url), data)
+    site.gzips, site.requests = lambda request: True, 0
+    with pytest.raises(OSError, match="compresses what it sends"):
+        fst.open(site.url)
+    assert site.requests <= 4
+
+
+@pytest.mark.parametrize(
+    "error",
+    [OSError("Forbidden: b/o\nno access"), type("HttpError", (Exception,), {"code": 401})()],
+    ids=["403", "401"],
+)
+def test_the_refusals_of_gcsfs_are_permission_errors(memory, monkeypatch, error):
+    def refuse(*_):
+        raise error
+
+    monkeypatch.setattr(clients.Client, "get", refuse)
+    with pytest.raises(PermissionError):
+        fst.open(memory.url)
 
 
 def test_names_that_mean_something_in_a_url(site, path, data):
