@@ -92,7 +92,7 @@ def test_a_killed_import_resumes_and_a_finished_one_reads_nothing(name, path, mo
     ragged = {"ragged": "x"} if name == "pickles" else {}
     committed, options = kill_an_import(source, 30, **ragged)
     assert 30 <= committed < ROWS
-    first_shard = next(file for file in (path / "x/c").rglob("0") if file.is_file())
+    first_shard = min(file for file in (path / "x/c").rglob("0") if file.is_file())
     before = first_shard.stat().st_mtime_ns
     store = fst.write(path, eval(source), **options)
     assert store.complete

@@ -60,9 +60,11 @@ class Workers:
                 self.close()
                 self._start()
             for number, control in enumerate(self._controls):
-                ours, theirs = socket.socketpair()
-                self._channels.append(ours)
-                with theirs, self._noticing_death(number):
+                with contextlib.ExitStack() as stack, self._noticing_death(number):
+                    with defer_interrupts():
+                        ours, theirs = socket.socketpair()
+                        self._channels.append(ours)
+                        stack.enter_context(theirs)
                     ours.setblocking(True)
                     control.send((cursor, rank))
                     if sys.platform == "win32":
