@@ -339,17 +339,19 @@ def _status(error: BaseException) -> int | None:
     for cause in _causes(error):
         with contextlib.suppress(AttributeError, LookupError, TypeError):
             return int(vars(cause)["response"]["ResponseMetadata"]["HTTPStatusCode"])
-        for name in ("status", "status_code", "code"):
-            if isinstance(status := getattr(cause, name, None), int) and 100 <= status < 600:
+        for name in ("status", "status_code"):
+            if isinstance(status := getattr(cause, name, None), int):
                 return status
     return None
 
 
 def _is_denied(error: Exception) -> bool:
-    # fsspec's HTTP file system raises FileNotFoundError for any status, and gcsfs a bare OSError.
+    # fsspec's HTTP file system raises FileNotFoundError for any status. gcsfs raises a bare OSError
+    # for 403, and an error of its own for 401.
     return (
         isinstance(error, PermissionError)
         or (type(error) is OSError and str(error).startswith("Forbidden: "))
+        or (type(error).__name__ == "HttpError" and getattr(error, "code", None) == 401)
         or _status(error) in (401, 403)
         or is_instance(error, "botocore.exceptions", "NoCredentialsError")
     )
