@@ -9,7 +9,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 pytest = OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= \
 	$(1)/bin/pytest -n 2 --dist worksteal
 
-.PHONY: setup demo test test-gpu test-oldest test-newest lint notebook notebooks-full bench
+.PHONY: setup demo test test-arm test-gpu test-oldest test-newest lint notebook notebooks-full bench
 
 # Installing builds the C kernel in place, so a change to these files installs again.
 PACKAGE := pyproject.toml setup.py $(wildcard featurestore/_format/c/*)
@@ -33,6 +33,9 @@ demo: $(VENV)/.demo-ready
 
 test: setup
 	$(call pytest,$(VENV))
+
+test-arm: setup
+	tests/arm.sh $(BIN)/python
 
 # `setup` installs a torch for the CPU on some machines, so this runs in the active environment.
 test-gpu:

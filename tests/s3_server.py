@@ -1,9 +1,14 @@
-"""moto's S3 server on loopback, behind a layer that counts, delays and breaks requests."""
+"""moto's S3 server on loopback, behind a layer that counts, delays and breaks requests.
+
+With `TEST_S3_PORT`, the layer is in front of another server on loopback, which knows `SECRET`.
+"""
 
 import contextlib
 import hashlib
 import hmac
+import http.client
 import logging
+import os
 import re
 import secrets
 import socket
@@ -42,6 +47,8 @@ class S3Server:
 
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
         self._app = create_backend_app("s3")
+        if port := os.environ.get("TEST_S3_PORT"):
+            self._app = _forwarding_to(int(port))
         self._lock, self._storing = threading.Lock(), threading.Lock()
         self.reset()
         self._server = make_server("127.0.0.1", 0, self._serve, threaded=True)
@@ -105,6 +112,8 @@ class S3Server:
             return Response(body, fault)(environ, start_response)
         if fault == "drop":
             return _hang_up(environ, start_response)
+        if fault == "ignore condition":
+            environ.pop("HTTP_IF_NONE_MATCH", None)
         if fault == "ignore range":
             environ.pop("HTTP_RANGE", None)
         if fault == "other range":
@@ -126,6 +135,23 @@ class S3Server:
             environ["werkzeug.socket"].shutdown(socket.SHUT_RDWR)
             return []
         return response(environ, start_response)
+
+
+def _forwarding_to(port):
+    from werkzeug.wrappers import Request, Response
+
+    @Request.application
+    def forward(request):
+        headers = {name: value for name, value in request.headers if name != "Expect"}
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as server:
+            server.request(request.method, request.environ["RAW_URI"], request.get_data(), headers)
+            answer = server.getresponse()
+            response = Response(answer.read(), answer.status)
+        ours = ("Connection", "Date", "Server", "Transfer-Encoding")
+        response.headers.update([pair for pair in answer.getheaders() if pair[0] not in ours])
+        return response
+
+    return forward
 
 
 def _is_signed(environ, accounts):

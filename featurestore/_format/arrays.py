@@ -34,7 +34,7 @@ Document = dict[str, Any]
 
 _LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
 _CRC = {"name": "crc32c"}
-# zarr-python 3.1.0 knows the type only by this name, and not yet as "bytes".
+# Zarr has registered the type as "bytes", but zarr-python reads that name only from 3.1.4 on.
 _ZARR_BYTES = "variable_length_bytes"
 
 

@@ -42,6 +42,8 @@ _TRANSIENT_ERRORS = (
     ("botocore.exceptions", "HTTPClientError"),
     ("botocore.exceptions", "IncompleteReadError"),
     ("botocore.parsers", "ResponseParserError"),
+    ("httpx", "TransportError"),
+    ("httpx2", "TransportError"),
 )
 _S3_PROTOCOLS = ("s3", "s3a")
 # botocore reads these once, so a change needs a new client.
@@ -101,6 +103,10 @@ class Client:
     def put_new(self, url: str, file: str) -> None:
         """Upload a file. Raise FileExistsError if the key is taken."""
         self.fs.put_file(file, url, mode="create")
+
+    def ignores_conditions(self, url: str, file: str) -> bool:
+        """Whether the server is found to replace a key that already holds this file."""
+        return False
 
     def duplicate(self, original: str, url: str) -> bool:
         """Have the server copy an object. Return False if it cannot."""
@@ -184,6 +190,12 @@ class S3Client(Client):
                     raise FileExistsError(url) from None
                 raise
 
+    def ignores_conditions(self, url: str, file: str) -> bool:
+        with contextlib.suppress(FileExistsError):
+            self.put_new(url, file)
+            return True
+        return False
+
     def duplicate(self, original: str, url: str) -> bool:
         bucket, key, _ = self.fs.split_path(original)
         self._request("copy_object", url, CopySource={"Bucket": bucket, "Key": key})
@@ -198,6 +210,48 @@ class S3Client(Client):
     def _request(self, method: str, url: str, **arguments: Any) -> Any:
         bucket, key, _ = self.fs.split_path(url)
         return self.fs.call_s3(method, Bucket=bucket, Key=key, **self.fs.req_kw, **arguments)
+
+
+class HubClient(Client):
+    """A repository on the Hugging Face Hub, whose API allows few calls.
+
+    Its fsspec file system calls the API for each file, and reads ahead. Download URLs do neither,
+    and one that names a commit always gives the same bytes.
+    """
+
+    def get(self, url: str, offset: int, length: int, version: str | None) -> Part:
+        import huggingface_hub as hub
+
+        path, token = self.fs.resolve_path(url), self.fs.token
+        repository = {"repo_type": path.repo_type, "endpoint": self.fs.endpoint}
+
+        def at(revision: str) -> str:
+            return hub.hf_hub_url(path.repo_id, path.path_in_repo, revision=revision, **repository)
+
+        try:
+            if version is None:
+                found = hub.get_hf_file_metadata(at(path.revision), token=token)
+                version = f"{found.size} {found.commit_hash}"
+            size, commit = int(version.split()[0]), version.split()[1]
+            start, stop = _clip(offset, length, size)
+            if start == stop:
+                return Part(b"", size, version)
+            headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+            # The client waits for as long as the Hub's rate limit asks. Other retries are ours.
+            answer = hub.utils.http_backoff(
+                "GET",
+                at(commit),
+                headers=hub.utils.build_hf_headers(token=token, headers=headers),
+                timeout=hub.constants.HF_HUB_DOWNLOAD_TIMEOUT,
+                retry_on_exceptions=(),
+                retry_on_status_codes=429,
+            )
+            hub.utils.hf_raise_for_status(answer)
+        except hub.errors.HfHubHTTPError as error:
+            if _status(error) == 404:
+                raise FileNotFoundError(url) from error
+            raise
+        return Part(_exactly(answer.content, stop - start), size, version)
 
 
 async def _drain(body: Any) -> bytes:
@@ -316,7 +370,9 @@ def _connect(protocol: str, options: Mapping[str, Any], location: str) -> Client
             kind = fsspec.get_filesystem_class(protocol)
         except ImportError as error:
             raise MissingDependencyError(f"{location}: {error}") from error
-        return Client(kind(**kind._get_kwargs_from_urls(location) | options))
+        is_repository = protocol == "hf" and not location.startswith("hf://buckets/")
+        filesystem = kind(**kind._get_kwargs_from_urls(location) | options)
+        return HubClient(filesystem) if is_repository else Client(filesystem)
     s3fs = require("s3fs", f"Using {location}")
     # s3fs and botocore each retry some failures. Under our own retries the waits would multiply.
     config = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 64}
@@ -339,8 +395,9 @@ def _status(error: BaseException) -> int | None:
     for cause in _causes(error):
         with contextlib.suppress(AttributeError, LookupError, TypeError):
             return int(vars(cause)["response"]["ResponseMetadata"]["HTTPStatusCode"])
-        for name in ("status", "status_code"):
-            if isinstance(status := getattr(cause, name, None), int):
+        holders = cause, getattr(cause, "response", None)
+        for holder, name in itertools.product(holders, ("status", "status_code")):
+            if isinstance(status := getattr(holder, name, None), int):
                 return status
     return None
 

@@ -25,7 +25,7 @@ from featurestore._storage.base import shown_url
 _PUBLIC_GROUPS = {"client_kwargs", "config_kwargs", "s3"}
 _PUBLIC_OPTIONS = {
     *("endpoint_url", "region_name", "host", "port", "account_name", "account_host", "project"),
-    *("anon", "profile", "requester_pays", "version_aware", "use_ssl", "verify"),
+    *("anon", "endpoint", "profile", "requester_pays", "version_aware", "use_ssl", "verify"),
     *("addressing_style", "signature_version", "request_checksum_calculation"),
 }
 # How long a dask task waits for secrets that were sent at the same time as it was.

@@ -154,6 +154,17 @@ class RemoteStorage:
             ) from None
         return True
 
+    def require_conditional_puts(self, key: str, file: str) -> None:
+        """Put a claim for a second time, which a server that keeps writers apart refuses."""
+        url = self.url(key)
+        if call(self.options, f"write {key}", lambda c: c.ignores_conditions(url, file)):
+            self.withdraw_claim(key)
+            raise StorageError(
+                f"{self.location}: the server ignores If-None-Match, so two writers could "
+                "overwrite each other's rows. Nothing was written. Upgrade the server; or write "
+                "the store to a disk, and upload its folder with another tool."
+            )
+
     def duplicate(self, original: str, key: str) -> bool:
         """Have the server copy one key to another, if it can.
 

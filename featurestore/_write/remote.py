@@ -168,6 +168,8 @@ class RemoteTarget(Target):
         files.write_at(file, 0, [claim.encode()], final=True)
         if not self._storage.put_once(key, file):
             raise _other_write(self._storage, "it began at the same time as this one")
+        if key == CLAIM_KEY:
+            self._storage.require_conditional_puts(key, file)
 
     def _wait(self, most: int) -> None:
         while len(self._uploads) > most or (self._uploads and self._uploads[0].done()):

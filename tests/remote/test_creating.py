@@ -43,9 +43,10 @@ def interrupt(s3, bucket, source, at="x/c/3/0"):
 def test_each_key_is_put_once_with_the_claim_first_and_the_root_last(s3, bucket, data):
     bucket.write(data, chunk_size=256)
     keys = puts(s3)
-    assert keys[0] == ".fst-claim" and keys[-1] == "zarr.json"
+    # The second put of the claim shows that the server refuses it.
+    assert keys[:2] == [".fst-claim"] * 2 and keys[-1] == "zarr.json"
     assert all(seen.conditional for seen in s3.seen if seen.method == "PUT")
-    assert sorted(keys[1:]) == bucket.listing()
+    assert sorted(keys[2:]) == bucket.listing()
     group = zarr.open_group(bucket.url, mode="r", storage_options=s3.options)
     assert_same(group["x"][:], data["x"])
 
@@ -246,3 +247,12 @@ def test_a_missing_extra_is_named(s3, bucket, monkeypatch):
     monkeypatch.setitem(sys.modules, "aiohttp", None)
     with pytest.raises(ImportError, match="pip install aiohttp"):
         fst.open(f"{s3.options['endpoint_url']}/store.zarr")
+
+
+@pytest.mark.parametrize("copies", [False, True])
+def test_a_server_that_ignores_conditions_is_refused(bucket, s3, data, path, copies):
+    fst.write(path, data)
+    s3.fault = lambda seen: "ignore condition"
+    with pytest.raises(OSError, match="ignores If-None-Match"):
+        fst.copy(path, bucket.url, storage_options=s3.options) if copies else bucket.write(data)
+    assert bucket.listing() == []

@@ -1,8 +1,17 @@
 /* The checksum of a chunk. */
 #include "kernel.h"
 
-#ifdef __ARM_FEATURE_CRC32
-#include <arm_acle.h>
+#ifdef AVX2
+#define HARDWARE AVX2
+#define add_word_in_hardware _mm_crc32_u64
+#elif defined(__aarch64__)
+#define HARDWARE
+/* The instruction is optional in ARMv8.0. gcc and clang enable it for a function by different
+ * words, but both pass this to the assembler. */
+INLINE uint64_t add_word_in_hardware(uint64_t state, uint64_t word) {
+    __asm__(".arch_extension crc\n\tcrc32cx %w0, %w0, %x1" : "+r"(state) : "r"(word));
+    return state;
+}
 #endif
 
 #define POLYNOMIAL 0x82F63B78u
@@ -19,14 +28,10 @@ INLINE uint32_t add_byte(uint32_t state, uint8_t byte) {
 }
 
 INLINE uint32_t add_word(uint32_t state, uint64_t word) {
-#ifdef __ARM_FEATURE_CRC32
-    return __crc32cd(state, word);
-#else
     uint32_t next = 0;
     word ^= state;
     for (int i = 0; i < 8; i++) next ^= after_zeros[7 - i][(word >> 8 * i) & 0xFF];
     return next;
-#endif
 }
 
 void crc32c_init(void) {
@@ -46,27 +51,28 @@ void crc32c_init(void) {
         }
 }
 
-#ifdef AVX2
+#ifdef HARDWARE
 INLINE uint32_t skip_block(uint64_t state) {
     uint32_t next = 0;
     for (int i = 0; i < 4; i++) next ^= after_block[i][(state >> 8 * i) & 0xFF];
     return next;
 }
 
-AVX2 static uint32_t add_words_sse42(uint64_t state, const uint8_t *data, size_t size) {
+HARDWARE static uint32_t add_words_in_hardware(uint64_t state, const uint8_t *data, size_t size) {
     for (; size >= 3 * BLOCK; data += 3 * BLOCK, size -= 3 * BLOCK) {
         uint64_t first = 0, second = 0, third = 0;
         /* What a disk has brought is in no cache, and the CPU cannot foresee three streams. */
         for (size_t at = 6 * BLOCK; at < 9 * BLOCK && at < size; at += 64)
             __builtin_prefetch(data + at);
         for (size_t at = 0; at < BLOCK; at += 8) {
-            first = _mm_crc32_u64(first, load64(data + at));
-            second = _mm_crc32_u64(second, load64(data + BLOCK + at));
-            third = _mm_crc32_u64(third, load64(data + 2 * BLOCK + at));
+            first = add_word_in_hardware(first, load64(data + at));
+            second = add_word_in_hardware(second, load64(data + BLOCK + at));
+            third = add_word_in_hardware(third, load64(data + 2 * BLOCK + at));
         }
         state = skip_block(skip_block(skip_block(state) ^ first) ^ second) ^ third;
     }
-    for (size_t at = 0; at + 8 <= size; at += 8) state = _mm_crc32_u64(state, load64(data + at));
+    for (size_t at = 0; at + 8 <= size; at += 8)
+        state = add_word_in_hardware(state, load64(data + at));
     return (uint32_t)state;
 }
 #endif
@@ -74,9 +80,9 @@ AVX2 static uint32_t add_words_sse42(uint64_t state, const uint8_t *data, size_t
 uint32_t crc32c(const uint8_t *data, size_t size) {
     uint32_t state = ~0u;
     size_t at = 0;
-#ifdef AVX2
-    if (use_avx2) {
-        state = add_words_sse42(state, data, size);
+#ifdef HARDWARE
+    if (use_crc_instruction) {
+        state = add_words_in_hardware(state, data, size);
         at = size - size % 8;
     }
 #endif

@@ -24,7 +24,7 @@
 #include <immintrin.h>
 #define AVX2 __attribute__((target("avx2,sse4.2,popcnt")))
 #endif
-extern bool use_avx2;
+extern bool use_avx2, use_crc_instruction;
 
 typedef const char *damage;
 

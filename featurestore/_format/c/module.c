@@ -14,7 +14,11 @@
 #define RAW_GAP_BYTES 4096
 #define OUTPUT "featurestore output"
 
-bool use_avx2;
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+bool use_avx2, use_crc_instruction;
 
 static PyObject *misuse(const char *reason) {
     PyErr_SetString(PyExc_ValueError, reason);
@@ -299,13 +303,18 @@ static PyObject *py_checksums(PyObject *module, PyObject *list) {
 /* ---- The module. */
 
 static PyObject *py_vectors(PyObject *module, PyObject *nothing) {
-    return Py_BuildValue("z", use_avx2 ? "AVX2" : NULL);
+    return Py_BuildValue("z", use_avx2 ? "AVX2" : use_crc_instruction ? "ARM CRC" : NULL);
 }
 
 static void allow_vectors(bool allowed) {
 #ifdef AVX2
     use_avx2 = allowed && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("sse4.2") &&
                __builtin_cpu_supports("popcnt");
+    use_crc_instruction = use_avx2;
+#elif defined(__ARM_FEATURE_CRC32)
+    use_crc_instruction = allowed;
+#elif defined(__aarch64__) && defined(__linux__)
+    use_crc_instruction = allowed && (getauxval(AT_HWCAP) & HWCAP_CRC32);
 #endif
 }
 
