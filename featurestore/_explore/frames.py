@@ -1,7 +1,8 @@
 """Rows and counts as pandas objects."""
 
-from contextlib import closing
-from itertools import pairwise
+from collections.abc import Iterable
+from contextlib import closing, suppress
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -33,18 +34,69 @@ class _Head(pd.DataFrame):  # type: ignore[misc]
         return repr(self._brief())
 
     def _repr_html_(self) -> Any:
-        # Otherwise a notebook takes the text between two dollar signs for a formula.
-        html = self._brief()._repr_html_()
-        return html and f'<div class="tex2jax_ignore mathjax_ignore">{html}</div>'
+        return _without_formulas(self._brief()._repr_html_())
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A saved frame must open without this package.
         return pd.DataFrame, (pd.DataFrame(self),)
 
 
+class _AsTyped:
+    """Shows text as it is, where pandas would pass on control codes and formulas."""
+
+    def __repr__(self) -> str:
+        return escaped(super().__repr__(), keep="\n")
+
+    @property
+    def _constructor(self) -> type:
+        return type(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        plain = type(self).__bases__[1]
+        return plain, (plain(self),)
+
+
+class _Series(_AsTyped, pd.Series):  # type: ignore[misc]
+    @property
+    def _constructor_expanddim(self) -> type:
+        return _Frame
+
+
+class _Frame(_AsTyped, pd.DataFrame):  # type: ignore[misc]
+    _constructor_sliced = _Series
+
+    def _repr_html_(self) -> Any:
+        return _without_formulas(super()._repr_html_())
+
+
+def _without_formulas(html: str | None) -> str | None:
+    """A notebook takes the text between two dollar signs for a formula."""
+    return (
+        html and f'<div class="tex2jax_ignore mathjax_ignore">{escaped(html, keep=chr(10))}</div>'
+    )
+
+
+def as_typed(table: Any, texts: Iterable[object]) -> Any:
+    """Return a Series or DataFrame that is safe to show. It stays plain if these `texts` allow."""
+    strings = (text for text in texts if isinstance(text, str))
+    if any("$" in text or "\\" in text or escaped(text) != text for text in strings):
+        return _Series(table) if isinstance(table, pd.Series) else _Frame(table)
+    return table
+
+
+def as_text(value: bytes) -> str | None:
+    """Return bytes as the text that they are, or None if they are not text."""
+    with suppress(UnicodeDecodeError):
+        text = value.decode()
+        return text if escaped(text, keep="\t\r\n") == text else None
+    return None
+
+
 def preview(value: Any) -> Any:
     """Return a cell as it is best shown: an array by its shape and first numbers, text whole."""
     if isinstance(value, bytes):
+        if (text := as_text(value)) is not None:
+            return f"b{text!r}"
         return repr(value) if len(value) <= 32 else f"{value[:8]!r}… ({format_size(len(value))})"
     if not isinstance(value, np.ndarray):
         return escaped(value) if isinstance(value, str) else value
@@ -110,7 +162,8 @@ def value_counts(view: View, name: str, memory: int, *, progress: bool) -> pd.Se
     """Count a column's values: the commonest first, and equal counts in order of value."""
     values, counts = count_values(view, name, memory, label="Counting" if progress else None)
     order = np.argsort(-counts, kind="stable")
-    return pd.Series(counts[order], label_index(values[order], name), name="count")
+    table = pd.Series(counts[order], label_index(values[order], name), name="count")
+    return as_typed(table, chain([name], values if values.dtype == object else ()))
 
 
 def label_index(values: Array, name: str) -> pd.Index:

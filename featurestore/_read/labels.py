@@ -54,11 +54,14 @@ class Tally:
 
     def result(self) -> Counts:
         if self.objects:
-            values = sorted(self.objects)
-            counts = np.fromiter(map(self.objects.__getitem__, values), np.int64, len(values))
-            return Counts(np.array(values, object), counts)
+            texts = sorted(self.objects)
+            counts = np.fromiter(map(self.objects.__getitem__, texts), np.int64, len(texts))
+            return Counts(np.array(texts, object), counts)
         self._merge()
         self._check()
+        if (values := self._parts[0].values).dtype.kind == "f":
+            # With AVX-512, sorting float16 makes its NaN a signalling one, which warns when used.
+            values[np.isnan(values)] = np.nan
         return self._parts[0]
 
     def _merge(self) -> None:

@@ -1,6 +1,6 @@
 """A view against its stores as they are now: whether they have changed, and where its rows are."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -34,6 +34,28 @@ def refresh(view: View) -> View:
     return replace(fresh, splits=view.splits)
 
 
+def follow(view: View) -> tuple[View, Indices]:
+    """Return a view's own rows as they now are, and the positions in it of those that are gone."""
+    fresh, first = refresh(view), view.snapshots[0]
+    if isinstance(first, ItemSnapshot):
+        blocks: Iterator[Indices] = map(
+            _moved_items(view, first.items)[1], rowset.blocks(view.rows)
+        )
+    else:
+        blocks = _followed_blocks(view, fresh.snapshots)
+    gone, done = [np.empty(0, np.int64)], 0
+
+    def left(numbers: Indices) -> Indices:
+        nonlocal done
+        gone.append(done + np.flatnonzero(numbers < 0))
+        done += len(numbers)
+        return numbers[numbers >= 0]
+
+    rows = rowset.from_blocks(map(left, blocks), view.rows, int(fresh.bounds[-1]))
+    own = fresh.with_rows(rows)
+    return fresh if len(own) == len(fresh) else own, np.concatenate(gone)
+
+
 def _now(snapshot: Snapshot) -> Snapshot:
     """Files have no row ids, so their rows cannot be followed through a change."""
     if not isinstance(snapshot.storage, InPlace):
@@ -61,11 +83,25 @@ def _refreshed_rows(view: View) -> View:
 
 
 def _refreshed_items(view: View, items: Items) -> View:
-    parent = refresh(items.parent)
-    whole = explode(parent, items.names, items.read_lengths)
-    whole = whole if _has_all_columns(view) else whole.select(view.columns)
     if view.is_whole:
-        return whole
+        return _all_items(view, items, refresh(items.parent))
+    whole, moved = _moved_items(view, items)
+    if isinstance(view.rows, rowset.Runs):
+        firsts, counts = view.rows.extents
+        firsts = moved(firsts)
+        return whole.with_rows(rowset.Runs(rowset.extents, (firsts, counts * (firsts >= 0))))
+    blocks = (numbers[numbers >= 0] for numbers in map(moved, rowset.blocks(view.rows)))
+    return whole.with_rows(rowset.from_blocks(blocks, view.rows, int(whole.bounds[-1])))
+
+
+def _all_items(view: View, items: Items, parent: View) -> View:
+    whole = explode(parent, items.names, items.read_lengths)
+    return whole if _has_all_columns(view) else whole.select(view.columns)
+
+
+def _moved_items(view: View, items: Items) -> tuple[View, Callable[[Indices], Indices]]:
+    """Return all items as they now are, and a function from stored items to the new ones, or -1."""
+    whole = _all_items(view, items, parent := refresh(items.parent))
     # The position in the new parent of each row of the old one, or -1.
     places = np.concatenate([[-1], *_followed_blocks(items.parent, parent.snapshots)])[1:]
     if not parent.is_whole:
@@ -86,12 +122,7 @@ def _refreshed_items(view: View, items: Items) -> View:
             )
         return np.where(places[rows] < 0, -1, numbers - starts[rows] + new_starts[rows])
 
-    if isinstance(view.rows, rowset.Runs):
-        firsts, counts = view.rows.extents
-        firsts = moved(firsts)
-        return whole.with_rows(rowset.Runs(rowset.extents, (firsts, counts * (firsts >= 0))))
-    blocks = (numbers[numbers >= 0] for numbers in map(moved, rowset.blocks(view.rows)))
-    return whole.with_rows(rowset.from_blocks(blocks, view.rows, int(whole.bounds[-1])))
+    return whole, moved
 
 
 def _followed_blocks(

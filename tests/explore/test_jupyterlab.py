@@ -17,6 +17,13 @@ NASTY = "<script>window.ran = 1</script> $a$ and $b$"
 # is fitted to, and more than the widget's state holds.
 SIDE = 151
 
+pytestmark = [
+    pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium"),
+    pytest.mark.skipif(
+        ipywidgets.__version__[0] == "7", reason="JupyterLab 4 shows no such widget"
+    ),
+]
+
 
 def brightness(locator):
     color = locator.evaluate("element => getComputedStyle(element).color")
@@ -63,8 +70,6 @@ class Map:
         return (found + 0.5 - self.origin) / self.step
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-@pytest.mark.skipif(ipywidgets.__version__[0] == "7", reason="JupyterLab 4 shows no such widget")
 def test_summary_plots_and_the_map(tmp_path):
     x = np.mgrid[:SIDE, :SIDE].reshape(2, -1).T.astype("f4")
     y = np.where(x[:, 0] < 100, NASTY, "right")
@@ -115,7 +120,7 @@ def test_summary_plots_and_the_map(tmp_path):
         expect(card).to_contain_text(f"Row {row(60, 20)}")
         for shown in (summary, outputs.nth(1), panel, card):
             expect(shown).to_contain_text(NASTY)
-        expect(key).to_contain_text(NASTY[:39])
+        expect(key).to_contain_text(NASTY[:30])
         expect(outputs.nth(5).locator("mjx-container")).to_have_count(1)
         assert page.locator("mjx-container").count() == 1
         assert page.evaluate("window.ran") is None
@@ -143,7 +148,12 @@ def test_summary_plots_and_the_map(tmp_path):
 
         # The legend filters what is drawn, lassoed and clicked.
         press("right")
-        expect(panel).to_contain_text("3 plotted rows in the lasso")
+        expect(key).to_contain_text("shown")
+        expect(panel).to_contain_text("6 plotted rows in the lasso")
+        page.keyboard.down("Shift")
+        grid.drag((98.5, 48.5), (102, 48.5), (98.5, 52))
+        page.keyboard.up("Shift")
+        expect(panel).to_contain_text("3 plotted rows in the lasso with y right")
         grid.click((96, 45))
         expect(panel).to_contain_text(f"Row {row(100, 45)} and")
         press("Show all")
@@ -187,3 +197,62 @@ def test_summary_plots_and_the_map(tmp_path):
         command(page, "apputils:change-theme", theme="JupyterLab Dark")
         expect(page.locator("body")).to_have_attribute("data-jp-theme-light", "false")
         assert min(brightness(summary.locator("td").first), brightness(panel)) > 150
+
+
+def test_labels_are_corrected_twice_in_one_widget(tmp_path):
+    x = np.mgrid[:20, :20].reshape(2, -1).T.astype("f4")
+    truth = np.where(x[:, 0] < 10, "left", "right")
+    y, doubt = truth.copy(), np.zeros(400)
+    y[[30, 350, 45, 390]] = "right", "left", "right", "left"
+    doubt[[30, 350, 45, 390]] = 0.91, 0.95, 0.6, 0.7
+    fst.write(tmp_path / "grid.zarr", {"x": x, "y": y, "doubt": doubt})
+    cells = [
+        "import featurestore as fst, numpy as np\n"
+        "explorer = fst.open('grid.zarr').explore(color='doubt', k=2)\nexplorer",
+        "rows = explorer.selection\nif len(rows):\n"
+        "    y = np.where(rows['y'][:] == 'left', 'right', 'left')\n"
+        "    fst.update('grid.zarr', {'y': y}, rows=rows)\nprint('changed', explorer.positions)",
+        "if len(rows):\n    fst.delete('grid.zarr', rows.take([0]))",
+    ]
+    with notebook_page(tmp_path, cells, viewport={"width": 1500, "height": 1100}) as page:
+        outputs = page.locator(".jp-Cell-outputArea")
+        panel, key = page.locator(".featurestore-selection"), page.locator(".featurestore-key")
+        numbers, labels = (panel.locator(f"td:nth-child({n})") for n in (1, 3))
+        expect(outputs.nth(1)).to_contain_text("changed []")
+
+        def run(cell):
+            page.locator(".jp-Cell .cm-content").nth(cell).click()
+            page.keyboard.press("Control+Enter")
+
+        for limit, text, shown, rows in (
+            ("from", "0.9", 2, [350, 30]),
+            ("to", "0.8", 2, [390, 45]),
+        ):
+            if limit == "to":
+                key.get_by_label("from").fill("0.5")
+                page.keyboard.press("Enter")
+                expect(key).to_contain_text("4 shown")
+            key.get_by_label(limit, exact=True).fill(text)
+            page.keyboard.press("Enter")
+            expect(key).to_contain_text(f"{shown} shown")
+            key.get_by_role("button", name="Select them").click()
+            expect(numbers).to_have_text(list(map(str, rows)))
+            expect(labels).to_have_text(["left", "right"])
+            panel.get_by_role("button", name=str(rows[0])).click()
+            expect(panel).to_contain_text(f"Row {rows[0]} and its 2 nearest")
+            panel.get_by_role("button", name="Back to 2 rows").click()
+            expect(numbers).to_have_text(list(map(str, rows)))
+            run(1)
+            expect(labels).to_have_text(["right", "left"])
+            expect(key).to_contain_text("2 shown")
+        assert fst.open(tmp_path / "grid.zarr")["y"][:].tolist() == truth.tolist()
+
+        run(2)
+        expect(numbers).to_have_text(["45"])
+        expect(key).to_contain_text("1 shown")
+
+        waiting = page.get_by_text("Waiting for the kernel")
+        expect(waiting).to_be_hidden()
+        page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+        key.get_by_role("button", name="Show all").click()
+        expect(waiting).to_be_visible()

@@ -50,7 +50,7 @@ def audit(rng):
 
 
 def by_position(explorer, values):
-    return np.asarray(values)[np.argsort(explorer._embedding(explorer._column.value).positions)]
+    return np.asarray(values)[np.argsort(explorer._map.positions)]
 
 
 def shades(explorer):
@@ -82,7 +82,7 @@ def test_every_finite_row_is_projected_as_the_sample_is(path, x, dtype, offset, 
     x[3::50, 5], x[9, 0] = np.nan, np.inf
     view, x = fst.write(path, {"x": x}).take(slice(None, None, -1)), x[::-1].astype("f8") - offset
     explorer = view.explore(sample=None, reducer=reducer, memory="64KB")
-    found, finite = explorer._embedding("x"), np.isfinite(x).all(1)
+    found, finite = explorer._map, np.isfinite(x).all(1)
     assert sorted(found.positions) == np.flatnonzero(finite).tolist()
     assert "600 rows, fitted to" in explorer._key.value and "13 not finite" in explorer._key.value
     assert_same_map(found.points, PCA(2).fit(x[found.sample]).transform(x[found.positions]))
@@ -161,7 +161,9 @@ def test_a_lasso_takes_the_shown_rows_inside_it(store):
     ):
         explorer._on_action(action, value, shift)
         assert (shades(explorer) < 255).tolist() == shown.tolist()
-        assert explorer.positions.tolist() == np.flatnonzero(inside & shown).tolist()
+        assert explorer.positions.tolist() == rows
+        lasso(explorer, [[-0.1, -0.1], [0.5, -0.1], [-0.1, 0.5]])
+        assert explorer.positions.tolist() == (rows := np.flatnonzero(inside & shown).tolist())
     explorer._on_action("clear", "")
     assert len(explorer.selection) == 0
 
@@ -187,8 +189,8 @@ def test_an_audit_colours_the_map_and_joins_the_table(store, audit):
     explorer._on_action("from", "225")
     explorer._on_action("select", "")
     low, high = audit["doubt"].min(), audit["doubt"].max()
-    top = audit[audit["doubt"] >= low + 0.9 * (high - low)]
-    assert explorer.positions.tolist() == top.index.tolist()
+    top = audit[audit["doubt"] >= round(low + 0.9 * (high - low), 3)]
+    assert explorer.positions.tolist() == top.sort_values("doubt").index[::-1].tolist()
     assert table(explorer)["row"] == list(map(str, top.nlargest(25, "doubt").index))
 
     explorer._color.value = "duplicate_of"
@@ -203,7 +205,7 @@ def test_given_colours_are_checked_and_keep_their_own_name(store, audit):
     explorer = store.explore(color=pd.Series(np.arange(ROWS), name="y"))
     assert explorer._color.value == "y (given)" and "600 classes" in explorer._key.value
     explorer._on_action("switch", "")
-    assert "to 599" in explorer._key.value
+    assert 'value="599"' in explorer._key.value
     assert "3 classes" in store.explore(color=["a", None, np.nan] * 200)._key.value
     for color, message in (
         (audit[:10], "each of the 600 rows"),

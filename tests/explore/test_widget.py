@@ -41,7 +41,7 @@ def test_the_selection_is_the_row_and_its_neighbours(store, data):
 def test_a_large_column_is_searched_in_the_sample_until_asked(store, data, monkeypatch):
     monkeypatch.setattr(widget, "_QUICK_BYTES", 100)
     explorer = store.explore(k=4, metric="l2", sample=50)
-    plotted = explorer._embedding("x").positions
+    plotted = explorer._map.positions
     explorer.pick(plotted[0])
     near = plotted[by_distance(data["x"][plotted], 0)[:5]]
     assert explorer.selection.indices.tolist() == near.tolist()

@@ -6,6 +6,8 @@
 const PAD = 14, DRAG = 5, HOVER = 8;
 // In milliseconds: what one frame may spend on points, and how long the pointer rests for a card.
 const FRAME = 30, REST = 120;
+// In milliseconds: how long the kernel may take to answer before the widget says that it is waiting.
+const PATIENCE = 1200;
 
 const MARKUP = `
 <div class="featurestore-tools">
@@ -20,6 +22,7 @@ const MARKUP = `
     <button data-zoom="0">Fit</button>
   </span>
   <span class="featurestore-status" role="status"></span>
+  <span class="featurestore-waiting" role="status">Waiting for the kernel, which is busy or has stopped</span>
 </div>
 <div class="featurestore-up"></div>
 <div class="featurestore-scatter" role="img">
@@ -69,6 +72,28 @@ function decoded(name, layer, view) {
   return { ...layer, data: name === "points" ? new Float32Array(bytes.buffer) : bytes };
 }
 
+// Ask the kernel for an answer whenever the widget is used. It takes messages in order, so the answer
+// also shows that it has dealt with the click before. Return a function that ends this.
+function watchKernel(model, el) {
+  const types = ["pointerover", "pointerup", "click", "change"];
+  const whole = () => el.closest(".featurestore-explorer");
+  let asked = null, askedAt = -Infinity, timer = 0;
+  function ask({ type, target, timeStamp }) {
+    if (!whole()?.contains(target) || (type === "pointerover" && timeStamp - askedAt < 3000)) return;
+    askedAt = timeStamp;
+    timer ||= setTimeout(() => whole()?.toggleAttribute("data-waiting", true), PATIENCE);
+    setTimeout(() => model.send({ ping: (asked = Math.random()) }), 20);
+  }
+  model.on("msg:custom", ({ ping }) => {
+    if (ping !== asked) return;
+    clearTimeout(timer);
+    timer = 0;
+    whole()?.removeAttribute("data-waiting");
+  });
+  for (const type of types) document.addEventListener(type, ask, true);
+  return () => types.forEach((type) => document.removeEventListener(type, ask, true));
+}
+
 function render({ model, el }) {
   const root = el.appendChild(document.createElement("div"));
   root.className = "featurestore-map tex2jax_ignore mathjax_ignore";
@@ -80,7 +105,7 @@ function render({ model, el }) {
   // The layers of the saved state are shown until the kernel has sent them whole.
   let saved = {}, whole = {}, layers = null;
   // The camera's centre is in shares of the points' bounds.
-  let camera = { centre: [0.5, 0.5], zoom: 1 }, tool = "pan", drag = null;
+  let camera = { centre: [0.5, 0.5], zoom: 1 }, fitted = null, tool = "pan", drag = null;
   let canvas = find("canvas"), scene = null;
   let painter = webglPainter(canvas, model.get("saved").points?.count ?? 0);
   let frame = 0, pointsPerFrame = 100_000, resting = 0, hovered = null, scrolledAt = -Infinity;
@@ -94,10 +119,10 @@ function render({ model, el }) {
 
   function update() {
     const agree = ({ points, colors }) => points && colors && points.version === colors.version;
-    const version = layers?.points.version;
     layers = [whole, saved].find((set) => agree(set) && set.points.version >= saved.points.version);
     layers &&= { ...layers };
-    if (layers?.points.version !== version) camera = { centre: [0.5, 0.5], zoom: 1 };
+    if (layers && layers.points.fitted !== fitted) camera = { centre: [0.5, 0.5], zoom: 1 };
+    fitted = layers?.points.fitted ?? fitted;
     const [across, up] = layers?.points.axes ?? ["", ""];
     find(".featurestore-across").textContent = across;
     find(".featurestore-up").textContent = up;
@@ -296,7 +321,7 @@ function render({ model, el }) {
     if (content.layer) {
       whole[content.layer] = decoded(content.layer, content, buffers[0]);
       update();
-    } else if (content.hover === hovered?.point) showCard(content.card);
+    } else if (hovered && content.hover === hovered.point) showCard(content.card);
   });
   // A browser takes contexts away when a page has too many, or when its driver restarts.
   if (painter) canvas.addEventListener("webglcontextlost", withoutWebgl);
@@ -305,7 +330,9 @@ function render({ model, el }) {
   resized.observe(area);
   readSaved();
   model.send({ attach: true });
+  const stopWatching = watchKernel(model, el);
   return () => {
+    stopWatching();
     cancelAnimationFrame(frame);
     hideCard();
     resized.disconnect();

@@ -7,13 +7,15 @@ import numpy as np
 
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size, whole_number
 from featurestore._base.optional import require
+from featurestore._base.progress import one_bar
 from featurestore._base.rows import Array, Indices
 from featurestore._compute import matrices
 from featurestore._compute.passes import as_matrix
 from featurestore._errors import ArgumentError, ArgumentTypeError
-from featurestore._explore.markup import counted, printable, sample_note
+from featurestore._explore.markup import counted, sample_note
 from featurestore._explore.plots import drawing, pictures
 from featurestore._explore.plots.colors import check_color, coloring
+from featurestore._explore.plots.labels import brief
 from featurestore._explore.stats.embedding import embed
 from featurestore._plan.budget import sample_bytes, sample_read_memory
 from featurestore._plan.view import View
@@ -37,6 +39,7 @@ class Plots:
     def __repr__(self) -> str:
         return "<Plots: embedding, distribution, rows, balance>"
 
+    @one_bar
     def embedding(
         self,
         column: str = "x",
@@ -63,6 +66,12 @@ class Plots:
             In place of PCA: an object with `fit_transform`, such as `TSNE()` or `UMAP()`, of which
             a copy is fitted to the sample; or a function such as `pca.transform`. Its own memory
             is not counted.
+        sample, seed
+            The most rows to draw, and what fixes their choice.
+        ax
+            The Axes to draw on and return. By default it is a new figure's.
+        memory, progress
+            The budget that the sample shrinks to fit, and whether to show a bar.
 
         Examples
         --------
@@ -78,6 +87,7 @@ class Plots:
         colors = coloring(view, source, placed.positions, categorical, budget)
         return drawing.scatter(ax, placed, colors)
 
+    @one_bar
     def distribution(
         self,
         column: str = "x",
@@ -101,6 +111,10 @@ class Plots:
             Show one feature only: its position in a flattened row, as in `describe().iloc`.
         log
             Whether counts are on a log scale. By default they are if one bar dwarfs the rest.
+        bins
+            The most bars.
+        sample, seed, ax, memory, progress
+            As in `embedding`.
         """
         view, budget = self._checked(column, ax), parse_size(memory)
         spec = view.spec(column)
@@ -129,7 +143,7 @@ class Plots:
             return self.balance(column, ax=ax, memory=memory, progress=progress)
         note = sample_note(len(positions), len(view))
         note += f"; {counted(missing, 'value')} not finite, left out" if missing else ""
-        what = printable(column, 40) + ("" if feature is None else f", feature {feature}")
+        what = brief(column) + ("" if feature is None else f", feature {feature}")
         return drawing.histogram(ax, *_count(parts, bins), what, note, log)
 
     def rows(
@@ -156,6 +170,8 @@ class Plots:
         images
             Whether rows are images. By default they are if they are roughly square, with one,
             three or four channels first or last, or with none.
+        sample, seed, ax, memory
+            As in `embedding`.
         """
         view = self._checked(column, ax)
         spec = matrices.numeric_spec(view, column, "a picture of rows")
@@ -178,11 +194,12 @@ class Plots:
             ax,
             view.select([column]).take(positions),
             list(map(str, names)),
-            printable(side, 40),
+            brief(side),
             note,
             parse_size(memory),
         )
 
+    @one_bar
     def balance(
         self,
         column: str = "y",
@@ -191,7 +208,10 @@ class Plots:
         memory: Size = DEFAULT_MEMORY,
         progress: bool = True,
     ) -> Any:
-        """Draw how many rows each class has, counted over the whole view as in `value_counts`."""
+        """Draw how many rows each class has, counted over the whole view as in `value_counts`.
+
+        `ax`, `memory` and `progress` are as in `embedding`.
+        """
         from featurestore._explore.frames import value_counts
 
         view = self._checked(column, ax)

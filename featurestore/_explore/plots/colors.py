@@ -15,7 +15,8 @@ import numpy as np
 from featurestore._base.rows import Array, Indices
 from featurestore._compute.matrices import is_label
 from featurestore._errors import ArgumentError, CorruptStoreError
-from featurestore._explore.markup import counted, printable
+from featurestore._explore.markup import counted
+from featurestore._explore.plots.labels import brief
 from featurestore._plan.view import View, index_array
 from featurestore._read.labels import (
     Tally,
@@ -96,7 +97,10 @@ class Classes:
 
 @dataclass(frozen=True)
 class Numbers:
-    """`values` place the points on `colormap`, from `low` to `high`. NaN means unknown."""
+    """`values` place the points on `colormap`, from `low` to `high`. NaN means unknown.
+
+    `beyond` names the ends of the scale that outliers pass, as a colour bar's `extend` does.
+    """
 
     title: str
     values: Array
@@ -104,6 +108,7 @@ class Numbers:
     high: float
     colormap: Any
     dtype: np.dtype[Any]
+    beyond: str
 
     @property
     def palette(self) -> tuple[str, ...]:
@@ -113,7 +118,8 @@ class Numbers:
     def shades(self) -> Array:
         # Halving keeps the span finite at the ends of float64.
         shares = (self.values / 2 - self.low / 2) / (self.high / 2 - self.low / 2)
-        return np.nan_to_num(np.minimum(shares * SHADES, SHADES - 1), nan=SHADES).astype(np.uint8)
+        shades: Array = np.minimum(shares.clip(0, 1) * SHADES, SHADES - 1)
+        return np.nan_to_num(shades, nan=SHADES).astype(np.uint8)
 
     def priority(self) -> Array:
         return np.nan_to_num(self.values, nan=-np.inf)
@@ -124,6 +130,26 @@ class Numbers:
             return str(np.array(round(value)).astype(self.dtype))
         size = max(abs(self.low), abs(self.high)) / (self.high / 2 - self.low / 2)
         return f"{value:.{3 + max(int(np.log10(size)), 0)}g}"
+
+    def exact(self, value: float) -> str:
+        """Return a value with all the digits that `parse` needs to give it back."""
+        if self.dtype.kind in "mM":
+            return self.format(value)
+        return str(self._float(value)).removesuffix(".0")
+
+    def parse(self, text: str) -> float:
+        """Return a typed value, rounded as the stored ones are; or raise ValueError."""
+        if self.dtype.kind == "M":
+            value = float(np.datetime64(text.strip()).astype(self.dtype).astype(np.int64))
+        else:
+            value = float(self._float(float(text.split()[0] if self.dtype.kind == "m" else text)))
+        if not np.isfinite(value):
+            raise ValueError(text)
+        return value
+
+    @np.errstate(over="ignore")
+    def _float(self, value: float) -> Any:
+        return (self.dtype.type if self.dtype.kind == "f" else float)(value)
 
 
 def check_color(view: View, color: Any, categorical: bool | None = None) -> Source:
@@ -142,7 +168,7 @@ def check_color(view: View, color: Any, categorical: bool | None = None) -> Sour
         source = Source("color" if name in (None, "") else str(name), values.ravel())
     if categorical is not None and not categorical and source.dtype(view).kind not in "biufmM":
         raise ArgumentError(
-            f"{printable(source.name, 40)!r} holds no real numbers, so it can only be categorical."
+            f"{brief(source.name)!r} holds no real numbers, so it can only be categorical."
         )
     return source
 
@@ -154,7 +180,7 @@ def coloring(
     from matplotlib import colormaps
     from matplotlib.colors import LinearSegmentedColormap
 
-    title, dtype = printable(source.name, 40), source.dtype(view)
+    title, dtype = brief(source.name), source.dtype(view)
 
     def at_points(convert: Callable[[Array], Array]) -> Array:
         if source.values is not None:
@@ -173,12 +199,26 @@ def coloring(
         return Classes(title, codes, names, counts, shades, _class_palette())
     values = at_points(lambda values: np.where(np.isfinite(values), values.astype(float), np.nan))
     low, high = np.nan_to_num([np.fmin.reduce(values), np.fmax.reduce(values)]).tolist()
+    # A doubt is a probability, and its few high values are the point of it.
+    inner = (low, high) if source.name == "doubt" else _without_outliers(values, low, high)
+    beyond = ("neither", "min", "max", "both")[(inner[0] > low) + 2 * (inner[1] < high)]
     margin = max(abs(low) / 100, 0.5) if low == high else 0
-    colormap = colormaps["viridis"]
-    if source.name in SCORES:
-        colormap = LinearSegmentedColormap.from_list("score", _SCORE_RAMP)
-    colormap = colormap.with_extremes(bad=MISSING)
-    return Numbers(title, values, low - margin, high + margin, colormap, dtype)
+    # The ends of viridis would vanish on black, and on white.
+    ramp: Any = colormaps["viridis"](np.linspace(0.3, 0.95, 32))
+    ramp = _SCORE_RAMP if source.name in SCORES else ramp
+    colormap = LinearSegmentedColormap.from_list("scale", ramp).with_extremes(bad=MISSING)
+    return Numbers(title, values, inner[0] - margin, inner[1] + margin, colormap, dtype, beyond)
+
+
+def _without_outliers(values: Array, low: float, high: float) -> tuple[float, float]:
+    """Move in an end of the scale that only a hundredth of the values, far out, come near."""
+    known = values[~np.isnan(values)]
+    if len(known) < 20:
+        return low, high
+    few = -(-len(known) // 100)
+    first, last = np.partition(known, [few, len(known) - 1 - few])[[few, -1 - few]].tolist()
+    far = 2 * (last - first) or np.inf
+    return first if first - low > far else low, last if high - last > far else high
 
 
 def _read(
@@ -205,7 +245,7 @@ def _flags(view: View, source: Source, positions: Indices, memory: int) -> Class
     else:
         count, flagged = np.count_nonzero(is_set(source.values)), is_set(source.values[positions])
     return Classes(
-        printable(source.name, 40),
+        brief(source.name),
         flagged.astype(np.uint8),
         np.array(["False", "True"] if plain else ["none", "flagged"], object),
         np.array([len(view) - count, count]),

@@ -10,10 +10,11 @@ import numpy as np
 from featurestore._base.optional import require
 from featurestore._base.rows import Array, Indices, Ragged, bounds_of
 from featurestore._compute.passes import as_matrix
-from featurestore._explore.markup import counted, printable
+from featurestore._explore.markup import counted
 from featurestore._explore.plots import pictures
 from featurestore._explore.plots.colors import MISSING, PLAIN, Classes, Numbers
 from featurestore._explore.plots.fonts import fit_fonts
+from featurestore._explore.plots.labels import brief, drawn_width, shortened
 from featurestore._explore.stats.embedding import Embedding
 from featurestore._plan.budget import sample_bytes
 from featurestore._plan.view import View
@@ -65,7 +66,7 @@ def scatter(ax: Any, embedding: Embedding, colors: Classes | Numbers | None) -> 
         scale = {"cmap": colors.colormap, "vmin": colors.low, "vmax": colors.high}
         x, y = embedding.points[order].T
         dots = ax.scatter(x, y, c=colors.values[order], plotnonfinite=True, **scale, **style)
-        bar = ax.figure.colorbar(dots, ax=ax)
+        bar = ax.figure.colorbar(dots, ax=ax, extend=colors.beyond)
         bar.set_label(colors.title, **_AS_TYPED)
         if colors.dtype.kind in "mM":
             ticks = np.linspace(colors.low, colors.high, 5)
@@ -97,14 +98,14 @@ def _legend(ax: Any, colors: Classes) -> None:
         labelspacing=0.3,
     )
     legend.get_title().set(**_AS_TYPED)
-    for text, code in zip(legend.get_texts(), listed, strict=True):
-        text.set(text=printable(colors.names[code], 40), **_AS_TYPED)
+    for text, name in zip(legend.get_texts(), shortened(colors.names[listed], 40), strict=True):
+        text.set(text=name, **_AS_TYPED)
 
 
 def _class_ticks(classes: Array, most: int) -> dict[int, str]:
     """Return the names of at most `most` classes, evenly spaced, by their place."""
     places = np.linspace(0, len(classes) - 1, min(most, len(classes))).round().astype(int)
-    return {place: printable(classes[place], 40) for place in places.tolist()}
+    return dict(zip(places.tolist(), shortened(classes[places], 40), strict=True))
 
 
 def histogram(ax: Any, counts: Array, edges: Array, what: str, note: str, log: bool | None) -> Any:
@@ -120,7 +121,7 @@ def histogram(ax: Any, counts: Array, edges: Array, what: str, note: str, log: b
 
 def bars(ax: Any, counts: Any, name: str, note: str) -> Any:
     """Draw a Series of counts that has the commonest class first."""
-    name, few = printable(name, 40), len(counts) <= NAMED_BARS
+    name, few = brief(name), len(counts) <= NAMED_BARS
     low, high = counts.iloc[-1], counts.iloc[0]
     span = f"{low:,}" if low == high else f"{low:,} to {high:,}"
     note += f" in {counted(len(counts), 'class', 'classes')}, {span} each"
@@ -134,7 +135,7 @@ def bars(ax: Any, counts: Any, name: str, note: str) -> Any:
         starts = np.flatnonzero(np.diff(heights, prepend=0))
         ax.stairs(heights[starts], np.append(starts, len(heights)) - 0.5, fill=True, color=PLAIN)
     ticks = _class_ticks(counts.index.to_numpy(), NAMED_BARS if few else 15)
-    crowded = len(ticks) * max(map(len, ticks.values())) > 50
+    crowded = len(ticks) * max(map(drawn_width, ticks.values())) > 50
     slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
     ax.set_xticks(list(ticks), list(ticks.values()), **slant, **_AS_TYPED)
     ax.locator_params(axis="y", integer=True)
@@ -194,7 +195,7 @@ def heat_map(ax: Any, view: View, names: list[str], side: str, note: str, memory
         ax.hlines(bounds[1:-1], *ax.get_xlim(), color="white", linewidth=0.8)
         side += f" (its items run down{f', in means of {down:,}' * (down > 1)})"
     x = ("item" if along_items else "feature") + f" (means of {across:,})" * (across > 1)
-    _label(ax, f"Rows of {printable(name, 40)}", note, x, side)
+    _label(ax, f"Rows of {brief(name)}", note, x, side)
     return ax
 
 
@@ -204,7 +205,8 @@ def grid(ax: Any, view: View, names: list[str], side: str, note: str, memory: in
     spec, across = view.spec(name), min(max(math.ceil(math.sqrt(2 * len(view))), 8), len(view))
     tallest = 4.5
     # A few pictures can spare the room for long names.
-    if len(view) <= 48 and (fitting := max(_LINE // max(*map(len, names), 1), 5)) < across:
+    widest = max(*(drawn_width(name[:_LINE]) for name in names), 1)
+    if len(view) <= 48 and (fitting := max(int(_LINE / widest), 5)) < across:
         across, tallest = fitting, 14
     most, down = max(_SIDE // across, 1), -(-len(view) // across)
     rows = _each_row(view, memory)
@@ -212,16 +214,18 @@ def grid(ax: Any, view: View, names: list[str], side: str, note: str, memory: in
     height, width = images.shape[1:3]
     cell = (height + max(round(0.25 * width), 1), width + max(round(0.06 * width), 1))
     sheet = np.zeros((down * cell[0], across * cell[1], 4), np.uint8)
-    ax = _axes(ax, (7.5, min(7.2 * sheet.shape[0] / sheet.shape[1], tallest) + 0.9))
-    for number, (image, caption) in enumerate(zip(images, names, strict=True)):
+    natural = 7.2 * sheet.shape[0] / sheet.shape[1]
+    ax = _axes(ax, (7.5, min(natural, tallest) + 0.9))
+    # A tall sheet is drawn narrower.
+    captions = shortened(names, _LINE / across * min(tallest / natural, 1))
+    for number, (image, text) in enumerate(zip(images, captions, strict=True)):
         top, left = (number // across + 1) * cell[0] - height, number % across * cell[1]
         sheet[top : top + height, left : left + width] = np.insert(image, 3, 255, axis=2)
         if across <= 16:
             place = (left + width / 2 - 0.5, top - 0.5)
-            text = printable(caption, _LINE // across)
             ax.text(*place, text, ha="center", va="bottom", fontsize="x-small", **_AS_TYPED)
     ax.imshow(sheet, interpolation="nearest")
     ax.set(xticks=[], yticks=[], frame_on=False)
     shape = " x ".join(map(str, spec.values.row_shape))
-    _label(ax, f"Rows of {printable(name, 40)}", note, f"captioned by {side}", f"{shape} each")
+    _label(ax, f"Rows of {brief(name)}", note, f"captioned by {side}", f"{shape} each")
     return ax

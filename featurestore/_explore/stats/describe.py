@@ -14,7 +14,7 @@ from featurestore._compute.matrices import numeric_spec, tiles
 from featurestore._compute.moments import Moments
 from featurestore._compute.passes import as_matrix, reduce_rows
 from featurestore._errors import TooLargeError
-from featurestore._explore.frames import label_index
+from featurestore._explore.frames import as_typed, label_index
 from featurestore._plan.budget import class_statistics_bytes
 from featurestore._plan.view import View
 from featurestore._read.labels import TooManyValuesError, check_labels, count_values, encode_labels
@@ -42,7 +42,7 @@ def describe(view: View, name: str, by: str | None, memory: int, *, progress: bo
     label = "Describing" if progress else None
     columns = reduce_rows(view, empty, size, memory, window=window, label=label).finish()
     index = pd.MultiIndex.from_product(levels) if len(levels) > 1 else levels[0]
-    return pd.DataFrame(columns, index, copy=False)
+    return as_typed(pd.DataFrame(columns, index, copy=False), [*index.names, *labels])
 
 
 def _classes(view: View, by: str, width: int, memory: int, *, progress: bool) -> Array:

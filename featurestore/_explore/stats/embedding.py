@@ -12,6 +12,7 @@ from featurestore._compute import matrices
 from featurestore._compute.passes import blas_threads, map_rows
 from featurestore._errors import ArgumentError, ArgumentTypeError, TooLargeError
 from featurestore._explore.markup import counted, printable, sample_note
+from featurestore._explore.plots.labels import brief
 from featurestore._plan.view import View
 
 # To place every row, a projection is fitted to this many.
@@ -91,7 +92,7 @@ def embed(
         note += f"; {count - len(placed):,} not finite, left out"
     # Drawn in stored order, the last class of a sorted store would cover the others.
     np.random.default_rng(0).shuffle(placed)
-    title = f"{method} of {'the mean of ' * spec.is_ragged}{printable(name, 40)}"
+    title = f"{method} of {'the mean of ' * spec.is_ragged}{brief(name)}"
     positions = placed if streamed else sample[placed]
     return Embedding(positions, points.take(placed, 0), sample, (axes[0], axes[1]), title, note)
 

@@ -1,5 +1,7 @@
 """`store.explore()`: a map of rows to click on."""
 
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -7,29 +9,24 @@ from typing import Any
 
 import ipywidgets
 import numpy as np
-import pandas as pd
 from matplotlib.path import Path
 
 from featurestore._base.arguments import resolve_seed, whole_number
 from featurestore._base.rows import Array, Indices
 from featurestore._compute import matrices
-from featurestore._errors import ArgumentError, FeatureStoreError
+from featurestore._errors import ArgumentError, FeatureStoreError, RowIndexError
 from featurestore._explore.markup import counted, printable
-from featurestore._explore.plots.colors import SCORES, Numbers, Source, check_color, coloring
-from featurestore._explore.stats.embedding import Embedding, embed, standardizer
+from featurestore._explore.plots.colors import SCORES, Numbers, Source, coloring
+from featurestore._explore.stats.embedding import Embedding, embed
 from featurestore._explore.widget import panels
+from featurestore._explore.widget.following import FollowedRows
 from featurestore._explore.widget.legend import Legend
+from featurestore._explore.widget.maps import Maps
 from featurestore._explore.widget.neighbors import neighbors
 from featurestore._explore.widget.scatter import Panel, Scatter
+from featurestore._explore.widget.sources import given_sources, stored_sources
 from featurestore._format.schema import METRICS
 from featurestore._plan.view import View
-from featurestore._read.pairing import (
-    POSITIONS,
-    is_named_as_key,
-    key_kind,
-    key_levels,
-    numbers_rows,
-)
 from featurestore._search.index import has_index
 from featurestore._search.nearest import check_metric
 
@@ -43,17 +40,24 @@ _HINT = (
 
 @dataclass(frozen=True)
 class _Selection:
-    """Rows in the table's order. Those of a pick have `distances`; the others have a `region`."""
+    """The numbers of the chosen rows, in the table's order. Those of a pick have `distances`."""
 
-    positions: Indices = field(default_factory=lambda: np.empty(0, np.int64))
-    heading: tuple[str, str] = (_HINT, "")
+    numbers: Indices = field(default_factory=lambda: np.empty(0, np.int64))
+    heading: str = _HINT
+    advice: str = ""
     distances: Array | None = None
-    # What to call it, and its corners on the map; with none it is the whole map.
-    region: tuple[str, list[list[float]]] | None = None
+    # A lasso's corners, and the column on whose map they lie.
+    outline: tuple[list[list[float]], str] = ([], "")
+    page: int = 0
 
 
 class Explorer(ipywidgets.VBox):  # type: ignore[misc]
-    """A map of rows to click on. Get one from `Store.explore`, and read its `selection`."""
+    """A map of rows to click on. Get one from `Store.explore`, and read its `selection`.
+
+    It follows changes to the store, and keeps its selection, filter and page.
+    """
+
+    _shell: Any = None
 
     def __init__(
         self,
@@ -71,18 +75,25 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
         progress: bool,
     ) -> None:
         check_metric(metric)
-        column = _first_column(view) if column is None else column
-        self._sources, first_color = _color_sources(view, color)
-        self._view, self._as_store, self._memory = view, as_store, memory
-        self._k, self._sampling = whole_number(k, "k"), (reducer, sample, resolve_seed(seed))
-        self._embeddings: dict[str, Embedding] = {}
-        self._legend = Legend(self._embedding(column, progress=progress), None)
-        self._selected = _Selection()
+        self._given, first_color = given_sources(view, color)
+        self._rows, self._as_store, self._memory = FollowedRows(view), as_store, memory
+        self._rows.catch_up()
+        self._k, self._progress, seed = whole_number(k, "k"), progress, resolve_seed(seed)
+        self._maps = Maps(
+            self._rows,
+            lambda rows, name: embed(
+                rows, name, reducer, sample, seed, memory, progress=self._progress
+            ),
+        )
+        column = _first_column(self._view) if column is None else column
+        self._legend, self._progress = Legend(self._maps[column], None), False
+        self._selected, self._earlier, self._has_failed = _Selection(), _Selection(), False
+        # JupyterLab may send clicks to another thread while a cell runs.
+        self._lock, self._is_acting = threading.RLock(), False
 
-        numeric = [name for name in view.columns if matrices.is_numeric(view.spec(name))]
-        self._column = _menu("Column", numeric, column)
-        self._color = _menu("Colour", ["", *self._sources], first_color)
-        self._metric = _menu("Metric", list(METRICS), metric)
+        self._column, self._color, self._metric = map(_menu, ("Column", "Colour", "Metric"))
+        _offer(self._metric, list(METRICS), metric)
+        self._offer_columns(column, first_color)
         self._everywhere = ipywidgets.Checkbox(description="Search all rows", indent=False)
         self._everywhere.layout.width = "auto"
         self._scatter, self._key, self._table = Scatter(), Panel(), Panel()
@@ -96,32 +107,45 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
         self.add_class("featurestore-explorer")
         self._show_column()
         self._column.observe(self._reacting(lambda _: self._show_column()), "value")
-        self._color.observe(self._reacting(lambda _: self._show_colors()), "value")
+        self._color.observe(self._reacting(lambda _: self._show_colors(afresh=True)), "value")
         self._metric.observe(self._reacting(lambda _: self._pick_again()), "value")
         self._everywhere.observe(self._reacting(lambda _: self._pick_again()), "value")
         self._scatter.on_msg(self._on_mouse)
         for panel in (self._key, self._table):
             panel.on_msg(self._reacting(lambda _, content, buffers: self._on_action(**content)))
+        self._after_cell = self._reacting(lambda result: None)
+        self._shell = sys.modules["IPython"].get_ipython()
+        if self._shell is not None:
+            self._shell.events.register("post_run_cell", self._after_cell)
 
     @property
     def selection(self) -> Any:
-        """A Store of the picked row and then its neighbours, or of the rows in a lasso or box."""
-        return self._as_store(self._view.take(self.positions))
+        """A Store of the chosen rows as they now are, in the order of the table."""
+        with self._lock:
+            positions = self._rows.positions(self.positions)
+            return self._as_store(self._view.take(positions))
 
     @property
     def positions(self) -> Indices:
-        """Where the rows of `selection` are in the explored view, as `audit` numbers them."""
-        selected = self._selected.positions
-        return np.sort(selected) if self._selected.distances is None else selected.copy()
+        """Where the rows of `selection` are in the explored Store, as its `audit` has them.
+
+        They are the table's row numbers, and do not move when other rows are deleted.
+        """
+        with self._acting():
+            numbers = self._selected.numbers
+            return np.asarray(numbers[self._rows.are_left(numbers)])
 
     def pick(self, position: int) -> None:
-        """Select a row and its neighbours, as a click does. It need not be in the sample."""
-        (position,) = self._view.check_positions([position]).tolist()
-        with self._showing_errors():
-            self._pick(position)
+        """Select the row at `position` and its neighbours, as a click does, plotted or not."""
+        (number,) = self._rows.first.check_positions([position]).tolist()
+        with self._acting():
+            self._pick(number)
 
     def close(self) -> None:
         """Remove the widget and free its points. Until then, Jupyter keeps every widget alive."""
+        if self._shell is not None:
+            self._shell.events.unregister("post_run_cell", self._after_cell)
+            self._shell = None
         widgets = list(self.children)
         while widgets:
             widgets += getattr(child := widgets.pop(), "children", ())
@@ -131,106 +155,162 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
     def __repr__(self) -> str:
         return "<Explorer: run this cell in Jupyter to use it>"
 
-    def _embedding(self, name: str, *, progress: bool = False) -> Embedding:
-        if name not in self._embeddings:
-            placed = embed(self._view, name, *self._sampling, self._memory, progress=progress)
-            if placed.points.dtype != np.float32:
-                placed = replace(placed, points=standardizer(placed.points)(placed.points))
-            self._embeddings[name] = placed
-        return self._embeddings[name]
+    @property
+    def _view(self) -> View:
+        return self._rows.view
+
+    @property
+    def _map(self) -> Embedding:
+        return self._maps[self._column.value]
+
+    def _offer_columns(self, column: str, color: str) -> None:
+        view, gone = self._view, self._rows.gone
+        self._sources = stored_sources(view) | {
+            title: replace(source, values=np.delete(source.values, gone)) if len(gone) else source
+            for title, source in self._given.items()
+            if source.values is not None
+        }
+        numeric = [name for name in view.columns if matrices.is_numeric(view.spec(name))]
+        _offer(self._column, numeric, column if column in numeric else _first_column(view))
+        _offer(self._color, ["", *self._sources], color if color in self._sources else "")
+
+    def _follow(self) -> None:
+        before, gone, column = self._view, self._rows.gone, self._column.value
+        if not self._rows.catch_up():
+            return
+        self._maps.follow(before, gone)
+        self._offer_columns(column, self._color.value)
+        self._place(in_place=self._column.value == column and column in self._maps)
+        self._show_colors()
+
+    def _place(self, *, in_place: bool = False) -> None:
+        self._scatter.place(self._scatter.points[:0], ("", ""), in_place=True)
+        if not in_place:
+            self._key.value, self._table.value = "", panels.message("Projecting…")
+        self._scatter.place(self._map.points, self._map.axes, in_place=in_place)
 
     def _show_column(self) -> None:
-        name, before, self._selected = self._column.value, self._selected, _Selection()
-        self._scatter.place(self._scatter.points[:0], ("", ""))
-        self._everywhere.value = len(self._view) * self._view.row_bytes(name) <= _QUICK_BYTES
-        self._offer_scope()
-        self._key.value, self._table.value = "", panels.message("Projecting…")
-        embedding = self._embedding(name)
-        self._scatter.place(embedding.points, embedding.axes)
+        size = len(self._view) * self._view.row_bytes(self._column.value)
+        self._everywhere.value = size <= _QUICK_BYTES
+        self._place()
         self._show_colors()
-        if before.distances is not None:
-            self._pick(int(before.positions[0]))
+        self._pick_again()
 
-    def _show_colors(self, categorical: bool | None = None) -> None:
+    def _show_colors(self, *, afresh: bool = False, categorical: bool | None = None) -> None:
+        """Colour the points. Unless `afresh`, the legend keeps its filter."""
         if not len(self._scatter.points):  # The last projection failed or was interrupted.
-            self._show_column()
-            return
-        embedding = self._embedding(self._column.value)
-        self._legend = Legend(embedding, None)
+            self._place()
+        before, self._legend = self._legend, Legend(self._map, None)
+        categorical = categorical if afresh else before.categorical
         try:
             if source := self._sources.get(self._color.value):
+                if source.dtype(self._view).kind not in "iu":
+                    categorical = None
                 colors = coloring(
-                    self._view, source, embedding.positions, categorical, self._memory
+                    self._view, source, self._map.positions, categorical, self._memory
                 )
-                self._legend = Legend(embedding, colors, is_score=source.name in SCORES)
+                self._legend = Legend(self._map, colors, categorical, source.name in SCORES)
+                if not afresh:
+                    self._legend.filter_as(before)
         finally:
             # If the colours cannot be read, the map is plain rather than in the last ones.
             self._show_filtered()
+        self._show_selection()
 
     def _show_filtered(self) -> None:
         view, source = self._view, self._sources.get(self._color.value)
         whole = source is not None and source.dtype(view).kind in "iu" and not source.is_flag(view)
         self._scatter.paint(*self._legend.paint())
         self._key.value = self._legend.html(switchable=whole)
-        if self._selected.region is not None and self._selected.region[1]:
-            self._select_region(*self._selected.region)
-        else:
-            self._select(self._selected)
 
-    def _pick(self, position: int) -> None:
-        name, metric = self._column.value, self._metric.value
-        sample = None if self._everywhere.value else self._embedding(name).sample
-        self._table.value = panels.message("Searching…")
-        pick = neighbors(self._view, name, position, self._k, metric, sample, self._memory)
-        self._select(_Selection(pick.positions, (pick.heading, pick.advice), pick.distances))
-        self._offer_scope()
+    def _pick(self, number: int) -> None:
+        # From one row's neighbours to the next's, the way back still leads to the list.
+        if len(self._selected.numbers) and (
+            self._selected.distances is None or not len(self._earlier.numbers)
+        ):
+            self._earlier = self._selected
+        self._selected = _Selection()
+        self._search(number)
 
     def _pick_again(self) -> None:
         self._offer_scope()
-        if self._selected.distances is not None:
-            self._pick(int(self._selected.positions[0]))
+        if self._selected.distances is not None and self._rows.are_left(self._selected.numbers)[0]:
+            self._search(int(self._selected.numbers[0]))
+
+    def _search(self, number: int) -> None:
+        rows, name, metric = self._rows, self._column.value, self._metric.value
+        if number in rows.gone:
+            raise RowIndexError(f"{self._view.location}: row {number} has been deleted.")
+        sample = None if self._everywhere.value else self._map.sample
+        self._table.value = panels.message("Searching…")
+        (position,) = rows.positions(np.array([number])).tolist()
+        pick = neighbors(self._view, name, position, self._k, metric, sample, self._memory)
+        heading, numbers = f"Row {number} and {pick.others}", rows.numbers(pick.positions)
+        self._selected = _Selection(numbers, heading, pick.advice, pick.distances)
+        self._show_selection()
 
     def _offer_scope(self) -> None:
         """A sound index always searches all rows, so beside one the checkbox is hidden."""
         indexed = has_index(self._view, self._column.value, self._metric.value)
-        _, advice = self._selected.heading
-        self._everywhere.layout.display = "none" if indexed and not advice else None
+        self._everywhere.layout.display = "none" if indexed and not self._selected.advice else None
 
     def _select_region(self, where: str, corners: list[list[float]]) -> None:
         """Select the points that the legend shows, within `corners` if there are any."""
-        embedding, colors = self._embedding(self._column.value), self._legend.colors
-        inside = self._legend.shown
+        embedding, colors, inside = self._map, self._legend.colors, self._legend.shown
         if corners:
             for axis, ends in zip(embedding.points.T, np.transpose(corners), strict=True):
                 inside &= (axis >= ends.min()) & (axis <= ends.max())
             inside[inside] = Path(corners).contains_points(embedding.points[inside])
         chosen = np.flatnonzero(inside)
         chosen = chosen[np.argsort(embedding.positions[chosen])]
-        text = f"{counted(len(chosen), 'plotted row')} {where}"
+        text = " ".join(
+            filter(None, (counted(len(chosen), "plotted row"), where, str(self._legend)))
+        )
         if colors is not None and (isinstance(colors, Numbers) or colors.flags):
             chosen = chosen[np.argsort(-1.0 * colors.priority()[chosen], kind="stable")]
             text += f", highest {colors.title} first" * isinstance(colors, Numbers)
-        self._select(_Selection(embedding.positions[chosen], (text, ""), region=(where, corners)))
+        numbers = self._rows.numbers(embedding.positions[chosen])
+        self._choose(_Selection(numbers, text, outline=(corners, self._column.value)))
 
-    def _select(self, selected: _Selection, page: int = 0) -> None:
-        self._selected, positions = selected, selected.positions
-        name, region, distances = self._column.value, selected.region, selected.distances
-        embedding = self._embedding(name)
+    def _choose(self, selected: _Selection) -> None:
+        self._selected, self._earlier = selected, _Selection()
+        self._show_selection()
+
+    def _show_selection(self) -> None:
+        selected, name, embedding = self._selected, self._column.value, self._map
+        left = self._rows.are_left(selected.numbers)
+        numbers, deleted = selected.numbers[left], int(np.count_nonzero(~left))
+        page = min(selected.page, max(len(numbers) - 1, 0) // panels.PAGE_ROWS)
+        rows = slice(page * panels.PAGE_ROWS, (page + 1) * panels.PAGE_ROWS)
+        positions = self._rows.positions(numbers[rows])
+        has_pick = selected.distances is not None and bool(left[0])
 
         def places(rows: Indices) -> Any:
             return embedding.points[np.isin(embedding.positions, rows)].tolist()
 
-        self._scatter.marks = {
-            "listed": places(positions[page * panels.PAGE_ROWS :][: panels.PAGE_ROWS]),
-            "picked": [] if distances is None else places(positions[:1]),
-            "outline": [] if region is None else region[1],
-        }
-        if not len(positions):
-            self._table.value = panels.message(selected.heading[0], clearable=region is not None)
-            return
-        self._table.value = panels.table(
-            self._view, name, self._listed(), positions, distances, page, selected.heading
+        self._offer_scope()
+        self._has_failed, self._scatter.marks = (
+            False,
+            {
+                "listed": places(positions),
+                "picked": places(self._rows.positions(numbers[:1])) if has_pick else [],
+                "outline": selected.outline[0] if selected.outline[1] == name else [],
+            },
         )
+        heading = selected.heading + f"; {deleted:,} since deleted" * bool(deleted)
+        bar = panels.Bar(heading, selected.advice, selected.heading != _HINT, self._way_back())
+        if not len(numbers):
+            self._table.value = panels.message(*bar)
+            return
+        distances = None if selected.distances is None else selected.distances[left][rows]
+        listed = panels.Page(page, len(numbers), numbers[rows], positions, distances, has_pick)
+        self._table.value = panels.table(self._view, name, self._listed(), listed, bar)
+
+    def _way_back(self) -> int:
+        """The rows that the button leads back to: from an error's message, or from a pick."""
+        is_covered = self._has_failed and len(self._selected.numbers)
+        numbers = (self._selected if is_covered else self._earlier).numbers
+        return int(np.count_nonzero(self._rows.are_left(numbers)))
 
     def _listed(self) -> dict[str, Source]:
         """Return what rows are described by, with what colours them first."""
@@ -240,94 +320,63 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
     def _on_mouse(self, widget: Any, content: dict[str, Any], buffers: Any) -> None:
         if content.get("version") != self._scatter.version or not len(self._scatter.points):
             return
-        plotted = self._embedding(self._column.value).positions
-        if "hover" in content:
-            # A row that cannot be read must not cost the selection. A click on it says why.
-            with suppress(FeatureStoreError):
-                card = panels.card(self._view, self._listed(), int(plotted[content["hover"]]))
-                self._scatter.send({**content, "card": card})
-        elif "point" in content:
-            self._reacting(self._pick)(int(plotted[content["point"]]))
-        else:
+        if "tool" in content:
             self._reacting(self._select_region)(f"in the {content['tool']}", content["corners"])
+            return
+        position = self._map.positions[[content["point" if "point" in content else "hover"]]]
+        (number,) = self._rows.numbers(position).tolist()
+        if "point" in content:
+            self._reacting(self._pick)(number)
+            return
+        # A row that cannot be read must not cover the selection. A click on it says why.
+        with suppress(FeatureStoreError):
+            card = panels.card(self._view, self._listed(), position, number)
+            self._scatter.send({**content, "card": card})
 
     def _on_action(self, action: str, value: str, shift: bool = False) -> None:
         if action == "pick":
-            self._pick(self._view.check_position(int(value)))
+            self._pick(self._rows.first.check_position(int(value)))
         elif action == "page":
-            last = max(len(self._selected.positions) - 1, 0) // panels.PAGE_ROWS
-            self._select(self._selected, min(int(value), last))
-        elif action == "clear":
-            self._select(_Selection())
+            self._selected = replace(self._selected, page=max(int(value), 0))
+            self._show_selection()
+        elif action == "back" and self._has_failed and len(self._selected.numbers):
+            self._show_selection()
+        elif action in ("back", "clear"):
+            self._choose(self._earlier if action == "back" else _Selection())
         elif action == "select":
-            self._select_region("chosen in the legend", [])
+            self._select_region("", [])
         elif action == "switch":
-            self._show_colors(categorical=isinstance(self._legend.colors, Numbers))
+            self._show_colors(afresh=True, categorical=isinstance(self._legend.colors, Numbers))
         else:
             self._legend.act(action, value, shift=shift)
             self._show_filtered()
 
     def _reacting(self, action: Callable[..., None]) -> Callable[..., None]:
         def react(*arguments: Any) -> None:
-            with suppress(FeatureStoreError, KeyboardInterrupt), self._showing_errors():
-                action(*arguments)
+            with self._lock, suppress(FeatureStoreError, KeyboardInterrupt):
+                # A menu that an action has set calls for no other.
+                if not self._is_acting:
+                    with self._acting():
+                        action(*arguments)
 
         return react
 
     @contextmanager
-    def _showing_errors(self) -> Iterator[None]:
-        """Put an error in the panel too. One raised in a callback reaches only Jupyter's log."""
-        try:
-            yield
-        except BaseException as error:
-            self._selected, self._scatter.marks = _Selection(), {}
-            stopped = isinstance(error, KeyboardInterrupt)
-            text = "Interrupted." if stopped else f"{type(error).__name__}: {error}"
-            self._table.value = panels.message(printable(text, 2000))
-            raise
-
-
-def _color_sources(view: View, color: Any) -> tuple[dict[str, Source], str]:
-    """Return all that the map can be coloured by, under their titles, and the title to start on."""
-    sources = {name: Source(name) for name in view.columns if matrices.is_label(view.spec(name))}
-    if color is None:
-        return sources, "y" if "y" in sources else ""
-    if isinstance(color, str):
-        return sources, check_color(view, color).name
-    if isinstance(color, pd.DataFrame):
-        keys = [
-            name
-            for name, values in color.items()
-            if is_named_as_key(name) and key_kind(view, name) and values.is_unique
-        ]
-        color = color.set_index(keys, drop=False) if keys else color
-    if isinstance(color, pd.DataFrame | pd.Series):
-        color = _by_position(view, color)
-    given = {}
-    for values in [v for _, v in color.items()] if isinstance(color, pd.DataFrame) else [color]:
-        source = check_color(view, values)
-        title = source.name
-        while title in view.columns or title in given:
-            title += " (given)"
-        given[title] = source
-    scores = [name for name in SCORES if name in given and pd.notna(given[name].values).any()]
-    return sources | given, next(iter([*scores, *given]), "")
-
-
-def _by_position(view: View, table: Any) -> Any:
-    """Undo the sorting of an audit. Another shuffled index that is no key may hold positions."""
-    index = table.index
-    if index.is_monotonic_increasing or not numbers_rows(index, view):
-        return table
-    if index.name == POSITIONS:
-        return table.sort_index()
-    if key_levels(view, index):
-        return table
-    raise ArgumentError(
-        f"{view.location}: the index of color numbers the view's rows, but in another order. If "
-        "those are positions, pass color.sort_index(). If its rows are already in the view's "
-        "order, pass color.reset_index(drop=True)."
-    )
+    def _acting(self) -> Iterator[None]:
+        """Catch up with the store first, and show any error, which else only a log would get."""
+        with self._lock:
+            try:
+                self._is_acting = True
+                self._follow()
+                yield
+            except BaseException as error:
+                self._has_failed, self._scatter.marks = True, {}
+                stopped = isinstance(error, KeyboardInterrupt)
+                text = "Interrupted." if stopped else f"{type(error).__name__}: {error}"
+                self._table.value = panels.message(printable(text, 2000), back=self._way_back())
+                raise
+            finally:
+                self._is_acting = False
 
 
 def _first_column(view: View) -> str:
@@ -338,12 +387,12 @@ def _first_column(view: View) -> str:
     return "x" if "x" in numeric else max(numeric, key=lambda n: view.spec(n).values.row_items)
 
 
-def _menu(title: str, names: list[str], value: str) -> Any:
+def _menu(title: str) -> Any:
+    style, layout = {"description_width": "initial"}, {"width": "190px", "margin": "2px 16px 6px 0"}
+    return ipywidgets.Dropdown(description=title, style=style, layout=layout)
+
+
+def _offer(menu: Any, names: list[str], value: str) -> None:
     """The empty name stands for none, since a Dropdown goes blank when its value is None."""
-    return ipywidgets.Dropdown(
-        description=title,
-        options=[(printable(name) or "(none)", name) for name in names],
-        index=names.index(value),
-        style={"description_width": "initial"},
-        layout={"width": "190px", "margin": "2px 16px 6px 0"},
-    )
+    menu.options = tuple((printable(name) or "(none)", name) for name in names)
+    menu.index = names.index(value)

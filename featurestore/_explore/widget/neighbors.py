@@ -16,11 +16,11 @@ from featurestore._search.nearest import nearest
 
 @dataclass(frozen=True)
 class Pick:
-    """A row and then its nearest. `heading` says which search ran; `advice` how to do better."""
+    """A row and then its nearest. `others` says which search ran; `advice` how to do better."""
 
     positions: Indices
     distances: Array
-    heading: str
+    others: str
     advice: str
 
 
@@ -42,7 +42,7 @@ def neighbors(
         return Pick(
             np.append(position, positions[others]),
             np.append(self_distance, distances[others]),
-            f"Row {position} and its {len(others)} nearest by {metric}, in {among}",
+            f"its {len(others)} nearest by {metric}, in {among}",
             advice,
         )
 

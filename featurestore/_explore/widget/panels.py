@@ -5,15 +5,15 @@ import io
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import colormaps
-from PIL import Image
+from PIL import Image, ImageOps
 
 from featurestore._base.rows import Array, Indices, Ragged
 from featurestore._compute import matrices
-from featurestore._explore.frames import preview
+from featurestore._explore.frames import as_text, preview
 from featurestore._explore.markup import escaped, printable, render
 from featurestore._explore.plots import pictures
 from featurestore._explore.plots.colors import SCORES, Source
@@ -41,25 +41,36 @@ class _Cell:
     link: int | None = None
 
 
-def message(text: str, *, clearable: bool = False) -> str:
-    return render("selection.html", message=text, advice="", clearable=clearable, rows=None)
+class Bar(NamedTuple):
+    """What stands above the table. `back` counts the rows that a button leads back to."""
+
+    message: str
+    advice: str
+    clearable: bool
+    back: int
 
 
-def table(
-    view: View,
-    name: str,
-    sources: Mapping[str, Source],
-    positions: Indices,
-    distances: Array | None,
-    page: int,
-    heading: tuple[str, str],
-) -> str:
+class Page(NamedTuple):
+    """Some of `total` selected rows. `has_pick` says that the very first was clicked on."""
+
+    number: int
+    total: int
+    row_numbers: Indices
+    positions: Indices
+    distances: Array | None
+    has_pick: bool
+
+
+def message(text: str, advice: str = "", clearable: bool = False, back: int = 0) -> str:
+    return render("selection.html", bar=Bar(text, advice, clearable, back), rows=None)
+
+
+def table(view: View, name: str, sources: Mapping[str, Source], page: Page, bar: Bar) -> str:
     """Show a page of rows: their pictures, `sources`, other text, and a strip of `name`."""
-    rows = slice(page * PAGE_ROWS, (page + 1) * PAGE_ROWS)
-    shown = positions[rows]
-    columns = [("row", [_Cell(str(position), link=position) for position in shown.tolist()])]
-    if distances is not None:
-        columns.append(("distance", [_Cell(f"{distance:.4g}") for distance in distances[rows]]))
+    shown, start = page.positions, page.number * PAGE_ROWS
+    columns = [("row", [_Cell(str(number), link=number) for number in page.row_numbers.tolist()])]
+    if page.distances is not None:
+        columns.append(("distance", [_Cell(f"{distance:.4g}") for distance in page.distances]))
     images = _image_columns(view)
     others = {n: Source(n) for n in view.columns if n not in images and _is_legible(view, n)}
     listed = dict(
@@ -70,14 +81,12 @@ def table(
         columns.append((printable(name), _strips(view, name, shown)))
     return render(
         "selection.html",
-        message=heading[0],
-        advice=heading[1],
-        clearable=True,
+        bar=bar,
         header=[title for title, _ in columns],
         rows=list(zip(*(cells for _, cells in columns), strict=True)),
-        picked=distances is not None and page == 0,
-        page=page,
-        span=(rows.start + 1, rows.start + len(shown), len(positions)),
+        picked=page.has_pick and page.number == 0,
+        page=page.number,
+        span=(start + 1, start + len(shown), page.total),
         omitted=[
             printable(title, 40)
             for title in dict.fromkeys([*view.columns, *sources])
@@ -86,14 +95,12 @@ def table(
     )
 
 
-def card(view: View, sources: Mapping[str, Source], position: int) -> str:
+def card(view: View, sources: Mapping[str, Source], position: Indices, number: int) -> str:
     """Show one row briefly: by its first picture, and the first few of `sources`."""
     listed = [(name, Source(name)) for name in _image_columns(view)[:1]]
     listed += list(sources.items())[:_CARD_COLUMNS]
-    cells = [
-        (printable(t, 40), _cells(view, source, np.array([position]))[0]) for t, source in listed
-    ]
-    return render("card.html", position=position, cells=cells)
+    cells = [(printable(t, 40), _cells(view, source, position)[0]) for t, source in listed]
+    return render("card.html", number=number, cells=cells)
 
 
 def _image_columns(view: View) -> list[str]:
@@ -130,16 +137,26 @@ def _cells(view: View, source: Source, positions: Indices) -> list[_Cell]:
 def _cell(value: Any) -> _Cell:
     if isinstance(value, bytes):
         with suppress(OSError, ValueError, SyntaxError, Image.DecompressionBombError):
-            image = Image.open(io.BytesIO(value), formats=["JPEG", "PNG", "WEBP", "GIF"])
-            image.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))
-            return _picture(image.convert("RGBA"), "picture")
-        return _Cell(preview(value))
+            return _picture(_thumbnail(value), "picture")
+        if (decoded := as_text(value)) is None:
+            return _Cell(preview(value))
+        value = decoded
     # NumPy gives a float the fewest digits that tell it from every other of its type.
     text = " ".join(str(preview(item)) for item in value.flat) if np.ndim(value) else str(value)
     shown = escaped(text[:_MOST_CHARACTERS], keep="\t\r\n")
     if len(text) > _MOST_CHARACTERS:
         shown += f"… ({len(text) - _MOST_CHARACTERS:,} more characters, which `selection` has)"
     return _Cell(shown, kind="prose" if len(shown) > 32 or "\n" in shown else "")
+
+
+def _thumbnail(file: bytes) -> Image.Image:
+    image: Image.Image = Image.open(io.BytesIO(file), formats=["JPEG", "PNG", "WEBP", "GIF"])
+    if image.mode.startswith("I"):
+        # Pillow would cut 16 bits off at 255.
+        step = max(max(image.size) // (2 * _PICTURE_SIDE), 1)
+        image = Image.fromarray(pictures.to_rgb(np.asarray(image)[None, ::step, ::step])[0])
+    image.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))
+    return ImageOps.exif_transpose(image).convert("RGBA")
 
 
 def _strips(view: View, name: str, positions: Indices) -> list[_Cell]:

@@ -36,18 +36,22 @@ class Scatter(anywidget.AnyWidget):
         super().__init__()
         # Counts embeddings, so that a click on one that has been replaced picks no row of the next.
         self.version = 0
+        # The version that the camera was last fitted to, and the bounds of its points.
+        self._frame: dict[str, Any] = {"fitted": 0, "bounds": [[0, 0], [0, 0]]}
         self.points: Array = np.empty((0, 2), np.float32)
         self.colors = b""
         self._layers: dict[str, dict[str, Any]] = {}
         self._is_live = False
         self.on_msg(self._on_request)
 
-    def place(self, points: Array, axes: tuple[str, str]) -> None:
-        """Show these float32 points, once `paint` has given them colours."""
+    def place(self, points: Array, axes: tuple[str, str], *, in_place: bool) -> None:
+        """Show float32 points, once `paint` has coloured them. `in_place` keeps the camera."""
         self.version += 1
         self.points, self.marks = points, {}
-        bounds = [[float(a.min()), float(a.max())] if len(a) else [0, 0] for a in points.T]
-        self._share("points", points, count=len(points), bounds=bounds, axes=axes)
+        if not in_place:
+            bounds = [[float(axis.min()), float(axis.max())] for axis in points.T]
+            self._frame = {"fitted": self.version, "bounds": bounds}
+        self._share("points", points, count=len(points), axes=axes, **self._frame)
 
     def paint(self, shades: Array, styles: list[tuple[str, float, float]]) -> None:
         """Give each point a byte: its place in `styles`, or any later one to hide it.
@@ -65,7 +69,9 @@ class Scatter(anywidget.AnyWidget):
             self._send_whole(name)
 
     def _on_request(self, widget: Any, content: dict[str, Any], buffers: Any) -> None:
-        if "attach" in content:
+        if "ping" in content:
+            self.send(content)
+        elif "attach" in content:
             self._is_live = True
             for name in self._layers:
                 self._send_whole(name)
