@@ -65,7 +65,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 notebook: setup
-	$(BIN)/jupyter lab notebooks
+	$(BIN)/jupyter lab --ServerApp.root_dir=. notebooks/1-quick-tour.ipynb
 
 notebooks-full: setup
 	$(BIN)/python notebooks/run.py

@@ -1,5 +1,8 @@
 """One compressed Zarr store for features: explore it, and train sklearn, xgboost and torch on it.
 
+`write` and `writer` make a store, and `open` gives a `Store` to read. The learners are in
+`fst.sklearn`, `fst.xgboost`, `fst.torch` and `fst.fastai`.
+
 >>> import featurestore as fst
 >>> from sklearn.datasets import load_iris
 >>> from sklearn.linear_model import RidgeClassifier
@@ -13,6 +16,7 @@ import importlib as _importlib
 import typing as _typing
 
 from featurestore._api import concat, copy, open, write, writer
+from featurestore._base.optional import is_installed as _is_installed
 from featurestore._changes import (
     add_columns,
     build_index,
@@ -74,7 +78,7 @@ __all__ = [
     "writer",
 ]
 
-# Each of these imports a heavy library, so it loads on first use.
+# Each of these needs a heavy library, which may be missing.
 _ADAPTERS = ("fastai", "sklearn", "torch", "xgboost")
 
 if _typing.TYPE_CHECKING:
@@ -90,4 +94,6 @@ else:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return sorted([*__all__, *_ADAPTERS, "__version__"])
+        # `help` and completion get each of these, and fst.fastai imports its library at once.
+        at_hand = [name for name in _ADAPTERS if name != "fastai" and _is_installed(name)]
+        return sorted([*__all__, *at_hand, "__version__"])

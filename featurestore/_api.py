@@ -3,11 +3,11 @@
 import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
-from typing import Any, Unpack
+from typing import Any
 
-from featurestore._base.arguments import Size, names_of, whole_number
+from featurestore._base.arguments import DEFAULT_MEMORY, Size, names_of, whole_number
 from featurestore._base.optional import is_instance
+from featurestore._base.progress import one_bar
 from featurestore._column import Column
 from featurestore._errors import ArgumentError, ArgumentTypeError, PlainFilesError
 from featurestore._export.files import warn_if_named_like_a_file
@@ -30,7 +30,7 @@ from featurestore._storage.cache import DiskCache
 from featurestore._storage.local import PathLike
 from featurestore._store import Store, view_of
 from featurestore._write.copy import copy as copy_store
-from featurestore._write.options import RowOptions, WriteOptions, WriterOptions
+from featurestore._write.options import CompressionOption, Mode, PrecisionOption, WriteOptions
 from featurestore._writer import Writer
 
 
@@ -61,7 +61,7 @@ def open(
         cannot be changed. Up to 512 MB of other columns, such as a table's, are held in memory. A
         file that changes later is a `StaleStoreError`.
     ragged
-        For files, as in `fst.writer`. A matrix for each file or entry needs no mention.
+        For files, as in `fst.write`. A matrix for each file or entry needs no mention.
     tag
         Open the store as it was when `fst.tag` gave it this name.
     storage_options
@@ -70,8 +70,8 @@ def open(
     cache_dir
         A local folder that keeps what is read. Processes and stores may share it, and what it
         holds never goes stale.
-    cache_size : default "10GB"
-        The most that `cache_dir` holds. The data least recently used goes first.
+    cache_size
+        The most that `cache_dir` holds, by default 10 GB. The data least recently used goes first.
 
     Examples
     --------
@@ -98,7 +98,7 @@ def open(
         path = path if isinstance(path, str | os.PathLike) else list(path)
     elif tag is not None:
         raise ArgumentError("Files have no tags. Leave out tag=, or pass a store's path.")
-    options = WriteOptions.check({"ragged": ragged, "progress": False})
+    options = WriteOptions.check(ragged=ragged, progress=False)
     return Store(_with_ragged(open_in_place(path, as_source(path), options), options.ragged))
 
 
@@ -112,7 +112,20 @@ def _with_ragged(view: View, ragged: str | Iterable[str] | None) -> View:
     return view
 
 
-def writer(path: PathLike, **options: Unpack[WriterOptions]) -> Writer:
+def writer(
+    path: PathLike,
+    *,
+    mode: Mode = "x",
+    compression: CompressionOption = "auto",
+    precision: PrecisionOption = None,
+    chunk_size: Size | None = None,
+    ragged: str | Iterable[str] | None = None,
+    attrs: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    memory: Size = DEFAULT_MEMORY,
+    progress: bool = True,
+    lock: bool = True,
+) -> Writer:
     """Open a store to append batches to.
 
     Leaving the `with` block on an exception or Ctrl-C commits the finished appends and leaves
@@ -120,31 +133,11 @@ def writer(path: PathLike, **options: Unpack[WriterOptions]) -> Writer:
 
     Parameters
     ----------
-    mode : default "x"
+    mode
         `"x"` creates. `"a"` appends, or creates. `"w"` replaces a feature store, and keeps the old
         one until the new one closes cleanly.
-    compression : default "auto"
-        `"auto"` chooses from the first rows. Otherwise `"fast"` (LZ4), `"small"` (zstd),
-        `"packed"` (for rows that are mostly zeros) or `"none"`. One value, or a dict by column.
-    precision
-        By column: `"float16"`, `"bfloat16"`, `"int8"` (with a scale for each row) or
-        `fst.KeepBits(n)`. Other columns are lossless. A finite value that would overflow is an
-        error. Other tools read packed and int8 columns only where featurestore is installed.
-    chunk_size : default "64KB"
-        The raw bytes in a chunk, which is the least that a read decodes. Long ragged rows of wide
-        items get 4 KB by default, for `draw`.
-    ragged
-        Columns whose rows differ in their first axis. A batch of them is a list of arrays.
-    attrs
-        JSON values to keep with the store. When appending, they update the old ones.
-    memory : default "256MB"
-        The budget for buffers, and for whatever is being read.
-    progress : default True
-        Show a bar in a terminal or notebook.
-    lock : default True
-        False skips the lock that keeps a second writer out, for file systems that have no locks.
-
-    Columns that exist keep their compression, chunk size, precision and raggedness.
+    compression, precision, chunk_size, ragged, attrs, storage_options, memory, progress, lock
+        As in `fst.write`, which alone takes a URL.
 
     Examples
     --------
@@ -155,37 +148,84 @@ def writer(path: PathLike, **options: Unpack[WriterOptions]) -> Writer:
     """
     refuse_url(path, "fst.writer")
     warn_if_named_like_a_file(path)
-    return Writer(path, WriteOptions.check(options))
+    options = WriteOptions.check(
+        mode=mode,
+        compression=compression,
+        precision=precision,
+        chunk_size=chunk_size,
+        ragged=ragged,
+        attrs=attrs,
+        storage_options=storage_options,
+        memory=memory,
+        progress=progress,
+        lock=lock,
+    )
+    return Writer(path, options)
 
 
+@one_bar
 def write(
     path: PathLike,
     data: Any,
     *,
     shuffle: bool = False,
     seed: int | None = None,
-    **options: Unpack[WriterOptions],
+    mode: Mode = "x",
+    compression: CompressionOption = "auto",
+    precision: PrecisionOption = None,
+    chunk_size: Size | None = None,
+    ragged: str | Iterable[str] | None = None,
+    attrs: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    memory: Size = DEFAULT_MEMORY,
+    progress: bool = True,
+    lock: bool = True,
 ) -> Store:
     """Write data to a store, within `memory`, and return the store.
 
     A write from memory, from dask or from another store is all or nothing. It encodes the rows
-    anew: to upload or download a whole store as it is, use `fst.copy`.
+    anew: to upload or download a whole store as it is, use `fst.copy`. Columns that exist
+    keep their compression, chunk size, precision and raggedness.
 
     Parameters
     ----------
     path
-        A local folder, or the fsspec URL of an empty prefix, with `storage_options` for its
-        credentials. A URL takes only `mode="x"`, and its shards pass through temporary files.
+        A local folder, or the fsspec URL of an empty prefix. A URL takes only `mode="x"`, and its
+        shards pass through temporary files.
     data
         A dict of columns (arrays, tensors, lists, pandas, dask arrays or Columns), a DataFrame, a
-        Store or a view, or an iterator of dicts. If a `distributed` client is active, its
-        workers encode and write the dask arrays of a new store.
+        Store or a view, an iterator of dicts, a dataset, or files: a path, a glob, `fst.files`,
+        `fst.table` or `fst.folders`. If a `distributed` client is active, its workers encode and
+        write the dask arrays of a new store.
     shuffle, seed
         Write the rows in a uniformly random order, which depends only on the seed and the number
         of rows. Data that does not fit `memory` goes through a temporary store: beside `path`, or
         in the temporary folder for a URL.
-    **options
-        Those of `fst.writer`.
+    mode
+        `"x"` creates. `"a"` appends, or creates. `"w"` replaces a feature store, and keeps the old
+        one until the new one closes cleanly.
+    compression
+        `"auto"` chooses from the first rows. Otherwise `"fast"` (LZ4), `"small"` (zstd),
+        `"packed"` (for rows that are mostly zeros) or `"none"`. One value, or a dict by column.
+    precision
+        By column: `"float16"`, `"bfloat16"`, `"int8"` (with a scale for each row) or
+        `fst.KeepBits(n)`. Other columns are lossless. A finite value that would overflow is an
+        error. Other tools read packed and int8 columns only where featurestore is installed.
+    chunk_size
+        The raw bytes in a chunk, which is the least that a read decodes. The default is 64 KB, but
+        4 KB for long ragged rows of wide items, for `draw`.
+    ragged
+        Columns whose rows differ in their first axis. A batch of them is a list of arrays.
+    attrs
+        JSON values to keep with the store. When appending, they update the old ones.
+    storage_options
+        For a URL, as in `fst.open`.
+    memory
+        The budget for buffers, and for whatever is being read.
+    progress
+        Show a bar in a terminal or notebook.
+    lock
+        False skips the lock that keeps a second writer out, for file systems that have no locks.
 
     Examples
     --------
@@ -193,7 +233,18 @@ def write(
     >>> fst.write("half.zarr", data, precision={"x": "float16"})["x"].dtype
     dtype('float16')
     """
-    checked = WriteOptions.check(options)
+    checked = WriteOptions.check(
+        mode=mode,
+        compression=compression,
+        precision=precision,
+        chunk_size=chunk_size,
+        ragged=ragged,
+        attrs=attrs,
+        storage_options=storage_options,
+        memory=memory,
+        progress=progress,
+        lock=lock,
+    )
     warn_if_named_like_a_file(path)
     if shuffle:
         seed = None if seed is None else whole_number(seed, "seed")
@@ -203,13 +254,16 @@ def write(
     return Store(View.of(ingest.ingest(path, source, checked)))
 
 
+@one_bar
 def copy(
     source: PathLike,
     destination: PathLike,
     storage_options: Mapping[str, Any] | None = None,
     *,
     tag: str | None = None,
-    **options: Unpack[RowOptions],
+    memory: Size = DEFAULT_MEMORY,
+    progress: bool = True,
+    lock: bool = True,
 ) -> Store:
     """Copy, upload or download a store as it is stored, and return the copy.
 
@@ -226,8 +280,8 @@ def copy(
         Keywords for the fsspec file system of each side that is a URL.
     tag
         Copy only the store as it was at this tag.
-    **options
-        `memory`, `lock` and `progress`, as in `fst.writer`.
+    memory, progress, lock
+        As in `fst.write`.
 
     Examples
     --------
@@ -239,7 +293,9 @@ def copy(
             "copy takes paths or URLs, as in fst.copy(source, destination). To store the rows of a "
             "Store or a view, call fst.write(path, store)."
         )
-    checked = replace(WriteOptions.check(options, RowOptions), storage_options=storage_options)
+    checked = WriteOptions.check(
+        storage_options=storage_options, memory=memory, progress=progress, lock=lock
+    )
     warn_if_named_like_a_file(destination)
     return Store(View.of(copy_store(source, destination, tag, checked)))
 

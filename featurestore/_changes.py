@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Any
 
 import numpy as np
 
 from featurestore._api import as_source
-from featurestore._base.arguments import names_of
+from featurestore._base.arguments import DEFAULT_MEMORY, Size, names_of
+from featurestore._base.progress import one_bar
 from featurestore._base.rows import Array
 from featurestore._errors import ArgumentError, ArgumentTypeError, RowIndexError
 from featurestore._format.metadata import check_attrs
@@ -20,10 +21,11 @@ from featurestore._storage.base import refuse_url
 from featurestore._storage.local import PathLike
 from featurestore._store import Store
 from featurestore._write import alter, rewrite, tags
-from featurestore._write.options import ColumnOptions, LockOption, RowOptions, WriteOptions
+from featurestore._write.options import CompressionOption, PrecisionOption, WriteOptions
 from featurestore._write.transaction import Change
 
 
+@one_bar
 def update(
     path: PathLike,
     data: Any,
@@ -31,7 +33,9 @@ def update(
     rows: Any = None,
     on: str | None = None,
     insert: bool = False,
-    **options: Unpack[RowOptions],
+    memory: Size = DEFAULT_MEMORY,
+    progress: bool = True,
+    lock: bool = True,
 ) -> Store:
     """Give stored rows new values in some of their columns.
 
@@ -52,8 +56,8 @@ def update(
         repeated key is an error. The keys of `data` are held in memory.
     insert
         With `on`, append the rows whose keys are new. They need every column.
-    **options
-        `memory`, `lock` and `progress`, as in `fst.writer`.
+    memory, progress, lock
+        As in `fst.write`.
 
     Examples
     --------
@@ -61,7 +65,7 @@ def update(
     >>> fst.update("acts.zarr", {"y": [1, 0]}, rows=wrong)["y"][[3, 9]].tolist()
     [1, 0]
     """
-    checked = _checked(path, "update", options, RowOptions)
+    checked = _checked(path, "update", memory=memory, progress=progress, lock=lock)
     if (rows is None) == (on is None):
         raise ArgumentError(
             "update needs either rows= (a view of the store) or on= (a key column), not both. To "
@@ -86,8 +90,15 @@ def update(
         return Store(View.of(joins.update_rows(change, source, numbers)))
 
 
+@one_bar
 def delete(
-    path: PathLike, rows: Any, *, on: str | None = None, **options: Unpack[RowOptions]
+    path: PathLike,
+    rows: Any,
+    *,
+    on: str | None = None,
+    memory: Size = DEFAULT_MEMORY,
+    progress: bool = True,
+    lock: bool = True,
 ) -> Store:
     """Remove rows. Later ones move up, so each column is written anew from the first one's shard.
 
@@ -100,15 +111,17 @@ def delete(
     on
         The column that holds the keys. A key that no row holds, or several do, is an error. To
         delete every row with some value, pass a view.
-    **options
-        `memory`, `lock` and `progress`, as in `fst.writer`.
+    memory, progress, lock
+        As in `fst.write`.
 
     Examples
     --------
     >>> len(store) - len(fst.delete("acts.zarr", store["id"][:2], on="id"))
     2
     """
-    with Change(path, _checked(path, "delete", options, RowOptions)) as change:
+    with Change(
+        path, _checked(path, "delete", memory=memory, progress=progress, lock=lock)
+    ) as change:
         stored, memory = View.of(change.state), change.options.memory
         if on is None:
             chosen = _chosen_rows(stored, rows, memory)
@@ -148,6 +161,7 @@ def _chosen_rows(stored: View, rows: Any, memory: int) -> Array:
     return chosen
 
 
+@one_bar
 def add_columns(
     path: PathLike,
     data: Any,
@@ -155,7 +169,13 @@ def add_columns(
     on: str | None = None,
     fill: Mapping[str, Any] | None = None,
     overwrite: bool = False,
-    **options: Unpack[ColumnOptions],
+    compression: CompressionOption = "auto",
+    precision: PrecisionOption = None,
+    chunk_size: Size | None = None,
+    ragged: str | Iterable[str] | None = None,
+    memory: Size = DEFAULT_MEMORY,
+    progress: bool = True,
+    lock: bool = True,
 ) -> Store:
     """Add columns. The values are streamed, and the other columns' shards are not touched.
 
@@ -174,9 +194,8 @@ def add_columns(
         a key is an error.
     overwrite
         Replace columns of the same name. The values may be computed lazily from the old column.
-    **options
-        `compression`, `precision`, `chunk_size`, `ragged`, `memory`, `lock` and `progress`, as in
-        `fst.writer`.
+    compression, precision, chunk_size, ragged, memory, progress, lock
+        As in `fst.write`.
 
     Examples
     --------
@@ -184,7 +203,17 @@ def add_columns(
     >>> fst.add_columns("acts.zarr", scores, on="id", fill={"p": np.nan})["p"][:3].tolist()
     [0.5, 0.25, nan]
     """
-    checked = _checked(path, "add_columns", options, ColumnOptions)
+    checked = _checked(
+        path,
+        "add_columns",
+        compression=compression,
+        precision=precision,
+        chunk_size=chunk_size,
+        ragged=ragged,
+        memory=memory,
+        progress=progress,
+        lock=lock,
+    )
     if fill is not None and (on is None or not isinstance(fill, Mapping)):
         raise ArgumentError(
             "fill gives a value by column for the keys that a join lacks, as in "
@@ -199,76 +228,86 @@ def add_columns(
         return Store(View.of(added))
 
 
-def drop_columns(
-    path: PathLike, columns: str | Iterable[str], **options: Unpack[LockOption]
-) -> Store:
-    """Delete columns. Tags keep theirs."""
-    checked = _checked(path, "drop_columns", options)
+def drop_columns(path: PathLike, columns: str | Iterable[str], *, lock: bool = True) -> Store:
+    """Delete columns. Tags keep theirs.
+
+    `lock` is as in `fst.write`.
+    """
+    checked = _checked(path, "drop_columns", lock=lock)
     return Store(View.of(alter.drop(path, names_of(columns), checked)))
 
 
-def rename_columns(
-    path: PathLike, names: Mapping[str, str], **options: Unpack[LockOption]
-) -> Store:
+def rename_columns(path: PathLike, names: Mapping[str, str], *, lock: bool = True) -> Store:
     """Rename columns, from each key of `names` to its value. No shard is written.
+
+    `lock` is as in `fst.write`.
 
     Examples
     --------
     >>> fst.rename_columns("acts.zarr", {"x": "layer4"}).columns
     ('layer4', 'y', 'id')
     """
-    checked = _checked(path, "rename_columns", options)
+    checked = _checked(path, "rename_columns", lock=lock)
     if not isinstance(names, Mapping):
         raise ArgumentTypeError("rename_columns takes a dict of new names, as in {'x': 'layer4'}.")
     return Store(View.of(alter.rename(path, names, checked)))
 
 
-def update_attrs(path: PathLike, attrs: Mapping[str, Any], **options: Unpack[LockOption]) -> Store:
+def update_attrs(path: PathLike, attrs: Mapping[str, Any], *, lock: bool = True) -> Store:
     """Store these attributes, which are JSON values. Those of other names stay.
+
+    `lock` is as in `fst.write`.
 
     Examples
     --------
     >>> fst.update_attrs("acts.zarr", {"note": "relabelled"}).attrs["note"]
     'relabelled'
     """
-    checked = _checked(path, "update_attrs", options)
+    checked = _checked(path, "update_attrs", lock=lock)
     return Store(View.of(alter.update_attrs(path, replace(checked, attrs=check_attrs(attrs)))))
 
 
-def tag(path: PathLike, name: str, **options: Unpack[LockOption]) -> Store:
+def tag(path: PathLike, name: str, *, lock: bool = True) -> Store:
     """Keep the store as it is now under a name, for `fst.open(path, tag=name)` and `restore`.
 
     A tag shares the store's shards by hard links, so it takes room only for what later changes.
-    Where there are no hard links, a warning gives the size before they are copied.
+    Where there are no hard links, a warning gives the size before they are copied. `lock` is as in
+    `fst.write`.
 
     Examples
     --------
     >>> fst.tag("acts.zarr", "v1").tags
     ('v1',)
     """
-    return Store(View.of(tags.tag(path, name, _checked(path, "tag", options))))
+    return Store(View.of(tags.tag(path, name, _checked(path, "tag", lock=lock))))
 
 
-def untag(path: PathLike, name: str, **options: Unpack[LockOption]) -> Store:
-    """Remove a tag, and free the room that only it took."""
-    return Store(View.of(tags.untag(path, name, _checked(path, "untag", options))))
+def untag(path: PathLike, name: str, *, lock: bool = True) -> Store:
+    """Remove a tag, and free the room that only it took.
+
+    `lock` is as in `fst.write`.
+    """
+    return Store(View.of(tags.untag(path, name, _checked(path, "untag", lock=lock))))
 
 
-def restore(path: PathLike, name: str, **options: Unpack[LockOption]) -> Store:
+def restore(path: PathLike, name: str, *, lock: bool = True) -> Store:
     """Put back a tag's rows, columns and attrs. All tags stay, and so do your own files.
 
-    The state that it replaces is gone, unless that has a tag too.
+    The state that it replaces is gone, unless that has a tag too. `lock` is as in `fst.write`.
     """
-    return Store(View.of(tags.restore(path, name, _checked(path, "restore", options))))
+    return Store(View.of(tags.restore(path, name, _checked(path, "restore", lock=lock))))
 
 
+@one_bar
 def build_index(
     path: PathLike,
     column: str = "x",
     *,
     metric: str = "cosine",
     explode: bool = False,
-    **options: Unpack[RowOptions],
+    memory: Size = DEFAULT_MEMORY,
+    progress: bool = True,
+    lock: bool = True,
 ) -> Store:
     """Index a column for `nearest(exact=False)`, `audit` and `explore`. It needs faiss.
 
@@ -281,9 +320,8 @@ def build_index(
         `"cosine"`, `"l2"` or `"dot"`, as in `Column.nearest`.
     explode
         Index the items of a ragged column, for views from `Store.explode`, and not each row's mean.
-    **options
-        `memory`, `lock` and `progress`, as in `fst.writer`. Beyond `memory`, tuning holds the index
-        twice, which is at most 140 bytes a row.
+    memory, progress, lock
+        As in `fst.write`. Beyond `memory`, tuning holds the index twice, at most 140 bytes a row.
 
     Examples
     --------
@@ -294,22 +332,25 @@ def build_index(
     """
     from featurestore._search import index_builder
 
-    with Change(path, _checked(path, "build_index", options, RowOptions)) as change:
+    with Change(
+        path, _checked(path, "build_index", memory=memory, progress=progress, lock=lock)
+    ) as change:
         index_builder.build(change, column, metric, items=explode)
         return Store(View.of(change.close()))
 
 
-def drop_index(path: PathLike, column: str = "x", **options: Unpack[LockOption]) -> Store:
-    """Remove a column's indexes, if it has any. Tags keep theirs."""
+def drop_index(path: PathLike, column: str = "x", *, lock: bool = True) -> Store:
+    """Remove a column's indexes, if it has any. Tags keep theirs.
+
+    `lock` is as in `fst.write`.
+    """
     from featurestore._search import index_builder
 
-    with Change(path, _checked(path, "drop_index", options)) as change:
+    with Change(path, _checked(path, "drop_index", lock=lock)) as change:
         index_builder.drop(change, column)
         return Store(View.of(change.close()))
 
 
-def _checked(
-    path: PathLike, action: str, options: Mapping[str, Any], allowed: type = LockOption
-) -> WriteOptions:
+def _checked(path: PathLike, action: str, **options: Any) -> WriteOptions:
     refuse_url(path, action)
-    return WriteOptions.check(options, allowed)
+    return WriteOptions.check(**options)

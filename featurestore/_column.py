@@ -9,6 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size
+from featurestore._base.progress import one_bar
 from featurestore._base.rows import Array, Indices, Ragged
 from featurestore._errors import ArgumentError, ArgumentTypeError
 from featurestore._explore.summary import column_summary
@@ -50,6 +51,7 @@ class Column(PickledAsState):
 
     @property
     def name(self) -> str:
+        """The column's name in its store."""
         return self._spec.name
 
     @property
@@ -59,10 +61,12 @@ class Column(PickledAsState):
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The dtype of what is read. That of text and bytes is `object`."""
         return self._spec.dtype
 
     @property
     def ndim(self) -> int:
+        """The length of `shape`."""
         return len(self.shape)
 
     def __len__(self) -> int:
@@ -132,6 +136,8 @@ class Column(PickledAsState):
     def isin(self, values: Any, *, memory: Size = DEFAULT_MEMORY) -> Array:
         """Return a NumPy mask of the values that are `==` any of these, from one pass.
 
+        `memory` is the budget for reading.
+
         Examples
         --------
         >>> chosen = store.filter(store["y"].isin([0, 2]))
@@ -149,17 +155,26 @@ class Column(PickledAsState):
                 "Index it for a list of rows, or use pool."
             )
 
+    @one_bar
     def unique(self, *, memory: Size = DEFAULT_MEMORY, progress: bool = True) -> Array:
-        """Return the distinct values, sorted. Memory grows only with their number."""
+        """Return the distinct values, sorted. Memory grows only with their number.
+
+        `memory` is the budget for reading, and `progress` shows a bar.
+        """
         label = "Finding values" if progress else None
         return unique(self._view, self.name, parse_size(memory), label=label)
 
+    @one_bar
     def value_counts(self, *, memory: Size = DEFAULT_MEMORY, progress: bool = True) -> "pd.Series":
-        """Count each value, NaN too, commonest first. Memory grows only with their number."""
+        """Count each value, NaN too, commonest first. Memory grows only with their number.
+
+        `memory` is the budget for reading, and `progress` shows a bar.
+        """
         from featurestore._explore.frames import value_counts
 
         return value_counts(self._view, self.name, parse_size(memory), progress=progress)
 
+    @one_bar
     def describe(
         self, *, by: str | None = None, memory: Size = DEFAULT_MEMORY, progress: bool = True
     ) -> "pd.DataFrame":
@@ -178,6 +193,8 @@ class Column(PickledAsState):
             The result takes 48 bytes for each class and feature, and may come on top of this.
             More than 100,000 classes are refused, as is a result by class that is larger than
             both `memory` and 256 MB.
+        progress
+            Show a bar in a terminal or notebook.
 
         Examples
         --------
@@ -189,6 +206,7 @@ class Column(PickledAsState):
 
         return describe(self._parent, self.name, by, parse_size(memory), progress=progress)
 
+    @one_bar
     def top(
         self, k: int = 10, *, memory: Size = DEFAULT_MEMORY, progress: bool = True
     ) -> tuple[Indices, Array]:
@@ -196,7 +214,7 @@ class Column(PickledAsState):
 
         A ragged row counts by its largest item, and an empty one is left out. To rank the items
         themselves, use `Store.explode`. Results take up to 48 bytes each, and may come on top of
-        `memory`.
+        `memory`. `progress` shows a bar.
 
         Returns
         -------
@@ -214,6 +232,7 @@ class Column(PickledAsState):
 
         return top(self._view, self.name, k, parse_size(memory), progress=progress)
 
+    @one_bar
     def nearest(
         self,
         query: Any,
@@ -239,6 +258,8 @@ class Column(PickledAsState):
             nearest rows may then be missed, but every distance is exact.
         memory
             The budget for reading and scoring. Results take up to 100 bytes each beyond it.
+        progress
+            Show a bar in a terminal or notebook.
 
         Returns
         -------
@@ -253,12 +274,14 @@ class Column(PickledAsState):
             self._view, self.name, query, k, metric, budget, progress=progress, exact=exact
         )
 
+    @one_bar
     def export(
         self, path: PathLike, *, memory: Size = DEFAULT_MEMORY, progress: bool = True
     ) -> None:
         """Write the column to a `.npy` or `.parquet` file, as `Store.export` does.
 
-        In `.npy`, text is as wide as the longest, and ragged rows and bytes are refused.
+        In `.npy`, text is as wide as the longest, and ragged rows and bytes are refused. `memory`
+        is the budget for reading, and `progress` shows a bar.
 
         Examples
         --------
@@ -268,7 +291,10 @@ class Column(PickledAsState):
         export(self._view, path, parse_size(memory), progress=progress)
 
     def to_dask(self, *, memory: Size = DEFAULT_MEMORY) -> Any:
-        """Return the column as a lazy dask array. `Store.to_dask` aligns and shuffles several."""
+        """Return the column as a lazy dask array. `Store.to_dask` aligns and shuffles several.
+
+        A block is at most a third of `memory`.
+        """
         return to_dask(Plan(self._view, Order(parse_size(memory))))[0]
 
     @property
@@ -281,6 +307,7 @@ class Column(PickledAsState):
         """Reduce each row of a ragged column over its first axis, as a lazy dask array.
 
         `how` is `"mean"`, `"sum"`, `"max"` or `"min"`. An empty row gives NaN, or a sum of zero.
+        `memory` is the budget for reading.
         """
         self._require_ragged("pool")
         return pool(self._view, how, parse_size(memory))

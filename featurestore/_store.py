@@ -17,7 +17,7 @@ from featurestore._base.arguments import (
 )
 from featurestore._base.copies import read_only_copy
 from featurestore._base.optional import require
-from featurestore._base.progress import progress_bar
+from featurestore._base.progress import one_bar, progress_bar
 from featurestore._base.rows import Indices
 from featurestore._column import Column
 from featurestore._errors import ArgumentError, ArgumentTypeError
@@ -92,6 +92,7 @@ class Store(PickledAsState):
 
     @property
     def columns(self) -> tuple[str, ...]:
+        """The names of the columns, in order."""
         return self._view.columns
 
     @property
@@ -157,8 +158,8 @@ class Store(PickledAsState):
     def lookup(self, keys: Any, *, column: str = "id", memory: Size = DEFAULT_MEMORY) -> "Store":
         """Return a view of the rows that hold these keys, in the order asked.
 
-        It reads the key column once, so ask for many keys at a time. A key that no row holds is a
-        KeyError, and one that several rows hold a SchemaError.
+        It reads the key `column` once, within `memory`, so ask for many keys at a time. A key that
+        no row holds is a KeyError, and one that several rows hold a SchemaError.
         """
         view, wanted = self._view, key_array(keys)
         return Store(
@@ -217,6 +218,10 @@ class Store(PickledAsState):
         key
             A column of integers or strings. A row's part depends only on a hash of its key, so
             it is the same in any store. Sizes follow the fractions on average.
+        seed
+            Fixes the parts. With None, every call differs.
+        memory
+            The budget for reading those columns.
 
         Examples
         --------
@@ -235,7 +240,10 @@ class Store(PickledAsState):
         key: str | None = None,
         memory: Size = DEFAULT_MEMORY,
     ) -> list[tuple["Store", "Store"]]:
-        """Return `k` pairs `(train, val)`. Each row is in one `val`. Options are as in `split`."""
+        """Return `k` pairs `(train, val)`. Each row is in one `val`.
+
+        `seed`, `stratify`, `groups`, `key` and `memory` are as in `split`.
+        """
         view = self._view
         if whole_number(k, "k", minimum=2) > len(view):
             raise ArgumentError(f"{view.location}: cannot make {k} folds of {len(view)} rows.")
@@ -294,6 +302,10 @@ class Store(PickledAsState):
         sparse
             Columns to give as `scipy.sparse.csr_array`, with rows flattened and float16 widened.
             A packed column is never made dense on the way.
+        drop_last
+            Leave out a last batch that has fewer than `batch_size` rows.
+        progress
+            Show a bar in a terminal or notebook.
 
         Examples
         --------
@@ -355,7 +367,7 @@ class Store(PickledAsState):
 
         One name gives one array. Several give a tuple, as does none, which means all columns. A
         block is at most a third of `memory`, and dask holds one or more for each of its threads.
-        With `shuffle` the order is that of `batches`, and it is fixed when this is called.
+        With `shuffle`, the order is that of `batches` for `seed` and `epoch`, fixed by this call.
         """
         view = self._view.select(columns or self.columns)
         order = Order(parse_size(memory))
@@ -365,8 +377,11 @@ class Store(PickledAsState):
         ordered = tuple(arrays[name] for name in columns or self.columns)
         return ordered[0] if len(columns) == 1 else ordered
 
+    @one_bar
     def verify(self, *, memory: Size = DEFAULT_MEMORY, progress: bool = True) -> None:
         """Read and check every chunk of this view's columns.
+
+        `memory` is the budget for reading, and `progress` shows a bar.
 
         Raises
         ------
@@ -383,16 +398,19 @@ class Store(PickledAsState):
 
         return head(self._view, whole_number(n, "n"))
 
+    @one_bar
     def to_pandas(self, *, memory: Size | None = None, progress: bool = True) -> "pd.DataFrame":
         """Read all rows into a DataFrame, indexed by position. A row of an array is one cell.
 
         A result larger than `memory`, by default half of the machine's, is refused unread.
+        `progress` shows a bar.
         """
         from featurestore._explore.frames import to_pandas
 
         limit = None if memory is None else parse_size(memory)
         return to_pandas(self._view, limit, progress=progress)
 
+    @one_bar
     def export(
         self, path: PathLike, *, memory: Size = DEFAULT_MEMORY, progress: bool = True
     ) -> None:
@@ -400,6 +418,7 @@ class Store(PickledAsState):
 
         The file appears whole or not at all, and replaces one of that name. Each axis of a row
         becomes a list: of a fixed size, unless it is ragged. One column can also go to `.npy`.
+        `progress` shows a bar.
 
         Examples
         --------
@@ -415,6 +434,7 @@ class Store(PickledAsState):
         reader = arrow.stream(self._view, parse_size(DEFAULT_MEMORY))
         return reader.__arrow_c_stream__(requested_schema)
 
+    @one_bar
     def precision_report(
         self,
         column: str = "x",
@@ -425,7 +445,9 @@ class Store(PickledAsState):
         memory: Size = DEFAULT_MEMORY,
         progress: bool = True,
     ) -> "pd.DataFrame":
-        """Try each `precision` on a sample of rows, which shrinks to fit `memory`.
+        """Try each `precision` on `sample` rows of `column`, or as many as fit `memory`.
+
+        `seed` fixes the sample, and `progress` shows a bar.
 
         Returns
         -------
@@ -441,6 +463,7 @@ class Store(PickledAsState):
         budget = parse_size(memory)
         return precision_report(self._view, column, y, sample, seed, budget, progress=progress)
 
+    @one_bar
     def audit(
         self,
         column: str = "x",
@@ -468,6 +491,8 @@ class Store(PickledAsState):
         threshold
             A duplicate is within this share of the median distance from a row to its nearest. For
             `"l2"` the distances are squared first.
+        progress
+            Show a bar in a terminal or notebook.
 
         Returns
         -------
@@ -482,17 +507,20 @@ class Store(PickledAsState):
         >>> report = store.audit("x", y="y")
         >>> doubtful = store.take(report["doubt"].nlargest(10).index)
         """
+        from featurestore._explore.frames import as_typed
         from featurestore._search.audit import audit
 
         other = None if against is None else view_of(against, "against")
         options = metric, threshold, parse_size(memory)
-        return audit(self._view, column, y, other, *options, progress=progress)
+        table = audit(self._view, column, y, other, *options, progress=progress)
+        return as_typed(table, () if y is None else table["suggested"].unique())
 
     @property
     def plot(self) -> Plots:
         """The plots `embedding`, `distribution`, `rows` and `balance`. They need matplotlib."""
         return Plots(self._view)
 
+    @one_bar
     def explore(
         self,
         column: str | None = None,
@@ -509,8 +537,7 @@ class Store(PickledAsState):
         """Return a Jupyter widget: a map of rows, where a click shows a row and its `k` nearest.
 
         Its `selection` is a Store of the selected rows, `positions` their places in this view, and
-        `pick(position)` clicks from Python. It starts on `"x"`, or else the widest column. Other
-        options are as in `plot.embedding` and `Column.nearest`.
+        `pick(position)` clicks from Python. It starts on `"x"`, or else the widest column.
 
         Parameters
         ----------
@@ -520,6 +547,10 @@ class Store(PickledAsState):
         sample
             None draws every row: the projection is fitted to a sample, and applied in one pass.
             Beyond `memory`, the widget then holds about 25 bytes a row.
+        metric
+            As in `Column.nearest`.
+        reducer, seed, memory, progress
+            As in `plot.embedding`.
 
         Examples
         --------

@@ -60,6 +60,8 @@ def dataloaders(
 
     Parameters
     ----------
+    x, y, bs
+        The input's column, the target's or None, and the batch size.
     vocab
         The classes in the order of their codes, such as an earlier learner's `dls.vocab`. With it,
         a target of floats is a class too.

@@ -1,7 +1,9 @@
 """Optional dependencies."""
 
-import importlib
+import contextlib
+import importlib.util
 import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from featurestore._errors import MissingDependencyError
@@ -28,6 +30,30 @@ def require(module: str, purpose: str, *, package: str | None = None) -> Any:
         raise MissingDependencyError(
             f"{purpose} needs {top}, which is installed but does not load: {cause}"
         ) from error
+
+
+def is_installed(library: str) -> bool:
+    with contextlib.suppress(ImportError, ValueError):
+        return importlib.util.find_spec(library) is not None
+    return sys.modules.get(library) is not None
+
+
+def on_first_use(package: str, modules: Mapping[str, str]) -> Callable[[str], Any]:
+    """Return the `__getattr__` of an adapter, given the module of each of its names.
+
+    Completion looks at every attribute of `fst`, which must not import the adapters' libraries.
+    """
+    library = package.rpartition(".")[2]
+    if not is_installed(library):
+        require(library, f"fst.{library}")
+
+    def get(name: str) -> Any:
+        if name not in modules:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        require(library, f"fst.{library}")
+        return getattr(importlib.import_module(f"{package}.{modules[name]}"), name)
+
+    return get
 
 
 def is_instance(value: object, module: str, name: str) -> bool:

@@ -13,6 +13,7 @@ import pandas as pd
 from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array, Indices
 from featurestore._compute import matrices
+from featurestore._compute.batches import Advance
 from featurestore._compute.passes import map_matrices, map_rows
 from featurestore._errors import ArgumentError, SchemaError, warn
 from featurestore._plan.budget import audit_query_bytes, neighbor_read_memory
@@ -55,6 +56,22 @@ def audit(
 ) -> pd.DataFrame:
     _check(view, name, against, metric, threshold)
     labels = None if y is None else Labels.read(view, y, memory)
+    parts = 2 + (against is not None) + (labels is not None)
+    with progress_bar("Auditing", parts, enabled=progress, unit="steps") as advance:
+        return _audit(view, name, labels, against, metric, threshold, memory, progress, advance)
+
+
+def _audit(
+    view: View,
+    name: str,
+    labels: Labels | None,
+    against: View | None,
+    metric: str,
+    threshold: float,
+    memory: int,
+    progress: bool,
+    advance: Advance,
+) -> pd.DataFrame:
     options = name, metric, memory, progress
     first, finite = _first_copies(view, name, memory, "Comparing" if progress else None)
     distinct = np.flatnonzero((first == np.arange(len(view))) & finite)
@@ -66,14 +83,17 @@ def audit(
         out[finite] = values[slots]
         return out
 
+    advance(1)
     searcher = _Searcher(rows, *options)
     near = searcher.neighbors()
     spacing = _median_spacing(near.distances, metric)
     ratio = threshold if metric == "cosine" else threshold**0.5
     earlier = for_all(distinct[searcher.first_near(near, _radius(metric, ratio, spacing))], -1)
     columns = {"duplicate_of": np.where(earlier < np.arange(len(view)), earlier, -1)}
+    advance(1)
     if against is not None:
         columns["leak"] = for_all(_Searcher(against, *options).leaks(rows, spacing, ratio), -1)
+        advance(1)
     spread = near.distances.sum(1, dtype=np.float64)
     scale = np.median(spread[spread > 0]) if spread.any() else 1.0
     columns["outlier"] = for_all(spread / scale, np.inf)
@@ -83,6 +103,7 @@ def audit(
         columns["doubt"], columns["suggested"] = score_labels(
             view, name, labels, distinct, finite, slots, neighbors, memory, progress
         )
+        advance(1)
     return pd.DataFrame(columns, pd.RangeIndex(len(view), name="position"))
 
 

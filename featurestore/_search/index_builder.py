@@ -78,8 +78,8 @@ def build(change: Change, name: str, metric: str, *, items: bool) -> None:
             "a sample of the rows, whose differences are too fine for its codes. So audit will not "
             "use it. If the rows differ widely in length, metric='cosine' may do better."
         )
-    elif progress and (truth >= 0).any():
-        note(f"The index finds {recall:.1%} of the ten nearest to a sample of the rows.")
+    elif (truth >= 0).any():
+        note(f"the index finds {recall:.1%} of the ten nearest to a sample of the rows")
 
 
 def drop(change: Change, name: str) -> None:

@@ -33,7 +33,6 @@ class Points:
         self, passes: Passes, features: Features, weights: Array, places: Indices | None, count: int
     ) -> None:
         self._passes, self._features, self._places, self._count = passes, features, places, count
-        self._numbers = itertools.count(1)
         self.dtype = features.float_type
         self.weights = weights.astype(self.dtype)
         self._data_weights = self.weights if places is None else self.weights[places.argsort()]
@@ -70,9 +69,8 @@ class Points:
         ]
 
     def _pass(self, work: Callable[..., list[Any]], *arguments: Any) -> list[Any]:
-        label, width = f"KMeans, pass {next(self._numbers)}", self._features.width
         work = functools.partial(work, *arguments)
-        return self._passes.sum(work, label, width=width, columns=self._count)
+        return self._passes.sum(work, "KMeans", width=self._features.width, columns=self._count)
 
     def _joined(self, parts: list[Array]) -> Array:
         values = np.concatenate(parts, axis=-1)

@@ -207,6 +207,17 @@ class S3Client(Client):
             digest = hashlib.file_digest(body, lambda: hashlib.md5(usedforsecurity=False))
         return tag.strip('"') == digest.hexdigest()
 
+    def sizes(self, url: str, *, deep: bool) -> dict[str, int]:
+        sizes = super().sizes(url, deep=deep)
+        if deep or not sizes or "zarr.json" in sizes or all(sizes.values()):
+            return sizes
+        # SeaweedFS goes on listing a folder whose keys have all been deleted.
+        bucket, key, _ = self.fs.split_path(url)
+        where = {"Bucket": bucket, "Prefix": (prefix := f"{key}/".lstrip("/")), **self.fs.req_kw}
+        page = self.fs.call_s3("list_objects_v2", MaxKeys=100, **where)
+        held = {o["Key"][len(prefix) :].partition("/")[0] for o in page.get("Contents", ())}
+        return {n: size for n, size in sizes.items() if page["IsTruncated"] or n in {"", *held}}
+
     def _request(self, method: str, url: str, **arguments: Any) -> Any:
         bucket, key, _ = self.fs.split_path(url)
         return self.fs.call_s3(method, Bucket=bucket, Key=key, **self.fs.req_kw, **arguments)
@@ -220,8 +231,7 @@ class HubClient(Client):
     """
 
     def get(self, url: str, offset: int, length: int, version: str | None) -> Part:
-        import huggingface_hub as hub
-
+        hub = require("huggingface_hub", "Using hf://")
         path, token = self.fs.resolve_path(url), self.fs.token
         repository = {"repo_type": path.repo_type, "endpoint": self.fs.endpoint}
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self, TypeAlias, TypedDict
+from typing import Any, Literal, Self, TypeAlias
 
 from featurestore._base.arguments import (
     DEFAULT_MEMORY,
@@ -23,36 +23,6 @@ CompressionOption: TypeAlias = str | Mapping[str, str]
 PrecisionOption: TypeAlias = Mapping[str, str | KeepBits | None] | None
 
 
-class LockOption(TypedDict, total=False):
-    """The keyword of every call that writes. `fst.writer` explains all of these."""
-
-    lock: bool
-
-
-class RowOptions(LockOption, total=False):
-    """The keywords of calls that write rows."""
-
-    memory: Size
-    progress: bool
-
-
-class ColumnOptions(RowOptions, total=False):
-    """The keywords of calls that write columns."""
-
-    compression: CompressionOption
-    precision: PrecisionOption
-    chunk_size: Size | None
-    ragged: str | Iterable[str] | None
-
-
-class WriterOptions(ColumnOptions, total=False):
-    """The keywords of calls that write stores."""
-
-    mode: Mode
-    attrs: Mapping[str, Any] | None
-    storage_options: Mapping[str, Any] | None
-
-
 @dataclass(frozen=True)
 class WriteOptions:
     mode: Mode
@@ -69,17 +39,7 @@ class WriteOptions:
     progress: bool
 
     @classmethod
-    def check(cls, given: Mapping[str, Any], allowed: type = WriterOptions) -> Self:
-        """Check options as users give them."""
-        names = sorted(allowed.__annotations__)
-        if unknown := [name for name in given if name not in names]:
-            raise ArgumentTypeError(
-                f"There is no option {listing(unknown)} here. The options are {listing(names)}."
-            )
-        return cls._from_keywords(**given)
-
-    @classmethod
-    def _from_keywords(
+    def check(
         cls,
         *,
         mode: Mode = "x",
@@ -93,6 +53,7 @@ class WriteOptions:
         storage_options: Mapping[str, Any] | None = None,
         progress: bool = True,
     ) -> Self:
+        """Check options as users give them. `fst.write` explains them."""
         if mode not in ("x", "a", "w"):
             raise ArgumentError(
                 f"mode must be 'x' (create), 'a' (append or create) or 'w' (replace), not {mode!r}."

@@ -6,11 +6,9 @@
 >>> accuracy = fst.sklearn.score(model, val)
 """
 
-from featurestore.sklearn._fit import fit, partial_fit
-from featurestore.sklearn._model_selection.validation import cross_val_predict, cross_validate
-from featurestore.sklearn._pca import pca
-from featurestore.sklearn._predict import predict, score, transform
-from featurestore.sklearn._probe import probe
+import typing as _typing
+
+from featurestore._base.optional import on_first_use as _on_first_use
 
 __all__ = [
     "cross_val_predict",
@@ -23,3 +21,26 @@ __all__ = [
     "score",
     "transform",
 ]
+
+if _typing.TYPE_CHECKING:
+    from featurestore.sklearn._fit import fit, partial_fit
+    from featurestore.sklearn._model_selection.validation import cross_val_predict, cross_validate
+    from featurestore.sklearn._pca import pca
+    from featurestore.sklearn._predict import predict, score, transform
+    from featurestore.sklearn._probe import probe
+else:
+    __getattr__ = _on_first_use(
+        __name__,
+        {
+            "fit": "_fit",
+            "partial_fit": "_fit",
+            "cross_val_predict": "_model_selection.validation",
+            "cross_validate": "_model_selection.validation",
+            "pca": "_pca",
+            "predict": "_predict",
+            "score": "_predict",
+            "transform": "_predict",
+            "probe": "_probe",
+        },
+    )
+    __dir__ = __all__.copy

@@ -8,6 +8,7 @@ from dask.base import tokenize
 from sklearn.preprocessing import StandardScaler
 
 from featurestore._base.interrupts import interruptible
+from featurestore._base.progress import progress_bar
 from featurestore._compute.apply import first_rows
 from featurestore._compute.batches import through
 from featurestore.sklearn import _estimators as estimators
@@ -28,9 +29,14 @@ def fit_all(jobs: Sequence[Job], context: Context) -> None:
     """Fit the jobs' estimators. An error that concerns one job alone is left in its `error`."""
     start = time.perf_counter()
     waiting = {job: _earlier_steps(job) for job in jobs}
-    while level := {job: steps.pop(0) for job, steps in waiting.items() if steps and not job.error}:
-        _fit_earlier(level, context)
-    _fit_last(alive(jobs), context)
+    count = 1 + max(map(len, waiting.values()), default=0)
+    shown = context.options.progress and count > 1
+    with progress_bar("Pipeline", count, enabled=shown, unit="steps") as advance:
+        while level := {job: s.pop(0) for job, s in waiting.items() if s and not job.error}:
+            _fit_earlier(level, context)
+            advance(1)
+        _fit_last(alive(jobs), context)
+        advance(1)
     for job in jobs:
         job.seconds = (time.perf_counter() - start) / len(jobs)
 

@@ -11,6 +11,7 @@ from featurestore._base.arguments import (
     whole_number,
 )
 from featurestore._base.interrupts import interruptible
+from featurestore._base.progress import one_bar
 from featurestore._compute.batches import gather
 from featurestore._compute.labels import require_same_kind
 from featurestore._compute.names import layout_of, record_names, require_names
@@ -27,6 +28,7 @@ from featurestore.sklearn._state import refitting
 Estimator = TypeVar("Estimator")
 
 
+@one_bar
 @interruptible
 def fit(
     estimator: Estimator,
@@ -85,7 +87,7 @@ def fit(
         All the labels, if some are in neither `data` nor `val`.
     val, scoring
         A Store or a pair `(x, y)` to score after each epoch, and how, as in `score`. The scores
-        are shown with the progress bar and kept in `estimator.validation_scores_`.
+        are shown in the progress bar, and kept in `estimator.validation_scores_`.
     patience
         Stop after this many epochs without a better score, and keep the best epoch's model.
     sparse
@@ -93,6 +95,8 @@ def fit(
         column is then never made dense. Estimators that are fitted in other ways ignore it.
     memory
         The budget for rows that are read ahead and for the batch. The model comes on top.
+    progress
+        Show a bar in a terminal or notebook.
 
     Examples
     --------
@@ -108,6 +112,7 @@ def fit(
     return estimator
 
 
+@one_bar
 @interruptible
 def partial_fit(
     estimator: Estimator,
@@ -131,8 +136,16 @@ def partial_fit(
     """Train an estimator or a Pipeline further, from what it has learned so far, and return it.
 
     Steps with `partial_fit` go on learning, and other fitted steps stay as they are. If training
-    fails or is stopped, the estimator is as it was. The options are those of `fit`, but there is
-    one epoch by default.
+    fails or is stopped, the estimator is as it was.
+
+    Parameters
+    ----------
+    epochs
+        Passes over `data`.
+    data, x, y, sample_weight, batch_size, shuffle, seed, classes, val, scoring, patience
+        As in `fit`.
+    sparse, memory, progress
+        As in `fit`.
 
     Examples
     --------

@@ -19,6 +19,7 @@ from featurestore._base.arguments import (
     resolve_seed,
     whole_number,
 )
+from featurestore._base.progress import one_bar
 from featurestore._base.rows import Array
 from featurestore._compute.batches import batch_rows, gather, require_finite, sample
 from featurestore._compute.data import Block, Data
@@ -47,6 +48,7 @@ from featurestore.sklearn._options import Options
 _EXACT_FEATURES, _EXACT_BLOCKS = 1024, 6
 
 
+@one_bar
 def pca(
     data: Any,
     n_components: int,
@@ -66,8 +68,10 @@ def pca(
 
     Parameters
     ----------
-    data, x
+    data, x, progress
         As in `fit`.
+    whiten
+        Scale each component's output to unit variance.
     seed
         Fixes the random start.
     passes
@@ -251,7 +255,7 @@ class _Covariance:
         """Return its product with the columns of `vectors`."""
         number, rows, memory = next(self._passes), len(self._data), self._options.memory
         work = functools.partial(_sums, self._features, self._shift, vectors, number == 1)
-        label = f"PCA, pass {number}" if self._options.progress else None
+        label = "PCA" if self._options.progress else None
         size = batch_rows(max(len(self._shift), self._data.width()), memory)
         size = max(size, min(vectors.shape[1], MATRIX_ROWS))
         moments, product = sum_pass(self._data, work, memory, label, size)

@@ -11,6 +11,7 @@ from sklearn.exceptions import NotFittedError
 
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size
 from featurestore._base.interrupts import interruptible
+from featurestore._base.progress import one_bar
 from featurestore._base.rows import Array
 from featurestore._compute.apply import apply, apply_lazily
 from featurestore._compute.batches import require_finite
@@ -27,6 +28,7 @@ class _NotFittedError(ArgumentError, NotFittedError):  # type: ignore[misc]
     """scikit-learn's error, as one of ours."""
 
 
+@one_bar
 @interruptible
 def predict(
     model: Any,
@@ -45,7 +47,7 @@ def predict(
 
     Parameters
     ----------
-    data, x
+    data, x, progress
         As in `fit`.
     method
         The model's method to call, such as `"predict_proba"` or `"decision_function"`. Where that
@@ -81,6 +83,7 @@ def transform(
     return apply_lazily(bound(_as_estimator(copy.deepcopy(model)), method, rows), rows, budget)
 
 
+@one_bar
 @interruptible
 def score(
     model: Any,
@@ -100,7 +103,7 @@ def score(
 
     Parameters
     ----------
-    data, x, y, sample_weight
+    data, x, y, sample_weight, progress
         As in `fit`.
     scoring
         A scorer or its name, such as `"f1_macro"`; by default the model's own `score`. Several,

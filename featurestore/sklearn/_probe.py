@@ -16,13 +16,14 @@ from sklearn.preprocessing import StandardScaler
 
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, listing, names_of, parse_size
 from featurestore._base.interrupts import interruptible
-from featurestore._base.progress import note
+from featurestore._base.progress import note, one_bar, progress_bar
 from featurestore._base.rows import Array, Indices
 from featurestore._compute.batches import gather, require_finite
 from featurestore._compute.data import Data
 from featurestore._compute.labels import read_codes, require_labelled, require_same_kind
 from featurestore._compute.penalty import penalty_parameter
 from featurestore._errors import ArgumentError, FeatureStoreError, SchemaError
+from featurestore._explore.frames import as_typed
 from featurestore._plan.group_splits import stratified_group_parts
 from featurestore._plan.items import ROW, is_repeated
 from featurestore._plan.splits import Cohort, stratified_parts
@@ -48,6 +49,7 @@ _FOLDS = 5
 _NARROW = 4096
 
 
+@one_bar
 @interruptible
 def probe(
     train: Store,
@@ -83,6 +85,8 @@ def probe(
     scoring
         A scorer or its name, such as `"roc_auc"`, which chooses the setting and scores `test`.
         With a regression metric, `"ridge"` and `"knn"` regress whole numbers too.
+    progress
+        Show a bar in a terminal or notebook.
 
     Returns
     -------
@@ -132,20 +136,21 @@ def probe(
             "one class label in a row. Pass model='ridge' or model='knn'."
         )
     results = []
-    for name, pair in columns.items():
-        try:
-            results.append(_MODELS[model](task, *pair))
-        except (ValueError, AttributeError) as error:
-            if scoring is None or isinstance(error, FeatureStoreError):
-                raise
-            raise ArgumentError(
-                f"scoring={scoring!r:.80} cannot score model={model!r} on column {y!r}: {error}"
-            ) from error
-        if progress and len(columns) > 1:
-            note(f"{name!r}: score {results[-1].score:.4f}")
+    with progress_bar("Probing", len(columns), enabled=progress, unit="columns") as advance:
+        for name, pair in columns.items():
+            try:
+                results.append(_MODELS[model](task, *pair))
+            except (ValueError, AttributeError) as error:
+                if scoring is None or isinstance(error, FeatureStoreError):
+                    raise
+                raise ArgumentError(
+                    f"scoring={scoring!r:.80} cannot score model={model!r} on column {y!r}: {error}"
+                ) from error
+            advance(1)
+            note(f"{name!r} scores {results[-1].score:.4f}")
     # pandas would take a Pipeline, which has a length, for a row of cells.
     estimators = np.fromiter((each.estimator for each in results), object)
-    return pd.DataFrame(
+    table = pd.DataFrame(
         {
             "score": [each.score for each in results],
             "setting": [each.setting for each in results],
@@ -153,6 +158,7 @@ def probe(
         },
         pd.Index(list(columns), name="column"),
     )
+    return as_typed(table, columns)
 
 
 class _Result(NamedTuple):

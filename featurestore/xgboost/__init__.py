@@ -4,13 +4,19 @@
 >>> labels = fst.xgboost.predict(booster, store, labels=True)
 """
 
-from featurestore._base.optional import require as _require
+import typing as _typing
 
-_require("xgboost", "fst.xgboost")
-
-from featurestore.xgboost._cv import cv  # noqa: E402
-from featurestore.xgboost._matrix import matrix  # noqa: E402
-from featurestore.xgboost._predict import predict  # noqa: E402
-from featurestore.xgboost._train import train  # noqa: E402
+from featurestore._base.optional import on_first_use as _on_first_use
 
 __all__ = ["cv", "matrix", "predict", "train"]
+
+if _typing.TYPE_CHECKING:
+    from featurestore.xgboost._cv import cv
+    from featurestore.xgboost._matrix import matrix
+    from featurestore.xgboost._predict import predict
+    from featurestore.xgboost._train import train
+else:
+    __getattr__ = _on_first_use(
+        __name__, {"cv": "_cv", "matrix": "_matrix", "predict": "_predict", "train": "_train"}
+    )
+    __dir__ = __all__.copy

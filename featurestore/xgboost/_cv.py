@@ -14,6 +14,7 @@ from sklearn.model_selection import StratifiedKFold
 from featurestore._base.arguments import Size, whole_number
 from featurestore._base.interrupts import interruptible
 from featurestore._base.memory import range_array
+from featurestore._base.progress import one_bar
 from featurestore._base.rows import Indices
 from featurestore._compute.batches import gather
 from featurestore._compute.data import Data
@@ -29,6 +30,7 @@ from featurestore.xgboost._train import run, training_rows
 from featurestore.xgboost._worker import Fold, Matrices, Training
 
 
+@one_bar
 @interruptible
 def cv(
     params: Mapping[str, Any],
@@ -66,8 +68,12 @@ def cv(
 
     Parameters
     ----------
-    params, data, x, y, sample_weight, qid, sketch_rows, cache_dir, memory
-        As in `train`. The other options mean what they do in `xgboost.cv`.
+    params, data, x, y, sample_weight, qid, sketch_rows, cache_dir, memory, progress
+        As in `train`.
+    num_boost_round, nfold, stratified, shuffle, seed, metrics, early_stopping_rounds
+        As in `xgboost.cv`.
+    verbose_eval, show_stdv, callbacks, obj, custom_metric, maximize, as_pandas
+        As in `xgboost.cv`.
     folds
         A scikit-learn splitter, or pairs of training and test positions.
     client

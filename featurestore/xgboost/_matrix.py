@@ -11,7 +11,7 @@ import xgboost as xgb
 
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, whole_number
 from featurestore._base.interrupts import check_interrupt, defer_interrupts
-from featurestore._base.progress import progress_bar
+from featurestore._base.progress import progress_bar, shared_bar
 from featurestore._base.rows import Array
 from featurestore._compute.batches import gather, refuse_values, scan
 from featurestore._compute.data import POSITION, Block, Data
@@ -50,7 +50,7 @@ def matrix(
 
     Parameters
     ----------
-    data, x, y, sample_weight, qid, sketch_rows, cache_dir
+    data, x, y, sample_weight, qid, sketch_rows, cache_dir, progress
         As in `train`.
     max_bin
         256 by default, or that of `ref`. Give the booster the same value.
@@ -79,15 +79,19 @@ def matrix(
         if max_bin != inherited:
             raise ArgumentError(f"max_bin is {max_bin}, but ref has {inherited}. Leave it out.")
     classes = getattr(ref, "classes", None)
-    if classes is None and "y" in rows and rows.has_text_targets:
-        classes = classes_in([rows.whole()], settings.memory, progress=progress)
-    settings = replace(settings, classes=classes, max_bin=max_bin, threads=default_threads())
-    grid = find_grid(rows, settings) if ref is None else None
-    footprint = Footprint.of(rows, settings, grid)
-    if ref is None:
-        footprint.check_sketch()
-    footprint.check_disk(cache_parent(cache_dir), len(rows))
-    with build(rows, settings, grid.reference(settings.threads) if grid else ref) as built:
+    with ExitStack() as stack:
+        with shared_bar():
+            if classes is None and "y" in rows and rows.has_text_targets:
+                classes = classes_in([rows.whole()], settings.memory, progress=progress)
+            threads = default_threads()
+            settings = replace(settings, classes=classes, max_bin=max_bin, threads=threads)
+            grid = find_grid(rows, settings) if ref is None else None
+            footprint = Footprint.of(rows, settings, grid)
+            if ref is None:
+                footprint.check_sketch()
+            footprint.check_disk(cache_parent(cache_dir), len(rows))
+            bins = grid.reference(threads) if grid else ref
+            built = stack.enter_context(build(rows, settings, bins))
         yield built
 
 

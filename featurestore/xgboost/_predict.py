@@ -11,6 +11,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size
 from featurestore._base.interrupts import interruptible
+from featurestore._base.progress import one_bar
 from featurestore._base.rows import Array
 from featurestore._compute.apply import Function, apply
 from featurestore._compute.names import layout_of, require_names
@@ -20,6 +21,7 @@ from featurestore.xgboost import _labels
 from featurestore.xgboost._errors import plain_errors
 
 
+@one_bar
 @interruptible
 def predict(
     booster: xgb.Booster,
@@ -40,7 +42,7 @@ def predict(
 
     Parameters
     ----------
-    data, x
+    data, x, progress
         As in `train`.
     labels
         Return each row's most likely class, as it was stored, in place of probabilities.

@@ -10,6 +10,7 @@ import xgboost as xgb
 
 from featurestore._base.arguments import Size, whole_number
 from featurestore._base.interrupts import interruptible
+from featurestore._base.progress import one_bar
 from featurestore._compute.batches import require_weights
 from featurestore._compute.data import Data
 from featurestore._compute.labels import require_same_kind
@@ -28,6 +29,7 @@ from featurestore.xgboost._settings import SKETCH_ROWS, Settings, default_thread
 from featurestore.xgboost._worker import Evals, Fold, Matrices, Training
 
 
+@one_bar
 @interruptible
 def train(
     params: Mapping[str, Any],
@@ -55,8 +57,6 @@ def train(
 ) -> xgb.Booster:
     """Train with external memory, and return a plain `xgboost.Booster`.
 
-    Options that are not listed below mean what they do in `xgboost.train`.
-
     Parameters
     ----------
     params
@@ -83,6 +83,12 @@ def train(
         The default is 256 MB, and up to 2 GB more if the histograms cannot do with less.
     client
         A `distributed.Client`. Each worker then caches and trains on its partition of the rows.
+    num_boost_round, early_stopping_rounds, evals_result, verbose_eval, callbacks
+        As in `xgboost.train`.
+    xgb_model, obj, custom_metric, maximize
+        As in `xgboost.train`.
+    progress
+        Show a bar in a terminal or notebook.
 
     Raises
     ------

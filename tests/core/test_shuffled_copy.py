@@ -31,7 +31,7 @@ def test_the_features_of_tables_are_aligned_by_name(path):
 
 
 def test_every_order_of_a_few_rows_is_equally_likely(path):
-    source, options = Arrays({"i": np.arange(4)}), WriteOptions.check({})
+    source, options = Arrays({"i": np.arange(4)}), WriteOptions.check()
     orders = Counter(
         tuple(next(shuffle.Shuffled(source, seed, path).batches(0, options))["i"])
         for seed in range(2400)

@@ -68,7 +68,7 @@ def test_a_stream_is_read_in_batches_and_its_errors_stay_its_own(path):
     def stream():
         return pa.RecordBatchReader.from_batches(pa.schema({"x": pa.int64()}), batches())
 
-    next(resolve(stream()).batches(0, WriteOptions.check({"memory": "64KB"})))
+    next(resolve(stream()).batches(0, WriteOptions.check(memory="64KB")))
     assert len(asked) < 5
     with pytest.raises(KeyError, match="mine"):
         fst.write(path, stream())
@@ -369,7 +369,7 @@ def test_long_strings_in_a_dictionary_come_within_memory(read, nested):
     if nested:
         values = pa.ListArray.from_arrays(np.arange(601), values)
     pq.write_table(pa.table({"v": values}), "a.parquet", store_schema=False)
-    batches = resolve(read("a.parquet")).batches(0, WriteOptions.check({"memory": "8MB"}))
+    batches = resolve(read("a.parquet")).batches(0, WriteOptions.check(memory="8MB"))
     sizes = [sum(map(len, batch["v"].flat)) for batch in batches]
     assert sum(sizes) == 300 * 100_001
     assert max(sizes) < 2 << 20
@@ -380,7 +380,7 @@ def test_a_table_of_several_files_resumes_from_any_row():
     for number, rows in enumerate(np.split(np.arange(30), [7, 7, 20])):
         pq.write_table(pa.table({"v": rows}), f"d/{number}.parquet", row_group_size=4)
     for start in (0, 3, 7, 20, 29):
-        batches = resolve(fst.table("d")).batches(start, WriteOptions.check({"memory": 1024}))
+        batches = resolve(fst.table("d")).batches(start, WriteOptions.check(memory=1024))
         assert_same(np.concatenate([batch["v"] for batch in batches]), np.arange(start, 30))
     pq.write_table(pa.table({"v": [1], "w": [2]}), "d/9.parquet")
     with pytest.raises(fst.SourceError, match=r"9\.parquet has a column 'w'"):

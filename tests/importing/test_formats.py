@@ -30,7 +30,7 @@ T = torch.from_numpy
 
 def rows_of(data, start=0, **options):
     """Read a source in tiny batches, without the cost of a store."""
-    batches = list(resolve(data).batches(start, WriteOptions.check({"memory": 4096, **options})))
+    batches = list(resolve(data).batches(start, WriteOptions.check(**{"memory": 4096} | options)))
     return {name: np.concatenate([b[name] for b in batches]) for name in batches[0]}
 
 

@@ -72,7 +72,7 @@ def mutated(data, chance):
 def read(name):
     # NumPy warns of dtypes that a mutation spells in an old way.
     with warnings.catch_warnings(action="ignore"):
-        batches = list(resolve(name).batches(0, WriteOptions.check({"progress": False})))
+        batches = list(resolve(name).batches(0, WriteOptions.check(progress=False)))
     return {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
 
 

@@ -29,7 +29,7 @@ from featurestore._write.options import WriteOptions
 
 
 def rows_of(data, start=0):
-    batches = list(resolve(data).batches(start, WriteOptions.check({"memory": 4096})))
+    batches = list(resolve(data).batches(start, WriteOptions.check(memory=4096)))
     return {name: np.concatenate([b[name] for b in batches]) for name in batches[0]}
 
 

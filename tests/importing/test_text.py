@@ -178,7 +178,7 @@ def test_a_line_or_a_quote_with_no_end(monkeypatch):
 
 
 def parsed(source):
-    (batch,) = resolve(source).batches(0, WriteOptions.check({}))
+    (batch,) = resolve(source).batches(0, WriteOptions.check())
     return {name: np.asarray(rows).tolist() for name, rows in batch.items()}
 
 

@@ -143,7 +143,6 @@ ONE, TWO = NEW["x"][:1], NEW["x"][:2]
         ({"x": ONE}, {}, ValueError, "either rows="),
         ({"x": ONE}, {"rows": [0], "on": "s"}, ValueError, "not both"),
         ({"x": ONE}, {"rows": [0], "insert": True}, ValueError, "needs on="),
-        ({"x": ONE}, {"rows": [0], "precision": {}}, TypeError, "no option 'precision'"),
         ({"x": ONE}, {"rows": [ROWS]}, IndexError, "out of range"),
         ({"x": ONE}, {"rows": [0.5]}, IndexError, "integers"),
         ({"x": ONE}, {"rows": [True]}, IndexError, "each of the 36 stored rows"),

@@ -361,7 +361,6 @@ def test_a_frozen_index_still_opens(rows_read):
         ({"column": "zeros"}, "nothing to index"),
         ({"metric": "L2"}, "metric must be one of"),
         ({"explode": True}, "takes ragged columns"),
-        ({"nprobe": 3}, "no option 'nprobe'"),
     ],
 )
 def test_bad_arguments_change_nothing(path, x, arguments, message):

@@ -29,7 +29,7 @@ class _Columns(Mapping[str, Any]):
             self._read(whole)
 
     def _read(self, reader: Any) -> None:
-        batches = list(reader.batches(0, WriteOptions.check({})))
+        batches = list(reader.batches(0, WriteOptions.check()))
         for name in batches[0]:
             rows = join_rows([batch[name] for batch in batches])
             if isinstance(rows, Ragged) and len(widths := set(rows.lengths.tolist())) == 1:

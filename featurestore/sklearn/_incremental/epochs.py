@@ -59,7 +59,9 @@ def _fit_at_once(trainers: list[Trainer], context: Context) -> None:
     roles = [role for role in _ROLES if any(role in trainer.data for trainer in trainers)]
     held = {role: gather(context.data, role, context.options.memory) for role in roles}
     for trainer in trainers:
-        trainer.fit_at_once({role: pick(rows, trainer.job.rows) for role, rows in held.items()})
+        label = f"{type(trainer.step).__name__}, in memory"
+        with progress_bar(label, None, enabled=context.options.progress, unit=""):
+            trainer.fit_at_once({role: pick(rows, trainer.job.rows) for role, rows in held.items()})
 
 
 def _blocks(data: Data, options: Options, epochs: int, *, fair: bool) -> Iterator[LazyBlock]:
@@ -93,21 +95,23 @@ def _run_epochs(trainers: list[Trainer], context: Context) -> None:
         label, data, least = f"{len(trainers)} fits of {label}", context.data, 1
         size = batch_rows(data.width(), options.memory)
         feeds = [_Feed(group, context.counts(group[0].job.rows)) for group in groups.values()]
-    total = None if first.is_open_ended else epochs * len(data)
+    shown, total = options.progress, None if first.is_open_ended else epochs
     # Scalers and naive Bayes learn the same in any order.
     fair = any(trainer.is_iterative for trainer in trainers)
     with (
         closing(Stream(_blocks(data, options, epochs, fair=fair))) as stream,
-        progress_bar(label, total, enabled=options.progress) as advance,
+        progress_bar(label, total, enabled=shown and epochs > 1, unit="epochs") as count_epoch,
     ):
         while active := [trainer for trainer in trainers if trainer.is_active]:
-            for batch in batches(stream, cut(len(data), size, least), advance):
-                for feed in feeds:
-                    feed(batch)
-                if not any(trainer.is_active for trainer in active):
-                    return
+            with progress_bar(label if epochs == 1 else "", len(data), enabled=shown) as advance:
+                for batch in batches(stream, cut(len(data), size, least), advance):
+                    for feed in feeds:
+                        feed(batch)
+                    if not any(trainer.is_active for trainer in active):
+                        return
             for trainer in active:
-                trainer.end_epoch(report=options.progress and len(trainers) == 1)
+                trainer.end_epoch(report=len(trainers) == 1)
+            count_epoch(1)
 
 
 class _Feed:

@@ -127,8 +127,8 @@ class Trainer:
                 self.epochs_left = 0
                 validation.finish()
             if report:
-                epoch = f"{type(self.step).__name__}, epoch {len(validation.scores)}"
-                note(f"{epoch}: validation score {validation.scores[-1]:.5g}")
+                scores = validation.scores
+                note(f"epoch {len(scores)}: validation score {scores[-1]:.5g}")
 
     def finish(self) -> None:
         """End as the estimator's own `fit` does, once no rows are being read."""

@@ -8,6 +8,7 @@ from sklearn.base import is_classifier
 
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size, resolve_seed
 from featurestore._base.interrupts import interruptible
+from featurestore._base.progress import one_bar
 from featurestore._base.rows import Array
 from featurestore._compute.labels import count_classes
 from featurestore._compute.names import record_names, require_names
@@ -26,6 +27,7 @@ from featurestore.sklearn._scoring import scorers_of
 from featurestore.sklearn._state import unfitted
 
 
+@one_bar
 @interruptible
 def cross_validate(
     estimator: Any,
@@ -70,7 +72,7 @@ def cross_validate(
         Weights for the fits. As in scikit-learn, the scores are not weighted.
     return_train_score, return_estimator, return_indices, error_score
         As in `sklearn.model_selection.cross_validate`.
-    data, x, y, epochs, batch_size, shuffle, seed, classes, sparse, memory
+    data, x, y, epochs, batch_size, shuffle, seed, classes, sparse, memory, progress
         As in `fit`.
 
     Examples
@@ -103,6 +105,7 @@ def cross_validate(
     return out
 
 
+@one_bar
 @interruptible
 def cross_val_predict(
     estimator: Any,
@@ -133,7 +136,7 @@ def cross_val_predict(
         As in `predict`. The columns of `"predict_proba"` are all the classes, sorted.
     estimator, cv, groups, sample_weight
         As in `cross_validate`.
-    data, x, y, epochs, batch_size, shuffle, seed, classes, sparse, memory
+    data, x, y, epochs, batch_size, shuffle, seed, classes, sparse, memory, progress
         As in `fit`.
 
     Examples

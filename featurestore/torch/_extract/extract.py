@@ -2,17 +2,18 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, Unpack
+from typing import Any, Literal
 
 import torch
 
-from featurestore._base.arguments import names_of
+from featurestore._base.arguments import DEFAULT_MEMORY, Size, names_of
+from featurestore._base.progress import one_bar
 from featurestore._errors import ArgumentError
 from featurestore._plan.view import View
 from featurestore._storage.base import is_url
 from featurestore._storage.local import PathLike
 from featurestore._store import Store
-from featurestore._write.options import ColumnOptions, Mode, WriteOptions
+from featurestore._write.options import CompressionOption, Mode, PrecisionOption, WriteOptions
 from featurestore.torch._extract.collate import Collate
 from featurestore.torch._extract.forward import Forward, Layers, check_model
 from featurestore.torch._extract.job import Job
@@ -25,11 +26,7 @@ from featurestore.torch._ranks import Ranks, all_ranks
 from featurestore.torch._tensors import check_callable
 
 
-class _Options(ColumnOptions, total=False):
-    attrs: Mapping[str, Any] | None
-    storage_options: Mapping[str, Any] | None
-
-
+@one_bar
 def extract(
     model: torch.nn.Module,
     dataset: Any,
@@ -47,7 +44,15 @@ def extract(
     distributed: bool = True,
     mode: Mode | Literal["columns"] = "x",
     on: str | None = None,
-    **options: Unpack[_Options],
+    compression: CompressionOption = "auto",
+    precision: PrecisionOption = None,
+    chunk_size: Size | None = None,
+    ragged: str | Iterable[str] | None = None,
+    attrs: Mapping[str, Any] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    memory: Size = DEFAULT_MEMORY,
+    progress: bool = True,
+    lock: bool = True,
 ) -> Store:
     """Store a model's output for each sample as `x`, and the sample's target as `y`.
 
@@ -92,15 +97,15 @@ def extract(
         Under torchrun or in a process group, every rank must make this call. Each then computes a
         range of rows, and rank 0 merges them. False has this process do all the work by itself.
     mode
-        As for `fst.writer`; or `"columns"`, which adds the features to a store that has a row for
+        As in `fst.write`; or `"columns"`, which adds the features to a store that has a row for
         each sample, in one commit. The dataset's `id` and `y` must be the store's. `"a"` refuses
         to add to a column that another model, layer or pooling made.
     on
         An entry of the samples that is their key, such as `"id"`. With `mode="a"`, only the samples
         whose keys the store lacks are run. With `mode="columns"`, each row gets the features of the
         sample with its key. The dataset's keys are held in memory.
-    **options
-        Those of `fst.writer`. Name outputs whose length varies in `ragged`.
+    compression, precision, chunk_size, ragged, attrs, storage_options, memory, progress, lock
+        As in `fst.write`. Name outputs whose length varies in `ragged`.
 
     Examples
     --------
@@ -118,7 +123,18 @@ def extract(
             "mode must be 'x' (create), 'a' (append or create), 'w' (replace) or 'columns' (add "
             f"columns), not {mode!r}."
         )
-    checked = WriteOptions.check({**options, "mode": "x" if mode == "columns" else mode})
+    checked = WriteOptions.check(
+        mode="x" if mode == "columns" else mode,
+        compression=compression,
+        precision=precision,
+        chunk_size=chunk_size,
+        ragged=ragged,
+        attrs=attrs,
+        storage_options=storage_options,
+        memory=memory,
+        progress=progress,
+        lock=lock,
+    )
     if on is not None and not (isinstance(on, str) and mode in ("a", "columns")):
         raise ArgumentError(
             "on names one key, such as 'id', and needs mode='a' (which also creates a store) or "
