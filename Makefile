@@ -9,7 +9,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 pytest = OPENBLAS_NUM_THREADS=1 OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= \
 	$(1)/bin/pytest -n 2 --dist worksteal
 
-.PHONY: setup demo test test-arm test-gpu test-oldest test-newest lint notebook notebooks-full bench
+.PHONY: setup demo test test-arm test-gpu test-oldest test-newest lint docs notebook notebooks-full bench
 
 # Installing builds the C kernel in place, so a change to these files installs again.
 PACKAGE := pyproject.toml setup.py $(wildcard featurestore/_format/c/*)
@@ -63,6 +63,11 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: setup
+	rm -rf build/pages && mkdir -p build/pages
+	tar -c README.md CHANGELOG.md docs examples/*.py notebooks/*.ipynb | tar -x -C build/pages
+	PATH="$(abspath $(BIN)):$$PATH" zensical build --clean --strict
 
 notebook: setup
 	$(BIN)/jupyter lab --ServerApp.root_dir=. notebooks/1-quick-tour.ipynb
