@@ -15,7 +15,7 @@ from featurestore._format.metadata import check_attrs
 from featurestore._plan.view import View, index_array
 from featurestore._read.keys import key_array, locate
 from featurestore._read.pairing import in_view_order, is_named_as_key
-from featurestore._read.refresh import stored_numbers
+from featurestore._read.refresh import PositionsIn, stored_numbers
 from featurestore._sources import joins, keyed
 from featurestore._storage.base import refuse_url
 from featurestore._storage.local import PathLike
@@ -125,7 +125,7 @@ def delete(
         stored, memory = View.of(change.state), change.options.memory
         if on is None:
             chosen = _chosen_rows(stored, rows, memory)
-            chosen = chosen[chosen >= 0] if isinstance(rows, Store) else chosen
+            chosen = chosen if chosen.dtype == bool else chosen[chosen >= 0]
         else:
             keys = key_array(rows[on] if isinstance(rows, Store) else rows)
             advice = (
@@ -140,6 +140,8 @@ def _chosen_rows(stored: View, rows: Any, memory: int) -> Array:
     """Return a user's choice of rows as a mask, or as stored numbers with -1 for a row gone."""
     if isinstance(rows, Store):
         return stored_numbers(rows._view, stored.snapshots[0])
+    if isinstance(rows, PositionsIn) and rows.view_of_rows and rows.dtype.kind == "i":
+        return stored_numbers(rows.view_of_rows.take(np.ravel(rows)), stored.snapshots[0])
     if isinstance(rows, slice):
         return np.arange(*stored.check_slice(rows).indices(len(stored)))
     chosen, name = np.atleast_1d(stored.index_array(rows)), getattr(rows, "name", None)

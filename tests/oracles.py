@@ -26,7 +26,8 @@ def assert_same(actual, expected):
     if expected.dtype.kind in "OUTS":
         assert actual.tolist() == expected.tolist()
     else:
-        np.testing.assert_array_equal(actual, expected)
+        with np.errstate(invalid="ignore"):  # Some tests store signalling NaNs.
+            np.testing.assert_array_equal(actual, expected)
 
 
 def assert_fair(labels, stretch=1000):

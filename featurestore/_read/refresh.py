@@ -17,6 +17,21 @@ from featurestore._read.changes import ADVICE, current
 from featurestore._read.in_place import InPlace
 
 
+class PositionsIn(np.ndarray):
+    """Positions that know their view, so that a change cannot take them for stored numbers."""
+
+    view_of_rows: View | None
+
+    @classmethod
+    def of(cls, view: View, positions: Indices) -> "PositionsIn":
+        own = positions.view(cls)
+        own.view_of_rows = view
+        return own
+
+    def __array_finalize__(self, source: object) -> None:
+        self.view_of_rows = getattr(source, "view_of_rows", None)
+
+
 def refresh(view: View) -> View:
     """Return the same rows in the stores as they now are. Only a whole store gains rows."""
     first = view.snapshots[0]

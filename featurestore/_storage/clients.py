@@ -87,9 +87,7 @@ class Client:
         # fsspec does not tell which version a read saw. One that holds before and after it does.
         if (after := self._describe(url))[1] != version:
             return Part(b"", *after)
-        if len(data) == size > stop - start:
-            raise OSError("the server ignores range requests, which reading a store needs")
-        return Part(_exactly(data, stop - start), size, version)
+        return _ranged(data, stop - start, size, version)
 
     def _describe(self, url: str) -> tuple[int, str]:
         self.fs.invalidate_cache(url)
@@ -192,6 +190,8 @@ class S3Client(Client):
 
     def ignores_conditions(self, url: str, file: str) -> bool:
         with contextlib.suppress(FileExistsError):
+            # Twice, as another writer that has finished may just have deleted the key.
+            self.put_new(url, file)
             self.put_new(url, file)
             return True
         return False
@@ -232,7 +232,12 @@ class HubClient(Client):
 
     def get(self, url: str, offset: int, length: int, version: str | None) -> Part:
         hub = require("huggingface_hub", "Using hf://")
-        path, token = self.fs.resolve_path(url), self.fs.token
+        try:
+            path, token = self.fs.resolve_path(url), self.fs.token
+        except FileNotFoundError:
+            # It would remember the refusal, also after an upload or a login.
+            self.fs.invalidate_cache()
+            raise
         repository = {"repo_type": path.repo_type, "endpoint": self.fs.endpoint}
 
         def at(revision: str) -> str:
@@ -240,7 +245,11 @@ class HubClient(Client):
 
         try:
             if version is None:
-                found = hub.get_hf_file_metadata(at(path.revision), token=token)
+                found = hub.get_hf_file_metadata(
+                    at(path.revision), token=token, retry_on_errors=True
+                )
+                if found.size is None or found.commit_hash is None:
+                    raise OSError("the server does not name the file's size and commit")
                 version = f"{found.size} {found.commit_hash}"
             size, commit = int(version.split()[0]), version.split()[1]
             start, stop = _clip(offset, length, size)
@@ -261,7 +270,13 @@ class HubClient(Client):
             if _status(error) == 404:
                 raise FileNotFoundError(url) from error
             raise
-        return Part(_exactly(answer.content, stop - start), size, version)
+        return _ranged(answer.content, stop - start, size, version)
+
+    def put_new(self, url: str, file: str) -> None:
+        raise OSError(
+            "the Hub would make a commit of each file, and cannot keep two writers apart. Write "
+            "the store to a disk, and publish its folder with `hf upload`"
+        )
 
 
 async def _drain(body: Any) -> bytes:
@@ -275,6 +290,12 @@ async def _drain(body: Any) -> bytes:
 def _clip(offset: int, length: int, size: int) -> tuple[int, int]:
     start = max(size + offset, 0) if offset < 0 else min(offset, size)
     return start, min(start + length, size)
+
+
+def _ranged(data: bytes, length: int, size: int, version: str) -> Part:
+    if len(data) == size > length:
+        raise OSError("the server ignores range requests, which reading a store needs")
+    return Part(_exactly(data, length), size, version)
 
 
 def _exactly(data: bytes, length: int) -> bytes:

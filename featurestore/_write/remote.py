@@ -146,6 +146,7 @@ class RemoteTarget(Target):
             ids = [{n: array.id for n, array in c.arrays.items()} for c in (self._met, self.claim)]
             if ids[0] != ids[1]:
                 raise _other_write(self._storage, "it has other columns")
+            self._storage.require_conditional_puts(CLAIM_KEY, self._file_of(CLAIM_KEY, self.claim))
         else:
             self._put_once(CLAIM_KEY, self._met)
             self._layouts = dict(self._met.arrays)
@@ -163,10 +164,13 @@ class RemoteTarget(Target):
             self._put_once(key, replace(self._met, arrays={name: layout}))
             self._layouts[name] = layout
 
-    def _put_once(self, key: str, claim: Claim) -> None:
+    def _file_of(self, key: str, claim: Claim) -> str:
         file = self.storage.temporary_file(key, "")
         files.write_at(file, 0, [claim.encode()], final=True)
-        if not self._storage.put_once(key, file):
+        return file
+
+    def _put_once(self, key: str, claim: Claim) -> None:
+        if not self._storage.put_once(key, file := self._file_of(key, claim)):
             raise _other_write(self._storage, "it began at the same time as this one")
         if key == CLAIM_KEY:
             self._storage.require_conditional_puts(key, file)

@@ -99,13 +99,14 @@ def _rewrite(
         change.touch(ranges, action)
         change.stage()
     columns = dict(change.state.by_name)
-    for name, spans in ranges.items():
-        total = sum(stop - start for start, stop in spans)
-        with progress_bar("Rewriting", total, enabled=change.options.progress) as advance:
-            rewriter = _Rewriter(change, columns[name], replacement, advance)
-            columns[name] = (
-                rewriter.ragged(*spans[0]) if columns[name].offsets else rewriter.fixed(spans)
-            )
+    bar = functools.partial(progress_bar, enabled=change.options.progress)
+    with bar("Rewriting", len(ranges), unit="columns") as count_column:
+        for name, spans in ranges.items():
+            with bar("", sum(stop - start for start, stop in spans)) as advance:
+                rewriter = _Rewriter(change, columns[name], replacement, advance)
+                is_ragged = columns[name].is_ragged
+                columns[name] = rewriter.ragged(*spans[0]) if is_ragged else rewriter.fixed(spans)
+            count_column(1)
     change.state = replace(change.state, columns=tuple(columns.values()))
     return change.close()
 

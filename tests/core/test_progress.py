@@ -108,7 +108,7 @@ def test_a_call_shows_one_bar_that_counts_the_whole_job(path):
         "fst.sklearn.probe(train, val, x=['x', 'b', 'c'])": r"3 of 3 columns · 'c' scores 0\.",
         "fst.sklearn.fit(SGDClassifier(), train, val=val, epochs=28)": "28 of 28 epochs · epoch 28",
         "fst.sklearn.fit(SGDClassifier(), train)": "SGDClassifier, in memory",
-        f"fst.sklearn.cross_validate({pipeline}, store)": "rows",
+        f"fst.sklearn.cross_validate({pipeline}, store)": "Cross-validating: 2 of 2",
         f"fst.sklearn.fit({pipeline}, store)": "2 of 2 steps",
         "fst.xgboost.train(dict(objective='multi:softprob'), train)": "10 of 10 rounds",
         "store.audit(y='y', against=val)": "4 of 4 steps",

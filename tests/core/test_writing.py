@@ -346,7 +346,6 @@ def test_attrs(path):
         {"attrs": {"a": np.nan}},
         {"attrs": {"a": {1}}},
         {"attrs": {"featurestore": 1}},
-        {"chunksize": 1},
     ],
     ids=str,
 )

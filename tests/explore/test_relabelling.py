@@ -157,3 +157,53 @@ def test_a_hidden_class_stays_in_the_legend(store):
     explorer = store.explore(color="id")
     explorer._on_action("class", "150", True)
     assert re.search(r'aria-pressed="false" title="1150"', explorer._key.value)
+
+
+def test_a_new_class_is_shown_once_the_filter_is_off(store, path):
+    explorer = explore(store)
+    for action in ("class", "select", "all"):
+        explorer._on_action(action, "1")
+    fst.update(path, {"y": ["new"] * 50}, rows=explorer.selection)
+    assert len(explorer.positions) == 50 and shown(explorer) == ROWS
+
+
+def test_every_plotted_row_can_be_deleted(store, path):
+    explorer = explore(store, sample=100)
+    for left in (100, 0):
+        explorer._on_action("select", "")
+        fst.delete(path, explorer.selection)
+        assert len(explorer.selection) == 0 and len(explorer._scatter.points) == left
+
+
+def test_positions_name_their_own_rows_in_a_change_after_a_delete(store, path):
+    explorer = explore(store)
+    fst.delete(path, [0])
+    explorer.pick(10)
+    fst.update(path, {"y": ["q", "q"]}, rows=explorer.positions[:2])
+    assert explorer.selection["y"][:].tolist() == ["q", "q", "c3"]
+    assert {1009, 1010, 1011}.isdisjoint(fst.delete(path, explorer.positions)["id"][:])
+
+
+@pytest.mark.parametrize("sample", [5000, None])
+def test_the_map_and_distances_change_only_with_the_features(store, path, sample, monkeypatch):
+    monkeypatch.setattr("featurestore._explore.stats.embedding._FITTED_ROWS", 20)
+    explorer = explore(store.take(slice(100)), sample=sample)
+    explorer.pick(9)
+    fitted = explorer._scatter.saved["points"]["fitted"]
+    fst.delete(path, [150, 50])
+    assert len(explorer.positions) == 3 and explorer._scatter.saved["points"]["fitted"] == fitted
+    fst.update(path, {"x": [[909.0, 1.0]]}, rows=[8])
+    fst.delete(path, [60])
+    assert explorer.positions.tolist() == [9, 8, 10] and table(explorer, "distance")[1] == "900"
+    assert explorer._map.positions[explorer._scatter.points[:, 0].argmax()] == 8
+
+
+def test_a_click_on_a_legend_that_is_out_of_date_filters_nothing(store, path):
+    explorer = explore(store, color=pd.Series(np.zeros(ROWS, int), name="z"))
+    explorer._color.value = "y"
+    fst.update(path, {"y": ["a"]}, rows=[0])
+    fst.add_columns(path, {"z": np.ones(ROWS, int)})
+    explorer._reacting(explorer._on_action)("class", "1")
+    assert shown(explorer) == ROWS
+    explorer.pick(0)
+    assert (table(explorer, "z")[0], table(explorer, "z (given)")[0]) == ("1", "0")

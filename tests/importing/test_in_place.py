@@ -60,7 +60,8 @@ def save_h5(path, x, file_options=(), **options):
 
 def save_zarr(path, x, zarr_format=3, **options):
     group = zarr.open_group(path, mode="w", zarr_format=zarr_format)
-    group.create_array("x", data=x, **options)
+    # Given the data at once, zarr 3.1.1 loses chunks of a shard.
+    group.create_array("x", shape=x.shape, dtype=x.dtype, **options)[:] = x
     group.create_array("y", data=Y[: len(x)])
 
 

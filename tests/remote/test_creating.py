@@ -61,7 +61,7 @@ def test_a_rerun_sends_only_what_is_missing(s3, bucket, data, at, tmp_path, monk
     with pytest.raises(FileNotFoundError, match="not finished" if there else "no feature store"):
         bucket.open()
     assert_holds(bucket.write(data, chunk_size=256), data)
-    assert not set(puts(s3)) & set(there)
+    assert set(puts(s3)) & set(there) <= {".fst-claim"}  # Which the server refuses.
     bucket.open().verify()
 
 
@@ -198,7 +198,7 @@ def test_changes_are_refused_before_any_request(s3, bucket, data, tmp_path, monk
             lambda url: fst.writer(url, storage_options=s3.options),
             lambda url: fst.add_columns(url, {"z": data["y"]}),
             lambda url: fst.drop_columns(url, "y"),
-            lambda url: fst.update(url, {"y": [0]}, rows=[0], storage_options=s3.options),
+            lambda url: fst.update(url, {"y": [0]}, rows=[0]),
             lambda url: fst.delete(url, [0]),
             lambda url: fst.rename_columns(url, {"y": "z"}),
             lambda url: fst.update_attrs(url, {"a": 1}),
@@ -256,3 +256,11 @@ def test_a_server_that_ignores_conditions_is_refused(bucket, s3, data, path, cop
     with pytest.raises(OSError, match="ignores If-None-Match"):
         fst.copy(path, bucket.url, storage_options=s3.options) if copies else bucket.write(data)
     assert bucket.listing() == []
+
+
+def test_such_a_server_is_refused_again_where_the_claim_cannot_be_deleted(bucket, s3, data):
+    s3.fault = lambda seen: 403 if seen.method == "DELETE" else "ignore condition"
+    for _ in range(2):
+        with pytest.raises(OSError, match="ignores If-None-Match"):
+            bucket.write(data)
+    assert bucket.listing() == [".fst-claim"]

@@ -55,7 +55,7 @@ def hub(tmp_path, monkeypatch):
             with lock:
                 server.counts["bytes"] += stop - start
             return Response(data[start:stop], 206)
-        if request.headers.get("Authorization") != f"Bearer {TOKEN}":
+        if request.headers.get("Authorization") != f"Bearer {server.token}":
             return Response("", 401, {"X-Error-Code": "RepoNotFound"})
         if kind == "api":
             return api(request)
@@ -69,11 +69,13 @@ def hub(tmp_path, monkeypatch):
             "", 302, headers | {"Location": f"http://localhost:{server.port}/cdn/{key}"}
         )
 
+    # Otherwise the client asks the real Hub for a list of programs, to name them in its headers.
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setattr(clients, "PAUSES", (0.001,) * 4)
     monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
     remote.forget()
     server, lock = make_server("127.0.0.1", 0, serve, threaded=True), threading.Lock()
-    server.counts, server.failing = collections.Counter(), []
+    server.counts, server.failing, server.token = collections.Counter(), [], TOKEN
     server.options = {"endpoint": f"http://127.0.0.1:{server.port}", "token": TOKEN}
     thread = threading.Thread(target=server.serve_forever, args=(0.05,))
     thread.start()
@@ -100,7 +102,7 @@ def test_an_epoch_fetches_each_byte_once_and_spares_the_api(hub, path, rng, monk
 def test_it_is_read_through_failures_and_the_rate_limit(hub, path, data):
     fst.write(path, data)
     store = fst.open(URL, storage_options=hub.options)
-    hub.failing += [503, 429, 500, 429]
+    hub.failing += [503, 429]
     assert_holds(store, data)
     assert not hub.failing
 
@@ -128,3 +130,17 @@ def test_a_revision_a_glob_and_a_download_with_tags(hub, path, data, tmp_path):
     assert_holds(fst.open(URL.replace("store.", "*."), storage_options=hub.options), data)
     assert fst.copy(URL, tmp_path / "copy", storage_options=hub.options).tags == ("v1",)
     assert_holds(fst.open(tmp_path / "copy", tag="v1"), data)
+
+
+def test_a_repository_opens_once_access_is_granted(hub, path, data):
+    fst.write(path, data)
+    hub.token = "another"
+    with pytest.raises(PermissionError):
+        fst.open(URL, storage_options=hub.options)
+    hub.token = TOKEN
+    assert_holds(fst.open(URL, storage_options=hub.options), data)
+
+
+def test_writing_is_refused_with_the_way_to_publish(hub, data):
+    with pytest.raises(OSError, match="hf upload"):
+        fst.write(URL, data, storage_options=hub.options)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from featurestore._base.progress import progress_bar
 from featurestore._base.rows import Array, Indices
 from featurestore._compute import matrices
 from featurestore._compute.passes import blas_threads, map_rows
@@ -26,7 +27,10 @@ _Projection = Callable[[Array], Array]
 
 @dataclass(frozen=True)
 class Embedding:
-    """`points` are those of the rows at `positions`, in random order. `sample` was fitted to."""
+    """`points` are those of the rows at `positions`, in random order. `sample` was fitted to.
+
+    `traces` are what `trace` makes of those rows' features, and tell whether they have changed.
+    """
 
     positions: Indices
     points: Array
@@ -34,6 +38,8 @@ class Embedding:
     axes: tuple[str, str]
     title: str
     note: str
+    trace: Callable[[Array], Array]
+    traces: Array
 
 
 def embed(
@@ -71,6 +77,8 @@ def embed(
             f"none can be placed. store[{name!r}].describe() shows which features are missing."
         )
     sample, matrix = sample[finite], matrices.keep_rows(matrix, finite)
+    trace: Callable[[Array], Array] = _weighted_sums
+    traces = trace(matrix)
     if reducer is None:
         # NumPy and SciPy each have a pool of BLAS threads, which spin while the other works.
         with blas_threads(1 if streamed else None):
@@ -78,7 +86,8 @@ def embed(
         method, axes = "PCA", [f"PC {i + 1} ({s:.1%} of variance)" for i, s in enumerate(shares)]
     else:
         method = printable(getattr(reducer, "__name__", type(reducer).__name__), 40)
-        points, project = _reduce(reducer, method, matrix, reusable=streamed)
+        with progress_bar(method, None, enabled=progress, unit=""):
+            points, project = _reduce(reducer, method, matrix, reusable=streamed)
         axes = [f"{method} 1", f"{method} 2"]
     del matrix
     if not np.isfinite(points).all(1).any():
@@ -86,7 +95,8 @@ def embed(
     note = sample_note(count, len(view))
     if streamed:
         note += f", fitted to {len(sample):,}"
-        points = _project_all(view, name, project, points, memory, progress=progress)
+        trace = _standardized(project, points)
+        points = map_rows(view, name, trace, memory, "Projecting" if progress else None)
     placed = np.flatnonzero(np.isfinite(points[:, 0]) & np.isfinite(points[:, 1]))
     if len(placed) < count:
         note += f"; {count - len(placed):,} not finite, left out"
@@ -94,7 +104,15 @@ def embed(
     np.random.default_rng(0).shuffle(placed)
     title = f"{method} of {'the mean of ' * spec.is_ragged}{brief(name)}"
     positions = placed if streamed else sample[placed]
-    return Embedding(positions, points.take(placed, 0), sample, (axes[0], axes[1]), title, note)
+    points = points.take(placed, 0)
+    traces = points if streamed else traces[placed]
+    return Embedding(positions, points, sample, (axes[0], axes[1]), title, note, trace, traces)
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def _weighted_sums(rows: Array) -> Array:
+    weights = np.linspace(1, 2, rows.shape[1])
+    return np.concatenate([np.vecdot(tile, weights) for tile in matrices.tiles(rows)])
 
 
 def standardizer(points: Array) -> _Projection:
@@ -106,16 +124,14 @@ def standardizer(points: Array) -> _Projection:
     return lambda others: ((others - centre) / scale).astype(np.float32)
 
 
-def _project_all(
-    view: View, name: str, project: _Projection, fitted: Array, memory: int, *, progress: bool
-) -> Array:
+def _standardized(project: _Projection, fitted: Array) -> _Projection:
     standardize = standardizer(fitted)
 
     def place(rows: Array) -> Array:
         with np.errstate(invalid="ignore", over="ignore"):
             return standardize(project(rows))
 
-    return map_rows(view, name, place, memory, "Projecting" if progress else None)
+    return place
 
 
 def _reduce(

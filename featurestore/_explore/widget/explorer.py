@@ -12,7 +12,7 @@ import numpy as np
 from matplotlib.path import Path
 
 from featurestore._base.arguments import resolve_seed, whole_number
-from featurestore._base.rows import Array, Indices
+from featurestore._base.rows import Indices
 from featurestore._compute import matrices
 from featurestore._errors import ArgumentError, FeatureStoreError, RowIndexError
 from featurestore._explore.markup import counted, printable
@@ -22,11 +22,12 @@ from featurestore._explore.widget import panels
 from featurestore._explore.widget.following import FollowedRows
 from featurestore._explore.widget.legend import Legend
 from featurestore._explore.widget.maps import Maps
-from featurestore._explore.widget.neighbors import neighbors
+from featurestore._explore.widget.neighbors import distances, neighbors
 from featurestore._explore.widget.scatter import Panel, Scatter
 from featurestore._explore.widget.sources import given_sources, stored_sources
 from featurestore._format.schema import METRICS
 from featurestore._plan.view import View
+from featurestore._read.refresh import PositionsIn
 from featurestore._search.index import has_index
 from featurestore._search.nearest import check_metric
 
@@ -40,12 +41,13 @@ _HINT = (
 
 @dataclass(frozen=True)
 class _Selection:
-    """The numbers of the chosen rows, in the table's order. Those of a pick have `distances`."""
+    """The numbers of the chosen rows, in the table's order. A pick's own comes first."""
 
     numbers: Indices = field(default_factory=lambda: np.empty(0, np.int64))
     heading: str = _HINT
     advice: str = ""
-    distances: Array | None = None
+    # The column and the metric in which a pick's neighbours were found.
+    search: tuple[str, str] | None = None
     # A lasso's corners, and the column on whose map they lie.
     outline: tuple[list[list[float]], str] = ([], "")
     page: int = 0
@@ -84,12 +86,15 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
             lambda rows, name: embed(
                 rows, name, reducer, sample, seed, memory, progress=self._progress
             ),
+            memory,
         )
         column = _first_column(self._view) if column is None else column
         self._legend, self._progress = Legend(self._maps[column], None), False
         self._selected, self._earlier, self._has_failed = _Selection(), _Selection(), False
         # JupyterLab may send clicks to another thread while a cell runs.
         self._lock, self._is_acting = threading.RLock(), False
+        # What a change has redrawn since the user's click, which was meant for the earlier one.
+        self._redrawn: set[str] = set()
 
         self._column, self._color, self._metric = map(_menu, ("Column", "Colour", "Metric"))
         _offer(self._metric, list(METRICS), metric)
@@ -113,7 +118,6 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
         self._scatter.on_msg(self._on_mouse)
         for panel in (self._key, self._table):
             panel.on_msg(self._reacting(lambda _, content, buffers: self._on_action(**content)))
-        self._after_cell = self._reacting(lambda result: None)
         self._shell = sys.modules["IPython"].get_ipython()
         if self._shell is not None:
             self._shell.events.register("post_run_cell", self._after_cell)
@@ -122,7 +126,7 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
     def selection(self) -> Any:
         """A Store of the chosen rows as they now are, in the order of the table."""
         with self._lock:
-            positions = self._rows.positions(self.positions)
+            positions = self._rows.positions(np.asarray(self.positions))
             return self._as_store(self._view.take(positions))
 
     @property
@@ -133,7 +137,8 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
         """
         with self._acting():
             numbers = self._selected.numbers
-            return np.asarray(numbers[self._rows.are_left(numbers)])
+            numbers = np.asarray(numbers[self._rows.are_left(numbers)])
+            return PositionsIn.of(self._rows.first, numbers) if len(self._rows.gone) else numbers
 
     def pick(self, position: int) -> None:
         """Select the row at `position` and its neighbours, as a click does, plotted or not."""
@@ -155,6 +160,11 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
     def __repr__(self) -> str:
         return "<Explorer: run this cell in Jupyter to use it>"
 
+    def _after_cell(self, result: object) -> None:
+        # The panel shows any error, which has nothing to do with the cell.
+        with suppress(Exception):
+            self._reacting(lambda: None)()
+
     @property
     def _view(self) -> View:
         return self._rows.view
@@ -165,6 +175,9 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
 
     def _offer_columns(self, column: str, color: str) -> None:
         view, gone = self._view, self._rows.gone
+        for title in self._given.keys() & set(view.columns):
+            self._given[f"{title} (given)"] = self._given.pop(title)
+            color += " (given)" * (color == title)
         self._sources = stored_sources(view) | {
             title: replace(source, values=np.delete(source.values, gone)) if len(gone) else source
             for title, source in self._given.items()
@@ -175,12 +188,22 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
         _offer(self._color, ["", *self._sources], color if color in self._sources else "")
 
     def _follow(self) -> None:
-        before, gone, column = self._view, self._rows.gone, self._column.value
+        before, column = self._view, self._column.value
         if not self._rows.catch_up():
             return
-        self._maps.follow(before, gone)
+        self._redrawn.add("legend")
+        self._maps.follow(before)
         self._offer_columns(column, self._color.value)
-        self._place(in_place=self._column.value == column and column in self._maps)
+        if not len(self._view):
+            self._scatter.place(self._scatter.points[:0], ("", ""), in_place=True)
+            self._key.value, self._table.value = "", panels.message("Every row has been deleted.")
+            return
+        if not (in_place := column in self._maps):
+            self._redrawn.add("map")
+            self._selected, self._earlier = (
+                replace(each, outline=([], "")) for each in (self._selected, self._earlier)
+            )
+        self._place(in_place=in_place)
         self._show_colors()
 
     def _place(self, *, in_place: bool = False) -> None:
@@ -226,7 +249,7 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
     def _pick(self, number: int) -> None:
         # From one row's neighbours to the next's, the way back still leads to the list.
         if len(self._selected.numbers) and (
-            self._selected.distances is None or not len(self._earlier.numbers)
+            self._selected.search is None or not len(self._earlier.numbers)
         ):
             self._earlier = self._selected
         self._selected = _Selection()
@@ -234,7 +257,7 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
 
     def _pick_again(self) -> None:
         self._offer_scope()
-        if self._selected.distances is not None and self._rows.are_left(self._selected.numbers)[0]:
+        if self._selected.search is not None and self._rows.are_left(self._selected.numbers)[0]:
             self._search(int(self._selected.numbers[0]))
 
     def _search(self, number: int) -> None:
@@ -246,7 +269,7 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
         (position,) = rows.positions(np.array([number])).tolist()
         pick = neighbors(self._view, name, position, self._k, metric, sample, self._memory)
         heading, numbers = f"Row {number} and {pick.others}", rows.numbers(pick.positions)
-        self._selected = _Selection(numbers, heading, pick.advice, pick.distances)
+        self._selected = _Selection(numbers, heading, pick.advice, (name, metric))
         self._show_selection()
 
     def _offer_scope(self) -> None:
@@ -256,6 +279,8 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
 
     def _select_region(self, where: str, corners: list[list[float]]) -> None:
         """Select the points that the legend shows, within `corners` if there are any."""
+        if "map" in self._redrawn:
+            return
         embedding, colors, inside = self._map, self._legend.colors, self._legend.shown
         if corners:
             for axis, ends in zip(embedding.points.T, np.transpose(corners), strict=True):
@@ -283,7 +308,7 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
         page = min(selected.page, max(len(numbers) - 1, 0) // panels.PAGE_ROWS)
         rows = slice(page * panels.PAGE_ROWS, (page + 1) * panels.PAGE_ROWS)
         positions = self._rows.positions(numbers[rows])
-        has_pick = selected.distances is not None and bool(left[0])
+        has_pick = selected.search is not None and bool(left[0])
 
         def places(rows: Indices) -> Any:
             return embedding.points[np.isin(embedding.positions, rows)].tolist()
@@ -302,8 +327,11 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
         if not len(numbers):
             self._table.value = panels.message(*bar)
             return
-        distances = None if selected.distances is None else selected.distances[left][rows]
-        listed = panels.Page(page, len(numbers), numbers[rows], positions, distances, has_pick)
+        apart, (searched, metric) = None, selected.search or ("", "")
+        if has_pick and searched in self._view.columns:
+            (picked,) = self._rows.positions(numbers[:1]).tolist()
+            apart = distances(self._view, searched, picked, metric, positions, self._memory)
+        listed = panels.Page(page, len(numbers), numbers[rows], positions, apart, has_pick)
         self._table.value = panels.table(self._view, name, self._listed(), listed, bar)
 
     def _way_back(self) -> int:
@@ -347,7 +375,7 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
             self._select_region("", [])
         elif action == "switch":
             self._show_colors(afresh=True, categorical=isinstance(self._legend.colors, Numbers))
-        else:
+        elif action != "class" or "legend" not in self._redrawn:
             self._legend.act(action, value, shift=shift)
             self._show_filtered()
 
@@ -365,18 +393,21 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
     def _acting(self) -> Iterator[None]:
         """Catch up with the store first, and show any error, which else only a log would get."""
         with self._lock:
+            has_followed = False
             try:
                 self._is_acting = True
                 self._follow()
+                has_followed = True
                 yield
             except BaseException as error:
                 self._has_failed, self._scatter.marks = True, {}
                 stopped = isinstance(error, KeyboardInterrupt)
                 text = "Interrupted." if stopped else f"{type(error).__name__}: {error}"
-                self._table.value = panels.message(printable(text, 2000), back=self._way_back())
+                back = self._way_back() * has_followed
+                self._table.value = panels.message(printable(text, 2000), back=back)
                 raise
             finally:
-                self._is_acting = False
+                self._is_acting, self._redrawn = False, set()
 
 
 def _first_column(view: View) -> str:

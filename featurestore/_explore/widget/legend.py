@@ -62,7 +62,8 @@ class Legend:
         self._search, self._hides = other._search, other._hides
         if isinstance(colors, Numbers):
             self._limits = other._limits
-        elif len(colors.names) and (marked := set(map(str, other._marked()))):
+        elif len(colors.names) and not other._chosen.all():
+            marked = set(map(str, other._marked()))
             chosen = np.array([str(name) in marked for name in colors.names]) != self._hides
             self._chosen = chosen if chosen.any() else self._chosen
 

@@ -19,29 +19,40 @@ class Pick:
     """A row and then its nearest. `others` says which search ran; `advice` how to do better."""
 
     positions: Indices
-    distances: Array
     others: str
     advice: str
+
+
+def distances(
+    view: View, name: str, position: int, metric: str, rows: Indices, memory: int
+) -> Array:
+    """Return how far some rows are from one. They are found anew, as the rows may have changed."""
+    query = _query(view, name, position)
+    if not np.isfinite(query).all():
+        return np.full(len(rows), np.nan)
+    places, found = nearest(view.take(rows), name, query, len(rows), metric, memory, progress=False)
+    return np.where((rows == position) & (metric != "dot"), 0, found[np.argsort(places)])
+
+
+def _query(view: View, name: str, position: int) -> Array:
+    return row_matrix(view, name, position)[0].reshape(view.spec(name).values.row_shape)
 
 
 def neighbors(
     view: View, name: str, position: int, k: int, metric: str, sample: Indices | None, memory: int
 ) -> Pick:
     """Search through the column's index; without one, in `sample`, or with None in all rows."""
-    query = row_matrix(view, name, position)[0].reshape(view.spec(name).values.row_shape)
-    everything, advice = f"all {counted(len(view), 'row')}", ""
+    query, everything, advice = _query(view, name, position), f"all {counted(len(view), 'row')}", ""
 
     def search(rows: Indices | None, among: str, *, exact: bool = True) -> Pick:
         searched = view if rows is None else view.take(rows)
-        positions, distances = nearest(
+        positions, _ = nearest(
             searched, name, query, k + 1, metric, memory, progress=False, exact=exact
         )
         positions = positions if rows is None else rows[positions]
         others = np.flatnonzero(positions != position)[:k]
-        self_distance = -np.square(query, dtype=np.float64).sum() if metric == "dot" else 0.0
         return Pick(
             np.append(position, positions[others]),
-            np.append(self_distance, distances[others]),
             f"its {len(others)} nearest by {metric}, in {among}",
             advice,
         )

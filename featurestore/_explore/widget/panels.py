@@ -124,8 +124,8 @@ def _cells(view: View, source: Source, positions: Indices) -> list[_Cell]:
         rows = read(view.select([name]), positions)[name]
         rows = rows.tolist() if isinstance(rows, Ragged) else rows
     if source.is_flag(view) and np.ndim(rows[0]) == 0:
-        # A leak is a row of another store, so there is nothing here to pick.
-        local = name == "duplicate_of"
+        # A leak is a row of another store, and a stored column may count the rows of another view.
+        local = name == "duplicate_of" and values is not None
         return [
             _Cell(str(v), link=v if local else None) if v >= 0 else _Cell() for v in rows.tolist()
         ]

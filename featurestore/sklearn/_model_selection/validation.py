@@ -8,7 +8,7 @@ from sklearn.base import is_classifier
 
 from featurestore._base.arguments import DEFAULT_MEMORY, Size, parse_size, resolve_seed
 from featurestore._base.interrupts import interruptible
-from featurestore._base.progress import one_bar
+from featurestore._base.progress import one_bar, progress_bar
 from featurestore._base.rows import Array
 from featurestore._compute.labels import count_classes
 from featurestore._compute.names import record_names, require_names
@@ -88,9 +88,12 @@ def cross_validate(
     context = prepare(estimator, data, x, y, sample_weight, groups, options, None)
     scorers_of(scoring, estimator, context.data)
     folds = folds_of(cv, None, estimator, context)
-    jobs = _fit_folds(estimator, context, folds)
-    evaluation = Evaluation(jobs, folds, scoring, None, return_train_score, error_score)
-    score_together([evaluation], context)
+    with progress_bar("Cross-validating", 2, enabled=progress, unit="steps") as advance:
+        jobs = _fit_folds(estimator, context, folds)
+        advance(1)
+        evaluation = Evaluation(jobs, folds, scoring, None, return_train_score, error_score)
+        score_together([evaluation], context)
+        advance(1)
     results = evaluation.results()
     out: dict[str, Any] = {k: np.array([r[k] for r in results]) for k in ("fit_time", "score_time")}
     if return_estimator:

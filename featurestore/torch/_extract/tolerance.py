@@ -43,12 +43,17 @@ def to_array(value: Any) -> Array:
     return array
 
 
+def _is_text(values: Array) -> bool:
+    return bool(values.size) and isinstance(values.flat[0], str | bytes)
+
+
 def agree(
     ours: Iterable[Any], theirs: Iterable[Any], tolerance: float, precision: Precision = None
 ) -> bool:
     """Compare rows within a mean relative error. `ours` may have been stored with a `precision`."""
     pairs = [(to_array(a), to_array(b)) for a, b in zip(ours, theirs, strict=True)]
-    if any(a.shape != b.shape for a, b in pairs):
+    # NumPy 2.0 cannot compare text with numbers.
+    if any(a.shape != b.shape or _is_text(a) != _is_text(b) for a, b in pairs):
         return False
     if all(np.array_equal(a, b) for a, b in pairs):
         return True
