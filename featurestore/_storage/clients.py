@@ -240,7 +240,7 @@ class HubClient(Client):
             raise
         repository = {"repo_type": path.repo_type, "endpoint": self.fs.endpoint}
 
-        def at(revision: str) -> str:
+        def at(revision: str) -> Any:
             return hub.hf_hub_url(path.repo_id, path.path_in_repo, revision=revision, **repository)
 
         try:

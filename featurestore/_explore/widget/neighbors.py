@@ -31,7 +31,10 @@ def distances(
     if not np.isfinite(query).all():
         return np.full(len(rows), np.nan)
     places, found = nearest(view.take(rows), name, query, len(rows), metric, memory, progress=False)
-    return np.where((rows == position) & (metric != "dot"), 0, found[np.argsort(places)])
+    in_order: Array = found[np.argsort(places)]
+    # A cosine leaves a rounding error where a row meets itself.
+    in_order[(rows == position) & (metric != "dot")] = 0
+    return in_order
 
 
 def _query(view: View, name: str, position: int) -> Array:
