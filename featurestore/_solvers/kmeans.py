@@ -133,14 +133,22 @@ def trials(count: int) -> int:
 
 
 def plus_plus(
-    points: Points, count: int, runs: int, random: np.random.RandomState, *, sums_in_float64: bool
+    points: Points,
+    count: int,
+    runs: int,
+    random: np.random.RandomState,
+    *,
+    in_float64: tuple[bool, bool],
 ) -> Array:
-    """Return `count` centres for each run, by greedy k-means++. Each centre takes a pass."""
+    """Return `count` centres for each run, by greedy k-means++. Each centre takes a pass.
+
+    `in_float64` says how to round the running sum of distances, and their total.
+    """
     weights, firsts, draws = points.weights, [], []
     for _ in range(runs):
         firsts.append([random.choice(len(points), p=weights / weights.sum())])
         draws.append(random.uniform(size=(count - 1, trials(count))))
-    dtype = np.float64 if sums_in_float64 or len(points) > _FLOAT32_ROWS else points.dtype
+    dtype = np.float64 if in_float64[0] or len(points) > _FLOAT32_ROWS else points.dtype
     closest = np.full((runs, len(points)), np.inf, points.dtype)
     centres = np.empty((runs, count, len(points.mean)), points.dtype)
     drawn = np.array(firsts)
@@ -150,7 +158,10 @@ def plus_plus(
         pending = points.distances(candidates)
         for run in range(runs):
             distances = np.minimum(pending[0], closest[run], out=pending.pop(0))
-            potentials = (distances @ weights[:, None])[:, 0]
+            if in_float64[1]:
+                potentials = np.einsum("ij,j->i", distances, weights, dtype=np.float64)
+            else:
+                potentials = (distances @ weights[:, None])[:, 0]
             best = potentials.argmin()
             centres[run, number], closest[run] = candidates[run, best], distances[best]
             del distances

@@ -85,7 +85,7 @@ def _starts(step: Any, points: Points, memory: int) -> Iterator[Array]:
             yield points.take(np.concatenate(seeds)).reshape(len(group), count, -1)
         else:
             wide = private.SEEDING_SUMS_IN_FLOAT64
-            yield plus_plus(points, count, len(group), random, sums_in_float64=wide)
+            yield plus_plus(points, count, len(group), random, in_float64=wide)
 
 
 def _differs(run: Run, other: Run) -> bool:

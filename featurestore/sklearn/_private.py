@@ -23,8 +23,8 @@ _RELEASE = tuple(map(int, sklearn.__version__.split(".")[:2]))
 # SGD's test of convergence looks at the loss alone before scikit-learn 1.8.
 SGD_WATCHES_PENALTY = _RELEASE >= (1, 8)
 
-# The running sum from which k-means++ draws has the features' dtype since then.
-SEEDING_SUMS_IN_FLOAT64 = _RELEASE < (1, 8)
+# Whether k-means++ sums its distances in float64: for their running sum, and for their total.
+SEEDING_SUMS_IN_FLOAT64 = not (1, 8) <= _RELEASE < (1, 10), _RELEASE >= (1, 10)
 
 # Since scikit-learn 1.10, LogisticRegressionCV's `C_` is a property that gives this attribute.
 CHOSEN_C = "_C_"

@@ -113,7 +113,7 @@ def test_batches_copies_and_dask_keep_them(store, tmp_path):
 def test_ragged_rows_of_them_can_be_padded(path):
     data = {"when": [WHEN[:1], WHEN[2:]], "blob": [BLOBS[:1], BLOBS[2:]]}
     store = fst.write(path, data, ragged=list(data))
-    for name, pad in (("when", np.datetime64("NaT")), ("blob", b"")):
+    for name, pad in (("when", np.datetime64("NaT", "s")), ("blob", b"")):
         (batch,) = store.select(name).batches(2, pad=pad)
         assert_same(batch[name].ravel(), DATA[name])
         with pytest.raises(ValueError, match="cannot be padded"):

@@ -21,7 +21,8 @@ from featurestore._export import arrow
 
 ROWS = 300
 RNG = np.random.default_rng(0)
-DAYS = np.where(np.arange(ROWS) == 7, "NaT", "2024-02-28").astype("M8[D]") + np.arange(ROWS)
+DAYS = np.where(np.arange(ROWS) == 7, "NaT", "2024-02-28").astype("M8[D]")
+DAYS += np.arange(ROWS).astype("m8[D]")
 FIXED = {
     "id": np.arange(ROWS),
     "x": RNG.standard_normal((ROWS, 2, 3), np.float32),
@@ -30,7 +31,7 @@ FIXED = {
     "big": np.full(ROWS, 2**64 - 1, np.uint64),
     "day": DAYS,
     "hour": DAYS.astype("M8[h]"),
-    "when": DAYS.astype("M8[us]") + 5,
+    "when": DAYS.astype("M8[us]") + np.timedelta64(5, "us"),
     "wait": np.arange(ROWS).astype("m8[m]"),
     "name": np.array([f"é\0{'🦉' * (n % 9)}." for n in range(ROWS)], object),
     "pair": np.array([["a", ""]] * ROWS, object),

@@ -149,7 +149,7 @@ def test_classes_are_counted_in_the_view_not_the_sample(path, rng):
 
 def test_high_values_and_flags_are_drawn_last(path):
     x = np.arange(200.0)
-    when = np.datetime64("2024-01-01") + np.arange(200)
+    when = np.datetime64("2024-01-01") + np.arange(200).astype("m8[D]")
     store = fst.write(path, {"x": np.c_[x, x], "leak": np.where(x == 7, 0, -1), "when": when})
     for color, last in ((-x, 0), ("leak", 7), ("when", 199)):
         ax = store.plot.embedding(color=color, reducer=lambda rows: rows)

@@ -138,7 +138,7 @@ def test_a_selection_stays_until_the_user_chooses_again(store, doubt):
 
 def test_an_outlier_leaves_the_scale_useful_and_a_limit_can_be_typed(path):
     size = np.r_[np.arange(ROWS - 1) / 10, 1e9].astype("f4")
-    days = np.datetime64("2024-01-01") + np.arange(ROWS)
+    days = np.datetime64("2024-01-01") + np.arange(ROWS).astype("m8[D]")
     explorer = fst.write(path, {"x": np.eye(ROWS), "size": size, "day": days}).explore(color="size")
     assert len(set(explorer._scatter.colors)) > 190
     explorer._on_action("from", "125")

@@ -51,7 +51,9 @@ def rows(start, stop, version=1):
         "raw": grid,
         "clip": columns["clip"],
         **dict.fromkeys(names, sparse),
-        "date": np.where(i % 7 == 3, np.datetime64("NaT"), np.datetime64("2024-02-29", "ms") + i),
+        "date": np.where(
+            i % 7 == 3, np.datetime64("NaT", "ms"), np.datetime64("2024-02-29") + i.astype("m8[ms]")
+        ),
         "duration": i.astype("m8[s]"),
         "bytes": np.array([bytes([255 - n] + [0] * (n % 3)) for n in i], object),
     }

@@ -47,7 +47,7 @@ COLUMNS = {
     "site": SITE,
     "flag": AGE % 2 == 0,
     "stamp": 1_700_000_000 + 86_401 * RNG.permutation(ROWS),
-    "day": np.datetime64("2024-01-01") + AGE,
+    "day": np.datetime64("2024-01-01") + AGE.astype("m8[D]"),
     "gaps": np.where(np.arange(ROWS) == 7, np.nan, 1),
     "clip": [np.tile(row[0], (1 + n % 3, 1)) for n, row in enumerate(EMB)],
     "id": [f"row {n}" for n in range(ROWS)],

@@ -75,7 +75,10 @@ def wide(monkeypatch):
 
 def own_fit(model, x, y, weights=None):
     name = f"{model.steps[-1][0]}__" if isinstance(model, Pipeline) else ""
-    return clone(model).fit(x, y, **({} if weights is None else {f"{name}sample_weight": weights}))
+    with np.errstate(divide="ignore"):  # scikit-learn 1.10 divides by a chosen alpha of 0.
+        return clone(model).fit(
+            x, y, **({} if weights is None else {f"{name}sample_weight": weights})
+        )
 
 
 CASES = [

@@ -14,6 +14,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
 
 import featurestore as fst
+from featurestore._compute.penalty import penalty_parameter
 from featurestore._solvers import logistic
 from featurestore.sklearn import fit
 
@@ -163,7 +164,9 @@ def test_boolean_features(model):
 def test_diagonals_stand_in_for_blocks_and_save_steps(monkeypatch, rng, intercept):
     y = np.repeat(np.arange(6), 200)
     x = np.maximum(rng.standard_normal((1200, 80)) + rng.standard_normal((6, 80))[y] / 3 - 1, 0)
-    model = LogisticRegression(C=10, tol=1e-7, max_iter=500, fit_intercept=intercept)
+    model = LogisticRegression(
+        **penalty_parameter(10), tol=1e-7, max_iter=500, fit_intercept=intercept
+    )
     monkeypatch.setattr(logistic, "class_scatter_bytes", lambda memory: 0)
     fitted = fit(clone(model), x, y=y)
     expected = clone(model).set_params(solver="newton-cg", tol=1e-10).fit(x, y)

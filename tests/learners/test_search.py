@@ -28,8 +28,16 @@ from sklearn.preprocessing import MinMaxScaler, StandardScaler
 from xgboost import XGBClassifier
 
 import featurestore as fst
+from featurestore._compute.penalty import penalty_parameter
 from featurestore._solvers import problems
 from featurestore.sklearn import cross_val_predict, cross_validate, fit
+
+(PENALTY,) = penalty_parameter(1)
+
+
+def penalties(*cs):
+    return [penalty_parameter(c)[PENALTY] for c in cs]
+
 
 COLUMNS = make_columns()
 X, Y, GROUPS = COLUMNS["x"], COLUMNS["y"], COLUMNS["group"]
@@ -71,7 +79,12 @@ SEARCHES = {
         "y",
     ),
     "logistic": (
-        GridSearchCV(scaled(LOGISTIC), {"model__C": [1e-3, 1]}, scoring="neg_log_loss", cv=3),
+        GridSearchCV(
+            scaled(LOGISTIC),
+            {f"model__{PENALTY}": penalties(1e-3, 1)},
+            scoring="neg_log_loss",
+            cv=3,
+        ),
         "y",
     ),
     "random": (
@@ -97,7 +110,7 @@ SEARCHES = {
         "y",
     ),
     "own scorer": (
-        GridSearchCV(LOGISTIC, {"C": [1e-3, 1]}, scoring=margin, refit="right", cv=2),
+        GridSearchCV(LOGISTIC, {PENALTY: penalties(1e-3, 1)}, scoring=margin, refit="right", cv=2),
         "flag",
     ),
     "no refit": (GridSearchCV(Ridge(), {"alpha": [1, 1e3]}, refit=False), "value"),
@@ -216,8 +229,10 @@ def test_candidates_and_folds_share_passes(store):
     )
     # The scalers, two epochs and the scores.
     assert passes(GridSearchCV(scaled(SGDClassifier()), grid, refit=False), epochs=2) == 4
-    search = GridSearchCV(LogisticRegression(), {"C": np.logspace(-4, 3, 8)}, cv=3, refit=False)
-    assert passes(search) <= 2 * passes(LogisticRegression(C=1000))
+    search = GridSearchCV(
+        LogisticRegression(), {PENALTY: penalties(*np.logspace(-4, 3, 8))}, cv=3, refit=False
+    )
+    assert passes(search) <= 2 * passes(LogisticRegression(**penalty_parameter(1000)))
 
 
 def test_models_beyond_the_budget_take_turns(store, monkeypatch):

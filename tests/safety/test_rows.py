@@ -115,7 +115,7 @@ def test_every_kind_of_column_keeps_its_settings_and_its_other_bits(path, tmp_pa
         return {
             "x": np.maximum(rng.normal(size=(count, 32)), 0).astype("f4"),
             "p": rng.random(count),
-            "day": np.datetime64("2020-01-01") + np.arange(first, first + count),
+            "day": np.datetime64("2020-01-01") + np.arange(first, first + count).astype("m8[D]"),
             "png": np.array([b"%d\0" % n * (n % 3) for n in range(count)], object),
         }
 

@@ -4,6 +4,7 @@ Every array of MATLAB has two axes or more. A row or column vector comes out wit
 with none.
 """
 
+import inspect
 import io
 from collections.abc import Generator, Iterator
 from typing import Any, BinaryIO
@@ -65,15 +66,13 @@ def _simplified(value: Any, name: str) -> Any:
 
 def records(file: BinaryIO, trust: bool) -> Generator[Any, None, None]:
     """Yield the variables of a file of version 7 or older. Each is held whole once it is chosen."""
-    from scipy.io import loadmat
-
     def variable(name: str) -> Any:
         kind = kinds[name]
-        value = loadmat(file, variable_names=[name]).get(name)
+        value = _load(file, variable_names=[name]).get(name)
         # MATLAB stores doubles and bools in the narrowest type that holds them. SciPy's option to
         # undo that drops imaginary parts.
         if kind in ("cell", "struct") and not _has_complex(value, 0):
-            value = loadmat(file, variable_names=[name], mat_dtype=True)[name]
+            value = _load(file, variable_names=[name], mat_dtype=True)[name]
         elif kind in _DTYPES and value.dtype.kind != "c":
             value = value.astype(_DTYPES[kind], copy=False)
         return _simplified(value, name)
@@ -84,7 +83,7 @@ def records(file: BinaryIO, trust: bool) -> Generator[Any, None, None]:
 
 def _variables(file: BinaryIO) -> Iterator[tuple[str, Any, str]]:
     """Yield names, shapes and classes. SciPy fails to list an object, so it gets each alone."""
-    from scipy.io import loadmat, whosmat
+    from scipy.io import whosmat
 
     header = file.read(128)
     if not header.startswith(b"MATLAB "):
@@ -97,7 +96,7 @@ def _variables(file: BinaryIO) -> Iterator[tuple[str, Any, str]]:
             yield from whosmat(io.BytesIO(header + tag + file.read(min(size, 1 << 18))))
         except TypeError:
             file.seek(start)
-            *_, (name, value) = loadmat(io.BytesIO(header + tag + file.read(size))).items()
+            *_, (name, value) = _load(io.BytesIO(header + tag + file.read(size))).items()
             # An object's name is in its first field, where SciPy does not look for it.
             yield value["s0"][0].decode() if name == "None" else name, (), "object"
         file.seek(start + size)
@@ -195,3 +194,12 @@ def _sparse(node: Any, kind: str) -> Lazy:
     arrays = {"data": _numbers(data, kind), "indices": rows.astype(np.int64), "indptr": starts}
     shape = (node.attrs["MATLAB_sparse"], len(starts) - 1)
     return Sparse("csc", shape, {name: Held(array) for name, array in arrays.items()})
+
+
+def _load(file: Any, **options: Any) -> Any:
+    from scipy.io import loadmat
+
+    # A newer SciPy warns unless it is told which class of sparse matrix to give.
+    if "spmatrix" in inspect.signature(loadmat).parameters:
+        options["spmatrix"] = False
+    return loadmat(file, **options)

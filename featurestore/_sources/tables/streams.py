@@ -1,5 +1,6 @@
 """Tables of other libraries, as Arrow batches: pyarrow, Polars, DuckDB and Hugging Face."""
 
+import contextlib
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -46,7 +47,8 @@ class StreamReader(ArrowReader):
             )
         pyarrow = require("pyarrow", f"Writing a {type(data).__name__}")
         self._batches: Iterable[Any]
-        rows = None
+        # DuckDB runs no other query while a stream of ours is open, and a traceback would keep it.
+        rows, self._opened = None, contextlib.ExitStack()
         if is_instance(data, "datasets", "Dataset"):
             if not data.format["output_all_columns"]:
                 data = data.select_columns(data.format["columns"] or data.column_names)
@@ -64,9 +66,14 @@ class StreamReader(ArrowReader):
                 data = data.collect_batches()
             if not isinstance(data, pyarrow.RecordBatchReader):
                 rows = None if labels_of(data) is None else len(data)
-                data = pyarrow.RecordBatchReader.from_stream(data)
+                data = self._opened.enter_context(pyarrow.RecordBatchReader.from_stream(data))
             schema, self._batches = data.schema, data
-        super().__init__(schema, rows, {}, options)
+        with self._opened:
+            super().__init__(schema, rows, {}, options)
+            self._refuse_decimals(schema)
+            self._opened = self._opened.pop_all()
+
+    def _refuse_decimals(self, schema: Any) -> None:
         # In SQL, 0.5 and a sum of integers are decimals, although nobody asked for one.
         decimals = {field.name for field in schema if re.search(r"decimal\d+\(", str(field.type))}
         for place in set(self.kept.values()) - self.text:
@@ -79,14 +86,15 @@ class StreamReader(ArrowReader):
     def record_batches(self, fields: Sequence[str], start: int, size: int) -> Iterator[Any]:
         import pyarrow
 
-        for whole in self._batches:
-            batch = whole.select(fields)
-            sizes = [_decoded_bytes(column) for column in batch.columns]
-            step = max(size * len(batch) // max(sum(sizes), 1), 1)
-            if not all(map(pyarrow.types.is_primitive, batch.schema.types)):
-                step = min(step, MOST_UNEVEN_ROWS)
-            for first in range(0, len(batch), step):
-                yield batch.slice(first, step)
+        with self._opened:
+            for whole in self._batches:
+                batch = whole.select(fields)
+                sizes = [_decoded_bytes(column) for column in batch.columns]
+                step = max(size * len(batch) // max(sum(sizes), 1), 1)
+                if not all(map(pyarrow.types.is_primitive, batch.schema.types)):
+                    step = min(step, MOST_UNEVEN_ROWS)
+                for first in range(0, len(batch), step):
+                    yield batch.slice(first, step)
 
 
 def _check_polars(schema: Mapping[str, Any]) -> None:
