@@ -2,8 +2,8 @@
 
     python notebooks/run.py [NOTEBOOK ...]
 
-With no names it runs all in this folder. It leaves out progress bars, which mean nothing once the
-kernel is gone, and shrinks the pictures.
+With no names it runs all in this folder. It leaves out progress bars, and widgets, which need a
+kernel. It also shrinks the pictures.
 """
 
 import argparse
@@ -28,7 +28,8 @@ def smaller(png):
 def tidied(outputs):
     for output in outputs:
         data = output.get("data", {})
-        if data.pop(WIDGET, None) and output.output_type == "display_data":
+        data.pop(WIDGET, None)
+        if "featurestore-progress" in data.get("text/html", ""):
             continue
         if "image/png" in data:
             data["image/png"] = smaller(data["image/png"])
