@@ -66,6 +66,7 @@ def _simplified(value: Any, name: str) -> Any:
 
 def records(file: BinaryIO, trust: bool) -> Generator[Any, None, None]:
     """Yield the variables of a file of version 7 or older. Each is held whole once it is chosen."""
+
     def variable(name: str) -> Any:
         kind = kinds[name]
         value = _load(file, variable_names=[name]).get(name)
