@@ -119,9 +119,8 @@ def delete(
     >>> len(store) - len(fst.delete("acts.zarr", store["id"][:2], on="id"))
     2
     """
-    with Change(
-        path, _checked(path, "delete", memory=memory, progress=progress, lock=lock)
-    ) as change:
+    checked = _checked(path, "delete", memory=memory, progress=progress, lock=lock)
+    with Change(path, checked) as change:
         stored, memory = View.of(change.state), change.options.memory
         if on is None:
             chosen = _chosen_rows(stored, rows, memory)
@@ -334,9 +333,8 @@ def build_index(
     """
     from featurestore._search import index_builder
 
-    with Change(
-        path, _checked(path, "build_index", memory=memory, progress=progress, lock=lock)
-    ) as change:
+    checked = _checked(path, "build_index", memory=memory, progress=progress, lock=lock)
+    with Change(path, checked) as change:
         index_builder.build(change, column, metric, items=explode)
         return Store(View.of(change.close()))
 

@@ -314,14 +314,12 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
             return embedding.points[np.isin(embedding.positions, rows)].tolist()
 
         self._offer_scope()
-        self._has_failed, self._scatter.marks = (
-            False,
-            {
-                "listed": places(positions),
-                "picked": places(self._rows.positions(numbers[:1])) if has_pick else [],
-                "outline": selected.outline[0] if selected.outline[1] == name else [],
-            },
-        )
+        self._has_failed = False
+        self._scatter.marks = {
+            "listed": places(positions),
+            "picked": places(self._rows.positions(numbers[:1])) if has_pick else [],
+            "outline": selected.outline[0] if selected.outline[1] == name else [],
+        }
         heading = selected.heading + f"; {deleted:,} since deleted" * bool(deleted)
         bar = panels.Bar(heading, selected.advice, selected.heading != _HINT, self._way_back())
         if not len(numbers):
