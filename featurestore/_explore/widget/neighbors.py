@@ -38,7 +38,7 @@ def distances(
 
 
 def _query(view: View, name: str, position: int) -> Array:
-    return row_matrix(view, name, position)[0].reshape(view.spec(name).values.row_shape)
+    return row_matrix(view, name, position).reshape(view.spec(name).values.row_shape)
 
 
 def neighbors(
